@@ -1,0 +1,1 @@
+"""The Python client of a pelton server."""

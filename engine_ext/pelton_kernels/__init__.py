@@ -1,0 +1,1 @@
+"""pelton's kernels, their plain-torch references and their build."""

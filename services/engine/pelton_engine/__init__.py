@@ -1,0 +1,1 @@
+"""The engine service: token IDs in, token IDs out."""

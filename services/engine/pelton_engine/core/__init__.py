@@ -1,0 +1,1 @@
+"""Requests, pages and scheduling, on the standard library alone."""

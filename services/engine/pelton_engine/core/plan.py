@@ -1,0 +1,79 @@
+"""The plain data that passes between the scheduler and a runner."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from pelton_engine.core.request import Request
+
+PAGE_TOKENS = 16
+PENDING = -1  # in a span: the slot's latest sample, which is still on the device
+FAILED = -1  # in a result: the row's logits were not finite
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. A tuple, because a step builds hundreds of them.
+
+    A logit row whose next position lies in the prompt is scored against it; any other is sampled.
+    """
+
+    slot: int  # the sequence's row in the runner's tables
+    start: int  # position of tokens[0]
+    tokens: Sequence[int]
+    new_pages: Sequence[int]  # appended to the slot's block table
+    logit_rows: int  # trailing positions that need logits; 0 mid-prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """A sequence takes a slot, whose block table starts again from empty."""
+
+    slot: int
+    request: Request
+    output_ids: Sequence[int]  # generated so far: not empty after preemption or resuming
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    step: int
+    spans: Sequence[Span]  # one per slot at most; lengths sum to at most the token budget
+    admissions: Sequence[Admission] = ()
+
+
+class TokenLogprobs(NamedTuple):
+    token_id: int
+    logprob: float
+    top_token_ids: Sequence[int]  # likeliest first
+    top_logprobs: Sequence[float]
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """What a step produced. All three are indexed by a span's place in its plan."""
+
+    tokens: Sequence[Sequence[int]]  # one per sampled row
+    logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)
+    prompt_logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What a runner allocated, which the scheduler must stay within."""
+
+    pages: int  # numbered from 0
+    slots: int
+    max_context: int
+    step_tokens: int  # the token budget of a step
+    shared_step_tokens: int  # the budget while any sequence decodes; it bounds their token gap
+
+
+class LaunchedStep(Protocol):
+    def wait(self) -> StepResult: ...
+
+
+class StepRunner(Protocol):
+    """Steps run in launch order, and at most two are launched and not yet waited for."""
+
+    capacity: Capacity
+
+    def launch(self, plan: StepPlan) -> LaunchedStep: ...

@@ -1,0 +1,33 @@
+"""A request that has passed the gate: every value is in range and every default is filled in."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How one request's tokens are chosen and reported."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # below 2**64
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many alternatives; None reports nothing
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: int
+    prompt_ids: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    end_ids: frozenset[int] = frozenset()  # every token that stops this request
+    cache_salt: str = ""
+    output_ids: Sequence[int] = ()  # already generated, when the request is resumed

@@ -1,0 +1,1 @@
+"""A checkpoint's configuration, its weights and the decoder."""
