@@ -1,0 +1,1 @@
+"""Generated from protos/pelton/v1 by protos/generate.sh."""
