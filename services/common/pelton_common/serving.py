@@ -1,0 +1,119 @@
+"""A gRPC server as both services run it: limits, keepalive, access, health and reflection."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from pelton_common.access import Access
+from pelton_common.errors import Code, RequestError, StartupError
+from pelton_common.network import address, check_port
+
+MAX_REQUEST_BYTES = 16 << 20
+_PENDING_CALLS = 1 << 16  # past its default of 1,000, gRPC drops a burst of calls unseen
+
+_HEALTH = "grpc.health.v1.Health"
+_Status = health_pb2.HealthCheckResponse
+
+
+class GrpcServer:
+    """Add servicers to `.server`, then `start()`. Health is NOT_SERVING until `set_serving`."""
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        services: Sequence[str],
+        access: Access,
+        *,
+        max_request_bytes: int = MAX_REQUEST_BYTES,
+        shared_port: bool = False,
+    ) -> None:
+        if not shared_port:  # whoever starts several servers on one port checks it first
+            check_port(host, port)
+        self.server = grpc.aio.server(
+            interceptors=[_RequireKey(access)] if access.api_key else [],
+            options=[
+                ("grpc.so_reuseport", int(shared_port)),
+                ("grpc.max_receive_message_length", max_request_bytes),
+                ("grpc.server.max_pending_requests", _PENDING_CALLS),
+                ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
+                # Clients may ping as they like; one that has vanished is noticed within a minute.
+                ("grpc.keepalive_permit_without_calls", 1),
+                ("grpc.http2.max_ping_strikes", 0),
+                ("grpc.keepalive_time_ms", 30_000),
+                ("grpc.keepalive_timeout_ms", 30_000),
+            ],
+        )
+        self._services = ("", *services)
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        reflection.enable_server_reflection([*services, _HEALTH], self.server)
+        self._listen(address(host, port), access)
+
+    async def start(self) -> None:
+        await self.set_serving(False)
+        await self.server.start()
+
+    async def set_serving(self, serving: bool, service: str | None = None) -> None:
+        """Set the health of one service, or of the whole server and all its services."""
+        status = _Status.SERVING if serving else _Status.NOT_SERVING
+        for name in self._services if service is None else [service]:
+            await self._health.set(name, status)
+
+    async def stop(self, grace: float) -> None:
+        """Refuse new calls, give running ones `grace` seconds, then cancel them."""
+        await self._health.enter_graceful_shutdown()
+        await self.server.stop(grace)
+
+    def _listen(self, where: str, access: Access) -> None:
+        try:
+            if access.tls_cert and access.tls_key:
+                authority = read_pem(access.tls_client_ca) if access.tls_client_ca else None
+                credentials = grpc.ssl_server_credentials(
+                    [(read_pem(access.tls_key), read_pem(access.tls_cert))],
+                    root_certificates=authority,
+                    require_client_auth=authority is not None,
+                )
+                self.server.add_secure_port(where, credentials)
+            else:
+                self.server.add_insecure_port(where)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {where}: check the port and TLS files") from None
+
+
+def read_pem(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}") from None
+
+
+async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError) -> NoReturn:
+    """End a call with the error as its status."""
+    # The message travels as metadata, which peers drop past 8 KiB, percent-encoded.
+    await context.abort(grpc.StatusCode[error.code.name], error.message[:600])
+
+
+class _RequireKey(grpc.aio.ServerInterceptor):
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
+        is_health = handler_call_details.method.startswith(f"/{_HEALTH}/")
+        if is_health or self._access.admits(authorization):
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(requests: object, context: Any) -> NoReturn:
+    message = "missing or wrong API key: send `authorization: Bearer KEY`"
+    await abort(context, RequestError(message, Code.UNAUTHENTICATED))
