@@ -1,0 +1,98 @@
+"""Small random checkpoints in the real layout, saved by transformers with no download."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+SPECIAL_TOKENS = ("<|pad|>", "<|start|>", "<|end|>")
+START_ID, END_ID = 1, 2
+CHAT_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+# Sizes that every backend takes, the GPU's included.
+TINY = {
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "vocab_size": 512,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+    "bos_token_id": START_ID,
+    "eos_token_id": END_ID,
+}
+_CORPUS = (
+    "The quick brown fox jumps over the lazy dog, and what is the capital of France? "
+    "A water wheel turns one, two, three, four times while the river runs through its buckets. "
+    'user: hello assistant: {"name": "value", "ok": true, "items": [10, 25, null, false]} '
+    "Every request ends exactly once, with its whole result or a status that says why.\n\n"
+    "def main():\n    return print('café 日本語 🌵')\n"
+)
+
+
+def save_checkpoint(
+    folder, architecture="llama", *, dtype=torch.bfloat16, seed=0, max_shard_size="5GB", **config
+):
+    """Saves a model and its tokenizer. `config` overrides TINY, in the names of config.json."""
+    folder = Path(folder)
+    settings = transformers.AutoConfig.for_model(architecture, **(TINY | config))
+    model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+    _randomize(model, torch.Generator().manual_seed(seed))
+    transformers.logging.disable_progress_bar()
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    save_tokenizer(folder, settings.vocab_size)
+    return folder
+
+
+def load_reference(folder, dtype=torch.float32):
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+
+
+def save_tokenizer(folder, vocab_size):
+    """A byte-level BPE of at most `vocab_size` tokens (259 or more) that adds a start token."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=list(SPECIAL_TOKENS),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_CORPUS], trainer)
+    start, end = SPECIAL_TOKENS[START_ID], SPECIAL_TOKENS[END_ID]
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{start} $A", special_tokens=[(start, START_ID)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": start,
+        "eos_token": end,
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+@torch.no_grad()
+def _randomize(model, generator):
+    """Keeps activations near unit size, with attention sharp enough that positions matter."""
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "norm" in name:
+            parameter.copy_(1 + 0.25 * noise)
+        elif name.endswith("bias"):
+            parameter.copy_(0.5 * noise)
+        else:
+            gain = 1.5 if any(part in name for part in ("q_proj", "k_proj", "lm_head")) else 1.0
+            parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
