@@ -1,0 +1,56 @@
+# Every target creates the virtual environment it needs. `make help` lists them.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+CSRC := engine_ext/pelton_kernels/csrc
+NATIVE_SOURCES := $(wildcard $(addprefix $(CSRC)/*/*.,cu cuh cpp h))
+SERVER := $(VENV)/server.installed
+DEV := $(VENV)/dev.installed
+
+.PHONY: help install run test test-slow lint format check-cuda bench clean
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+install: $(DEV) ## Create .venv with the server and the development tools
+
+run: $(SERVER) ## Serve a model; ARGS go to `pelton serve`
+	exec $(BIN)/pelton serve $(ARGS)
+
+test: $(DEV) ## Run the quick tests; ARGS go to pytest
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: $(DEV) ## Run the tests that `make test` leaves out
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(DEV) ## Check style, types, imports and the protos
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	protos/generate.sh --check
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) </dev/null
+
+format: $(DEV) ## Format the Python, C++ and CUDA sources
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+check-cuda: $(DEV) ## Compile the CUDA sources; needs nvcc but no GPU
+	.ci/check-cuda $(CSRC)/cuda
+
+bench: $(DEV) ## Run the serving benchmark; ARGS go to `python -m benchmarks.serving`
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+clean: ## Remove .venv and the tools' caches
+	rm -rf $(VENV) build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(SERVER) $(DEV): $(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable ".[$*]"
+	@touch $(SERVER) $@
