@@ -133,7 +133,14 @@ class Output(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
     request_id: builtins.int
+    queue_seconds: builtins.float
+    """In the first Output of a request that has run: how long it waited to be
+    scheduled, and how many prompt tokens came from the prefix cache.
+    """
+    cached_tokens: builtins.int
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """An end token that stops the request is included."""
@@ -152,9 +159,12 @@ class Output(google.protobuf.message.Message):
         logprobs: collections.abc.Iterable[pelton.v1.common_pb2.TokenLogprobs] | None = ...,
         prompt_logprobs: collections.abc.Iterable[pelton.v1.common_pb2.TokenLogprobs] | None = ...,
         end: pelton.v1.common_pb2.End | None = ...,
+        queue_seconds: builtins.float | None = ...,
+        cached_tokens: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["end", b"end"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["end", b"end", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "end", b"end", "queue_seconds", b"queue_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "cached_tokens", b"cached_tokens", "end", b"end", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "token_ids", b"token_ids"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_queue_seconds", b"_queue_seconds"]) -> typing.Literal["queue_seconds"] | None: ...
 
 global___Output = Output
 

@@ -7,11 +7,41 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import pelton.v1.common_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _ToolChoice:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ToolChoiceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ToolChoice.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TOOL_CHOICE_UNSPECIFIED: _ToolChoice.ValueType  # 0
+    """The model decides."""
+    TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 1
+    """The model sees the tools, but its reply is taken as text."""
+    TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 2
+    """The reply is one call or more, whose arguments fit their schemas."""
+
+class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper): ...
+
+TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
+"""The model decides."""
+TOOL_CHOICE_NONE: ToolChoice.ValueType  # 1
+"""The model sees the tools, but its reply is taken as text."""
+TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 2
+"""The reply is one call or more, whose arguments fit their schemas."""
+global___ToolChoice = ToolChoice
 
 @typing.final
 class GenerateRequest(google.protobuf.message.Message):
@@ -66,14 +96,35 @@ class Chat(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    FORCED_TOOL_FIELD_NUMBER: builtins.int
+    SINGLE_TOOL_CALL_FIELD_NUMBER: builtins.int
+    TEMPLATE_VARIABLES_FIELD_NUMBER: builtins.int
+    tool_choice: global___ToolChoice.ValueType
+    forced_tool: builtins.str
+    """Set: the reply is one call of this tool, whatever tool_choice says."""
+    single_tool_call: builtins.bool
+    """The reply ends after its first call."""
+    template_variables: builtins.str
+    """A JSON object of further template variables, such as {"enable_thinking": false}."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]: ...
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """Functions that the model may call."""
+
     def __init__(
         self,
         *,
         messages: collections.abc.Iterable[global___ChatMessage] | None = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
+        tool_choice: global___ToolChoice.ValueType = ...,
+        forced_tool: builtins.str = ...,
+        single_tool_call: builtins.bool = ...,
+        template_variables: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["forced_tool", b"forced_tool", "messages", b"messages", "single_tool_call", b"single_tool_call", "template_variables", b"template_variables", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
 
 global___Chat = Chat
 
@@ -83,18 +134,75 @@ class ChatMessage(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"system", "user", "assistant" or "tool"."""
     content: builtins.str
+    tool_call_id: builtins.str
+    """The call that a tool message answers."""
+    name: builtins.str
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """The calls that an assistant message made."""
+
     def __init__(
         self,
         *,
         role: builtins.str = ...,
         content: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___ChatMessage = ChatMessage
+
+@typing.final
+class Tool(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    description: builtins.str
+    parameters: builtins.str
+    """The JSON Schema of the arguments. Empty: the tool takes none."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+
+global___Tool = Tool
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    name: builtins.str
+    arguments: builtins.str
+    """A JSON object."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
+
+global___ToolCall = ToolCall
 
 @typing.final
 class TokenIds(google.protobuf.message.Message):
@@ -124,6 +232,7 @@ class GenerateResponse(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
     index: builtins.int
     """Which of the n completions."""
     text: builtins.str
@@ -138,6 +247,10 @@ class GenerateResponse(google.protobuf.message.Message):
     def prompt_logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[pelton.v1.common_pb2.TokenLogprobs]: ...
     @property
     def end(self) -> pelton.v1.common_pb2.End: ...
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """Each call arrives whole, once. Its text is left out of `text`."""
+
     def __init__(
         self,
         *,
@@ -147,8 +260,9 @@ class GenerateResponse(google.protobuf.message.Message):
         logprobs: collections.abc.Iterable[pelton.v1.common_pb2.TokenLogprobs] | None = ...,
         prompt_logprobs: collections.abc.Iterable[pelton.v1.common_pb2.TokenLogprobs] | None = ...,
         end: pelton.v1.common_pb2.End | None = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["end", b"end"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["end", b"end", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
