@@ -1,0 +1,39 @@
+"""Log lines on standard error, as text or JSON. Nothing logged can span or forge a line."""
+
+import json
+import logging
+import re
+import time
+from typing import Any
+
+_PLAIN_VALUE = re.compile(r"[\w.:/-]+", re.ASCII)
+
+
+def configure_logs(log_format: str) -> None:
+    """Call once in each process. Loggers take named values as `extra={"fields": {...}}`."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(as_json=log_format == "json"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    for package in ("pelton_cli", "pelton_engine", "pelton_kernels", "pelton_tokenizer"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        seconds = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+        when, level = f"{seconds}.{int(record.msecs):03}Z", record.levelname.lower()
+        message = record.getMessage()
+        fields: dict[str, Any] = getattr(record, "fields", {})
+        if record.exc_info:
+            fields = {**fields, "traceback": self.formatException(record.exc_info)}
+        if self._as_json:
+            return json.dumps({"time": when, "level": level, "message": message, **fields})
+        words = [when, level, message if message.isprintable() else json.dumps(message)]
+        for name, value in fields.items():
+            plain = _PLAIN_VALUE.fullmatch(str(value))
+            words.append(f"{name}={value if plain else json.dumps(str(value))}")
+        return " ".join(words)
