@@ -1,0 +1,80 @@
+"""The arguments that ops share."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+PAGE_TOKENS = 16
+
+Ints = NDArray[np.int32]
+
+# One row of `Ops.sample`'s settings. It travels to the device as eight int32 words.
+SAMPLING_ROW = np.dtype(
+    [
+        ("seed", np.uint64),
+        ("temperature", np.float32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("top_k", np.int32),
+        ("position", np.int32),  # of the token being chosen
+        ("slot", np.int32),  # where in `last_tokens` the choice is kept
+    ]
+)
+
+
+class Spans(NamedTuple):
+    """A step's runs of consecutive tokens, on the host. Their rows lie back to back."""
+
+    slots: Ints
+    starts: Ints
+    lengths: Ints
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """A step's rows, on the device. Every tensor is int32."""
+
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows] the row's line in `block_tables`
+    cache_rows: Tensor  # [rows] page * PAGE_TOKENS + offset: where the row's KV is kept
+    block_tables: Tensor  # [slots, pages per sequence]
+    attention_work: tuple[Tensor, ...]  # what `Ops.plan_attention` returned
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """What happens to the q, k and v heads between their projection and attention.
+
+    RoPE turns neighbouring values, so the rows of q and k are interleaved at load.
+    """
+
+    turns: Tensor  # [positions, head size / 2, 2] float32 cosine and sine
+    bias: Tensor | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass(slots=True)
+class Residual:
+    """The residual stream: `values + pending`. The next norm does the add."""
+
+    values: Tensor
+    pending: Tensor | None = None
+
+    def take(self, rows: Tensor | slice) -> "Residual":
+        return Residual(self.values[rows], None if self.pending is None else self.pending[rows])
+
+
+class LogProbabilities(NamedTuple):
+    chosen: Tensor  # [rows] float32
+    top_ids: Tensor  # [rows, count] int32, likeliest first, ties by lowest ID
+    top_values: Tensor  # [rows, count] float32

@@ -1,0 +1,64 @@
+"""Sizes and allocates the KV pool."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pelton_common.errors import StartupError
+from pelton_engine.core.plan import PAGE_TOKENS
+from pelton_engine.model.config import ModelConfig
+from pelton_engine.options import EngineOptions
+
+_CPU_POOL_BYTES = 2 * 10**9
+
+
+def allocate_pool(
+    config: ModelConfig, pages: int, dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    """One tensor per layer. Nothing is written, so a CPU's memory is taken as pages are used."""
+    shape = (config.layers, pages, config.kv_heads, 2, PAGE_TOKENS, config.head_size)
+    return list(torch.empty(shape, dtype=dtype, device=device))
+
+
+def pool_pages(
+    config: ModelConfig, options: EngineOptions, dtype: torch.dtype, device: torch.device
+) -> int:
+    """Call this once everything else is allocated and the largest step has run."""
+    token_bytes = config.layers * config.kv_heads * 2 * config.head_size * dtype.itemsize
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0]
+        share = int(free * options.memory_fraction)
+    else:
+        free = _available_host_bytes()
+        share = min(_CPU_POOL_BYTES, free // 4)
+    if options.kv_cache_tokens is None:
+        pages = share // (token_bytes * PAGE_TOKENS)
+    else:
+        pages = -(-options.kv_cache_tokens // PAGE_TOKENS)
+    if pages < 1 or pages * PAGE_TOKENS * token_bytes > free:
+        raise StartupError(
+            f"a KV cache of {max(pages, 1) * PAGE_TOKENS:,} tokens at {token_bytes:,} bytes each "
+            f"does not fit in the {free / 1e9:.1f} GB free on the {device.type} device; "
+            "free some memory or lower --kv-cache-tokens"
+        )
+    return pages
+
+
+def _available_host_bytes() -> int:
+    """What the system has available, within the container's limit."""
+    limits = [4 * _CPU_POOL_BYTES] if not Path("/proc/meminfo").exists() else []
+    for line in _read("/proc/meminfo").splitlines():
+        if line.startswith("MemAvailable:"):
+            limits.append(int(line.split()[1]) * 1024)
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if (limit := _read(path).strip()).isdigit():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""

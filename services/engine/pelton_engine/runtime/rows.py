@@ -1,0 +1,80 @@
+"""Turns a plan's spans into rows, and keeps the block tables that place them in the pool."""
+
+from array import array
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from pelton_engine.core.plan import PAGE_TOKENS, StepPlan
+from pelton_engine.runtime.transfer import overwrite
+from pelton_kernels.types import Ints, Spans
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """A step on the host: one row per token."""
+
+    spans: Spans
+    logit_rows: Ints  # per span
+    tokens: Ints
+    positions: Ints
+    slots: Ints
+    cache_rows: Ints
+
+    def columns(self) -> tuple[Ints, Ints, Ints, Ints]:
+        return self.tokens, self.positions, self.slots, self.cache_rows
+
+    def wanted(self) -> tuple[Ints, "Rows"]:
+        """The indices of the rows that need logits, and those rows."""
+        slots, starts, lengths = self.spans
+        counts = self.logit_rows
+        indices = _count_up(lengths.cumsum(dtype=np.int32) - counts, counts)
+        spans = Spans(slots, starts + lengths - counts, counts)
+        return indices, Rows(spans, counts, *(column[indices] for column in self.columns()))
+
+
+class BlockTables:
+    """Each slot's pages, on the host and on the device.
+
+    A step enters the pages that it writes in the device's copy itself, so only pages that come
+    from the prefix cache are uploaded.
+    """
+
+    def __init__(self, slots: int, max_context: int, device: torch.device) -> None:
+        shape = (slots, -(-max_context // PAGE_TOKENS))
+        self._pages = np.zeros(shape, np.int32)
+        self._lengths = [0] * slots
+        self.on_device = torch.zeros(shape, dtype=torch.int32, device=device)
+
+    def lay_out(self, plan: StepPlan) -> Rows:
+        for admission in plan.admissions:
+            self._lengths[admission.slot] = 0
+        tokens = array("i")
+        for slot, start, span_tokens, new_pages, _ in plan.spans:
+            tokens.extend(span_tokens)
+            if new_pages:
+                held = self._lengths[slot]
+                self._lengths[slot] = held + len(new_pages)
+                self._pages[slot, held : held + len(new_pages)] = new_pages
+                if start and not held:
+                    overwrite(self.on_device[slot], [self._pages[slot, : len(new_pages)]])
+        slots, starts, token_runs, _, logit_rows = zip(*plan.spans, strict=True)
+        spans = Spans(*np.array([slots, starts, list(map(len, token_runs))], np.int32))
+        positions = _count_up(spans.starts, spans.lengths)
+        row_slots = spans.slots.repeat(spans.lengths)
+        page_index, offsets = np.divmod(positions, PAGE_TOKENS)
+        return Rows(
+            spans,
+            np.array(logit_rows, np.int32),
+            np.frombuffer(tokens, np.int32),
+            positions,
+            row_slots,
+            self._pages[row_slots, page_index] * PAGE_TOKENS + offsets,
+        )
+
+
+def _count_up(starts: Ints, lengths: Ints) -> Ints:
+    """range(start, start + length) for each pair, back to back."""
+    offsets = (starts - lengths.cumsum(dtype=np.int32) + lengths).repeat(lengths)
+    return offsets + np.arange(len(offsets), dtype=np.int32)

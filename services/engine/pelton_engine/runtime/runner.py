@@ -1,0 +1,151 @@
+"""Runs step plans on the device. Launching a step only enqueues it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pelton_engine.core.plan import PAGE_TOKENS, Capacity, Span, StepPlan
+from pelton_engine.model.checkpoint import Checkpoint
+from pelton_engine.model.decoder import Decoder, Wanted
+from pelton_engine.model.rope import turn_table
+from pelton_engine.model.weights import load_weights, padded_vocab_size
+from pelton_engine.options import EngineOptions
+from pelton_engine.runtime.device import choose_device, load_ops
+from pelton_engine.runtime.graphs import Graphs, graph_sizes
+from pelton_engine.runtime.launched import Launched
+from pelton_engine.runtime.memory import allocate_pool, pool_pages
+from pelton_engine.runtime.rows import BlockTables, Rows
+from pelton_engine.runtime.sampler import Report, Sampler
+from pelton_engine.runtime.transfer import upload
+from pelton_kernels.types import Batch, Ints, Residual
+
+# A step's token budget: alone, and beside decoding sequences, which wait for the whole step.
+_STEP_TOKENS = {"cuda": (8192, 2048), "cpu": (512, 256)}
+
+
+class Runner:
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
+        config = checkpoint.config
+        device, dtype = choose_device(options)
+        self.device_name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+        self.dtype_name = str(dtype).removeprefix("torch.")
+        self._device = device
+        self._vocab_size = config.vocab_size
+        self._ops = load_ops(config, device)
+
+        context = min(config.max_context, options.max_context or config.max_context)
+        weights = load_weights(checkpoint, self._ops, turn_table(config, context, device), dtype)
+        self._decoder = Decoder(weights, self._ops)
+        self.repeatable = self._ops.is_repeatable(weights.one_of_each_shape())
+
+        step_tokens, shared_step_tokens = _STEP_TOKENS[device.type]
+        step_tokens = options.step_tokens or step_tokens
+        slots = options.max_running  # one more, past these, is scratch
+        sizes = graph_sizes(self._ops, slots) if options.graphs else []
+        self._tables = BlockTables(slots + 1, context, device)
+        self._sampler = Sampler(self._ops, slots + 1)
+        self._last_tokens = torch.zeros(slots + 1, dtype=torch.int32, device=device)
+        self._chosen = torch.zeros(max([slots, *sizes]), dtype=torch.int32, device=device)
+        self._logits = torch.empty(
+            len(self._chosen), padded_vocab_size(config.vocab_size), dtype=dtype, device=device
+        )
+
+        if device.type == "cuda":
+            self.kv = allocate_pool(config, 1, dtype, device)
+            self._rehearse(step_tokens, context, slots)
+        pages = pool_pages(config, options, dtype, device)
+        self.kv = allocate_pool(config, pages + 1, dtype, device)  # the last page is scratch
+        self._graphs = Graphs(
+            self._ops, self._decode_step, sizes, self._tables.on_device, slots, pages
+        )
+        self.capacity = Capacity(
+            pages=pages,
+            slots=slots,
+            max_context=min(context, pages * PAGE_TOKENS),
+            step_tokens=step_tokens,
+            shared_step_tokens=min(step_tokens, shared_step_tokens),
+        )
+
+    def launch(self, plan: StepPlan) -> Launched:
+        for admission in plan.admissions:
+            self._sampler.admit(admission)
+        rows = self._tables.lay_out(plan)
+        if rows.logit_rows.sum() == len(rows.tokens) and not self._sampler.is_scored(rows).any():
+            settings = self._sampler.settings(rows.slots, rows.positions)
+            if self._graphs.replay(rows, settings):
+                return self._finish(rows.slots, rows.logit_rows, [])
+        return self._launch_unrecorded(rows)
+
+    def _decode_step(self, tokens: Tensor, batch: Batch, settings: Tensor) -> None:
+        self._sample(self._decoder.forward(tokens, self._last_tokens, batch, self.kv), settings)
+
+    def _launch_unrecorded(self, rows: Rows) -> Launched:
+        indices, wanted = rows.wanted()
+        scored = self._sampler.is_scored(wanted)
+        span_of_row = np.arange(len(wanted.logit_rows), dtype=np.int32).repeat(wanted.logit_rows)
+        slots = wanted.slots[~scored]
+        settings = self._sampler.settings(slots, wanted.positions[~scored])
+        tokens, wanted_rows, device_settings = upload(
+            [rows.tokens, indices, settings], self._device
+        )
+        narrowed = None if len(indices) == len(tokens) else Wanted(wanted_rows, self._batch(wanted))
+        stream = self._decoder.forward(
+            tokens, self._last_tokens, self._batch(rows), self.kv, narrowed
+        )
+        prompt_reports = []
+        if scored.any():
+            prompt_reports = self._score(stream, wanted, _where(scored), span_of_row)
+            stream = stream.take(*upload([_where(~scored)], self._device))
+        if len(slots):
+            self._sample(stream, device_settings)
+        counts = np.bincount(span_of_row[~scored], minlength=len(wanted.logit_rows))
+        return self._finish(slots, counts.astype(np.int32), prompt_reports)
+
+    def _batch(self, rows: Rows) -> Batch:
+        work = self._ops.plan_attention(rows.spans)
+        positions, slots, cache_rows, *device_work = upload(
+            [rows.positions, rows.slots, rows.cache_rows, *work], self._device
+        )
+        return Batch(positions, slots, cache_rows, self._tables.on_device, tuple(device_work))
+
+    def _project(self, stream: Residual) -> Tensor:
+        logits = self._logits[: len(stream.values)]
+        self._decoder.logits(stream, logits)
+        return logits[:, : self._vocab_size]
+
+    def _sample(self, stream: Residual, settings: Tensor) -> None:
+        chosen = self._chosen[: len(settings)]
+        self._ops.sample(self._project(stream), settings, self._last_tokens, chosen)
+
+    def _score(self, stream: Residual, rows: Rows, scored: Ints, spans: Ints) -> list[Report]:
+        """In slices, so that scoring a prompt needs no more logits than a decode step."""
+        reports = []
+        for first in range(0, len(scored), len(self._logits)):
+            part = scored[first : first + len(self._logits)]
+            slots = rows.slots[part]
+            targets = self._sampler.next_prompt_tokens(slots, rows.positions[part])
+            indices, chosen = upload([part, targets], self._device)
+            logits = self._project(stream.take(indices))
+            reports += self._sampler.report(logits, chosen, slots, spans[part], prompt=True)
+        return reports
+
+    def _finish(self, slots: Ints, counts: Ints, prompt_reports: list[Report]) -> Launched:
+        """`slots` has an entry per sampled row, and `counts` says how many each span has."""
+        chosen, reports = self._chosen[: len(slots)], []
+        if len(slots):
+            logits = self._logits[: len(slots), : self._vocab_size]
+            spans = np.arange(len(counts), dtype=np.int32).repeat(counts)
+            reports = self._sampler.report(logits, chosen, slots, spans, prompt=False)
+        return Launched(chosen, counts.tolist(), reports, prompt_reports)
+
+    def _rehearse(self, step_tokens: int, context: int, slots: int) -> None:
+        """Run the largest step on one page, so that the pool is sized from what is really left."""
+        torch.cuda.empty_cache()
+        length = min(context, -(-step_tokens // slots))
+        pages = [0] * -(-length // PAGE_TOKENS)
+        spans = [Span(slot, 0, [0] * length, pages, 1) for slot in range(slots)]
+        self._launch_unrecorded(self._tables.lay_out(StepPlan(0, spans))).wait()
+
+
+def _where(mask: Ints) -> Ints:
+    return np.flatnonzero(mask).astype(np.int32)

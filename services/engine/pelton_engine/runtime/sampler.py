@@ -1,0 +1,74 @@
+"""Each slot's sampling settings, and what a step reports beside its tokens."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from pelton_engine.core.plan import Admission
+from pelton_engine.runtime.rows import Rows
+from pelton_kernels.ops import Ops
+from pelton_kernels.types import SAMPLING_ROW, Ints, LogProbabilities
+
+_OFF = -1
+
+
+class Report(NamedTuple):
+    """Log probabilities of some of a step's rows, still on the device."""
+
+    spans: list[int]  # per row: its span's place in the plan
+    alternatives: list[int]  # per row: how many were asked for, or -1 for no report
+    token_ids: Tensor
+    values: LogProbabilities
+
+
+class Sampler:
+    """The last slot is scratch: no request owns it."""
+
+    def __init__(self, ops: Ops, slots: int) -> None:
+        self._ops = ops
+        self._settings = np.zeros(slots, SAMPLING_ROW)
+        self._scratch_slot = slots - 1
+        self._logprobs = np.full(slots, _OFF)
+        self._prompt_logprobs = np.full(slots, _OFF)
+        self._prompt_lengths = np.zeros(slots, np.int32)
+        self._prompts: list[Sequence[int]] = [()] * slots
+
+    def admit(self, admission: Admission) -> None:
+        slot, request, sampling = admission.slot, admission.request, admission.request.sampling
+        top_k = min(sampling.top_k, np.iinfo(np.int32).max)
+        filters = (sampling.top_p, sampling.min_p, top_k)
+        self._settings[slot] = (sampling.seed, sampling.temperature, *filters, 0, slot)
+        self._logprobs[slot] = _OFF if sampling.logprobs is None else sampling.logprobs
+        scored = sampling.prompt_logprobs is not None
+        self._prompt_logprobs[slot] = sampling.prompt_logprobs if scored else _OFF
+        self._prompts[slot] = request.prompt_ids if scored else ()
+        self._prompt_lengths[slot] = len(request.prompt_ids)
+
+    def is_scored(self, rows: Rows) -> Any:
+        """Per row: whether the prompt already says which token comes next."""
+        return rows.positions + 1 < self._prompt_lengths[rows.slots]
+
+    def settings(self, slots: Ints, positions: Ints) -> Ints:
+        """`Ops.sample`'s settings for rows at these positions, as int32 words."""
+        settings = self._settings[slots]
+        settings["position"] = positions + 1
+        # Of a slot's rows, only the last one's token is kept for the next step.
+        settings["slot"][:-1][slots[1:] == slots[:-1]] = self._scratch_slot
+        return settings.view(np.int32).reshape(len(slots), SAMPLING_ROW.itemsize // 4)
+
+    def next_prompt_tokens(self, slots: Ints, positions: Ints) -> Ints:
+        pairs = zip(slots.tolist(), positions.tolist(), strict=True)
+        return np.array([self._prompts[slot][position + 1] for slot, position in pairs], np.int32)
+
+    def report(
+        self, logits: Tensor, chosen: Tensor, slots: Ints, spans: Ints, *, prompt: bool
+    ) -> list[Report]:
+        """The rows' log probabilities, if any of them wants its own."""
+        alternatives = (self._prompt_logprobs if prompt else self._logprobs)[slots]
+        most = int(alternatives.max())
+        if most == _OFF:
+            return []
+        values = self._ops.log_probabilities(logits, chosen, min(most, logits.shape[1]))
+        return [Report(spans.tolist(), alternatives.tolist(), chosen, values)]

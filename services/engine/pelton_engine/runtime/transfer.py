@@ -1,0 +1,45 @@
+"""Copies between host and device that never make the host wait for a step."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pelton_kernels.types import Ints
+
+
+def upload(arrays: Sequence[Ints], device: torch.device) -> list[Tensor]:
+    """Put the arrays on the device with one copy. The tensors lie back to back."""
+    sizes = [array.size for array in arrays]
+    words = torch.empty(sum(sizes), dtype=torch.int32, device=device)
+    overwrite(words, arrays)
+    ends = accumulate(sizes)
+    return [words[end - a.size : end].view(a.shape) for a, end in zip(arrays, ends, strict=True)]
+
+
+def overwrite(words: Tensor, arrays: Sequence[Ints]) -> None:
+    """Write the arrays back to back at the start of `words`."""
+    size = sum(array.size for array in arrays)
+    # torch does not hand out pinned memory again until the copy from it has run.
+    staged = torch.empty(size, dtype=torch.int32, pin_memory=words.is_cuda)
+    np.concatenate(arrays, axis=None, out=staged.numpy())
+    words[:size].copy_(staged, non_blocking=True)
+
+
+class Download:
+    """Tensors on their way to the host, with the values they have at this point in the queue."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+        self._arrived = None
+        if tensors[0].is_cuda:
+            self._arrived = torch.cuda.current_stream().record_event()
+
+    def wait(self) -> list[Any]:
+        """The tensors as lists."""
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return [copy.tolist() for copy in self._copies]
