@@ -1,0 +1,166 @@
+"""The one place where requests are checked, whichever way they come in."""
+
+import random
+from array import array
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+
+from pelton_engine.core.request import Request, Sampling
+
+MAX_TOP_LOGPROBS = 20
+MAX_BIAS_ENTRIES = 4096
+MAX_STOP_TOKENS = 1024
+MAX_SALT_LENGTH = 1024
+_MAX_TEMPERATURE = 1e6
+_GREEDY_BELOW = 1e-8  # dividing by less could overflow, and would change nothing else
+_seeds = random.SystemRandom()
+
+
+class InvalidRequest(ValueError):
+    """The message names the field, the value given and the limit."""
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """What a caller asks for, as in the protocol. None takes the checkpoint's default."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    vocab_size: int
+    max_context: int  # which an empty pool can hold
+    end_ids: frozenset[int] = frozenset()
+    defaults: Sampling = field(default_factory=Sampling)
+
+    def check(
+        self,
+        request_id: int,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        cache_salt: str = "",
+        output_ids: Sequence[int] = (),
+    ) -> Request:
+        """Returns a request that the scheduler can finish, or raises InvalidRequest."""
+        max_tokens = self._max_tokens(len(prompt_ids), params.max_tokens)
+        _check_size("output_ids", output_ids, max_tokens)
+        _check_size("cache_salt", cache_salt, MAX_SALT_LENGTH)
+        _check_size("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS)
+        end_ids = frozenset(self._token_ids("stop_token_ids", params.stop_token_ids))
+        if not params.ignore_eos:
+            end_ids |= self.end_ids
+        if params.min_tokens and len(end_ids) == self.vocab_size:
+            raise InvalidRequest("min_tokens cannot be met: stop_token_ids holds every token")
+        return Request(
+            id=request_id,
+            prompt_ids=self._token_ids("prompt_ids", prompt_ids),
+            max_tokens=max_tokens,
+            sampling=self._sampling(params, max_tokens),
+            end_ids=end_ids,
+            cache_salt=cache_salt,
+            output_ids=self._token_ids("output_ids", output_ids),
+        )
+
+    def _max_tokens(self, prompt_tokens: int, wanted: int | None) -> int:
+        if not prompt_tokens:
+            raise InvalidRequest("the prompt has 0 tokens, but needs at least 1")
+        room = self.max_context - prompt_tokens
+        if wanted is None:
+            if room < 1:
+                raise InvalidRequest(
+                    f"the prompt is too long: its {prompt_tokens} tokens leave no room for "
+                    f"output in the context of {self.max_context}"
+                )
+            return room
+        if _whole("max_tokens", wanted, 2**32 - 1) > room:
+            raise InvalidRequest(
+                f"the request is too long: {prompt_tokens} prompt tokens plus max_tokens "
+                f"{wanted} exceed the context of {self.max_context}"
+            )
+        return int(wanted)
+
+    def _sampling(self, params: SamplingParams, max_tokens: int) -> Sampling:
+        def number(name: str, low: float, high: float) -> float:
+            value = getattr(params, name)
+            default: float = getattr(self.defaults, name)
+            return default if value is None else _number(name, value, low, high)
+
+        def whole(name: str, high: int) -> int | None:
+            value = getattr(params, name)
+            return None if value is None else _whole(name, value, high)
+
+        temperature = number("temperature", 0, _MAX_TEMPERATURE)
+        top_k, seed = whole("top_k", 2**32 - 1), whole("seed", 2**64 - 1)
+        top_k = self.defaults.top_k if top_k is None else top_k
+        return Sampling(
+            temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
+            top_k=top_k if top_k < self.vocab_size else 0,
+            top_p=number("top_p", 0, 1),
+            min_p=number("min_p", 0, 1),
+            seed=_seeds.getrandbits(53) if seed is None else seed,
+            repetition_penalty=number("repetition_penalty", 0.001, 1000),
+            presence_penalty=number("presence_penalty", -2, 2),
+            frequency_penalty=number("frequency_penalty", -2, 2),
+            logit_bias=self._logit_bias(params.logit_bias),
+            min_tokens=_whole("min_tokens", params.min_tokens, max_tokens),
+            logprobs=whole("logprobs", min(MAX_TOP_LOGPROBS, self.vocab_size)),
+            prompt_logprobs=whole("prompt_logprobs", min(MAX_TOP_LOGPROBS, self.vocab_size)),
+        )
+
+    def _logit_bias(self, bias: Mapping[int, float]) -> dict[int, float]:
+        _check_size("logit_bias", bias, MAX_BIAS_ENTRIES)
+        tokens = self._token_ids("logit_bias", list(bias))
+        return {token: _number(f"logit_bias[{token}]", bias[token], -100, 100) for token in tokens}
+
+    def _token_ids(self, name: str, ids: Sequence[int]) -> "array[int]":
+        try:
+            unsigned = array("I", ids)
+            if max(unsigned, default=0) < self.vocab_size:
+                return array("i", unsigned.tobytes())
+        except (OverflowError, TypeError):
+            pass
+        stray = next(
+            token for token in ids if not (_is_whole(token) and 0 <= token < self.vocab_size)
+        )
+        raise InvalidRequest(
+            f"{name} holds {stray!r}, which is outside the vocabulary of {self.vocab_size} tokens"
+        )
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, (int, Integral))
+
+
+def _whole(name: str, value: int, high: int) -> int:
+    if not _is_whole(value) or not 0 <= value <= high:
+        raise InvalidRequest(f"{name} is {value!r}, but must be a whole number from 0 to {high}")
+    return int(value)
+
+
+def _number(name: str, value: float, low: float, high: float) -> float:
+    if not isinstance(value, (float, Real)):
+        raise InvalidRequest(f"{name} is {value!r}, but must be a number")
+    if not low <= value <= high:  # also true of NaN
+        raise InvalidRequest(f"{name} is {value:.7g}, but must be from {low:g} to {high:g}")
+    return float(value)
+
+
+def _check_size(name: str, values: Collection[object], limit: int) -> None:
+    if len(values) > limit:
+        raise InvalidRequest(f"{name} has length {len(values)}, but the limit is {limit}")

@@ -1,0 +1,66 @@
+"""What the engine reports about its requests and itself."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from pelton_engine.core.plan import TokenLogprobs
+
+
+class FinishReason(Enum):
+    STOP = "stop"
+    LENGTH = "length"
+    CANCELLED = "cancelled"
+    REFUSED = "refused"  # the request is at fault
+    ERROR = "error"  # the model is
+
+
+class End(NamedTuple):
+    """The last word on a request. Every request gets exactly one."""
+
+    reason: FinishReason
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    seed: int = 0
+    error: str = ""
+
+
+class Output(NamedTuple):
+    """What is new for one request."""
+
+    request_id: int
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
+    end: End | None = None
+
+
+class Started(NamedTuple):
+    """A request has been through its first step."""
+
+    request_id: int
+    queue_seconds: float
+    cached_tokens: int
+
+
+@dataclass(slots=True)
+class StepOutputs:
+    """The outputs of one step. Most are one bare token, and two flat lists carry those cheaply."""
+
+    request_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    others: list[Output] = field(default_factory=list)
+    started: list[Started] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[Output]:
+        for request_id, token in zip(self.request_ids, self.token_ids, strict=True):
+            yield Output(request_id, (token,))
+        yield from self.others
+
+
+class Load(NamedTuple):
+    running: int = 0
+    used_pages: int = 0
+    preemptions: int = 0

@@ -1,0 +1,234 @@
+"""Decides which tokens each step computes, and turns a step's result into outputs.
+
+One step may be planned while the one before it still runs. Steps run in order, so pages and
+slots are released at once: whoever takes them next writes after every step already launched.
+"""
+
+import math
+import time
+from collections import OrderedDict, deque
+
+from pelton_engine.core.output import FinishReason, Load, Output, Started, StepOutputs
+from pelton_engine.core.pages import PagePool, pages_for
+from pelton_engine.core.plan import (
+    FAILED,
+    PAGE_TOKENS,
+    PENDING,
+    Admission,
+    Capacity,
+    Span,
+    StepPlan,
+    StepResult,
+)
+from pelton_engine.core.prefix_cache import PrefixCache
+from pelton_engine.core.request import Request
+from pelton_engine.core.sequence import NO_SLOT, Sequence
+
+_NOT_FINITE = "the model's logits are not finite; check the checkpoint, or try --dtype float32"
+
+
+class _Step:
+    """A plan in the making, then the record that its result is read against."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self.sequences: list[Sequence] = []  # one per span
+        self.admissions: list[Admission] = []
+        self.started: list[Started] = []
+        self.budget = 0  # tokens left
+        self.preempted = False
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
+        self._capacity = capacity
+        self._pool = PagePool(capacity.pages)
+        self._cache = PrefixCache(self._pool, prefix_cache)
+        # No more run than the smaller budget has tokens, so every step has room for each.
+        self._free_slots = list(reversed(range(min(capacity.slots, capacity.shared_step_tokens))))
+        self._unfinished: dict[int, Sequence] = {}
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()  # first in line first
+        self._running: list[Sequence] = []  # oldest first; only the last can be mid-prompt
+        self._uncommitted: deque[_Step] = deque()
+        self._steps = 0
+        self._preemptions = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._unfinished and not self._uncommitted
+
+    @property
+    def load(self) -> Load:
+        return Load(len(self._running), self._pool.used, self._preemptions)
+
+    def add(self, request: Request) -> Output | None:
+        """Queues a request, or returns its end if it leaves nothing to compute."""
+        sequence = Sequence(request)
+        reason = sequence.finish_reason()
+        if reason and sequence.first_logit_row == len(sequence.tokens) - 1:
+            return Output(request.id, end=sequence.end(reason))
+        self._unfinished[request.id] = sequence
+        self._waiting[sequence] = None
+        return None
+
+    def cancel(self, request_id: int) -> Output | None:
+        """Returns the request's end, unless it has already had one."""
+        sequence = self._unfinished.get(request_id)
+        if sequence is None:
+            return None
+        self._remove(sequence)
+        return Output(request_id, end=sequence.end(FinishReason.CANCELLED))
+
+    def plan(self) -> StepPlan | None:
+        """The next step, if there is work for one. At most one may be uncommitted."""
+        step = _Step()
+        mid_prompt = self._plan_decoding(step)
+        capacity = self._capacity
+        step.budget = capacity.shared_step_tokens if step.spans else capacity.step_tokens
+        step.budget -= len(step.spans)
+        if mid_prompt:
+            self._plan_chunk(step, mid_prompt)
+        # A preempted sequence must see its last sample committed before it starts again.
+        if self._waiting and not step.preempted:
+            self._admit_waiting(step)
+        if not step.spans:
+            return None
+        self._uncommitted.append(step)
+        self._steps += 1
+        return StepPlan(self._steps, step.spans, step.admissions)
+
+    def commit(self, result: StepResult) -> StepOutputs:
+        """Takes the result of the oldest uncommitted step."""
+        step = self._uncommitted.popleft()
+        outputs = StepOutputs(started=step.started)
+        detailed = result.logprobs.keys() | result.prompt_logprobs.keys()
+        rows = zip(step.sequences, step.spans, result.tokens, strict=True)
+        for index, (sequence, span, sampled) in enumerate(rows):
+            if sequence.ended:  # since this step was planned
+                continue
+            written = span.start + len(span.tokens)
+            if written - sequence.published >= PAGE_TOKENS and sequence.slot != NO_SLOT:
+                self._cache.publish(sequence, written)
+            if len(sampled) == 1 and written < sequence.final_position and index not in detailed:
+                token, request = sampled[0], sequence.request
+                if token != FAILED and token not in request.end_ids:
+                    sequence.tokens.append(token)
+                    outputs.request_ids.append(request.id)
+                    outputs.token_ids.append(token)
+                    continue
+            if span.logit_rows:
+                outputs.others.append(self._commit_rows(sequence, written, result, index))
+        return outputs
+
+    def _plan_decoding(self, step: _Step) -> Sequence | None:
+        """Gives a span to each sequence with one token to go. Returns the one with more."""
+        spans, sequences = step.spans, step.sequences
+        pending = (PENDING,)
+        for sequence in self._running:  # preemption shortens it from the end
+            start, known = sequence.computed, len(sequence.tokens)
+            if start == sequence.final_position:
+                continue
+            if known - start > 1:
+                return sequence
+            new_pages = () if start % PAGE_TOKENS else self._grow(step, sequence, start + 1)
+            if new_pages is None:
+                break
+            tokens = pending if start == known else (sequence.tokens[start],)
+            spans.append(Span(sequence.slot, start, tokens, new_pages, 1))
+            sequences.append(sequence)
+            sequence.computed = start + 1
+        return None
+
+    def _plan_chunk(self, step: _Step, sequence: Sequence, hits: list[int] | None = None) -> None:
+        start = sequence.computed
+        end = min(sequence.computable, start + step.budget)
+        new_pages = self._grow(step, sequence, end)
+        if new_pages is None:
+            return
+        logit_rows = max(0, end - max(start, sequence.first_logit_row))
+        tokens = sequence.tokens[start:end]
+        step.spans.append(Span(sequence.slot, start, tokens, (hits or []) + new_pages, logit_rows))
+        step.sequences.append(sequence)
+        step.budget -= end - start
+        sequence.computed = end
+        sequence.scored = max(sequence.scored, end)
+
+    def _admit_waiting(self, step: _Step) -> None:
+        """In order of arrival. Only a sequence whose prefix is being computed is passed over."""
+        admitted = []
+        for sequence in self._waiting:
+            if not step.budget or not self._free_slots:
+                break
+            hits = self._cache.match(sequence)
+            if hits is None:
+                continue
+            # A spare page for each running sequence keeps a newcomer from being preempted at once.
+            needed = pages_for(sequence.computable) - len(hits) + len(self._running)
+            if needed + self._pool.count_idle(hits) > self._pool.available:
+                break
+            self._admit(step, sequence, hits)
+            admitted.append(sequence)
+        for sequence in admitted:
+            del self._waiting[sequence]
+
+    def _admit(self, step: _Step, sequence: Sequence, hits: list[int]) -> None:
+        self._pool.share(hits)
+        sequence.pages = list(hits)
+        sequence.computed = sequence.published = len(hits) * PAGE_TOKENS
+        self._cache.publish(sequence, sequence.computed)
+        if not sequence.started:
+            sequence.started = True
+            sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt_ids))
+            waited = time.monotonic() - sequence.arrived_at
+            step.started.append(Started(sequence.request.id, waited, sequence.cached_tokens))
+        sequence.slot = self._free_slots.pop()
+        self._running.append(sequence)
+        step.admissions.append(Admission(sequence.slot, sequence.request, sequence.output_ids))
+        self._plan_chunk(step, sequence, hits)
+
+    def _grow(self, step: _Step, sequence: Sequence, length: int) -> list[int] | None:
+        """Takes the pages for `length` positions. None if the sequence itself had to yield."""
+        count = pages_for(length) - len(sequence.pages)
+        while self._pool.available < count:
+            newest = self._running[-1]
+            self._release(newest)
+            self._waiting[newest] = None
+            self._waiting.move_to_end(newest, last=False)
+            self._preemptions += 1
+            step.preempted = True
+            if newest is sequence:
+                return None
+        pages = self._pool.take(count)
+        sequence.pages += pages
+        return pages
+
+    def _commit_rows(
+        self, sequence: Sequence, written: int, result: StepResult, index: int
+    ) -> Output:
+        """The general case: log probabilities, a failure or an ending."""
+        request_id, sampled = sequence.request.id, result.tokens[index]
+        scores = result.prompt_logprobs.get(index, ())
+        if FAILED in sampled or any(math.isnan(score.logprob) for score in scores):
+            self._remove(sequence)
+            return Output(request_id, end=sequence.end(FinishReason.ERROR, _NOT_FINITE))
+        sequence.tokens.extend(sampled)
+        end = None
+        if written == len(sequence.tokens) - 1 and (reason := sequence.finish_reason()):
+            self._remove(sequence)
+            end = sequence.end(reason)
+        return Output(request_id, sampled, result.logprobs.get(index, ()), scores, end)
+
+    def _remove(self, sequence: Sequence) -> None:
+        del self._unfinished[sequence.request.id]
+        if sequence.slot == NO_SLOT:
+            del self._waiting[sequence]
+        else:
+            self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        """The one way out of running, for every ending and for preemption."""
+        self._running.remove(sequence)
+        self._cache.drop_claim(sequence)
+        self._pool.release(sequence.pages)
+        self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.pages = NO_SLOT, []

@@ -1,0 +1,80 @@
+"""The scheduler's record of one request: its tokens, and how many of them are computed."""
+
+import time
+from array import array
+
+from pelton_engine.core.output import End, FinishReason
+from pelton_engine.core.request import Request
+
+NO_SLOT = -1
+
+
+class Sequence:
+    __slots__ = (
+        "arrived_at",
+        "cached_tokens",
+        "computed",
+        "ended",
+        "final_position",
+        "keys",
+        "pages",
+        "published",
+        "request",
+        "scored",
+        "slot",
+        "started",
+        "tokens",
+    )
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = array("i", request.prompt_ids)  # then each output, once it is read back
+        self.tokens.extend(request.output_ids)
+        # Of the last token that max_tokens allows. Nothing follows it, so it is never computed.
+        self.final_position = len(request.prompt_ids) + request.max_tokens - 1
+        self.computed = 0  # positions whose KV is cached, written or in a launched step
+        wants_scores = request.sampling.prompt_logprobs is not None and not request.output_ids
+        self.scored = 0 if wants_scores else len(request.prompt_ids) - 1  # prompt rows planned
+        self.slot = NO_SLOT
+        self.pages: list[int] = []
+        self.keys: list[bytes] = []  # of its first pages, as far as they were needed
+        self.published = 0  # positions in pages that the prefix cache has been offered
+        self.cached_tokens = 0
+        self.arrived_at = time.monotonic()
+        self.started = False
+        self.ended = False
+
+    @property
+    def computable(self) -> int:
+        """How many positions can be computed before another token is sampled."""
+        return min(len(self.tokens), self.final_position)
+
+    @property
+    def first_logit_row(self) -> int:
+        """The first position whose logits are still needed. No cache hit may reach past it."""
+        if self.scored < len(self.request.prompt_ids) - 1:
+            return self.scored
+        return len(self.tokens) - 1
+
+    @property
+    def output_ids(self) -> "array[int]":
+        return self.tokens[len(self.request.prompt_ids) :]
+
+    def finish_reason(self) -> FinishReason | None:
+        """Why its tokens so far are all there will be, if they are."""
+        has_output = len(self.tokens) > len(self.request.prompt_ids)
+        if has_output and self.tokens[-1] in self.request.end_ids:
+            return FinishReason.STOP
+        return FinishReason.LENGTH if len(self.tokens) > self.final_position else None
+
+    def end(self, reason: FinishReason, error: str = "") -> End:
+        self.ended = True
+        prompt_tokens = len(self.request.prompt_ids)
+        return End(
+            reason=reason,
+            prompt_tokens=prompt_tokens,
+            completion_tokens=len(self.tokens) - prompt_tokens,
+            cached_tokens=self.cached_tokens,
+            seed=self.request.sampling.seed,
+            error=error,
+        )

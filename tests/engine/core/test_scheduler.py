@@ -1,0 +1,272 @@
+import gc
+import random
+import tracemalloc
+from collections import Counter, defaultdict
+
+import pytest
+
+from pelton_engine.core.output import FinishReason
+from pelton_engine.core.plan import PAGE_TOKENS, PENDING
+from pelton_engine.core.request import Request, Sampling
+from pelton_engine.loop import Loop
+from tests.engine.fake_runner import POISON, FakeRunner, expected_tokens, score
+
+
+class Harness:
+    """Collects what a loop reports, and audits the page ledger after every step."""
+
+    def __init__(self, prefix_cache=True, **capacity):
+        self.runner = FakeRunner(**capacity)
+        self.loop = Loop(self.runner, prefix_cache)
+        self.tokens, self.logprobs, self.scores = (defaultdict(list) for _ in range(3))
+        self.ends = {}
+
+    def step(self):
+        for output in self.loop.step():
+            assert output.request_id not in self.ends, "an output came after the end"
+            self.tokens[output.request_id] += output.token_ids
+            self.logprobs[output.request_id] += output.logprobs
+            self.scores[output.request_id] += output.prompt_logprobs
+            if output.end:
+                self.ends[output.request_id] = output.end
+        self.audit()
+
+    def run(self, *requests):
+        for request in requests:
+            self.loop.add(request)
+        for _ in range(20_000):
+            if self.loop.idle:
+                assert self.loop.load.running == self.loop.load.used_pages == 0
+                return [self.ends[request.id] for request in requests]
+            self.step()
+        pytest.fail("the loop never became idle")
+
+    def audit(self):
+        scheduler = self.loop._scheduler
+        pool = scheduler._pool
+        held = Counter(page for sequence in scheduler._running for page in sequence.pages)
+        assert pool._holders == [held[page] for page in range(pool.total)]
+        assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.total))
+        assert set(scheduler._cache._claims.values()) <= set(scheduler._running)
+
+    def computed_tokens(self):
+        return sum(len(span.tokens) for plan in self.runner.plans for span in plan.spans)
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(POISON), k=length)
+
+
+def random_request(rng, request_id, context):
+    length = rng.randint(1, min(context - 1, rng.choice([4, 40, 120])))
+    shared = rng.randint(0, length) if rng.random() < 0.5 else length
+    prompt_ids = prompt(shared, rng.randrange(3)) + prompt(length - shared, rng.random())
+    if rng.random() < 0.05:
+        prompt_ids[rng.randrange(length)] = POISON
+    max_tokens = rng.randint(0, min(context - length, rng.choice([2, 60])))
+    resumed = rng.randint(0, max_tokens) if rng.random() < 0.15 else 0
+    return Request(
+        id=request_id,
+        prompt_ids=prompt_ids,
+        max_tokens=max_tokens,
+        sampling=Sampling(
+            seed=rng.randrange(3),
+            logprobs=rng.choice([None, None, 0]),
+            prompt_logprobs=rng.choice([None, None, None, 0]),
+        ),
+        end_ids=frozenset(rng.sample(range(POISON), rng.choice([0, 2]))),
+        cache_salt=rng.choice(["", "", "tenant"]),
+        output_ids=prompt(resumed, rng.random()),
+    )
+
+
+def check_against_running_alone(harness, request, was_cancelled):
+    end, tokens = harness.ends[request.id], harness.tokens[request.id]
+    prompt_ids, outputs = request.prompt_ids, [*request.output_ids, *tokens]
+    expected = expected_tokens(request)
+    scored = request.sampling.prompt_logprobs is not None and not request.output_ids
+    scores = [score(prompt_ids[:i], prompt_ids[i]) for i in range(1, len(prompt_ids)) if scored]
+    assert (end.prompt_tokens, end.completion_tokens) == (len(prompt_ids), len(outputs))
+    if end.reason in (FinishReason.CANCELLED, FinishReason.ERROR):
+        assert was_cancelled if end.reason == FinishReason.CANCELLED else POISON in prompt_ids
+        expected, scores = expected[: len(tokens)], scores[: len(harness.scores[request.id])]
+    elif outputs and outputs[-1] in request.end_ids:
+        assert end.reason == FinishReason.STOP
+    else:
+        assert (end.reason, len(outputs)) == (FinishReason.LENGTH, request.max_tokens)
+    assert tokens == expected
+    assert harness.scores[request.id] == scores
+    if request.sampling.logprobs is not None:
+        history = [*prompt_ids, *outputs]
+        new = range(len(history) - len(tokens), len(history))
+        assert harness.logprobs[request.id] == [score(history[:i], history[i]) for i in new]
+
+
+@pytest.mark.parametrize("first_seed", range(0, 120, 20))
+def test_any_mix_of_starts_and_cancels_ends_each_request_once_as_if_it_ran_alone(first_seed):
+    preemptions = cached_tokens = 0
+    for seed in range(first_seed, first_seed + 20):
+        rng = random.Random(seed)
+        step_tokens = rng.choice([1, 5, 16, 50, 400])
+        harness = Harness(
+            prefix_cache=rng.random() < 0.8,
+            pages=rng.choice([1, 3, 6, 12, 24, 80]),
+            slots=rng.choice([1, 4, 16]),
+            step_tokens=step_tokens,
+            shared_step_tokens=rng.randint(1, step_tokens),
+        )
+        context = harness.runner.capacity.max_context
+        requests = [random_request(rng, index, context) for index in range(30)]
+        cancelled = set()
+        for request in requests:
+            harness.loop.add(request)
+            for _ in range(rng.choice([0, 0, 1, 8])):
+                harness.step()
+                if rng.random() < 0.1:
+                    cancelled.add(victim := rng.randint(max(0, request.id - 8), request.id))
+                    harness.loop.cancel(victim)
+        harness.run()
+        for request in requests:
+            check_against_running_alone(harness, request, request.id in cancelled)
+        preemptions += harness.loop.load.preemptions
+        cached_tokens += sum(end.cached_tokens for end in harness.ends.values())
+    assert preemptions and cached_tokens, "the mix is too gentle to prove anything"
+
+
+def test_a_cancel_at_any_step_returns_every_page_and_spares_the_others():
+    requests = [Request(index, prompt(20, index), 40) for index in range(3)]
+    for victim in range(3):
+        for steps in range(0, 100):
+            harness = Harness(pages=6, step_tokens=16, shared_step_tokens=16)
+            for request in requests:
+                harness.loop.add(request)
+            for _ in range(steps):
+                harness.step()
+            harness.loop.cancel(victim)
+            harness.run()
+            for request in requests:
+                check_against_running_alone(harness, request, request.id == victim)
+
+
+def test_preemption_changes_neither_tokens_nor_usage():
+    requests = [Request(index, prompt(20, index), 40) for index in range(3)]
+    small, large = Harness(pages=6), Harness(pages=60)
+    assert small.run(*requests) == large.run(*requests)
+    assert small.tokens == large.tokens
+    assert small.loop.load.preemptions > 0 == large.loop.load.preemptions
+
+
+def test_the_next_step_is_planned_before_the_last_is_read_but_not_past_max_tokens():
+    harness = Harness()
+    harness.run(Request(0, [1, 2, 3], max_tokens=3))
+    spans = [(span.start, list(span.tokens)) for p in harness.runner.plans for span in p.spans]
+    assert spans == [(0, [1, 2, 3]), (3, [PENDING]), (4, [PENDING])]
+
+
+def test_prompts_take_the_smaller_budget_only_while_another_sequence_decodes():
+    harness = Harness(step_tokens=64, shared_step_tokens=16)
+    harness.run(Request(0, prompt(70), 4), Request(1, prompt(200, 1), 1))
+    sizes = [[len(span.tokens) for span in plan.spans] for plan in harness.runner.plans]
+    assert sizes == [[64], [6, 58], [1, 15], [1, 15], [1, 15], [64], [33]]
+
+
+def test_a_large_request_is_not_starved_by_a_flow_of_small_ones():
+    harness = Harness(pages=8)
+    for index in range(60):
+        harness.loop.add(Request(index, prompt(120 if index == 5 else 4, index), 8))
+        harness.step()
+    assert 5 in harness.ends
+
+
+@pytest.mark.parametrize(("length", "cached"), [(16, 0), (31, 16), (32, 16), (33, 32)])
+def test_a_repeated_prompt_reuses_its_full_pages_but_computes_its_last_token(length, cached):
+    harness = Harness()
+    ends = [harness.run(Request(index, prompt(length), 2))[0] for index in range(3)]
+    assert [end.cached_tokens for end in ends] == [0, cached, cached]
+    assert harness.computed_tokens() == 3 * (length + 1) - 2 * cached
+
+
+def test_a_later_turn_reuses_the_pages_of_generated_tokens():
+    harness = Harness()
+    harness.run(Request(0, prompt(10), 40))
+    [end] = harness.run(Request(1, prompt(10) + harness.tokens[0] + [5], 1))
+    assert end.cached_tokens == 48
+
+
+@pytest.mark.parametrize(
+    ("first_page", "salt"),
+    [
+        (list(reversed(range(16))), ""),
+        ([256, *range(1, 16)], ""),
+        ([65536, *range(1, 16)], ""),
+        (list(range(16)), "tenant"),
+    ],
+)
+def test_pages_are_not_shared_after_a_different_page_or_salt(first_page, salt):
+    harness, rest = Harness(), [9] * 33
+    harness.run(Request(0, [*range(16), *rest], 1))
+    [end] = harness.run(Request(1, first_page + rest, 1, cache_salt=salt))
+    assert end.cached_tokens == 0
+
+
+def test_nothing_is_reused_with_the_cache_off_or_when_the_prompt_is_scored():
+    scoring = Sampling(prompt_logprobs=0)
+    for harness, sampling in [(Harness(prefix_cache=False), Sampling()), (Harness(), scoring)]:
+        harness.run(Request(0, prompt(50), 1))
+        assert harness.run(Request(1, prompt(50), 1, sampling))[0].cached_tokens == 0
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    harness = Harness(pages=7)
+    for request_id, seed in enumerate([0, 1, 0, 2]):
+        harness.run(Request(request_id, prompt(33, seed), 1))
+    harness.run(Request(4, prompt(17, 3), 1))
+    assert harness.run(Request(5, prompt(33, 0), 1))[0].cached_tokens == 32
+    assert harness.run(Request(6, prompt(33, 1), 1))[0].cached_tokens == 16
+
+
+def test_completions_that_arrive_together_compute_and_hold_their_prompt_once():
+    harness = Harness(pages=16, step_tokens=400, shared_step_tokens=48)
+    requests = [Request(index, prompt(161), 8, Sampling(seed=index)) for index in range(5)]
+    stranger = Request(9, prompt(5, 1), 1)
+    ends = harness.run(*requests, stranger)
+    assert [end.cached_tokens for end in ends[:5]] == [0, 160, 160, 160, 160]
+    assert harness.loop.load.preemptions == 0
+    assert len(harness.runner.plans[0].spans) == 2, "the stranger need not wait with them"
+    assert all(harness.tokens[request.id] == expected_tokens(request) for request in requests)
+
+
+def test_a_completion_takes_over_the_prompt_when_the_one_it_waits_for_is_cancelled():
+    harness = Harness(step_tokens=32)
+    follower = Request(1, prompt(96), 4)
+    harness.loop.add(Request(0, prompt(96), 4))
+    harness.loop.add(follower)
+    harness.step()
+    harness.step()
+    harness.loop.cancel(0)
+    harness.run()
+    assert harness.ends[1].cached_tokens == 2 * PAGE_TOKENS
+    assert harness.tokens[1] == expected_tokens(follower)
+
+
+def test_memory_stays_flat_over_many_requests():
+    runner = FakeRunner(pages=32, slots=16, step_tokens=512, shared_step_tokens=512)
+    loop, ids = Loop(runner), iter(range(10**6))
+
+    def serve(count):
+        for _ in range(count // 10):
+            for _ in range(10):
+                loop.add(Request(request_id := next(ids), [request_id + 100] * 17, 2))
+            loop.cancel(request_id)
+            while not loop.idle:
+                loop.step()
+        runner.plans.clear()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        before, after = serve(200), serve(1500)
+    finally:
+        tracemalloc.stop()
+    assert after - before < 8 * 1500, "less than a pointer per request"

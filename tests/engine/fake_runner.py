@@ -1,0 +1,98 @@
+"""A runner with no model, whose tokens depend on everything that a real one's would."""
+
+import zlib
+from array import array
+from types import SimpleNamespace
+
+from pelton_engine.core.plan import (
+    FAILED,
+    PAGE_TOKENS,
+    PENDING,
+    Capacity,
+    StepResult,
+    TokenLogprobs,
+)
+
+VOCAB_SIZE = 64
+POISON = 63  # a sequence that holds it has logits that are not finite; it is never sampled
+
+
+def digest(history):
+    return zlib.crc32(array("i", history).tobytes())
+
+
+def next_token(history, seed):
+    return FAILED if POISON in history else (digest(history) + seed) % POISON
+
+
+def score(history, token, count=0):
+    return TokenLogprobs(token, -float(digest(history) % 1000), range(count), [-1.0] * count)
+
+
+def expected_tokens(request):
+    """The request's new tokens, worked out with no scheduler and no pages."""
+    history = [*request.prompt_ids, *request.output_ids]
+    given = len(history)
+    while len(history) < len(request.prompt_ids) + request.max_tokens:
+        if len(history) > len(request.prompt_ids) and history[-1] in request.end_ids:
+            break
+        token = next_token(history, request.sampling.seed)
+        if token == FAILED:
+            break
+        history.append(token)
+    return history[given:]
+
+
+class FakeRunner:
+    """Stores tokens where a model stores KV, and reads each history back through the pages."""
+
+    def __init__(self, pages=64, slots=8, step_tokens=64, shared_step_tokens=32):
+        self.capacity = Capacity(pages, slots, pages * PAGE_TOKENS, step_tokens, shared_step_tokens)
+        self.plans = []
+        self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
+        self.tables, self.requests, self.last_tokens = {}, {}, {}
+
+    def launch(self, plan):
+        self.plans.append(plan)
+        assert len({span.slot for span in plan.spans}) == len(plan.spans)
+        assert 0 < sum(len(span.tokens) for span in plan.spans) <= self.capacity.step_tokens
+        for admission in plan.admissions:
+            assert 0 <= admission.slot < self.capacity.slots
+            self.tables[admission.slot] = []
+            self.requests[admission.slot] = admission.request
+            self.last_tokens.pop(admission.slot, None)
+        for span in plan.spans:
+            self.tables[span.slot] += span.new_pages
+        # Read before writing: no span may rely on what another writes in the same step.
+        histories = [self._read(span.slot, span.start) for span in plan.spans]
+        result = StepResult([], {}, {})
+        for span, history in zip(plan.spans, histories, strict=True):
+            self._run(span, history, result)
+        return SimpleNamespace(wait=lambda: result)
+
+    def _read(self, slot, length):
+        history = [token for page in self.tables[slot] for token in self.memory[page]][:length]
+        assert len(history) == length and None not in history
+        return history
+
+    def _run(self, span, history, result):
+        request, index = self.requests[span.slot], len(result.tokens)
+        end = span.start + len(span.tokens)
+        assert end < len(request.prompt_ids) + request.max_tokens, "nothing follows the last token"
+        for position, token in enumerate(span.tokens, span.start):
+            history.append(max(0, self.last_tokens[span.slot]) if token == PENDING else token)
+            page = self.tables[span.slot][position // PAGE_TOKENS]
+            self.memory[page][position % PAGE_TOKENS] = history[-1]
+        result.tokens.append([])
+        for length in range(end - span.logit_rows + 1, end + 1):
+            if length < len(request.prompt_ids):
+                token = request.prompt_ids[length]
+                entry = score(history[:length], token, request.sampling.prompt_logprobs)
+                result.prompt_logprobs.setdefault(index, []).append(entry)
+                continue
+            token = next_token(history[:length], request.sampling.seed)
+            self.last_tokens[span.slot] = token
+            result.tokens[index].append(token)
+            if request.sampling.logprobs is not None:
+                entry = score(history[:length], token, request.sampling.logprobs)
+                result.logprobs.setdefault(index, []).append(entry)
