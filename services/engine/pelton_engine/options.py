@@ -1,6 +1,8 @@
-"""The settings of one engine."""
+"""The settings of one engine, and of the service around it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from pelton_common.access import Access
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,3 +17,14 @@ class EngineOptions:
     max_running: int = 256
     step_tokens: int | None = None  # None takes the device's default
     graphs: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class ServiceOptions:
+    host: str = "127.0.0.1"
+    port: int = 50052
+    access: Access = field(default_factory=Access)
+    max_waiting: int = 4096
+    max_unread_tokens: int = 1 << 23  # per stream; each log probability counts as one too
+    drain_timeout: float = 30.0
+    stall_timeout: float = 60.0

@@ -1,0 +1,163 @@
+"""Passes commands from any number of streams to the loop, and its outputs back to each."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import count
+
+from pelton.v1 import common_pb2, engine_pb2
+from pelton_common.errors import Code, RequestError
+from pelton_common.tracing import Span, Tracer
+from pelton_engine.core.output import Load, Output, Started
+from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
+from pelton_engine.core.request import Request
+from pelton_engine.front import wire
+from pelton_engine.front.stream import Stream
+from pelton_engine.loading import Description
+from pelton_engine.pipe import Command, Report, encode
+
+_END_TOKENS = 64  # an End weighs about as much as this many tokens
+
+
+@dataclass(slots=True)
+class _Route:
+    stream: Stream
+    caller_id: int
+    span: Span | None
+    started: Started | None = None  # until the first output carries it
+    cancelled: bool = False
+
+
+class Router:
+    def __init__(
+        self,
+        description: Description,
+        send: Callable[[bytes], None],
+        max_waiting: int,
+        tracer: Tracer,
+    ) -> None:
+        self.draining = False
+        self._description = description
+        self._send = send
+        self._max_waiting = max_waiting
+        self._tracer = tracer
+        self._ids = count()
+        self._routes: dict[int, _Route] = {}  # by the engine's ID, until the loop ends it
+        self._load = Load()
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._routes)
+
+    def info(self) -> engine_pb2.GetEngineInfoResponse:
+        description = self._description
+        return engine_pb2.GetEngineInfoResponse(
+            model=description.model,
+            device=description.device,
+            dtype=description.dtype,
+            vocab_size=description.gate.vocab_size,
+            max_context=description.gate.max_context,
+            page_tokens=PAGE_TOKENS,
+            total_pages=description.capacity.pages,
+            used_pages=self._load.used_pages,
+            running=self._load.running,
+            waiting=self.unfinished - self._load.running,
+            preemptions=self._load.preemptions,
+            repeatable=description.repeatable,
+        )
+
+    def apply(self, stream: Stream, commands: Iterable[engine_pb2.Command]) -> None:
+        """Raises RequestError if a command breaks the protocol."""
+        accepted: list[Command] = []
+        try:
+            for command in commands:
+                caller_id, kind = command.request_id, command.WhichOneof("kind")
+                if kind == "start":
+                    if request := self._start(stream, caller_id, command.start):
+                        accepted.append(request)
+                elif kind != "cancel":
+                    raise RequestError(f"the command for request {caller_id} has no kind")
+                elif caller_id in stream.requests:
+                    accepted += self._cancels([stream.requests[caller_id]])
+        finally:
+            if accepted:
+                self._send(encode(accepted))
+
+    def abandon(self, stream: Stream) -> None:
+        """Cancels every request of the stream."""
+        if cancels := self._cancels(stream.requests.values()):
+            self._send(encode(cancels))
+
+    def deliver(self, report: Report) -> None:
+        outputs, self._load = report
+        routes = self._routes
+        for started in outputs.started:
+            if started.request_id in routes:
+                routes[started.request_id].started = started
+        for request_id, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
+            self._output(routes[request_id], 1).token_ids.append(token)
+        for output in outputs.others:
+            self._deliver(output)
+
+    def _start(self, stream: Stream, caller_id: int, start: engine_pb2.Start) -> Request | None:
+        if caller_id in stream.requests:
+            raise RequestError(f"request_id {caller_id} was started again before it had ended")
+        route = _Route(stream, caller_id, self._tracer.start("engine.generate", start.traceparent))
+        try:
+            self._check_room()
+            request = wire.check_start(self._description.gate, next(self._ids), start)
+        except RequestError as error:
+            self._end(route, self._output(route, _END_TOKENS), wire.error_message(error))
+            return None
+        self._routes[request.id] = route
+        stream.requests[caller_id] = request.id
+        return request
+
+    def _check_room(self) -> None:
+        if self.draining:
+            raise RequestError("the engine is shutting down", Code.UNAVAILABLE)
+        if self.unfinished - self._load.running >= self._max_waiting:
+            raise RequestError(
+                f"the engine is overloaded: {self._max_waiting} requests are waiting, "
+                "which is the limit (--max-waiting)",
+                Code.RESOURCE_EXHAUSTED,
+            )
+
+    def _cancels(self, request_ids: Iterable[int]) -> list[int]:
+        fresh = [request_id for request_id in request_ids if not self._routes[request_id].cancelled]
+        for request_id in fresh:
+            self._routes[request_id].cancelled = True
+        return fresh
+
+    def _deliver(self, output: Output) -> None:
+        route = self._routes[output.request_id]
+        for entry in output.prompt_logprobs:  # one by one, as they may fill many responses
+            message = self._output(route, _weight(entry))
+            message.prompt_logprobs.append(wire.logprobs_message(entry))
+        if not (output.token_ids or output.end):
+            return
+        weight = len(output.token_ids) + sum(map(_weight, output.logprobs))
+        message = self._output(route, weight + (_END_TOKENS if output.end else 0))
+        message.token_ids.extend(output.token_ids)
+        message.logprobs.extend(map(wire.logprobs_message, output.logprobs))
+        if output.end:
+            self._end(route, message, wire.end_message(output.end))
+            del self._routes[output.request_id]
+
+    def _output(self, route: _Route, tokens: int) -> engine_pb2.Output:
+        output = route.stream.output(route.caller_id, tokens)
+        if route.started:
+            _, output.queue_seconds, output.cached_tokens = route.started
+            route.started = None
+        return output
+
+    def _end(self, route: _Route, output: engine_pb2.Output, end: common_pb2.End) -> None:
+        output.end.CopyFrom(end)
+        route.stream.end_request(route.caller_id)
+        if route.span:
+            usage = {field.name: value for field, value in end.usage.ListFields()}
+            reason = common_pb2.FinishReason.Name(end.reason)
+            route.span.end({**usage, "finish_reason": reason}, failed=end.HasField("error"))
+
+
+def _weight(entry: TokenLogprobs) -> int:
+    return 2 + len(entry.top_token_ids)

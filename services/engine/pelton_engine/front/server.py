@@ -1,0 +1,142 @@
+"""The life of the service: loading, serving, then draining or failing."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import cast
+
+import uvloop
+
+from pelton.v1 import engine_pb2, engine_pb2_grpc
+from pelton_common.errors import StartupError
+from pelton_common.serving import GrpcServer
+from pelton_common.tracing import Tracer
+from pelton_engine.front.child import EngineFailure, LoopProcess
+from pelton_engine.front.router import Router
+from pelton_engine.front.service import EngineService
+from pelton_engine.loading import Description
+from pelton_engine.options import ServiceOptions
+from pelton_engine.pipe import HEARTBEAT_SECONDS, Decoder, Report
+
+MAX_MESSAGE_BYTES = 64 << 20
+_FLUSH_SECONDS = 1.0  # for the last messages to reach their readers
+
+OnReady = Callable[[engine_pb2.GetEngineInfoResponse], None]
+log = logging.getLogger(__name__)
+
+
+def run(child: LoopProcess, options: ServiceOptions, on_ready: OnReady | None) -> None:
+    uvloop.run(_Server(child, options, on_ready).run())
+
+
+class _Server(asyncio.Protocol):
+    """As a protocol, it is the front's end of the pipe."""
+
+    def __init__(
+        self, child: LoopProcess, options: ServiceOptions, on_ready: OnReady | None
+    ) -> None:
+        self._child = child
+        self._options = options
+        self._on_ready = on_ready
+        self._decoder = Decoder()
+        self._tracer = Tracer("pelton-engine")
+        self._service = EngineService(options)
+        self._router: Router | None = None
+        self._silent_beats = 0
+        self._draining = False
+        self._changed = asyncio.Event()
+        self._stopped = False
+        self._failure: Exception | None = None
+
+    async def run(self) -> None:
+        options, loop = self._options, asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, self._stop)
+        loop.add_signal_handler(signal.SIGTERM, self._drain)
+        server = GrpcServer(
+            options.host,
+            options.port,
+            ["pelton.v1.EngineService"],
+            options.access,
+            max_request_bytes=MAX_MESSAGE_BYTES,
+        )
+        engine_pb2_grpc.add_EngineServiceServicer_to_server(self._service, server.server)
+        await server.start()
+        try:
+            await loop.create_unix_connection(lambda: self, sock=self._child.socket.dup())
+            while not (self._router or self._stopped):
+                await self._next_beat()
+            if self._router and not self._stopped:
+                await self._serve(server, self._router)
+        finally:
+            self._stop()
+            await server.set_serving(False)
+            self._service.close(str(self._failure or "the engine is shutting down"))
+            await server.stop(_FLUSH_SECONDS)
+        if self._failure:
+            raise self._failure
+
+    async def _serve(self, server: GrpcServer, router: Router) -> None:
+        gc.collect()
+        gc.freeze()
+        self._service.open(router)
+        await server.set_serving(True)
+        if self._on_ready:
+            self._on_ready(router.info())
+        while not (self._stopped or self._draining):
+            await self._next_beat()
+        await server.set_serving(False)
+        while not self._stopped and router.unfinished:
+            await self._next_beat()
+
+    async def _next_beat(self) -> None:
+        """Counts beats and not the clock, so that a suspended machine is not taken for a stall."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), HEARTBEAT_SECONDS)
+        self._changed.clear()
+        self._silent_beats += 1
+        limit = self._options.stall_timeout
+        if self._router and (self._silent_beats - 2) * HEARTBEAT_SECONDS >= limit:
+            self._stop(EngineFailure(f"the engine's loop has made no progress for {limit:g} s"))
+
+    def _drain(self) -> None:
+        if not self._router:
+            self._stop()
+            return
+        self._draining = self._router.draining = True
+        asyncio.get_running_loop().call_later(self._options.drain_timeout, self._stop)
+        self._changed.set()
+
+    def _stop(self, failure: Exception | None = None) -> None:
+        if not self._stopped:
+            self._stopped, self._failure = True, failure
+            self._changed.set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._pipe = cast(asyncio.WriteTransport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._silent_beats = 0
+        for message in self._decoder.feed(data):
+            if isinstance(message, Report) and self._router:
+                self._router.deliver(message)
+            elif isinstance(message, Description):
+                if message.sliding_window:
+                    window = message.sliding_window
+                    log.warning("the context is capped at the model's window of %d tokens", window)
+                self._router = Router(message, self._send, self._options.max_waiting, self._tracer)
+                self._changed.set()
+            elif isinstance(message, StartupError):
+                self._stop(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self._stopped:
+            cause = self._child.cause_of_death()
+            bug = None if isinstance(exc, OSError) else exc  # raised by data_received
+            self._stop(bug or EngineFailure(cause))
+
+    def _send(self, data: bytes) -> None:
+        if not self._pipe.is_closing():
+            self._pipe.write(data)

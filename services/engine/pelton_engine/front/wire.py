@@ -1,0 +1,63 @@
+"""Converts between the protocol's messages and the core's plain data."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from pelton.v1 import common_pb2, engine_pb2
+from pelton_common.errors import Code, RequestError
+from pelton_engine.core.gate import Gate, InvalidRequest, SamplingParams
+from pelton_engine.core.output import End, FinishReason
+from pelton_engine.core.plan import TokenLogprobs
+from pelton_engine.core.request import Request
+
+_REASONS = {
+    FinishReason.STOP: common_pb2.FINISH_REASON_STOP,
+    FinishReason.LENGTH: common_pb2.FINISH_REASON_LENGTH,
+    FinishReason.CANCELLED: common_pb2.FINISH_REASON_CANCELLED,
+}
+_CODES = {FinishReason.REFUSED: Code.INVALID_ARGUMENT, FinishReason.ERROR: Code.INTERNAL}
+
+
+def check_start(gate: Gate, request_id: int, start: engine_pb2.Start) -> Request:
+    if constraint := start.params.WhichOneof("constraint"):
+        raise RequestError(f"{constraint} is not implemented", Code.UNIMPLEMENTED)
+    params = SamplingParams(**{field.name: value for field, value in start.params.ListFields()})
+    try:
+        return gate.check(
+            request_id, _packed(start.prompt_ids), params, start.cache_salt, start.output_ids
+        )
+    except InvalidRequest as error:
+        raise RequestError(str(error)) from None
+
+
+def logprobs_message(entry: TokenLogprobs) -> common_pb2.TokenLogprobs:
+    return common_pb2.TokenLogprobs(
+        token_id=entry.token_id,
+        logprob=entry.logprob,
+        top_token_ids=entry.top_token_ids,
+        top_logprobs=entry.top_logprobs,
+    )
+
+
+def end_message(end: End) -> common_pb2.End:
+    if end.reason in _CODES:
+        message = error_message(RequestError(end.error, _CODES[end.reason]))
+    else:
+        message = common_pb2.End(reason=_REASONS[end.reason])
+    message.seed = end.seed
+    message.usage.prompt_tokens = end.prompt_tokens
+    message.usage.completion_tokens = end.completion_tokens
+    message.usage.cached_tokens = end.cached_tokens
+    return message
+
+
+def error_message(error: RequestError) -> common_pb2.End:
+    details = common_pb2.Error(code=error.code, message=error.message)
+    return common_pb2.End(reason=common_pb2.FINISH_REASON_ERROR, error=details)
+
+
+def _packed(ids: Sequence[int]) -> "array[int]":
+    """Recent protobuf releases hand numpy a repeated field without touching each element."""
+    return array("I", np.asarray(ids, np.uint32).tobytes())

@@ -1,0 +1,36 @@
+"""The loop process around a fake runner, so that the service starts with no torch.
+
+The model's name is the JSON of this module's settings.
+"""
+
+import json
+import time
+
+from pelton_engine import loop_process
+from pelton_engine.core.gate import Gate
+from pelton_engine.loading import Description, Loaded
+from pelton_engine.loop import Loop
+from tests.engine.fake_runner import VOCAB_SIZE, FakeRunner
+
+
+class PacedRunner(FakeRunner):
+    step_seconds = 0.0
+
+    def launch(self, plan):
+        time.sleep(self.step_seconds)
+        self.plans.clear()
+        return super().launch(plan)
+
+
+def load(options):
+    settings = json.loads(options.model)
+    time.sleep(settings.pop("load_seconds", 0))
+    PacedRunner.step_seconds = settings.pop("step_seconds", 0)
+    runner = PacedRunner(**settings)
+    gate = Gate(VOCAB_SIZE, runner.capacity.max_context)
+    description = Description("fake", "cpu", "int32", True, runner.capacity, gate)
+    return Loaded(description, runner, Loop(runner))
+
+
+if __name__ == "__main__":
+    loop_process.main(load)
