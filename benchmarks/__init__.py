@@ -1,0 +1,1 @@
+"""Measurements of pelton. Run them from the repository's root, as `python -m benchmarks.NAME`."""

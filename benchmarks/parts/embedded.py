@@ -1,0 +1,27 @@
+"""The workloads on the embedded Engine. What the server gets less is the cost of serving."""
+
+import time
+
+from benchmarks.settings import Settings
+from benchmarks.workloads import Job, Timing
+from pelton_engine.engine import Engine, SamplingParams
+from pelton_engine.options import EngineOptions
+
+
+def workloads(settings: Settings) -> None:
+    engine = Engine(EngineOptions(model=str(settings.checkpoint)))
+
+    def run(jobs: list[Job]) -> list[Timing]:
+        prompts = [job.prompt_ids for job in jobs]
+        params = [SamplingParams(**job.params) for job in jobs]
+        sent = first_token = time.monotonic()
+        tokens = 0
+        for outputs in engine.stream(prompts, params):
+            if not tokens:
+                first_token = time.monotonic()
+            tokens += sum(len(output.token_ids) for output in outputs)
+        return [Timing(sent, first_token, time.monotonic(), tokens)]
+
+    for workload in settings.workloads:
+        if not workload.http:
+            settings.measure("embedded", workload, run)

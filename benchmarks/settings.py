@@ -1,0 +1,35 @@
+"""What every part of a run is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.report import Report
+from benchmarks.shapes import Shape
+from benchmarks.workloads import Job, Timing, Workload
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    shape: Shape
+    tokenizer: Path
+    checkpoint: Path
+    workloads: Sequence[Workload]  # already scaled
+    scale: float
+    runs: int
+    timeout: float  # for one part, in seconds
+    serve_args: Sequence[str]
+    port: int
+    http_port: int
+    engine_port: int
+    report: Report
+
+    def measure(
+        self, source: str, workload: Workload, run: Callable[[list[Job]], Sequence[Timing]]
+    ) -> None:
+        """Reports the median of several runs after a warm-up."""
+        vocab_size = self.shape.vocab_size
+        with self.report.attempt(f"{source} {workload.name}"):
+            run(workload.warm_up().jobs(vocab_size))
+            runs = [workload.figures(run(workload.jobs(vocab_size))) for _ in range(self.runs)]
+            self.report.add_medians(source, runs)

@@ -1,0 +1,117 @@
+"""The workloads, and how their timings become figures."""
+
+import json
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+# Long enough that no request can close it, so each runs to max_tokens under the grammar.
+RECORDS_SCHEMA = {
+    "type": "array",
+    "minItems": 64,
+    "items": {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "maxLength": 40},
+            "age": {"type": "integer", "minimum": 0, "maximum": 120},
+            "role": {"enum": ["admin", "editor", "viewer"]},
+            "active": {"type": "boolean"},
+        },
+        "required": ["name", "age", "role", "active"],
+        "additionalProperties": False,
+    },
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One request."""
+
+    prompt_ids: list[int]
+    params: dict[str, Any]  # in the names of SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """Of one request, on the monotonic clock that all processes share."""
+
+    sent: float
+    first_token: float
+    ended: float
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    name: str
+    lengths: Sequence[tuple[int, int]]  # each request's prompt and output tokens
+    temperature: float = 0.0
+    top_p: float = 1.0
+    logprobs: int | None = None
+    json_schema: str | None = None
+    http: bool = False
+
+    def scaled(self, scale: float) -> Self:
+        lengths = self.lengths[: shrink(len(self.lengths), scale)]
+        return replace(self, lengths=[(shrink(p, scale), shrink(o, scale)) for p, o in lengths])
+
+    def warm_up(self) -> Self:
+        return replace(self, lengths=[(p, min(o, 16)) for p, o in self.lengths])
+
+    def jobs(self, vocab_size: int) -> list[Job]:
+        """With fresh prompts on every call, so that the prefix cache never hits."""
+        settings = {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "logprobs": self.logprobs,
+            "json_schema": self.json_schema,
+            "ignore_eos": True,
+        }
+        params = {name: value for name, value in settings.items() if value is not None}
+        return [
+            Job(random.choices(range(vocab_size), k=prompt), params | {"max_tokens": output})
+            for prompt, output in self.lengths
+        ]
+
+    def figures(self, timings: Sequence[Timing]) -> dict[str, float]:
+        """Of one run, which must have produced every token that it asked for."""
+        asked = sum(output for _, output in self.lengths)
+        received = sum(timing.tokens for timing in timings)
+        if received != asked:
+            raise RuntimeError(f"{self.name} asked for {asked} tokens and received {received}")
+        start = min(timing.sent for timing in timings)
+        first_token = min(timing.first_token for timing in timings)
+        return self.figures_of(first_token - start, max(timing.ended for timing in timings) - start)
+
+    def figures_of(self, first_token: float, total: float) -> dict[str, float]:
+        prompt_tokens, output_tokens = map(sum, zip(*self.lengths, strict=True))
+        if self.name == "long":
+            decode = (output_tokens - 1) / (total - first_token)
+            return {"long_first_token": first_token, "long_decode": decode}
+        return {self.name: (prompt_tokens if self.name == "prefill" else output_tokens) / total}
+
+
+def shrink(count: int, scale: float) -> int:
+    """Scales a count, keeping one as one and several as several."""
+    return max(round(count * scale), min(count, 2))
+
+
+_CHAT32 = [(512, 256)] * 32
+_MIXED = [(100 + 367 * i % 925, 100 + 571 * i % 925) for i in range(256)]
+STANDARD = (
+    Workload("single", [(32, 128)]),
+    Workload("single1k", [(32, 1024)]),
+    Workload("chat8", [(512, 256)] * 8),
+    Workload("chat32", _CHAT32),
+    Workload("mixed256", _MIXED, temperature=0.6),
+    Workload("mixed256p", _MIXED, temperature=0.6, top_p=0.9),
+    Workload("prefill", [(2048, 1)] * 64),
+    Workload("long", [(32_768, 257)]),
+)
+VARIANTS = (
+    Workload("chat32_logprobs", _CHAT32, logprobs=5),
+    Workload("chat32_schema", _CHAT32, json_schema=json.dumps(RECORDS_SCHEMA)),
+    Workload("chat32_http", _CHAT32, http=True),
+)
+WORKLOADS = {workload.name: workload for workload in STANDARD + VARIANTS}
