@@ -32,7 +32,7 @@ def build(device: str = "auto", archs: Sequence[str] = ()) -> Path:
     name = f"{device}-{_fingerprint(device)}"
     if library := _cached(name, targets):
         return library
-    cache = _cache_folder()
+    cache = _cache_folders()[0]
     try:
         cache.mkdir(parents=True, exist_ok=True)
         lock = (cache / f"{name}.lock").open("w")
@@ -52,14 +52,17 @@ def load(device: str) -> None:
     torch.ops.load_library(str(build(device)))  # type: ignore[no-untyped-call]
 
 
-def _cache_folder() -> Path:
-    if folder := os.environ.get("PELTON_KERNEL_CACHE"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pelton" / "kernels"
+def _cache_folders() -> list[Path]:
+    """Builds go to the first. Any others are only read, as an image's own kernels are."""
+    if folders := os.environ.get("PELTON_KERNEL_CACHE"):
+        return [Path(folder) for folder in folders.split(os.pathsep)]
+    return [Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pelton", "kernels")]
 
 
 def _cached(name: str, targets: list[str]) -> Path | None:
-    for library in sorted(_cache_folder().glob(f"{name}*.so")):
+    for library in sorted(
+        path for folder in _cache_folders() for path in folder.glob(f"{name}*.so")
+    ):
         built = library.stem.split("-")[2:]
         # Code for 8.0 runs on every 8.x card.
         if all(t in built or (t.startswith("8") and "80" in built) for t in targets):
