@@ -3,6 +3,8 @@
 import hmac
 from dataclasses import dataclass, field
 
+from pelton_common.errors import Code, RequestError
+
 
 @dataclass(frozen=True, slots=True)
 class Access:
@@ -11,10 +13,12 @@ class Access:
     tls_key: str | None = None
     tls_client_ca: str | None = None  # set: callers need a certificate signed by this authority
 
-    def admits(self, authorization: str | bytes) -> bool:
-        """Whether a call with this `authorization` header may go ahead."""
+    def check(self, authorization: str | bytes) -> None:
+        """Refuse a call unless this `authorization` header carries the key."""
         if not self.api_key:
-            return True
+            return
         header = authorization.encode() if isinstance(authorization, str) else authorization
         scheme, _, key = header.partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(key, self.api_key.encode())
+        if scheme.lower() != b"bearer" or not hmac.compare_digest(key, self.api_key.encode()):
+            message = "missing or wrong API key: send `authorization: Bearer KEY`"
+            raise RequestError(message, Code.UNAUTHENTICATED)

@@ -1,6 +1,7 @@
 """A gRPC server as both services run it: limits, keepalive, access, health and reflection."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,7 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from pelton_common.access import Access
-from pelton_common.errors import Code, RequestError, StartupError
+from pelton_common.errors import RequestError, StartupError
 from pelton_common.network import address, check_port
 
 MAX_REQUEST_BYTES = 16 << 20
@@ -107,13 +108,14 @@ class _RequireKey(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        is_health = handler_call_details.method.startswith(f"/{_HEALTH}/")
-        if is_health or self._access.admits(authorization):
-            return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(_refuse)
+        headers = dict(handler_call_details.invocation_metadata)
+        try:
+            if not handler_call_details.method.startswith(f"/{_HEALTH}/"):
+                self._access.check(headers.get("authorization", ""))
+        except RequestError as error:
+            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
+        return await continuation(handler_call_details)
 
 
-async def _refuse(requests: object, context: Any) -> NoReturn:
-    message = "missing or wrong API key: send `authorization: Bearer KEY`"
-    await abort(context, RequestError(message, Code.UNAUTHENTICATED))
+async def _refuse(error: RequestError, requests: object, context: Any) -> NoReturn:
+    await abort(context, error)
