@@ -1,0 +1,210 @@
+"""The blocking client and its asyncio twin."""
+
+import os
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, Unpack
+
+import grpc
+
+from pelton.requests import (
+    ChatOptions,
+    Messages,
+    Options,
+    chat_request,
+    prompt_request,
+    tokenize_request,
+)
+from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
+from pelton.v1.text_pb2_grpc import TextServiceStub
+from pelton.v1.tokenizer_pb2 import DetokenizeRequest
+from pelton.v1.tokenizer_pb2_grpc import TokenizerServiceStub
+
+_DEFAULT_ADDRESS = "127.0.0.1:50051"
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.use_local_subchannel_pool", 1),  # servers balance connections, so each has its own
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    # A server that froze or vanished ends its calls UNAVAILABLE, where they would hang.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+# grpc.health.v1 on the wire, which spares the client a dependency.
+_WATCH_HEALTH, _WHOLE_SERVER, _SERVING = "/grpc.health.v1.Health/Watch", b"", b"\x08\x01"
+
+
+class Error(Exception):
+    """A call failed. `code` is its gRPC status."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.message}"
+
+
+@contextmanager
+def _translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise Error(error.code(), error.details() or "") from None
+
+
+class _Connection:
+    _api: Any  # grpc or grpc.aio
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        """`address` and `api_key` default to PELTON_ADDRESS and PELTON_API_KEY.
+
+        For TLS, pass `grpc.ssl_channel_credentials(...)`.
+        """
+        address = address or os.environ.get("PELTON_ADDRESS") or _DEFAULT_ADDRESS
+        api_key = api_key or os.environ.get("PELTON_API_KEY", "").strip()
+        if credentials is None:
+            self._channel = self._api.insecure_channel(address, _CHANNEL_OPTIONS)
+        else:
+            self._channel = self._api.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self._text: Any = TextServiceStub(self._channel)
+        self._tokenizer: Any = TokenizerServiceStub(self._channel)
+
+    def _call_generate(self, request: GenerateRequest, timeout: float | None) -> Any:
+        return self._text.Generate(request, metadata=self._metadata, timeout=timeout)
+
+    def _call_tokenize(self, text: Messages) -> Any:
+        return self._tokenizer.Tokenize(tokenize_request(text), metadata=self._metadata)
+
+    def _call_detokenize(self, ids: Sequence[int], keep_special_tokens: bool) -> Any:
+        request = DetokenizeRequest(token_ids=ids, keep_special_tokens=keep_special_tokens)
+        return self._tokenizer.Detokenize(request, metadata=self._metadata)
+
+    def _call_watch(self, timeout: float | None) -> Any:
+        watch = self._channel.unary_stream(_WATCH_HEALTH)
+        return watch(_WHOLE_SERVER, timeout=timeout, wait_for_ready=True)
+
+
+class Client(_Connection):
+    """Safe to share between threads. Closing a stream cancels its request."""
+
+    _api = grpc
+
+    def generate(
+        self, prompt: str | Sequence[int], **options: Unpack[Options]
+    ) -> Generator[GenerateResponse, None, None]:
+        """Continue text or token IDs."""
+        return self._stream(prompt_request(prompt, options), options.get("timeout"))
+
+    def chat(
+        self, messages: Messages, **options: Unpack[ChatOptions]
+    ) -> Generator[GenerateResponse, None, None]:
+        """Answer one user message, or a conversation."""
+        return self._stream(chat_request(messages, options), options.get("timeout"))
+
+    def tokenize(self, text: Messages) -> list[int]:
+        """The IDs of a prompt, or of a list of messages."""
+        with _translated_errors():
+            return list(self._call_tokenize(text).token_ids)
+
+    def detokenize(self, ids: Sequence[int], *, keep_special_tokens: bool = False) -> str:
+        with _translated_errors():
+            return str(self._call_detokenize(ids, keep_special_tokens).text)
+
+    def wait_until_ready(self, timeout: float | None = None) -> None:
+        """Return once the server is up and would serve a request."""
+        call = self._call_watch(timeout)
+        try:
+            with _translated_errors():
+                if _SERVING not in call:
+                    raise _gone()
+        finally:
+            call.cancel()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _stream(
+        self, request: GenerateRequest, timeout: float | None
+    ) -> Generator[GenerateResponse, None, None]:
+        call = self._call_generate(request, timeout)
+        try:
+            with _translated_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+
+class AsyncClient(_Connection):
+    """As Client, for asyncio. Create it inside the event loop that uses it."""
+
+    _api = grpc.aio
+
+    def generate(
+        self, prompt: str | Sequence[int], **options: Unpack[Options]
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        return self._stream(prompt_request(prompt, options), options.get("timeout"))
+
+    def chat(
+        self, messages: Messages, **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        return self._stream(chat_request(messages, options), options.get("timeout"))
+
+    async def tokenize(self, text: Messages) -> list[int]:
+        with _translated_errors():
+            return list((await self._call_tokenize(text)).token_ids)
+
+    async def detokenize(self, ids: Sequence[int], *, keep_special_tokens: bool = False) -> str:
+        with _translated_errors():
+            return str((await self._call_detokenize(ids, keep_special_tokens)).text)
+
+    async def wait_until_ready(self, timeout: float | None = None) -> None:
+        call = self._call_watch(timeout)
+        try:
+            with _translated_errors():
+                async for status in call:
+                    if status == _SERVING:
+                        return
+                raise _gone()
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _stream(
+        self, request: GenerateRequest, timeout: float | None
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        call = self._call_generate(request, timeout)
+        try:
+            with _translated_errors():
+                async for piece in call:
+                    yield piece
+        finally:
+            call.cancel()
+
+
+def _gone() -> Error:
+    return Error(grpc.StatusCode.UNAVAILABLE, "the server stopped before it was ready")

@@ -1,0 +1,112 @@
+"""Build requests from keyword arguments."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from pelton.v1.common_pb2 import SamplingParams
+from pelton.v1.text_pb2 import Chat, ChatMessage, GenerateRequest, TokenIds, ToolChoice
+from pelton.v1.tokenizer_pb2 import TokenizeRequest
+
+# One user message, or messages with the fields of ChatMessage.
+Messages = str | Sequence[ChatMessage | Mapping[str, Any]]
+
+_TOOL_CHOICES = {
+    "auto": ToolChoice.TOOL_CHOICE_UNSPECIFIED,
+    "none": ToolChoice.TOOL_CHOICE_NONE,
+    "required": ToolChoice.TOOL_CHOICE_REQUIRED,
+}
+
+
+class Options(TypedDict, total=False):
+    """The fields of SamplingParams and GenerateRequest. None leaves one unset."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    min_tokens: int | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    lark_grammar: str | None
+    stop: Sequence[str] | str | None
+    n: int | None
+    cache_salt: str | None
+    timeout: float | None  # the call's deadline, in seconds
+
+
+class ChatOptions(Options, total=False):
+    tools: Sequence[Mapping[str, Any]] | None  # each with name, description and parameters
+    tool_choice: str | None  # "auto", "none", "required" or a tool's name
+    single_tool_call: bool | None
+    template_variables: Mapping[str, Any] | None
+
+
+def prompt_request(prompt: str | Sequence[int], options: Options) -> GenerateRequest:
+    fields = _given(options, Options)
+    if isinstance(prompt, str):
+        return _request(fields, prompt=prompt)
+    return _request(fields, token_ids=TokenIds(ids=prompt))
+
+
+def chat_request(messages: Messages, options: ChatOptions) -> GenerateRequest:
+    fields = _given(options, ChatOptions)
+    chat = _chat(messages)
+    for tool in fields.pop("tools", ()):
+        function = tool.get("function", tool)  # OpenAI's wrapping is accepted too
+        chat.tools.add(
+            name=function["name"],
+            description=function.get("description"),
+            parameters=_json_text(function.get("parameters") or ""),
+        )
+    choice = fields.pop("tool_choice", "auto")
+    if choice in _TOOL_CHOICES:
+        chat.tool_choice = _TOOL_CHOICES[choice]
+    else:
+        chat.forced_tool = choice
+    chat.single_tool_call = fields.pop("single_tool_call", False)
+    chat.template_variables = _json_text(fields.pop("template_variables", ""))
+    return _request(fields, chat=chat)
+
+
+def tokenize_request(text: Messages) -> TokenizeRequest:
+    if isinstance(text, str):
+        return TokenizeRequest(prompt=text)
+    return TokenizeRequest(chat=_chat(text))
+
+
+def _given(options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    return {name: v for name, v in options.items() if v is not None and name != "timeout"}
+
+
+def _request(fields: dict[str, Any], **prompt: Any) -> GenerateRequest:
+    if len(fields.keys() & {"json_schema", "regex", "lark_grammar"}) > 1:
+        raise ValueError("give only one of json_schema, regex and lark_grammar")
+    if "json_schema" in fields:
+        fields["json_schema"] = _json_text(fields["json_schema"])
+    stop, n, salt = fields.pop("stop", []), fields.pop("n", 0), fields.pop("cache_salt", "")
+    stops = [stop] if isinstance(stop, str) else stop
+    params = SamplingParams(**fields)
+    return GenerateRequest(params=params, stop=stops, n=n, cache_salt=salt, **prompt)
+
+
+def _chat(messages: Messages) -> Chat:
+    if isinstance(messages, str):
+        return Chat(messages=[ChatMessage(role="user", content=messages)])
+    return Chat(messages=[m if isinstance(m, ChatMessage) else ChatMessage(**m) for m in messages])
+
+
+def _json_text(value: Mapping[str, Any] | str) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
