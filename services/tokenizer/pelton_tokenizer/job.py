@@ -1,0 +1,70 @@
+"""One request in the engine, as the tokenizer service keeps it: enough to start it again."""
+
+import itertools
+from array import array
+from collections.abc import Callable, Sequence
+
+from pelton.v1.common_pb2 import SamplingParams
+from pelton.v1.engine_pb2 import Command, Output
+from pelton_common.errors import RequestError
+
+_ids = itertools.count(1)
+
+
+class Job:
+    """The engine's outputs merge into `unread`, so the engine never waits for a reader."""
+
+    def __init__(
+        self,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        seed: int,
+        cache_salt: str,
+        traceparent: str,
+        wake: Callable[[], None],
+    ) -> None:
+        self.id = next(_ids)
+        self.prompt_ids = prompt_ids
+        self.seed = seed
+        self.wake = wake  # tells the reader that there is news
+        self.unread = Output()
+        self.generated = array("I")  # every token received, read or not
+        self.error: RequestError | None = None
+        self.resumed = False
+        self._params = params
+        self._cache_salt = cache_salt
+        self._traceparent = traceparent
+
+    def start_command(self) -> Command:
+        command = Command(request_id=self.id)
+        start = command.start
+        start.prompt_ids.extend(self.prompt_ids)
+        start.params.CopyFrom(self._params)
+        start.params.seed = self.seed
+        start.cache_salt = self._cache_salt
+        start.traceparent = self._traceparent
+        if self.generated:
+            start.output_ids.extend(self.generated)
+            start.params.ClearField("prompt_logprobs")
+        else:
+            self.unread.Clear()  # a lost engine may have scored part of the prompt
+        return command
+
+    def receive(self, output: Output) -> None:
+        self.unread.MergeFrom(output)
+        self.generated.extend(output.token_ids)
+
+    def fail(self, error: RequestError) -> None:
+        self.error = error
+        self.wake()
+
+    def take(self) -> Output | None:
+        """All that is unread, once that includes a token or the end; then the error, if any."""
+        if self.unread.token_ids or self.unread.HasField("end"):
+            output, self.unread = self.unread, Output()
+            if self.error is not None:
+                self.wake()
+            return output
+        if self.error is not None:
+            raise self.error
+        return None

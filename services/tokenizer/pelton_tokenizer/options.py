@@ -1,0 +1,21 @@
+"""The settings of the tokenizer service."""
+
+from dataclasses import dataclass, field
+
+from pelton_common.access import Access
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizerOptions:
+    model: str  # a folder or a Hugging Face name
+    served_name: str | None = None  # None serves it under `model`
+    chat_template: str | None = None  # a Jinja file that replaces the checkpoint's template
+    host: str = "127.0.0.1"
+    port: int = 50051
+    http_port: int = 8000
+    access: Access = field(default_factory=Access)
+    engine: str = "127.0.0.1:50052"
+    engine_ca: str | None = None  # set: reach the engine over TLS, trusting this authority
+    resume_timeout: float = 30.0
+    drain_delay: float = 0.0  # from SIGTERM, new calls are still taken for this long
+    drain_timeout: float = 30.0

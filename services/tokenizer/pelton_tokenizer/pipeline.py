@@ -1,0 +1,102 @@
+"""What the gRPC and HTTP adapters call: check, tokenize, generate, detokenize."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
+
+from pelton.v1.text_pb2 import GenerateRequest
+from pelton_common.errors import Code, RequestError
+from pelton_tokenizer.engine_link import EngineLink
+from pelton_tokenizer.generation import Generation
+from pelton_tokenizer.limits import MAX_BACKLOG_BYTES, check_requests
+from pelton_tokenizer.record import CallRecord
+from pelton_tokenizer.text.prompts import PromptBuilder
+
+T = TypeVar("T")
+
+_INLINE_BYTES = 1024  # about a millisecond of work: less than a thread would add under load
+_HUGE_BYTES = 256 << 10
+
+
+class Pipeline:
+    def __init__(self, prompts: PromptBuilder, link: EngineLink) -> None:
+        self.prompts = prompts
+        self.vocabulary = prompts.vocabulary
+        self.link = link
+        self.leaving = False  # set: not ready, though calls are taken until `drain`
+        self._draining = False
+        self._open: set[Generation] = set()
+        self._idle = asyncio.Event()
+        # Huge inputs queue apart, so that ordinary ones never wait behind them.
+        self._threads, self._huge_thread = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+        self._backlog_bytes = 0
+
+    @property
+    def ready(self) -> bool:
+        return self.link.ready and not self.leaving
+
+    @asynccontextmanager
+    async def generate(
+        self, requests: Sequence[GenerateRequest], record: CallRecord
+    ) -> AsyncIterator[Generation]:
+        """Start every completion of every request, numbered in order. Leaving cancels them."""
+        if self._draining:
+            raise _shutting_down()
+        generation = Generation(self.link, self.vocabulary, record)
+        self._open.add(generation)
+        try:
+            check_requests(requests)
+            context = (await self.link.wait_ready()).max_context
+            prompts = await self.compute(
+                sum(request.ByteSize() for request in requests if not request.token_ids.ids),
+                lambda: [self.prompts.build(request, context) for request in requests],
+            )
+            for request, prompt in zip(requests, prompts, strict=True):
+                generation.start(request, prompt)
+            yield generation
+        finally:
+            generation.close()
+            self._open.remove(generation)
+            if self._draining and not self._open:
+                self._idle.set()
+
+    async def tokenize(self, request: GenerateRequest, add_start: bool = True) -> Sequence[int]:
+        size = request.ByteSize()
+        return (await self.compute(size, lambda: self.prompts.build(request, None, add_start))).ids
+
+    async def detokenize(self, ids: Sequence[int], keep_special: bool) -> str:
+        return await self.compute(
+            len(ids), lambda: self.vocabulary.decode(ids, keep_special=keep_special)
+        )
+
+    async def compute(self, size: int, work: Callable[[], T]) -> T:
+        """Do work on about `size` bytes without holding up the streams."""
+        if size <= _INLINE_BYTES:
+            return work()
+        limit = MAX_BACKLOG_BYTES // 2 if size > _HUGE_BYTES else MAX_BACKLOG_BYTES
+        if self._backlog_bytes > limit:
+            raise RequestError(
+                f"overloaded: more than {limit >> 20} MiB of input is waiting; try again",
+                Code.RESOURCE_EXHAUSTED,
+            )
+        threads = self._huge_thread if size > _HUGE_BYTES else self._threads
+        self._backlog_bytes += size
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
+        finally:
+            self._backlog_bytes -= size
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new calls, give the open ones this long to finish, then end them UNAVAILABLE."""
+        self._draining = True
+        if self._open:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), seconds)
+        for generation in self._open:
+            generation.fail(_shutting_down())
+
+
+def _shutting_down() -> RequestError:
+    return RequestError("the server is shutting down: try again", Code.UNAVAILABLE)

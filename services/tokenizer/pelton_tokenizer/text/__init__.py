@@ -1,0 +1,1 @@
+"""Text to token IDs and back: vocabulary, chat template, stop strings and tool calls."""

@@ -1,0 +1,119 @@
+"""Chat templates, rendered in Jinja's sandbox with the names that transformers provides."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pelton_common.checkpoint import read_json, read_text
+from pelton_common.errors import CheckpointError, RequestError
+from pelton_tokenizer.text.tool_calls import OPEN_TAG, CallForm
+
+NO_TEMPLATE = (
+    "this model has no chat template: send a plain prompt, "
+    "or start the server with --chat-template FILE"
+)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, origin: Path, named_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(named_tokens, raise_exception=_raise, strftime_now=_now)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise CheckpointError(
+                f"{origin}: line {error.lineno} of the chat template is invalid "
+                f"({error.message}): fix it, or give --chat-template FILE"
+            ) from None
+        self.call_form = self._find_call_form()
+
+    def render(self, messages: list[Any], tools: list[Any], variables: Mapping[str, Any]) -> str:
+        fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
+        try:
+            text = self._template.render({"documents": None, **variables, **fixed})
+            text.encode()  # JSON escapes can hold half a character
+        except Exception as error:  # a template is a program, and can raise anything
+            raise RequestError(f"the chat template refuses these messages: {error}") from None
+        return text
+
+    def _find_call_form(self) -> CallForm | None:
+        """How the template tells the model to call tools, if it shows them at all."""
+        tool = {"name": "pelton_probe", "description": "", "parameters": {"properties": {}}}
+        try:
+            text = self.render(
+                [{"role": "user", "content": "hi"}], [{"type": "function", "function": tool}], {}
+            )
+        except RequestError:
+            return None
+        if "pelton_probe" not in text:
+            return None
+        if OPEN_TAG in text:
+            return CallForm.HERMES
+        return CallForm.LLAMA if '"parameters"' in self.source else None
+
+
+def load_templates(
+    folder: Path, override: str | None, named_tokens: Mapping[str, str]
+) -> tuple[ChatTemplate | None, ChatTemplate | None]:
+    """Return the template for plain chats and the one for chats with tools."""
+    path = Path(override) if override else folder / "chat_template.jinja"
+    if override and not path.is_file():
+        raise CheckpointError(f"--chat-template {override} is not a file: give a Jinja file")
+    if path.exists():
+        sources = {"default": read_text(path)}
+    else:
+        path = folder / "tokenizer_config.json"
+        sources = _named_sources(read_json(path, optional=True).get("chat_template"), path)
+    plain, with_tools = (
+        ChatTemplate(sources[name], path, named_tokens) if sources.get(name) else None
+        for name in ("default", "tool_use")
+    )
+    return plain, with_tools or plain
+
+
+def _named_sources(setting: Any, path: Path) -> dict[str, str]:
+    if setting is None or isinstance(setting, str):
+        return {"default": setting or ""}
+    try:
+        if isinstance(setting, dict):
+            return {name: str(source) for name, source in setting.items()}
+        return {entry["name"]: str(entry["template"]) for entry in setting}
+    except (KeyError, TypeError):
+        raise CheckpointError(
+            f"{path}: chat_template must be a string or a list of named templates"
+        ) from None
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks the assistant's text for training. Here it only passes it on."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it)
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

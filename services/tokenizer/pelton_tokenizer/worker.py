@@ -1,0 +1,76 @@
+"""One process of the tokenizer service. Several of them share the gRPC and HTTP ports."""
+
+import asyncio
+import gc
+import os
+import signal
+from collections.abc import Callable
+
+import uvloop
+
+from pelton.v1.engine_pb2 import GetEngineInfoResponse
+from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
+from pelton_common.serving import GrpcServer
+from pelton_common.tracing import Tracer
+from pelton_tokenizer.engine_link import EngineLink
+from pelton_tokenizer.grpc_api import TEXT_SERVICE, TOKENIZER_SERVICE, add_services
+from pelton_tokenizer.http.routes import create_app
+from pelton_tokenizer.http.server import HttpServer
+from pelton_tokenizer.limits import MAX_REQUEST_BYTES
+from pelton_tokenizer.options import TokenizerOptions
+from pelton_tokenizer.pipeline import Pipeline
+from pelton_tokenizer.text.prompts import PromptBuilder
+
+_LAST_WRITE_SECONDS = 1.0  # for calls that have ended to deliver their status
+
+
+# Told whether there is a chat template: once listening, and as engines come and go.
+OnStatus = Callable[[bool, GetEngineInfoResponse | None], None]
+
+
+def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
+    """Serve until SIGINT, or until SIGTERM and the end of the open calls."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the pipeline has its own threads
+    prompts = PromptBuilder(find_checkpoint(options.model, TOKENIZER_FILES), options.chat_template)
+    gc.freeze()  # a full collection would otherwise walk every import, and stall the streams
+    uvloop.run(_serve(options, prompts, on_status))
+
+
+async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: OnStatus) -> None:
+    link = EngineLink(options, prompts.vocabulary.embedding_rows)
+    pipeline = Pipeline(prompts, link)
+    tracer = Tracer("pelton-tokenizer")
+    http = HttpServer(create_app(pipeline, tracer, options), options)
+    grpc = GrpcServer(
+        options.host,
+        options.port,
+        [TEXT_SERVICE, TOKENIZER_SERVICE],
+        options.access,
+        max_request_bytes=MAX_REQUEST_BYTES,
+        shared_port=True,
+    )
+    add_services(grpc.server, pipeline, tracer)
+
+    async def report_health() -> None:
+        for service in ("", TEXT_SERVICE):
+            await grpc.set_serving(pipeline.ready, service)
+        on_status(prompts.template is not None, link.info)
+
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+    await grpc.start()
+    await grpc.set_serving(True, TOKENIZER_SERVICE)
+    await report_health()
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(http.run())
+        connection = tasks.create_task(link.run(report_health))
+        graceful = await signals.get() == signal.SIGTERM
+        pipeline.leaving = True
+        await grpc.set_serving(False)
+        await asyncio.sleep(options.drain_delay if graceful else 0)
+        await pipeline.drain(options.drain_timeout if graceful else 0)
+        http.stop(_LAST_WRITE_SECONDS)
+        await grpc.stop(_LAST_WRITE_SECONDS)
+        connection.cancel()
