@@ -1,0 +1,5 @@
+import sys
+
+from pelton_cli.main import main
+
+sys.exit(main())

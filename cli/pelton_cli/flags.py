@@ -1,0 +1,171 @@
+"""Every option of the command, declared once. Each also reads PELTON_<OPTION>."""
+
+import argparse
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pelton_engine.options import EngineOptions, ServiceOptions
+from pelton_tokenizer.options import TokenizerOptions
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    """A type of value: how help shows it, and how it is parsed and checked."""
+
+    metavar: str
+    expected: str = "text"
+    parse: Callable[[str], Any] = str
+    accepts: Callable[[Any], bool] = bool
+
+    def __call__(self, text: str) -> Any:
+        try:
+            if self.accepts(value := self.parse(text)):
+                return value
+        except (KeyError, ValueError):
+            pass
+        shown = "the value" if self is KEY else repr(text)
+        raise argparse.ArgumentTypeError(f"{shown} is not {self.expected}")
+
+
+def one_of(*choices: str) -> Kind:
+    return Kind("|".join(choices), f"one of {', '.join(choices)}", accepts=choices.__contains__)
+
+
+def _is_address(text: str) -> bool:
+    host, _, port = text.rpartition(":")
+    return text.startswith("dns:") or (bool(host) and "/" not in host and port.isdigit())
+
+
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True)
+_TRUTH |= dict.fromkeys(("0", "false", "no", "off"), False)
+
+SWITCH = Kind("", "true or false", lambda text: _TRUTH[text.lower()], lambda _: True)
+COUNT = Kind("N", "a whole number above 0", int, lambda n: n > 0)
+WHOLE = Kind("N", "a whole number, 0 or more", int, lambda n: 0 <= n < 2**64)
+PORT = Kind("PORT", "a port from 1 to 65535", int, lambda n: 0 < n < 65536)
+NUMBER = Kind("X", "a number, 0 or more", float, lambda x: 0 <= x < math.inf)
+SECONDS = dataclasses.replace(NUMBER, metavar="S")
+FRACTION = Kind("F", "a number above 0 and at most 1", float, lambda x: 0 < x <= 1)
+FILE = Kind("FILE", "a file", os.path.expanduser, os.path.isfile)
+ADDRESS = Kind("HOST:PORT", "of the form HOST:PORT", accepts=_is_address)
+KEY = Kind("KEY", "printable ASCII", str.strip, lambda k: k.isascii() and k.isprintable() and k)
+
+
+@dataclass(frozen=True, slots=True)
+class Flag:
+    name: str  # of the field that it sets; the flag has dashes
+    kind: Kind
+    help: str
+    default: Any = None
+
+
+def _flags(defaults: object, *declared: tuple[str, Kind, str]) -> list[Flag]:
+    return [Flag(name, kind, help, getattr(defaults, name)) for name, kind, help in declared]
+
+
+_TOKENIZER = TokenizerOptions(model="")
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+MODEL = _flags(EngineOptions(), ("model", Kind("M"), "a folder or a Hugging Face name"))
+ENGINE = _flags(
+    EngineOptions(),
+    ("device", one_of("auto", "cpu", "cuda"), "where the model runs"),
+    ("dtype", one_of("auto", "bfloat16", "float32"), "the type of weights and activations"),
+    ("max_context", COUNT, "the most tokens in a prompt plus its output; unset: all that fit"),
+    ("kv_cache_tokens", COUNT, "the size of the KV cache; unset: by the memory that is free"),
+    ("memory_fraction", FRACTION, "the share of free GPU memory that the KV cache takes"),
+    ("prefix_cache", SWITCH, "reuse the KV of prompt prefixes seen before"),
+    ("max_running", COUNT, "the most sequences in one step"),
+    ("step_tokens", COUNT, "the most tokens in one step; unset: by the device"),
+    ("graphs", SWITCH, "replay decode steps as graphs"),
+)
+ENGINE_SERVICE = _flags(
+    ServiceOptions(),
+    ("max_waiting", WHOLE, "the most queued requests; more get RESOURCE_EXHAUSTED"),
+    ("stall_timeout", dataclasses.replace(SECONDS, accepts=lambda s: s > 0), "when to call a hang"),
+)
+ENGINE_PORT = [Flag("engine_port", PORT, "the engine's gRPC port", ServiceOptions().port)]
+ENGINE_OWN_PORT = _flags(ServiceOptions(), ("port", PORT, "the gRPC port"))
+ENGINE_ADDRESS = _flags(
+    _TOKENIZER,
+    ("engine", ADDRESS, "the engine service"),
+    ("engine_ca", FILE, "reach the engine over TLS, trusting this authority"),
+)
+TOKENIZER = [
+    *_flags(
+        _TOKENIZER,
+        ("port", PORT, "the gRPC port"),
+        ("http_port", PORT, "the port of the OpenAI-compatible routes, /health and /metrics"),
+        ("served_name", Kind("NAME"), "the model's name over HTTP; unset: as --model"),
+        ("chat_template", FILE, "a Jinja template in place of the checkpoint's"),
+        ("resume_timeout", SECONDS, "how long open streams wait for a lost engine; 0 is off"),
+        ("drain_delay", SECONDS, "how long after SIGTERM new calls are still taken"),
+    ),
+    Flag("workers", COUNT, "tokenizer processes", min(4, max(1, _CORES // 4))),
+]
+SERVER = [
+    *_flags(
+        _TOKENIZER,
+        ("host", Kind("HOST"), "the interface to listen on"),
+        ("drain_timeout", SECONDS, "how long after SIGTERM open calls may go on"),
+    ),
+    Flag("api_key", KEY, "require this key on every route but health"),
+    Flag("tls_cert", FILE, "serve TLS with this PEM certificate chain"),
+    Flag("tls_key", FILE, "the certificate's private key"),
+    Flag("tls_client_ca", FILE, "require client certificates signed by this authority"),
+    Flag("log_format", one_of("text", "json"), "the form of log lines", "text"),
+]
+CLIENT = [
+    Flag("address", ADDRESS, "the server", f"{_TOKENIZER.host}:{_TOKENIZER.port}"),
+    Flag("api_key", KEY, "the server's key"),
+    Flag("tls_ca", FILE, "connect over TLS, trusting this authority"),
+    Flag("system", Kind("TEXT"), "a system message"),
+    Flag("max_tokens", dataclasses.replace(WHOLE, accepts=lambda n: 0 <= n < 2**32), "per reply"),
+    Flag("temperature", NUMBER, "0 is greedy; unset: the checkpoint's default"),
+    Flag("top_p", NUMBER, "sample from this share of the probability"),
+    Flag("seed", WHOLE, "the same seed gives the same reply"),
+]
+
+
+def add_flags(parser: argparse.ArgumentParser, flags: Iterable[Flag]) -> None:
+    for flag in flags:
+        option, variable = f"--{flag.name.replace('_', '-')}", f"PELTON_{flag.name.upper()}"
+        default = flag.default
+        if text := os.environ.get(variable):  # an empty variable is an unset one
+            try:
+                default = flag.kind(text)
+            except argparse.ArgumentTypeError as error:
+                default = _BadVariable(f"{variable}: {error}")
+        help = flag.help if flag.default is None else f"{flag.help} (default: {flag.default})"
+        if flag.kind is SWITCH:
+            parser.add_argument(
+                option, action=argparse.BooleanOptionalAction, default=default, help=help
+            )
+        else:
+            parser.add_argument(
+                option, type=flag.kind, metavar=flag.kind.metavar, default=default, help=help
+            )
+
+
+class _BadVariable(ValueError):
+    """Stands in for a default, so that it matters only if the command would use it."""
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
+    args = parser.parse_args(argv)
+    for value in vars(args).values():
+        if isinstance(value, _BadVariable):
+            parser.error(str(value))
+    return args
+
+
+def options_from(args: argparse.Namespace, options: type[T], **overrides: Any) -> T:
+    """Build an options dataclass from the flags that share its field names."""
+    names = [field.name for field in dataclasses.fields(options)]  # type: ignore[arg-type]
+    return options(**{name: getattr(args, name) for name in names if name in args} | overrides)

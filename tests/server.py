@@ -1,0 +1,118 @@
+"""Runs the real `pelton` command on free loopback ports."""
+
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+import pelton
+
+TIMEOUT = 180  # for things that take a second on an idle machine
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PELTON = [sys.executable, "-P", "-m", "pelton_cli"]
+
+
+def free_port():
+    """Below the range of outgoing connections, any of which could take it before the server."""
+    while True:
+        port = random.SystemRandom().randrange(15000, 32000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
+def wait_for(condition, timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Server:
+    """`with Server("--model", folder).ready() as server:`; `command` may name one service."""
+
+    def __init__(self, *args, command="serve", env=None, ports=None):
+        self.ports = ports or (free_port(), free_port(), free_port())
+        port, http_port, engine_port = self.ports
+        self.address = f"127.0.0.1:{port}"
+        self.url = f"http://127.0.0.1:{http_port}"
+        self.engine_address = f"127.0.0.1:{engine_port}"
+        flags = ["--port", port]
+        flags += ["--http-port", http_port] if command != "engine" else []
+        flags += ["--engine-port", engine_port] if command == "serve" else []
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                [*PELTON, command, *map(str, [*flags, *args])],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | (env or {}),
+                process_group=0,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._folder.cleanup()
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def ready(self):
+        """Waits for the banner, which is printed once every worker would serve a request."""
+        try:
+            wait_for(lambda: "pelton is serving" in self.output or self.process.poll() is not None)
+            assert self.process.poll() is None
+        except AssertionError:
+            self.stop()
+            raise AssertionError(f"the server did not start:\n{self.output}") from None
+        return self
+
+    def client(self, **options):
+        return pelton.Client(self.address, **options)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def listeners(self, port):
+        """The processes that listen on one of this server's ports."""
+        found = []
+        for process in self.descendants():
+            with suppress(psutil.Error):
+                sockets = process.net_connections("tcp")
+                if any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets):
+                    found.append(process)
+        return found
+
+    def wait(self):
+        return self.process.wait(TIMEOUT)
+
+    def stop(self):
+        """As Ctrl-C does."""
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGINT)
+        try:
+            return self.process.wait(30)
+        finally:
+            self.process.kill()
