@@ -1,0 +1,124 @@
+// What the binding hands to the kernels. A kernel takes its row count apart from its arguments, so
+// that a recorded step can run on any number of rows.
+#pragma once
+
+#include <cstdint>
+
+#include "pool.h"
+
+namespace pelton {
+
+constexpr int kPageTokens = 16;
+constexpr int kPanel = 32;  // packed weights are padded to multiples of this, both ways
+
+enum class Type { float32, bfloat16, int8 };
+
+struct Matrix {
+  void* data = nullptr;  // null for an argument that was left out
+  Type type = Type::float32;
+  int64_t stride = 0;
+  int columns = 0;
+};
+
+// Panels of kPanel outputs, each [inputs][kPanel]; in bf16, [inputs / 2][kPanel][2]. An int8 panel
+// ends with a float32 scale for each of its outputs.
+struct Weights {
+  const char* data;
+  Type type;
+  int outputs, inputs;
+  int64_t panel_bytes;
+};
+
+// [pages][heads][2][kPageTokens * head_size]. Values lie token by token. Keys lie like a panel of
+// weights, with the page's tokens as its outputs.
+struct Cache {
+  void* data;
+  int heads, head_size;
+};
+
+struct Batch {
+  const int32_t *positions, *slots, *cache_rows;
+  int32_t* block_tables;
+  int64_t table_stride;
+};
+
+struct Norm {
+  Matrix weight;
+  float eps;
+};
+
+struct SamplingRow {
+  uint32_t seed_low, seed_high;
+  float temperature, top_p, min_p;
+  int32_t top_k, position, slot;
+};
+
+struct BeginStep {
+  const int32_t *tokens, *last_tokens;
+  Weights table;
+  Batch batch;
+  Matrix out;
+};
+
+struct Linear {
+  Matrix x;
+  Weights weights;
+  bool gated;
+  Matrix out;
+};
+
+struct AddRmsNorm {
+  Matrix values, pending;
+  Norm norm;
+  Matrix out;
+};
+
+struct RopeAndCache {
+  Matrix qkv, bias;
+  Norm query_norm, key_norm;
+  const float* turns;
+  Cache cache;
+  Batch batch;
+  Matrix q;
+};
+
+struct Attention {
+  Matrix q;
+  Cache cache;
+  Batch batch;
+  Matrix out;
+};
+
+struct Sample {
+  Matrix logits;
+  const SamplingRow* settings;
+  const int32_t* allowed;
+  int64_t allowed_stride;
+  int32_t *last_tokens, *out;
+};
+
+struct LogProbabilities {
+  Matrix logits;
+  const int32_t* chosen;
+  int count;
+  float* chosen_values;
+  int32_t* top_ids;
+  float* top_values;
+};
+
+template <class Arguments>
+using Kernel = void (*)(const Arguments&, int rows, Pool&);
+
+struct Kernels {
+  Kernel<BeginStep> begin_step;
+  Kernel<Linear> linear;
+  Kernel<AddRmsNorm> add_rms_norm;
+  Kernel<RopeAndCache> rope_and_cache;
+  Kernel<Attention> attention;
+  Kernel<Sample> sample;
+  Kernel<LogProbabilities> log_probabilities;
+};
+
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;
+
+}  // namespace pelton

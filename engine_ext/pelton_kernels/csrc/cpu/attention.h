@@ -1,0 +1,192 @@
+// attention: each row attends to its sequence's keys up to its own position.
+// Sum:   online softmax in float32 over blocks of keys at fixed positions. A key past a query's
+//        position has weight zero, so neither the chunk nor the other rows change its bits.
+// Tasks: one KV head for up to kRunRows neighbouring rows of a sequence, which share each block.
+// Bound: memory bandwidth for decoding, multiply-adds for prompts.
+#pragma once
+
+#include "tile.h"
+
+namespace pelton {
+namespace {
+
+constexpr int kKeyBlock = 256;
+constexpr int kRunRows = 16;
+constexpr int kQueryTile = 6;
+constexpr int kKeyVectors = kSums >= 4 * kQueryTile ? 4 : 2;
+
+// The page's values follow its keys.
+template <class T>
+PELTON_INLINE T* key_page(const Cache& cache, int64_t page, int head) {
+  return static_cast<T*>(cache.data) +
+         (page * cache.heads + head) * 2 * kPageTokens * cache.head_size;
+}
+
+// One query head of one row, part of the way through its keys.
+struct Query {
+  Floats total;  // of the weights, by lane
+  float peak;
+  int length;
+};
+
+using Scores = float[kKeyBlock];
+
+template <int kQueries, class X, class T>
+void score_keys(const X* queries, int stride, const T* const* pages, int keys, int size,
+                Scores* scores) {
+  for (int first = 0; first < keys; first += kKeyVectors * kLanes) {
+    const T* panels[kKeyVectors];
+    PELTON_UNROLL for (int v = 0; v < kKeyVectors; ++v) {
+      const int key = first + v * kLanes < keys ? first + v * kLanes : first;
+      panels[v] = pages[key / kPageTokens] + panel_index<T>(0, key % kPageTokens, kPageTokens);
+    }
+    Floats sums[kQueries][kKeyVectors] = {};
+    for (int i = 0; i < size; i += 2) {
+      multiply_pair<kPageTokens>(sums, queries + i, stride,
+                                 [&](int v) { return panels[v] + i * kPageTokens; });
+    }
+    PELTON_UNROLL for (int q = 0; q < kQueries; ++q) {
+      PELTON_UNROLL for (int v = 0; v < kKeyVectors; ++v) {
+        store(scores[q] + first + v * kLanes, sums[q][v]);
+      }
+    }
+  }
+}
+
+// Turns scores into weights, of which the first `visible` count, and rescales the earlier sums.
+void weigh(Query& query, float* scores, int keys, int visible, int size, float* sums) {
+  const float scale = 1.f / std::sqrt(float(size));
+  Floats peaks = splat(query.peak);
+  for (int i = 0; i < keys; i += kLanes) {
+    const Floats score = lane_numbers() + i < visible ? load(scores + i) * scale : splat(-INFINITY);
+    store(scores + i, score);
+    peaks = larger(score, peaks);
+  }
+  const float peak = largest_of(peaks);
+  const Floats fade = exponential(splat(query.peak - peak));
+  Floats total = query.total * fade;
+  for (int i = 0; i < keys; i += kLanes) {
+    const Floats weights = exponential(load(scores + i) - peak);
+    store(scores + i, weights);
+    total += weights;
+  }
+  for (int i = 0; i < size; i += kLanes) store(sums + i, load(sums + i) * fade);
+  query.total = total;
+  query.peak = peak;
+}
+
+// Adds the weighted values to kVectors vectors of each query's sums, from `column` on.
+template <int kQueries, int kVectors, class T>
+void add_values(const Scores* weights, const T* const* pages, int keys, int size, int column,
+                float* totals, int stride) {
+  Floats sums[kQueries][kVectors];
+  PELTON_UNROLL for (int q = 0; q < kQueries; ++q) {
+    PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[q][v] = load(totals + q * stride + column + v * kLanes);
+    }
+  }
+  for (int key = 0; key < keys; ++key) {
+    const T* row = pages[key / kPageTokens] + (kPageTokens + key % kPageTokens) * size + column;
+    Floats values[kVectors];
+    PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
+      values[v] = kVectors == 1 ? load(row, size - column) : load(row + v * kLanes);
+    }
+    PELTON_UNROLL for (int q = 0; q < kQueries; ++q) {
+      const Floats weight = splat(weights[q][key]);
+      PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[q][v] = multiply_add(values[v], weight, sums[q][v]);
+      }
+    }
+  }
+  PELTON_UNROLL for (int q = 0; q < kQueries; ++q) {
+    PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
+      store(totals + q * stride + column + v * kLanes, sums[q][v]);
+    }
+  }
+}
+
+// Takes a tile of queries through the block of keys that begins at `start`.
+template <int kQueries, class X, class T>
+__attribute__((noinline)) void attend_block(Query* queries, const X* inputs, float* sums,
+                                            const T* const* pages, int start, int size) {
+  const int stride = round_up(size, kLanes);
+  int keys = 0;
+  for (int q = 0; q < kQueries; ++q) keys = std::max(keys, queries[q].length - start);
+  keys = std::min(keys, kKeyBlock);
+  alignas(64) Scores scores[kQueries];
+  score_keys<kQueries>(inputs, stride, pages, keys, size, scores);
+  for (int q = 0; q < kQueries; ++q) {
+    weigh(queries[q], scores[q], keys, queries[q].length - start, size, sums + q * stride);
+  }
+  int column = 0;
+  for (; column + kKeyVectors * kLanes <= size; column += kKeyVectors * kLanes) {
+    add_values<kQueries, kKeyVectors>(scores, pages, keys, size, column, sums, stride);
+  }
+  for (; column < size; column += kLanes) {
+    add_values<kQueries, 1>(scores, pages, keys, size, column, sums, stride);
+  }
+}
+
+template <class X, class T>
+void attend(const Attention& op, int first, int rows, int head, Pool& pool, int thread) {
+  const int size = op.cache.head_size, stride = round_up(size, kLanes);
+  const int group = op.q.columns / size / op.cache.heads, count = rows * group;
+  const auto row_of = [&](const Matrix& matrix, int query) {
+    return Row(matrix, first + query / group, (head * group + query % group) * size, size);
+  };
+  const size_t bytes = count * (sizeof(Query) + stride * (sizeof(float) + sizeof(X)));
+  Query* queries = static_cast<Query*>(pool.scratch(thread, bytes));
+  float* sums = reinterpret_cast<float*>(queries + count);
+  X* inputs = reinterpret_cast<X*>(sums + count * stride);
+
+  int length = 0;
+  std::memset(sums, 0, count * stride * sizeof(float));
+  for (int q = 0; q < count; ++q) {
+    queries[q] = {Floats{}, -INFINITY, op.batch.positions[first + q / group] + 1};
+    length = std::max(length, queries[q].length);
+    row_of(op.q, q).copy(0, stride, inputs + q * stride);
+  }
+
+  const int32_t* table = op.batch.block_tables + op.batch.slots[first] * op.batch.table_stride;
+  for (int start = 0; start < length; start += kKeyBlock) {
+    const T* pages[kKeyBlock / kPageTokens];
+    for (int key = start; key < std::min(length, start + kKeyBlock); key += kPageTokens) {
+      const T* page = key_page<T>(op.cache, table[key / kPageTokens], head);
+      pages[(key - start) / kPageTokens] = page;
+      for (int i = 0; i < 2 * kPageTokens * size; i += 64 / sizeof(T)) {
+        __builtin_prefetch(page + i, 0, 2);
+      }
+    }
+    for (int q = 0; q < count; q += kQueryTile) {
+      with_constant<kQueryTile>(std::min(kQueryTile, count - q), [&](auto constant) {
+        attend_block<constant.value>(queries + q, inputs + q * stride, sums + q * stride, pages,
+                                     start, size);
+      });
+    }
+  }
+
+  for (int q = 0; q < count; ++q) {
+    const Row out = row_of(op.out, q);
+    const float scale = 1.f / sum_of(queries[q].total);
+    for (int i = 0; i < size; i += kLanes) out.set(i, load(sums + q * stride + i) * scale);
+  }
+}
+
+void attention(const Attention& op, int rows, Pool& pool) {
+  std::vector<int> starts;
+  for (int row = 0; row < rows; ++row) {
+    if (!row || op.batch.slots[row] != op.batch.slots[row - 1] || row - starts.back() == kRunRows) {
+      starts.push_back(row);
+    }
+  }
+  const int runs = int(starts.size());
+  starts.push_back(rows);
+  const auto run = op.q.type == Type::bfloat16 ? attend<Operand, bf16> : attend<float, float>;
+  pool.run(runs * op.cache.heads, [&](int task, int thread) {
+    const int first = starts[task % runs];
+    run(op, first, starts[task % runs + 1] - first, task / runs, pool, thread);
+  });
+}
+
+}  // namespace
+}  // namespace pelton

@@ -1,0 +1,277 @@
+// torch.ops.pelton_cpu: checks each op's tensors, then runs its kernel or records the call.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <torch/library.h>
+
+#include <functional>
+
+#include "arguments.h"
+
+namespace pelton {
+namespace {
+
+using at::Tensor;
+using Optional = const std::optional<Tensor>&;
+
+struct Recording {
+  std::vector<std::function<void(int rows, Pool&)>> calls;
+  std::vector<Tensor> buffers;  // what the calls pass to each other
+  int64_t rows = 0;
+};
+
+struct Backend {
+  Backend(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {}
+
+  template <class Arguments>
+  void launch(Kernel<Arguments> kernel, const Arguments& arguments, int64_t rows) {
+    if (recording) {
+      TORCH_CHECK(recording->calls.empty() || rows == recording->rows,
+                  "every op of a recorded step must take the same rows");
+      recording->rows = rows;
+      recording->calls.push_back([=](int live, Pool& pool) { kernel(arguments, live, pool); });
+    } else if (rows) {
+      std::lock_guard lock(running);
+      kernel(arguments, rows, pool);
+    }
+  }
+
+  // A recording reuses a buffer once Python has dropped it, so that all layers share a few.
+  Tensor allocate(int64_t rows, int64_t columns, at::ScalarType type) {
+    if (!recording) return at::empty({rows, columns}, type);
+    for (const Tensor& buffer : recording->buffers) {
+      if (buffer.storage().use_count() == 1 && buffer.scalar_type() == type &&
+          buffer.numel() == rows * columns) {
+        return buffer.view({rows, columns});
+      }
+    }
+    return recording->buffers.emplace_back(at::empty({rows * columns}, type)).view({rows, columns});
+  }
+
+  const Kernels& kernels;
+  Pool pool;
+  std::mutex running;
+  std::unique_ptr<Recording> recording;
+};
+
+// Python holds an object as a tensor that owns it.
+template <class T>
+Tensor to_handle(std::unique_ptr<T> object) {
+  const auto destroy = [](void* data) { delete static_cast<T*>(data); };
+  return at::from_blob(object.release(), {sizeof(T)}, destroy, at::kByte);
+}
+
+template <class T = Backend>
+T& from_handle(const Tensor& handle) {
+  TORCH_CHECK(handle.numel() == sizeof(T), "not a handle of this kind");
+  return *static_cast<T*>(handle.data_ptr());
+}
+
+std::vector<std::pair<std::string, const Kernels*>> runnable_kernels() {
+  std::vector<std::pair<std::string, const Kernels*>> found = {{"portable", &kPortable}};
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+  found.emplace_back("avx2", &kAvx2);
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl")) {
+    return found;
+  }
+  found.emplace_back("avx512", &kAvx512);
+  if (__builtin_cpu_supports("avx512bf16")) found.emplace_back("avx512_bf16", &kAvx512Bf16);
+#endif
+  return found;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto& [name, kernels] : runnable_kernels()) names.push_back(name);
+  return names;
+}
+
+Tensor open_backend(std::string instruction_set, int64_t threads) {
+  TORCH_CHECK(threads > 0, "the kernels need at least one thread, not ", threads);
+  for (const auto& [name, kernels] : runnable_kernels()) {
+    if (name == instruction_set) return to_handle(std::make_unique<Backend>(*kernels, threads));
+  }
+  TORCH_CHECK(false, "this processor cannot run the instruction set ", instruction_set);
+}
+
+void start_recording(const Tensor& handle) {
+  from_handle(handle).recording = std::make_unique<Recording>();
+}
+
+Tensor finish_recording(const Tensor& handle) {
+  TORCH_CHECK(from_handle(handle).recording, "nothing is being recorded");
+  return to_handle(std::move(from_handle(handle).recording));
+}
+
+void replay(const Tensor& handle, const Tensor& recorded, int64_t rows) {
+  Backend& backend = from_handle(handle);
+  const Recording& recording = from_handle<Recording>(recorded);
+  TORCH_CHECK(rows <= recording.rows, "recorded for ", recording.rows, " rows, not ", rows);
+  if (rows <= 0) return;
+  std::lock_guard lock(backend.running);
+  for (const auto& call : recording.calls) call(rows, backend.pool);
+}
+
+Type float_type(const Tensor& tensor) {
+  if (tensor.scalar_type() == at::kBFloat16) return Type::bfloat16;
+  TORCH_CHECK(tensor.scalar_type() == at::kFloat, "expected bfloat16 or float32, not ",
+              tensor.scalar_type());
+  return Type::float32;
+}
+
+Matrix matrix(Optional tensor, int64_t rows, int64_t columns) {
+  if (!tensor) return {};
+  const Tensor& t = *tensor;
+  const bool fits = t.dim() == 2 ? t.size(0) == rows : t.dim() == 1 && rows == 1;
+  TORCH_CHECK(t.is_cpu() && fits && t.size(-1) == columns && (t.stride(-1) == 1 || columns == 1),
+              "expected ", rows, " dense rows of ", columns, " on the CPU, not ", t.sizes());
+  return {t.data_ptr(), float_type(t), t.stride(0), int(columns)};
+}
+
+Matrix matrix(const Tensor& tensor) { return matrix(tensor, tensor.size(0), tensor.size(1)); }
+
+int32_t* ints(const Tensor& tensor, int64_t count) {
+  TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous() && tensor.numel() >= count, "expected ",
+              count, " dense integers on the CPU, not ", tensor.sizes());
+  return tensor.data_ptr<int32_t>();
+}
+
+Weights weights(const Tensor& packed) {
+  const bool quantized = packed.scalar_type() == at::kChar;
+  const int64_t panels = (packed.size(0) + kPanel - 1) / kPanel;
+  const int64_t inputs = (packed.size(1) + kPanel - 1) / kPanel * kPanel;
+  const int64_t panel_bytes = kPanel * (inputs * packed.element_size() + (quantized ? 4 : 0));
+  TORCH_CHECK(packed.stride(0) == 0 && int64_t(packed.storage().nbytes()) == panels * panel_bytes,
+              "the weights have not been packed");
+  return {static_cast<const char*>(packed.data_ptr()), quantized ? Type::int8 : float_type(packed),
+          int(packed.size(0)), int(packed.size(1)), panel_bytes};
+}
+
+Cache cache(const Tensor& kv, at::ScalarType type) {
+  TORCH_CHECK(kv.is_cpu() && kv.is_contiguous() && kv.scalar_type() == type && kv.dim() == 5 &&
+                  kv.size(2) == 2 && kv.size(3) == kPageTokens && kv.size(4) % 2 == 0,
+              "expected a dense ", type, " pool with an even head size, not ", kv.sizes());
+  return {kv.data_ptr(), int(kv.size(1)), int(kv.size(4))};
+}
+
+// positions, slots, cache_rows and block_tables.
+Batch batch(at::TensorList tensors, int64_t rows) {
+  TORCH_CHECK(tensors.size() == 4, "a batch is four tensors");
+  return {ints(tensors[0], rows), ints(tensors[1], rows), ints(tensors[2], rows),
+          ints(tensors[3], 0), tensors[3].size(1)};
+}
+
+Tensor begin_step(const Tensor& handle, const Tensor& tokens, const Tensor& last_tokens,
+                  const Tensor& table, at::TensorList step, at::ScalarType type) {
+  Backend& backend = from_handle(handle);
+  const int64_t rows = tokens.size(0);
+  Tensor out = backend.allocate(rows, table.size(1), type);
+  backend.launch(
+      backend.kernels.begin_step,
+      {ints(tokens, rows), ints(last_tokens, 0), weights(table), batch(step, rows), matrix(out)},
+      rows);
+  return out;
+}
+
+Tensor linear(const Tensor& handle, const Tensor& x, const Tensor& packed, bool gated,
+              Optional into) {
+  Backend& backend = from_handle(handle);
+  const int64_t rows = x.size(0), columns = packed.size(0) / (gated ? 2 : 1);
+  TORCH_CHECK(packed.scalar_type() == at::kChar || packed.scalar_type() == x.scalar_type(),
+              "cannot multiply ", x.scalar_type(), " by ", packed.scalar_type());
+  Tensor out = into ? *into : backend.allocate(rows, columns, x.scalar_type());
+  backend.launch(
+      backend.kernels.linear,
+      {matrix(x, rows, packed.size(1)), weights(packed), gated, matrix(out, rows, columns)}, rows);
+  return out;
+}
+
+Tensor add_rms_norm(const Tensor& handle, const Tensor& values, Optional pending,
+                    const Tensor& weight, double eps) {
+  Backend& backend = from_handle(handle);
+  const int64_t rows = values.size(0), columns = values.size(1);
+  Tensor out = backend.allocate(rows, columns, values.scalar_type());
+  const Norm norm{matrix(weight, 1, columns), float(eps)};
+  backend.launch(backend.kernels.add_rms_norm,
+                 {matrix(values), matrix(pending, rows, columns), norm, matrix(out)}, rows);
+  return out;
+}
+
+Tensor rope_and_cache(const Tensor& handle, const Tensor& qkv, const Tensor& turns, Optional bias,
+                      Optional query_norm, double query_eps, Optional key_norm, double key_eps,
+                      const Tensor& kv, at::TensorList step) {
+  Backend& backend = from_handle(handle);
+  const Cache pool = cache(kv, qkv.scalar_type());
+  const int64_t rows = qkv.size(0), size = pool.head_size;
+  const int64_t heads = qkv.size(1) / size - 2 * pool.heads;
+  TORCH_CHECK(
+      heads > 0 && qkv.size(1) % size == 0 && turns.is_contiguous() && turns.size(1) * 2 == size,
+      "qkv ", qkv.sizes(), " and turns ", turns.sizes(), " do not fit the pool");
+  Tensor q = backend.allocate(rows, heads * size, qkv.scalar_type());
+  backend.launch(backend.kernels.rope_and_cache,
+                 {matrix(qkv), matrix(bias, 1, qkv.size(1)),
+                  Norm{matrix(query_norm, 1, size), float(query_eps)},
+                  Norm{matrix(key_norm, 1, size), float(key_eps)}, turns.data_ptr<float>(), pool,
+                  batch(step, rows), matrix(q)},
+                 rows);
+  return q.view({rows, heads, size});
+}
+
+Tensor attention(const Tensor& handle, const Tensor& q, const Tensor& kv, at::TensorList step) {
+  Backend& backend = from_handle(handle);
+  const Cache pool = cache(kv, q.scalar_type());
+  TORCH_CHECK(q.dim() == 3 && q.size(1) % pool.heads == 0 && q.size(2) == pool.head_size,
+              "queries ", q.sizes(), " do not fit the pool ", kv.sizes());
+  const int64_t rows = q.size(0), columns = q.size(1) * q.size(2);
+  Tensor out = backend.allocate(rows, columns, q.scalar_type());
+  backend.launch(backend.kernels.attention,
+                 {matrix(q.view({rows, columns})), pool, batch(step, rows), matrix(out)}, rows);
+  return out;
+}
+
+void sample(const Tensor& handle, const Tensor& logits, const Tensor& settings,
+            const Tensor& last_tokens, const Tensor& out, Optional allowed) {
+  Backend& backend = from_handle(handle);
+  const int64_t rows = logits.size(0), words = allowed ? allowed->size(1) : 0;
+  TORCH_CHECK(!allowed || words * 32 >= logits.size(1), "the mask is narrower than the logits");
+  const int32_t* packed_settings = ints(settings, rows * sizeof(SamplingRow) / sizeof(int32_t));
+  backend.launch(backend.kernels.sample,
+                 {matrix(logits), reinterpret_cast<const SamplingRow*>(packed_settings),
+                  allowed ? ints(*allowed, rows * words) : nullptr, words, ints(last_tokens, 0),
+                  ints(out, rows)},
+                 rows);
+}
+
+std::vector<Tensor> log_probabilities(const Tensor& handle, const Tensor& logits,
+                                      const Tensor& chosen, int64_t count) {
+  Backend& backend = from_handle(handle);
+  const int64_t rows = logits.size(0);
+  count = std::min(count, logits.size(1));
+  Tensor values = backend.allocate(rows, 1, at::kFloat).view({rows});
+  Tensor top_ids = backend.allocate(rows, count, at::kInt);
+  Tensor top_values = backend.allocate(rows, count, at::kFloat);
+  backend.launch(backend.kernels.log_probabilities,
+                 {matrix(logits), ints(chosen, rows), int(count), values.data_ptr<float>(),
+                  ints(top_ids, 0), top_values.data_ptr<float>()},
+                 rows);
+  return {values, top_ids, top_values};
+}
+
+TORCH_LIBRARY(pelton_cpu, library) {
+  library.def("instruction_sets", instruction_sets);
+  library.def("open_backend", open_backend);
+  library.def("start_recording", start_recording);
+  library.def("finish_recording", finish_recording);
+  library.def("replay", replay);
+  library.def("begin_step", begin_step);
+  library.def("linear", linear);
+  library.def("add_rms_norm", add_rms_norm);
+  library.def("rope_and_cache", rope_and_cache);
+  library.def("attention", attention);
+  library.def("sample", sample);
+  library.def("log_probabilities", log_probabilities);
+}
+
+}  // namespace
+}  // namespace pelton

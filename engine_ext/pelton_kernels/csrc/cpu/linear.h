@@ -1,0 +1,165 @@
+// linear: out = x times packed weights; if gated, silu(gate) * up of alternating outputs.
+// Sum:    in float32, input by input. An int8 panel's scale comes last. Gate and up are rounded to
+//         the type of `out` before they meet.
+// Tasks:  one panel for one block of rows.
+// Bound:  memory bandwidth for a few rows, multiply-adds for many.
+#pragma once
+
+#include "tile.h"
+
+namespace pelton {
+namespace {
+
+constexpr int kTileRows = kSums / 2;  // by two vectors of outputs
+constexpr int kBlockRows = 264;
+constexpr int kPrefetchBytes = 4096;
+
+// A tile's rows are staged as [inputs / kPanel][rows][kPanel], which puts them at constant offsets
+// and keeps long rows from sharing a cache set.
+template <class X>
+void stage_tile(const Matrix& x, int first, int rows, int inputs, X* staged) {
+  for (int r = 0; r < rows; ++r) {
+    const Row row(x, first + r);
+    for (int input = 0; input < inputs; input += kPanel) {
+      row.copy(input, kPanel, staged + input * rows + r * kPanel);
+    }
+  }
+}
+
+// Memory to ask for while a tile computes: `step` more bytes with each pair of inputs.
+struct Prefetch {
+  const char* next;
+  int step;
+};
+
+template <int kRows, class X, class W>
+__attribute__((noinline)) void multiply_tile(const X* staged, const W* panel, int inputs,
+                                             Prefetch prefetch, float (*out)[kPanel]) {
+  // With few rows, a wider tile keeps enough sums in flight.
+  constexpr int kVectors = std::min(kPanel / kLanes, kRows * 4 <= kSums ? 4 : 2);
+  for (int output = 0; output < kPanel; output += kVectors * kLanes) {
+    Floats sums[kRows][kVectors] = {};
+    const W* pair = panel + panel_index<W>(0, output, kPanel);
+    for (const X* x = staged; x < staged + inputs * kRows; x += kRows * kPanel) {
+      _Pragma("GCC unroll 1") for (int input = 0; input < kPanel; input += 2) {
+        PELTON_UNROLL for (size_t line = 0; line < sizeof(W); ++line) {
+          __builtin_prefetch(prefetch.next + 64 * line, 0, 2);
+        }
+        multiply_pair<kPanel>(sums, x + input, kPanel,
+                              [&](int v) { return pair + panel_index<W>(0, v * kLanes, kPanel); });
+        pair += 2 * kPanel;
+        prefetch.next += prefetch.step;
+      }
+    }
+    PELTON_UNROLL for (int r = 0; r < kRows; ++r) {
+      PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
+        store(out[r] + output + v * kLanes, sums[r][v]);
+      }
+    }
+    prefetch.step = 0;
+  }
+}
+
+const float* panel_scales(const Weights& weights, int panel) {
+  return reinterpret_cast<const float*>(weights.data + (panel + 1) * weights.panel_bytes) - kPanel;
+}
+
+PELTON_INLINE Floats silu(Floats x) {
+  const Floats decay = exponential(x < 0 ? x : -x);
+  return (x < 0 ? x * decay : x) / (1.f + decay);
+}
+
+void write_tile(const Linear& op, int first, int rows, int panel, float (*sums)[kPanel]) {
+  for (int r = 0; r < rows; ++r) {
+    const Row out(op.out, first + r);
+    if (op.weights.type == Type::int8) {
+      const float* scales = panel_scales(op.weights, panel);
+      for (int i = 0; i < kPanel; i += kLanes) {
+        store(sums[r] + i, load(sums[r] + i) * load(scales + i));
+      }
+    }
+    if (op.gated) {
+      float gates[kPanel / 2], ups[kPanel / 2];
+      _Pragma("GCC unroll 1") for (int i = 0; i < kPanel / 2; ++i) {
+        gates[i] = sums[r][2 * i];
+        ups[i] = sums[r][2 * i + 1];
+      }
+      for (int i = 0; i < kPanel / 2; i += kLanes) {
+        const Floats gate = out.rounded(load(gates + i)), up = out.rounded(load(ups + i));
+        out.set(panel * kPanel / 2 + i, silu(gate) * up);
+      }
+    } else {
+      for (int i = 0; i < kPanel; i += kLanes) out.set(panel * kPanel + i, load(sums[r] + i));
+    }
+  }
+}
+
+template <class X, class W>
+void multiply(const Linear& op, int rows, Pool& pool) {
+  const int inputs = round_up(op.weights.inputs, kPanel);
+  const int panels = divide_up(op.weights.outputs, kPanel);
+  const Parts blocks(rows, kBlockRows);
+  std::vector<int> staged_block(pool.threads(), -1);
+  pool.run(blocks.parts * panels, [&](int task, int thread) {
+    const int block = task / panels, panel = task % panels, first = blocks.begin(block);
+    const Parts tiles(blocks.size(block), kTileRows);
+    X* staged = static_cast<X*>(pool.scratch(thread, sizeof(X) * tiles.count * inputs));
+    const bool is_staged = staged_block[thread] == block;
+    if (!is_staged) staged_block[thread] = block;
+
+    // One tile streams its panel. Several fetch a share each of the thread's next panel.
+    const char* data = op.weights.data + panel * op.weights.panel_bytes;
+    Prefetch prefetch{data + (tiles.parts == 1 ? kPrefetchBytes : op.weights.panel_bytes),
+                      divide_up(2 * kPanel * sizeof(W), tiles.parts)};
+    for (int tile = 0; tile < tiles.parts; ++tile) {
+      const int row = tiles.begin(tile), count = tiles.size(tile);
+      X* x = staged + int64_t(row) * inputs;
+      if (!is_staged) stage_tile(op.x, first + row, count, inputs, x);
+      alignas(64) float sums[kTileRows][kPanel];
+      with_constant<kTileRows>(count, [&](auto constant) {
+        multiply_tile<constant.value>(x, reinterpret_cast<const W*>(data), inputs, prefetch, sums);
+      });
+      write_tile(op, first + row, count, panel, sums);
+      prefetch.next += prefetch.step * inputs / 2;
+    }
+  });
+}
+
+void linear(const Linear& op, int rows, Pool& pool) {
+  if (op.weights.type == Type::bfloat16) return multiply<Operand, bf16>(op, rows, pool);
+  if (op.weights.type == Type::float32) return multiply<float, float>(op, rows, pool);
+  if (op.x.type == Type::bfloat16) return multiply<Operand, int8_t>(op, rows, pool);
+  multiply<float, int8_t>(op, rows, pool);
+}
+
+// Reads one output's weights back out of its panel.
+template <class W>
+void unpack_row(const Weights& weights, int output, Row out) {
+  const int panel = output / kPanel, lane = output % kPanel;
+  const W* data = reinterpret_cast<const W*>(weights.data + panel * weights.panel_bytes);
+  const float scale = weights.type == Type::int8 ? panel_scales(weights, panel)[lane] : 1.f;
+  for (int input = 0; input < weights.inputs; input += kLanes) {
+    W values[kLanes];
+    for (int i = 0; i < kLanes; ++i) values[i] = data[panel_index<W>(input + i, lane, kPanel)];
+    out.set(input, load(values) * scale);
+  }
+}
+
+// begin_step: enters each row's page in its block table, and looks up its embedding.
+void begin_step(const BeginStep& op, int rows, Pool& pool) {
+  const Batch& batch = op.batch;
+  for (int row = 0; row < rows; ++row) {
+    int32_t* pages = batch.block_tables + batch.slots[row] * batch.table_stride;
+    pages[batch.positions[row] / kPageTokens] = batch.cache_rows[row] / kPageTokens;
+  }
+  const auto unpack = op.table.type == Type::bfloat16 ? unpack_row<bf16>
+                      : op.table.type == Type::int8   ? unpack_row<int8_t>
+                                                      : unpack_row<float>;
+  pool.run(rows, [&](int row, int) {
+    const int token = op.tokens[row] < 0 ? op.last_tokens[batch.slots[row]] : op.tokens[row];
+    unpack(op.table, std::max(token, 0), Row(op.out, row));
+  });
+}
+
+}  // namespace
+}  // namespace pelton
