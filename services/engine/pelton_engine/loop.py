@@ -34,6 +34,8 @@ class Loop:
         plan = self._scheduler.plan()
         launched = self._runner.launch(plan) if plan else None
         previous, self._in_flight = self._in_flight, launched
+        if not self._runner.capacity.overlaps:  # it has run, so its tokens need not wait a step
+            previous, self._in_flight = launched, None
         outputs = self._scheduler.commit(previous.wait()) if previous else StepOutputs()
         outputs.others += self._ends
         self._ends.clear()

@@ -10,6 +10,7 @@ class EngineOptions:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a folder or a Hugging Face name
     device: str = "auto"  # auto, cpu or cuda
     dtype: str = "auto"  # auto, bfloat16 or float32
+    quantize: str | None = None  # int8, on the CPU
     max_context: int | None = None
     kv_cache_tokens: int | None = None
     memory_fraction: float = 0.9

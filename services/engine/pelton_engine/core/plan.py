@@ -65,6 +65,7 @@ class Capacity:
     max_context: int
     step_tokens: int  # the token budget of a step
     shared_step_tokens: int  # the budget while any sequence decodes; it bounds their token gap
+    overlaps: bool = True  # False if a launch returns only once its step has run
 
 
 class LaunchedStep(Protocol):

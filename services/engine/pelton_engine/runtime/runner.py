@@ -31,7 +31,7 @@ class Runner:
         self.dtype_name = str(dtype).removeprefix("torch.")
         self._device = device
         self._vocab_size = config.vocab_size
-        self._ops = load_ops(config, device)
+        self._ops = load_ops(config, options, device, dtype)
 
         context = min(config.max_context, options.max_context or config.max_context)
         weights = load_weights(checkpoint, self._ops, turn_table(config, context, device), dtype)
@@ -64,6 +64,7 @@ class Runner:
             max_context=min(context, pages * PAGE_TOKENS),
             step_tokens=step_tokens,
             shared_step_tokens=min(step_tokens, shared_step_tokens),
+            overlaps=device.type == "cuda",
         )
 
     def launch(self, plan: StepPlan) -> Launched:
