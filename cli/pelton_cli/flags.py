@@ -77,6 +77,7 @@ ENGINE = _flags(
     EngineOptions(),
     ("device", one_of("auto", "cpu", "cuda"), "where the model runs"),
     ("dtype", one_of("auto", "bfloat16", "float32"), "the type of weights and activations"),
+    ("quantize", one_of("int8"), "shrink the weights at load; int8 is for the CPU"),
     ("max_context", COUNT, "the most tokens in a prompt plus its output; unset: all that fit"),
     ("kv_cache_tokens", COUNT, "the size of the KV cache; unset: by the memory that is free"),
     ("memory_fraction", FRACTION, "the share of free GPU memory that the KV cache takes"),

@@ -35,8 +35,8 @@ class Packer:
     def _int8_panels(self, weight: Tensor) -> Tensor:
         outputs, inputs = weight.shape
         packed = self._allocate(outputs * (inputs + 4)).view(-1, inputs + 4, _PANEL)
-        parts = packed.split(_QUANTIZED_ROWS // _PANEL)
-        for rows, panels in zip(weight.split(_QUANTIZED_ROWS), parts, strict=True):
+        parts = torch.split(packed, _QUANTIZED_ROWS // _PANEL)
+        for rows, panels in zip(torch.split(weight, _QUANTIZED_ROWS), parts, strict=True):
             scales = rows.abs().amax(1, keepdim=True).float() / 127
             steps = rows / scales.clamp(min=torch.finfo(torch.float32).tiny)
             panels[:, :inputs] = _panels(steps.round_().to(torch.int8))
@@ -54,4 +54,4 @@ class Packer:
 
 
 def _panels(matrix: Tensor) -> Tensor:
-    return matrix.unflatten(0, (-1, _PANEL)).transpose(1, 2)
+    return matrix.view(-1, _PANEL, matrix.shape[1]).transpose(1, 2)

@@ -29,6 +29,8 @@ class Runner:
         device, dtype = choose_device(options)
         self.device_name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
         self.dtype_name = str(dtype).removeprefix("torch.")
+        if options.quantize:
+            self.dtype_name += f" with {options.quantize} weights"
         self._device = device
         self._vocab_size = config.vocab_size
         self._ops = load_ops(config, options, device, dtype)
