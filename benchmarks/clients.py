@@ -4,7 +4,6 @@ import asyncio
 import gc
 import json
 import multiprocessing
-import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack
@@ -31,7 +30,7 @@ _all_ready: Barrier  # in a client process
 class Clients:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._count = min(6, max(1, (os.cpu_count() or 1) // 3))
+        self._count = settings.clients
         context = multiprocessing.get_context("spawn")
         self._pool = context.Pool(self._count, _start_process, [context.Barrier(self._count)])
 

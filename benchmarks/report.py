@@ -19,9 +19,9 @@ from typing import Any
 OUTPUT_RATE = "output tok/s"
 UNITS = {
     "prefill": "input tok/s",
-    "long_first_token": "s",
-    "start": "s",
-    "start_unbuilt": "s",
+    "long_first_token": "seconds",
+    "start": "seconds",
+    "start_unbuilt": "seconds",
     "worst_gap": "ms",
     "gpu_outside_pool": "GB",
     "host_memory": "MB",
@@ -118,4 +118,4 @@ def number(value: float) -> str:
 
 def speed_ratio(name: str, value: float, reference: float) -> float:
     """Above 1 when `value` is the faster, whether the figure is a rate or a time."""
-    return reference / value if unit(name) == "s" else value / reference
+    return reference / value if unit(name) == "seconds" else value / reference

@@ -17,6 +17,7 @@ Arguments after `--` go to `pelton serve`. Each figure is printed and saved as s
 import argparse
 import faulthandler
 import multiprocessing
+import os
 import pkgutil
 import shlex
 import socket
@@ -138,6 +139,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         workloads=[WORKLOADS[name].scaled(args.scale) for name in args.workloads],
         scale=args.scale,
         runs=args.runs,
+        clients=args.clients,
         timeout=args.timeout,
         serve_args=args.serve_args,
         port=port,
@@ -173,6 +175,8 @@ def parse_arguments() -> argparse.Namespace:
         help="of %(choices)s (default: all but the chat32_ variants)",
     )
     add("--runs", type=int, default=3, help="the figure is their median (default: %(default)s)")
+    clients = min(6, max(1, (os.cpu_count() or 1) // 3))
+    add("--clients", type=int, default=clients, help="client processes (default: %(default)s)")
     add("--scale", type=float, default=1.0, help="shrinks request counts and lengths, for a CPU")
     add("--timeout", type=float, default=180, help="seconds for one part (default: %(default)s)")
     add("--peer", type=Path, help='figures to show too: {"engine": {"single": 639}}')
@@ -183,8 +187,8 @@ def parse_arguments() -> argparse.Namespace:
     for path in filter(None, (args.tokenizer, args.peer)):
         if not path.is_file():
             parser.error(f"there is no file {path}")
-    if min(args.runs, args.scale, args.timeout) <= 0:
-        parser.error("--runs, --scale and --timeout must be above 0")
+    if min(args.runs, args.clients, args.scale, args.timeout) <= 0:
+        parser.error("--runs, --clients, --scale and --timeout must be above 0")
     args.parts = PARTS if "all" in args.parts else args.parts
     args.workloads = WORKLOADS if "all" in args.workloads else args.workloads
     return args

@@ -17,6 +17,7 @@ class Settings:
     workloads: Sequence[Workload]  # already scaled
     scale: float
     runs: int
+    clients: int  # processes
     timeout: float  # for one part, in seconds
     serve_args: Sequence[str]
     port: int

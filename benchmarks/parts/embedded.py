@@ -1,15 +1,20 @@
 """The workloads on the embedded Engine. What the server gets less is the cost of serving."""
 
+import argparse
 import time
 
 from benchmarks.settings import Settings
 from benchmarks.workloads import Job, Timing
+from pelton_cli import flags
 from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.options import EngineOptions
 
 
 def workloads(settings: Settings) -> None:
-    engine = Engine(EngineOptions(model=str(settings.checkpoint)))
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    flags.add_flags(parser, flags.ENGINE)
+    args, _ = parser.parse_known_args(settings.serve_args)
+    engine = Engine(flags.options_from(args, EngineOptions, model=str(settings.checkpoint)))
 
     def run(jobs: list[Job]) -> list[Timing]:
         prompts = [job.prompt_ids for job in jobs]
