@@ -9,7 +9,7 @@ NATIVE_SOURCES := $(wildcard $(addprefix $(CSRC)/*/*.,cu cuh cpp h))
 SERVER := $(VENV)/server.installed
 DEV := $(VENV)/dev.installed
 
-.PHONY: help install run test test-slow lint format check-cuda bench clean
+.PHONY: help install run test test-slow lint format check-cuda bench loadtest clean
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -45,12 +45,15 @@ check-cuda: $(DEV) ## Compile the CUDA sources; needs nvcc but no GPU
 bench: $(DEV) ## Run the serving benchmark; ARGS go to `python -m benchmarks.serving`
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
+loadtest: $(VENV)/loadtest.installed ## Load a running server; ARGS go to locust
+	$(BIN)/locust --config loadtest/headless.conf $(ARGS)
+
 clean: ## Remove .venv and the tools' caches
 	rm -rf $(VENV) build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(SERVER) $(DEV): $(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable ".[$*]"
-	@touch $(SERVER) $@
+	@touch $@

@@ -10,3 +10,11 @@ def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in gpu_tests:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random checkpoint whose context lets a stream run for as long as a test needs."""
+    from tests.checkpoints import save_checkpoint
+
+    return save_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=32768)

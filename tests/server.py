@@ -10,8 +10,10 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 import pelton
 
@@ -37,6 +39,15 @@ def wait_for(condition, timeout=TIMEOUT):
     return value
 
 
+def metric(url, name):
+    """One sample from a server's /metrics, summed over its labels."""
+    with urlopen(f"{url}/metrics", timeout=TIMEOUT) as response:
+        families = text_string_to_metric_families(response.read().decode())
+    values = [s.value for family in families for s in family.samples if s.name == name]
+    assert values, f"there is no metric {name}"
+    return sum(values)
+
+
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
@@ -47,7 +58,7 @@ def is_gone(process):
 class Server:
     """`with Server("--model", folder).ready() as server:`; `command` may name one service."""
 
-    def __init__(self, *args, command="serve", env=None, ports=None):
+    def __init__(self, *args, command="serve", env=None, ports=None, program=PELTON):
         self.ports = ports or (free_port(), free_port(), free_port())
         port, http_port, engine_port = self.ports
         self.address = f"127.0.0.1:{port}"
@@ -60,7 +71,7 @@ class Server:
         self._log = Path(self._folder.name, "log")
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
-                [*PELTON, command, *map(str, [*flags, *args])],
+                [*program, command, *map(str, [*flags, *args])],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
