@@ -71,7 +71,7 @@ class Ops:
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """silu(gate) * up, for columns that alternate gate, up."""
-        gate, up = gate_up.float().unflatten(1, (-1, 2)).unbind(2)
+        gate, up = gate_up[:, 0::2].float(), gate_up[:, 1::2].float()
         return (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)
 
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
@@ -81,7 +81,7 @@ class Ops:
         """
         _, kv_heads, _, _, head_size = kv.shape
         values = qkv.float() if heads.bias is None else qkv.float() + heads.bias
-        values = values.unflatten(1, (-1, head_size))
+        values = values.view(len(qkv), -1, head_size)
         q, k, v = values.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         if heads.query_norm is not None and heads.key_norm is not None:
             q, k = _rms_norm(q, heads.query_norm), _rms_norm(k, heads.key_norm)
@@ -93,7 +93,7 @@ class Ops:
     def attention(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         """Each row attends to its sequence's keys up to its own position: [rows, heads * size]."""
         out = torch.empty_like(q)
-        for slot in batch.slots.unique().tolist():
+        for slot in set(batch.slots.tolist()):
             rows = (batch.slots == slot).nonzero()[:, 0]
             positions = batch.positions[rows]
             length = int(positions.max()) + 1
@@ -151,6 +151,6 @@ def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    a, b = x[..., 0::2], x[..., 1::2]
     cos, sin = turns[:, None].unbind(-1)
     return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1).flatten(-2)

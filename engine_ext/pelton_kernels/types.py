@@ -78,3 +78,10 @@ class LogProbabilities(NamedTuple):
     chosen: Tensor  # [rows] float32
     top_ids: Tensor  # [rows, count] int32, likeliest first, ties by lowest ID
     top_values: Tensor  # [rows, count] float32
+
+
+def count_up(starts: Ints, lengths: Ints) -> Ints:
+    """range(start, start + length) for each pair, back to back."""
+    offsets = (starts - lengths.cumsum(dtype=np.int32) + lengths).repeat(lengths)
+    counted: Ints = offsets + np.arange(len(offsets), dtype=np.int32)
+    return counted

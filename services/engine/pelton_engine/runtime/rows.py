@@ -8,7 +8,7 @@ import torch
 
 from pelton_engine.core.plan import PAGE_TOKENS, StepPlan
 from pelton_engine.runtime.transfer import overwrite
-from pelton_kernels.types import Ints, Spans
+from pelton_kernels.types import Ints, Spans, count_up
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Rows:
         """The indices of the rows that need logits, and those rows."""
         slots, starts, lengths = self.spans
         counts = self.logit_rows
-        indices = _count_up(lengths.cumsum(dtype=np.int32) - counts, counts)
+        indices = count_up(lengths.cumsum(dtype=np.int32) - counts, counts)
         spans = Spans(slots, starts + lengths - counts, counts)
         return indices, Rows(spans, counts, *(column[indices] for column in self.columns()))
 
@@ -61,7 +61,7 @@ class BlockTables:
                     overwrite(self.on_device[slot], [self._pages[slot, : len(new_pages)]])
         slots, starts, token_runs, _, logit_rows = zip(*plan.spans, strict=True)
         spans = Spans(*np.array([slots, starts, list(map(len, token_runs))], np.int32))
-        positions = _count_up(spans.starts, spans.lengths)
+        positions = count_up(spans.starts, spans.lengths)
         row_slots = spans.slots.repeat(spans.lengths)
         page_index, offsets = np.divmod(positions, PAGE_TOKENS)
         return Rows(
@@ -72,9 +72,3 @@ class BlockTables:
             row_slots,
             self._pages[row_slots, page_index] * PAGE_TOKENS + offsets,
         )
-
-
-def _count_up(starts: Ints, lengths: Ints) -> Ints:
-    """range(start, start + length) for each pair, back to back."""
-    offsets = (starts - lengths.cumsum(dtype=np.int32) + lengths).repeat(lengths)
-    return offsets + np.arange(len(offsets), dtype=np.int32)

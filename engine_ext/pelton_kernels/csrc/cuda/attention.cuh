@@ -1,0 +1,170 @@
+// The arithmetic that prompt and decode attention share, so that a row has the same bits in both.
+//
+// Keys are cut at fixed positions: into tiles of 64, and those into segments of 2,048 keys. Within
+// a segment, tile i belongs to strand i % 4. Each strand runs an online softmax over its tiles,
+// from nothing; then the strands are folded together in order, segment by segment. Decode gives
+// each strand its own warp, and a prompt row visits them one after another. A tile or strand whose
+// keys are all masked changes no bit.
+#pragma once
+
+#include "tensor_core.cuh"
+
+namespace pelton {
+
+constexpr int kSegmentTiles = kSegmentKeys / kTileKeys;
+constexpr int kTilePages = kTileKeys / kPageTokens;
+constexpr int kKvPanelBytes = kTileKeys * kPanelRowBytes;
+constexpr float kNoPeak = -1e30f;  // finite, so that differences of it are never NaN
+
+// A warp's 16 rows by 64 keys or values, as in tensor_core.cuh. A lane holds two rows, its
+// "halves"; decode uses only the first.
+using Sums = float[8][4];
+
+// A row's softmax so far, in powers of two: its weights are 2^(score - peak), and add up to total.
+struct Softmax {
+  float peak = kNoPeak;
+  float total = 0;
+};
+
+// Copies 64 values of each key or value in a tile, by kThreads threads. Past `last_key` it writes
+// zeros, since those slots may hold anything. `page_start(i)` points at the tile's i-th page.
+template <int kHeadSize, int kThreads, class PageStart>
+__device__ inline void copy_kv_panel(uint32_t target, int tile, int last_key,
+                                     PageStart page_start) {
+  constexpr int kRowsAtOnce = kThreads / 8;
+  const int row = threadIdx.x % kThreads / 8, piece = threadIdx.x % 8;
+  const int rows_left = last_key - tile * kTileKeys - row;
+#pragma unroll
+  for (int page = 0; page < kTilePages; ++page) {
+    const bf16* source = page_start(page) + row * kHeadSize + piece * 8;
+#pragma unroll
+    for (int offset = 0; offset < kPageTokens; offset += kRowsAtOnce) {
+      const int first = page * kPageTokens + offset;
+      copy_async(target + swizzle((first + row) * kPanelRowBytes + piece * 16),
+                 source + offset * kHeadSize, first <= rows_left);
+    }
+  }
+}
+
+// Fills one half of the fragments with a query row; `q` points at the start of its head.
+template <int kSteps>
+__device__ inline void load_query(Fragment (&fragments)[kSteps], int half, const bf16* q) {
+#pragma unroll
+  for (int i = 0; i < 2 * kSteps; ++i) {
+    fragments[i / 2][i % 2 * 2 + half] = load_pair(q + i * 8 + threadIdx.x % 4 * 2);
+  }
+}
+
+__device__ inline void clear(Sums& sums) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) sums[i / 4][i % 4] = 0;
+}
+
+// scores += q[4 fragments] * keys.T, by one warp.
+__device__ inline void multiply_keys(Sums& scores, const Fragment* q, uint32_t panel) {
+  const int lane = threadIdx.x % 32;
+  const uint32_t address = panel + swizzle(lane % 8 * kPanelRowBytes + lane / 8 * 16);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Fragment keys[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) load_matrices(keys[i], (address ^ half * 64) + i * kSwizzleSpan);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int step = i / 8, block = i % 8;
+      mma(scores[block], q[2 * half + step], keys[block][2 * step], keys[block][2 * step + 1]);
+    }
+  }
+}
+
+// out += weights * values, by one warp.
+__device__ inline void multiply_values(Sums& out, const Fragment (&weights)[4], uint32_t panel) {
+  const int lane = threadIdx.x % 32;
+  const uint32_t address = panel + swizzle(lane % 16 * kPanelRowBytes + lane / 16 * 16);
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    Fragment values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      load_transposed_matrices(values[i], (address ^ i * 32) + step * 2 * kSwizzleSpan);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      mma(out[i], weights[step], values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+    }
+  }
+}
+
+__device__ inline void mask_future(Sums& scores, int half, int tile, int position) {
+  const int last = position - tile * kTileKeys - threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    if (i / 2 * 8 + i % 2 > last) scores[i / 2][2 * half + i % 2] = -INFINITY;
+  }
+}
+
+// Turns one row's scores into weights, and returns the factor for its earlier output. Until
+// end_strand, `softmax.total` covers only this lane's columns.
+template <int kHeadSize>
+__device__ inline float weigh(Sums& scores, int half, Softmax& softmax) {
+  constexpr float kScale = kLog2E * (kHeadSize == 64 ? 0.125f : 0.08838834764831845f);
+  float peaks[2] = {scores[0][2 * half], scores[0][2 * half + 1]};
+#pragma unroll
+  for (int i = 2; i < 16; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2][2 * half + i % 2]);
+  const float peak =
+      fmaxf(softmax.peak, __fmul_rn(max_lanes(fmaxf(peaks[0], peaks[1]), 4), kScale));
+  float totals[2];
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    float& score = scores[i / 2][2 * half + i % 2];
+    score = exp2_fast(__fmaf_rn(score, kScale, -peak));
+    totals[i % 2] = i < 2 ? score : __fadd_rn(totals[i % 2], score);
+  }
+  const float factor = exp2_fast(__fsub_rn(softmax.peak, peak));
+  softmax = {peak, __fmaf_rn(softmax.total, factor, __fadd_rn(totals[0], totals[1]))};
+  return factor;
+}
+
+__device__ inline void round_weights(Fragment (&weights)[4], const Sums& scores, int half) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    weights[i / 2][i % 2 * 2 + half] = pack(scores[i][2 * half], scores[i][2 * half + 1]);
+  }
+}
+
+__device__ inline void rescale(Sums& out, int half, float factor) {
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    float& value = out[i / 2][2 * half + i % 2];
+    value = __fmul_rn(value, factor);
+  }
+}
+
+__device__ inline Softmax end_strand(Softmax softmax) {
+  return {softmax.peak, sum_lanes(softmax.total, 4)};
+}
+
+// Folds a finished strand into the ones before it: first the softmax, then each output value.
+class Fold {
+ public:
+  __device__ Fold(Softmax& folded, Softmax strand) {
+    const float peak = fmaxf(folded.peak, strand.peak);
+    earlier_ = exp2_fast(__fsub_rn(folded.peak, peak));
+    later_ = exp2_fast(__fsub_rn(strand.peak, peak));
+    folded = {peak, (*this)(folded.total, strand.total)};
+  }
+
+  __device__ float operator()(float folded, float strand) const {
+    return __fmaf_rn(strand, later_, __fmul_rn(folded, earlier_));
+  }
+
+ private:
+  float earlier_, later_;
+};
+
+__device__ inline uint32_t attended(float first, float second, Softmax folded) {
+  const float inverse = __fdividef(1.0f, folded.total);
+  return pack(__fmul_rn(first, inverse), __fmul_rn(second, inverse));
+}
+
+}  // namespace pelton

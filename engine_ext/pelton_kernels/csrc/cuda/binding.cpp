@@ -1,0 +1,144 @@
+// Registers the kernels as torch.ops.pelton_cuda. cuda.py allocates their outputs.
+#include <ATen/core/Tensor.h>
+#include <c10/cuda/CUDAStream.h>
+#include <torch/library.h>
+
+#include "launchers.h"
+
+namespace pelton {
+namespace {
+
+using at::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+cudaStream_t stream() { return c10::cuda::getCurrentCUDAStream(); }
+
+template <class T>
+T* data(const Tensor& tensor, at::ScalarType type) {
+  TORCH_CHECK(tensor.is_cuda() && tensor.scalar_type() == type && tensor.is_contiguous(),
+              "expected a contiguous CUDA tensor of ", type, ", not ", tensor.toString());
+  return static_cast<T*>(tensor.data_ptr());
+}
+
+bf16* values(const Tensor& tensor) { return data<bf16>(tensor, at::kBFloat16); }
+bf16* values(const MaybeTensor& tensor) { return tensor ? values(*tensor) : nullptr; }
+int* ints(const Tensor& tensor) { return data<int>(tensor, at::kInt); }
+float* floats(const Tensor& tensor) { return data<float>(tensor, at::kFloat); }
+int size(const Tensor& tensor, int dimension) { return int(tensor.size(dimension)); }
+
+Norm norm_of(const MaybeTensor& weight, double eps) { return {values(weight), float(eps)}; }
+BlockTables tables_of(const Tensor& tables) { return {ints(tables), size(tables, 1)}; }
+
+KvCache kv_of(const Tensor& kv) {
+  TORCH_CHECK(kv.size(3) == kPageTokens && (kv.size(4) == 64 || kv.size(4) == 128));
+  return {values(kv), size(kv, 1), size(kv, 4)};
+}
+
+Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias, const Tensor& turns,
+               const Tensor& positions, const Tensor& cache_rows) {
+  return {
+      values(q),       size(q, 1),      kv_of(kv), values(bias), data<float2>(turns, at::kFloat),
+      ints(positions), ints(cache_rows)};
+}
+
+// `plan` holds the fields of a StreamPlan or of a TilePlan.
+void project(const Tensor& x, const Tensor& weight, Norm norm, at::IntArrayRef plan,
+             const Output& output) {
+  TORCH_CHECK(x.size(1) == weight.size(1));
+  const Projection projection = {values(x), values(weight), size(x, 0), size(x, 1),
+                                 size(weight, 0)};
+  const auto at = [&](int i) { return int(plan.at(i)); };
+  if (plan.size() * sizeof(int) == sizeof(StreamPlan)) {
+    stream_projection(projection, norm, output, {at(0), at(1), at(2), at(3), at(4), at(5)},
+                      stream());
+  } else {
+    TORCH_CHECK(!norm.weight);
+    tile_projection(projection, output, {at(0), at(1), at(2), at(3), at(4)}, stream());
+  }
+}
+
+Attention attention_of(const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out) {
+  return {values(q), values(out), kv_of(kv), tables_of(tables), size(q, 1) / size(kv, 1)};
+}
+
+Logits logits_of(const Tensor& logits, const MaybeTensor& allowed) {
+  const bool is_float = logits.scalar_type() == at::kFloat;
+  TORCH_CHECK(is_float || logits.scalar_type() == at::kBFloat16);
+  TORCH_CHECK(logits.is_cuda() && logits.stride(1) == 1 && logits.stride(0) % 8 == 0);
+  TORCH_CHECK(!allowed || allowed->size(1) * 32 >= logits.size(1));
+  return {logits.data_ptr(),
+          is_float,
+          size(logits, 0),
+          size(logits, 1),
+          logits.stride(0),
+          allowed ? ints(*allowed) : nullptr,
+          allowed ? allowed->size(1) : 0};
+}
+
+}  // namespace
+
+TORCH_LIBRARY(pelton_cuda, library) {
+  library.def(
+      "begin_step", [](const Tensor& tokens, const Tensor& last_tokens, const Tensor& positions,
+                       const Tensor& slots, const Tensor& cache_rows, const Tensor& tables,
+                       const Tensor& embedding, const Tensor& out) {
+        begin_step({ints(tokens), ints(last_tokens), ints(positions), ints(slots), ints(cache_rows),
+                    tables_of(tables), values(embedding), values(out), size(out, 1)},
+                   size(out, 0), stream());
+      });
+  library.def("add_rms_norm", [](const Tensor& residual, const MaybeTensor& pending,
+                                 const Tensor& weight, double eps, const Tensor& out) {
+    add_rms_norm(values(residual), values(pending), norm_of(weight, eps), values(out), size(out, 0),
+                 size(out, 1), stream());
+  });
+  library.def("silu_mul", [](const Tensor& gate_up, const Tensor& out) {
+    silu_mul(values(gate_up), values(out), out.numel(), stream());
+  });
+  library.def("rope_and_cache", [](const Tensor& qkv, const MaybeTensor& query_norm,
+                                   const MaybeTensor& key_norm, double eps, const Tensor& q,
+                                   const Tensor& kv, const MaybeTensor& bias, const Tensor& turns,
+                                   const Tensor& positions, const Tensor& cache_rows) {
+    rope_and_cache(values(qkv), heads_of(q, kv, bias, turns, positions, cache_rows),
+                   norm_of(query_norm, eps), norm_of(key_norm, eps), size(qkv, 0), stream());
+  });
+  library.def("project", [](const Tensor& x, const Tensor& weight, const MaybeTensor& norm,
+                            double eps, at::IntArrayRef plan, int64_t kind, const Tensor& out) {
+    project(x, weight, norm_of(norm, eps), plan, {Output::Kind(kind), values(out)});
+  });
+  library.def("project_heads", [](const Tensor& x, const Tensor& weight, const MaybeTensor& norm,
+                                  double eps, at::IntArrayRef plan, const Tensor& q,
+                                  const Tensor& kv, const MaybeTensor& bias, const Tensor& turns,
+                                  const Tensor& positions, const Tensor& cache_rows) {
+    project(x, weight, norm_of(norm, eps), plan,
+            {Output::kHeads, nullptr, heads_of(q, kv, bias, turns, positions, cache_rows)});
+  });
+  library.def("has_tile_projection", [] { return has_tile_projection(); });
+  library.def("decode_attention", [](const Tensor& q, const Tensor& kv, const Tensor& tables,
+                                     const Tensor& out, const Tensor& work, int64_t expected_items,
+                                     const Tensor& partials, const Tensor& arrivals) {
+    decode_attention(attention_of(q, kv, tables, out), data<DecodeItem>(work, at::kInt),
+                     int(expected_items), floats(partials), ints(arrivals), stream());
+  });
+  library.def("prompt_attention", [](const Tensor& q, const Tensor& kv, const Tensor& tables,
+                                     const Tensor& out, const Tensor& work) {
+    prompt_attention(attention_of(q, kv, tables, out), data<PromptItem>(work, at::kInt),
+                     size(work, 0), stream());
+  });
+  library.def("prompt_item_pairs",
+              [](int64_t head_size) { return int64_t(prompt_item_pairs(int(head_size))); });
+  library.def("sample", [](const Tensor& logits, const MaybeTensor& allowed, const Tensor& settings,
+                           const Tensor& last_tokens, const Tensor& out) {
+    const int64_t slices = (logits.size(1) + kSampleSlice - 1) / kSampleSlice;
+    const Tensor workspace = out.new_empty({logits.size(0), slices, 4});
+    sample(logits_of(logits, allowed), data<SamplingRow>(settings, at::kInt), ints(workspace),
+           ints(last_tokens), ints(out), stream());
+  });
+  library.def("log_probabilities",
+              [](const Tensor& logits, const Tensor& chosen, const Tensor& chosen_values,
+                 const Tensor& top_ids, const Tensor& top_values) {
+                log_probabilities(logits_of(logits, {}), ints(chosen), floats(chosen_values),
+                                  size(top_ids, 1), ints(top_ids), floats(top_values), stream());
+              });
+}
+
+}  // namespace pelton

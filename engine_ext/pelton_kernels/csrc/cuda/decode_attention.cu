@@ -1,0 +1,236 @@
+// decode_attention: attention for rows that come one or a few per sequence.
+// Shapes: head size 64 or 128; up to 8 query heads per KV head.
+// Layout: a block takes one row, one KV head and one segment, and reads those keys once for the
+//         whole query group. Each of its warps streams one strand through a ring of its own. If
+//         the row has several segments, the last block to finish folds them.
+// Sum:    see attention.cuh.
+// Bound:  reading the keys and values once; latency for short contexts.
+#include "attention.cuh"
+
+namespace pelton {
+namespace {
+
+constexpr int kThreads = 32 * kStrands;
+constexpr int kStages = 3;
+constexpr int kWarpBytes = kStages * kKvPanelBytes;
+constexpr int kStrandTiles = kSegmentTiles / kStrands;
+constexpr int kMaxSpan = 8;  // a key this far behind a row was written by an earlier step
+constexpr int kPrefetchBytes = 24 << 20;  // of the whole launch, into L2
+static_assert(kStrandTiles * kTilePages <= 32, "each lane holds one of the strand's pages");
+
+// One query head's share of a finished strand.
+template <int kHeadSize>
+struct alignas(16) Partial {
+  float out[kHeadSize];
+  Softmax softmax;
+};
+
+// Runs this warp's strand, and leaves a Partial per query head at the start of its ring.
+template <int kHeadSize>
+__device__ void attend_strand(const Attention& attention, const DecodeItem& item, int head,
+                              uint32_t ring, int prefetched_tiles) {
+  constexpr int kPanels = kHeadSize / kPanelWidth;  // of keys in a tile; as many of values follow
+  const int lane = threadIdx.x % 32;
+  const int first_tile = item.segment * kSegmentTiles + threadIdx.x / 32;
+  const int tiles =
+      min(kStrandTiles, (item.position / kTileKeys - first_tile + kStrands) / kStrands);
+  const int page_index =
+      (first_tile + lane / kTilePages * kStrands) * kTilePages + lane % kTilePages;
+  const bool has_page = lane / kTilePages < tiles && page_index * kPageTokens <= item.position;
+  const int* table = attention.tables.pages + int64_t(item.slot) * attention.tables.width;
+  const int page = has_page ? __ldcg(table + page_index) : 0;
+  const KvCache kv = {attention.kv.data, attention.kv.heads, kHeadSize};
+
+  const auto tile_of = [&](int panel) { return first_tile + panel / (2 * kPanels) * kStrands; };
+  const auto load = [&](int panel, int stage) {
+    if (panel < tiles * 2 * kPanels) {
+      const int first_lane = panel / (2 * kPanels) * kTilePages;
+      copy_kv_panel<kHeadSize, 32>(
+          ring + stage * kKvPanelBytes, tile_of(panel), item.position, [&](int i) {
+            const int its_page = __shfl_sync(kAllLanes, page, first_lane + i);
+            return kv.data + kv_offset(kv, its_page, head, panel / kPanels % 2) +
+                   panel % kPanels * kPanelWidth;
+          });
+    }
+    commit_copies();
+  };
+
+#if PELTON_HOPPER
+  if (has_page && lane / kTilePages < prefetched_tiles) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                     kv.data + kv_offset(kv, page, head, false)),
+                 "n"(2 * kPageTokens * kHeadSize * int(sizeof(bf16))));
+  }
+#endif
+  // Old keys load while the projection before this kernel still runs.
+  Fragment q[kHeadSize / 16] = {};
+  const int query =
+      (item.row * kv.heads + head) * attention.group + min(lane / 4, attention.group - 1);
+  int loaded = 0;
+  for (; loaded < kStages && (tile_of(loaded) + 1) * kTileKeys <= item.position - kMaxSpan;
+       ++loaded) {
+    load(loaded, loaded);
+  }
+  wait_for_inputs();
+  load_query(q, 0, attention.q + int64_t(query) * kHeadSize);
+  for (; loaded < kStages; ++loaded) load(loaded, loaded);
+
+  RingCursor place;
+  const auto with_next_panel = [&](auto use) {
+    wait_for_copies<kStages - 1>();
+    __syncwarp();
+    use(ring + place.stage * kKvPanelBytes);
+    __syncwarp();
+    load(loaded++, place.stage);
+    place.advance(kStages);
+  };
+  Softmax softmax;
+  Sums out[kPanels] = {};
+  for (int i = 0; i < tiles; ++i) {
+    Sums scores = {};
+#pragma unroll
+    for (int p = 0; p < kPanels; ++p) {
+      with_next_panel([&](uint32_t keys) { multiply_keys(scores, q + 4 * p, keys); });
+    }
+    if (i == tiles - 1) mask_future(scores, 0, first_tile + i * kStrands, item.position);
+    const float factor = weigh<kHeadSize>(scores, 0, softmax);
+    Fragment weights[4] = {};
+    round_weights(weights, scores, 0);
+#pragma unroll
+    for (int p = 0; p < kPanels; ++p) {
+      rescale(out[p], 0, factor);
+      with_next_panel([&](uint32_t values) { multiply_values(out[p], weights, values); });
+    }
+  }
+
+  softmax = end_strand(softmax);
+  Partial<kHeadSize>& partial = shared_pointer<Partial<kHeadSize>>(ring)[lane / 4];
+  if (lane % 4 == 0) partial.softmax = softmax;
+#pragma unroll
+  for (int i = 0; i < kHeadSize / 8; ++i) {
+    *reinterpret_cast<float2*>(partial.out + i * 8 + lane % 4 * 2) = {out[i / 8][i % 8][0],
+                                                                      out[i / 8][i % 8][1]};
+  }
+}
+
+// Folds strands for the values that one thread owns: four neighbours in each of kPanels places.
+template <int kHeadSize>
+class RowFold {
+ public:
+  __device__ explicit RowFold(int group) : group_(group) {}
+
+  __device__ void add(uint32_t partials, int stride, int strands) {
+    if (query() >= group_) return;
+#pragma unroll 4
+    for (int strand = 0; strand < strands; ++strand) {
+      const auto& partial = shared_pointer<Partial<kHeadSize>>(partials + strand * stride)[query()];
+      const Fold fold(softmax_, partial.softmax);
+#pragma unroll
+      for (int p = 0; p < kPanels; ++p) {
+        const float4 next = *reinterpret_cast<const float4*>(partial.out + column(p));
+        float4& out = out_[p];
+        out = {fold(out.x, next.x), fold(out.y, next.y), fold(out.z, next.z), fold(out.w, next.w)};
+      }
+    }
+  }
+
+  __device__ void write(bf16* group_out) const {
+    if (query() >= group_) return;
+#pragma unroll
+    for (int p = 0; p < kPanels; ++p) {
+      *reinterpret_cast<uint2*>(group_out + query() * kHeadSize + column(p)) = {
+          attended(out_[p].x, out_[p].y, softmax_), attended(out_[p].z, out_[p].w, softmax_)};
+    }
+  }
+
+ private:
+  static constexpr int kPanels = kHeadSize / kPanelWidth;
+  static_assert(kThreads == kMaxGroup * kPanelWidth / 4);
+
+  __device__ static int query() { return threadIdx.x / 16; }
+  __device__ static int column(int panel) { return panel * kPanelWidth + threadIdx.x % 16 * 4; }
+
+  int group_;
+  Softmax softmax_;
+  float4 out_[kPanels] = {};
+};
+
+// Publishes this block's strands. True in the block that is the last of its row and head to do so.
+__device__ bool publish(float4* target, uint32_t ring, int strand_bytes, int* arrivals,
+                        int segments) {
+  for (int i = threadIdx.x % 32; i < strand_bytes / 16; i += 32) {
+    target[threadIdx.x / 32 * strand_bytes / 16 + i] = shared_pointer<float4>(ring)[i];
+  }
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    unsigned earlier;  // the count wraps to zero, ready for the next launch
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(arrivals), "r"(segments - 1)
+                 : "memory");
+    last = earlier == segments - 1;
+  }
+  return __syncthreads_or(last);
+}
+
+template <int kHeadSize>
+__global__ void __launch_bounds__(kThreads)
+    decode_attention_kernel(const Attention attention, const DecodeItem* work, float* partials,
+                            int* arrivals) {
+  let_next_kernel_start();
+  const int heads = attention.kv.heads, units = work[0].row * heads;
+  const int prefetched_tiles =
+      kPrefetchBytes / (kStrands * 2 * kTileKeys * kHeadSize * int(sizeof(bf16))) / max(units, 1);
+  const uint32_t memory = dynamic_shared_memory(), ring = memory + threadIdx.x / 32 * kWarpBytes;
+  const int strand_bytes = attention.group * sizeof(Partial<kHeadSize>);
+  if (units == 0) wait_for_inputs();  // kernels must still finish in order
+
+  for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
+    const DecodeItem item = work[1 + unit / heads];
+    const int head = unit % heads, segments = item.position / kSegmentKeys + 1;
+    bf16* out = attention.out + (int64_t(item.row) * heads + head) * attention.group * kHeadSize;
+    attend_strand<kHeadSize>(attention, item, head, ring, prefetched_tiles);
+    __syncthreads();
+
+    RowFold<kHeadSize> fold(attention.group);
+    const int first = item.first_partial * heads + head * segments;
+    float4* meeting =
+        reinterpret_cast<float4*>(partials) + int64_t(first) * kStrands * strand_bytes / 16;
+    if (segments == 1) {
+      fold.add(memory, kWarpBytes, kStrands);
+      fold.write(out);
+    } else if (publish(meeting + item.segment * kStrands * strand_bytes / 16, ring, strand_bytes,
+                       arrivals + first, segments)) {
+      const int capacity = kStrands * kWarpBytes / strand_bytes;
+      for (int done = 0; done < segments * kStrands; done += capacity) {
+        const int strands = min(capacity, segments * kStrands - done);
+        for (int i = threadIdx.x; i < strands * strand_bytes / 16; i += kThreads) {
+          copy_async(memory + i * 16, meeting + done * strand_bytes / 16 + i);
+        }
+        commit_copies();
+        wait_for_copies<0>();
+        __syncthreads();
+        fold.add(memory, strand_bytes, strands);
+        __syncthreads();
+      }
+      fold.write(out);
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace
+
+void decode_attention(const Attention& attention, const DecodeItem* work, int expected_items,
+                      float* partials, int* arrivals, cudaStream_t stream) {
+  const Grid grid = {dim3(expected_items * attention.kv.heads), kThreads,
+                     kSwizzleSpan + kStrands * kWarpBytes};
+  if (attention.kv.head_size == 64) {
+    launch<decode_attention_kernel<64>>(grid, stream, attention, work, partials, arrivals);
+  } else {
+    launch<decode_attention_kernel<128>>(grid, stream, attention, work, partials, arrivals);
+  }
+}
+
+}  // namespace pelton

@@ -1,0 +1,139 @@
+// The ops between matrix products, for steps too large to fuse them in.
+// Layout: contiguous bf16 rows, 16-byte aligned, widths a multiple of 8.
+// Sum:    see row_math.cuh. A row's bits never depend on its batch.
+// Bound:  memory bandwidth; launch latency at few rows.
+#include "row_math.cuh"
+
+namespace pelton {
+namespace {
+
+constexpr int kThreads = 256;
+
+// One block per row: enters its page in the block table and copies its token's embedding.
+__global__ void begin_step_kernel(StepStart step) {
+  const int row = blockIdx.x, slot = step.slots[row];
+  int token = step.tokens[row];
+  if (threadIdx.x == 0) {
+    const int64_t entry = int64_t(slot) * step.tables.width + step.positions[row] / kPageTokens;
+    step.tables.pages[entry] = step.cache_rows[row] / kPageTokens;
+    __threadfence();  // attention reads the tables before it waits for its inputs
+  }
+  __syncthreads();
+  let_next_kernel_start();
+  if (token < 0) token = max(step.last_tokens[slot], 0);
+  for (int column = threadIdx.x * 8; column < step.width; column += kThreads * 8) {
+    store(step.out + int64_t(row) * step.width + column,
+          load_pack(step.embedding + int64_t(token) * step.width + column));
+  }
+}
+
+// One block per row: residual += pending, then out = rms_norm(residual) * weight.
+__global__ void add_rms_norm_kernel(bf16* residual, const bf16* pending, Norm norm, bf16* out,
+                                    int width) {
+  extern __shared__ Pack kept[];  // each thread's own packs of the row, then of the weight
+  __shared__ float warp_sums[kNormWarps];
+  let_next_kernel_start();
+  const int packs = width / 8;
+  const int64_t row = int64_t(blockIdx.x) * width;
+  for (int i = threadIdx.x; i < packs; i += kNormThreads) {
+    kept[packs + i] = load_pack(norm.weight + i * 8);
+  }
+  wait_for_inputs();
+  float squares = 0;
+  for (int i = threadIdx.x; i < packs; i += kNormThreads) {
+    Pack values = load_pack(residual + row + i * 8);
+    if (pending) {
+      const Pack added = load_pack(pending + row + i * 8);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values.pairs[j] = add(values.pairs[j], added.pairs[j]);
+      store(residual + row + i * 8, values);
+    }
+    kept[i] = values;
+    squares = add_squares(squares, values);
+  }
+  warp_sums[threadIdx.x / 32] = sum_lanes(squares);
+  __syncthreads();
+  const float scale = inverse_rms(warp_sums, width, norm.eps);
+  for (int i = threadIdx.x; i < packs; i += kNormThreads) {
+    store(out + row + i * 8, normalize(kept[i], scale, kept[packs + i]));
+  }
+}
+
+// One thread per 8 outputs.
+__global__ void silu_mul_kernel(const bf16* gate_up, bf16* out, int64_t outputs) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const int64_t first = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * 8;
+  if (first >= outputs) return;
+  const Pack halves[] = {load_pack(gate_up + 2 * first), load_pack(gate_up + 2 * first + 8)};
+  Pack result;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t* pairs = halves[i / 2].pairs + i % 2 * 2;
+    result.pairs[i] = pack(gated(pairs[0]), gated(pairs[1]));
+  }
+  store(out + first, result);
+}
+
+// One thread per 8 columns, so a head lies in 8 or 16 neighbouring lanes.
+__global__ void rope_and_cache_kernel(const bf16* qkv, Heads heads, Norm query_norm, Norm key_norm,
+                                      int width) {
+  let_next_kernel_start();
+  const int row = blockIdx.x, wanted = (blockIdx.y * blockDim.x + threadIdx.x) * 8;
+  const int column = min(wanted, width - 8);  // idle lanes still take part in the shuffles
+  const HeadColumn place(heads, column);
+  const int position = heads.positions[row], cache_row = heads.cache_rows[row];
+  const Pack bias = heads.bias ? load_pack(heads.bias + column) : Pack{};
+  float2 turns[4], values[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) turns[i] = place.turn(heads, position, i);
+  wait_for_inputs();
+  Pack bits = load_pack(qkv + int64_t(row) * width + column);
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    values[i] = add_unrounded(bits.pairs[i], bias.pairs[i]);
+    squares = add_squares(squares, values[i]);
+  }
+  if (query_norm.weight) {
+    squares = sum_lanes(squares, heads.kv.head_size / 8);
+    if (!place.is_value(heads)) {
+      const Norm norm = place.is_query(heads) ? query_norm : key_norm;
+      const float scale = inverse_rms(squares, heads.kv.head_size, norm.eps);
+      const Pack weights = load_pack(norm.weight + place.index);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values[i] = normalize(values[i], scale, weights.pairs[i]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) bits.pairs[i] = rotate(values[i], turns[i]);
+  if (wanted < width) store(place.target(heads, row, cache_row), bits);
+}
+
+}  // namespace
+
+void begin_step(const StepStart& step, int rows, cudaStream_t stream) {
+  // It waits for all earlier work, so later kernels may read earlier steps' results at any time.
+  launch<begin_step_kernel>({dim3(rows), kThreads, 0, 1, /*starts_early=*/false}, stream, step);
+}
+
+void add_rms_norm(bf16* residual, const bf16* pending, Norm norm, bf16* out, int rows, int width,
+                  cudaStream_t stream) {
+  launch<add_rms_norm_kernel>({dim3(rows), kNormThreads, 2 * width * int(sizeof(bf16))}, stream,
+                              residual, pending, norm, out, width);
+}
+
+void silu_mul(const bf16* gate_up, bf16* out, int64_t outputs, cudaStream_t stream) {
+  const dim3 blocks((outputs / 8 + kThreads - 1) / kThreads);
+  launch<silu_mul_kernel>({blocks, kThreads}, stream, gate_up, out, outputs);
+}
+
+void rope_and_cache(const bf16* qkv, const Heads& heads, Norm query_norm, Norm key_norm, int rows,
+                    cudaStream_t stream) {
+  constexpr int kRopeThreads = 128;
+  const int width = (heads.query_heads + 2 * heads.kv.heads) * heads.kv.head_size;
+  launch<rope_and_cache_kernel>({dim3(rows, ceil_div(width / 8, kRopeThreads)), kRopeThreads},
+                                stream, qkv, heads, query_norm, key_norm, width);
+}
+
+}  // namespace pelton

@@ -1,0 +1,105 @@
+// The arithmetic of the norm, the activation and RoPE. Plain and fused kernels both call it, and
+// it names every rounding, so that they agree to the bit.
+#pragma once
+
+#include "common.cuh"
+
+namespace pelton {
+
+// A norm's sum of squares: thread t of 256 adds its packs t, t + 256, ...; lanes merge by
+// sum_lanes; warps add in order.
+constexpr int kNormThreads = 256;
+constexpr int kNormWarps = kNormThreads / 32;
+
+__device__ inline float add_squares(float sum, float2 values) {
+  return __fmaf_rn(values.y, values.y, __fmaf_rn(values.x, values.x, sum));
+}
+
+__device__ inline float add_squares(float sum, Pack values) {
+#pragma unroll
+  for (uint32_t pair : values.pairs) sum = add_squares(sum, unpack(pair));
+  return sum;
+}
+
+__device__ inline float inverse_rms(float squares, int width, float eps) {
+  return rsqrtf(__fadd_rn(__fdividef(squares, width), eps));
+}
+
+__device__ inline float inverse_rms(const float (&warp_sums)[kNormWarps], int width, float eps) {
+  float squares = 0;
+#pragma unroll
+  for (float sum : warp_sums) squares = __fadd_rn(squares, sum);
+  return inverse_rms(squares, width, eps);
+}
+
+__device__ inline float2 normalize(float2 values, float scale, uint32_t weights) {
+  const float2 weight = unpack(weights);
+  return {__fmul_rn(__fmul_rn(values.x, scale), weight.x),
+          __fmul_rn(__fmul_rn(values.y, scale), weight.y)};
+}
+
+__device__ inline Pack normalize(Pack values, float scale, Pack weights) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 normed = normalize(unpack(values.pairs[i]), scale, weights.pairs[i]);
+    values.pairs[i] = pack(normed.x, normed.y);
+  }
+  return values;
+}
+
+__device__ inline float2 add_unrounded(uint32_t a, uint32_t b) {
+  return {__fadd_rn(unpack(a).x, unpack(b).x), __fadd_rn(unpack(a).y, unpack(b).y)};
+}
+
+__device__ inline uint32_t add(uint32_t a, uint32_t b) {
+  const float2 sum = add_unrounded(a, b);
+  return pack(sum.x, sum.y);
+}
+
+// silu(gate) * up
+__device__ inline float gated(uint32_t gate_up) {
+  const auto [gate, up] = unpack(gate_up);
+  const float denominator = __fadd_rn(1.0f, exp2_fast(__fmul_rn(gate, -kLog2E)));
+  return __fmul_rn(__fdividef(gate, denominator), up);
+}
+
+__device__ inline uint32_t rotate(float2 values, float2 turn) {
+  return pack(__fmaf_rn(values.x, turn.x, -__fmul_rn(values.y, turn.y)),
+              __fmaf_rn(values.y, turn.x, __fmul_rn(values.x, turn.y)));
+}
+
+// One column of a row's q, k, v projection.
+struct HeadColumn {
+  int head;  // counting q, k and v heads together
+  int index;
+
+  __device__ HeadColumn(const Heads& heads, int column)
+      : head(column >> (heads.kv.head_size == 64 ? 6 : 7)),
+        index(column & (heads.kv.head_size - 1)) {}
+
+  __device__ bool is_query(const Heads& heads) const { return head < heads.query_heads; }
+
+  __device__ bool is_value(const Heads& heads) const {
+    return head >= heads.query_heads + heads.kv.heads;
+  }
+
+  // Values are not rotated: theirs is the turn by zero.
+  __device__ float2 turn(const Heads& heads, int position, int pair = 0) const {
+    const float2* turns = heads.turns + int64_t(position) * (heads.kv.head_size / 2);
+    const float2 turn = __ldg(turns + (index >> 1) + pair);
+    return is_value(heads) ? float2{1.0f, 0.0f} : turn;
+  }
+
+  __device__ bf16* target(const Heads& heads, int row, unsigned cache_row) const {
+    const KvCache& kv = heads.kv;
+    const int64_t query_start = int64_t(row) * heads.query_heads * kv.head_size;
+    const int64_t kv_start =
+        kv_offset(kv, cache_row / kPageTokens, 0, false) + cache_row % kPageTokens * kv.head_size;
+    const int kv_head = head - heads.query_heads - is_value(heads) * kv.heads;
+    const int lines = is_query(heads) ? head : (2 * kv_head + is_value(heads)) * kPageTokens;
+    return (is_query(heads) ? heads.q + query_start : kv.data + kv_start) +
+           (lines * kv.head_size + index);
+  }
+};
+
+}  // namespace pelton

@@ -1,0 +1,133 @@
+"""The whole engine on a GPU: its accuracy, and the same bits under any load."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.checkpoint import make_checkpoint
+from benchmarks.shapes import SHAPES
+from pelton_common.checkpoint import find_checkpoint
+from pelton_engine.engine import Engine, SamplingParams
+from pelton_engine.model import rope
+from pelton_engine.options import EngineOptions
+from tests.checkpoints import load_reference, save_checkpoint, save_tokenizer
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def llama_1b(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("1B")
+    save_tokenizer(folder, 512)
+    make_checkpoint(folder, SHAPES["1B"], folder / "tokenizer.json")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    """PELTON_TEST_MODEL names a copy, or its first layers, for a machine with no network."""
+    model = os.environ.get("PELTON_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    return find_checkpoint(model, weights=True)
+
+
+@pytest.fixture(scope="module")
+def wide_heads(tmp_path_factory):
+    sizes = {"hidden_size": 768, "intermediate_size": 4096, "num_attention_heads": 6}
+    folder = tmp_path_factory.mktemp("qwen3")
+    return save_checkpoint(folder, "qwen3", head_dim=128, max_position_embeddings=8192, **sizes)
+
+
+def start(folder, **options):
+    options = {"kv_cache_tokens": 100_000, **options}
+    return Engine(EngineOptions(model=str(folder), device="cuda", **options))
+
+
+def random_prompts(folder, lengths, seed=0):
+    vocab_size = json.loads(Path(folder, "config.json").read_text())["vocab_size"]
+    generator = np.random.default_rng(seed)
+    return [generator.integers(3, vocab_size, length).tolist() for length in lengths]
+
+
+def error_ratio(folder, engine):
+    """Mean error in log probability against float32: pelton's over that of transformers' bf16."""
+    prompts = random_prompts(folder, [700, 45, 2200])
+    params = SamplingParams(max_tokens=100, ignore_eos=True, seed=1, logprobs=0, prompt_logprobs=0)
+    completions = engine.generate(prompts, params)
+    ours = torch.tensor([e.logprob for c in completions for e in c.prompt_logprobs + c.logprobs])
+
+    @torch.no_grad()
+    def score(dtype):
+        model, scores = load_reference(folder, dtype).cuda(), []
+        for prompt, completion in zip(prompts, completions, strict=True):
+            ids = torch.tensor([prompt + completion.token_ids], device="cuda")
+            logprobs = model(ids).logits[0, :-1].float().log_softmax(-1)
+            scores.append(logprobs.gather(1, ids[0, 1:, None])[:, 0].cpu())
+        return torch.cat(scores)
+
+    exact = score(torch.float32)
+    errors = [(values - exact).abs().mean().item() for values in (ours, score(torch.bfloat16))]
+    print(f"{folder.name}: pelton {errors[0]:.4f}, transformers {errors[1]:.4f}")
+    return errors[0] / errors[1]
+
+
+@pytest.mark.parametrize("model", ["llama_1b", "smollm2", "wide_heads"])
+def test_bf16_is_about_as_accurate_as_in_transformers(model, request):
+    folder = request.getfixturevalue(model)
+    assert error_ratio(folder, start(folder)) <= 1.5
+
+
+def test_rope_without_its_scaling_would_fail_that_rule(llama_1b, monkeypatch):
+    right = rope.frequencies
+    monkeypatch.setattr(rope, "frequencies", lambda c: right(replace(c, rope_scaling=None)))
+    assert error_ratio(llama_1b, start(llama_1b)) > 1.5
+
+
+def answers(completions):
+    return [(completion.token_ids, completion.logprobs) for completion in completions]
+
+
+@pytest.mark.parametrize("model", ["llama_1b", "smollm2", "wide_heads"])
+def test_a_request_has_the_same_bits_under_any_load(model, request):
+    folder = request.getfixturevalue(model)
+    prompts = random_prompts(folder, [2030, 1, 130, 610])
+    greedy = SamplingParams(max_tokens=60, ignore_eos=True, temperature=0, logprobs=5)
+    seeded = replace(greedy, temperature=0.8, top_p=0.9, seed=7)
+    params = [seeded, greedy, greedy, replace(seeded, top_k=50)]
+    engine = start(folder)
+    assert engine.runner.repeatable
+    alone = answers(engine.generate([p], s)[0] for p, s in zip(prompts, params, strict=True))
+
+    cached = engine.generate(prompts, params)
+    assert cached[0].end.cached_tokens > 2000
+    assert answers(cached) == alone
+
+    texts = [prompt + tokens for prompt, (tokens, _) in zip(prompts, alone, strict=True)]
+    scored = engine.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=5))
+    assert [c.prompt_logprobs[-60:] for c in scored] == [logprobs for _, logprobs in alone]
+
+    # The crowd thins out as it goes, so the four pass through steps of every size.
+    crowd = random_prompts(folder, [1 + 37 * i % 300 for i in range(252)], seed=1)
+    others = [SamplingParams(max_tokens=1 + i % 60, ignore_eos=True) for i in range(252)]
+    for options in ({}, {"graphs": False}, {"step_tokens": 301}):
+        engine = start(folder, prefix_cache=False, **options)
+        crowded = engine.generate(crowd + prompts, others + params)
+        assert answers(crowded[252:]) == alone, options
+
+    engine = start(folder, kv_cache_tokens=2880, step_tokens=97)
+    assert answers(engine.generate(prompts, params)) == alone
+    assert engine.preemptions > 0
+
+
+def test_rows_that_pad_a_graph_write_to_no_page_of_the_pool(wide_heads):
+    engine = start(wide_heads, kv_cache_tokens=16 * 32, prefix_cache=False)
+    params = SamplingParams(max_tokens=4, ignore_eos=True, temperature=0)
+    engine.generate(random_prompts(wide_heads, [3] * 8), params)
+    pages = engine.runner.kv[0][: engine.capacity.pages].fill_(torch.nan)
+    completions = engine.generate(random_prompts(wide_heads, [3] * 5), params)
+    assert [len(completion.token_ids) for completion in completions] == [4] * 5
+    assert pages.isfinite().any(dim=(1, 2, 4)).sum() == 5 * (3 + 3)

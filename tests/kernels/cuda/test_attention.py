@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+import torch
+
+from pelton_kernels.cuda_attention import MAX_DECODE_ITEMS
+from tests.kernels.cuda.inputs import (
+    REFERENCE,
+    Pool,
+    assert_close,
+    cuda_ops,
+    randn,
+    random_heads,
+    same_bits,
+)
+
+pytestmark = pytest.mark.gpu
+
+# Query heads per KV head, KV heads, head size.
+HEADS = [(4, 8, 64), (1, 2, 64), (3, 3, 64), (5, 1, 64), (7, 2, 64), (8, 1, 64)]
+HEADS += [(3, 2, 128), (4, 2, 128), (6, 1, 128), (8, 2, 128)]
+
+
+def attend(ops, pool, queries, spans):
+    q = torch.cat([queries[slot][start : start + length] for slot, start, length in spans])
+    return ops.attention(q, pool.kv, pool.batch(ops, spans))
+
+
+def make(heads, lengths):
+    group, kv_heads, head_size = heads
+    queries = [randn(n, group * kv_heads, head_size, scale=2) for n in lengths]
+    pool = Pool(lengths, kv_heads, head_size).fill()
+    return cuda_ops(group * kv_heads, kv_heads, head_size), pool, queries
+
+
+@pytest.mark.parametrize("heads", HEADS)
+def test_decode_rows_match_the_reference(heads):
+    lengths = [1, 2, 15, 16, 17, 63, 64, 65, 255, 257, 700, 2048, 2049, 2300, 6500]
+    ops, pool, queries = make(heads, lengths)
+    spans = [
+        (slot, n - min(n, slot % 8 + 1), min(n, slot % 8 + 1)) for slot, n in enumerate(lengths)
+    ]
+    assert_close(attend(ops, pool, queries, spans), attend(REFERENCE, pool, queries, spans), 2)
+
+
+@pytest.mark.parametrize("heads", HEADS)
+def test_prompt_chunks_beside_decode_rows_match_the_reference(heads):
+    spans = [(0, 0, 9), (1, 0, 333), (2, 77, 1), (3, 16, 49), (4, 1990, 131), (5, 4200, 70)]
+    ops, pool, queries = make(heads, [start + length for _, start, length in spans])
+    assert_close(attend(ops, pool, queries, spans), attend(REFERENCE, pool, queries, spans), 2)
+
+
+@pytest.mark.parametrize("heads", HEADS)
+def test_a_row_has_the_same_bits_through_either_kernel_in_any_batch(heads):
+    length = 4400
+    ops, pool, queries = make(heads, [length, 900, 50])
+    whole = attend(ops, pool, queries, [(0, 0, length)])
+    generator = np.random.default_rng(0)
+    edges = [0, 60, 252, 2044, 2300, 4090, length - 8]
+    for start in [*edges, *generator.integers(0, length - 8, 12)]:
+        for count in (1, 8, min(int(generator.integers(9, 400)), length - start)):
+            expected = whole[start : start + count]
+            assert same_bits(attend(ops, pool, queries, [(0, start, count)]), expected)
+            crowded = attend(ops, pool, queries, [(1, 899, 1), (2, 0, 50), (0, start, count)])
+            assert same_bits(crowded[51:], expected)
+
+
+def test_a_split_that_depends_on_the_batch_would_change_those_bits():
+    """The test above could fail: on its inputs, cutting the keys elsewhere rounds differently."""
+    _, pool, queries = make(HEADS[0], [4400, 900, 50])
+    k, v = pool.kv[pool.tables[0].tolist(), 0].transpose(0, 1).flatten(1, 2).float()
+    scores = queries[0][-1, :4].float() @ k.T / 8
+
+    def in_parts(parts):
+        outs, totals = [], []
+        for part, values in zip(scores.chunk(parts, 1), v.chunk(parts), strict=True):
+            peak = part.amax(1, keepdim=True)
+            outs.append((part - peak).exp().bfloat16().float() @ values * peak.exp())
+            totals.append(part.exp().sum(1, keepdim=True))
+        return (sum(outs) / sum(totals)).bfloat16()
+
+    assert_close(in_parts(2), in_parts(16), 2)
+    assert not same_bits(in_parts(2), in_parts(16))
+
+
+def test_a_long_context_folds_more_strands_than_shared_memory_holds():
+    ops, pool, queries = make((8, 1, 128), [40_000])
+    decoded = attend(ops, pool, queries, [(0, 39_999, 1)])
+    assert_close(decoded, attend(REFERENCE, pool, queries, [(0, 39_999, 1)]), 2)
+    assert same_bits(decoded, attend(ops, pool, queries, [(0, 39_980, 20)])[-1:])
+
+
+def test_more_decode_work_than_the_workspace_holds_keeps_its_bits():
+    ops, pool, queries = make((2, 1, 64), [9000])
+    many = attend(ops, pool, queries, [(0, 8992, 8)] * (MAX_DECODE_ITEMS // 40 + 1))
+    assert same_bits(many[-8:], attend(ops, pool, queries, [(0, 8992, 8)]))
+
+
+def test_pages_past_two_billion_elements_work_like_the_first():
+    ops, heads, qkv = cuda_ops(8, 8, 128), random_heads(3072, 128, 48), randn(48, 3072)
+    results = []
+    for first_page in (1, 2**31 // (8 * 2 * 16 * 128) - 1):
+        pool = Pool([48], 8, 128)
+        pool.kv = pool.kv.new_empty(first_page + 3, *pool.kv.shape[1:])
+        pool.tables[0] = np.arange(3) + first_page
+        q = ops.rope_and_cache(qkv, heads, pool.kv, pool.batch(ops, [(0, 0, 48)]))
+        results.append(attend(ops, pool, [q], [(0, 0, 47), (0, 47, 1)]))
+    assert results[0].isfinite().all()
+    assert same_bits(*results)

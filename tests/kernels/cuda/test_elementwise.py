@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from pelton_kernels.types import Residual
+from tests.kernels.cuda.inputs import (
+    REFERENCE,
+    Pool,
+    assert_close,
+    cuda_ops,
+    ints,
+    randn,
+    random_heads,
+    random_norm,
+    same_bits,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+def test_begin_step_embeds_tokens_and_enters_their_pages():
+    pool, table = Pool([40, 20, 5], 1, 64), randn(100, 576)
+    tokens, last_tokens = ints([*range(60, 90), -1, -1]), ints([3, 99, -1])
+    results = []
+    for ops in (cuda_ops(), REFERENCE):
+        batch = pool.batch(None, [(0, 10, 30), (1, 19, 1), (2, 4, 1)])
+        batch.block_tables.zero_()
+        results.append((ops.begin_step(tokens, last_tokens, table, batch), batch.block_tables))
+    assert all(actual.equal(expected) for actual, expected in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("width", [64, 576, 2048, 3072, 8192])
+@pytest.mark.parametrize("pending", [False, True])
+def test_add_rms_norm_matches_the_reference(width, pending):
+    values, norm = randn(37, width, scale=30), random_norm(width)
+    added = randn(37, width) if pending else None
+    actual, expected = Residual(values.clone(), added), Residual(values.clone(), added)
+    assert_close(cuda_ops().add_rms_norm(actual, norm), REFERENCE.add_rms_norm(expected, norm))
+    assert same_bits(actual.values, expected.values)
+
+
+@pytest.mark.parametrize("scale", [1, 100])
+def test_silu_mul_matches_the_reference(scale):
+    gate_up = randn(19, 2 * 1536, scale=scale)
+    assert_close(cuda_ops().silu_mul(gate_up), REFERENCE.silu_mul(gate_up))
+
+
+@pytest.mark.parametrize(("query_heads", "kv_heads", "head_size"), [(9, 3, 64), (24, 8, 128)])
+@pytest.mark.parametrize(("bias", "norms"), [(False, False), (True, False), (False, True)])
+def test_rope_and_cache_matches_the_reference(query_heads, kv_heads, head_size, bias, norms):
+    width = (query_heads + 2 * kv_heads) * head_size
+    pool, heads = (
+        Pool([70, 33], kv_heads, head_size),
+        random_heads(width, head_size, 70, bias, norms),
+    )
+    batch, qkv = pool.batch(None, [(1, 32, 1), (0, 13, 57)]), randn(58, width)
+    expected = pool.kv.clone()
+    q = cuda_ops().rope_and_cache(qkv, heads, pool.kv, batch)
+    assert_close(q, REFERENCE.rope_and_cache(qkv, heads, expected, batch))
+    assert pool.kv.isnan().equal(expected.isnan())
+    assert_close(pool.kv.nan_to_num(), expected.nan_to_num())
+
+
+def test_rows_past_four_billion_elements_are_right():
+    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
+        pytest.skip("needs 20 GiB of free GPU memory")
+    x = torch.empty(262_145, 16_384, dtype=torch.bfloat16, device="cuda")
+    rows, norm = [0, 131_072, 262_144], random_norm(16_384)
+    x[rows] = randn(3, 16_384)
+    assert_close(cuda_ops().silu_mul(x)[rows], REFERENCE.silu_mul(x[rows]))
+    torch.cuda.empty_cache()
+    normed = cuda_ops().add_rms_norm(Residual(x), norm)[rows]
+    assert_close(normed, REFERENCE.add_rms_norm(Residual(x[rows]), norm))
+    del x
+    torch.cuda.empty_cache()

@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+from pelton_kernels.ops import Ops
+from pelton_kernels.types import Residual
+from tests.kernels.cuda.inputs import (
+    Pool,
+    assert_close,
+    cuda_ops,
+    randn,
+    random_heads,
+    random_norm,
+    same_bits,
+)
+
+pytestmark = pytest.mark.gpu
+
+TOKENS = [1, 2, 3, 7, 8, 9, 16, 17, 31, 32, 33, 50, 64, 65, 100, 128, 129, 200, 256, 300, 700, 2100]
+# Outputs and inputs: of the 1B, 3B and 8B shapes, of SmolLM2, and tiny.
+SHAPES = [(3072, 2048), (2048, 8192), (16384, 2048), (5120, 3072), (4096, 14336), (49152, 576)]
+SHAPES += [(960, 576), (576, 1536), (1600, 960), (64, 64), (128256, 128)]
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
+def test_linear_is_right_and_has_the_same_bits_for_any_number_of_tokens(outputs, inputs):
+    x, weight = randn(max(TOKENS), inputs), randn(outputs, inputs, scale=inputs**-0.5)
+    whole = cuda_ops().linear(x, weight)
+    assert_close(whole, x.double() @ weight.double().T)
+    for tokens in TOKENS:
+        assert same_bits(cuda_ops().linear(x[-tokens:], weight), whole[-tokens:]), tokens
+
+
+def test_plain_cublas_would_change_those_bits():
+    """The test above could fail: on its inputs, cuBLAS splits the sum when tokens are few."""
+    cuda_ops()
+    x, weight = randn(max(TOKENS), 8192), randn(2048, 8192, scale=8192**-0.5)
+    settings = torch.backends.cuda.matmul
+    settings.allow_bf16_reduced_precision_reduction = True
+    try:
+        whole = x @ weight.T
+        assert not all(same_bits(x[-n:] @ weight.T, whole[-n:]) for n in TOKENS)
+    finally:
+        settings.allow_bf16_reduced_precision_reduction = (False, False)
+
+
+# Hidden size, MLP size, query heads, KV heads, head size.
+MODELS = [(2048, 8192, 32, 8, 64), (3072, 8192, 24, 8, 128), (576, 1536, 9, 3, 64)]
+
+
+@pytest.mark.parametrize(("hidden", "mlp", "query_heads", "kv_heads", "head_size"), MODELS)
+@pytest.mark.parametrize("bias", [False, True])
+def test_fused_projections_have_the_bits_of_the_ops_they_replace(
+    hidden, mlp, query_heads, kv_heads, head_size, bias
+):
+    ops, width = cuda_ops(), (query_heads + 2 * kv_heads) * head_size
+    norm, heads = random_norm(hidden), random_heads(width, head_size, max(TOKENS) + 5, bias)
+    qkv, gate_up, down, head = (
+        randn(outputs, inputs, scale=inputs**-0.5)
+        for outputs, inputs in [(width, hidden), (2 * mlp, hidden), (hidden, mlp), (1088, hidden)]
+    )
+
+    def run(version, x, kv, batch):
+        stream, logits = Residual(x.clone()), x.new_empty(len(x), len(head))
+        q = version.project_qkv(ops, stream, norm, qkv, heads, kv, batch)
+        gated = version.project_gated(ops, stream, norm, gate_up)
+        version.project_into(ops, stream, gated, down)
+        version.project_logits(ops, stream, norm, head, logits)
+        return q, kv, gated, stream.values, logits
+
+    for tokens in TOKENS:
+        x, pool = randn(tokens, hidden), Pool([tokens + 5], kv_heads, head_size)
+        batch = pool.batch(None, [(0, 5, tokens)])
+        fused, plain = run(type(ops), x, pool.kv.clone(), batch), run(Ops, x, pool.kv, batch)
+        assert fused[-1].isfinite().all()
+        assert list(map(same_bits, fused, plain)) == [True] * 5, tokens

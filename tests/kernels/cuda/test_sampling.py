@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+import torch
+
+from pelton_kernels.types import SAMPLING_ROW
+from tests.kernels.cuda.inputs import REFERENCE, cuda_ops, ints, randn
+
+pytestmark = pytest.mark.gpu
+
+FILTERS = [
+    {"temperature": 0},
+    {},
+    {"temperature": 0.6, "top_p": 0.9},
+    {"top_p": 0.3},
+    {"top_p": 0},
+    {"top_k": 1},
+    {"top_k": 5},
+    {"top_k": 2000},
+    {"min_p": 0.2},
+    {"temperature": 1.4, "top_k": 40, "top_p": 0.8, "min_p": 0.02},
+]
+
+
+def settings_for(filters, seeds):
+    rows = np.zeros(len(filters), SAMPLING_ROW)
+    for index, chosen in enumerate(filters):
+        for name, value in ({"temperature": 1, "top_p": 1} | chosen).items():
+            rows[name][index] = value
+    rows["seed"], rows["position"], rows["slot"] = seeds, 17, np.arange(len(rows))[::-1]
+    return ints(rows.view(np.int32).reshape(len(rows), -1))
+
+
+def sample(ops, logits, settings, allowed=None):
+    out, last_tokens = ints([-7] * len(logits)), ints([-7] * len(logits))
+    ops.sample(logits, settings, last_tokens, out, allowed)
+    assert out.equal(last_tokens.flip(0))
+    return out.tolist()
+
+
+@pytest.mark.parametrize("vocab_size", [7, 509, 4097, 128_256])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("masked", [False, True])
+def test_each_row_gets_the_token_of_the_reference(vocab_size, dtype, masked):
+    filters = FILTERS * 4
+    logits = (2 * torch.randn(len(filters), vocab_size, device="cuda")).to(dtype)
+    settings = settings_for(filters, np.arange(len(filters), dtype=np.uint64) * (2**58 + 1))
+    words = torch.randint(-(2**31), 2**31, (len(filters), -(-vocab_size // 32)))
+    allowed = ints(words | 1) if masked else None
+    expected = sample(REFERENCE, logits, settings, allowed)
+    assert sample(cuda_ops(), logits, settings, allowed) == expected
+
+
+@pytest.mark.parametrize(
+    ("chosen", "kept"),
+    [
+        ({}, 8),
+        ({"temperature": 0.5}, 8),
+        ({"top_k": 3}, 3),
+        ({"top_p": 0.8}, 4),
+        ({"min_p": 0.1}, 5),
+        ({"top_k": 4, "top_p": 0.7}, 2),
+    ],
+)
+def test_frequencies_match_the_exact_distribution(chosen, kept):
+    draws, logits = 20_000, -0.5 * torch.arange(8, device="cuda")
+    settings = settings_for([chosen] * draws, np.arange(draws))
+    counts = np.bincount(sample(cuda_ops(), logits.repeat(draws, 1), settings), minlength=8)
+    expected = draws * (logits[:kept] / chosen.get("temperature", 1)).softmax(0).cpu().numpy()
+    assert not counts[kept:].any()
+    critical = {2: 10.83, 3: 13.82, 4: 16.27, 5: 18.47, 8: 24.32}[kept]  # chi-square, p = 0.001
+    assert ((counts[:kept] - expected) ** 2 / expected).sum() < critical
+
+
+def test_ties_tiny_temperatures_and_logits_that_are_not_finite():
+    inf, nan = torch.inf, torch.nan
+    cases = [
+        ([1, 5, 5], {"temperature": 0}, 1),
+        ([29, 30, -5], {"temperature": 1e-6, "top_p": 0.5}, 1),
+        ([29, 30, -5], {"temperature": 1e-40, "top_p": 0.5}, 1),
+        ([-inf, -inf, -80], {"top_k": 2}, 2),
+        ([1, nan, 2], {"temperature": 0}, -1),
+        ([1, inf, 2], {"top_p": 0.5}, -1),
+        ([-inf, -inf, -inf], {}, -1),
+    ]
+    logits, filters, expected = zip(*cases, strict=True)
+    logits = torch.tensor(logits, device="cuda").bfloat16()
+    assert sample(cuda_ops(), logits, settings_for(filters, 3)) == list(expected)
+
+
+@pytest.mark.parametrize(("vocab_size", "count"), [(20, 20), (509, 0), (49_152, 5), (128_256, 20)])
+def test_log_probabilities_match_the_reference(vocab_size, count):
+    logits = randn(9, vocab_size, scale=3)
+    logits[1, 8:16] += 20  # neighbours, which one thread holds
+    logits[2, 3:] = -torch.inf
+    chosen = ints([0, 9, 1, vocab_size - 1, 4, 5, 6, 7, -1])
+    actual = cuda_ops().log_probabilities(logits, chosen, count)
+    expected = REFERENCE.log_probabilities(logits, chosen, count)
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-6)
