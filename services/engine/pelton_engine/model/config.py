@@ -115,6 +115,8 @@ def _rope(settings: Settings) -> tuple[float, Llama3Scaling | None]:
     theta = settings.positive("rope_theta", 10_000.0)
     theta = rope.positive("rope_theta", theta)
     type_key = "rope_type" if rope.get("rope_type") else "type"
+    if rope.get("factor") and not rope.get(type_key):
+        raise rope.error("rope_type is missing beside the RoPE factor")
     rope.require(type_key, "default", "llama3")
     if rope.get(type_key) != "llama3":
         return theta, None

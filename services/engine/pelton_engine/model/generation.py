@@ -34,7 +34,8 @@ def _end_ids(settings: Settings) -> set[int]:
 
 def _tokenizer_end_ids(folder: Path) -> set[int]:
     settings = Settings.read(folder / "tokenizer_config.json", optional=True)
-    token = settings.get("eos_token")
+    older = Settings.read(folder / "special_tokens_map.json", optional=True)
+    token = settings.get("eos_token", older.get("eos_token"))
     if token is None:
         return set()
     text = token.get("content") if isinstance(token, dict) else token

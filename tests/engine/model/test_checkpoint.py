@@ -1,0 +1,142 @@
+"""Checkpoints as people have them: each loads, or gets one line that names the file."""
+
+import shutil
+
+import pytest
+import torch
+
+from pelton_common.errors import CheckpointError
+from pelton_engine.model.checkpoint import EMBEDDING, HEAD, Checkpoint
+from tests.checkpoints import save_checkpoint
+from tests.engine.reference import (
+    assert_scores_as_reference,
+    edit_json,
+    edit_weights,
+    make_engine,
+    prompt_scores,
+    random_prompt,
+    reference_logits,
+)
+
+PROMPT = random_prompt(40)
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000\n"
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def scores(folder, **options):
+    return prompt_scores(make_engine(folder, **options), PROMPT).tolist()
+
+
+def refusal(folder):
+    with pytest.raises(CheckpointError) as failure:
+        Checkpoint(folder)
+    assert "\n" not in str(failure.value)
+    return str(failure.value)
+
+
+def test_shards_equal_one_file_and_a_missing_one_is_named(tiny_model, tmp_path):
+    folder = save_checkpoint(tmp_path, max_shard_size="400KB")
+    shards = sorted(folder.glob("model-*.safetensors"))
+    assert len(shards) >= 3
+    (folder / "consolidated.safetensors").write_bytes(b"a stray file")
+    assert scores(folder) == scores(tiny_model)
+    shards[1].unlink()
+    assert f"{shards[1]} is missing" in refusal(folder)
+    (folder / "model.safetensors.index.json").unlink()
+    assert "model.safetensors.index.json is missing" in refusal(folder)
+
+
+def test_a_folder_of_symlinks_loads(tiny_model, tmp_path):
+    for path in tiny_model.iterdir():
+        (tmp_path / path.name).symlink_to(path)
+    assert scores(tmp_path) == scores(tiny_model)
+
+
+def test_tied_embeddings_load_with_or_without_a_stored_head(tiny_model, folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert scores(folder) == scores(tiny_model), "a head that differs is used as it is"
+    edit_weights(folder, lambda tensors: tensors[HEAD].copy_(tensors[EMBEDDING]))
+    with_copy = scores(folder)
+    edit_weights(folder, lambda tensors: tensors.pop(HEAD))
+    assert scores(folder) == with_copy != scores(tiny_model)
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    assert f"lack {HEAD}" in refusal(folder)
+
+
+@pytest.mark.parametrize("spelling", [{"torch_dtype": "bfloat16"}, {}])
+def test_the_dtype_need_not_be_spelled_out(tiny_model, folder, spelling):
+    edit_json(folder / "config.json", drop=["dtype"], **spelling)
+    assert make_engine(folder, dtype="auto").runner.dtype_name == "bfloat16"
+    assert scores(folder, dtype="auto") == scores(tiny_model, dtype="auto")
+
+
+@pytest.mark.parametrize("spelling", ["rope_parameters", "rope_scaling"])
+def test_llama3_rope_matches_the_reference_in_both_spellings(tmp_path, device, spelling):
+    scaling = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+    scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    folder = save_checkpoint(tmp_path, rope_parameters={"rope_theta": 250_000.0, **scaling})
+    if spelling == "rope_scaling":
+        old = {"rope_theta": 250_000, "rope_scaling": scaling}
+        edit_json(folder / "config.json", drop=["rope_parameters"], **old)
+    assert_scores_as_reference(make_engine(folder, device), folder, random_prompt(200))
+
+
+def test_the_head_size_need_not_divide_the_hidden_size(tmp_path):
+    folder = save_checkpoint(tmp_path, hidden_size=96, head_dim=64)
+    assert Checkpoint(folder).read("model.layers.0.self_attn.q_proj.weight").shape == (256, 96)
+    assert_scores_as_reference(make_engine(folder), folder, PROMPT)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16], ids=str)
+def test_activations_beyond_float16_stay_finite_with_default_settings(tmp_path, device, stored):
+    def enlarge(tensors):
+        tensors[EMBEDDING] *= 20_000
+        tensors[EMBEDDING][:, 0] = min(90_000, torch.finfo(stored).max)
+
+    folder = save_checkpoint(tmp_path, dtype=stored)
+    edit_weights(folder, enlarge)
+    expected = reference_logits(folder, PROMPT)[:-1].log_softmax(1)[range(39), PROMPT[1:]]
+    errors = prompt_scores(make_engine(folder, device, dtype="auto"), PROMPT) - expected
+    assert errors.abs().mean() < 0.05
+
+
+@pytest.mark.parametrize("size", [0, 5, 300, -1])
+def test_a_file_that_is_cut_off_is_called_truncated(folder, size):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:size])
+    assert f"{path} is truncated" in refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_git_lfs_pointer_is_named(folder, name):
+    (folder / name).write_bytes(LFS_POINTER)
+    assert f"{name} is a Git LFS pointer" in refusal(folder)
+
+
+def test_a_pickle_is_never_opened(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "pytorch_model.bin is a pickle" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "words"),
+    [
+        (
+            "model.norm.weight",
+            torch.ones(127),
+            "has shape (127,), but config.json calls for (128,)",
+        ),
+        ("model.layers.0.self_attn.q_proj.bias", torch.ones(256), "no such tensor"),
+        ("model.layers.2.input_layernorm.weight", torch.ones(128), "no such tensor"),
+        (HEAD, torch.ones(512, 128, dtype=torch.int8), "pre-quantized to I8"),
+    ],
+    ids=["shape", "bias", "layer", "dtype"],
+)
+def test_a_tensor_that_does_not_fit_the_config_is_named(folder, name, tensor, words):
+    edit_weights(folder, lambda tensors: tensors.update({name: tensor}))
+    assert f"model.safetensors: {name} " in refusal(folder)
+    assert words in refusal(folder)

@@ -1,0 +1,129 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from pelton_common.errors import CheckpointError
+from pelton_engine.core.request import Sampling
+from pelton_engine.model.config import Llama3Scaling, ModelConfig, read_model_config
+from pelton_engine.model.generation import read_generation_config
+
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "num_hidden_layers": 2,
+    "hidden_size": 96,
+    "intermediate_size": 192,
+    "num_attention_heads": 4,
+    "vocab_size": 512,
+    "max_position_embeddings": 32768,
+}
+PLAIN = ModelConfig(2, 96, 192, 4, 4, 24, 512, 32768, 1e-6, 10_000.0, None, False)
+LLAMA3 = {
+    "factor": 32,
+    "low_freq_factor": 1,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+SCALED = {"rope_theta": 250_000, "rope_scaling": Llama3Scaling(32, 1, 4, 8192)}
+MISTRAL, QWEN2 = ({"architectures": [f"{name}ForCausalLM"]} for name in ("Mistral", "Qwen2"))
+
+
+def write(folder, **files):
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"architectures": None, "model_type": "llama", "head_dim": None}, {}),
+        ({"head_dim": 64, "num_key_value_heads": 2}, {"head_size": 64, "kv_heads": 2}),
+        ({"rope_theta": 250_000, "rope_scaling": None}, {"rope_theta": 250_000}),
+        ({"rope_parameters": {"rope_theta": 2.5e5, "rope_type": "default"}}, {"rope_theta": 2.5e5}),
+        ({"rope_theta": 250_000, "rope_scaling": {"rope_type": "llama3", **LLAMA3}}, SCALED),
+        ({"rope_theta": 250_000, "rope_scaling": {"type": "llama3", **LLAMA3}}, SCALED),
+        ({"rope_parameters": {"rope_theta": 250_000, "rope_type": "llama3", **LLAMA3}}, SCALED),
+        (MISTRAL | {"sliding_window": 4096}, {"max_context": 4096, "sliding_window": 4096}),
+        (MISTRAL | {"sliding_window": None}, {}),
+        (QWEN2 | {"sliding_window": 4096, "use_sliding_window": False}, {"qkv_bias": True}),
+        ({"architectures": ["Qwen3ForCausalLM"]}, {"qk_norm": True, "head_size": 128}),
+    ],
+)
+def test_every_spelling_of_a_setting_is_understood(tmp_path, given, expected):
+    assert read_model_config(write(tmp_path, config=CONFIG | given)) == replace(PLAIN, **expected)
+
+
+def test_a_byte_order_mark_and_crlf_are_ignored(tmp_path):
+    text = json.dumps(CONFIG, indent=2)
+    (tmp_path / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert read_model_config(tmp_path) == PLAIN
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel' is not supported"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "'yarn' is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "'linear' is not supported"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "factor is missing"),
+        ({"rope_scaling": {"factor": 8}}, "rope_type is missing"),
+        ({"quantization_config": {"quant_method": "awq"}}, "pre-quantized"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "96"}, "hidden_size is '96'"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
+        ({"num_key_value_heads": 3}, "no multiple"),
+        ({"tie_word_embeddings": "false"}, "true or false"),
+    ],
+)
+def test_a_setting_that_would_change_the_maths_is_refused_by_name(tmp_path, given, words):
+    with pytest.raises(CheckpointError, match=rf"config\.json: .*{words}"):
+        read_model_config(write(tmp_path, config=CONFIG | given))
+
+
+@pytest.mark.parametrize(
+    "tokenizer_files",
+    [
+        {
+            "tokenizer_config": {
+                "eos_token": "</s>",
+                "added_tokens_decoder": {"1": {"content": "<s>"}, "2": {"content": "</s>"}},
+            }
+        },
+        {
+            "tokenizer_config": {"eos_token": {"content": "</s>"}},
+            "tokenizer": {"added_tokens": [{"id": 2, "content": "</s>"}]},
+        },
+        {
+            "special_tokens_map": {"eos_token": "</s>"},
+            "tokenizer": {"added_tokens": [{"id": 2, "content": "</s>"}]},
+        },
+    ],
+)
+def test_the_end_tokens_are_all_that_any_file_declares(tmp_path, tokenizer_files):
+    write(tmp_path, config=CONFIG | {"eos_token_id": 5}, generation_config={"eos_token_id": [7, 8]})
+    assert read_generation_config(write(tmp_path, **tokenizer_files)).end_ids == {2, 5, 7, 8}
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"temperature": None, "max_new_tokens": 5}, Sampling()),
+        ({"do_sample": False, "temperature": 0.7}, Sampling(temperature=0)),
+        ({"temperature": 0.6, "top_p": 0.9, "top_k": -1}, Sampling(temperature=0.6, top_p=0.9)),
+        ({"top_k": 20, "repetition_penalty": 1.1}, Sampling(top_k=20, repetition_penalty=1.1)),
+    ],
+)
+def test_sampling_defaults_come_from_the_generation_config(tmp_path, given, expected):
+    write(tmp_path, config=CONFIG, generation_config=given)
+    assert read_generation_config(tmp_path).sampling == expected
+
+
+@pytest.mark.parametrize("given", [{"top_p": 1.5}, {"temperature": -1}, {"eos_token_id": "</s>"}])
+def test_a_bad_default_fails_at_start_up_and_not_in_every_request(tmp_path, given):
+    with pytest.raises(CheckpointError, match=rf"generation_config\.json: {next(iter(given))}"):
+        read_generation_config(write(tmp_path, config=CONFIG, generation_config=given))

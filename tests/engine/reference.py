@@ -1,0 +1,87 @@
+"""Makes engines for tests, and judges their output against transformers in float32."""
+
+import json
+import random
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from pelton_engine.engine import Engine, SamplingParams
+from pelton_engine.options import EngineOptions
+from tests.checkpoints import load_reference
+
+_reference = lru_cache(maxsize=2)(load_reference)
+
+
+def make_engine(folder, device="cpu", overlaps=False, **options):
+    """float32 on the CPU, where tokens can be compared exactly, and bfloat16 on a GPU."""
+    dtype = "float32" if device == "cpu" else "bfloat16"
+    settings = {"dtype": dtype, "kv_cache_tokens": 8192, "max_running": 32} | options
+    engine = Engine(EngineOptions(model=str(folder), device=device, **settings))
+    if overlaps:  # as a GPU always does: the next step is launched with its tokens unread
+        engine.runner.capacity = replace(engine.capacity, overlaps=True)
+    return engine
+
+
+def greedy(max_tokens, **params):
+    settings = {"temperature": 0, "ignore_eos": True, "seed": 0} | params
+    return SamplingParams(max_tokens=max_tokens, **settings)
+
+
+def random_prompt(length, seed=0, vocab_size=512):
+    return random.Random(seed).choices(range(3, vocab_size), k=length)
+
+
+@torch.no_grad()
+def reference_logits(folder, token_ids, dtype=torch.float32):
+    """Row i holds the logits for the token after token_ids[i]."""
+    return _reference(folder, dtype)(torch.tensor([token_ids])).logits[0].float()
+
+
+def assert_greedy(engine, logits, token_ids):
+    """In float32 each token is the reference's; in bfloat16 it is, or nearly ties with it."""
+    if engine.runner.dtype_name == "float32":
+        assert token_ids == logits.argmax(1).tolist()
+    else:
+        chosen = logits.gather(1, torch.tensor(token_ids)[:, None])[:, 0]
+        assert (logits.amax(1) - chosen).max() < 0.5
+
+
+def assert_greedy_as_reference(engine, folder, prompt, completion):
+    logits = reference_logits(folder, prompt + completion.token_ids)
+    assert_greedy(engine, logits[len(prompt) - 1 : -1], completion.token_ids)
+
+
+def prompt_scores(engine, prompt):
+    [completion] = engine.generate([prompt], SamplingParams(max_tokens=0, prompt_logprobs=0))
+    return torch.tensor([entry.logprob for entry in completion.prompt_logprobs])
+
+
+def assert_scores_as_reference(engine, folder, prompt):
+    """In bfloat16 the error may be 1.5 times that of transformers' own bfloat16."""
+
+    def scores(dtype):
+        logprobs = reference_logits(folder, prompt, dtype)[:-1].log_softmax(1)
+        return logprobs.gather(1, torch.tensor(prompt[1:])[:, None])[:, 0]
+
+    expected = scores(torch.float32)
+    errors = (prompt_scores(engine, prompt) - expected).abs()
+    if engine.runner.dtype_name == "float32":
+        assert errors.max() < 1e-3
+    else:
+        assert errors.mean() <= 1.5 * (scores(torch.bfloat16) - expected).abs().mean()
+
+
+def edit_json(path, drop=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: content[key] for key in content if key not in drop}))
+
+
+def edit_weights(folder, edit):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    path.unlink()  # an engine may still have it mapped
+    save_file(tensors, path, metadata={"format": "pt"})
