@@ -29,7 +29,7 @@ def load(options):
     runner = PacedRunner(**settings)
     gate = Gate(VOCAB_SIZE, runner.capacity.max_context)
     description = Description("fake", "cpu", "int32", True, runner.capacity, gate)
-    return Loaded(description, runner, Loop(runner))
+    return Loaded(description, runner, Loop(runner, runner.grammars))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import zlib
 from array import array
+from pathlib import Path
 from types import SimpleNamespace
 
 from pelton_engine.core.plan import (
@@ -12,6 +13,7 @@ from pelton_engine.core.plan import (
     StepResult,
     TokenLogprobs,
 )
+from pelton_engine.grammar.client import Grammars
 
 VOCAB_SIZE = 64
 POISON = 63  # a sequence that holds it has logits that are not finite; it is never sampled
@@ -46,8 +48,10 @@ def expected_tokens(request):
 class FakeRunner:
     """Stores tokens where a model stores KV, and reads each history back through the pages."""
 
-    def __init__(self, pages=64, slots=8, step_tokens=64, shared_step_tokens=32):
-        self.capacity = Capacity(pages, slots, pages * PAGE_TOKENS, step_tokens, shared_step_tokens)
+    def __init__(self, pages=64, slots=8, step_tokens=64, shared_step_tokens=32, overlaps=True):
+        budgets = (step_tokens, shared_step_tokens)
+        self.capacity = Capacity(pages, slots, pages * PAGE_TOKENS, *budgets, overlaps)
+        self.grammars = Grammars(Path("no-checkpoint"), VOCAB_SIZE, slots)
         self.plans = []
         self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
         self.tables, self.requests, self.last_tokens = {}, {}, {}

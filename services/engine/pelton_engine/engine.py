@@ -1,6 +1,7 @@
 """The engine inside the caller's own process: token IDs in, token IDs out, no server."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 from pelton_engine.core.gate import InvalidRequest, SamplingParams
@@ -39,23 +40,26 @@ class Engine:
         return self._loop.load.preemptions
 
     def generate(self, prompts: Prompts, params: Params) -> list[Completion]:
-        """One completion per prompt. If any request is invalid, raises before running the rest."""
+        """One completion per prompt. Raises InvalidRequest if any request is refused."""
         token_ids: list[list[int]] = [[] for _ in prompts]
         logprobs: list[list[TokenLogprobs]] = [[] for _ in prompts]
         scores: list[list[TokenLogprobs]] = [[] for _ in prompts]
         ends: dict[int, End] = {}
-        for outputs in self._run(self._check(prompts, params)):
-            for index, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
-                token_ids[index].append(token)
-            for output in outputs.others:
-                token_ids[output.request_id] += output.token_ids
-                logprobs[output.request_id] += output.logprobs
-                scores[output.request_id] += output.prompt_logprobs
-                if output.end:
-                    ends[output.request_id] = output.end
+        with closing(self._run(self._check(prompts, params))) as steps:
+            for outputs in steps:
+                for index, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
+                    token_ids[index].append(token)
+                for output in outputs.others:
+                    token_ids[output.request_id] += output.token_ids
+                    logprobs[output.request_id] += output.logprobs
+                    scores[output.request_id] += output.prompt_logprobs
+                    if output.end and output.end.reason == FinishReason.REFUSED:
+                        raise InvalidRequest(output.end.error)
+                    if output.end:
+                        ends[output.request_id] = output.end
         return [Completion(token_ids[i], logprobs[i], scores[i], ends[i]) for i in sorted(ends)]
 
-    def stream(self, prompts: Prompts, params: Params) -> Iterator[Iterable[Output]]:
+    def stream(self, prompts: Prompts, params: Params) -> Generator[Iterable[Output], None, None]:
         """Yields each step's outputs, whose IDs index `prompts`. Closing it cancels the rest."""
         return self._run(self._check(prompts, params))
 
@@ -65,7 +69,7 @@ class Engine:
             raise InvalidRequest(f"{len(prompts)} prompts came with {len(each)} SamplingParams")
         return [self._gate.check(i, prompts[i], each[i]) for i in range(len(prompts))]
 
-    def _run(self, requests: list[Request]) -> Iterator[StepOutputs]:
+    def _run(self, requests: list[Request]) -> Generator[StepOutputs, None, None]:
         loop = self._loop
         if not loop.idle:
             raise RuntimeError("another batch is still streaming: finish or close it first")

@@ -51,4 +51,4 @@ def load(options: EngineOptions) -> Loaded:
         gate=Gate(config.vocab_size, context, generation.end_ids, generation.sampling),
         sliding_window=context if context == config.sliding_window else None,
     )
-    return Loaded(description, runner, Loop(runner, options.prefix_cache))
+    return Loaded(description, runner, Loop(runner, runner.grammars, options.prefix_cache))

@@ -1,42 +1,80 @@
 """Drives a runner with the scheduler, launching each step before the last is read back."""
 
-from pelton_engine.core.output import Load, Output, StepOutputs
+from pelton_engine.core.output import FinishReason, Load, Output, StepOutputs
 from pelton_engine.core.plan import LaunchedStep, StepRunner
 from pelton_engine.core.request import Request
 from pelton_engine.core.scheduler import Scheduler
+from pelton_engine.core.sequence import Sequence
+from pelton_engine.grammar.client import Grammars
+
+_COMPILE_WAIT = 0.002  # seconds that a step waits for a grammar when it has nothing else to do
 
 
 class Loop:
-    def __init__(self, runner: StepRunner, prefix_cache: bool = True) -> None:
+    def __init__(self, runner: StepRunner, grammars: Grammars, prefix_cache: bool = True) -> None:
         self._runner = runner
+        self._grammars = grammars
         self._scheduler = Scheduler(runner.capacity, prefix_cache)
         self._in_flight: LaunchedStep | None = None
+        self._compiling: dict[int, Request] = {}
         self._ends: list[Output] = []  # of requests that ended between steps
 
     @property
     def idle(self) -> bool:
-        return self._scheduler.idle and not self._ends
+        return self._scheduler.idle and not self._compiling and not self._ends
 
     @property
     def load(self) -> Load:
         return self._scheduler.load
 
     def add(self, request: Request) -> None:
-        if end := self._scheduler.add(request):
-            self._ends.append(end)
+        if request.constraint:
+            self._compiling[request.id] = request
+            self._grammars.compile(request)
+        else:
+            self._schedule(request)
 
     def cancel(self, request_id: int) -> None:
-        if end := self._scheduler.cancel(request_id):
-            self._ends.append(end)
+        if request := self._compiling.pop(request_id, None):
+            self._end_unscheduled(request, FinishReason.CANCELLED)
+        elif end := self._scheduler.cancel(request_id):
+            self._ends.append(self._release(end))
 
     def step(self) -> StepOutputs:
         """Launches step N+1, then waits for step N and returns what is new."""
+        if self._compiling:
+            self._take_compiled()
         plan = self._scheduler.plan()
         launched = self._runner.launch(plan) if plan else None
         previous, self._in_flight = self._in_flight, launched
         if not self._runner.capacity.overlaps:  # it has run, so its tokens need not wait a step
             previous, self._in_flight = launched, None
         outputs = self._scheduler.commit(previous.wait()) if previous else StepOutputs()
-        outputs.others += self._ends
+        outputs.others = [*map(self._release, outputs.others), *self._ends]
         self._ends.clear()
         return outputs
+
+    def _take_compiled(self) -> None:
+        timeout = _COMPILE_WAIT if self._scheduler.idle and not self._ends else 0
+        for request, failure in self._grammars.compiled(timeout):
+            del self._compiling[request.id]
+            if failure:
+                self._end_unscheduled(request, failure.reason)
+            else:
+                self._schedule(request)
+
+    def _schedule(self, request: Request) -> None:
+        if end := self._scheduler.add(request):
+            self._ends.append(self._release(end))
+
+    def _end_unscheduled(self, request: Request, reason: FinishReason) -> None:
+        self._ends.append(self._release(Output(request.id, end=Sequence(request).end(reason))))
+
+    def _release(self, output: Output) -> Output:
+        """Drops an ended request's grammar. If that failed, the end says so, with the cause."""
+        if output.end is None:
+            return output
+        failure = self._grammars.release(output.request_id)
+        if failure and output.end.reason in (FinishReason.ERROR, FinishReason.REFUSED):
+            return output._replace(end=output.end._replace(**failure._asdict()))
+        return output

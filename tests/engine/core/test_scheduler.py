@@ -17,7 +17,7 @@ class Harness:
 
     def __init__(self, prefix_cache=True, **capacity):
         self.runner = FakeRunner(**capacity)
-        self.loop = Loop(self.runner, prefix_cache)
+        self.loop = Loop(self.runner, self.runner.grammars, prefix_cache)
         self.tokens, self.logprobs, self.scores = (defaultdict(list) for _ in range(3))
         self.ends = {}
 
@@ -114,6 +114,7 @@ def test_any_mix_of_starts_and_cancels_ends_each_request_once_as_if_it_ran_alone
             slots=rng.choice([1, 4, 16]),
             step_tokens=step_tokens,
             shared_step_tokens=rng.randint(1, step_tokens),
+            overlaps=rng.random() < 0.7,
         )
         context = harness.runner.capacity.max_context
         requests = [random_request(rng, index, context) for index in range(30)]
@@ -251,7 +252,7 @@ def test_a_completion_takes_over_the_prompt_when_the_one_it_waits_for_is_cancell
 
 def test_memory_stays_flat_over_many_requests():
     runner = FakeRunner(pages=32, slots=16, step_tokens=512, shared_step_tokens=512)
-    loop, ids = Loop(runner), iter(range(10**6))
+    loop, ids = Loop(runner, runner.grammars), iter(range(10**6))
 
     def serve(count):
         for _ in range(count // 10):

@@ -6,12 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 
-from pelton_engine.core.request import Request, Sampling
+from pelton_engine.core.request import Constraint, Request, Sampling
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIAS_ENTRIES = 4096
 MAX_STOP_TOKENS = 1024
 MAX_SALT_LENGTH = 1024
+MAX_CONSTRAINT_LENGTH = 1 << 20
 _MAX_TEMPERATURE = 1e6
 _GREEDY_BELOW = 1e-8  # dividing by less could overflow, and would change nothing else
 _seeds = random.SystemRandom()
@@ -40,6 +41,9 @@ class SamplingParams:
     min_tokens: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    json_schema: str | None = None
+    regex: str | None = None
+    lark_grammar: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +79,7 @@ class Gate:
             end_ids=end_ids,
             cache_salt=cache_salt,
             output_ids=self._token_ids("output_ids", output_ids),
+            constraint=_constraint(params),
         )
 
     def _max_tokens(self, prompt_tokens: int, wanted: int | None) -> int:
@@ -141,6 +146,21 @@ class Gate:
         raise InvalidRequest(
             f"{name} holds {stray!r}, which is outside the vocabulary of {self.vocab_size} tokens"
         )
+
+
+def _constraint(params: SamplingParams) -> Constraint | None:
+    found = None
+    for kind in ("json_schema", "regex", "lark_grammar"):
+        text = getattr(params, kind)
+        if text is None:
+            continue
+        if found:
+            raise InvalidRequest(f"{found.kind} and {kind} are both set, but only one may be")
+        if not isinstance(text, str):
+            raise InvalidRequest(f"{kind} is a {type(text).__name__}, but must be a string")
+        _check_size(kind, text, MAX_CONSTRAINT_LENGTH)
+        found = Constraint(kind, text)
+    return found
 
 
 def _is_whole(value: object) -> bool:

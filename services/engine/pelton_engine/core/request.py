@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,11 @@ class Sampling:
     prompt_logprobs: int | None = None
 
 
+class Constraint(NamedTuple):
+    kind: str  # json_schema, regex or lark_grammar
+    text: str
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     id: int
@@ -31,3 +37,4 @@ class Request:
     end_ids: frozenset[int] = frozenset()  # every token that stops this request
     cache_salt: str = ""
     output_ids: Sequence[int] = ()  # already generated, when the request is resumed
+    constraint: Constraint | None = None  # the loop compiles it before the scheduler sees it

@@ -21,8 +21,6 @@ _CODES = {FinishReason.REFUSED: Code.INVALID_ARGUMENT, FinishReason.ERROR: Code.
 
 
 def check_start(gate: Gate, request_id: int, start: engine_pb2.Start) -> Request:
-    if constraint := start.params.WhichOneof("constraint"):
-        raise RequestError(f"{constraint} is not implemented", Code.UNIMPLEMENTED)
     params = SamplingParams(**{field.name: value for field, value in start.params.ListFields()})
     try:
         return gate.check(

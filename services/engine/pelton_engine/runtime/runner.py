@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from pelton_engine.core.plan import PAGE_TOKENS, Capacity, Span, StepPlan
+from pelton_engine.grammar.client import Grammars
 from pelton_engine.model.checkpoint import Checkpoint
 from pelton_engine.model.decoder import Decoder, Wanted
 from pelton_engine.model.rope import turn_table
@@ -16,6 +17,7 @@ from pelton_engine.runtime.launched import Launched
 from pelton_engine.runtime.memory import allocate_pool, pool_pages
 from pelton_engine.runtime.rows import BlockTables, Rows
 from pelton_engine.runtime.sampler import Report, Sampler
+from pelton_engine.runtime.steering import Steering
 from pelton_engine.runtime.transfer import upload
 from pelton_kernels.types import Batch, Ints, Residual
 
@@ -47,6 +49,10 @@ class Runner:
         self._tables = BlockTables(slots + 1, context, device)
         self._sampler = Sampler(self._ops, slots + 1)
         self._last_tokens = torch.zeros(slots + 1, dtype=torch.int32, device=device)
+        self.grammars = Grammars(checkpoint.folder, config.vocab_size, slots)
+        self._steering = Steering(
+            self._ops, self.grammars, self._last_tokens, config.vocab_size, context
+        )
         self._chosen = torch.zeros(max([slots, *sizes]), dtype=torch.int32, device=device)
         self._logits = torch.empty(
             len(self._chosen), padded_vocab_size(config.vocab_size), dtype=dtype, device=device
@@ -72,11 +78,12 @@ class Runner:
     def launch(self, plan: StepPlan) -> Launched:
         for admission in plan.admissions:
             self._sampler.admit(admission)
+            self._steering.admit(admission)
         rows = self._tables.lay_out(plan)
         if rows.logit_rows.sum() == len(rows.tokens) and not self._sampler.is_scored(rows).any():
             settings = self._sampler.settings(rows.slots, rows.positions)
             if self._graphs.replay(rows, settings):
-                return self._finish(rows.slots, rows.logit_rows, [])
+                return self._finish(rows.slots, settings, rows.logit_rows, [])
         return self._launch_unrecorded(rows)
 
     def _decode_step(self, tokens: Tensor, batch: Batch, settings: Tensor) -> None:
@@ -102,7 +109,7 @@ class Runner:
         if len(slots):
             self._sample(stream, device_settings)
         counts = np.bincount(span_of_row[~scored], minlength=len(wanted.logit_rows))
-        return self._finish(slots, counts.astype(np.int32), prompt_reports)
+        return self._finish(slots, settings, counts.astype(np.int32), prompt_reports)
 
     def _batch(self, rows: Rows) -> Batch:
         work = self._ops.plan_attention(rows.spans)
@@ -132,10 +139,13 @@ class Runner:
             reports += self._sampler.report(logits, chosen, slots, spans[part], prompt=True)
         return reports
 
-    def _finish(self, slots: Ints, counts: Ints, prompt_reports: list[Report]) -> Launched:
+    def _finish(
+        self, slots: Ints, settings: Ints, counts: Ints, prompt_reports: list[Report]
+    ) -> Launched:
         """`slots` has an entry per sampled row, and `counts` says how many each span has."""
         chosen, reports = self._chosen[: len(slots)], []
         if len(slots):
+            self._steering.resample(self._logits[: len(slots)], slots, settings, chosen)
             logits = self._logits[: len(slots), : self._vocab_size]
             spans = np.arange(len(counts), dtype=np.int32).repeat(counts)
             reports = self._sampler.report(logits, chosen, slots, spans, prompt=False)

@@ -1,0 +1,1 @@
+"""Structured output: token masks from llguidance, in a process of their own."""

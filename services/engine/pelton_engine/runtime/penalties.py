@@ -1,0 +1,62 @@
+"""Repetition, presence and frequency penalties, from token histories kept on the device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pelton_engine.core.plan import Admission
+from pelton_engine.runtime.transfer import overwrite, upload
+from pelton_kernels.types import Ints
+
+
+class Penalties:
+    """Only the logits of tokens in a history are touched, so the cost follows its length."""
+
+    def __init__(self, slots: int, max_context: int, device: torch.device) -> None:
+        self.wanted = np.zeros(slots, np.bool_)
+        self._strengths = np.zeros((slots, 3), np.float32)
+        self._prompt_lengths = np.zeros(slots, np.int32)
+        self._histories = torch.empty(slots, max_context, dtype=torch.int32, device=device)
+
+    def admit(self, admission: Admission) -> None:
+        slot, request, sampling = admission.slot, admission.request, admission.request.sampling
+        strengths = (
+            sampling.repetition_penalty,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+        )
+        self.wanted[slot] = strengths != (1, 0, 0)
+        if self.wanted[slot]:
+            self._strengths[slot] = strengths
+            self._prompt_lengths[slot] = len(request.prompt_ids)
+            parts = [
+                np.asarray(ids, np.int32) for ids in (request.prompt_ids, admission.output_ids)
+            ]
+            overwrite(self._histories[slot], parts)
+
+    def apply(self, logits: Tensor, slots: Ints, positions: Ints) -> None:
+        """`logits` is float32, with a row for the token at each of `positions`."""
+        rows = np.flatnonzero(self.wanted[slots]).astype(np.int32)
+        if not len(rows):
+            return
+        slots, positions = slots[rows], positions[rows]
+        columns = np.stack([rows, slots, self._prompt_lengths[slots], positions])
+        indices, words = upload([columns, self._strengths[slots].view(np.int32)], logits.device)
+        row, slot, prompt_length, length = indices.long()[:, :, None]
+        repetition, presence, frequency = words.view(torch.float32).T[:, :, None]
+
+        # A shorter history is padded with its first token. Equal tokens get equal values, so the
+        # order in which they are written back does not matter.
+        places = torch.arange(int(positions.max()), device=logits.device)
+        places = places * (places < length)
+        tokens = self._histories[slot, places].long()
+        counts = torch.zeros(len(rows), logits.shape[1], dtype=torch.int32, device=logits.device)
+        counts = counts.scatter_add_(1, tokens, (places >= prompt_length).int()).gather(1, tokens)
+        values = logits[row, tokens]
+        values = torch.where(values > 0, values / repetition, values * repetition)
+        logits[row, tokens] = values - frequency * counts - presence * (counts > 0)
+
+    def record(self, chosen: Tensor, slots: Ints, positions: Ints) -> None:
+        if self.wanted[slots].any():
+            slot, position = upload([slots, positions], chosen.device)
+            self._histories[slot, position] = chosen.clamp(min=0)

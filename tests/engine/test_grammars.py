@@ -1,0 +1,187 @@
+"""Structured output, judged by jsonschema and re."""
+
+import json
+import re
+import shutil
+
+import jsonschema
+import psutil
+import pytest
+from tokenizers import Tokenizer
+
+from pelton_engine.core.gate import MAX_CONSTRAINT_LENGTH
+from pelton_engine.engine import FinishReason, InvalidRequest, SamplingParams
+from tests.checkpoints import END_ID
+from tests.engine.reference import greedy, make_engine
+
+WORD = {"type": "string", "maxLength": 6}
+COUNT = {"type": "integer", "minimum": -5, "maximum": 300}
+
+
+def record(**properties):
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+SCHEMAS = [
+    record(ok={"type": "boolean"}),
+    record(name=WORD, age=COUNT),
+    record(inner=record(colour={"enum": ["red", "grün", "青", None]})),
+    {"type": "array", "items": COUNT, "minItems": 2, "maxItems": 4},
+    {"anyOf": [WORD, COUNT, {"type": "null"}]},
+    {"$defs": {"word": WORD}, **record(a={"$ref": "#/$defs/word"}, b={"const": 1.5})},
+    {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
+    {"type": "array", "prefixItems": [WORD, {"type": "boolean"}], "items": False, "minItems": 2},
+]
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model, device):
+    return make_engine(tiny_model, device, overlaps=True)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_model):
+    return Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+
+
+def texts(engine, tokenizer, params):
+    completions = engine.generate([[3]] * len(params), params)
+    assert {completion.end.reason for completion in completions} == {FinishReason.STOP}
+    assert {completion.token_ids[-1] for completion in completions} == {END_ID}
+    return [tokenizer.decode(completion.token_ids) for completion in completions]
+
+
+def nested(depth):
+    return '{"items":' * (depth - 1) + "{}" + "}" * (depth - 1)
+
+
+@pytest.mark.parametrize("count", [24, pytest.param(200, marks=pytest.mark.slow)])
+def test_generations_under_varied_schemas_all_validate(engine, tokenizer, count):
+    schemas = [SCHEMAS[index % len(SCHEMAS)] for index in range(count)]
+    params = [SamplingParams(seed=i, json_schema=json.dumps(schemas[i])) for i in range(count)]
+    results = texts(engine, tokenizer, params)
+    for schema, text in zip(schemas, results, strict=True):
+        jsonschema.validate(json.loads(text), schema)
+    assert len(set(results)) > count // 2
+
+
+def test_regexes_and_lark_grammars_are_followed(engine, tokenizer):
+    pattern = r"(cat|dog)s? [0-9]{2,4}é"
+    lark = 'start: "(" start ")" | %json {"type": "boolean"}'
+    for text in texts(engine, tokenizer, [SamplingParams(seed=i, regex=pattern) for i in range(6)]):
+        assert re.fullmatch(pattern, text)
+    params = [SamplingParams(seed=i, lark_grammar=lark) for i in range(6)]
+    for text in texts(engine, tokenizer, params):
+        depth = text.count("(")
+        assert text in ("(" * depth + word + ")" * depth for word in ("true", "false"))
+
+
+def test_a_model_that_favours_whitespace_still_finishes(engine, tokenizer):
+    bias = {tokenizer.encode(space).ids[-1]: 50 for space in " \n"}
+    params = SamplingParams(max_tokens=128, logit_bias=bias, json_schema=json.dumps(SCHEMAS[0]))
+    jsonschema.validate(json.loads(texts(engine, tokenizer, [params])[0]), SCHEMAS[0])
+
+
+def test_min_tokens_holds_back_the_end_unless_the_grammar_is_complete(engine, tokenizer):
+    eager = {"min_tokens": 6, "logit_bias": {END_ID: 100}}
+    params = [SamplingParams(regex=pattern, **eager) for pattern in ("#+", "##")]
+    assert texts(engine, tokenizer, params) == ["######", "##"]
+
+
+def test_with_ignore_eos_a_complete_grammar_is_followed_by_end_tokens(engine, tokenizer):
+    [completion] = engine.generate([[3]], greedy(4, regex="#"))
+    assert completion.token_ids == [tokenizer.token_to_id("#"), END_ID, END_ID, END_ID]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "words"),
+    [
+        ("json_schema", '{"type":"colour"}', "colour"),
+        ("json_schema", '{"$ref":"#/nope"}', "nope"),
+        ("json_schema", '{"$ref":"other.json"}', "other.json"),
+        ("json_schema", '{"type":"string","pattern":"(["}', "unclosed"),
+        ("json_schema", '{"type":"array","uniqueItems":true}', "uniqueItems"),
+        ("json_schema", "false", "JSON object"),
+        ("json_schema", '{"type":"integer","minimum":3,"maximum":2}', "Unsatisfiable"),
+        ("json_schema", "", "not JSON"),
+        pytest.param("json_schema", nested(101), "limit of 100", id="deep"),
+        pytest.param("json_schema", nested(50_000), "limit of 100", id="deeper"),
+        pytest.param("regex", "a" * (MAX_CONSTRAINT_LENGTH + 1), "limit is 1048576", id="long"),
+        ("regex", "(a", "unclosed"),
+        ("lark_grammar", "start: missing", "missing"),
+        ("lark_grammar", "start: start", "no token"),
+    ],
+)
+def test_a_constraint_that_cannot_be_enforced_is_refused_with_the_reason(engine, kind, text, words):
+    with pytest.raises(InvalidRequest, match=f"^{kind} .*{words}"):
+        engine.generate([[3]], SamplingParams(**{kind: text}))
+
+
+def test_a_schema_at_the_nesting_limit_is_accepted(engine):
+    assert engine.generate([[3]], greedy(1, json_schema=nested(100)))[0].token_ids
+
+
+def ends_and_tokens(steps):
+    ends, tokens = {}, {}
+    for outputs in steps:
+        for output in outputs:
+            tokens.setdefault(output.request_id, []).extend(output.token_ids)
+            if output.end:
+                ends[output.request_id] = output.end
+    return ends, tokens
+
+
+def test_a_grammar_that_fails_early_or_late_ends_alone(engine):
+    dead_end = 'start: "#" loop\nloop: loop'
+    params = [greedy(30), greedy(30, regex="("), greedy(30, lark_grammar=dead_end)]
+    ends, tokens = ends_and_tokens(engine.stream([[3]] * 3, params))
+    assert ends[1].reason == ends[2].reason == FinishReason.REFUSED
+    assert "no token can continue it" in ends[2].error
+    assert tokens[0] == engine.generate([[3]], greedy(30))[0].token_ids
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a", "A"])
+def test_the_longest_chain_of_rules_does_not_crash_the_other_grammars(engine, name):
+    count = MAX_CONSTRAINT_LENGTH // 18
+    rules = "".join(f'{name}{i}:{name}{i + 1}"x"\n' for i in range(count))
+    chain = f'start:{name}0\n{rules}{name}{count}:"x"'
+    params = [greedy(1500, regex="[a-z]{9000}"), greedy(2, lark_grammar=chain)]
+    ends, _ = ends_and_tokens(engine.stream([[3]] * 2, params))
+    assert ends[0].reason == FinishReason.LENGTH
+    assert ends[1].reason in (FinishReason.LENGTH, FinishReason.REFUSED)
+
+
+def test_losing_the_grammar_process_fails_only_constrained_requests_and_only_once(
+    tiny_model, device
+):
+    before = set(psutil.Process().children())
+    engine = make_engine(tiny_model, device)
+    engine.generate([[3]], greedy(1))
+    assert set(psutil.Process().children()) <= before, "it starts only when it is needed"
+    constrained = greedy(100, regex="[a-z]{900}")
+    engine.generate([[3]], greedy(1, regex="a"))
+    [child] = set(psutil.Process().children()) - before
+    steps = engine.stream([[3]] * 2, [greedy(100), constrained])
+    next(outputs for outputs in steps if any(output.request_id == 1 for output in outputs))
+    child.kill()
+    ends, _ = ends_and_tokens(steps)
+    assert ends[1].reason == FinishReason.ERROR and "grammar process" in ends[1].error
+    assert ends.get(0) is None or ends[0].reason == FinishReason.LENGTH
+    assert engine.generate([[3]], greedy(3, regex="a+"))[0].end.reason == FinishReason.LENGTH
+
+
+def test_a_vocabulary_with_padding_left_on_works_and_a_missing_one_is_named(
+    tiny_model, tokenizer, tmp_path
+):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    padded = Tokenizer.from_str(tokenizer.to_str())
+    padded.enable_padding(length=64, direction="left")
+    padded.enable_truncation(2)
+    padded.save(str(folder / "tokenizer.json"))
+    params = [SamplingParams(regex="the quick brown fox")]
+    assert texts(make_engine(folder), tokenizer, params) == ["the quick brown fox"]
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(InvalidRequest, match=r"tokenizer\.json is missing"):
+        make_engine(folder).generate([[3]], params)
