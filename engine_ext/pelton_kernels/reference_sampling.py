@@ -33,8 +33,10 @@ def _choose(logits: NDArray[np.float64], row: np.void) -> int:
         return int(logits.argmax())
     weights = np.exp((logits - peak) / temperature)
     floor = -np.inf  # every filter is a threshold, so equal logits stay or go together
-    if row["top_k"] > 0 or row["top_p"] < 1:
-        order = np.argsort(-logits)[: row["top_k"] or None]
+    if 0 < row["top_k"] < len(logits):
+        floor = np.sort(logits)[-row["top_k"]]
+    if row["top_p"] < 1:
+        order = np.argsort(-logits)[: np.count_nonzero(logits >= floor)]
         mass = weights[order].cumsum()
         floor = logits[order[np.searchsorted(mass, float(row["top_p"]) * mass[-1])]]
     kept = (logits >= floor) & (weights >= row["min_p"])

@@ -93,13 +93,7 @@ float filter_floor(const Logits& logits, const SamplingRow& row) {
   float floor = -INFINITY;
   if (row.top_k > 0) floor = logits.floor_keeping<false>(row.top_k, floor);
   if (row.top_p >= 1) return floor;
-  float mass = logits.total_from<true>(floor);
-  if (floor > -INFINITY) {
-    // Tokens that tie with the last of the top k stay, but add nothing to the mass.
-    const double ties = logits.total_from<false>(floor) - row.top_k;
-    mass -= ties * std::exp((double(floor) - logits.peak) / row.temperature);
-  }
-  return logits.floor_keeping<true>(row.top_p * mass, floor);
+  return logits.floor_keeping<true>(row.top_p * logits.total_from<true>(floor), floor);
 }
 
 uint64_t mix64(uint64_t x) {

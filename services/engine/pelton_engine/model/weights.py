@@ -55,7 +55,8 @@ def load_weights(checkpoint: Checkpoint, ops: Ops, turns: Tensor, dtype: torch.d
 
     def pair_up(rows: Tensor) -> Tensor:
         """RoPE turns value i with value i + head size / 2: make them neighbours."""
-        return rows.unflatten(0, (-1, 2, config.head_size // 2)).transpose(1, 2).flatten(0, 2)
+        halves = rows.view(-1, 2, config.head_size // 2, *rows.shape[1:])
+        return halves.transpose(1, 2).flatten(0, 2)
 
     def qkv(prefix: str, kind: str) -> Tensor:
         q, k, v = (read(f"{prefix}.{part}_proj.{kind}") for part in "qkv")
