@@ -141,16 +141,22 @@ def test_a_grammar_that_fails_early_or_late_ends_alone(engine):
     assert tokens[0] == engine.generate([[3]], greedy(30))[0].token_ids
 
 
+def test_a_large_schema_is_accepted(engine, tokenizer):
+    choices = [f"choice number {index}" for index in range(2000)]
+    [text] = texts(engine, tokenizer, [SamplingParams(json_schema=json.dumps({"enum": choices}))])
+    assert json.loads(text) in choices
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["a", "A"])
-def test_the_longest_chain_of_rules_does_not_crash_the_other_grammars(engine, name):
+def test_the_longest_chain_of_rules_is_refused_and_other_grammars_go_on(engine, name):
     count = MAX_CONSTRAINT_LENGTH // 18
     rules = "".join(f'{name}{i}:{name}{i + 1}"x"\n' for i in range(count))
     chain = f'start:{name}0\n{rules}{name}{count}:"x"'
-    params = [greedy(1500, regex="[a-z]{9000}"), greedy(2, lark_grammar=chain)]
+    params = [greedy(200, regex="[a-z]{9000}"), greedy(2, lark_grammar=chain)]
     ends, _ = ends_and_tokens(engine.stream([[3]] * 2, params))
     assert ends[0].reason == FinishReason.LENGTH
-    assert ends[1].reason in (FinishReason.LENGTH, FinishReason.REFUSED)
+    assert ends[1].reason == FinishReason.REFUSED and "too complex" in ends[1].error
 
 
 def test_losing_the_grammar_process_fails_only_constrained_requests_and_only_once(

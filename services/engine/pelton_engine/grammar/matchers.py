@@ -13,6 +13,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from pelton_common.checkpoint import read_json
 from pelton_engine.core.request import Constraint
 from pelton_engine.grammar.messages import Advance, Compile, Masks
+from pelton_engine.grammar.trial import check_cost
 from pelton_engine.model.generation import read_generation_config
 
 MAX_SCHEMA_DEPTH = 100
@@ -71,6 +72,7 @@ class Matchers:
             grammar = LLMatcher.grammar_from_regex(constraint.text)
         else:
             grammar = LLMatcher.grammar_from_lark(constraint.text)
+        check_cost(grammar)
         limits = LLParserLimits(verbose_errors=False)
         state = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         state.compute_bitmask()  # which fails if nothing at all matches

@@ -23,8 +23,8 @@ from pelton_engine.grammar.messages import (
     map_masks,
 )
 
-# llguidance recurses once per rule in a chain of rules. Only what it touches is ever resident.
-_STACK_BYTES = 1 << 30
+# Far more than a trial has, since llguidance recurses. Only what it touches is ever resident.
+_STACK_BYTES = 256 << 20
 _COMPILERS = 4
 
 
