@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-export PATH := $(abspath $(BIN)):$(PATH)
+export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(VENV))/tools/bin:/usr/sbin
 
 CSRC := engine_ext/pelton_kernels/csrc
 NATIVE_SOURCES := $(wildcard $(addprefix $(CSRC)/*/*.,cu cuh cpp h))
@@ -22,7 +22,8 @@ run: $(SERVER) ## Serve a model; ARGS go to `pelton serve`
 test: $(DEV) ## Run the quick tests; ARGS go to pytest
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-slow: $(DEV) ## Run the tests that `make test` leaves out
+test-slow: $(DEV) ## Run the tests that `make test` leaves out; installs programs, on Debian
+	.ci/install-tools $(VENV)/tools
 	$(BIN)/pytest -m slow $(ARGS)
 
 lint: $(DEV) ## Check style, types, imports and the protos
