@@ -48,9 +48,9 @@ class CudaOps(Ops):
         """Our kernels agree by construction. Whether cuBLAS agrees with them has to be tried."""
         generator = torch.Generator("cuda").manual_seed(0)
         for weight in weights:
-            x = weight.new_empty(256, weight.shape[1]).normal_(generator=generator)
+            x = weight.new_empty(512, weight.shape[1]).normal_(generator=generator)
             few = self.linear(x[:16], weight)
-            if not all(self.linear(x[:n], weight)[:16].equal(few) for n in (33, 64, 128, 256)):
+            if not all(self.linear(x[:n], weight)[:16].equal(few) for n in (33, 64, 128, 256, 512)):
                 return False
         return True
 
@@ -178,7 +178,7 @@ class CudaOps(Ops):
 
     def _fuse(self, stream: Residual, norm: Norm, weight: Tensor) -> tuple[Any, ...]:
         """The leading arguments of a projection kernel; empty if cuBLAS takes this product."""
-        normed = stream.pending is None and cuda_plans.fuses_norm(*stream.values.shape)
+        normed = stream.pending is None and cuda_plans.fuses_norm(self.card, *stream.values.shape)
         if (plan := self._plan(stream.values, weight, normed)) is None:
             return ()
         if normed:

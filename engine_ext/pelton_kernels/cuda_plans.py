@@ -1,31 +1,17 @@
-"""How the CUDA projection kernels divide a matrix product. No choice here changes a bit."""
+"""How a matrix product is divided on the GPU. No choice here changes a bit of its result."""
 
 from functools import lru_cache
+from math import inf
 from typing import NamedTuple
 
-_PANEL = 64  # inputs; a row of a panel is 128 bytes
-_PANEL_ROW_BYTES = 128
-_SHARED_RING_BYTES = 111 * 1024  # leaves room on a multiprocessor for the next kernel's ring
-_WHOLE_RING_BYTES = 222 * 1024
-_PORTABLE_RING_BYTES = 97 * 1024
-_STAGE_BYTES = 20 * 1024
-_MAX_STREAM_TOKENS = 32
+_PANEL = 64  # inputs; eight rows of a panel take 1 KiB
+_MAX_STAGES = 16
+_MAX_PORTABLE_TOKENS = 32
 
 
 class Card(NamedTuple):
     multiprocessors: int
     hopper: bool
-
-
-class StreamPlan(NamedTuple):
-    """See launchers.h."""
-
-    blocks: int
-    pass_rows: int
-    warp_rows: int
-    stage_panels: int
-    stages: int
-    l2_stages: int
 
 
 class TilePlan(NamedTuple):
@@ -34,83 +20,102 @@ class TilePlan(NamedTuple):
     blocks: int
     tile_tokens: int
     tile_outputs: int
-    stages: int
     cluster: int
+    stage_panels: int
+    stages: int
+    stages_in_flight: int
 
 
-def fuses_norm(tokens: int, inputs: int) -> bool:
+class _Tuning(NamedTuple):
+    most_tokens: int  # of a tile
+    most_outputs: int
+    cluster: int
+    stage_kib: int
+    ring_kib: int  # up to 110, the next kernel's ring fits beside it
+    flight_kib: int
+
+
+# By a product's proportions, then by the most tokens that each tuning serves. Past the last one,
+# cuBLAS is as fast. Chosen by timing whole steps of the 1B shape on an H100.
+_TUNINGS: dict[str, dict[float, _Tuning]] = {
+    "qkv": {
+        1: _Tuning(64, 64, 1, 34, 110, 32),
+        16: _Tuning(64, 64, 1, 50, 135, 64),
+        64: _Tuning(64, 64, 2, 34, 220, 64),
+        256: _Tuning(64, 128, 2, 34, 220, 220),
+    },
+    "output": {
+        1: _Tuning(64, 64, 1, 34, 110, 32),
+        16: _Tuning(64, 64, 1, 18, 110, 32),
+        48: _Tuning(64, 64, 2, 9, 110, 48),
+    },
+    "gate_up": {
+        16: _Tuning(64, 64, 1, 9, 110, 32),
+        48: _Tuning(64, 128, 1, 9, 110, 32),
+        128: _Tuning(64, 256, 2, 9, 220, 220),
+        inf: _Tuning(128, 256, 2, 9, 222, 222),
+    },
+    "down": {
+        1: _Tuning(64, 64, 1, 34, 110, 32),
+        16: _Tuning(64, 64, 1, 25, 150, 200),
+        48: _Tuning(64, 64, 2, 25, 150, 48),
+    },
+    "head": {
+        16: _Tuning(64, 64, 1, 34, 200, 200),
+        32: _Tuning(64, 64, 2, 9, 135, 48),
+        128: _Tuning(64, 256, 2, 9, 220, 220),
+        inf: _Tuning(128, 256, 2, 9, 222, 222),
+    },
+}
+
+
+def fuses_norm(card: Card, tokens: int, inputs: int) -> bool:
     """Whether x is small enough for every block to norm it for itself."""
-    return tokens <= 8 and (tokens + 1) * inputs * 2 <= 40 * 1024
+    return card.hopper and tokens == 1 and inputs <= 4096
 
 
 @lru_cache(maxsize=4096)
 def plan_projection(
     card: Card, tokens: int, outputs: int, inputs: int, normed: bool
-) -> StreamPlan | TilePlan | None:
-    """None leaves the product to cuBLAS."""
-    if tokens <= _MAX_STREAM_TOKENS:
-        return _plan_stream(card, tokens, outputs, inputs, normed)
+) -> tuple[int, ...] | None:
+    """A `TilePlan`; nothing for the portable kernel; None leaves the product to cuBLAS."""
+    if not card.hopper:
+        return () if tokens <= _MAX_PORTABLE_TOKENS else None
+    for most_tokens, tuning in _TUNINGS[_proportions(outputs, inputs)].items():
+        if tokens <= most_tokens:
+            return _plan_tiles(card, tokens, outputs, inputs, normed, tuning)
     return None
 
 
-def _plan_stream(card: Card, tokens: int, outputs: int, inputs: int, normed: bool) -> StreamPlan:
-    warp_rows = 8 if tokens <= 16 else 16
-    choices = range(warp_rows * (8 // _ceil_div(tokens, 16)), 0, -warp_rows)
-    block_rows = {n: n * _ceil_div(outputs, n * card.multiprocessors) for n in choices}
-    pass_rows = next(n for n in choices if block_rows[n] <= 1.05 * min(block_rows.values()))
-    ring_bytes = _SHARED_RING_BYTES if card.hopper else _PORTABLE_RING_BYTES
-    return stream_plan(
-        card, tokens, outputs, inputs, normed, pass_rows, warp_rows, _STAGE_BYTES, ring_bytes, 0
-    )
+def _proportions(outputs: int, inputs: int) -> str:
+    least_ratios = {"head": 16, "gate_up": 4, "qkv": 1.1, "output": 0.45, "down": 0}
+    return next(name for name, ratio in least_ratios.items() if outputs >= ratio * inputs)
 
 
-def stream_plan(
-    card: Card,
-    tokens: int,
-    outputs: int,
-    inputs: int,
-    normed: bool,
-    pass_rows: int,
-    warp_rows: int,
-    stage_limit: int,
-    ring_bytes: int,
-    l2_bytes: int,
-) -> StreamPlan:
-    passes = _ceil_div(outputs, pass_rows)
-    rounds = _ceil_div(passes, card.multiprocessors)
-    panels = inputs // _PANEL
-    rows = pass_rows + (0 if normed else tokens)
-    most = max(1, stage_limit // (rows * _PANEL_ROW_BYTES))
-    stage_panels = max(n for n in range(1, most + 1) if panels % n == 0)
-    stage_bytes = _ceil_div(stage_panels * rows, 8) * 8 * _PANEL_ROW_BYTES
-    ring_bytes -= (tokens + 1) * inputs * 2 if normed else 0
-    stages = min(16, ring_bytes // stage_bytes, rounds * panels // stage_panels)
-    l2_stages = l2_bytes // (stage_panels * pass_rows * _PANEL_ROW_BYTES)
-    return StreamPlan(
-        _ceil_div(passes, rounds), pass_rows, warp_rows, stage_panels, stages, l2_stages
-    )
-
-
-def tile_plan(
-    card: Card,
-    tokens: int,
-    outputs: int,
-    most_tokens: int,
-    tile_outputs: int,
-    cluster: int,
-    ring_bytes: int,
+def _plan_tiles(
+    card: Card, tokens: int, outputs: int, inputs: int, normed: bool, tuning: _Tuning
 ) -> TilePlan:
-    rows = _ceil_div(tokens, most_tokens * cluster)
-    tile_tokens = _ceil_div(tokens, rows * cluster * 8) * 8
-    tiles = rows * _ceil_div(outputs, tile_outputs)
-    stages = min(32, ring_bytes // ((tile_tokens + tile_outputs) * _PANEL_ROW_BYTES))
-    return TilePlan(
-        min(tiles, card.multiprocessors // cluster) * cluster,
-        tile_tokens,
-        tile_outputs,
-        stages,
-        cluster,
-    )
+    # The narrowest tiles that leave no multiprocessor two of them.
+    rows, width = _ceil_div(tokens, tuning.most_tokens), 16
+    while width < tuning.most_outputs and rows * _ceil_div(outputs, width) > card.multiprocessors:
+        width *= 2
+    wide, panels = width >= 128, inputs // _PANEL
+    cluster = tuning.cluster if wide or panels % tuning.cluster == 0 else 1
+    token_blocks, output_blocks = (cluster, 1) if wide else (1, cluster)
+    rows = _ceil_div(rows, token_blocks)
+    tile_tokens = tokens if tokens < 8 else _ceil_div(tokens, rows * token_blocks * 8) * 8
+    tiles = rows * _ceil_div(outputs, width * output_blocks)
+    rounds = _ceil_div(tiles, card.multiprocessors // cluster)
+
+    lines = width + (0 if normed else tile_tokens)
+    most_panels = 1 if wide else max(cluster, tuning.stage_kib * 8 // lines)
+    stage_panels = max(n for n in range(1, most_panels + 1) if panels % n == n % output_blocks == 0)
+    ring_kib = tuning.ring_kib - (_ceil_div(panels, 8) if normed else 0)
+    fitting = ring_kib // _ceil_div(stage_panels * lines, 8)
+    stages = max(2, min(_MAX_STAGES, fitting, rounds * panels // stage_panels))
+    in_flight = max(1, min(stages, tuning.flight_kib * 8 // (stage_panels * width)))
+    blocks = _ceil_div(tiles, rounds) * cluster
+    return TilePlan(blocks, tile_tokens, width, cluster, stage_panels, stages, in_flight)
 
 
 def _ceil_div(a: int, b: int) -> int:

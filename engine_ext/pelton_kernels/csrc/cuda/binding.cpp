@@ -41,19 +41,19 @@ Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias, const
       ints(positions), ints(cache_rows)};
 }
 
-// `plan` holds the fields of a StreamPlan or of a TilePlan.
+// `plan` holds the fields of a TilePlan, or nothing for the portable kernel.
 void project(const Tensor& x, const Tensor& weight, Norm norm, at::IntArrayRef plan,
              const Output& output) {
   TORCH_CHECK(x.size(1) == weight.size(1));
   const Projection projection = {values(x), values(weight), size(x, 0), size(x, 1),
                                  size(weight, 0)};
   const auto at = [&](int i) { return int(plan.at(i)); };
-  if (plan.size() * sizeof(int) == sizeof(StreamPlan)) {
-    stream_projection(projection, norm, output, {at(0), at(1), at(2), at(3), at(4), at(5)},
-                      stream());
-  } else {
+  if (plan.empty()) {
     TORCH_CHECK(!norm.weight);
-    tile_projection(projection, output, {at(0), at(1), at(2), at(3), at(4)}, stream());
+    stream_projection(projection, output, stream());
+  } else {
+    tile_projection(projection, norm, output, {at(0), at(1), at(2), at(3), at(4), at(5), at(6)},
+                    stream());
   }
 }
 

@@ -8,6 +8,7 @@ namespace pelton {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kMaxNormThreads = 512;
 
 // One block per row: enters its page in the block table and copies its token's embedding.
 __global__ void begin_step_kernel(StepStart step) {
@@ -28,34 +29,35 @@ __global__ void begin_step_kernel(StepStart step) {
 }
 
 // One block per row: residual += pending, then out = rms_norm(residual) * weight.
-__global__ void add_rms_norm_kernel(bf16* residual, const bf16* pending, Norm norm, bf16* out,
-                                    int width) {
-  extern __shared__ Pack kept[];  // each thread's own packs of the row, then of the weight
-  __shared__ float warp_sums[kNormWarps];
+template <int kPacks>
+__global__ void __launch_bounds__(kMaxNormThreads)
+    add_rms_norm_kernel(bf16* residual, const bf16* pending, Norm norm, bf16* out, int width) {
+  __shared__ float chunk_sums[kPacks * kMaxNormThreads / 32];
   let_next_kernel_start();
-  const int packs = width / 8;
   const int64_t row = int64_t(blockIdx.x) * width;
-  for (int i = threadIdx.x; i < packs; i += kNormThreads) {
-    kept[packs + i] = load_pack(norm.weight + i * 8);
-  }
-  wait_for_inputs();
-  float squares = 0;
-  for (int i = threadIdx.x; i < packs; i += kNormThreads) {
-    Pack values = load_pack(residual + row + i * 8);
-    if (pending) {
-      const Pack added = load_pack(pending + row + i * 8);
+  const auto column = [](int i) -> int { return (i * blockDim.x + threadIdx.x) * 8; };
+  Pack values[kPacks] = {}, weights[kPacks];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values.pairs[j] = add(values.pairs[j], added.pairs[j]);
-      store(residual + row + i * 8, values);
+  for (int i = 0; i < kPacks; ++i) weights[i] = load_pack(norm.weight + min(column(i), width - 8));
+  wait_for_inputs();
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    if (column(i) < width) values[i] = load_pack(residual + row + column(i));
+    if (column(i) < width && pending) {
+      const Pack added = load_pack(pending + row + column(i));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[i].pairs[j] = add(values[i].pairs[j], added.pairs[j]);
+      store(residual + row + column(i), values[i]);
     }
-    kept[i] = values;
-    squares = add_squares(squares, values);
+    chunk_sums[column(i) / kChunkColumns] = sum_chunk_squares(values[i]);
   }
-  warp_sums[threadIdx.x / 32] = sum_lanes(squares);
   __syncthreads();
-  const float scale = inverse_rms(warp_sums, width, norm.eps);
-  for (int i = threadIdx.x; i < packs; i += kNormThreads) {
-    store(out + row + i * 8, normalize(kept[i], scale, kept[packs + i]));
+  float squares = 0;
+  for (int i = 0; i < kPacks * blockDim.x / 32; ++i) squares = __fadd_rn(squares, chunk_sums[i]);
+  const float scale = inverse_rms(squares, width, norm.eps);
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    if (column(i) < width) store(out + row + column(i), normalize(values[i], scale, weights[i]));
   }
 }
 
@@ -119,8 +121,16 @@ void begin_step(const StepStart& step, int rows, cudaStream_t stream) {
 
 void add_rms_norm(bf16* residual, const bf16* pending, Norm norm, bf16* out, int rows, int width,
                   cudaStream_t stream) {
-  launch<add_rms_norm_kernel>({dim3(rows), kNormThreads, 2 * width * int(sizeof(bf16))}, stream,
-                              residual, pending, norm, out, width);
+  const int threads = ceil_div(width, kChunkColumns) * 32;
+  if (threads <= kMaxNormThreads) {
+    launch<add_rms_norm_kernel<1>>({dim3(rows), threads}, stream, residual, pending, norm, out,
+                                   width);
+  } else if (threads <= 4 * kMaxNormThreads) {
+    launch<add_rms_norm_kernel<4>>({dim3(rows), kMaxNormThreads}, stream, residual, pending, norm,
+                                   out, width);
+  } else {
+    throw std::runtime_error("add_rms_norm: a row has at most 16,384 values");
+  }
 }
 
 void silu_mul(const bf16* gate_up, bf16* out, int64_t outputs, cudaStream_t stream) {

@@ -72,21 +72,14 @@ struct Projection {
   int outputs;
 };
 
-struct StreamPlan {
-  int blocks;
-  int pass_rows;     // weight rows that a block multiplies at a time
-  int warp_rows;     // 8 or 16 of them per warp
-  int stage_panels;  // 64-input panels in one stage of the ring
-  int stages;        // of the ring
-  int l2_stages;     // past the ring, fetched into L2 while the previous kernel runs
-};
-
 struct TilePlan {
   int blocks;
   int tile_tokens;   // up to 128
-  int tile_outputs;  // 32, 64, 128 or 256
+  int tile_outputs;  // 16, 32, 64, 128 or 256
+  int cluster;       // blocks that share their loads
+  int stage_panels;  // 64-input panels in one stage of the ring
   int stages;
-  int cluster;  // 1, or 2 blocks that share their weights
+  int stages_in_flight;  // of weights, asked for and not yet arrived
 };
 
 struct Output {
@@ -95,10 +88,9 @@ struct Output {
   Heads heads;  // for kHeads
 };
 
-void stream_projection(const Projection& projection, Norm norm, const Output& output,
-                       const StreamPlan& plan, cudaStream_t stream);
-void tile_projection(const Projection& projection, const Output& output, const TilePlan& plan,
-                     cudaStream_t stream);
+void stream_projection(const Projection& projection, const Output& output, cudaStream_t stream);
+void tile_projection(const Projection& projection, Norm norm, const Output& output,
+                     const TilePlan& plan, cudaStream_t stream);
 bool has_tile_projection();
 
 // decode_attention.cu and prompt_attention.cu

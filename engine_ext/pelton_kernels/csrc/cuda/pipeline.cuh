@@ -24,10 +24,14 @@ __device__ inline T* shared_pointer(uint32_t address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+// Tells the compiler that a whole warp has this value, and keeps it from computing it again inside
+// loops, which for a shared address means reading a slow special register.
+__device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
+
 // A launch asks for kSwizzleSpan more bytes than it uses.
 __device__ inline uint32_t dynamic_shared_memory() {
   extern __shared__ char memory[];
-  return (shared_address(memory) + kSwizzleSpan - 1) / kSwizzleSpan * kSwizzleSpan;
+  return uniform((shared_address(memory) + kSwizzleSpan - 1) / kSwizzleSpan * kSwizzleSpan);
 }
 
 // Copies 16 bytes, or writes zeros without reading if not `valid`.
@@ -44,54 +48,53 @@ __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
 }
 
-class Barrier {
- public:
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+struct Barrier {
+  uint32_t address;
+
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
-  __device__ void arrive() {
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address())
+  __device__ void arrive() const {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address)
                  : "memory");
   }
 
   // Arrives once this thread's copy_async calls have landed.
-  __device__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  __device__ void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
   }
 
 #if PELTON_HOPPER
   // Arrives, and holds the phase open until TMA has delivered this much.
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
   }
 
   // Arrives at this barrier's twin in a block of the cluster.
-  __device__ void arrive_in(int block) {
+  __device__ void arrive_in(int block) const {
     asm volatile(
         "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-        " mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
+        " mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address),
         "r"(block)
         : "memory");
   }
 #endif
 
-  // Fails the kernel after some seconds, so that a fault cannot hang the card.
-  __device__ void wait(int parity) {
-    if (passed(parity)) return;
+  // Fails the kernel after about ten seconds, so that a fault cannot hang the card.
+  __device__ void wait(int parity) const {
+    if (__builtin_expect(passed(parity), true)) return;
     const uint32_t started = coarse_clock();
     while (!passed(parity)) {
       if (coarse_clock() - started > 4) asm volatile("trap;");
     }
   }
 
-  __device__ uint32_t address() const { return shared_address(&state_); }
-
  private:
   __device__ static uint32_t coarse_clock() { return uint32_t(clock64() >> 32); }
 
-  __device__ bool passed(int parity) {
+  __device__ bool passed(int parity) const {
     uint32_t done;
     asm volatile(
 #if PELTON_HOPPER
@@ -100,12 +103,21 @@ class Barrier {
         "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
 #endif
         : "=r"(done)
-        : "r"(address()), "r"(parity)
+        : "r"(address), "r"(parity)
         : "memory");
     return done;
   }
+};
 
-  uint64_t state_;
+// One barrier per stage of a ring.
+class Barriers {
+ public:
+  __device__ explicit Barriers(uint64_t* storage) : first_(uniform(shared_address(storage))) {}
+
+  __device__ Barrier operator[](int stage) const { return {first_ + 8 * stage}; }
+
+ private:
+  uint32_t first_;
 };
 
 // A place in a ring of buffers. A reader waits on `full[stage]` for `lap`; a writer waits on

@@ -33,9 +33,9 @@ struct Shape {
   static constexpr int kGroups = consumer_groups(kHeadSize, PELTON_HOPPER);
 };
 
-template <int kHeadSize>
 struct Ring {
-  Barrier full[Shape<kHeadSize>::kStages], empty[Shape<kHeadSize>::kStages];
+  Barriers full, empty;
+  uint32_t buffers;
 };
 
 // An item for one KV head.
@@ -70,8 +70,8 @@ __device__ int next_tile(int tile, int tiles) {
 __device__ bool starts_strand(int tile) { return tile % kSegmentTiles < kStrands; }
 
 template <int kHeadSize>
-__device__ void produce(const Attention& attention, const Unit& unit, Ring<kHeadSize>& ring,
-                        uint32_t buffers, RingCursor& place) {
+__device__ void produce(const Attention& attention, const Unit& unit, const Ring& ring,
+                        RingCursor& place) {
   using S = Shape<kHeadSize>;
   const KvCache kv = {attention.kv.data, attention.kv.heads, kHeadSize};
   const int* table = attention.tables.pages + int64_t(unit.slot) * attention.tables.width;
@@ -88,7 +88,7 @@ __device__ void produce(const Attention& attention, const Unit& unit, Ring<kHead
       const int offset =
           panel / S::kPanels * kPageTokens * kHeadSize + panel % S::kPanels * kPanelWidth;
       copy_kv_panel<kHeadSize, kGroupThreads>(
-          buffers + place.stage * S::kStageBytes + panel * kKvPanelBytes, tile, unit.last_key,
+          ring.buffers + place.stage * S::kStageBytes + panel * kKvPanelBytes, tile, unit.last_key,
           [&](int i) { return pages[i] + offset; });
     }
     ring.full[place.stage].arrive_after_copies();
@@ -99,11 +99,10 @@ __device__ void produce(const Attention& attention, const Unit& unit, Ring<kHead
 template <int kSteps>
 __device__ void start_scores(Sums& scores, const Fragment (&q)[kSteps], uint32_t keys) {
 #if PELTON_HOPPER
-  const uint64_t panel = panel_descriptor(keys);
+  const Operand panel(keys);
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    wgmma<false>(scores, q[step], panel + (step / 4 * kKvPanelBytes + step % 4 * 32) / 16,
-                 step > 0);
+    wgmma<false>(scores, q[step], panel + (step / 4 * kKvPanelBytes + step % 4 * 32), step > 0);
   }
 #else
   clear(scores);
@@ -118,10 +117,10 @@ __device__ void start_output(Sums (&out)[kPanels], const Fragment (&weights)[4],
 #pragma unroll
   for (int p = 0; p < kPanels; ++p) {
 #if PELTON_HOPPER
-    const uint64_t panel = panel_descriptor(values + p * kKvPanelBytes);
+    const Operand panel(values + p * kKvPanelBytes);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      wgmma<true>(out[p], weights[step], panel + step * 2 * kSwizzleSpan / 16, true);
+      wgmma<true>(out[p], weights[step], panel + step * 2 * kSwizzleSpan, true);
     }
 #else
     multiply_values(out[p], weights, values + p * kKvPanelBytes);
@@ -152,8 +151,8 @@ struct Folded {
 };
 
 template <int kHeadSize>
-__device__ void consume(const Attention& attention, const Unit& unit, Ring<kHeadSize>& ring,
-                        uint32_t buffers, RingCursor& place) {
+__device__ void consume(const Attention& attention, const Unit& unit, const Ring& ring,
+                        RingCursor& place) {
   using S = Shape<kHeadSize>;
   const int warp_pair = unit.first_pair + (threadIdx.x - kGroupThreads) / 32 * 16;
   const int first_masked_tile = (unit.start + warp_pair / attention.group) / kTileKeys;
@@ -173,9 +172,7 @@ __device__ void consume(const Attention& attention, const Unit& unit, Ring<kHead
   float factors[2];
   const auto wait_for_tile = [&](RingCursor at) {
     ring.full[at.stage].wait(at.lap);
-#ifndef LAB_NO_FENCE
     fence_async_proxy();
-#endif
   };
   // The tile after the one at `place`, which is ready when this returns.
   const auto following = [&](int tile) {
@@ -207,7 +204,7 @@ __device__ void consume(const Attention& attention, const Unit& unit, Ring<kHead
   load_query(q, 1, attention.q + head_offset(1));
   wait_for_tile(place);
   begin_products();
-  start_scores(scores, q, buffers + place.stage * S::kStageBytes);
+  start_scores(scores, q, ring.buffers + place.stage * S::kStageBytes);
   wait_for_products<0>();
   weigh_tile(0);
 
@@ -216,7 +213,7 @@ __device__ void consume(const Attention& attention, const Unit& unit, Ring<kHead
     round_weights(weights, scores, 0);
     round_weights(weights, scores, 1);
     const int stage = place.stage;
-    const uint32_t values = buffers + stage * S::kStageBytes + S::kPanels * kKvPanelBytes;
+    const uint32_t values = ring.buffers + stage * S::kStageBytes + S::kPanels * kKvPanelBytes;
     place.advance(S::kStages);
     if (tile >= unit.tiles) {
       begin_products();
@@ -225,7 +222,7 @@ __device__ void consume(const Attention& attention, const Unit& unit, Ring<kHead
       break;
     }
     begin_products();
-    start_scores(scores, q, buffers + place.stage * S::kStageBytes);
+    start_scores(scores, q, ring.buffers + place.stage * S::kStageBytes);
     start_output(out, weights, values);
     const bool new_strand = starts_strand(tile);
     const Softmax before[2] = {softmax[0], softmax[1]};
@@ -259,7 +256,8 @@ template <int kHeadSize>
 __global__ void __launch_bounds__((Shape<kHeadSize>::kGroups + 1) * kGroupThreads, 1)
     prompt_attention_kernel(const Attention attention, const PromptItem* work, int items) {
   using S = Shape<kHeadSize>;
-  __shared__ Ring<kHeadSize> ring;
+  __shared__ uint64_t barriers[2][S::kStages];
+  const Ring ring = {Barriers(barriers[0]), Barriers(barriers[1]), dynamic_shared_memory()};
   let_next_kernel_start();
   if (threadIdx.x < S::kStages) {
     ring.full[threadIdx.x].init(kGroupThreads);
@@ -267,19 +265,18 @@ __global__ void __launch_bounds__((Shape<kHeadSize>::kGroups + 1) * kGroupThread
   }
   __syncthreads();
   wait_for_inputs();
-  const uint32_t buffers = dynamic_shared_memory();
   RingCursor place;
   if (threadIdx.x < kGroupThreads) {
     shrink_registers<S::kGroups == 3 ? 32 : 40>();
     for_each_unit<kHeadSize>(attention, work, items, [&](const Unit& unit) {
-      produce(attention, unit, ring, buffers, place);
+      produce<kHeadSize>(attention, unit, ring, place);
     });
     commit_copies();
     wait_for_copies<0>();
   } else {
     grow_registers<S::kGroups == 3 ? 160 : 232>();
     for_each_unit<kHeadSize>(attention, work, items, [&](const Unit& unit) {
-      consume(attention, unit, ring, buffers, place);
+      consume<kHeadSize>(attention, unit, ring, place);
     });
   }
 }

@@ -6,30 +6,22 @@
 
 namespace pelton {
 
-// A norm's sum of squares: thread t of 256 adds its packs t, t + 256, ...; lanes merge by
-// sum_lanes; warps add in order.
-constexpr int kNormThreads = 256;
-constexpr int kNormWarps = kNormThreads / 32;
-
 __device__ inline float add_squares(float sum, float2 values) {
   return __fmaf_rn(values.y, values.y, __fmaf_rn(values.x, values.x, sum));
 }
 
-__device__ inline float add_squares(float sum, Pack values) {
+// A norm sums its squares by chunks of 256 columns, a warp to a chunk, then the chunks in order.
+constexpr int kChunkColumns = 256;
+
+__device__ inline float sum_chunk_squares(Pack values) {
+  float sum = 0;
 #pragma unroll
   for (uint32_t pair : values.pairs) sum = add_squares(sum, unpack(pair));
-  return sum;
+  return sum_lanes(sum);
 }
 
 __device__ inline float inverse_rms(float squares, int width, float eps) {
   return rsqrtf(__fadd_rn(__fdividef(squares, width), eps));
-}
-
-__device__ inline float inverse_rms(const float (&warp_sums)[kNormWarps], int width, float eps) {
-  float squares = 0;
-#pragma unroll
-  for (float sum : warp_sums) squares = __fadd_rn(squares, sum);
-  return inverse_rms(squares, width, eps);
 }
 
 __device__ inline float2 normalize(float2 values, float scale, uint32_t weights) {

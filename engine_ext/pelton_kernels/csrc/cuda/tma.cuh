@@ -16,6 +16,14 @@ CUtensorMap shuffled_panel_map(const bf16* matrix, int rows, int columns, int bo
 
 #if PELTON_HOPPER
 
+// True in one lane. Unlike a test of the lane's number, it lets the compiler issue TMA directly.
+__device__ inline bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
 __device__ inline uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -28,36 +36,29 @@ __device__ inline uint64_t evict_normally() {
   return policy;
 }
 
-__device__ inline void load_box(uint32_t target, const CUtensorMap& map, int row, int panel,
-                                Barrier& full, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(target),
-      "l"(&map), "r"(row), "r"(panel), "r"(full.address()), "l"(policy)
-      : "memory");
-}
-
-// With `to_both`, the box and its count of bytes arrive in both blocks of the cluster.
-__device__ inline void load_shuffled_box(uint32_t target, const CUtensorMap& map, int row,
-                                         int panel, Barrier& full, uint64_t policy, bool to_both) {
-#define PELTON_LOAD(multicast, mask)                                                          \
-  asm volatile(                                                                               \
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
-      ".L2::cache_hint [%0], [%1, {%2, 0, 0, 0, %3}], [%4]," mask " %5;" ::"r"(target),       \
-      "l"(&map), "r"(panel * kPanelWidth), "r"(row / 32), "r"(full.address()), "l"(policy),   \
-      "h"(uint16_t(3))                                                                        \
-      : "memory")
-  if (to_both) {
-    PELTON_LOAD(".multicast::cluster", " %6,");
-  } else {
-    PELTON_LOAD("", "");
+// The box and its count of bytes arrive in `blocks` blocks: this one, or the whole cluster.
+// clang-format off
+#define PELTON_LOAD_BOX(rank, coordinates, first, second, multicast, mask)                        \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" \
+               multicast ".L2::cache_hint [%0], [%1, " coordinates "], [%4]," mask " %5;"         \
+               :: "r"(target), "l"(&map), "r"(first), "r"(second), "r"(full.address),             \
+               "l"(policy), "h"(uint16_t((1 << blocks) - 1)) : "memory")
+#define PELTON_LOAD_BOX_TO_BLOCKS(...)                            \
+  if (blocks > 1) {                                               \
+    PELTON_LOAD_BOX(__VA_ARGS__, ".multicast::cluster", " %6,");  \
+  } else {                                                        \
+    PELTON_LOAD_BOX(__VA_ARGS__, "", "");                         \
   }
-#undef PELTON_LOAD
+// clang-format on
+
+__device__ inline void load_box(uint32_t target, const CUtensorMap& map, int row, int panel,
+                                Barrier full, uint64_t policy, int blocks) {
+  PELTON_LOAD_BOX_TO_BLOCKS("3d", "{0, %2, %3}", row, panel);
 }
 
-__device__ inline void prefetch_box(const CUtensorMap& map, int row, int panel) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {0, %1, %2}];" ::"l"(&map),
-               "r"(row), "r"(panel));
+__device__ inline void load_shuffled_box(uint32_t target, const CUtensorMap& map, int row,
+                                         int panel, Barrier full, uint64_t policy, int blocks) {
+  PELTON_LOAD_BOX_TO_BLOCKS("5d", "{%2, 0, 0, 0, %3}", panel * kPanelWidth, row / 32);
 }
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {

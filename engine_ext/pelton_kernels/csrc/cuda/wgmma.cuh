@@ -7,17 +7,35 @@
 
 namespace pelton {
 
-// Describes a panel: swizzled, with groups of 8 rows kSwizzleSpan apart. Adding n to the result
-// moves it by 16n bytes.
-__device__ inline uint64_t panel_descriptor(uint32_t address) {
-  constexpr uint32_t kGroupStride = kSwizzleSpan >> 4;
-  return (address >> 4 & 0x3fff) | kGroupStride << 16 | uint64_t(kGroupStride | 1u << 30) << 32;
-}
+// A place in a panel. The swizzle depends on addresses alone, so it may start at any row.
+class Operand {
+ public:
+  __device__ explicit Operand(uint32_t address)
+      : low_((address >> 4 & 0x3fff) | kGroupStride << 16) {}
+
+  __device__ Operand operator+(uint32_t bytes) const {
+    Operand moved = *this;
+    moved.low_ += bytes >> 4;
+    return moved;
+  }
+
+  __device__ uint64_t descriptor() const {
+    uint64_t both;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(low_), "n"(kGroupStride | kSwizzled));
+    return both;
+  }
+
+ private:
+  static constexpr uint32_t kGroupStride = kSwizzleSpan >> 4;  // from 8 rows to the next 8
+  static constexpr uint32_t kSwizzled = 1 << 30;
+
+  uint32_t low_;
+};
 
 // The sums are operands 2 and up, so that one list serves every width.
 // clang-format off
-#define PELTON_NAMES_32 \
-  "%2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17"
+#define PELTON_NAMES_16 "%2, %3, %4, %5, %6, %7, %8, %9"
+#define PELTON_NAMES_32 PELTON_NAMES_16 ", %10, %11, %12, %13, %14, %15, %16, %17"
 #define PELTON_NAMES_64 PELTON_NAMES_32 \
   ", %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33"
 #define PELTON_NAMES_128 PELTON_NAMES_64 \
@@ -29,19 +47,21 @@ __device__ inline uint64_t panel_descriptor(uint32_t address) {
   ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113" \
   ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
 #define PELTON_SUMS_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define PELTON_SUMS_32(i) \
-  PELTON_SUMS_8(i), PELTON_SUMS_8(i + 1), PELTON_SUMS_8(i + 2), PELTON_SUMS_8(i + 3)
+#define PELTON_SUMS_16(i) PELTON_SUMS_8(i), PELTON_SUMS_8(i + 1)
+#define PELTON_SUMS_32(i) PELTON_SUMS_16(i), PELTON_SUMS_16(i + 2)
 #define PELTON_SUMS_64(i) PELTON_SUMS_32(i), PELTON_SUMS_32(i + 4)
 #define PELTON_SUMS_128(i) PELTON_SUMS_64(i), PELTON_SUMS_64(i + 8)
 #define PELTON_SUMS_256(i) PELTON_SUMS_128(i), PELTON_SUMS_128(i + 16)
 
-// sums[64 x width] += a[64 x 16] * b[width x 16].T
+// sums[64 x width] += x[64 x 16] * y[width x 16].T
 #define PELTON_DEFINE_WGMMA(width)                                                       \
-  __device__ inline void wgmma(float (&sums)[width / 8][4], uint64_t a, uint64_t b) {    \
+  __device__ inline void wgmma(float (&sums)[width / 8][4], Operand x, Operand y) {      \
+    uint64_t a = x.descriptor(), b = y.descriptor();                                     \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16"          \
                  " {" PELTON_NAMES_##width "}, %0, %1, 1, 1, 1, 0, 0;"                   \
                  : "+l"(a), "+l"(b), PELTON_SUMS_##width(0));                            \
   }
+PELTON_DEFINE_WGMMA(16)
 PELTON_DEFINE_WGMMA(32)
 PELTON_DEFINE_WGMMA(64)
 PELTON_DEFINE_WGMMA(128)
@@ -51,7 +71,9 @@ PELTON_DEFINE_WGMMA(256)
 // sums[64 x 64] (+)= a[64 x 16] * b[16 x 64], with a in registers. The panel's rows are b's
 // columns, or with kRowsAreInputs its rows.
 template <bool kRowsAreInputs>
-__device__ inline void wgmma(float (&sums)[8][4], const Fragment& a, uint64_t b, int accumulate) {
+__device__ inline void wgmma(float (&sums)[8][4], const Fragment& a, Operand panel,
+                             int accumulate) {
+  uint64_t b = panel.descriptor();
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %1, 0;"
       " wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
