@@ -42,6 +42,9 @@ void score_keys(const X* queries, int stride, const T* const* pages, int keys, i
     }
     Floats sums[kQueries][kKeyVectors] = {};
     for (int i = 0; i < size; i += 2) {
+      PELTON_UNROLL for (int v = 0; v < kKeyVectors; ++v) {
+        __builtin_prefetch(panels[v] + (size + i) * kPageTokens, 0, 2);  // the page's values
+      }
       multiply_pair<kPageTokens>(sums, queries + i, stride,
                                  [&](int v) { return panels[v] + i * kPageTokens; });
     }
@@ -151,11 +154,7 @@ void attend(const Attention& op, int first, int rows, int head, Pool& pool, int 
   for (int start = 0; start < length; start += kKeyBlock) {
     const T* pages[kKeyBlock / kPageTokens];
     for (int key = start; key < std::min(length, start + kKeyBlock); key += kPageTokens) {
-      const T* page = key_page<T>(op.cache, table[key / kPageTokens], head);
-      pages[(key - start) / kPageTokens] = page;
-      for (int i = 0; i < 2 * kPageTokens * size; i += 64 / sizeof(T)) {
-        __builtin_prefetch(page + i, 0, 2);
-      }
+      pages[(key - start) / kPageTokens] = key_page<T>(op.cache, table[key / kPageTokens], head);
     }
     for (int q = 0; q < count; q += kQueryTile) {
       with_constant<kQueryTile>(std::min(kQueryTile, count - q), [&](auto constant) {

@@ -69,28 +69,36 @@ PELTON_INLINE Floats silu(Floats x) {
   return (x < 0 ? x * decay : x) / (1.f + decay);
 }
 
-void write_tile(const Linear& op, int first, int rows, int panel, float (*sums)[kPanel]) {
+// Leaves silu(gate) * up in the first half of each row.
+template <class T>
+void gate_tile(int rows, float (*sums)[kPanel]) {
+  alignas(64) T rounded[kTileRows][kPanel];
   for (int r = 0; r < rows; ++r) {
-    const Row out(op.out, first + r);
-    if (op.weights.type == Type::int8) {
-      const float* scales = panel_scales(op.weights, panel);
+    for (int i = 0; i < kPanel; i += kLanes) store(rounded[r] + i, load(sums[r] + i));
+  }
+  for (int r = 0; r < rows; ++r) {
+    for (int i = 0; i < kPanel / 2; i += kLanes) {
+      const T* pairs = rounded[r] + 2 * i;
+      store(sums[r] + i, silu(load_alternate(pairs, 0)) * load_alternate(pairs, 1));
+    }
+  }
+}
+
+void write_tile(const Linear& op, int first, int rows, int panel, float (*sums)[kPanel]) {
+  if (op.weights.type == Type::int8) {
+    const float* scales = panel_scales(op.weights, panel);
+    for (int r = 0; r < rows; ++r) {
       for (int i = 0; i < kPanel; i += kLanes) {
         store(sums[r] + i, load(sums[r] + i) * load(scales + i));
       }
     }
-    if (op.gated) {
-      float gates[kPanel / 2], ups[kPanel / 2];
-      _Pragma("GCC unroll 1") for (int i = 0; i < kPanel / 2; ++i) {
-        gates[i] = sums[r][2 * i];
-        ups[i] = sums[r][2 * i + 1];
-      }
-      for (int i = 0; i < kPanel / 2; i += kLanes) {
-        const Floats gate = out.rounded(load(gates + i)), up = out.rounded(load(ups + i));
-        out.set(panel * kPanel / 2 + i, silu(gate) * up);
-      }
-    } else {
-      for (int i = 0; i < kPanel; i += kLanes) out.set(panel * kPanel + i, load(sums[r] + i));
-    }
+  }
+  if (op.gated) (op.out.type == Type::bfloat16 ? gate_tile<bf16> : gate_tile<float>)(rows, sums);
+  const int width = op.gated ? kPanel / 2 : kPanel;
+  const Matrix out = op.out;
+  for (int r = 0; r < rows; ++r) {
+    const Row row(out, first + r);
+    for (int i = 0; i < width; i += kLanes) row.set(panel * width + i, load(sums[r] + i));
   }
 }
 

@@ -55,8 +55,10 @@ void store_head(const Cache& cache, int cache_row, int head, bool is_key, const 
     if (is_key) {
       T rounded[kLanes];
       store(rounded, load(values + i));
-      for (int j = 0; j < std::min(kLanes, size - i); ++j) {
-        keys[panel_index<T>(i + j, token, kPageTokens)] = rounded[j];
+      constexpr int kTogether = 4 / sizeof(T);
+      PELTON_UNROLL for (int j = 0; j < kLanes; j += kTogether) {
+        if (i + j == size) break;
+        std::memcpy(keys + panel_index<T>(i + j, token, kPageTokens), rounded + j, 4);
       }
     } else {
       store(keys + (kPageTokens + token) * size + i, load(values + i), size - i);

@@ -5,7 +5,8 @@
 namespace pelton {
 namespace {
 
-constexpr std::chrono::microseconds kSpin{100};
+// Past kSpin, a wait offers its core to others: the awaited thread may need that very core.
+constexpr std::chrono::microseconds kSpin{5}, kStayAwake{200};
 
 void relax() {
 #if defined(__x86_64__)
@@ -19,10 +20,14 @@ void relax() {
 
 template <class Ready>
 void Pool::Signal::wait(Ready ready) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+  const auto start = std::chrono::steady_clock::now();
   while (!ready()) {
-    relax();
-    if (std::chrono::steady_clock::now() > deadline) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited < kSpin) {
+      relax();
+    } else if (waited < kStayAwake) {
+      std::this_thread::yield();
+    } else {
       std::unique_lock lock(mutex_);
       ++sleepers_;
       changed_.wait(lock, ready);

@@ -18,7 +18,7 @@ constexpr int panel_index(int input, int output, int width) {
 template <int kWidth, class W>
 PELTON_INLINE Floats load_input(const W* pair, int which) {
   if constexpr (std::is_same_v<W, bf16>) {
-    return Floats(which ? read<Words>(pair) & 0xffff0000 : read<Words>(pair) << 16);
+    return load_alternate(pair, which);
   } else {
     return load(pair + which * kWidth);
   }

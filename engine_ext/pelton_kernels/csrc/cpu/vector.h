@@ -102,19 +102,29 @@ PELTON_INLINE Floats exponential(Floats x) {
   return x < -87.f ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
 }
 
-// To the nearest bf16, ties to even.
-PELTON_INLINE Floats round_to_bf16(Floats values) {
-  const Words bits = Words(values);
-  return values == values ? Floats((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : splat(NAN);
-}
-
 PELTON_INLINE Floats load(const float* p) { return read<Floats>(p); }
 PELTON_INLINE Floats load(const bf16* p) { return Floats(Words(widen(p)) << 16); }
 PELTON_INLINE Floats load(const int8_t* p) { return __builtin_convertvector(widen(p), Floats); }
 
+// The first (0) or the second (1) of each of kLanes pairs.
+PELTON_INLINE Floats load_alternate(const bf16* p, int which) {
+  return Floats(which ? read<Words>(p) & 0xffff0000 : read<Words>(p) << 16);
+}
+PELTON_INLINE Floats load_alternate(const float* p, int which) {
+  Floats values;
+  for (int i = 0; i < kLanes; ++i) values[i] = p[2 * i + which];
+  return values;
+}
+
 PELTON_INLINE void store(float* p, Floats values) { std::memcpy(p, &values, sizeof values); }
+// To the nearest bf16, ties to even.
 PELTON_INLINE void store(bf16* p, Floats values) {
-  const Halves halves = __builtin_convertvector(Words(round_to_bf16(values)) >> 16, Halves);
+#if defined(PELTON_BF16)
+  const Halves halves = Halves(_mm512_cvtneps_pbh(values));
+#else
+  const Words bits = Words(values == values ? values : splat(NAN));
+  const Halves halves = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Halves);
+#endif
   std::memcpy(p, &halves, sizeof halves);
 }
 
@@ -152,9 +162,6 @@ class Row {
   PELTON_INLINE void set(int column, Floats values) const {
     is_bf16_ ? store(at<bf16>(column), values, size_ - column)
              : store(at<float>(column), values, size_ - column);
-  }
-  PELTON_INLINE Floats rounded(Floats values) const {
-    return is_bf16_ ? round_to_bf16(values) : values;
   }
 
   // Writes `count` values, a multiple of kLanes, from `column` on.
