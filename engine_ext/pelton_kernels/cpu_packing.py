@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _PANEL = 32
-_SLAB_BYTES = 2**30  # address space only: memory is taken as it is written
+_SLAB_BYTES = 2**30
 _QUANTIZED_ROWS = 32 * _PANEL  # at a time, which bounds the float32 copy
 
 
@@ -45,12 +45,17 @@ class Packer:
 
     def _allocate(self, size: int) -> Tensor:
         if len(self._free) < size:
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # not every system has huge pages
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = memoryview(slab)
+            self._free = on_huge_pages(max(size, _SLAB_BYTES))
         taken, self._free = self._free[:size], self._free[size:]
         return torch.frombuffer(taken, dtype=torch.int8)
+
+
+def on_huge_pages(size: int) -> memoryview:
+    """Memory that is taken only as it is written, and is quicker to read through than malloc's."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 def _panels(matrix: Tensor) -> Tensor:

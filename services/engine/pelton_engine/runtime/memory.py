@@ -1,5 +1,8 @@
 """Sizes and allocates the KV pool."""
 
+import ctypes
+import math
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -9,6 +12,7 @@ from pelton_common.errors import StartupError
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.model.config import ModelConfig
 from pelton_engine.options import EngineOptions
+from pelton_kernels.cpu_packing import on_huge_pages
 
 _CPU_POOL_BYTES = 2 * 10**9
 
@@ -18,6 +22,9 @@ def allocate_pool(
 ) -> list[Tensor]:
     """One tensor per layer. Nothing is written, so a CPU's memory is taken as pages are used."""
     shape = (config.layers, pages, config.kv_heads, 2, PAGE_TOKENS, config.head_size)
+    if device.type == "cpu":
+        memory = on_huge_pages(math.prod(shape) * dtype.itemsize)
+        return list(torch.frombuffer(memory, dtype=dtype).view(shape))
     return list(torch.empty(shape, dtype=dtype, device=device))
 
 
@@ -43,6 +50,12 @@ def pool_pages(
             "free some memory or lower --kv-cache-tokens"
         )
     return pages
+
+
+def release_freed_host_memory() -> None:
+    """glibc would keep what the loader's temporary copies took, which can be half the weights."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _available_host_bytes() -> int:

@@ -14,7 +14,7 @@ from pelton_engine.options import EngineOptions
 from pelton_engine.runtime.device import choose_device, load_ops
 from pelton_engine.runtime.graphs import Graphs, graph_sizes
 from pelton_engine.runtime.launched import Launched
-from pelton_engine.runtime.memory import allocate_pool, pool_pages
+from pelton_engine.runtime.memory import allocate_pool, pool_pages, release_freed_host_memory
 from pelton_engine.runtime.rows import BlockTables, Rows
 from pelton_engine.runtime.sampler import Report, Sampler
 from pelton_engine.runtime.steering import Steering
@@ -39,6 +39,7 @@ class Runner:
 
         context = min(config.max_context, options.max_context or config.max_context)
         weights = load_weights(checkpoint, self._ops, turn_table(config, context, device), dtype)
+        release_freed_host_memory()
         self._decoder = Decoder(weights, self._ops)
         self.repeatable = self._ops.is_repeatable(weights.one_of_each_shape())
 
