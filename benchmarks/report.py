@@ -109,7 +109,7 @@ class Report:
 
 
 def unit(name: str) -> str:
-    return UNITS.get(name, OUTPUT_RATE)
+    return UNITS.get("prefill" if name.startswith("prefill") else name, OUTPUT_RATE)
 
 
 def number(value: float) -> str:

@@ -2,11 +2,12 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import grpc
@@ -51,6 +52,14 @@ def running_server(settings: Settings, **environment: str) -> Iterator[Server]:
         with suppress(subprocess.TimeoutExpired):
             process.wait(10)
         kill(family)
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [listener.getsockname()[1] for listener in sockets]
 
 
 def process_tree(pid: int) -> list[psutil.Process]:

@@ -20,12 +20,10 @@ import multiprocessing
 import os
 import pkgutil
 import shlex
-import socket
 import sys
 import tempfile
 import time
 from collections.abc import Collection
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,7 +31,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.checkpoint import make_checkpoint
 from benchmarks.report import Report
-from benchmarks.server import kill, process_tree, running_server
+from benchmarks.server import free_ports, kill, process_tree, running_server
 from benchmarks.settings import Settings
 from benchmarks.shapes import SHAPES
 from benchmarks.workloads import STANDARD, WORKLOADS
@@ -129,9 +127,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
     shape = SHAPES[args.shape]
     if args.shape == "tiny":
         shape = replace(shape, vocab_size=Tokenizer.from_file(str(args.tokenizer)).get_vocab_size())
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        port, http_port, engine_port = (listener.getsockname()[1] for listener in sockets)
+    port, http_port, engine_port = free_ports(3)
     return Settings(
         shape=shape,
         tokenizer=args.tokenizer,

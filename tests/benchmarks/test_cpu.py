@@ -1,0 +1,26 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+PEER = """#!/bin/sh
+echo "loading" >&2
+echo '{"pp": 128, "speed_pp": 1500.5, "speed_tg": 100.5}'
+"""
+
+
+@pytest.mark.slow
+def test_the_cpu_benchmark_sets_pelton_beside_a_peer(tmp_path, tiny_model):
+    peer, gguf, output = (tmp_path / name for name in ("llama-batched-bench", "f16.gguf", "o.json"))
+    peer.write_text(PEER)
+    peer.chmod(0o755)
+    gguf.touch()
+    command = [sys.executable, "-m", "benchmarks.cpu", f"--model={tiny_model}", "--runs=1"]
+    command += ["--requests=2", f"--llama-cpp={tmp_path}", f"--gguf={gguf}", f"--output={output}"]
+    subprocess.run(command, check=True)
+
+    figures = json.loads(output.read_text())["figures"]
+    assert figures.pop("f16") == {"prefill_2": 1500.5, "decode_2": 100.5}
+    assert figures.keys() == {"pelton", "embedded", "int8"}
+    assert all(min(each["prefill_2"], each["decode_2"]) > 0 for each in figures.values())
