@@ -1,13 +1,19 @@
 """Every instruction set that this machine runs, against the reference ops."""
 
+import shutil
+import subprocess
+from pathlib import Path
+
 import pytest
 import torch
 
+import pelton_kernels
 from pelton_kernels.cpu import CpuOps, instruction_sets
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import PAGE_TOKENS, Batch, Heads, Norm, Residual
 
 REFERENCE = Ops()
+ARM_COMPILER = "aarch64-linux-gnu-g++"
 
 
 @pytest.fixture(params=["portable", "avx2", "avx512", "avx512_bf16"])
@@ -208,3 +214,12 @@ def test_a_replay_runs_only_its_live_rows(ops, dtype):
     step()
     assert torch.equal(replayed[:5], out[:5])
     assert replayed[5:].isnan().all()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which(ARM_COMPILER), reason=f"needs {ARM_COMPILER}")
+def test_the_kernels_compile_for_arm(tmp_path):
+    folder = Path(pelton_kernels.__file__).parent / "csrc" / "cpu"
+    sources = [folder / "pool.cpp", *folder.glob("target_*.cpp")]
+    command = [ARM_COMPILER, "-std=c++17", "-Wall", "-Werror", "-c", *sources]
+    subprocess.run(command, cwd=tmp_path, check=True)
