@@ -18,7 +18,6 @@ x-environment: &environment
 services:
   engine:
     <<: *service
-    image: pelton-engine-cpu
     pull_policy: build
     build: { context: ., dockerfile: deploy/Dockerfile, target: engine-cpu }
     environment: *environment
@@ -30,7 +29,6 @@ services:
 
   tokenizer:
     <<: *service
-    image: pelton-tokenizer
     pull_policy: build
     build: { context: ., dockerfile: deploy/Dockerfile, target: tokenizer }
     environment:
@@ -50,7 +48,6 @@ services:
   locust:
     <<: *service
     profiles: [loadtest]
-    image: pelton-loadtest
     pull_policy: build
     build: { context: ., dockerfile: deploy/Dockerfile, target: loadtest }
     command: [-f, loadtest/locustfile.py, --host, tokenizer:50051, --web-host, 0.0.0.0]

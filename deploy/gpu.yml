@@ -2,7 +2,6 @@
 # Needs the NVIDIA Container Toolkit and a driver for CUDA 13 (580 or later).
 services:
   engine:
-    image: pelton-engine-cuda
     build: { target: engine-cuda }
     deploy:
       resources:
