@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +106,8 @@ def _fetch(model: str, name: str, revision: str, *, optional: bool = False) -> P
             "or set HF_TOKEN if it is private"
         ) from None
     except errors.RemoteEntryNotFoundError:
+        if optional:
+            _remember_absent(model, name, revision)
         return None
     except Exception as error:  # the hub's transport errors share no base class
         if optional and isinstance(error, errors.LocalEntryNotFoundError):
@@ -114,3 +117,14 @@ def _fetch(model: str, name: str, revision: str, *, optional: bool = False) -> P
             f"{name} of {model} is not cached and cannot be downloaded ({reason}): "
             "check the name, HF_TOKEN and the network, or give a folder"
         ) from None
+
+
+def _remember_absent(model: str, name: str, commit: str) -> None:
+    """The hub's client does this itself only if the 404 names the commit, and mirrors' don't."""
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+    marker = repository / ".no_exist" / commit / name
+    with suppress(OSError):  # a read-only cache
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()

@@ -12,13 +12,13 @@ _PLAIN_VALUE = re.compile(r"[\w.:/-]+", re.ASCII)
 def configure_logs(log_format: str) -> None:
     """Call once in each process. Loggers take named values as `extra={"fields": {...}}`."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(as_json=log_format == "json"))
+    handler.setFormatter(LineFormatter(as_json=log_format == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in ("pelton_cli", "pelton_engine", "pelton_kernels", "pelton_tokenizer"):
         logging.getLogger(package).setLevel(logging.INFO)
 
 
-class _Formatter(logging.Formatter):
+class LineFormatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json

@@ -42,6 +42,7 @@ class GrpcServer:
                 ("grpc.max_receive_message_length", max_request_bytes),
                 ("grpc.server.max_pending_requests", _PENDING_CALLS),
                 ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
+                ("grpc.server_max_unrequested_time_in_server", 3600),  # or it cancels them at 30 s
                 # Clients may ping as they like; one that has vanished is noticed within a minute.
                 ("grpc.keepalive_permit_without_calls", 1),
                 ("grpc.http2.max_ping_strikes", 0),

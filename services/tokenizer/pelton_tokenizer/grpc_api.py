@@ -1,11 +1,13 @@
 """TextService and TokenizerService, as adapters over the pipeline."""
 
 import asyncio
-from typing import Any
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 
-from pelton.v1 import text_pb2_grpc, tokenizer_pb2_grpc
 from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
 from pelton.v1.tokenizer_pb2 import (
     DetokenizeRequest,
@@ -19,53 +21,77 @@ from pelton_common.tracing import Tracer
 from pelton_tokenizer.pipeline import Pipeline
 from pelton_tokenizer.record import CallRecord, request_id
 
+M = TypeVar("M", bound=Message)
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
 TEXT_SERVICE, TOKENIZER_SERVICE = "pelton.v1.TextService", "pelton.v1.TokenizerService"
 
 
 def add_services(server: grpc.aio.Server, pipeline: Pipeline, tracer: Tracer) -> None:
-    # Any: the generated signatures know no handler that writes its own replies.
-    services: Any = _Services(pipeline, tracer)
-    text_pb2_grpc.add_TextServiceServicer_to_server(services, server)
-    tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(services, server)
+    """Handlers parse their own requests: gRPC would answer a malformed one with UNKNOWN."""
+    api = _Api(pipeline, tracer)
+    streaming, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
+    services: dict[str, dict[str, Any]] = {
+        TEXT_SERVICE: {"Generate": streaming(partial(_with_status, api.generate))},
+        TOKENIZER_SERVICE: {
+            "Tokenize": unary(partial(_with_status, api.tokenize)),
+            "Detokenize": unary(partial(_with_status, api.detokenize)),
+        },
+    }
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]
+    )
 
 
-class _Services:
+class _Api:
     def __init__(self, pipeline: Pipeline, tracer: Tracer) -> None:
         self._pipeline = pipeline
         self._tracer = tracer
 
-    async def Generate(self, request: GenerateRequest, context: Any) -> None:
-        headers = dict(context.invocation_metadata())
+    async def generate(self, raw: bytes, context: Context) -> None:
+        headers: dict[str, Any] = dict(context.invocation_metadata() or ())
         id = request_id(headers.get("x-request-id", ""))
         context.set_trailing_metadata((("x-request-id", id),))
-        try:
-            with CallRecord("grpc", id, headers.get("traceparent", ""), self._tracer) as record:
-                async with self._pipeline.generate([request], record) as generation:
-                    async for pieces in generation:
-                        await _write(context, pieces)
-        except RequestError as error:
-            await abort(context, error)
+        with CallRecord("grpc", id, headers.get("traceparent", ""), self._tracer) as record:
+            async with self._pipeline.generate(
+                [_parse(GenerateRequest, raw)], record
+            ) as generation:
+                async for pieces in generation:
+                    await _write(context, pieces)
 
-    async def Tokenize(self, request: TokenizeRequest, context: Any) -> TokenizeResponse:
-        try:
-            if (field := request.WhichOneof("input")) is None:
-                raise RequestError("the request has no input: set prompt or chat")
-            ids = await self._pipeline.tokenize(GenerateRequest(**{field: getattr(request, field)}))
-        except RequestError as error:
-            await abort(context, error)
-        return TokenizeResponse(token_ids=ids)
+    async def tokenize(self, raw: bytes, context: Context) -> bytes:
+        request = _parse(TokenizeRequest, raw)
+        if (field := request.WhichOneof("input")) is None:
+            raise RequestError("the request has no input: set prompt or chat")
+        ids = await self._pipeline.tokenize(GenerateRequest(**{field: getattr(request, field)}))
+        return TokenizeResponse(token_ids=ids).SerializeToString()
 
-    async def Detokenize(self, request: DetokenizeRequest, context: Any) -> DetokenizeResponse:
-        try:
-            text = await self._pipeline.detokenize(request.token_ids, request.keep_special_tokens)
-        except RequestError as error:
-            await abort(context, error)
-        return DetokenizeResponse(text=text)
+    async def detokenize(self, raw: bytes, context: Context) -> bytes:
+        request = _parse(DetokenizeRequest, raw)
+        text = await self._pipeline.detokenize(request.token_ids, request.keep_special_tokens)
+        return DetokenizeResponse(text=text).SerializeToString()
 
 
-async def _write(context: Any, pieces: list[GenerateResponse]) -> None:
+async def _with_status(
+    handler: Callable[[bytes, Context], Awaitable[bytes | None]], raw: bytes, context: Context
+) -> bytes | None:
+    try:
+        return await handler(raw, context)
+    except RequestError as error:
+        await abort(context, error)
+
+
+def _parse(message_type: type[M], raw: bytes) -> M:
+    try:
+        return message_type.FromString(raw)
+    except DecodeError:
+        name = message_type.__name__
+        raise RequestError(f"the message is not a valid {name}: is its text UTF-8?") from None
+
+
+async def _write(context: Context, pieces: list[GenerateResponse]) -> None:
     try:
         for piece in pieces:
-            await context.write(piece)
+            await context.write(piece.SerializeToString())
     except (grpc.aio.BaseError, asyncio.InvalidStateError):  # the caller left during the write
         raise asyncio.CancelledError from None

@@ -21,6 +21,11 @@ FIRST_TOKEN_TIME = Histogram("pelton_first_token_seconds", "Time to first token"
 TOKEN_TIME = Histogram("pelton_token_seconds", "A call's mean time per token", buckets=_SECONDS)
 REQUEST_TIME = Histogram("pelton_request_seconds", "Time of a successful call", buckets=_SECONDS)
 
+# A series that appears with its first event would have that event missed by `rate()`.
+for _protocol in ("grpc", "http"):
+    for _outcome in ("ok", "cancelled", "invalid_argument", "resource_exhausted", "unavailable"):
+        REQUESTS.labels(_protocol, _outcome)
+
 
 def scrape(engine: GetEngineInfoResponse | None) -> bytes:
     registry = CollectorRegistry()

@@ -92,7 +92,7 @@ def _explain(error: ValidationError) -> HttpError:
     path = "".join(
         f"[{part}]" if isinstance(part, int) else f".{part[:40]}"
         for part in problem["loc"]
-        if part != "[key]"
+        if "[" not in str(part)  # pydantic's own tags, such as [key]
     )[1:]
     reason = problem["msg"].removeprefix("Value error, ")
     value = problem["input"]
