@@ -1,5 +1,7 @@
 import pytest
 
+pytest_plugins = ["tests.fixtures"]
+
 
 def pytest_collection_modifyitems(items):
     gpu_tests = [item for item in items if item.get_closest_marker("gpu")]

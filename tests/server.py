@@ -39,11 +39,12 @@ def wait_for(condition, timeout=TIMEOUT):
     return value
 
 
-def metric(url, name):
-    """One sample from a server's /metrics, summed over its labels."""
+def metric(url, name, **labels):
+    """One sample from a server's /metrics, summed over the labels that are not given."""
     with urlopen(f"{url}/metrics", timeout=TIMEOUT) as response:
         families = text_string_to_metric_families(response.read().decode())
-    values = [s.value for family in families for s in family.samples if s.name == name]
+    samples = [s for family in families for s in family.samples if s.name == name]
+    values = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
     assert values, f"there is no metric {name}"
     return sum(values)
 

@@ -1,0 +1,92 @@
+import http.client
+import ssl
+
+import grpc
+import pytest
+import trustme
+
+import pelton
+from tests.calls import failure, fetch, is_serving, joined
+from tests.scripted_engine import ScriptedEngine
+from tests.server import TIMEOUT, Server, wait_for
+
+KEY = "open-sesame"
+ROUTES = {
+    "/v1/chat/completions": {"messages": [{"role": "user"}]},
+    "/v1/completions": {"prompt": "hi"},
+    "/v1/models": None,
+    "/v1/models/m": None,
+    "/tokenize": {"prompt": "hi"},
+    "/detokenize": {"tokens": [5]},
+    "/tokenizer_info": None,
+    "/metrics": None,
+}
+
+
+def test_the_key_guards_every_route_but_health(vocabulary_folder):
+    with ScriptedEngine(api_key=KEY) as engine:
+        flags = ["--model", vocabulary_folder, "--served-name", "m", "--engine", engine.address]
+        with Server(*flags, command="tokenizer", env={"PELTON_API_KEY": KEY}).ready() as server:
+            assert is_serving(server.address) and fetch(server, "/health").status == 200
+            for path, body in ROUTES.items():
+                for header in ("", KEY, f"Bearer {KEY[:-1]}", f"Bearer {KEY}x", "Bearer é"):
+                    assert fetch(server, path, body, {"authorization": header}).status == 401
+                assert fetch(server, path, body, {"authorization": f"Bearer {KEY}"}).status == 200
+
+            for key in (None, KEY[:-1]):
+                with server.client(api_key=key) as client:
+                    assert failure(client.generate("hi")).code == grpc.StatusCode.UNAUTHENTICATED
+                    with pytest.raises(pelton.Error, match="UNAUTHENTICATED"):
+                        client.tokenize("hi")
+                    with pytest.raises(pelton.Error, match="UNAUTHENTICATED"):
+                        client.detokenize([5])
+            with server.client(api_key=KEY) as client:
+                assert joined(client.generate("hi"))
+            assert KEY[:-1] not in server.output
+
+
+@pytest.mark.slow
+def test_mutual_tls_joins_the_services_and_keeps_strangers_out(tiny_folder, tmp_path):
+    authority = trustme.CA()
+    ours, foreign = authority.issue_cert("127.0.0.1"), trustme.CA().issue_cert("127.0.0.1")
+    ca, cert, key = (tmp_path / name for name in ("ca.pem", "cert.pem", "key.pem"))
+    authority.cert_pem.write_to_path(ca)
+    ours.cert_chain_pems[0].write_to_path(cert)
+    ours.private_key_pem.write_to_path(key)
+
+    def credentials(identity):
+        pems = [identity.private_key_pem, identity.cert_chain_pems[0]] if identity else []
+        return grpc.ssl_channel_credentials(ca.read_bytes(), *(pem.bytes() for pem in pems))
+
+    def https_status(server, identity):
+        context = ssl.create_default_context(cafile=ca)
+        if identity:
+            identity.configure_cert(context)
+        connection = http.client.HTTPSConnection(
+            "127.0.0.1", server.ports[1], timeout=TIMEOUT, context=context
+        )
+        connection.request("GET", "/health")
+        return connection.getresponse().status
+
+    flags = ["--model", tiny_folder, "--tls-cert", cert, "--tls-key", key, "--tls-client-ca", ca]
+    with (
+        Server(*flags, "--device", "cpu", command="engine") as engine,
+        Server(
+            *flags, "--engine", engine.address, "--engine-ca", ca, command="tokenizer"
+        ) as server,
+        Server(*flags[:2], "--engine", engine.address, command="tokenizer") as plaintext,
+    ):
+        engine.ready(), server.ready()
+        with server.client(credentials=credentials(ours)) as client:
+            assert len(joined(client.generate("hi", max_tokens=3, ignore_eos=True)).token_ids) == 3
+        assert https_status(server, ours) == 200
+
+        for stranger in (None, credentials(None), credentials(foreign)):
+            for service in (server, engine):  # once in, a call to the engine is UNIMPLEMENTED
+                with service.client(credentials=stranger) as client:
+                    assert failure(client.generate("hi")).code == grpc.StatusCode.UNAVAILABLE
+        for identity in (None, foreign):
+            with pytest.raises(OSError):
+                https_status(server, identity)
+        wait_for(lambda: "check its address and TLS settings" in plaintext.output)
+        assert not is_serving(plaintext.address)

@@ -1,0 +1,134 @@
+"""Logs, metrics and traces."""
+
+import json
+import logging
+import shutil
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import quote
+
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from pelton_common.logs import LineFormatter
+from tests.calls import complete, fetch, joined, refusal
+from tests.server import Server, free_port, metric, wait_for
+
+
+def test_a_call_gets_one_log_line_with_its_id_and_none_of_its_text(scripted_server):
+    headers = {"x-request-id": "mine-1"}
+    reply = fetch(scripted_server, "/v1/completions", {"prompt": "my secret"}, headers)
+    assert reply.headers["x-request-id"] == "mine-1"
+    body = {"messages": [{"role": "secret\nforged"}]}
+    refused = fetch(scripted_server, "/v1/chat/completions", body, {"x-request-id": "a outcome=ok"})
+    wait_for(lambda: refused.headers["x-request-id"] in scripted_server.output)
+    [line] = [line for line in scripted_server.output.splitlines() if "id=mine-1 " in line]
+    assert f"outcome=ok prompt_tokens={reply.json['usage']['prompt_tokens']} " in line
+    assert "secret" not in scripted_server.output and "id=a " not in scripted_server.output
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_no_value_can_break_a_log_line(as_json):
+    hostile = 'a\nb\r\u2028\x1b[2J" c=d'
+    record = logging.makeLogRecord({"msg": hostile, "levelname": "INFO", "fields": {"k": hostile}})
+    line = LineFormatter(as_json).format(record)
+    assert line.isprintable()
+    assert (json.loads(line)["k"] if as_json else json.loads(line.partition(" k=")[2])) == hostile
+
+
+def make_calls(server, count):
+    """Each on a new connection, so that they spread over the workers. Returns what was counted."""
+    prompt = generated = cached = 0
+    for index in range(count):
+        with server.client() as client:
+            usage = joined(client.generate([9] * 40, max_tokens=1 + index % 3, stop="e")).end.usage
+            refusal(client.generate([]))
+        other = complete(server, max_tokens=2).json["usage"]
+        prompt += usage.prompt_tokens + other["prompt_tokens"]
+        generated += usage.completion_tokens + other["completion_tokens"]
+        cached += usage.cached_tokens
+    return {
+        "pelton_prompt_tokens_total": prompt,
+        "pelton_generated_tokens_total": generated,
+        "pelton_cached_tokens_total": cached,
+        "pelton_requests_total": 3 * count,
+        "pelton_request_seconds_count": 2 * count,
+        "pelton_first_token_seconds_count": 2 * count,
+        "pelton_queue_seconds_count": 2 * count,
+    }
+
+
+def test_counters_are_summed_over_the_workers(tiny_server):
+    before = {name: metric(tiny_server.url, name) for name in make_calls(tiny_server, 0)}
+    refused = metric(tiny_server.url, "pelton_requests_total", outcome="invalid_argument")
+    counted = make_calls(tiny_server, 8)
+    assert counted["pelton_cached_tokens_total"] > 0
+    wait_for(
+        lambda: counted == {n: metric(tiny_server.url, n) - was for n, was in before.items()}, 20
+    )
+    assert (
+        metric(tiny_server.url, "pelton_requests_total", outcome="invalid_argument") == refused + 8
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus on PATH")
+def test_prometheus_counts_what_the_clients_counted(tiny_server, tmp_path):
+    job = {"job_name": "pelton", "static_configs": [{"targets": [tiny_server.url[7:]]}]}
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
+    listen = f"127.0.0.1:{free_port()}"
+
+    def total(name):
+        path = f"/api/v1/query?query={quote(f'sum({name})')}"
+        try:
+            reply = fetch(SimpleNamespace(url=f"http://{listen}"), path)
+        except OSError:
+            return None
+        series = reply.json["data"]["result"] if reply.status == 200 else []
+        return float(series[0]["value"][1]) if series else None
+
+    command = ["prometheus", f"--web.listen-address={listen}"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus:
+        try:
+            before = {name: metric(tiny_server.url, name) for name in make_calls(tiny_server, 0)}
+            counted = make_calls(tiny_server, 20)
+            wait_for(lambda: all(total(n) == before[n] + counted[n] for n in counted), 60)
+            assert total("up") == total("pelton_engine_up") == 1
+            assert total("pelton_kv_cache_usage_ratio") == total("vllm:num_requests_running") == 0
+        finally:
+            prometheus.kill()
+
+
+class Collector(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["content-length"]))
+        for group in ExportTraceServiceRequest.FromString(body).resource_spans:
+            attributes = {a.key: a.value.string_value for a in group.resource.attributes}
+            self.server.spans[attributes["service.name"]] = group.scope_spans[0].spans[0]
+        self.send_response(200)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.slow
+def test_one_trace_runs_through_both_services_and_logs_can_be_json(tiny_folder):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as collector:
+        collector.spans = {}
+        threading.Thread(target=collector.serve_forever, daemon=True).start()
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}"}
+        flags = ["--model", tiny_folder, "--device", "cpu", "--log-format", "json"]
+        with Server(*flags, env=env).ready() as server:
+            headers = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
+            reply = fetch(server, "/v1/completions", {"prompt": "hi", "max_tokens": 2}, headers)
+            server.stop()  # which must send the spans that are still waiting
+            [line] = [json.loads(line) for line in server.output.splitlines() if line[0] == "{"]
+        collector.shutdown()
+    assert (line["id"], line["outcome"]) == (reply.headers["x-request-id"], "ok")
+    text, engine = collector.spans["pelton-tokenizer"], collector.spans["pelton-engine"]
+    assert text.trace_id.hex() == engine.trace_id.hex() == "ab" * 16
+    assert (text.parent_span_id.hex(), engine.parent_span_id) == ("cd" * 8, text.span_id)
