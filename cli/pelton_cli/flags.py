@@ -78,6 +78,7 @@ ENGINE = _flags(
     ("device", one_of("auto", "cpu", "cuda"), "where the model runs"),
     ("dtype", one_of("auto", "bfloat16", "float32"), "the type of weights and activations"),
     ("quantize", one_of("int8"), "shrink the weights at load; int8 is for the CPU"),
+    ("speculate", Kind("ngram|M"), "guess tokens ahead, by copying or with a small model"),
     ("max_context", COUNT, "the most tokens in a prompt plus its output; unset: all that fit"),
     ("kv_cache_tokens", COUNT, "the size of the KV cache; unset: by the memory that is free"),
     ("memory_fraction", FRACTION, "the share of free GPU memory that the KV cache takes"),
@@ -88,7 +89,7 @@ ENGINE = _flags(
 )
 ENGINE_SERVICE = _flags(
     ServiceOptions(),
-    ("max_waiting", WHOLE, "the most queued requests; more get RESOURCE_EXHAUSTED"),
+    ("max_waiting", COUNT, "the most queued requests; more get RESOURCE_EXHAUSTED"),
     ("stall_timeout", dataclasses.replace(SECONDS, accepts=lambda s: s > 0), "when to call a hang"),
 )
 ENGINE_PORT = [Flag("engine_port", PORT, "the engine's gRPC port", ServiceOptions().port)]

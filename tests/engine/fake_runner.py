@@ -50,7 +50,8 @@ class FakeRunner:
 
     def __init__(self, pages=64, slots=8, step_tokens=64, shared_step_tokens=32, overlaps=True):
         budgets = (step_tokens, shared_step_tokens)
-        self.capacity = Capacity(pages, slots, pages * PAGE_TOKENS, *budgets, overlaps)
+        context = pages * PAGE_TOKENS
+        self.capacity = Capacity(pages, slots, context, *budgets, overlaps, 2 * slots, 0.05)
         self.grammars = Grammars(Path("no-checkpoint"), VOCAB_SIZE, slots)
         self.plans = []
         self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
@@ -72,6 +73,7 @@ class FakeRunner:
         result = StepResult([], {}, {})
         for span, history in zip(plan.spans, histories, strict=True):
             self._run(span, history, result)
+        assert sum(map(len, result.tokens)) <= self.capacity.sampled_rows
         return SimpleNamespace(wait=lambda: result)
 
     def _read(self, slot, length):

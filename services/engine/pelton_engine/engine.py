@@ -39,6 +39,11 @@ class Engine:
     def preemptions(self) -> int:
         return self._loop.load.preemptions
 
+    @property
+    def drafts(self) -> tuple[int, int]:
+        """How many drafted tokens have been accepted, and how many checked."""
+        return self._loop.load.accepted_draft_tokens, self._loop.load.drafted_tokens
+
     def generate(self, prompts: Prompts, params: Params) -> list[Completion]:
         """One completion per prompt. Raises InvalidRequest if any request is refused."""
         token_ids: list[list[int]] = [[] for _ in prompts]

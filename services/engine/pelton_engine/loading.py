@@ -1,14 +1,20 @@
 """Puts an engine together from its options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
+from pelton_common.errors import StartupError
 from pelton_engine.core.gate import Gate
+from pelton_engine.core.ngram import NgramDrafter
 from pelton_engine.core.plan import Capacity, StepRunner
+from pelton_engine.core.speculation import MAX_DRAFTING, Drafter
+from pelton_engine.draft_model import ModelDrafter
 from pelton_engine.loop import Loop
-from pelton_engine.model.config import read_model_config
+from pelton_engine.model.config import ModelConfig, read_model_config
 from pelton_engine.model.generation import read_generation_config
 from pelton_engine.options import EngineOptions
+
+_DRAFT_CONTEXT = 8192  # the draft model's whole pool
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +46,9 @@ def load(options: EngineOptions) -> Loaded:
     from pelton_engine.model.checkpoint import Checkpoint
     from pelton_engine.runtime.runner import Runner
 
-    runner = Runner(Checkpoint(folder), options)
+    checkpoint = Checkpoint(folder)
+    drafter = _load_drafter(options, config)  # first, as the KV pool takes what memory is left
+    runner = Runner(checkpoint, options)
     context = runner.capacity.max_context
     description = Description(
         model=options.model,
@@ -51,4 +59,36 @@ def load(options: EngineOptions) -> Loaded:
         gate=Gate(config.vocab_size, context, generation.end_ids, generation.sampling),
         sliding_window=context if context == config.sliding_window else None,
     )
-    return Loaded(description, runner, Loop(runner, runner.grammars, options.prefix_cache))
+    return Loaded(description, runner, Loop(runner, runner.grammars, options.prefix_cache, drafter))
+
+
+def _load_drafter(options: EngineOptions, config: ModelConfig) -> Drafter | None:
+    if options.speculate is None:
+        return None
+    if options.speculate == "ngram":
+        return NgramDrafter()
+    small = read_model_config(find_checkpoint(options.speculate))
+    if small.vocab_size != config.vocab_size:
+        raise StartupError(
+            f"--speculate {options.speculate} has {small.vocab_size} tokens and the model has "
+            f"{config.vocab_size}: choose one with the same vocabulary, or ngram"
+        )
+    loaded = load(
+        replace(
+            options,
+            model=options.speculate,
+            speculate=None,
+            prefix_cache=True,
+            kv_cache_tokens=_DRAFT_CONTEXT,
+            max_running=MAX_DRAFTING,
+        )
+    )
+    return ModelDrafter(loaded.loop, loaded.runner.capacity, _step_size(small) / _step_size(config))
+
+
+def _step_size(config: ModelConfig) -> int:
+    """The weights that a step reads."""
+    attention = 2 * (config.query_heads + config.kv_heads) * config.head_size
+    return config.hidden_size * (
+        config.layers * (attention + 3 * config.mlp_size) + config.vocab_size
+    )

@@ -5,16 +5,23 @@ from pelton_engine.core.plan import LaunchedStep, StepRunner
 from pelton_engine.core.request import Request
 from pelton_engine.core.scheduler import Scheduler
 from pelton_engine.core.sequence import Sequence
+from pelton_engine.core.speculation import Drafter
 from pelton_engine.grammar.client import Grammars
 
 _COMPILE_WAIT = 0.002  # seconds that a step waits for a grammar when it has nothing else to do
 
 
 class Loop:
-    def __init__(self, runner: StepRunner, grammars: Grammars, prefix_cache: bool = True) -> None:
+    def __init__(
+        self,
+        runner: StepRunner,
+        grammars: Grammars,
+        prefix_cache: bool = True,
+        drafter: Drafter | None = None,
+    ) -> None:
         self._runner = runner
         self._grammars = grammars
-        self._scheduler = Scheduler(runner.capacity, prefix_cache)
+        self._scheduler = Scheduler(runner.capacity, prefix_cache, drafter)
         self._in_flight: LaunchedStep | None = None
         self._compiling: dict[int, Request] = {}
         self._ends: list[Output] = []  # of requests that ended between steps

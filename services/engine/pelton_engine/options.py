@@ -11,6 +11,7 @@ class EngineOptions:
     device: str = "auto"  # auto, cpu or cuda
     dtype: str = "auto"  # auto, bfloat16 or float32
     quantize: str | None = None  # int8, on the CPU
+    speculate: str | None = None  # ngram, or a small model with the same vocabulary
     max_context: int | None = None
     kv_cache_tokens: int | None = None
     memory_fraction: float = 0.9

@@ -53,3 +53,6 @@ class _EngineCollector(Collector):
             # Kubernetes' inference routers look for these names unless told otherwise.
             yield GaugeMetricFamily(f"vllm:{router_name}", meaning, value)
         yield CounterMetricFamily("pelton_preemptions", "Sequences preempted", info.preemptions)
+        yield CounterMetricFamily("pelton_drafted_tokens", "Guesses checked", info.drafted_tokens)
+        accepted = info.accepted_draft_tokens
+        yield CounterMetricFamily("pelton_accepted_draft_tokens", "Guesses kept", accepted)

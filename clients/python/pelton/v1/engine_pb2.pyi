@@ -194,6 +194,8 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     WAITING_FIELD_NUMBER: builtins.int
     PREEMPTIONS_FIELD_NUMBER: builtins.int
     REPEATABLE_FIELD_NUMBER: builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: builtins.int
     model: builtins.str
     device: builtins.str
     dtype: builtins.str
@@ -208,6 +210,9 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     preemptions: builtins.int
     repeatable: builtins.bool
     """Whether a request's output is independent of what runs beside it."""
+    drafted_tokens: builtins.int
+    """With speculation: the guessed tokens checked so far, and those that were right."""
+    accepted_draft_tokens: builtins.int
     def __init__(
         self,
         *,
@@ -223,7 +228,9 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
         waiting: builtins.int = ...,
         preemptions: builtins.int = ...,
         repeatable: builtins.bool = ...,
+        drafted_tokens: builtins.int = ...,
+        accepted_draft_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "max_context", b"max_context", "model", b"model", "page_tokens", b"page_tokens", "preemptions", b"preemptions", "repeatable", b"repeatable", "running", b"running", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "max_context", b"max_context", "model", b"model", "page_tokens", b"page_tokens", "preemptions", b"preemptions", "repeatable", b"repeatable", "running", b"running", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting"]) -> None: ...
 
 global___GetEngineInfoResponse = GetEngineInfoResponse

@@ -64,3 +64,5 @@ class Load(NamedTuple):
     running: int = 0
     used_pages: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_draft_tokens: int = 0

@@ -66,6 +66,8 @@ class Capacity:
     step_tokens: int  # the token budget of a step
     shared_step_tokens: int  # the budget while any sequence decodes; it bounds their token gap
     overlaps: bool = True  # False if a launch returns only once its step has run
+    sampled_rows: int | None = None  # the most in a step; None is one per slot
+    row_cost: float = 0.0  # the time that a token adds to a step, as a share of an empty one
 
 
 class LaunchedStep(Protocol):

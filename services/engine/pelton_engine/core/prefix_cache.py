@@ -31,7 +31,8 @@ class PrefixCache:
     def publish(self, sequence: Sequence, written: int) -> None:
         """Keys the full pages among the first `written` positions, and claims the next."""
         self.drop_claim(sequence)
-        first, count = sequence.published // PAGE_TOKENS, written // PAGE_TOKENS
+        first = sequence.published // PAGE_TOKENS
+        count = min(written, len(sequence.tokens)) // PAGE_TOKENS  # accepted drafts follow later
         sequence.published = count * PAGE_TOKENS
         if not self._enabled:
             return

@@ -22,6 +22,10 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives; None reports nothing
     prompt_logprobs: int | None = None
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
 
 class Constraint(NamedTuple):
     kind: str  # json_schema, regex or lark_grammar

@@ -23,33 +23,26 @@ from pelton_engine.core.plan import (
 from pelton_engine.core.prefix_cache import PrefixCache
 from pelton_engine.core.request import Request
 from pelton_engine.core.sequence import NO_SLOT, Sequence
+from pelton_engine.core.speculation import Drafter, Speculator
+from pelton_engine.core.step import Step
 
 _NOT_FINITE = "the model's logits are not finite; check the checkpoint, or try --dtype float32"
 
 
-class _Step:
-    """A plan in the making, then the record that its result is read against."""
-
-    def __init__(self) -> None:
-        self.spans: list[Span] = []
-        self.sequences: list[Sequence] = []  # one per span
-        self.admissions: list[Admission] = []
-        self.started: list[Started] = []
-        self.budget = 0  # tokens left
-        self.preempted = False
-
-
 class Scheduler:
-    def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
+    def __init__(
+        self, capacity: Capacity, prefix_cache: bool = True, drafter: Drafter | None = None
+    ) -> None:
         self._capacity = capacity
         self._pool = PagePool(capacity.pages)
         self._cache = PrefixCache(self._pool, prefix_cache)
+        self._speculator = Speculator(drafter, capacity, self._pool) if drafter else None
         # No more run than the smaller budget has tokens, so every step has room for each.
         self._free_slots = list(reversed(range(min(capacity.slots, capacity.shared_step_tokens))))
         self._unfinished: dict[int, Sequence] = {}
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()  # first in line first
         self._running: list[Sequence] = []  # oldest first; only the last can be mid-prompt
-        self._uncommitted: deque[_Step] = deque()
+        self._uncommitted: deque[Step] = deque()
         self._steps = 0
         self._preemptions = 0
 
@@ -59,7 +52,8 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        return Load(len(self._running), self._pool.used, self._preemptions)
+        drafts = (self._speculator.drafted, self._speculator.accepted) if self._speculator else ()
+        return Load(len(self._running), self._pool.used, self._preemptions, *drafts)
 
     def add(self, request: Request) -> Output | None:
         """Queues a request, or returns its end if it leaves nothing to compute."""
@@ -80,8 +74,11 @@ class Scheduler:
         return Output(request_id, end=sequence.end(FinishReason.CANCELLED))
 
     def plan(self) -> StepPlan | None:
-        """The next step, if there is work for one. At most one may be uncommitted."""
-        step = _Step()
+        """The next step, unless it has no work or must wait. At most one may be uncommitted."""
+        speculator, uncommitted = self._speculator, self._uncommitted
+        if speculator and uncommitted and speculator.needs_result(uncommitted[-1], self._running):
+            return None
+        step = Step()
         mid_prompt = self._plan_decoding(step)
         capacity = self._capacity
         step.budget = capacity.shared_step_tokens if step.spans else capacity.step_tokens
@@ -93,13 +90,17 @@ class Scheduler:
             self._admit_waiting(step)
         if not step.spans:
             return None
-        self._uncommitted.append(step)
+        if speculator:
+            speculator.add_drafts(step)
+        uncommitted.append(step)
         self._steps += 1
         return StepPlan(self._steps, step.spans, step.admissions)
 
     def commit(self, result: StepResult) -> StepOutputs:
         """Takes the result of the oldest uncommitted step."""
         step = self._uncommitted.popleft()
+        if self._speculator and step.drafted:
+            result = self._speculator.drop_rejected(step, result)
         outputs = StepOutputs(started=step.started)
         detailed = result.logprobs.keys() | result.prompt_logprobs.keys()
         rows = zip(step.sequences, step.spans, result.tokens, strict=True)
@@ -120,7 +121,7 @@ class Scheduler:
                 outputs.others.append(self._commit_rows(sequence, written, result, index))
         return outputs
 
-    def _plan_decoding(self, step: _Step) -> Sequence | None:
+    def _plan_decoding(self, step: Step) -> Sequence | None:
         """Gives a span to each sequence with one token to go. Returns the one with more."""
         spans, sequences = step.spans, step.sequences
         pending = (PENDING,)
@@ -139,7 +140,7 @@ class Scheduler:
             sequence.computed = start + 1
         return None
 
-    def _plan_chunk(self, step: _Step, sequence: Sequence, hits: list[int] | None = None) -> None:
+    def _plan_chunk(self, step: Step, sequence: Sequence, hits: list[int] | None = None) -> None:
         start = sequence.computed
         end = min(sequence.computable, start + step.budget)
         new_pages = self._grow(step, sequence, end)
@@ -153,7 +154,7 @@ class Scheduler:
         sequence.computed = end
         sequence.scored = max(sequence.scored, end)
 
-    def _admit_waiting(self, step: _Step) -> None:
+    def _admit_waiting(self, step: Step) -> None:
         """In order of arrival. Only a sequence whose prefix is being computed is passed over."""
         admitted = []
         for sequence in self._waiting:
@@ -171,7 +172,7 @@ class Scheduler:
         for sequence in admitted:
             del self._waiting[sequence]
 
-    def _admit(self, step: _Step, sequence: Sequence, hits: list[int]) -> None:
+    def _admit(self, step: Step, sequence: Sequence, hits: list[int]) -> None:
         self._pool.share(hits)
         sequence.pages = list(hits)
         sequence.computed = sequence.published = len(hits) * PAGE_TOKENS
@@ -186,7 +187,7 @@ class Scheduler:
         step.admissions.append(Admission(sequence.slot, sequence.request, sequence.output_ids))
         self._plan_chunk(step, sequence, hits)
 
-    def _grow(self, step: _Step, sequence: Sequence, length: int) -> list[int] | None:
+    def _grow(self, step: Step, sequence: Sequence, length: int) -> list[int] | None:
         """Takes the pages for `length` positions. None if the sequence itself had to yield."""
         count = pages_for(length) - len(sequence.pages)
         while self._pool.available < count:

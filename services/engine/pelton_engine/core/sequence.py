@@ -11,6 +11,7 @@ NO_SLOT = -1
 
 class Sequence:
     __slots__ = (
+        "__weakref__",
         "arrived_at",
         "cached_tokens",
         "computed",

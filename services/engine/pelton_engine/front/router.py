@@ -62,6 +62,8 @@ class Router:
             running=self._load.running,
             waiting=self.unfinished - self._load.running,
             preemptions=self._load.preemptions,
+            drafted_tokens=self._load.drafted_tokens,
+            accepted_draft_tokens=self._load.accepted_draft_tokens,
             repeatable=description.repeatable,
         )
 

@@ -20,14 +20,13 @@ class Penalties:
 
     def admit(self, admission: Admission) -> None:
         slot, request, sampling = admission.slot, admission.request, admission.request.sampling
-        strengths = (
-            sampling.repetition_penalty,
-            sampling.presence_penalty,
-            sampling.frequency_penalty,
-        )
-        self.wanted[slot] = strengths != (1, 0, 0)
-        if self.wanted[slot]:
-            self._strengths[slot] = strengths
+        self.wanted[slot] = sampling.has_penalties
+        if sampling.has_penalties:
+            self._strengths[slot] = (
+                sampling.repetition_penalty,
+                sampling.presence_penalty,
+                sampling.frequency_penalty,
+            )
             self._prompt_lengths[slot] = len(request.prompt_ids)
             parts = [
                 np.asarray(ids, np.int32) for ids in (request.prompt_ids, admission.output_ids)

@@ -23,6 +23,9 @@ from pelton_kernels.types import Batch, Ints, Residual
 
 # A step's token budget: alone, and beside decoding sequences, which wait for the whole step.
 _STEP_TOKENS = {"cuda": (8192, 2048), "cpu": (512, 256)}
+# The time that a token adds to a decode step, as a share of an empty one. It sizes drafts.
+_ROW_COST = {"cuda": 0.015, "cpu": 0.06}
+_DRAFT_ROWS = 32  # however few the slots
 
 
 class Runner:
@@ -46,15 +49,16 @@ class Runner:
         step_tokens, shared_step_tokens = _STEP_TOKENS[device.type]
         step_tokens = options.step_tokens or step_tokens
         slots = options.max_running  # one more, past these, is scratch
-        sizes = graph_sizes(self._ops, slots) if options.graphs else []
+        sampled_rows = max(slots, _DRAFT_ROWS) if options.speculate else slots
+        sizes = graph_sizes(self._ops, sampled_rows) if options.graphs else []
         self._tables = BlockTables(slots + 1, context, device)
         self._sampler = Sampler(self._ops, slots + 1)
         self._last_tokens = torch.zeros(slots + 1, dtype=torch.int32, device=device)
-        self.grammars = Grammars(checkpoint.folder, config.vocab_size, slots)
+        self.grammars = Grammars(checkpoint.folder, config.vocab_size, sampled_rows)
         self._steering = Steering(
             self._ops, self.grammars, self._last_tokens, config.vocab_size, context
         )
-        self._chosen = torch.zeros(max([slots, *sizes]), dtype=torch.int32, device=device)
+        self._chosen = torch.zeros(max([sampled_rows, *sizes]), dtype=torch.int32, device=device)
         self._logits = torch.empty(
             len(self._chosen), padded_vocab_size(config.vocab_size), dtype=dtype, device=device
         )
@@ -74,6 +78,8 @@ class Runner:
             step_tokens=step_tokens,
             shared_step_tokens=min(step_tokens, shared_step_tokens),
             overlaps=device.type == "cuda",
+            sampled_rows=sampled_rows,
+            row_cost=_ROW_COST[device.type],
         )
 
     def launch(self, plan: StepPlan) -> Launched:

@@ -64,7 +64,7 @@ class Steering:
         if holds_back or sampling.logit_bias:
             early = {**sampling.logit_bias, **dict.fromkeys(request.end_ids, -math.inf)}
             self._biases[slot] = _Bias(_table(early), _table(sampling.logit_bias), late_from)
-        always = self._penalties.wanted[slot] or sampling.logit_bias or request.constraint
+        always = sampling.has_penalties or sampling.logit_bias or request.constraint
         self._steered_until[slot] = self._max_context if always else late_from
 
     def resample(self, logits: Tensor, slots: Ints, settings: Ints, chosen: Tensor) -> None:

@@ -1,0 +1,130 @@
+"""Runs a loop against the fake runner, and checks it against requests run alone."""
+
+import random
+from collections import Counter, defaultdict
+
+import pytest
+
+from pelton_engine.core.output import FinishReason
+from pelton_engine.core.request import Request, Sampling
+from pelton_engine.loop import Loop
+from tests.engine.fake_runner import POISON, FakeRunner, expected_tokens, score
+
+
+class Harness:
+    """Collects what a loop reports, and audits the page ledger after every step."""
+
+    def __init__(self, prefix_cache=True, drafter=None, **capacity):
+        self.runner = FakeRunner(**capacity)
+        self.loop = Loop(self.runner, self.runner.grammars, prefix_cache, drafter)
+        self.tokens, self.logprobs, self.scores = (defaultdict(list) for _ in range(3))
+        self.ends = {}
+
+    def step(self):
+        for output in self.loop.step():
+            assert output.request_id not in self.ends, "an output came after the end"
+            self.tokens[output.request_id] += output.token_ids
+            self.logprobs[output.request_id] += output.logprobs
+            self.scores[output.request_id] += output.prompt_logprobs
+            if output.end:
+                self.ends[output.request_id] = output.end
+        self.audit()
+
+    def run(self, *requests):
+        for request in requests:
+            self.loop.add(request)
+        for _ in range(20_000):
+            if self.loop.idle:
+                assert self.loop.load.running == self.loop.load.used_pages == 0
+                return [self.ends[request.id] for request in requests]
+            self.step()
+        pytest.fail("the loop never became idle")
+
+    def audit(self):
+        scheduler = self.loop._scheduler
+        pool = scheduler._pool
+        held = Counter(page for sequence in scheduler._running for page in sequence.pages)
+        assert pool._holders == [held[page] for page in range(pool.total)]
+        assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.total))
+        assert set(scheduler._cache._claims.values()) <= set(scheduler._running)
+
+    def computed_tokens(self):
+        return sum(len(span.tokens) for plan in self.runner.plans for span in plan.spans)
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(POISON), k=length)
+
+
+def random_request(rng, request_id, context):
+    length = rng.randint(1, min(context - 1, rng.choice([4, 40, 120])))
+    shared = rng.randint(0, length) if rng.random() < 0.5 else length
+    prompt_ids = prompt(shared, rng.randrange(3)) + prompt(length - shared, rng.random())
+    if rng.random() < 0.05:
+        prompt_ids[rng.randrange(length)] = POISON
+    max_tokens = rng.randint(0, min(context - length, rng.choice([2, 60])))
+    resumed = rng.randint(0, max_tokens) if rng.random() < 0.15 else 0
+    return Request(
+        id=request_id,
+        prompt_ids=prompt_ids,
+        max_tokens=max_tokens,
+        sampling=Sampling(
+            seed=rng.randrange(3),
+            logprobs=rng.choice([None, None, 0]),
+            prompt_logprobs=rng.choice([None, None, None, 0]),
+        ),
+        end_ids=frozenset(rng.sample(range(POISON), rng.choice([0, 2]))),
+        cache_salt=rng.choice(["", "", "tenant"]),
+        output_ids=prompt(resumed, rng.random()),
+    )
+
+
+def check_against_running_alone(harness, request, was_cancelled):
+    end, tokens = harness.ends[request.id], harness.tokens[request.id]
+    prompt_ids, outputs = request.prompt_ids, [*request.output_ids, *tokens]
+    expected = expected_tokens(request)
+    scored = request.sampling.prompt_logprobs is not None and not request.output_ids
+    scores = [score(prompt_ids[:i], prompt_ids[i]) for i in range(1, len(prompt_ids)) if scored]
+    assert (end.prompt_tokens, end.completion_tokens) == (len(prompt_ids), len(outputs))
+    if end.reason in (FinishReason.CANCELLED, FinishReason.ERROR):
+        assert was_cancelled if end.reason == FinishReason.CANCELLED else POISON in prompt_ids
+        expected, scores = expected[: len(tokens)], scores[: len(harness.scores[request.id])]
+    elif outputs and outputs[-1] in request.end_ids:
+        assert end.reason == FinishReason.STOP
+    else:
+        assert (end.reason, len(outputs)) == (FinishReason.LENGTH, request.max_tokens)
+    assert tokens == expected
+    assert harness.scores[request.id] == scores
+    if request.sampling.logprobs is not None:
+        history = [*prompt_ids, *outputs]
+        new = range(len(history) - len(tokens), len(history))
+        assert harness.logprobs[request.id] == [score(history[:i], history[i]) for i in new]
+
+
+def check_random_mix(seed, drafter=None):
+    """Random requests, cancels and sizes. Returns the harness once every request has ended."""
+    rng = random.Random(seed)
+    step_tokens = rng.choice([1, 5, 16, 50, 400])
+    harness = Harness(
+        drafter=drafter,
+        prefix_cache=rng.random() < 0.8,
+        pages=rng.choice([1, 3, 6, 12, 24, 80]),
+        slots=rng.choice([1, 4, 16]),
+        step_tokens=step_tokens,
+        shared_step_tokens=rng.randint(1, step_tokens),
+        overlaps=rng.random() < 0.7,
+    )
+    context = harness.runner.capacity.max_context
+    requests = [random_request(rng, index, context) for index in range(30)]
+    cancelled = set()
+    for request in requests:
+        harness.loop.add(request)
+        for _ in range(rng.choice([0, 0, 1, 8])):
+            harness.step()
+            if rng.random() < 0.1:
+                cancelled.add(victim := rng.randint(max(0, request.id - 8), request.id))
+                harness.loop.cancel(victim)
+    harness.run()
+    for request in requests:
+        check_against_running_alone(harness, request, request.id in cancelled)
+    return harness

@@ -1,0 +1,65 @@
+"""Speculation on a real model changes no token and no log probability."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pelton_common.errors import StartupError
+from tests.checkpoints import save_checkpoint
+from tests.engine.reference import edit_weights, greedy, make_engine, random_prompt
+
+FAVOURITES = {20: 9.0, 21: 9.0}  # so that a random model repeats itself, but not always
+PARAMS = [
+    greedy(60, logprobs=3, logit_bias=FAVOURITES),
+    greedy(60, logprobs=0, logit_bias=FAVOURITES, temperature=0.8, top_p=0.9, seed=3),
+    greedy(60, logprobs=1, logit_bias=FAVOURITES, stop_token_ids=[21], min_tokens=25),
+    greedy(40, logprobs=1, logit_bias=FAVOURITES, frequency_penalty=0.2),
+    greedy(40, logprobs=1, temperature=1, regex="(#[01])+"),
+    greedy(60, logprobs=2, prompt_logprobs=2),
+]
+PROMPTS = [random_prompt(12 + 5 * index, index) for index in range(len(PARAMS))]
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_model, device):
+    engine = make_engine(tiny_model, device, prefix_cache=False)
+    assert engine.runner.repeatable
+    return engine.generate(PROMPTS, PARAMS)
+
+
+@pytest.fixture(scope="module", params=["ngram", "model"])
+def speculate(request, tiny_model, tmp_path_factory):
+    if request.param == "ngram":
+        return "ngram"
+    whole = load_file(tiny_model / "model.safetensors")  # the draft model is its first layer
+    folder = save_checkpoint(tmp_path_factory.mktemp("draft"), num_hidden_layers=1)
+    edit_weights(folder, lambda tensors: tensors.update({name: whole[name] for name in tensors}))
+    return str(folder)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_outputs_are_exactly_equal_alone_together_preempted_and_after_cancels(
+    tiny_model, device, plain, speculate, overlaps
+):
+    engine = make_engine(tiny_model, device, overlaps, speculate=speculate, kv_cache_tokens=192)
+    for layer in engine.runner.kv:
+        layer.fill_(torch.nan)
+    steps = engine.stream(PROMPTS, PARAMS)
+    for _ in range(12):
+        next(steps)
+    steps.close()
+    alone = [engine.generate([p], own)[0] for p, own in zip(PROMPTS, PARAMS, strict=True)]
+    for completions in (alone, engine.generate(PROMPTS, PARAMS)):
+        for completion, expected in zip(completions, plain, strict=True):
+            assert completion.token_ids == expected.token_ids
+            assert completion.logprobs == expected.logprobs
+            assert completion.prompt_logprobs == expected.prompt_logprobs
+            assert completion.end._replace(cached_tokens=0) == expected.end
+    accepted, drafted = engine.drafts
+    assert 0 < accepted < drafted
+    assert engine.preemptions > 0
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
+    with pytest.raises(StartupError, match="has 300 tokens and the model has 512"):
+        make_engine(tiny_model, speculate=str(save_checkpoint(tmp_path, vocab_size=300)))
