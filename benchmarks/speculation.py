@@ -9,6 +9,7 @@ import tomllib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoTokenizer
 
@@ -72,7 +73,7 @@ def main() -> None:
     args = flags.parse(parser, None)
     options = flags.options_from(args, EngineOptions)
     engines = Engine(replace(options, speculate=None)), Engine(options)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
     params = SamplingParams(max_tokens=args.max_tokens, temperature=args.temperature, seed=0)
     for name in args.sets:
         texts, size = sets[name]
