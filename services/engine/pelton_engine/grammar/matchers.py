@@ -20,6 +20,14 @@ MAX_SCHEMA_DEPTH = 100
 _ERROR_LENGTH = 300
 # Unbounded, a model that favours whitespace would never reach the next value.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
+# Sets of tokens that a mask can allow at a stroke. llguidance's own have only the lengths 10 and
+# 30, which leaves much of the vocabulary to be walked towards the end of a bounded string.
+_STRING_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(f"{_STRING_CHARACTER}{{1,{length}}}" for length in (*range(1, 11), 12, 16, 30)),
+    f"{_STRING_CHARACTER}+",
+]
 
 
 @dataclass(slots=True)
@@ -35,13 +43,17 @@ class Matchers:
         if not end_ids:
             raise ValueError("the checkpoint declares no end token")
         vocabulary = read_json(folder / "tokenizer.json") | {"padding": None, "truncation": None}
-        self._tokenizer = LLTokenizer(json.dumps(vocabulary), vocab_size, end_ids)
+        self._tokenizer = LLTokenizer(json.dumps(vocabulary), vocab_size, end_ids, _SLICES)
         self._executor = LLExecutor(min(8, os.cpu_count() or 1))
-        self._first_state = lru_cache(maxsize=32)(self._compile)
 
     def start(self, request: Compile) -> Matcher:
         """Raises ValueError with the reason. It may take a second, mostly without the GIL."""
-        state = self._first_state(request.constraint).deep_copy()
+        # Never a copy of another: copies share one lexer and its lock, so their masks take turns.
+        limits = LLParserLimits(verbose_errors=False)
+        state = LLMatcher(self._tokenizer, _grammar(request.constraint), log_level=0, limits=limits)
+        state.compute_bitmask()  # which fails if nothing at all matches
+        if state.is_error():
+            raise ValueError(_reason(state))
         if request.output_ids and not state.consume_tokens(list(request.output_ids)):
             raise ValueError("output_ids do not match it")
         return Matcher(state, request.min_tokens - len(request.output_ids), request.end_ids)
@@ -63,22 +75,18 @@ class Matchers:
                 _forbid_unless_forced(masks[row], matcher.end_ids)
         return errors
 
-    def _compile(self, constraint: Constraint) -> LLMatcher:
-        if constraint.kind == "json_schema":
-            grammar = LLMatcher.grammar_from_json_schema(
-                _checked_schema(constraint.text), defaults={"whitespace_pattern": _WHITESPACE}
-            )
-        elif constraint.kind == "regex":
-            grammar = LLMatcher.grammar_from_regex(constraint.text)
-        else:
-            grammar = LLMatcher.grammar_from_lark(constraint.text)
-        check_cost(grammar)
-        limits = LLParserLimits(verbose_errors=False)
-        state = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        state.compute_bitmask()  # which fails if nothing at all matches
-        if state.is_error():
-            raise ValueError(_reason(state))
-        return state
+
+@lru_cache(maxsize=32)
+def _grammar(constraint: Constraint) -> str:
+    if constraint.kind == "json_schema":
+        schema = _checked_schema(constraint.text)
+        grammar = LLMatcher.grammar_from_json_schema(schema, {"whitespace_pattern": _WHITESPACE})
+    elif constraint.kind == "regex":
+        grammar = LLMatcher.grammar_from_regex(constraint.text)
+    else:
+        grammar = LLMatcher.grammar_from_lark(constraint.text)
+    check_cost(grammar)
+    return grammar
 
 
 def _checked_schema(text: str) -> str:
