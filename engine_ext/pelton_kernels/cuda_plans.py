@@ -24,6 +24,7 @@ class TilePlan(NamedTuple):
     stage_panels: int
     stages: int
     stages_in_flight: int
+    shared_bytes: int
 
 
 class _Tuning(NamedTuple):
@@ -31,7 +32,7 @@ class _Tuning(NamedTuple):
     most_outputs: int
     cluster: int
     stage_kib: int
-    ring_kib: int  # up to 110, the next kernel's ring fits beside it
+    shared_kib: int  # a block of 112 has room beside it for one of 110, but not for its twin
     flight_kib: int
 
 
@@ -40,29 +41,30 @@ class _Tuning(NamedTuple):
 _TUNINGS: dict[str, dict[float, _Tuning]] = {
     "qkv": {
         1: _Tuning(64, 64, 1, 34, 110, 32),
-        16: _Tuning(64, 64, 1, 50, 135, 64),
+        8: _Tuning(64, 64, 1, 25, 110, 48),
         64: _Tuning(64, 64, 2, 34, 220, 64),
         256: _Tuning(64, 128, 2, 34, 220, 220),
     },
     "output": {
-        1: _Tuning(64, 64, 1, 34, 110, 32),
-        16: _Tuning(64, 64, 1, 18, 110, 32),
-        48: _Tuning(64, 64, 2, 9, 110, 48),
+        8: _Tuning(64, 64, 1, 34, 112, 32),
+        48: _Tuning(64, 64, 2, 9, 112, 48),
+        64: _Tuning(64, 64, 2, 25, 150, 220),
     },
     "gate_up": {
-        16: _Tuning(64, 64, 1, 9, 110, 32),
-        48: _Tuning(64, 128, 1, 9, 110, 32),
+        8: _Tuning(64, 64, 1, 9, 110, 48),
+        32: _Tuning(64, 128, 1, 9, 110, 32),
+        48: _Tuning(64, 128, 1, 9, 220, 220),
         128: _Tuning(64, 256, 2, 9, 220, 220),
         inf: _Tuning(128, 256, 2, 9, 222, 222),
     },
     "down": {
-        1: _Tuning(64, 64, 1, 34, 110, 32),
-        16: _Tuning(64, 64, 1, 25, 150, 200),
-        48: _Tuning(64, 64, 2, 25, 150, 48),
+        1: _Tuning(64, 64, 1, 34, 150, 220),
+        8: _Tuning(64, 64, 1, 34, 112, 32),
+        64: _Tuning(64, 64, 2, 25, 150, 48),
     },
     "head": {
         16: _Tuning(64, 64, 1, 34, 200, 200),
-        32: _Tuning(64, 64, 2, 9, 135, 48),
+        48: _Tuning(64, 64, 2, 25, 150, 220),
         128: _Tuning(64, 256, 2, 9, 220, 220),
         inf: _Tuning(128, 256, 2, 9, 222, 222),
     },
@@ -110,12 +112,14 @@ def _plan_tiles(
     lines = width + (0 if normed else tile_tokens)
     most_panels = 1 if wide else max(cluster, tuning.stage_kib * 8 // lines)
     stage_panels = max(n for n in range(1, most_panels + 1) if panels % n == n % output_blocks == 0)
-    ring_kib = tuning.ring_kib - (_ceil_div(panels, 8) if normed else 0)
+    overhang_kib = max(0, 8 - stage_panels * width // 8)
+    ring_kib = tuning.shared_kib - overhang_kib - (_ceil_div(panels, 8) if normed else 0)
     fitting = ring_kib // _ceil_div(stage_panels * lines, 8)
     stages = max(2, min(_MAX_STAGES, fitting, rounds * panels // stage_panels))
     in_flight = max(1, min(stages, tuning.flight_kib * 8 // (stage_panels * width)))
     blocks = _ceil_div(tiles, rounds) * cluster
-    return TilePlan(blocks, tile_tokens, width, cluster, stage_panels, stages, in_flight)
+    ring = (stage_panels, stages, in_flight, tuning.shared_kib * 1024)
+    return TilePlan(blocks, tile_tokens, width, cluster, *ring)
 
 
 def _ceil_div(a: int, b: int) -> int:

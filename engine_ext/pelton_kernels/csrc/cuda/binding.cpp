@@ -52,8 +52,8 @@ void project(const Tensor& x, const Tensor& weight, Norm norm, at::IntArrayRef p
     TORCH_CHECK(!norm.weight);
     stream_projection(projection, output, stream());
   } else {
-    tile_projection(projection, norm, output, {at(0), at(1), at(2), at(3), at(4), at(5), at(6)},
-                    stream());
+    tile_projection(projection, norm, output,
+                    {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)}, stream());
   }
 }
 

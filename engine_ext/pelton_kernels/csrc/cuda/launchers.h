@@ -80,6 +80,7 @@ struct TilePlan {
   int stage_panels;  // 64-input panels in one stage of the ring
   int stages;
   int stages_in_flight;  // of weights, asked for and not yet arrived
+  int shared_bytes;
 };
 
 struct Output {

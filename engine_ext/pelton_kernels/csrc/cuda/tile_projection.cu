@@ -55,7 +55,7 @@ __device__ void for_each_tile(const Job& job, Visit visit) {
   const int columns = ceil_div(job.projection.outputs, job.cluster_outputs);
   const int band_rows = kBandTokens / job.cluster_tokens, rank = blockIdx.x % plan.cluster;
 #pragma unroll 1
-  for (int i = blockIdx.x / plan.cluster; i < rows * columns; i += gridDim.x / plan.cluster) {
+  for (int i = blockIdx.x / plan.cluster; i < rows * columns; i += plan.blocks / plan.cluster) {
     int row = 0, column = i;
     if (rows > 1) {
       const int band_start = i / (band_rows * columns) * band_rows;
@@ -290,6 +290,7 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? 168 : 96)
   const int warp = uniform(threadIdx.x / 32), groups = blockDim.x / kGroupThreads;
   const bool clustered = job.plan.cluster > 1;
   let_next_kernel_start();
+  if (blockIdx.x >= job.plan.blocks) return wait_for_inputs();
   if (threadIdx.x < job.plan.stages) {
     ring.weights_full[threadIdx.x].init(1);
     ring.x_full[threadIdx.x].init(1);
@@ -334,6 +335,11 @@ Job make_job(const Projection& projection, Norm norm, const TilePlan& plan) {
     job.x_bytes = aligned(plan.stage_panels * plan.tile_tokens * kPanelRowBytes);
   }
   job.stage_bytes = job.x_bytes + plan.stage_panels * plan.tile_outputs * kPanelRowBytes;
+  // wgmma reads 64 rows of x even where there are fewer, and their sums are dropped.
+  const int last_bytes = std::max(job.stage_bytes, job.x_bytes + kGroupTokens * kPanelRowBytes);
+  if (job.normed_bytes + (plan.stages - 1) * job.stage_bytes + last_bytes > plan.shared_bytes) {
+    throw std::runtime_error("tile_projection: the ring does not fit its shared memory");
+  }
   return job;
 }
 
@@ -341,12 +347,11 @@ template <int kOutputs, class Epilogue>
 void launch_tiles(const Job& job, const Epilogue& epilogue, cudaStream_t stream) {
   const TilePlan& plan = job.plan;
   const int groups = ceil_div(plan.tile_tokens, kGroupTokens);
-  // wgmma reads 64 rows of x even where there are fewer. Their sums are dropped.
-  const int overhang =
-      std::max(0, groups * kGroupTokens * kPanelRowBytes - (job.stage_bytes - job.x_bytes));
-  const Grid grid = {dim3(plan.blocks), groups * kGroupThreads + kProducerThreads,
-                     kSwizzleSpan + job.normed_bytes + plan.stages * job.stage_bytes + overhang,
-                     plan.cluster};
+  // Every multiprocessor gets a block, if only to hold its place. One left empty would take two
+  // blocks of the next kernel, which would then finish last.
+  const int blocks = device().multiprocessors / plan.cluster * plan.cluster;
+  const Grid grid = {dim3(blocks), groups * kGroupThreads + kProducerThreads,
+                     kSwizzleSpan + plan.shared_bytes, plan.cluster};
   launch<tile_projection_kernel<Epilogue, kOutputs>>(grid, stream, job, epilogue);
 }
 
