@@ -22,7 +22,7 @@ run: $(SERVER) ## Serve a model; ARGS go to `pelton serve`
 test: $(DEV) ## Run the quick tests; ARGS go to pytest
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-slow: $(DEV) ## Run the tests that `make test` leaves out; installs programs, on Debian
+test-slow: $(DEV) $(VENV)/compat.installed ## Run the tests that `make test` leaves out; installs programs, on Debian
 	.ci/install-tools $(VENV)/tools
 	$(BIN)/pytest -m slow $(ARGS)
 
