@@ -58,7 +58,7 @@ def cancel(request_id):
 
 
 class Service:
-    def __init__(self, engine, access=None, port=None, credentials=None, **service):
+    def __init__(self, engine, access=None, port=None, **service):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = port or probe.getsockname()[1]
@@ -70,7 +70,7 @@ class Service:
             text=True,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
         )
-        self.channel = self.connect(credentials)
+        self.channel = self._connect()
         self.stub = engine_pb2_grpc.EngineServiceStub(self.channel)
 
     def __enter__(self):
@@ -82,14 +82,12 @@ class Service:
         if not self.process.stderr.closed:
             assert "Traceback" not in self.exit()[1]
 
-    def connect(self, credentials=None):
+    def _connect(self):
         options = [
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 100),
             ("grpc.use_local_subchannel_pool", 1),
         ]
-        if credentials:
-            return grpc.secure_channel(f"localhost:{self.port}", credentials, options)
         return grpc.insecure_channel(f"127.0.0.1:{self.port}", options)
 
     def health(self):

@@ -1,6 +1,7 @@
 """The embedded engine against transformers, however its requests are scheduled."""
 
 import math
+import os
 import shutil
 
 import pytest
@@ -9,7 +10,6 @@ from tokenizers import Tokenizer
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.engine import FinishReason, InvalidRequest, SamplingParams
-from pelton_engine.options import EngineOptions
 from tests.checkpoints import ARCHITECTURES, save_checkpoint
 from tests.engine.reference import (
     assert_greedy_as_reference,
@@ -28,13 +28,21 @@ STORY = (
 )
 
 
-@pytest.fixture(scope="module", params=["tiny", pytest.param("smollm2", marks=pytest.mark.slow)])
+GATED = pytest.mark.skipif(not os.environ.get("HF_TOKEN"), reason="needs HF_TOKEN")
+MODELS = [
+    "tiny",
+    pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.slow),
+    pytest.param("meta-llama/Llama-3.2-1B-Instruct", marks=[pytest.mark.slow, GATED]),
+]
+
+
+@pytest.fixture(scope="module", params=MODELS)
 def model(request, tiny_model):
     """A checkpoint, and a prompt of over three pages."""
     if request.param == "tiny":
         return tiny_model, random_prompt(60)
-    folder = find_checkpoint(EngineOptions().model, TOKENIZER_FILES, weights=True)
-    return folder, Tokenizer.from_file(str(folder / "tokenizer.json")).encode(STORY).ids
+    folder = find_checkpoint(request.param, TOKENIZER_FILES, weights=True)
+    return folder, Tokenizer.from_file(str(folder / "tokenizer.json")).encode(STORY).ids[:60]
 
 
 @pytest.fixture(scope="module")
