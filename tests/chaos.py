@@ -1,0 +1,252 @@
+"""A seeded storm against a real `pelton serve`: python -m tests.chaos --help
+
+Valid and invalid requests, cancels, deadlines and stalled readers share a pool that is too small,
+while processes are killed. Every request must end once, and what it got must be what it gets
+alone. The second half kills nothing, so that memory and descriptors can be watched.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import tempfile
+import time
+from collections import Counter
+from contextlib import AsyncExitStack, aclosing, suppress
+
+import aiohttp
+import grpc
+import psutil
+
+import pelton
+from pelton.v1 import engine_pb2, engine_pb2_grpc
+from tests.server import TIMEOUT, Server, metric, wait_for
+
+ACTIONS = {"grpc": 8, "http": 2, "sse": 2, "invalid": 2, "cancel": 2, "deadline": 2, "stall": 1}
+VICTIMS = ("loop", "worker", "front") * 2
+HTTP_CODES = {400: "INVALID_ARGUMENT", 429: "RESOURCE_EXHAUSTED", 503: "UNAVAILABLE"}
+INVALID = [{"top_p": 2}, {"max_tokens": 1 << 30}, {"logit_bias": {1 << 30: 1}}, {"stop": [""]}]
+FEATURES = [
+    {},
+    {"temperature": 0},
+    {"top_p": 0.9, "top_k": 50},
+    {"frequency_penalty": 0.5, "repetition_penalty": 1.2},
+    {"stop": ["e", "an"]},
+    {"logprobs": 2},
+    {"n": 2},
+    {"regex": "[a-z ]{5,40}"},
+]
+MAX_GROWTH_MIB = 16
+
+
+def make_cases(rng, count):
+    prefixes = [[rng.randrange(3, 250) for _ in range(rng.randrange(80))] for _ in range(6)]
+    return [
+        {
+            "prompt": rng.choice(prefixes) + [rng.randrange(3, 250) for _ in range(1 + index % 40)],
+            "max_tokens": rng.randint(1, 32) if index % 4 else 128,  # these outgrow the pool
+            "temperature": 1,
+            "seed": rng.getrandbits(32),
+            **rng.choice(FEATURES),
+        }
+        for index in range(count)
+    ]
+
+
+class Storm:
+    def __init__(self, server, args):
+        self.server, self.args = server, args
+        self.cases = make_cases(random.Random(args.seed), args.cases)
+        self.outcomes, self.sent, self.samples = Counter(), 0, []
+        self.calm_since = 0.0  # infinite from a kill until the server has recovered
+
+    async def run(self):
+        async with AsyncExitStack() as stack:
+            self.clients = [
+                await stack.enter_async_context(pelton.AsyncClient(self.server.address))
+                for _ in range(8)
+            ]
+            connector = aiohttp.TCPConnector(limit=0, force_close=True)
+            session = aiohttp.ClientSession(self.server.url, connector=connector)
+            self.http = await stack.enter_async_context(session)
+            self.alone = [await self.over_grpc(self.clients[0], case, {}) for case in self.cases]
+            self.started = time.monotonic()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.kill_then_watch())
+                for lane in range(self.args.concurrency):
+                    tasks.create_task(self.lane(self.clients[lane % len(self.clients)]))
+
+    @property
+    def progress(self):
+        if self.args.minutes:
+            return (time.monotonic() - self.started) / (60 * self.args.minutes)
+        return self.sent / self.args.requests
+
+    async def lane(self, client):
+        while self.progress < 1:
+            self.sent += 1
+            rng = random.Random(f"{self.args.seed}/{self.sent}")
+            [action] = rng.choices([*ACTIONS], ACTIONS.values())
+            began = time.monotonic()
+            async with asyncio.timeout(TIMEOUT):
+                outcome = await self.attempt(client, action, rng.randrange(len(self.cases)), rng)
+            allowed = {"INVALID_ARGUMENT" if action == "invalid" else "OK", "RESOURCE_EXHAUSTED"}
+            allowed |= {"DEADLINE_EXCEEDED"} if action == "deadline" else set()
+            allowed |= {"CANCELLED"} if action == "cancel" else set()
+            allowed |= {"UNAVAILABLE"} if began < self.calm_since else set()
+            assert outcome in allowed, f"a request of kind {action} ended {outcome}"
+            self.outcomes[outcome] += 1
+            if outcome in ("UNAVAILABLE", "RESOURCE_EXHAUSTED"):
+                await asyncio.sleep(1 if outcome == "UNAVAILABLE" else 0.05)
+
+    async def attempt(self, client, action, number, rng):
+        case, alone, got = self.cases[number], self.alone[number], {}
+        if action in ("http", "sse"):
+            return await self.over_http(case, alone, stream=action == "sse")
+        extra = rng.choice(INVALID) if action == "invalid" else {}
+        if action == "deadline":
+            extra = {"timeout": rng.uniform(0.001, 0.3)}
+        try:
+            await self.over_grpc(client, case | extra, got, action)
+            outcome = "OK" if action != "cancel" else "CANCELLED"
+        except pelton.Error as error:
+            outcome = error.code.name
+        for index, part in got.items():
+            assert part.token_ids == alone[index].token_ids[: len(part.token_ids)], case
+            assert alone[index].text.startswith(part.text), case
+        assert outcome != "OK" or got == alone, f"{case} gave {got}, but alone {alone}"
+        return outcome
+
+    async def over_grpc(self, client, case, got, action=None):
+        async with aclosing(client.generate(**case)) as pieces:
+            async for piece in pieces:
+                whole = got.setdefault(piece.index, pelton.Piece())
+                assert not whole.HasField("end"), "a piece came after the end"
+                piece.text = whole.text + piece.text
+                if piece.HasField("end"):
+                    piece.end.usage.cached_tokens = 0  # the one thing that load may change
+                whole.MergeFrom(piece)
+                if action == "cancel":
+                    break
+                if action == "stall":
+                    action = await asyncio.sleep(0.5)
+        return got
+
+    async def over_http(self, case, alone, stream):
+        body = {name.replace("regex", "guided_regex"): value for name, value in case.items()}
+        try:
+            async with self.http.post("/v1/completions", json=body | {"stream": stream}) as reply:
+                status, text = reply.status, await reply.text()
+        except aiohttp.ClientError:
+            return "UNAVAILABLE"
+        if status != 200:
+            return HTTP_CODES.get(status, text)
+        lines = [line[6:] for line in text.splitlines() if line][:-1] if stream else [text]
+        events = [json.loads(line) for line in lines]
+        if "error" in events[-1]:
+            return events[-1]["error"]["code"].upper()
+        for index, whole in alone.items():
+            parts = [c for event in events for c in event["choices"] if c["index"] == index]
+            assert "".join(part["text"] for part in parts) == whole.text, case
+            assert sum(part["finish_reason"] is not None for part in parts) == 1, case
+        return "OK"
+
+    async def kill_then_watch(self):
+        victims = VICTIMS[: self.args.kills]
+        for number, victim in enumerate(victims, 1):
+            await self.reach(number / (len(victims) + 1) / 2)
+            self.calm_since = float("inf")
+            await asyncio.to_thread(self.kill_and_await_recovery, victim)
+            self.calm_since = time.monotonic() + 2  # clients and workers reconnect in their time
+        for tenths in range(5, 11):
+            await self.reach(tenths / 10)
+            processes = [psutil.Process(self.server.process.pid), *self.server.descendants()]
+            memory = sum(process.memory_info().rss for process in processes) / 2**20
+            self.samples.append((self.sent, round(memory, 1), descriptors(self.server)))
+
+    async def reach(self, progress):
+        while self.progress < progress:
+            await asyncio.sleep(0.05)
+
+    def kill_and_await_recovery(self, victim):
+        port, _, engine_port = self.server.ports
+        workers, [front] = self.server.listeners(port), self.server.listeners(engine_port)
+        restarts = self.server.output.count("restarting it")
+        {"worker": workers[0], "front": front, "loop": front.children()[0]}[victim].kill()
+        wait_for(lambda: self.server.output.count("restarting it") > restarts)
+        wait_for(lambda: len(self.server.listeners(port)) == len(workers))
+        engine_info(self.server)
+
+
+def descriptors(server):
+    return sum(process.num_fds() for process in server.descendants())
+
+
+def engine_info(server):
+    def ask():
+        with grpc.insecure_channel(server.engine_address) as channel:
+            try:
+                stub = engine_pb2_grpc.EngineServiceStub(channel)
+                return stub.GetEngineInfo(engine_pb2.GetEngineInfoRequest(), timeout=TIMEOUT)
+            except grpc.RpcError:
+                time.sleep(0.2)
+
+    return wait_for(ask)
+
+
+def run(args, server_flags):
+    flags = ["--model", args.model, "--workers", 2, "--resume-timeout", 120]
+    flags += ["--kv-cache-tokens", max(256, 16 * args.concurrency)]
+    flags += ["--max-waiting", max(2, 7 * args.concurrency // 8)]
+    with Server(*flags, *server_flags).ready() as server:
+        assert engine_info(server).repeatable, "this engine does not promise the same answers"
+        with server.client() as client:  # the first grammar starts a process, which then stays
+            list(client.generate("a", regex="a"))
+        descriptors_before, storm = descriptors(server), Storm(server, args)
+        asyncio.run(storm.run())
+        seconds = time.monotonic() - storm.started
+        wait_for(lambda: (now := engine_info(server)).running + now.waiting + now.used_pages == 0)
+        with suppress(AssertionError):  # closed connections take a moment; judged below
+            wait_for(lambda: descriptors(server) <= descriptors_before, 10)
+        report = {
+            "requests": storm.sent,
+            "seconds": round(seconds),
+            "outcomes": dict(storm.outcomes),
+            "restarts": server.output.count("restarting it"),
+            "resumed": metric(server.url, "pelton_resumed_total"),
+            "preemptions_in_last_engine": engine_info(server).preemptions,
+            "requests_mib_descriptors": storm.samples,
+            "idle_descriptors_before_after": (descriptors_before, descriptors(server)),
+        }
+        print(json.dumps(report), flush=True)
+        assert "Traceback" not in server.output, server.output.partition("Traceback")[2][:3000]
+    assert storm.outcomes.total() == storm.sent and report["restarts"] == args.kills
+    assert storm.samples[-1][1] - storm.samples[2][1] < MAX_GROWTH_MIB, "memory grew"
+    assert report["idle_descriptors_before_after"][1] <= descriptors_before + 4, (
+        "descriptors leaked"
+    )
+    return report
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other options go to `pelton serve`.", allow_abbrev=False
+    )
+    parser.add_argument("--model", help="default: a tiny random one")
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--minutes", type=float, help="run this long, whatever --requests says")
+    parser.add_argument("--concurrency", type=int, default=32)
+    parser.add_argument("--cases", type=int, default=200, help="distinct valid requests")
+    parser.add_argument("--kills", type=int, choices=range(len(VICTIMS) + 1), default=len(VICTIMS))
+    parser.add_argument("--seed", type=int, default=0)
+    args, server_flags = parser.parse_known_args(argv)
+    with tempfile.TemporaryDirectory() as folder:
+        if not args.model:
+            from tests.checkpoints import save_checkpoint
+
+            args.model = save_checkpoint(folder)
+        return run(args, server_flags)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,12 @@
+import pytest
+
+from tests import chaos
+
+
+@pytest.mark.slow
+def test_every_request_ends_once_and_right_through_a_storm(tiny_folder, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    flags = ["--model", str(tiny_folder), "--requests", "1200", "--cases", "60", "--kills", "3"]
+    report = chaos.main([*flags, "--device", "cpu"])
+    assert {"OK", "CANCELLED", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED"} <= report["outcomes"].keys()
+    assert report["resumed"] and report["preemptions_in_last_engine"]
