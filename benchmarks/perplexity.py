@@ -2,15 +2,20 @@
 
 import argparse
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
 
 from tokenizers import Tokenizer
+from torch import Tensor
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.options import EngineOptions
+from pelton_kernels import fp8
+from pelton_kernels.ops import Ops
 
 TEXT = Path(__file__).with_name("alice.txt")
 WINDOW_TOKENS = 512
@@ -28,15 +33,37 @@ def perplexity(options: EngineOptions) -> float:
     return math.exp(-fmean(entry.logprob for c in completions for entry in c.prompt_logprobs))
 
 
+class RoundedOps(Ops):
+    """The reference ops on weights rounded to FP8, which is what the FP8 kernels compute."""
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return fp8.widen(fp8.quantize(weight))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
     parser.add_argument("--model", default=EngineOptions().model, help="default: %(default)s")
-    parser.add_argument("--quantize", default="int8", help="default: %(default)s")
+    parser.add_argument("--quantize", choices=["int8", "fp8"])
+    parser.add_argument("--kv-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument(
+        "--reference", action="store_true", help="use the plain-torch ops: FP8 with no Hopper GPU"
+    )
     args = parser.parse_args()
+    if not args.quantize and args.kv_dtype == "auto":
+        parser.error("name what to measure, with --quantize or --kv-dtype")
+    if args.reference and args.quantize == "int8":
+        parser.error("--reference has no int8")
+
+    def measure(options: EngineOptions) -> float:
+        ops = RoundedOps() if options.quantize else Ops()
+        reference = patch("pelton_engine.runtime.runner.load_ops", return_value=ops)
+        with reference if args.reference else nullcontext():
+            return perplexity(options)
+
     options = EngineOptions(model=args.model)
-    plain, quantized = perplexity(options), perplexity(replace(options, quantize=args.quantize))
-    change = quantized / plain - 1
-    print(f"Perplexity {plain:.3f} as stored, {quantized:.3f} in {args.quantize}: {change:+.2%}")
+    plain = measure(options)
+    shrunk = measure(replace(options, quantize=args.quantize, kv_dtype=args.kv_dtype))
+    print(f"Perplexity {plain:.3f} as stored, {shrunk:.3f} shrunk: {shrunk / plain - 1:+.2%}")
 
 
 if __name__ == "__main__":

@@ -20,3 +20,12 @@ def tiny_model(tmp_path_factory):
     from tests.checkpoints import save_checkpoint
 
     return save_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=32768)
+
+
+@pytest.fixture
+def hopper():
+    """Skips a GPU test where the portable kernels run."""
+    from tests.kernels.cuda.inputs import cuda_ops
+
+    if not cuda_ops().card.hopper:
+        pytest.skip("needs the Hopper kernels")

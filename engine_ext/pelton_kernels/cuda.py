@@ -174,7 +174,9 @@ class CudaOps(Ops):
         self._kernels.project(*fused, _Output.STORE, out)
 
     def _plan(self, x: Tensor, weight: Tensor, normed: bool = False) -> tuple[int, ...] | None:
-        return cuda_plans.plan_projection(self.card, x.shape[0], *weight.shape, normed)
+        outputs, inputs = weight.shape
+        product = cuda_plans.Product(x.shape[0], outputs, inputs, normed, weight.itemsize == 1)
+        return cuda_plans.plan_projection(self.card, product)
 
     def _fuse(self, stream: Residual, norm: Norm, weight: Tensor) -> tuple[Any, ...]:
         """The leading arguments of a projection kernel; empty if cuBLAS takes this product."""

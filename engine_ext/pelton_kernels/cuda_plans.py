@@ -7,11 +7,20 @@ from typing import NamedTuple
 _PANEL = 64  # inputs; eight rows of a panel take 1 KiB
 _MAX_STAGES = 16
 _MAX_PORTABLE_TOKENS = 32
+MAX_FP8_TOKENS = 256  # past it, widening the weights once beats widening them for every tile
 
 
 class Card(NamedTuple):
     multiprocessors: int
     hopper: bool
+
+
+class Product(NamedTuple):
+    tokens: int
+    outputs: int
+    inputs: int
+    normed: bool  # by the kernel itself
+    fp8: bool
 
 
 class TilePlan(NamedTuple):
@@ -25,6 +34,7 @@ class TilePlan(NamedTuple):
     stages: int
     stages_in_flight: int
     shared_bytes: int
+    fp8_stages: int
 
 
 class _Tuning(NamedTuple):
@@ -34,6 +44,7 @@ class _Tuning(NamedTuple):
     stage_kib: int
     shared_kib: int  # a block of 112 has room beside it for one of 110, but not for its twin
     flight_kib: int
+    fp8_kib: int = 0  # of shared_kib, for FP8 weights that wait to be widened
 
 
 # By a product's proportions, then by the most tokens that each tuning serves. Past the last one,
@@ -69,6 +80,31 @@ _TUNINGS: dict[str, dict[float, _Tuning]] = {
         inf: _Tuning(128, 256, 2, 9, 222, 222),
     },
 }
+_FP8_TUNINGS: dict[str, dict[float, _Tuning]] = {
+    "qkv": {
+        8: _Tuning(64, 64, 1, 18, 110, 32, 48),
+        64: _Tuning(64, 64, 2, 25, 220, 64, 64),
+        MAX_FP8_TOKENS: _Tuning(64, 128, 2, 34, 220, 64, 64),
+    },
+    "output": {
+        8: _Tuning(64, 64, 1, 18, 112, 32, 32),
+        64: _Tuning(64, 64, 2, 25, 150, 32, 32),
+        MAX_FP8_TOKENS: _Tuning(64, 64, 2, 34, 220, 48, 48),
+    },
+    "gate_up": {
+        8: _Tuning(64, 128, 1, 18, 110, 48, 56),
+        MAX_FP8_TOKENS: _Tuning(128, 128, 1, 18, 220, 64, 64),
+    },
+    "down": {
+        8: _Tuning(64, 64, 1, 18, 112, 32, 48),
+        64: _Tuning(64, 64, 2, 25, 220, 48, 48),
+        MAX_FP8_TOKENS: _Tuning(64, 64, 2, 34, 220, 48, 48),
+    },
+    "head": {
+        16: _Tuning(64, 128, 1, 18, 200, 128, 128),
+        inf: _Tuning(128, 128, 1, 18, 220, 64, 64),
+    },
+}
 
 
 def fuses_norm(card: Card, tokens: int, inputs: int) -> bool:
@@ -77,15 +113,14 @@ def fuses_norm(card: Card, tokens: int, inputs: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def plan_projection(
-    card: Card, tokens: int, outputs: int, inputs: int, normed: bool
-) -> tuple[int, ...] | None:
+def plan_projection(card: Card, product: Product) -> tuple[int, ...] | None:
     """A `TilePlan`; nothing for the portable kernel; None leaves the product to cuBLAS."""
     if not card.hopper:
-        return () if tokens <= _MAX_PORTABLE_TOKENS else None
-    for most_tokens, tuning in _TUNINGS[_proportions(outputs, inputs)].items():
-        if tokens <= most_tokens:
-            return _plan_tiles(card, tokens, outputs, inputs, normed, tuning)
+        return () if product.tokens <= _MAX_PORTABLE_TOKENS else None
+    tunings = _FP8_TUNINGS if product.fp8 else _TUNINGS
+    for most_tokens, tuning in tunings[_proportions(product.outputs, product.inputs)].items():
+        if product.tokens <= most_tokens:
+            return _plan_tiles(card, product, tuning)
     return None
 
 
@@ -94,32 +129,36 @@ def _proportions(outputs: int, inputs: int) -> str:
     return next(name for name, ratio in least_ratios.items() if outputs >= ratio * inputs)
 
 
-def _plan_tiles(
-    card: Card, tokens: int, outputs: int, inputs: int, normed: bool, tuning: _Tuning
-) -> TilePlan:
+def _plan_tiles(card: Card, product: Product, tuning: _Tuning) -> TilePlan:
+    tokens, outputs, inputs, normed, fp8 = product
     # The narrowest tiles that leave no multiprocessor two of them.
     rows, width = _ceil_div(tokens, tuning.most_tokens), 16
-    while width < tuning.most_outputs and rows * _ceil_div(outputs, width) > card.multiprocessors:
+    widest = min(tuning.most_outputs, 64) if normed else tuning.most_outputs
+    while width < widest and rows * _ceil_div(outputs, width) > card.multiprocessors:
         width *= 2
     wide, panels = width >= 128, inputs // _PANEL
-    cluster = tuning.cluster if wide or panels % tuning.cluster == 0 else 1
+    can_share = not fp8 if wide else panels % tuning.cluster == 0
+    cluster = tuning.cluster if can_share else 1
     token_blocks, output_blocks = (cluster, 1) if wide else (1, cluster)
     rows = _ceil_div(rows, token_blocks)
     tile_tokens = tokens if tokens < 8 else _ceil_div(tokens, rows * token_blocks * 8) * 8
     tiles = rows * _ceil_div(outputs, width * output_blocks)
     rounds = _ceil_div(tiles, card.multiprocessors // cluster)
+    tiling = (_ceil_div(tiles, rounds) * cluster, tile_tokens, width, cluster)
 
     lines = width + (0 if normed else tile_tokens)
     most_panels = 1 if wide else max(cluster, tuning.stage_kib * 8 // lines)
     stage_panels = max(n for n in range(1, most_panels + 1) if panels % n == n % output_blocks == 0)
-    overhang_kib = max(0, 8 - stage_panels * width // 8)
-    ring_kib = tuning.shared_kib - overhang_kib - (_ceil_div(panels, 8) if normed else 0)
-    fitting = ring_kib // _ceil_div(stage_panels * lines, 8)
-    stages = max(2, min(_MAX_STAGES, fitting, rounds * panels // stage_panels))
-    in_flight = max(1, min(stages, tuning.flight_kib * 8 // (stage_panels * width)))
-    blocks = _ceil_div(tiles, rounds) * cluster
-    ring = (stage_panels, stages, in_flight, tuning.shared_kib * 1024)
-    return TilePlan(blocks, tile_tokens, width, cluster, *ring)
+    most_stages = min(_MAX_STAGES, rounds * panels // stage_panels)
+    widened_kib = stage_panels * width // 8
+    weight_kib = widened_kib // 2 if fp8 else widened_kib
+    fp8_stages = min(most_stages, tuning.fp8_kib // weight_kib)
+    overhang_kib = max(0, 8 - widened_kib)  # wgmma reads 64 rows of x, however few there are
+    other_kib = overhang_kib + fp8_stages * weight_kib + (_ceil_div(panels, 8) if normed else 0)
+    fitting = (tuning.shared_kib - other_kib) // _ceil_div(stage_panels * lines, 8)
+    stages = max(2, min(most_stages, fitting))
+    in_flight = max(1, min(fp8_stages or stages, tuning.flight_kib // weight_kib))
+    return TilePlan(*tiling, stage_panels, stages, in_flight, tuning.shared_kib * 1024, fp8_stages)
 
 
 def _ceil_div(a: int, b: int) -> int:

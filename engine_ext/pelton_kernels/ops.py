@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from pelton_kernels import reference_sampling
+from pelton_kernels import fp8, reference_sampling
 from pelton_kernels.types import (
     PAGE_TOKENS,
     Batch,
@@ -77,7 +77,8 @@ class Ops:
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
         """Apply bias, head norms and RoPE; store k and v; return q as [rows, heads, head size].
 
-        `kv` is one layer's pool, [pages, KV heads, 2, PAGE_TOKENS, head size].
+        `kv` is one layer's pool, [pages, KV heads, 2, PAGE_TOKENS, head size]. An FP8 pool takes
+        the rounded k and v and rounds them again, with a scale of 1.
         """
         _, kv_heads, _, _, head_size = kv.shape
         values = qkv.float() if heads.bias is None else qkv.float() + heads.bias
@@ -87,7 +88,8 @@ class Ops:
             q, k = _rms_norm(q, heads.query_norm), _rms_norm(k, heads.key_norm)
         turns = heads.turns[batch.positions]
         pages, offsets = batch.cache_rows // PAGE_TOKENS, batch.cache_rows % PAGE_TOKENS
-        kv[pages, :, :, offsets] = torch.stack([_rotate(k, turns), v], dim=2).to(kv.dtype)
+        kept = torch.stack([_rotate(k, turns), v], dim=2).to(qkv.dtype)
+        kv[pages, :, :, offsets] = fp8.to_fp8(kept) if kv.dtype == fp8.FP8 else kept
         return _rotate(q, turns).to(qkv.dtype)
 
     def attention(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:

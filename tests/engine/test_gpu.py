@@ -93,12 +93,21 @@ def answers(completions):
 
 @pytest.mark.parametrize("model", ["llama_1b", "smollm2", "wide_heads"])
 def test_a_request_has_the_same_bits_under_any_load(model, request):
-    folder = request.getfixturevalue(model)
+    check_same_bits(request.getfixturevalue(model))
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("model", ["llama_1b", "smollm2", "wide_heads"])
+def test_fp8_keeps_the_same_bits_under_any_load(model, request):
+    check_same_bits(request.getfixturevalue(model), quantize="fp8", kv_dtype="fp8")
+
+
+def check_same_bits(folder, **dtypes):
     prompts = random_prompts(folder, [2030, 1, 130, 610])
     greedy = SamplingParams(max_tokens=60, ignore_eos=True, temperature=0, logprobs=5)
     seeded = replace(greedy, temperature=0.8, top_p=0.9, seed=7)
     params = [seeded, greedy, greedy, replace(seeded, top_k=50)]
-    engine = start(folder)
+    engine = start(folder, **dtypes)
     assert engine.runner.repeatable
     alone = answers(engine.generate([p], s)[0] for p, s in zip(prompts, params, strict=True))
 
@@ -114,11 +123,11 @@ def test_a_request_has_the_same_bits_under_any_load(model, request):
     crowd = random_prompts(folder, [1 + 37 * i % 300 for i in range(252)], seed=1)
     others = [SamplingParams(max_tokens=1 + i % 60, ignore_eos=True) for i in range(252)]
     for options in ({}, {"graphs": False}, {"step_tokens": 301}):
-        engine = start(folder, prefix_cache=False, **options)
+        engine = start(folder, prefix_cache=False, **options, **dtypes)
         crowded = engine.generate(crowd + prompts, others + params)
         assert answers(crowded[252:]) == alone, options
 
-    engine = start(folder, kv_cache_tokens=2880, step_tokens=97)
+    engine = start(folder, kv_cache_tokens=2880, step_tokens=97, **dtypes)
     assert answers(engine.generate(prompts, params)) == alone
     assert engine.preemptions > 0
 

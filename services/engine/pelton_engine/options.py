@@ -10,7 +10,8 @@ class EngineOptions:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a folder or a Hugging Face name
     device: str = "auto"  # auto, cpu or cuda
     dtype: str = "auto"  # auto, bfloat16 or float32
-    quantize: str | None = None  # int8, on the CPU
+    quantize: str | None = None  # int8 on the CPU, fp8 on Hopper
+    kv_dtype: str = "auto"  # auto, or fp8 on Hopper
     speculate: str | None = None  # ngram, or a small model with the same vocabulary
     max_context: int | None = None
     kv_cache_tokens: int | None = None

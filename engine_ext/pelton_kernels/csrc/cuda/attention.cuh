@@ -7,6 +7,7 @@
 // keys are all masked changes no bit.
 #pragma once
 
+#include "fp8.cuh"
 #include "tensor_core.cuh"
 
 namespace pelton {
@@ -26,24 +27,52 @@ struct Softmax {
   float total = 0;
 };
 
-// Copies 64 values of each key or value in a tile, by kThreads threads. Past `last_key` it writes
-// zeros, since those slots may hold anything. `page_start(i)` points at the tile's i-th page.
-template <int kHeadSize, int kThreads, class PageStart>
-__device__ inline void copy_kv_panel(uint32_t target, int tile, int last_key,
-                                     PageStart page_start) {
-  constexpr int kRowsAtOnce = kThreads / 8;
-  const int row = threadIdx.x % kThreads / 8, piece = threadIdx.x % 8;
+// Calls visit(key of the tile, offset in the key, source, valid) for this thread's share of a
+// panel, kRun values at a time. A key past `last_key` is not valid: its slot may hold anything,
+// and must read as zeros. `page_start(i)` points at the panel's part of the tile's i-th page.
+template <int kHeadSize, int kThreads, int kRun, class PageStart, class Visit>
+__device__ inline void for_each_kv_run(int tile, int last_key, PageStart page_start, Visit visit) {
+  constexpr int kRowThreads = kPanelWidth / kRun, kRowsAtOnce = kThreads / kRowThreads;
+  const int row = threadIdx.x % kThreads / kRowThreads, column = threadIdx.x % kRowThreads * kRun;
   const int rows_left = last_key - tile * kTileKeys - row;
 #pragma unroll
   for (int page = 0; page < kTilePages; ++page) {
-    const bf16* source = page_start(page) + row * kHeadSize + piece * 8;
+    const auto* source = page_start(page) + row * kHeadSize + column;
 #pragma unroll
     for (int offset = 0; offset < kPageTokens; offset += kRowsAtOnce) {
       const int first = page * kPageTokens + offset;
-      copy_async(target + swizzle((first + row) * kPanelRowBytes + piece * 16),
-                 source + offset * kHeadSize, first <= rows_left);
+      visit(first + row, column, source + offset * kHeadSize, first <= rows_left);
     }
   }
+}
+
+// An FP8 panel lands without a swizzle, and is still to be widened.
+template <int kHeadSize, int kThreads, class PageStart>
+__device__ inline void copy_kv_panel(uint32_t target, int tile, int last_key,
+                                     PageStart page_start) {
+  constexpr int kBytes = sizeof(*page_start(0));
+  for_each_kv_run<kHeadSize, kThreads, 16 / kBytes>(
+      tile, last_key, page_start, [&](int key, int column, const void* source, bool valid) {
+        const uint32_t offset = (key * kPanelWidth + column) * kBytes;
+        copy_async(target + (kBytes == sizeof(bf16) ? swizzle(offset) : offset), source, valid);
+      });
+}
+
+// Where a tile's panel starts within kv_page: first those of its keys, then those of its values.
+template <int kHeadSize>
+__device__ constexpr int kv_panel_offset(int panel) {
+  constexpr int kPanels = kHeadSize / kPanelWidth;
+  return panel / kPanels % 2 * kPageTokens * kHeadSize + panel % kPanels * kPanelWidth;
+}
+
+// Calls use(head size as a constant, a value of the cache's type).
+template <class Use>
+void with_kv_types(const KvCache& kv, Use use) {
+  const auto sized = [&](auto element) {
+    kv.head_size == 64 ? use(std::integral_constant<int, 64>(), element)
+                       : use(std::integral_constant<int, 128>(), element);
+  };
+  kv.is_fp8 ? sized(fp8()) : sized(bf16());
 }
 
 // Fills one half of the fragments with a query row; `q` points at the start of its head.

@@ -26,12 +26,24 @@ int* ints(const Tensor& tensor) { return data<int>(tensor, at::kInt); }
 float* floats(const Tensor& tensor) { return data<float>(tensor, at::kFloat); }
 int size(const Tensor& tensor, int dimension) { return int(tensor.size(dimension)); }
 
+bool is_fp8(const Tensor& tensor) { return tensor.scalar_type() == at::kFloat8_e4m3fn; }
+
+// An FP8 matrix is followed in its storage by its scales: see fp8.py.
+Matrix matrix_of(const Tensor& matrix) {
+  if (!is_fp8(matrix)) return {values(matrix), nullptr, size(matrix, 0), size(matrix, 1)};
+  TORCH_CHECK(matrix.storage().nbytes() == matrix.numel() + matrix.size(0) * sizeof(bf16));
+  const fp8* bytes = data<fp8>(matrix, at::kFloat8_e4m3fn);
+  return {bytes, reinterpret_cast<const bf16*>(bytes + matrix.numel()), size(matrix, 0),
+          size(matrix, 1)};
+}
+
 Norm norm_of(const MaybeTensor& weight, double eps) { return {values(weight), float(eps)}; }
 BlockTables tables_of(const Tensor& tables) { return {ints(tables), size(tables, 1)}; }
 
 KvCache kv_of(const Tensor& kv) {
   TORCH_CHECK(kv.size(3) == kPageTokens && (kv.size(4) == 64 || kv.size(4) == 128));
-  return {values(kv), size(kv, 1), size(kv, 4)};
+  void* pool = data<void>(kv, is_fp8(kv) ? at::kFloat8_e4m3fn : at::kBFloat16);
+  return {pool, size(kv, 1), size(kv, 4), is_fp8(kv)};
 }
 
 Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias, const Tensor& turns,
@@ -44,16 +56,15 @@ Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias, const
 // `plan` holds the fields of a TilePlan, or nothing for the portable kernel.
 void project(const Tensor& x, const Tensor& weight, Norm norm, at::IntArrayRef plan,
              const Output& output) {
-  TORCH_CHECK(x.size(1) == weight.size(1));
-  const Projection projection = {values(x), values(weight), size(x, 0), size(x, 1),
-                                 size(weight, 0)};
+  TORCH_CHECK(x.size(1) == weight.size(1) && !is_fp8(x));
+  const Projection projection = {matrix_of(x), matrix_of(weight)};
   const auto at = [&](int i) { return int(plan.at(i)); };
   if (plan.empty()) {
-    TORCH_CHECK(!norm.weight);
+    TORCH_CHECK(!norm.weight && !is_fp8(weight));
     stream_projection(projection, output, stream());
   } else {
     tile_projection(projection, norm, output,
-                    {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)}, stream());
+                    {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8)}, stream());
   }
 }
 
@@ -78,14 +89,14 @@ Logits logits_of(const Tensor& logits, const MaybeTensor& allowed) {
 }  // namespace
 
 TORCH_LIBRARY(pelton_cuda, library) {
-  library.def(
-      "begin_step", [](const Tensor& tokens, const Tensor& last_tokens, const Tensor& positions,
-                       const Tensor& slots, const Tensor& cache_rows, const Tensor& tables,
-                       const Tensor& embedding, const Tensor& out) {
-        begin_step({ints(tokens), ints(last_tokens), ints(positions), ints(slots), ints(cache_rows),
-                    tables_of(tables), values(embedding), values(out), size(out, 1)},
-                   size(out, 0), stream());
-      });
+  library.def("begin_step",
+              [](const Tensor& tokens, const Tensor& last_tokens, const Tensor& positions,
+                 const Tensor& slots, const Tensor& cache_rows, const Tensor& tables,
+                 const Tensor& embedding, const Tensor& out) {
+                begin_step({ints(tokens), ints(last_tokens), ints(positions), ints(slots),
+                            ints(cache_rows), tables_of(tables), matrix_of(embedding), values(out)},
+                           size(out, 0), stream());
+              });
   library.def("add_rms_norm", [](const Tensor& residual, const MaybeTensor& pending,
                                  const Tensor& weight, double eps, const Tensor& out) {
     add_rms_norm(values(residual), values(pending), norm_of(weight, eps), values(out), size(out, 0),
@@ -111,6 +122,10 @@ TORCH_LIBRARY(pelton_cuda, library) {
                                   const Tensor& positions, const Tensor& cache_rows) {
     project(x, weight, norm_of(norm, eps), plan,
             {Output::kHeads, nullptr, heads_of(q, kv, bias, turns, positions, cache_rows)});
+  });
+  library.def("widen", [](const Tensor& matrix, const Tensor& out) {
+    TORCH_CHECK(is_fp8(matrix));
+    widen(matrix_of(matrix), values(out), stream());
   });
   library.def("has_tile_projection", [] { return has_tile_projection(); });
   library.def("decode_attention", [](const Tensor& q, const Tensor& kv, const Tensor& tables,

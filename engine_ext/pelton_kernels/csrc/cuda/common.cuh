@@ -137,8 +137,15 @@ __device__ inline float max_lanes(float value, int lanes = 32) {
   return value;
 }
 
-__device__ inline int64_t kv_offset(const KvCache& kv, int page, int head, bool values) {
-  return ((int64_t(page) * kv.heads + head) * 2 + values) * (kPageTokens * kv.head_size);
+__device__ inline int64_t kv_offset(const KvCache& kv, int page, int head) {
+  return (int64_t(page) * kv.heads + head) * (2 * kPageTokens * kv.head_size);
+}
+
+// The keys of one head in a page; its values follow.
+template <class Element, int kHeadSize>
+__device__ inline const Element* kv_page(const KvCache& kv, int page, int head) {
+  const KvCache sized = {kv.data, kv.heads, kHeadSize};
+  return static_cast<const Element*>(kv.data) + kv_offset(sized, page, head);
 }
 
 }  // namespace pelton

@@ -11,8 +11,7 @@ namespace pelton {
 namespace {
 
 constexpr int kThreads = 32 * kStrands;
-constexpr int kStages = 3;
-constexpr int kWarpBytes = kStages * kKvPanelBytes;
+constexpr int kWarpBytes = 3 * kKvPanelBytes;
 constexpr int kStrandTiles = kSegmentTiles / kStrands;
 constexpr int kMaxSpan = 8;  // a key this far behind a row was written by an earlier step
 constexpr int kPrefetchBytes = 24 << 20;  // of the whole launch, into L2
@@ -26,10 +25,14 @@ struct alignas(16) Partial {
 };
 
 // Runs this warp's strand, and leaves a Partial per query head at the start of its ring.
-template <int kHeadSize>
+template <int kHeadSize, class Element>
 __device__ void attend_strand(const Attention& attention, const DecodeItem& item, int head,
                               uint32_t ring, int prefetched_tiles) {
   constexpr int kPanels = kHeadSize / kPanelWidth;  // of keys in a tile; as many of values follow
+  // FP8 panels take half the room, behind one that they are widened into.
+  constexpr bool kWidens = sizeof(Element) < sizeof(bf16);
+  constexpr int kStages = kWidens ? 4 : 3, kStageBytes = kTileKeys * kPanelWidth * sizeof(Element);
+  const uint32_t stages = ring + kWarpBytes - kStages * kStageBytes;
   const int lane = threadIdx.x % 32;
   const int first_tile = item.segment * kSegmentTiles + threadIdx.x / 32;
   const int tiles =
@@ -39,17 +42,17 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
   const bool has_page = lane / kTilePages < tiles && page_index * kPageTokens <= item.position;
   const int* table = attention.tables.pages + int64_t(item.slot) * attention.tables.width;
   const int page = has_page ? __ldcg(table + page_index) : 0;
-  const KvCache kv = {attention.kv.data, attention.kv.heads, kHeadSize};
+  const KvCache& kv = attention.kv;
 
   const auto tile_of = [&](int panel) { return first_tile + panel / (2 * kPanels) * kStrands; };
   const auto load = [&](int panel, int stage) {
     if (panel < tiles * 2 * kPanels) {
       const int first_lane = panel / (2 * kPanels) * kTilePages;
       copy_kv_panel<kHeadSize, 32>(
-          ring + stage * kKvPanelBytes, tile_of(panel), item.position, [&](int i) {
+          stages + stage * kStageBytes, tile_of(panel), item.position, [&](int i) {
             const int its_page = __shfl_sync(kAllLanes, page, first_lane + i);
-            return kv.data + kv_offset(kv, its_page, head, panel / kPanels % 2) +
-                   panel % kPanels * kPanelWidth;
+            return kv_page<Element, kHeadSize>(kv, its_page, head) +
+                   kv_panel_offset<kHeadSize>(panel);
           });
     }
     commit_copies();
@@ -58,8 +61,8 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
 #if PELTON_HOPPER
   if (has_page && lane / kTilePages < prefetched_tiles) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                     kv.data + kv_offset(kv, page, head, false)),
-                 "n"(2 * kPageTokens * kHeadSize * int(sizeof(bf16))));
+                     kv_page<Element, kHeadSize>(kv, page, head)),
+                 "n"(2 * kPageTokens * kHeadSize * int(sizeof(Element))));
   }
 #endif
   // Old keys load while the projection before this kernel still runs.
@@ -78,8 +81,18 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
   RingCursor place;
   const auto with_next_panel = [&](auto use) {
     wait_for_copies<kStages - 1>();
+    const uint32_t arrived = stages + place.stage * kStageBytes;
+    if constexpr (kWidens) {
+      uint4 bytes[kStageBytes / 512];  // those that this lane copied
+#pragma unroll
+      for (int i = 0; i < kStageBytes / 512; ++i)
+        bytes[i] = shared_pointer<uint4>(arrived)[i * 32 + lane];
+#pragma unroll
+      for (int i = 0; i < kStageBytes / 512; ++i)
+        Fp8Scale().widen_into_panel(ring + (i * 32 + lane) * 32, bytes[i]);
+    }
     __syncwarp();
-    use(ring + place.stage * kKvPanelBytes);
+    use(kWidens ? ring : arrived);
     __syncwarp();
     load(loaded++, place.stage);
     place.advance(kStages);
@@ -174,14 +187,15 @@ __device__ bool publish(float4* target, uint32_t ring, int strand_bytes, int* ar
   return __syncthreads_or(last);
 }
 
-template <int kHeadSize>
+template <int kHeadSize, class Element>
 __global__ void __launch_bounds__(kThreads)
     decode_attention_kernel(const Attention attention, const DecodeItem* work, float* partials,
                             int* arrivals) {
   let_next_kernel_start();
   const int heads = attention.kv.heads, units = work[0].row * heads;
-  const int prefetched_tiles =
-      kPrefetchBytes / (kStrands * 2 * kTileKeys * kHeadSize * int(sizeof(bf16))) / max(units, 1);
+  const int prefetched_tiles = kPrefetchBytes /
+                               (kStrands * 2 * kTileKeys * kHeadSize * int(sizeof(Element))) /
+                               max(units, 1);
   const uint32_t memory = dynamic_shared_memory(), ring = memory + threadIdx.x / 32 * kWarpBytes;
   const int strand_bytes = attention.group * sizeof(Partial<kHeadSize>);
   if (units == 0) wait_for_inputs();  // kernels must still finish in order
@@ -190,7 +204,7 @@ __global__ void __launch_bounds__(kThreads)
     const DecodeItem item = work[1 + unit / heads];
     const int head = unit % heads, segments = item.position / kSegmentKeys + 1;
     bf16* out = attention.out + (int64_t(item.row) * heads + head) * attention.group * kHeadSize;
-    attend_strand<kHeadSize>(attention, item, head, ring, prefetched_tiles);
+    attend_strand<kHeadSize, Element>(attention, item, head, ring, prefetched_tiles);
     __syncthreads();
 
     RowFold<kHeadSize> fold(attention.group);
@@ -226,11 +240,10 @@ void decode_attention(const Attention& attention, const DecodeItem* work, int ex
                       float* partials, int* arrivals, cudaStream_t stream) {
   const Grid grid = {dim3(expected_items * attention.kv.heads), kThreads,
                      kSwizzleSpan + kStrands * kWarpBytes};
-  if (attention.kv.head_size == 64) {
-    launch<decode_attention_kernel<64>>(grid, stream, attention, work, partials, arrivals);
-  } else {
-    launch<decode_attention_kernel<128>>(grid, stream, attention, work, partials, arrivals);
-  }
+  with_kv_types(attention.kv, [&](auto head_size, auto element) {
+    launch<decode_attention_kernel<head_size(), decltype(element)>>(grid, stream, attention, work,
+                                                                    partials, arrivals);
+  });
 }
 
 }  // namespace pelton

@@ -8,11 +8,13 @@ namespace {
 
 __global__ void probe() {}
 
+int value_bytes(const Matrix& matrix) { return matrix.scales ? sizeof(fp8) : sizeof(bf16); }
+
 struct Axis {
   int size, box, stride_bytes;
 };
 
-CUtensorMap encode_map(const bf16* matrix, std::initializer_list<Axis> axes) {
+CUtensorMap encode_map(const Matrix& matrix, std::initializer_list<Axis> axes) {
   CUtensorMap map = {};
   if (!device().hopper) return map;
   // Looked up at run time, so that the library links on a machine with no driver.
@@ -30,10 +32,13 @@ CUtensorMap encode_map(const bf16* matrix, std::initializer_list<Axis> axes) {
     box[rank] = axis.box;
     steps[rank++] = 1;
   }
+  const auto type =
+      matrix.scales ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  const auto swizzling = matrix.scales ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rank, const_cast<bf16*>(matrix), sizes,
-             strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, type, rank, const_cast<void*>(matrix.data), sizes, strides + 1, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzling, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   }
@@ -54,20 +59,21 @@ const Device& device() {
   return found;
 }
 
-CUtensorMap panel_map(const bf16* matrix, int rows, int columns, int box_rows, int box_panels) {
-  const int row_bytes = columns * sizeof(bf16);
-  return encode_map(matrix, {{kPanelWidth, kPanelWidth},
-                             {rows, box_rows, row_bytes},
-                             {columns / kPanelWidth, box_panels, kPanelRowBytes}});
+CUtensorMap panel_map(const Matrix& matrix, int box_rows, int box_panels) {
+  const int row_bytes = matrix.columns * value_bytes(matrix);
+  return encode_map(
+      matrix, {{kPanelWidth, kPanelWidth},
+               {matrix.rows, box_rows, row_bytes},
+               {matrix.columns / kPanelWidth, box_panels, kPanelWidth * value_bytes(matrix)}});
 }
 
-CUtensorMap shuffled_panel_map(const bf16* matrix, int rows, int columns, int box_rows) {
-  const int row_bytes = columns * sizeof(bf16);
-  return encode_map(matrix, {{columns, kPanelWidth},
+CUtensorMap shuffled_panel_map(const Matrix& matrix, int box_rows) {
+  const int row_bytes = matrix.columns * value_bytes(matrix);
+  return encode_map(matrix, {{matrix.columns, kPanelWidth},
                              {2, 2, row_bytes},
                              {4, 4, 8 * row_bytes},
                              {4, 4, 2 * row_bytes},
-                             {rows / 32, box_rows / 32, 32 * row_bytes}});
+                             {matrix.rows / 32, box_rows / 32, 32 * row_bytes}});
 }
 
 }  // namespace pelton

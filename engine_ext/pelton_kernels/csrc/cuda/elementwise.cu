@@ -22,9 +22,12 @@ __global__ void begin_step_kernel(StepStart step) {
   __syncthreads();
   let_next_kernel_start();
   if (token < 0) token = max(step.last_tokens[slot], 0);
-  for (int column = threadIdx.x * 8; column < step.width; column += kThreads * 8) {
-    store(step.out + int64_t(row) * step.width + column,
-          load_pack(step.embedding + int64_t(token) * step.width + column));
+  const auto& [table, scales, vocab_size, width] = step.embedding;
+  for (int column = threadIdx.x * 8; column < width; column += kThreads * 8) {
+    const int64_t offset = int64_t(token) * width + column;
+    store(step.out + int64_t(row) * width + column,
+          scales ? Fp8Scale(scales + token).widen(static_cast<const uint2*>(table)[offset / 8])
+                 : load_pack(static_cast<const bf16*>(table) + offset));
   }
 }
 
@@ -109,7 +112,7 @@ __global__ void rope_and_cache_kernel(const bf16* qkv, Heads heads, Norm query_n
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) bits.pairs[i] = rotate(values[i], turns[i]);
-  if (wanted < width) store(place.target(heads, row, cache_row), bits);
+  if (wanted < width) place.write(heads, row, cache_row, bits);
 }
 
 }  // namespace

@@ -92,7 +92,7 @@ struct HeadsEpilogue {
       const float2 biased = add_unrounded(values.pairs[i], fetched.bias.pairs[i]);
       values.pairs[i] = rotate(biased, fetched.turns[i]);
     }
-    store(HeadColumn(heads, column).target(heads, row.token, row.cache_row), values);
+    HeadColumn(heads, column).write(heads, row.token, row.cache_row, values);
   }
 };
 

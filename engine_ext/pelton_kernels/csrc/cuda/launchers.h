@@ -10,14 +10,24 @@
 namespace pelton {
 
 using bf16 = __nv_bfloat16;
+enum class fp8 : uint8_t {};
 
 constexpr int kPageTokens = 16;
 
 // One layer's pool: [pages, heads, 2, kPageTokens, head_size], keys before values.
 struct KvCache {
-  bf16* data;
+  void* data;
   int heads;
   int head_size;
+  bool is_fp8;  // else bf16
+};
+
+// Row-major: bf16, or FP8 with a power of two per row.
+struct Matrix {
+  const void* data;
+  const bf16* scales;  // null for bf16
+  int rows;
+  int columns;
 };
 
 struct Norm {
@@ -50,9 +60,8 @@ struct StepStart {
   const int* slots;
   const int* cache_rows;
   BlockTables tables;
-  const bf16* embedding;
+  Matrix embedding;
   bf16* out;
-  int width;
 };
 
 void begin_step(const StepStart& step, int rows, cudaStream_t stream);
@@ -62,14 +71,15 @@ void silu_mul(const bf16* gate_up, bf16* out, int64_t outputs, cudaStream_t stre
 void rope_and_cache(const bf16* qkv, const Heads& heads, Norm query_norm, Norm key_norm, int rows,
                     cudaStream_t stream);
 
+// widen.cu
+
+void widen(const Matrix& matrix, bf16* out, cudaStream_t stream);
+
 // stream_projection.cu and tile_projection.cu
 
 struct Projection {
-  const bf16* x;       // [tokens, inputs]
-  const bf16* weight;  // [outputs, inputs]
-  int tokens;
-  int inputs;
-  int outputs;
+  Matrix x;       // [tokens, inputs]
+  Matrix weight;  // [outputs, inputs]
 };
 
 struct TilePlan {
@@ -81,6 +91,7 @@ struct TilePlan {
   int stages;
   int stages_in_flight;  // of weights, asked for and not yet arrived
   int shared_bytes;
+  int fp8_stages;  // of the ring that FP8 weights arrive in; else 0
 };
 
 struct Output {

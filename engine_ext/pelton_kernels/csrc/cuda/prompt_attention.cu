@@ -69,29 +69,61 @@ __device__ int next_tile(int tile, int tiles) {
 
 __device__ bool starts_strand(int tile) { return tile % kSegmentTiles < kStrands; }
 
+// FP8 passes through registers, a tile's worth of loads at a time.
 template <int kHeadSize>
+__device__ void fill_stage(const Unit& unit, int tile, const fp8* (&pages)[kTilePages],
+                           uint32_t target, Barrier empty, int empty_lap, Barrier full) {
+  uint2 bytes[2 * Shape<kHeadSize>::kPanels][kTilePages];
+  const auto for_each_run = [&](auto visit) {
+#pragma unroll
+    for (int panel = 0; panel < 2 * Shape<kHeadSize>::kPanels; ++panel) {
+      int run = 0;
+      for_each_kv_run<kHeadSize, kGroupThreads, 8>(
+          tile, unit.last_key, [&](int i) { return pages[i] + kv_panel_offset<kHeadSize>(panel); },
+          [&](int key, int column, const fp8* source, bool valid) {
+            const uint32_t offset = swizzle((key * kPanelWidth + column) * sizeof(bf16));
+            visit(bytes[panel][run++], source, valid, target + panel * kKvPanelBytes + offset);
+          });
+    }
+  };
+  for_each_run([](uint2& run, const fp8* source, bool valid, uint32_t) {
+    run = valid ? __ldcg(reinterpret_cast<const uint2*>(source)) : uint2{};
+  });
+  empty.wait(empty_lap);
+  for_each_run([](uint2 run, const fp8*, bool, uint32_t place) {
+    *shared_pointer<Pack>(place) = Fp8Scale().widen(run);
+  });
+  fence_async_proxy();
+  full.arrive();
+}
+
+template <int kHeadSize>
+__device__ void fill_stage(const Unit& unit, int tile, const bf16* (&pages)[kTilePages],
+                           uint32_t target, Barrier empty, int empty_lap, Barrier full) {
+  empty.wait(empty_lap);
+#pragma unroll
+  for (int panel = 0; panel < 2 * Shape<kHeadSize>::kPanels; ++panel) {
+    copy_kv_panel<kHeadSize, kGroupThreads>(
+        target + panel * kKvPanelBytes, tile, unit.last_key,
+        [&](int i) { return pages[i] + kv_panel_offset<kHeadSize>(panel); });
+  }
+  full.arrive_after_copies();
+}
+
+template <int kHeadSize, class Element>
 __device__ void produce(const Attention& attention, const Unit& unit, const Ring& ring,
                         RingCursor& place) {
   using S = Shape<kHeadSize>;
-  const KvCache kv = {attention.kv.data, attention.kv.heads, kHeadSize};
   const int* table = attention.tables.pages + int64_t(unit.slot) * attention.tables.width;
   for (int tile = 0; tile < unit.tiles; tile = next_tile(tile, unit.tiles)) {
-    const bf16* pages[kTilePages];
+    const Element* pages[kTilePages];
 #pragma unroll
     for (int i = 0; i < kTilePages; ++i) {
       const int page = table[min(tile * kTilePages + i, unit.last_key / kPageTokens)];
-      pages[i] = kv.data + kv_offset(kv, page, unit.head, false);
+      pages[i] = kv_page<Element, kHeadSize>(attention.kv, page, unit.head);
     }
-    ring.empty[place.stage].wait(place.lap ^ 1);
-#pragma unroll
-    for (int panel = 0; panel < 2 * S::kPanels; ++panel) {
-      const int offset =
-          panel / S::kPanels * kPageTokens * kHeadSize + panel % S::kPanels * kPanelWidth;
-      copy_kv_panel<kHeadSize, kGroupThreads>(
-          ring.buffers + place.stage * S::kStageBytes + panel * kKvPanelBytes, tile, unit.last_key,
-          [&](int i) { return pages[i] + offset; });
-    }
-    ring.full[place.stage].arrive_after_copies();
+    fill_stage<kHeadSize>(unit, tile, pages, ring.buffers + place.stage * S::kStageBytes,
+                          ring.empty[place.stage], place.lap ^ 1, ring.full[place.stage]);
     place.advance(S::kStages);
   }
 }
@@ -252,7 +284,7 @@ __device__ void consume(const Attention& attention, const Unit& unit, const Ring
   }
 }
 
-template <int kHeadSize>
+template <int kHeadSize, class Element>
 __global__ void __launch_bounds__((Shape<kHeadSize>::kGroups + 1) * kGroupThreads, 1)
     prompt_attention_kernel(const Attention attention, const PromptItem* work, int items) {
   using S = Shape<kHeadSize>;
@@ -265,30 +297,21 @@ __global__ void __launch_bounds__((Shape<kHeadSize>::kGroups + 1) * kGroupThread
   }
   __syncthreads();
   wait_for_inputs();
+  constexpr int kMovedRegisters = sizeof(Element) < sizeof(bf16) ? 8 : 0;  // per computing thread
   RingCursor place;
   if (threadIdx.x < kGroupThreads) {
-    shrink_registers<S::kGroups == 3 ? 32 : 40>();
+    shrink_registers<(S::kGroups == 3 ? 32 : 40) + S::kGroups * kMovedRegisters>();
     for_each_unit<kHeadSize>(attention, work, items, [&](const Unit& unit) {
-      produce<kHeadSize>(attention, unit, ring, place);
+      produce<kHeadSize, Element>(attention, unit, ring, place);
     });
     commit_copies();
     wait_for_copies<0>();
   } else {
-    grow_registers<S::kGroups == 3 ? 160 : 232>();
+    grow_registers<(S::kGroups == 3 ? 160 : 232) - kMovedRegisters>();
     for_each_unit<kHeadSize>(attention, work, items, [&](const Unit& unit) {
       consume<kHeadSize>(attention, unit, ring, place);
     });
   }
-}
-
-template <int kHeadSize>
-void launch_prompt(const Attention& attention, const PromptItem* work, int items,
-                   cudaStream_t stream) {
-  const auto [hopper, multiprocessors] = device();
-  const Grid grid = {dim3(std::min(items * attention.kv.heads, multiprocessors)),
-                     (consumer_groups(kHeadSize, hopper) + 1) * kGroupThreads,
-                     kSwizzleSpan + ring_stages(kHeadSize, hopper) * Shape<kHeadSize>::kStageBytes};
-  launch<prompt_attention_kernel<kHeadSize>>(grid, stream, attention, work, items);
 }
 
 }  // namespace
@@ -299,11 +322,15 @@ int prompt_item_pairs(int head_size) {
 
 void prompt_attention(const Attention& attention, const PromptItem* work, int items,
                       cudaStream_t stream) {
-  if (attention.kv.head_size == 64) {
-    launch_prompt<64>(attention, work, items, stream);
-  } else {
-    launch_prompt<128>(attention, work, items, stream);
-  }
+  const bool hopper = device().hopper;
+  with_kv_types(attention.kv, [&](auto head_size, auto element) {
+    const Grid grid = {
+        dim3(std::min(items * attention.kv.heads, device().multiprocessors)),
+        (consumer_groups(head_size, hopper) + 1) * kGroupThreads,
+        kSwizzleSpan + ring_stages(head_size, hopper) * Shape<head_size()>::kStageBytes};
+    launch<prompt_attention_kernel<head_size(), decltype(element)>>(grid, stream, attention, work,
+                                                                    items);
+  });
 }
 
 }  // namespace pelton

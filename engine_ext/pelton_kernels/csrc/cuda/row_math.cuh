@@ -2,7 +2,7 @@
 // it names every rounding, so that they agree to the bit.
 #pragma once
 
-#include "common.cuh"
+#include "fp8.cuh"
 
 namespace pelton {
 
@@ -82,15 +82,23 @@ struct HeadColumn {
     return is_value(heads) ? float2{1.0f, 0.0f} : turn;
   }
 
-  __device__ bf16* target(const Heads& heads, int row, unsigned cache_row) const {
+  template <int kCount>
+  __device__ void write(const Heads& heads, int row, unsigned cache_row,
+                        Pairs<kCount> values) const {
     const KvCache& kv = heads.kv;
     const int64_t query_start = int64_t(row) * heads.query_heads * kv.head_size;
     const int64_t kv_start =
-        kv_offset(kv, cache_row / kPageTokens, 0, false) + cache_row % kPageTokens * kv.head_size;
+        kv_offset(kv, cache_row / kPageTokens, 0) + cache_row % kPageTokens * kv.head_size;
     const int kv_head = head - heads.query_heads - is_value(heads) * kv.heads;
     const int lines = is_query(heads) ? head : (2 * kv_head + is_value(heads)) * kPageTokens;
-    return (is_query(heads) ? heads.q + query_start : kv.data + kv_start) +
-           (lines * kv.head_size + index);
+    const int within = lines * kv.head_size + index;
+    if (kv.is_fp8 && !is_query(heads)) {
+      store(static_cast<fp8*>(kv.data) + kv_start + within, values);
+    } else {
+      store((is_query(heads) ? heads.q + query_start : static_cast<bf16*>(kv.data) + kv_start) +
+                within,
+            values);
+    }
   }
 };
 

@@ -24,7 +24,10 @@ __host__ __device__ int panel_bytes(int tokens) {
 template <class Epilogue>
 __global__ void __launch_bounds__(kThreads)
     stream_projection_kernel(const Projection projection, const Epilogue epilogue) {
-  const int tokens = projection.tokens, inputs = projection.inputs, panels = inputs / kPanelWidth;
+  const auto* x = static_cast<const bf16*>(projection.x.data);
+  const auto* weight = static_cast<const bf16*>(projection.weight.data);
+  const int tokens = projection.x.rows, inputs = projection.x.columns,
+            panels = inputs / kPanelWidth;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const uint32_t ring = dynamic_shared_memory();
   const auto address = [&](int panel, int line, int piece) {
@@ -34,9 +37,8 @@ __global__ void __launch_bounds__(kThreads)
   const auto load_stage = [&](int first_panel) {
     const int piece = threadIdx.x % 8;
     for (int line = threadIdx.x / 8; line < kRows + tokens; line += kThreads / 8) {
-      const bf16* row = line < kRows
-                            ? projection.weight + (int64_t(blockIdx.x) * kRows + line) * inputs
-                            : projection.x + (line - kRows) * inputs;
+      const bf16* row = line < kRows ? weight + (int64_t(blockIdx.x) * kRows + line) * inputs
+                                     : x + (line - kRows) * inputs;
 #pragma unroll
       for (int panel = first_panel; panel < first_panel + kStagePanels; ++panel) {
         if (panel >= panels) break;
@@ -59,16 +61,16 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int panel = first; panel < first + kStagePanels; ++panel) {
       if (panel >= panels) break;
-      Fragment x[4], weights[2];
+      Fragment a[4], b[2];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) load_matrices(x[i], address(panel, x_line, 2 * i + lane / 16));
+      for (int i = 0; i < 4; ++i) load_matrices(a[i], address(panel, x_line, 2 * i + lane / 16));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        load_matrices(weights[i], address(panel, first_row + lane % 8, 4 * i + lane / 8));
+        load_matrices(b[i], address(panel, first_row + lane % 8, 4 * i + lane / 8));
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        mma(sums, x[i], weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]);
+        mma(sums, a[i], b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1]);
       }
     }
   }
@@ -88,14 +90,14 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void stream_projection(const Projection& projection, const Output& output, cudaStream_t stream) {
-  if (projection.tokens > kMaxTokens || projection.inputs % kPanelWidth ||
-      projection.outputs % kRows) {
+  if (projection.x.rows > kMaxTokens || projection.x.columns % kPanelWidth ||
+      projection.weight.rows % kRows) {
     throw std::runtime_error("stream_projection: the shapes do not fit");
   }
-  const Grid grid = {dim3(projection.outputs / kRows), kThreads,
-                     kSwizzleSpan + kStages * kStagePanels * panel_bytes(projection.tokens), 1,
+  const Grid grid = {dim3(projection.weight.rows / kRows), kThreads,
+                     kSwizzleSpan + kStages * kStagePanels * panel_bytes(projection.x.rows), 1,
                      /*starts_early=*/false};
-  with_epilogue(output, projection.outputs, [&](auto epilogue) {
+  with_epilogue(output, projection.weight.rows, [&](auto epilogue) {
     launch<stream_projection_kernel<decltype(epilogue)>>(grid, stream, projection, epilogue);
   });
 }

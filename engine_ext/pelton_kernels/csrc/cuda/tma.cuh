@@ -1,4 +1,5 @@
-// Hopper's copy engine, loading boxes of a row-major bf16 matrix as panels.
+// Hopper's copy engine, loading boxes of a matrix as panels. FP8 panels have rows of 64
+// bytes, and no swizzle.
 #pragma once
 
 #include <cuda.h>
@@ -8,11 +9,11 @@
 namespace pelton {
 
 // A box is `box_panels` panels of `box_rows` rows each. Rows past the matrix read as zeros.
-CUtensorMap panel_map(const bf16* matrix, int rows, int columns, int box_rows, int box_panels);
+CUtensorMap panel_map(const Matrix& matrix, int box_rows, int box_panels);
 
 // A box is one panel of `box_rows` rows, shuffled within each 32 so that the sums a lane gets from
 // wgmma belong to 8 neighbouring rows: row 8t + 2j + e of the matrix lands at 8j + 2t + e.
-CUtensorMap shuffled_panel_map(const bf16* matrix, int rows, int columns, int box_rows);
+CUtensorMap shuffled_panel_map(const Matrix& matrix, int box_rows);
 
 #if PELTON_HOPPER
 

@@ -7,6 +7,9 @@ from pelton_engine.model.config import ModelConfig
 from pelton_engine.options import EngineOptions
 from pelton_kernels.build import KernelError
 from pelton_kernels.cpu import CpuOps
+from pelton_kernels.cuda import CudaOps
+from pelton_kernels.cuda_fp8 import Fp8Ops
+from pelton_kernels.fp8 import FP8
 from pelton_kernels.ops import Ops
 
 
@@ -17,23 +20,45 @@ def choose_device(options: EngineOptions) -> tuple[torch.device, torch.dtype]:
     on_gpu = options.device != "cpu" and torch.cuda.is_available()
     if on_gpu and options.dtype == "float32":
         raise StartupError("the GPU kernels compute in bfloat16; for float32 add --device cpu")
-    if options.quantize not in (None, "int8"):
-        raise StartupError(f"--quantize {options.quantize} is not supported; use int8")
+    if options.quantize not in (None, "int8", "fp8"):
+        raise StartupError(f"--quantize {options.quantize} is not supported; use int8 or fp8")
+    if options.kv_dtype not in ("auto", "fp8"):
+        raise StartupError(f"--kv-dtype {options.kv_dtype} is not supported; use auto or fp8")
     if on_gpu and options.quantize == "int8":
         raise StartupError("--quantize int8 runs only on the CPU; drop it, or add --device cpu")
     dtype = torch.float32 if options.dtype == "float32" else torch.bfloat16
     return torch.device("cuda" if on_gpu else "cpu"), dtype
 
 
+def choose_kv_dtype(options: EngineOptions, dtype: torch.dtype) -> torch.dtype:
+    return FP8 if options.kv_dtype == "fp8" else dtype
+
+
+def describe_dtypes(options: EngineOptions, dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    shrunk = [f"{options.quantize} weights"] * bool(options.quantize)
+    shrunk += ["fp8 KV"] * (options.kv_dtype == "fp8")
+    return f"{name} with {' and '.join(shrunk)}" if shrunk else name
+
+
 def load_ops(
     config: ModelConfig, options: EngineOptions, device: torch.device, dtype: torch.dtype
 ) -> Ops:
     try:
-        if device.type == "cuda":
-            from pelton_kernels.cuda import CudaOps
-
-            widths = (config.hidden_size, config.mlp_size)
-            return CudaOps(config.query_heads, config.kv_heads, config.head_size, widths)
-        return CpuOps(dtype, quantize=options.quantize == "int8")
+        if device.type == "cpu":
+            _refuse_fp8(options, "the CPU")
+            return CpuOps(dtype, quantize=options.quantize == "int8")
+        kind = Fp8Ops if options.quantize == "fp8" else CudaOps
+        widths = (config.hidden_size, config.mlp_size)
+        ops = kind(config.query_heads, config.kv_heads, config.head_size, widths)
     except KernelError as error:
         raise StartupError(str(error)) from None
+    if not ops.card.hopper:
+        _refuse_fp8(options, f"the portable kernels that {torch.cuda.get_device_name()} runs")
+    return ops
+
+
+def _refuse_fp8(options: EngineOptions, where: str) -> None:
+    for flag, value in (("--quantize", options.quantize), ("--kv-dtype", options.kv_dtype)):
+        if value == "fp8":
+            raise StartupError(f"{flag} fp8 needs a Hopper GPU, such as an H100, and not {where}")

@@ -11,7 +11,7 @@ from pelton_engine.model.decoder import Decoder, Wanted
 from pelton_engine.model.rope import turn_table
 from pelton_engine.model.weights import load_weights, padded_vocab_size
 from pelton_engine.options import EngineOptions
-from pelton_engine.runtime.device import choose_device, load_ops
+from pelton_engine.runtime.device import choose_device, choose_kv_dtype, describe_dtypes, load_ops
 from pelton_engine.runtime.graphs import Graphs, graph_sizes
 from pelton_engine.runtime.launched import Launched
 from pelton_engine.runtime.memory import allocate_pool, pool_pages, release_freed_host_memory
@@ -33,9 +33,7 @@ class Runner:
         config = checkpoint.config
         device, dtype = choose_device(options)
         self.device_name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
-        self.dtype_name = str(dtype).removeprefix("torch.")
-        if options.quantize:
-            self.dtype_name += f" with {options.quantize} weights"
+        self.dtype_name = describe_dtypes(options, dtype)
         self._device = device
         self._vocab_size = config.vocab_size
         self._ops = load_ops(config, options, device, dtype)
@@ -63,11 +61,12 @@ class Runner:
             len(self._chosen), padded_vocab_size(config.vocab_size), dtype=dtype, device=device
         )
 
+        kv_dtype = choose_kv_dtype(options, dtype)
         if device.type == "cuda":
-            self.kv = allocate_pool(config, 1, dtype, device)
+            self.kv = allocate_pool(config, 1, kv_dtype, device)
             self._rehearse(step_tokens, context, slots)
-        pages = pool_pages(config, options, dtype, device)
-        self.kv = allocate_pool(config, pages + 1, dtype, device)  # the last page is scratch
+        pages = pool_pages(config, options, kv_dtype, device)
+        self.kv = allocate_pool(config, pages + 1, kv_dtype, device)  # the last page is scratch
         self._graphs = Graphs(
             self._ops, self._decode_step, sizes, self._tables.on_device, slots, pages
         )

@@ -1,0 +1,61 @@
+// FP8 (e4m3) values, which every kernel widens to bf16 before it multiplies. Widening is exact, so
+// the sums are those of the bf16 kernels on the widened values.
+#pragma once
+
+#include "pipeline.cuh"
+
+namespace pelton {
+
+// A power of two, ready for `widen`.
+class Fp8Scale {
+ public:
+  __device__ Fp8Scale() : Fp8Scale(uint16_t(0x3f80)) {}
+  __device__ explicit Fp8Scale(const bf16* scale)
+      : Fp8Scale(*reinterpret_cast<const uint16_t*>(scale)) {}
+
+  // Eight values. Moved into a bf16's place, their bits read as 2^-120 of their worth, subnormal
+  // ones too, and one multiplication undoes that and applies the scale.
+  __device__ Pack widen(uint2 bytes) const {
+    Pack out;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t extended;  // two bytes, each sign-extended to 16 bits
+      asm("prmt.b32 %0, %1, 0, %2;"
+          : "=r"(extended)
+          : "r"(i < 2 ? bytes.x : bytes.y), "r"(i % 2 ? 0xb3a2 : 0x9180));
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+          : "=r"(out.pairs[i])
+          : "r"(extended << 4 & 0x87f087f0), "r"(factors_), "r"(0x80008000));
+    }
+    return out;
+  }
+
+  // Sixteen values, into a panel. `target` is their place before swizzling.
+  __device__ void widen_into_panel(uint32_t target, uint4 bytes) const {
+    *shared_pointer<Pack>(swizzle(target)) = widen({bytes.x, bytes.y});
+    *shared_pointer<Pack>(swizzle(target) ^ 16) = widen({bytes.z, bytes.w});
+  }
+
+ private:
+  __device__ explicit Fp8Scale(uint16_t bits) : factors_((bits + (120 << 7)) * 0x10001u) {}
+
+  uint32_t factors_;
+};
+
+// Rounds to nearest, and saturates at 448.
+template <int kCount>
+__device__ inline void store(fp8* target, Pairs<kCount> values) {
+#if PELTON_HOPPER
+  struct alignas(2 * kCount) Bytes {
+    uint16_t pairs[kCount];
+  } out;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const float2 pair = unpack(values.pairs[i]);
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(out.pairs[i]) : "f"(pair.y), "f"(pair.x));
+  }
+  *reinterpret_cast<Bytes*>(target) = out;
+#endif
+}
+
+}  // namespace pelton

@@ -1,0 +1,167 @@
+// How the operands of tile_projection get into shared memory.
+#pragma once
+
+#include "row_math.cuh"
+#include "tile_job.cuh"
+
+#if PELTON_HOPPER
+
+namespace pelton::tile {
+
+// Where TMA puts weights: in the ring itself, or if they are FP8, in a ring of their own.
+struct Inlet {
+  Barriers full, empty;
+  uint32_t buffers;
+  int stages, stride, bytes;
+};
+
+template <bool kFp8>
+__device__ Inlet weight_inlet(const Job& job, const Ring& ring) {
+  const TilePlan& plan = job.plan;
+  if constexpr (kFp8) {
+    return {ring.fp8_full,   ring.fp8_empty,      ring.buffers + plan.stages * job.stage_bytes,
+            plan.fp8_stages, job.fp8_stage_bytes, job.fp8_stage_bytes};
+  }
+  return {ring.weights_full, ring.empty,      ring.buffers + job.x_bytes,
+          plan.stages,       job.stage_bytes, job.stage_bytes - job.x_bytes};
+}
+
+template <int kOutputs>
+__device__ void produce_weights(const Job& job, const Inlet& inlet) {
+  const TilePlan& plan = job.plan;
+  const int panels = job.projection.x.columns / kPanelWidth;
+  const int sharers = is_wide(kOutputs) ? plan.cluster : 1;
+  const int share = blockIdx.x % sharers * kOutputs / sharers;
+  const bool read_once = job.projection.x.rows <= job.cluster_tokens;
+  const uint64_t policy = read_once ? evict_first() : evict_normally();
+  RingCursor place, oldest;
+  int in_flight = 0;
+  for_each_tile<kOutputs>(job, [&](int, int output) {
+#pragma unroll 1
+    for (int panel = 0; panel < panels; panel += plan.stage_panels, place.advance(inlet.stages)) {
+      // Asking for more than keeps memory busy only lengthens the queue that x must wait in.
+      if (in_flight == plan.stages_in_flight) {
+        inlet.full[oldest.stage].wait(oldest.lap);
+        oldest.advance(inlet.stages);
+      } else {
+        ++in_flight;
+      }
+      inlet.empty[place.stage].wait(place.lap ^ 1);
+      const Barrier full = inlet.full[place.stage];
+      const uint32_t target = inlet.buffers + place.stage * inlet.stride;
+      full.arrive_expecting(inlet.bytes);
+      if constexpr (is_wide(kOutputs)) {
+        load_shuffled_box(target + share * kPanelRowBytes, job.weight_map, output + share, panel,
+                          full, policy, sharers);
+      } else {
+        load_box(target, job.weight_map, output, panel, full, policy, 1);
+      }
+    }
+  });
+}
+
+// Moves FP8 weights from their inlet into the ring, by one warpgroup.
+template <int kOutputs>
+__device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inlet, int thread) {
+  constexpr int kAtOnce = 4;  // runs of 16 values; those of a thread lie 32 rows apart
+  const Matrix& weight = job.projection.weight;
+  const int line = thread / 4, runs = inlet.bytes / 16;
+  const int row = is_wide(kOutputs) ? line % 8 / 2 * 8 + line / 8 * 2 + line % 2 : line;
+  RingCursor from, to;
+  for_each_tile<kOutputs>(job, [&](int, int output) {
+    Fp8Scale scales[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      scales[i] =
+          Fp8Scale(weight.scales + min(output + (row + 32 * i) % kOutputs, weight.rows - 1));
+    }
+#pragma unroll 1
+    for (int column = 0; column < weight.columns; column += job.plan.stage_panels * kPanelWidth) {
+      const uint4* source = shared_pointer<uint4>(inlet.buffers + from.stage * inlet.stride);
+      const uint32_t target = ring.buffers + to.stage * job.stage_bytes + job.x_bytes;
+      inlet.full[from.stage].wait(from.lap);
+      ring.empty[to.stage].wait(to.lap ^ 1);
+#pragma unroll 1
+      for (int first = thread; first < runs; first += kAtOnce * kGroupThreads) {
+        uint4 bytes[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i)
+          bytes[i] = source[min(first + i * kGroupThreads, runs - 1)];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int run = first + i * kGroupThreads;
+          if (run < runs) scales[i].widen_into_panel(target + run * 32, bytes[i]);
+        }
+      }
+      fence_async_proxy();
+      __syncwarp();
+      if (thread % 32 == 0) {
+        ring.weights_full[to.stage].arrive();
+        inlet.empty[from.stage].arrive();
+      }
+      from.advance(inlet.stages);
+      to.advance(job.plan.stages);
+    }
+  });
+}
+
+template <int kOutputs>
+__device__ void produce_x(const Job& job, const Ring& ring) {
+  const TilePlan& plan = job.plan;
+  const int panels = job.projection.x.columns / kPanelWidth;
+  const int panel_bytes = plan.tile_tokens * kPanelRowBytes;
+  const int sharers = is_wide(kOutputs) ? 1 : plan.cluster;
+  const int share = blockIdx.x % sharers * plan.stage_panels / sharers;
+  const uint64_t policy = evict_normally();
+  RingCursor place;
+  prefetch_map(job.x_map);
+  for_each_tile<kOutputs>(job, [&](int token, int) {
+    wait_for_inputs();
+#pragma unroll 1
+    for (int panel = 0; panel < panels; panel += plan.stage_panels, place.advance(plan.stages)) {
+      ring.empty[place.stage].wait(place.lap ^ 1);
+      ring.x_full[place.stage].arrive_expecting(plan.stage_panels * panel_bytes);
+      load_box(ring.buffers + place.stage * job.stage_bytes + share * panel_bytes, job.x_map, token,
+               panel + share, ring.x_full[place.stage], policy, sharers);
+    }
+  });
+}
+
+// Leaves rms_norm(x) at `normed` as panels of one row, by one warpgroup.
+__device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
+  __shared__ float chunk_sums[kNormPacks * kGroupThreads / 32];
+  const int inputs = job.projection.x.columns;
+  const auto sync_group = [] { asm volatile("bar.sync 1, %0;" ::"n"(kGroupThreads) : "memory"); };
+  const auto for_each_pack = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kNormPacks; ++i) {
+      const int column = (i * kGroupThreads + threadIdx.x) * 8;
+      if (column < inputs) visit(i, column);
+    }
+  };
+  Pack values[kNormPacks] = {}, weights[kNormPacks] = {};
+  for_each_pack([&](int i, int column) { weights[i] = load_pack(job.norm.weight + column); });
+  wait_for_inputs();
+  for_each_pack([&](int i, int column) {
+    values[i] = load_pack(static_cast<const bf16*>(job.projection.x.data) + column);
+  });
+#pragma unroll
+  for (int i = 0; i < kNormPacks; ++i) {
+    chunk_sums[(i * kGroupThreads + threadIdx.x) / 32] = sum_chunk_squares(values[i]);
+  }
+  sync_group();
+  float squares = 0;
+#pragma unroll
+  for (float sum : chunk_sums) squares = __fadd_rn(squares, sum);
+  const float scale = inverse_rms(squares, inputs, job.norm.eps);
+  for_each_pack([&](int i, int column) {
+    *shared_pointer<Pack>(swizzle(normed + column * sizeof(bf16))) =
+        normalize(values[i], scale, weights[i]);
+  });
+  fence_async_proxy();
+  sync_group();
+}
+
+}  // namespace pelton::tile
+
+#endif
