@@ -11,19 +11,23 @@ from benchmarks.shapes import Shape
 from benchmarks.workloads import Workload
 
 
-def limits(settings: Settings) -> None:
+def measure_card() -> tuple[float, float]:
+    """Bytes per second of a large copy, and FLOPs per second of a large matrix product."""
     gpu = torch.cuda.is_available()
     device = "cuda" if gpu else "cpu"
-    name = torch.cuda.get_device_name() if gpu else f"{platform.machine()} CPU"
-    settings.report.note(hardware=name, torch=torch.__version__)
-
     source = torch.randn(2**30 if gpu else 2**24, dtype=torch.bfloat16, device=device)
     target = torch.empty_like(source)
     bandwidth = 2 * source.nbytes / _seconds(lambda: target.copy_(source))
     side = 8192 if gpu else 256
     left, right = source[: 2 * side**2].view(2, side, side)
-    flop_rate = 2 * side**3 / _seconds(lambda: left @ right.T)
+    return bandwidth, 2 * side**3 / _seconds(lambda: left @ right.T)
 
+
+def limits(settings: Settings) -> None:
+    gpu = torch.cuda.is_available()
+    name = torch.cuda.get_device_name() if gpu else f"{platform.machine()} CPU"
+    settings.report.note(hardware=name, torch=torch.__version__)
+    bandwidth, flop_rate = measure_card()
     settings.report.add("limit", "copy_bandwidth", bandwidth / 1e9)
     settings.report.add("limit", "matmul_rate", flop_rate / 1e12)
     for workload in settings.workloads:

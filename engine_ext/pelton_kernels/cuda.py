@@ -42,6 +42,7 @@ class CudaOps(Ops):
         self._partials = torch.empty(MAX_DECODE_ITEMS, partial_floats, device="cuda")
         self._arrivals = torch.zeros(MAX_DECODE_ITEMS, kv_heads, dtype=torch.int32, device="cuda")
         self._graph_pool = torch.cuda.graph_pool_handle()
+        self._first_graph: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
         self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def is_repeatable(self, weights: Sequence[Tensor]) -> bool:
@@ -63,6 +64,7 @@ class CudaOps(Ops):
             step()
             graph.capture_end()
         torch.cuda.synchronize()
+        self._first_graph = self._first_graph or graph
         graph.replay()  # the first replay uploads the graph
         return graph.replay
 
