@@ -17,7 +17,6 @@ from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 from benchmarks.clients import Clients
 from benchmarks.parts import embedded
@@ -79,20 +78,18 @@ def compare(contenders: dict[str, Contender], requests: list[int], settings: Set
 
 
 def run_pelton(send: Send, vocab_size: int, count: int) -> tuple[float, float]:
-    """The second pass finds the prompts cached, so the requests decode in step from the start."""
-    prompts = [random.choices(range(vocab_size), k=PROMPT_TOKENS) for _ in range(count)]
+    """Decoding is a second pass, which finds all but one token of each prompt in the cache."""
+    prompts = [random.choices(range(vocab_size), k=PROMPT_TOKENS + 1) for _ in range(count)]
 
-    def generate(tokens: int) -> Sequence[Timing]:
-        params = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        timings = send([Job(prompt, params) for prompt in prompts])
-        if sum(timing.tokens for timing in timings) != count * tokens:
-            raise RuntimeError(f"a request ended before its {tokens} tokens")
-        return timings
+    def seconds(prompt_tokens: int, new_tokens: int) -> float:
+        params = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+        timings = send([Job(prompt[:prompt_tokens], params) for prompt in prompts])
+        if sum(timing.tokens for timing in timings) != count * new_tokens:
+            raise RuntimeError(f"a request ended before its {new_tokens} tokens")
+        return max(timing.ended for timing in timings) - min(timing.sent for timing in timings)
 
-    first, second = generate(1), generate(1 + DECODE_STEPS)
-    prefill = max(t.ended for t in first) - min(t.sent for t in first)
-    decode = max(t.ended for t in second) - median(t.first_token for t in second)
-    return count * PROMPT_TOKENS / prefill, count * DECODE_STEPS / decode
+    prefill = count * PROMPT_TOKENS / seconds(PROMPT_TOKENS, 1)
+    return prefill, count * DECODE_STEPS / seconds(PROMPT_TOKENS + 1, DECODE_STEPS)
 
 
 def run_llama_cpp(folder: Path, gguf: Path, threads: int, count: int) -> tuple[float, float]:
