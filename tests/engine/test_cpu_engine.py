@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from benchmarks.perplexity import perplexity, text_windows
 from pelton_common.checkpoint import find_checkpoint
 from pelton_common.errors import StartupError
 from pelton_engine.engine import Engine, SamplingParams
+from pelton_engine.model.config import read_model_config
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device
 from pelton_kernels.cpu import CpuOps, instruction_sets
@@ -98,6 +100,18 @@ def test_int8_is_refused_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.raises(StartupError, match="int8 runs only on the CPU"):
         device.choose_device(EngineOptions(quantize="int8"))
+
+
+def test_a_larger_model_takes_smaller_steps_unless_there_are_more_threads(monkeypatch, awkward):
+    small = read_model_config(awkward)
+    large = replace(small, layers=32, hidden_size=4096, mlp_size=14_336)
+    for config, threads, budgets in (
+        (small, 2, (512, 256)),
+        (large, 2, (128, 64)),
+        (large, 64, (512, 256)),
+    ):
+        monkeypatch.setattr(device, "default_threads", lambda threads=threads: threads)
+        assert device.token_budgets(config, torch.device("cpu")) == budgets
 
 
 MEASURE_GROWTH = """

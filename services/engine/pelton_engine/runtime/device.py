@@ -7,10 +7,13 @@ from pelton_engine.model.config import ModelConfig
 from pelton_engine.options import EngineOptions
 from pelton_kernels.build import KernelError
 from pelton_kernels.cpu import CpuOps
+from pelton_kernels.cpu_threads import default_threads
 from pelton_kernels.cuda import CudaOps
 from pelton_kernels.cuda_fp8 import Fp8Ops
 from pelton_kernels.fp8 import FP8
 from pelton_kernels.ops import Ops
+
+_CPU_STEP_MULTIPLY_ADDS = 2**36  # for each thread: about half a second on a fast core
 
 
 def choose_device(options: EngineOptions) -> tuple[torch.device, torch.dtype]:
@@ -62,3 +65,13 @@ def _refuse_fp8(options: EngineOptions, where: str) -> None:
     for flag, value in (("--quantize", options.quantize), ("--kv-dtype", options.kv_dtype)):
         if value == "fp8":
             raise StartupError(f"{flag} fp8 needs a Hopper GPU, such as an H100, and not {where}")
+
+
+def token_budgets(config: ModelConfig, device: torch.device) -> tuple[int, int]:
+    """Of a step: alone, and beside decoding sequences, which wait for the whole step."""
+    if device.type == "cuda":
+        return 8192, 2048
+    attention = 2 * (config.query_heads + config.kv_heads) * config.head_size
+    per_token = config.layers * config.hidden_size * (attention + 3 * config.mlp_size)
+    tokens = min(max(_CPU_STEP_MULTIPLY_ADDS * default_threads() // per_token, 128), 512)
+    return tokens, tokens // 2

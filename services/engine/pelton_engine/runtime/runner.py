@@ -11,7 +11,13 @@ from pelton_engine.model.decoder import Decoder, Wanted
 from pelton_engine.model.rope import turn_table
 from pelton_engine.model.weights import load_weights, padded_vocab_size
 from pelton_engine.options import EngineOptions
-from pelton_engine.runtime.device import choose_device, choose_kv_dtype, describe_dtypes, load_ops
+from pelton_engine.runtime.device import (
+    choose_device,
+    choose_kv_dtype,
+    describe_dtypes,
+    load_ops,
+    token_budgets,
+)
 from pelton_engine.runtime.graphs import Graphs, graph_sizes
 from pelton_engine.runtime.launched import Launched
 from pelton_engine.runtime.memory import allocate_pool, pool_pages, release_freed_host_memory
@@ -21,8 +27,6 @@ from pelton_engine.runtime.steering import Steering
 from pelton_engine.runtime.transfer import upload
 from pelton_kernels.types import Batch, Ints, Residual
 
-# A step's token budget: alone, and beside decoding sequences, which wait for the whole step.
-_STEP_TOKENS = {"cuda": (8192, 2048), "cpu": (512, 256)}
 # The time that a token adds to a decode step, as a share of an empty one. It sizes drafts.
 _ROW_COST = {"cuda": 0.015, "cpu": 0.06}
 _DRAFT_ROWS = 32  # however few the slots
@@ -44,7 +48,7 @@ class Runner:
         self._decoder = Decoder(weights, self._ops)
         self.repeatable = self._ops.is_repeatable(weights.one_of_each_shape())
 
-        step_tokens, shared_step_tokens = _STEP_TOKENS[device.type]
+        step_tokens, shared_step_tokens = token_budgets(config, device)
         step_tokens = options.step_tokens or step_tokens
         slots = options.max_running  # one more, past these, is scratch
         sampled_rows = max(slots, _DRAFT_ROWS) if options.speculate else slots
