@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -203,3 +204,18 @@ def test_a_bad_request_raises_and_leaves_the_engine_usable(engine):
         with pytest.raises(InvalidRequest):
             engine.generate(prompts, params)
     assert len(engine.generate([[3]], greedy(2))[0].token_ids) == 2
+
+
+@pytest.mark.parametrize("launches", [1, 2, 3])
+def test_an_interrupt_in_mid_step_leaves_the_engine_usable(engine, tiny_model, launches):
+    launch, left = engine.runner.launch, iter(range(launches - 1, -1, -1))
+
+    def interrupted(plan):
+        if not next(left):
+            raise KeyboardInterrupt
+        return launch(plan)
+
+    prompt = random_prompt(40, seed=launches)
+    with patch.object(engine.runner, "launch", interrupted), pytest.raises(KeyboardInterrupt):
+        engine.generate([prompt], greedy(8))
+    check_greedy(engine, tiny_model, [prompt])

@@ -45,6 +45,7 @@ class ModelDrafter:
         return repeat(record.rate) if fits else ()
 
     def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        self._loop.abandon()  # in case the last draft was interrupted
         sequences, room = list(lengths), self._room
         for index, sequence in enumerate(sequences):
             size = len(sequence.tokens) + lengths[sequence]

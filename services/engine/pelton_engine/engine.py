@@ -86,7 +86,4 @@ class Engine:
                 if outputs.request_ids or outputs.others:
                     yield outputs
         finally:
-            for request in requests:
-                loop.cancel(request.id)
-            while not loop.idle:
-                loop.step()
+            loop.abandon()

@@ -47,6 +47,14 @@ class Loop:
         elif end := self._scheduler.cancel(request_id):
             self._ends.append(self._release(end))
 
+    def abandon(self) -> None:
+        """Makes the loop idle with no further output, even if its last step was interrupted."""
+        for request_id in [*self._compiling, *self._scheduler.abandon()]:
+            self._grammars.release(request_id)
+        self._compiling.clear()
+        self._ends.clear()
+        self._in_flight = None
+
     def step(self) -> StepOutputs:
         """Launches step N+1, then waits for step N and returns what is new."""
         if self._compiling:

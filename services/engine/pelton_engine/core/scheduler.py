@@ -73,6 +73,14 @@ class Scheduler:
         self._remove(sequence)
         return Output(request_id, end=sequence.end(FinishReason.CANCELLED))
 
+    def abandon(self) -> list[int]:
+        """Drops every request, whose IDs it returns, and every uncommitted step."""
+        request_ids = list(self._unfinished)
+        for request_id in request_ids:
+            self.cancel(request_id)
+        self._uncommitted.clear()
+        return request_ids
+
     def plan(self) -> StepPlan | None:
         """The next step, unless it has no work or must wait. At most one may be uncommitted."""
         speculator, uncommitted = self._speculator, self._uncommitted
