@@ -3,10 +3,8 @@
 import json
 import os
 import queue
-import socket
 import subprocess
 import sys
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -15,8 +13,8 @@ import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from pelton.v1 import common_pb2, engine_pb2, engine_pb2_grpc
+from tests.server import TIMEOUT, free_port, wait_for
 
-TIMEOUT = 120
 _PROGRAM = """
 import json, sys
 from pelton_common.access import Access
@@ -38,14 +36,6 @@ def fake_model(**settings):
     return {"model": json.dumps(settings)}
 
 
-def wait_for(condition, timeout=TIMEOUT):
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
-    return value
-
-
 def start(request_id, prompt_ids, output_ids=(), **params):
     message = engine_pb2.Start(
         prompt_ids=prompt_ids, output_ids=output_ids, params=common_pb2.SamplingParams(**params)
@@ -59,9 +49,7 @@ def cancel(request_id):
 
 class Service:
     def __init__(self, engine, access=None, port=None, **service):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = port or probe.getsockname()[1]
+        self.port = port or free_port()
         arguments = json.dumps([engine, service | {"port": self.port}, access or {}])
         paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         self.process = subprocess.Popen(

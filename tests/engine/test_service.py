@@ -10,7 +10,8 @@ from pelton.v1 import common_pb2, engine_pb2
 from pelton_common.errors import Code
 from pelton_engine.core.request import Request, Sampling
 from tests.engine.fake_runner import POISON, VOCAB_SIZE, expected_tokens
-from tests.engine.service import Service, cancel, fake_model, start, wait_for
+from tests.engine.service import Service, cancel, fake_model, start
+from tests.server import wait_for
 
 CONTEXT = 131_072 + 16
 LONG = 100_000  # tokens: more than any test waits for
