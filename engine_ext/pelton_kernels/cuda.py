@@ -13,6 +13,8 @@ from pelton_kernels.cuda_attention import ITEM_WORDS, MAX_DECODE_ITEMS, MAX_DECO
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import Batch, Heads, Ints, LogProbabilities, Norm, Residual, Spans
 
+_DEVICE = torch.device("cuda")
+_MAX_REREAD_KEYS = 32_768  # past it, a recorded step would cost more than its launches
 _SPARE_DECODE_ITEMS = 16  # a recorded launch has blocks for this many segments beyond one a row
 
 
@@ -24,6 +26,7 @@ class _Output(IntEnum):
 
 class CudaOps(Ops):
     graph_sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16), 320, 384, 448, 512)
+    spare_logit_rows = 128
 
     def __init__(
         self, query_heads: int, kv_heads: int, head_size: int, widths: Iterable[int] = ()
@@ -49,7 +52,7 @@ class CudaOps(Ops):
         """Our kernels agree by construction. Whether cuBLAS agrees with them has to be tried."""
         generator = torch.Generator("cuda").manual_seed(0)
         for weight in weights:
-            x = weight.new_empty(512, weight.shape[1]).normal_(generator=generator)
+            x = _empty(512, weight.shape[1]).normal_(generator=generator)
             few = self.linear(x[:16], weight)
             if not all(self.linear(x[:n], weight)[:16].equal(few) for n in (33, 64, 128, 256, 512)):
                 return False
@@ -69,23 +72,27 @@ class CudaOps(Ops):
         return graph.replay
 
     def plan_attention(self, spans: Spans) -> tuple[Ints, ...]:
-        decode, shortest = cuda_attention.decode_work(spans), MAX_DECODE_SPAN + 1
+        longest = MAX_DECODE_SPAN
+        decode = cuda_attention.decode_work(spans, longest)
         if decode is None:
-            decode, shortest = np.zeros((1, ITEM_WORDS), np.int32), 1
-        return decode, cuda_attention.prompt_work(spans, shortest, self._group, self._item_pairs)
+            decode, longest = np.zeros((1, ITEM_WORDS), np.int32), 0
+        return decode, cuda_attention.prompt_work(spans, longest + 1, self._group, self._item_pairs)
 
     def plan_recorded_attention(self, spans: Spans | None) -> tuple[Ints, ...] | None:
         if spans is None:
             return (np.zeros((1 + MAX_DECODE_ITEMS, ITEM_WORDS), np.int32),)
-        if spans.lengths.max() > MAX_DECODE_SPAN:
+        # The decode kernel reads a span's keys once for each of its rows.
+        longest = int(spans.lengths.max())
+        rereads = (spans.lengths - 1).dot((spans.starts + spans.lengths).astype(np.int64))
+        if longest > MAX_DECODE_SPAN and rereads > _MAX_REREAD_KEYS:
             return None
-        decode = cuda_attention.decode_work(spans)
+        decode = cuda_attention.decode_work(spans, longest)
         return None if decode is None else (decode,)
 
     def begin_step(
         self, tokens: Tensor, last_tokens: Tensor, table: Tensor, batch: Batch
     ) -> Tensor:
-        out = table.new_empty(len(tokens), table.shape[1])
+        out = _empty(len(tokens), table.shape[1])
         rows = (batch.positions, batch.slots, batch.cache_rows)
         self._kernels.begin_step(tokens, last_tokens, *rows, batch.block_tables, table, out)
         return out
@@ -93,7 +100,7 @@ class CudaOps(Ops):
     def linear(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         if (plan := self._plan(x, weight)) is None:
             return super().linear(x, weight, out)
-        out = x.new_empty(len(x), len(weight)) if out is None else out
+        out = _empty(len(x), len(weight)) if out is None else out
         self._kernels.project(x, weight, None, 0.0, plan, _Output.STORE, out)
         return out
 
@@ -104,7 +111,7 @@ class CudaOps(Ops):
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+        out = _empty(len(gate_up), gate_up.shape[1] // 2)
         self._kernels.silu_mul(gate_up, out)
         return out
 
@@ -117,7 +124,7 @@ class CudaOps(Ops):
         return q
 
     def attention(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        out = q.new_empty(len(q), q.shape[1] * q.shape[2])
+        out = _empty(len(q), q.shape[1] * q.shape[2])
         shared = (q, kv, batch.block_tables, out)
         decode, *prompt = batch.attention_work
         if len(decode) > 1:
@@ -161,7 +168,7 @@ class CudaOps(Ops):
     def project_gated(self, stream: Residual, norm: Norm, weight: Tensor) -> Tensor:
         if not (fused := self._fuse(stream, norm, weight)):
             return super().project_gated(stream, norm, weight)
-        out = weight.new_empty(len(stream.values), len(weight) // 2)
+        out = _empty(len(stream.values), len(weight) // 2)
         self._kernels.project(*fused, _Output.GATE, out)
         return out
 
@@ -190,11 +197,15 @@ class CudaOps(Ops):
         return self.add_rms_norm(stream, norm), weight, None, 0.0, plan
 
 
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device=_DEVICE)
+
+
 def _heads_destination(
     width: int, heads: Heads, kv: Tensor, batch: Batch
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
     _, kv_heads, _, _, head_size = kv.shape
-    q = kv.new_empty(batch.positions.shape[0], width // head_size - 2 * kv_heads, head_size)
+    q = _empty(batch.positions.shape[0], width // head_size - 2 * kv_heads, head_size)
     return q, (kv, heads.bias, heads.turns, batch.positions, batch.cache_rows)
 
 

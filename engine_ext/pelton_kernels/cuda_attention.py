@@ -4,28 +4,28 @@ import numpy as np
 
 from pelton_kernels.types import Ints, Spans, count_up
 
-# These four mirror the kernels' constants.
+# These three mirror the kernels' constants.
 STRANDS = 4
 SEGMENT_KEYS = 2048
-MAX_DECODE_SPAN = 8
-ITEM_WORDS = 5
+ITEM_WORDS = 6
 
+MAX_DECODE_SPAN = 8  # longer spans suit the prompt kernel
 MAX_DECODE_ITEMS = 2048  # bounds the workspace; past it the prompt kernel takes the rows
 
 
-def decode_work(spans: Spans) -> Ints | None:
-    """A count, then a `DecodeItem` per segment of each short span's rows; None if too many."""
+def decode_work(spans: Spans, longest: int) -> Ints | None:
+    """A count, then a `DecodeItem` per row and segment of spans up to `longest`, or None."""
     slots, starts, lengths = spans
-    short = lengths <= MAX_DECODE_SPAN
     first_rows = lengths.cumsum(dtype=np.int32) - lengths
-    counts = lengths * short
+    counts = lengths * (lengths <= longest)
     rows, positions = count_up(first_rows, counts), count_up(starts, counts)
     segments = positions // SEGMENT_KEYS + 1
     total = int(segments.sum())
     if total > MAX_DECODE_ITEMS:
         return None
     first_items = segments.cumsum(dtype=np.int32) - segments
-    per_row = np.array([rows, slots.repeat(counts), positions, first_items, first_items])
+    slots, starts = slots.repeat(counts), starts.repeat(counts)
+    per_row = np.array([rows, slots, positions, first_items, first_items, starts])
     items = per_row.repeat(segments, axis=1).T
     items[:, 3] = np.arange(total) - items[:, 3]
     work = np.empty((1 + total, ITEM_WORDS), np.int32)

@@ -24,6 +24,7 @@ from pelton_kernels.types import (
 
 class Ops:
     graph_sizes: Sequence[int] = ()  # row counts worth recording, in ascending order
+    spare_logit_rows = 0  # unwanted ones that a step may compute, if it can then be a recorded one
 
     def pack(self, weight: Tensor) -> Tensor:
         """Lay out a [outputs, inputs] matrix for `linear` and `begin_step`."""

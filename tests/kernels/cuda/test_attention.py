@@ -1,13 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from pelton_kernels.cuda_attention import MAX_DECODE_ITEMS
+from pelton_kernels.types import Spans
 from tests.kernels.cuda.inputs import (
     REFERENCE,
     Pool,
     assert_close,
     cuda_ops,
+    ints,
     randn,
     random_heads,
     same_bits,
@@ -62,6 +66,15 @@ def test_a_row_has_the_same_bits_through_either_kernel_in_any_batch(heads):
             assert same_bits(attend(ops, pool, queries, [(0, start, count)]), expected)
             crowded = attend(ops, pool, queries, [(1, 899, 1), (2, 0, 50), (0, start, count)])
             assert same_bits(crowded[51:], expected)
+
+
+def test_a_short_prompt_in_a_recorded_step_has_those_bits_too():
+    ops, pool, queries = make(HEADS[0], [700, 100])
+    spans = [(0, 670, 30), (1, 0, 100)]
+    work = ops.plan_recorded_attention(Spans(*np.array(spans, np.int32).T))
+    batch = replace(pool.batch(None, spans), attention_work=tuple(map(ints, work)))
+    recorded = ops.attention(torch.cat([queries[0][670:], queries[1]]), pool.kv, batch)
+    assert same_bits(recorded, attend(ops, pool, queries, spans))
 
 
 def test_a_split_that_depends_on_the_batch_would_change_those_bits():

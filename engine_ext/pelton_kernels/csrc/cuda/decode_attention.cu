@@ -13,7 +13,6 @@ namespace {
 constexpr int kThreads = 32 * kStrands;
 constexpr int kWarpBytes = 3 * kKvPanelBytes;
 constexpr int kStrandTiles = kSegmentTiles / kStrands;
-constexpr int kMaxSpan = 8;  // a key this far behind a row was written by an earlier step
 constexpr int kPrefetchBytes = 24 << 20;  // of the whole launch, into L2
 static_assert(kStrandTiles * kTilePages <= 32, "each lane holds one of the strand's pages");
 
@@ -70,8 +69,7 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
   const int query =
       (item.row * kv.heads + head) * attention.group + min(lane / 4, attention.group - 1);
   int loaded = 0;
-  for (; loaded < kStages && (tile_of(loaded) + 1) * kTileKeys <= item.position - kMaxSpan;
-       ++loaded) {
+  for (; loaded < kStages && (tile_of(loaded) + 1) * kTileKeys <= item.span_start; ++loaded) {
     load(loaded, loaded);
   }
   wait_for_inputs();

@@ -90,11 +90,22 @@ class Runner:
             self._sampler.admit(admission)
             self._steering.admit(admission)
         rows = self._tables.lay_out(plan)
-        if rows.logit_rows.sum() == len(rows.tokens) and not self._sampler.is_scored(rows).any():
-            settings = self._sampler.settings(rows.slots, rows.positions)
-            if self._graphs.replay(rows, settings):
-                return self._finish(rows.slots, settings, rows.logit_rows, [])
-        return self._launch_unrecorded(rows)
+        return self._launch_recorded(rows) or self._launch_unrecorded(rows)
+
+    def _launch_recorded(self, rows: Rows) -> Launched | None:
+        """A recording samples every row, so a short prompt fits one if the rest are dropped."""
+        spare_rows = len(rows.tokens) - rows.logit_rows.sum()
+        if spare_rows > self._ops.spare_logit_rows:
+            return None
+        indices, wanted = rows.wanted() if spare_rows else (None, rows)
+        settings = self._sampler.settings(rows.slots, rows.positions)
+        if self._sampler.is_scored(wanted).any() or not self._graphs.replay(rows, settings):
+            return None
+        if indices is not None:
+            settings, (kept,) = settings[indices], upload([indices], self._device)
+            for results in (self._chosen, self._logits):
+                results[: len(kept)] = results.index_select(0, kept)
+        return self._finish(wanted.slots, settings, rows.logit_rows, [])
 
     def _decode_step(self, tokens: Tensor, batch: Batch, settings: Tensor) -> None:
         self._sample(self._decoder.forward(tokens, self._last_tokens, batch, self.kv), settings)
