@@ -2,14 +2,16 @@
 
 import json
 import random
-from dataclasses import replace
 from functools import lru_cache
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from pelton_engine.core.plan import Capacity
 from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.options import EngineOptions
+from pelton_engine.runtime import runner
 from tests.checkpoints import load_reference
 
 _reference = lru_cache(maxsize=2)(load_reference)
@@ -19,10 +21,10 @@ def make_engine(folder, device="cpu", overlaps=False, **options):
     """float32 on the CPU, where tokens can be compared exactly, and bfloat16 on a GPU."""
     dtype = "float32" if device == "cpu" else "bfloat16"
     settings = {"dtype": dtype, "kv_cache_tokens": 8192, "max_running": 32} | options
-    engine = Engine(EngineOptions(model=str(folder), device=device, **settings))
-    if overlaps:  # as a GPU always does: the next step is launched with its tokens unread
-        engine.runner.capacity = replace(engine.capacity, overlaps=True)
-    return engine
+    # With `overlaps` the CPU is scheduled as a GPU is: a step is launched with its tokens unread.
+    as_on_gpu = {"overlaps": True, "row_cost": runner._ROW_COST["cuda"]} if overlaps else {}
+    with patch.object(runner, "Capacity", lambda **sizes: Capacity(**sizes | as_on_gpu)):
+        return Engine(EngineOptions(model=str(folder), device=device, **settings))
 
 
 def greedy(max_tokens, **params):

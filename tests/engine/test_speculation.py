@@ -21,17 +21,23 @@ PROMPTS = [random_prompt(12 + 5 * index, index) for index in range(len(PARAMS))]
 
 
 @pytest.fixture(scope="module")
-def plain(tiny_model, device):
-    engine = make_engine(tiny_model, device, prefix_cache=False)
+def model(tmp_path_factory):
+    """Deep enough that its first layer is cheap enough to draft for it."""
+    return save_checkpoint(tmp_path_factory.mktemp("deep"), num_hidden_layers=8)
+
+
+@pytest.fixture(scope="module")
+def plain(model, device):
+    engine = make_engine(model, device, prefix_cache=False)
     assert engine.runner.repeatable
     return engine.generate(PROMPTS, PARAMS)
 
 
 @pytest.fixture(scope="module", params=["ngram", "model"])
-def speculate(request, tiny_model, tmp_path_factory):
+def speculate(request, model, tmp_path_factory):
     if request.param == "ngram":
         return "ngram"
-    whole = load_file(tiny_model / "model.safetensors")  # the draft model is its first layer
+    whole = load_file(model / "model.safetensors")  # the draft model is its first layer
     folder = save_checkpoint(tmp_path_factory.mktemp("draft"), num_hidden_layers=1)
     edit_weights(folder, lambda tensors: tensors.update({name: whole[name] for name in tensors}))
     return str(folder)
@@ -39,9 +45,9 @@ def speculate(request, tiny_model, tmp_path_factory):
 
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_outputs_are_exactly_equal_alone_together_preempted_and_after_cancels(
-    tiny_model, device, plain, speculate, overlaps
+    model, device, plain, speculate, overlaps
 ):
-    engine = make_engine(tiny_model, device, overlaps, speculate=speculate, kv_cache_tokens=192)
+    engine = make_engine(model, device, overlaps, speculate=speculate, kv_cache_tokens=112)
     for layer in engine.runner.kv:
         layer.fill_(torch.nan)
     steps = engine.stream(PROMPTS, PARAMS)

@@ -28,7 +28,7 @@ from pelton_engine.runtime.transfer import upload
 from pelton_kernels.types import Batch, Ints, Residual
 
 # The time that a token adds to a decode step, as a share of an empty one. It sizes drafts.
-_ROW_COST = {"cuda": 0.015, "cpu": 0.06}
+_ROW_COST = {"cuda": 0.03, "cpu": 0.06}
 _DRAFT_ROWS = 32  # however few the slots
 
 
