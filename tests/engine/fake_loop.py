@@ -22,7 +22,7 @@ class PacedRunner(FakeRunner):
         return super().launch(plan)
 
 
-def load(options):
+def load(options, on_failure):
     settings = json.loads(options.model)
     time.sleep(settings.pop("load_seconds", 0))
     PacedRunner.step_seconds = settings.pop("step_seconds", 0)

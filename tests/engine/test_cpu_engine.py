@@ -111,7 +111,7 @@ def test_a_larger_model_takes_smaller_steps_unless_there_are_more_threads(monkey
         (large, 64, (512, 256)),
     ):
         monkeypatch.setattr(device, "default_threads", lambda threads=threads: threads)
-        assert device.token_budgets(config, torch.device("cpu")) == budgets
+        assert device.token_budgets(config, EngineOptions(), torch.device("cpu")) == budgets
 
 
 MEASURE_GROWTH = """

@@ -1,6 +1,9 @@
 """Puts an engine together from its options."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_common.errors import StartupError
@@ -13,6 +16,13 @@ from pelton_engine.loop import Loop
 from pelton_engine.model.config import ModelConfig, read_model_config
 from pelton_engine.model.generation import read_generation_config
 from pelton_engine.options import EngineOptions
+from pelton_engine.parallel.processes import Followers, check_ranks
+
+if TYPE_CHECKING:
+    from pelton_engine.parallel.leader import Leader
+    from pelton_engine.runtime.runner import Runner
+
+OnFailure = Callable[[Exception], None]
 
 _DRAFT_CONTEXT = 8192  # the draft model's whole pool
 
@@ -37,18 +47,14 @@ class Loaded:
     loop: Loop
 
 
-def load(options: EngineOptions) -> Loaded:
+def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Loaded:
+    """`on_failure` hears of a lost rank at once, in any thread. A step would raise the same."""
     folder = find_checkpoint(options.model, TOKENIZER_FILES, weights=True)
     config = read_model_config(folder)
     generation = read_generation_config(folder)
-
-    # Importing torch takes seconds, which a mistake in the files above need not wait for.
-    from pelton_engine.model.checkpoint import Checkpoint
-    from pelton_engine.runtime.runner import Runner
-
-    checkpoint = Checkpoint(folder)
+    check_ranks(config, options.tensor_parallel)
     drafter = _load_drafter(options, config)  # first, as the KV pool takes what memory is left
-    runner = Runner(checkpoint, options)
+    runner = _load_runner(folder, options, on_failure)
     context = runner.capacity.max_context
     description = Description(
         model=options.model,
@@ -60,6 +66,21 @@ def load(options: EngineOptions) -> Loaded:
         sliding_window=context if context == config.sliding_window else None,
     )
     return Loaded(description, runner, Loop(runner, runner.grammars, options.prefix_cache, drafter))
+
+
+def _load_runner(folder: Path, options: EngineOptions, on_failure: OnFailure) -> "Runner | Leader":
+    """Importing torch takes seconds, which a mistake in a config need not wait for."""
+    if options.tensor_parallel > 1:
+        followers = Followers(options.tensor_parallel, on_failure)
+        with followers.together():
+            from pelton_engine.parallel.leader import Leader
+
+            return Leader(folder, options, followers)
+
+    from pelton_engine.model.checkpoint import Checkpoint
+    from pelton_engine.runtime.runner import Runner
+
+    return Runner(Checkpoint(folder), options)
 
 
 def _load_drafter(options: EngineOptions, config: ModelConfig) -> Drafter | None:
@@ -78,6 +99,7 @@ def _load_drafter(options: EngineOptions, config: ModelConfig) -> Drafter | None
             options,
             model=options.speculate,
             speculate=None,
+            tensor_parallel=1,
             prefix_cache=True,
             kv_cache_tokens=_DRAFT_CONTEXT,
             max_running=MAX_DRAFTING,

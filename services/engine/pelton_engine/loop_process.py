@@ -13,7 +13,8 @@ from typing import Any
 
 from pelton_common.errors import StartupError
 from pelton_engine.core.request import Request
-from pelton_engine.loading import Loaded, load
+from pelton_engine.front.child import EngineFailure
+from pelton_engine.loading import Loaded, OnFailure, load
 from pelton_engine.loop import Loop
 from pelton_engine.options import EngineOptions
 from pelton_engine.pipe import HEARTBEAT_SECONDS, Decoder, Report, encode
@@ -32,6 +33,7 @@ class Front:
         self._poll.register(self._socket, select.POLLIN)
         self._chunk = memoryview(bytearray(_READ_BYTES))
         self._decoder = Decoder()
+        self._sending = threading.Lock()  # another thread reports a lost rank
 
     def receive(self, timeout: float) -> list[Any]:
         if not self._poll.poll(timeout * 1000):
@@ -42,18 +44,19 @@ class Front:
         return self._decoder.feed(self._chunk[:size])
 
     def send(self, message: object) -> None:
-        self._socket.sendall(encode(message))
+        with self._sending:
+            self._socket.sendall(encode(message))
 
 
-def main(load_engine: Callable[[EngineOptions], Loaded] = load) -> None:
+def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> None:
     threading.Thread(target=_die_with_front, daemon=True).start()
     front = Front(int(sys.argv[1]))
-    with suppress(ConnectionError):
+    with suppress(ConnectionError, EngineFailure, StartupError):  # the front knows of these
         while not (options := front.receive(HEARTBEAT_SECONDS)):
             pass
         gc.disable()  # importing torch goes faster without it
         try:
-            loaded = load_engine(options[0])
+            loaded = load_engine(options[0], front.send)
         except StartupError as error:
             front.send(error)
             return

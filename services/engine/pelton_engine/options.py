@@ -13,6 +13,7 @@ class EngineOptions:
     quantize: str | None = None  # int8 on the CPU, fp8 on Hopper
     kv_dtype: str = "auto"  # auto, or fp8 on Hopper
     speculate: str | None = None  # ngram, or a small model with the same vocabulary
+    tensor_parallel: int = 1  # the processes, each with its own GPU, that share the model
     max_context: int | None = None
     kv_cache_tokens: int | None = None
     memory_fraction: float = 0.9

@@ -2,6 +2,7 @@
 
 The front sends EngineOptions, then lists of commands. The loop answers with a Description or a
 StartupError, then a Report for every step, and one every HEARTBEAT_SECONDS while it is idle.
+If it loses a tensor-parallel rank, it sends an EngineFailure.
 """
 
 import pickle

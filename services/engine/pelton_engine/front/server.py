@@ -128,7 +128,7 @@ class _Server(asyncio.Protocol):
                     log.warning("the context is capped at the model's window of %d tokens", window)
                 self._router = Router(message, self._send, self._options.max_waiting, self._tracer)
                 self._changed.set()
-            elif isinstance(message, StartupError):
+            elif isinstance(message, StartupError | EngineFailure):
                 self._stop(message)
 
     def connection_lost(self, exc: Exception | None) -> None:

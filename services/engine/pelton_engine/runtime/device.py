@@ -50,7 +50,7 @@ def load_ops(
     try:
         if device.type == "cpu":
             _refuse_fp8(options, "the CPU")
-            return CpuOps(dtype, quantize=options.quantize == "int8")
+            return CpuOps(dtype, quantize=options.quantize == "int8", threads=_cpu_threads(options))
         kind = Fp8Ops if options.quantize == "fp8" else CudaOps
         widths = (config.hidden_size, config.mlp_size)
         ops = kind(config.query_heads, config.kv_heads, config.head_size, widths)
@@ -67,11 +67,17 @@ def _refuse_fp8(options: EngineOptions, where: str) -> None:
             raise StartupError(f"{flag} fp8 needs a Hopper GPU, such as an H100, and not {where}")
 
 
-def token_budgets(config: ModelConfig, device: torch.device) -> tuple[int, int]:
+def token_budgets(
+    config: ModelConfig, options: EngineOptions, device: torch.device
+) -> tuple[int, int]:
     """Of a step: alone, and beside decoding sequences, which wait for the whole step."""
     if device.type == "cuda":
         return 8192, 2048
     attention = 2 * (config.query_heads + config.kv_heads) * config.head_size
     per_token = config.layers * config.hidden_size * (attention + 3 * config.mlp_size)
-    tokens = min(max(_CPU_STEP_MULTIPLY_ADDS * default_threads() // per_token, 128), 512)
+    tokens = min(max(_CPU_STEP_MULTIPLY_ADDS * _cpu_threads(options) // per_token, 128), 512)
     return tokens, tokens // 2
+
+
+def _cpu_threads(options: EngineOptions) -> int:
+    return max(1, default_threads() // options.tensor_parallel)

@@ -38,7 +38,7 @@ def pool_pages(
         share = int(free * options.memory_fraction)
     else:
         free = _available_host_bytes()
-        share = min(_CPU_POOL_BYTES, free // 4)
+        share = min(_CPU_POOL_BYTES, free // 4) // options.tensor_parallel
     if options.kv_cache_tokens is None:
         pages = share // (token_bytes * PAGE_TOKENS)
     else:

@@ -11,6 +11,8 @@ from pelton_engine.model.decoder import Decoder, Wanted
 from pelton_engine.model.rope import turn_table
 from pelton_engine.model.weights import load_weights, padded_vocab_size
 from pelton_engine.options import EngineOptions
+from pelton_engine.parallel.group import Group
+from pelton_engine.parallel.shard import shard_ops
 from pelton_engine.runtime.device import (
     choose_device,
     choose_kv_dtype,
@@ -33,7 +35,10 @@ _DRAFT_ROWS = 32  # however few the slots
 
 
 class Runner:
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: EngineOptions, group: Group | None = None
+    ) -> None:
+        """With a `group`, this is one rank of several, and `checkpoint` is its shard."""
         config = checkpoint.config
         device, dtype = choose_device(options)
         self.device_name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
@@ -41,6 +46,8 @@ class Runner:
         self._device = device
         self._vocab_size = config.vocab_size
         self._ops = load_ops(config, options, device, dtype)
+        if group:
+            self._ops = shard_ops(self._ops, group, config.vocab_size)
 
         context = min(config.max_context, options.max_context or config.max_context)
         weights = load_weights(checkpoint, self._ops, turn_table(config, context, device), dtype)
@@ -48,7 +55,7 @@ class Runner:
         self._decoder = Decoder(weights, self._ops)
         self.repeatable = self._ops.is_repeatable(weights.one_of_each_shape())
 
-        step_tokens, shared_step_tokens = token_budgets(config, device)
+        step_tokens, shared_step_tokens = token_budgets(config, options, device)
         step_tokens = options.step_tokens or step_tokens
         slots = options.max_running  # one more, past these, is scratch
         sampled_rows = max(slots, _DRAFT_ROWS) if options.speculate else slots
@@ -70,6 +77,8 @@ class Runner:
             self.kv = allocate_pool(config, 1, kv_dtype, device)
             self._rehearse(step_tokens, context, slots)
         pages = pool_pages(config, options, kv_dtype, device)
+        if group:
+            pages = group.least(pages)
         self.kv = allocate_pool(config, pages + 1, kv_dtype, device)  # the last page is scratch
         self._graphs = Graphs(
             self._ops, self._decode_step, sizes, self._tables.on_device, slots, pages

@@ -1,0 +1,72 @@
+"""The collectives between the ranks: NCCL on GPUs, gloo on CPUs.
+
+The group is not torch's default one, which a program that embeds the engine may be using.
+"""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_distributed: Any = torch.distributed  # its backends' classes are not fully typed
+_TIMEOUT = timedelta(minutes=10)  # the first collective waits for the slowest rank's weights
+
+
+class Group:
+    """A collective that fails, as when another rank is gone, raises ConnectionError."""
+
+    def __init__(self, backend: str, rendezvous: int, rank: int, size: int) -> None:
+        """`rendezvous` is the descriptor of a file that all ranks have open."""
+        self.rank = rank
+        self.size = size
+        self._device = "cuda" if backend == "nccl" else "cpu"
+        store = _distributed.FileStore(f"/proc/self/fd/{rendezvous}", size)
+        self._backend = (_nccl if backend == "nccl" else _gloo)(store, rank, size)
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """Replaces the tensor with its sum over the ranks."""
+        _run(self._backend.allreduce, [tensor])
+        return tensor
+
+    def copy_from_leader(self, tensor: Tensor) -> Tensor:
+        _run(self._backend.broadcast, tensor, 0)
+        return tensor
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor, on every rank."""
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        _run(self._backend.allgather, [parts], [tensor])
+        return parts
+
+    def least(self, count: int) -> int:
+        return min(map(int, self.gather(torch.tensor([count], device=self._device))))
+
+    def abort(self) -> None:
+        """NCCL would wait on the device for a rank that is gone. Any thread may call this."""
+        self._backend.abort()
+
+
+def _run(collective: Callable[..., Any], *arguments: object) -> None:
+    try:
+        collective(*arguments).wait()  # with NCCL it is the stream that waits, not the host
+    except RuntimeError as error:
+        raise ConnectionError(str(error)) from error
+
+
+def _gloo(store: object, rank: int, size: int) -> Any:
+    gloo = _distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    options._timeout = _TIMEOUT
+    return gloo(store, rank, size, options)
+
+
+def _nccl(store: object, rank: int, size: int) -> Any:
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    nccl = _distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = _TIMEOUT
+    return nccl(store, rank, size, options)

@@ -1,0 +1,68 @@
+"""Rank 0: a runner that has the other ranks run each plan with it."""
+
+import weakref
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from pelton_common.errors import StartupError
+from pelton_engine.core.plan import Admission, LaunchedStep, StepPlan, StepResult
+from pelton_engine.core.request import Request, Sampling
+from pelton_engine.model.checkpoint import Checkpoint
+from pelton_engine.options import EngineOptions
+from pelton_engine.parallel.processes import Followers
+from pelton_engine.parallel.rank import Setup
+from pelton_engine.runtime.device import choose_device
+
+
+class Leader:
+    def __init__(self, folder: Path, options: EngineOptions, followers: Followers) -> None:
+        self._followers = followers
+        weakref.finalize(self, followers.stop)
+        Checkpoint(folder)  # a bad one is reported once, before any rank starts on it
+        setup = Setup(folder, options, choose_backend(options))
+        followers.start(setup)
+        group = setup.join(followers.rendezvous, 0)
+        followers.on_stop = group.abort
+        self._runner = runner = setup.load(group)
+        self.device_name = f"{group.size} x {runner.device_name}"
+        self.dtype_name = runner.dtype_name
+        self.repeatable = runner.repeatable
+        self.capacity = runner.capacity
+        self.grammars = runner.grammars
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        with self._followers.together():
+            self._followers.send(replace(plan, admissions=list(map(_unsteered, plan.admissions))))
+            return _Launched(self._runner.launch(plan), self._followers)
+
+
+@dataclass(frozen=True, slots=True)
+class _Launched:
+    step: LaunchedStep
+    followers: Followers
+
+    def wait(self) -> StepResult:
+        with self.followers.together():  # a step whose collectives were aborted has no result
+            return self.step.wait()
+
+
+def choose_backend(options: EngineOptions) -> str:
+    if choose_device(options)[0].type == "cpu":
+        return "gloo"
+    if (found := torch.cuda.device_count()) < options.tensor_parallel:
+        raise StartupError(
+            f"--tensor-parallel {options.tensor_parallel} needs a GPU for each rank, and found "
+            f"{found}; lower it, or check CUDA_VISIBLE_DEVICES"
+        )
+    return "nccl"
+
+
+def _unsteered(admission: Admission) -> Admission:
+    """A follower's samples are never used, so it needs only what decides which rows are scored."""
+    request = admission.request
+    sampling = Sampling(temperature=0, prompt_logprobs=request.sampling.prompt_logprobs)
+    return replace(
+        admission, request=Request(request.id, request.prompt_ids, request.max_tokens, sampling)
+    )

@@ -1,0 +1,133 @@
+"""Starts, watches and ends the ranks after the first. The loss of one ends them all.
+
+It imports no torch, so that the followers can import theirs while the leader does.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import Pipe
+
+from pelton_common.errors import StartupError
+from pelton_engine.front.child import EngineFailure
+from pelton_engine.model.config import ModelConfig
+from pelton_engine.pipe import HEARTBEAT_SECONDS
+
+CAUSE_SECONDS = 5.0  # how long a failed collective waits to hear which rank is gone
+_IMPORT_SECONDS = 600.0
+_SILENCE_SECONDS = 15.0
+
+
+def check_ranks(config: ModelConfig, ranks: int) -> None:
+    sizes = [size for size in range(1, config.kv_heads + 1) if config.kv_heads % size == 0]
+    if ranks not in sizes:
+        raise StartupError(
+            f"--tensor-parallel {ranks} does not divide the model's {config.query_heads} query "
+            f"heads and {config.kv_heads} KV heads; use one of {', '.join(map(str, sizes))}"
+        )
+    if ranks > 1 and sys.platform != "linux":
+        raise StartupError("--tensor-parallel needs Linux")
+
+
+class _Follower:
+    def __init__(self, rank: int, rendezvous: int) -> None:
+        self.name = f"tensor-parallel rank {rank}"
+        self.connection, theirs = Pipe()
+        with theirs:
+            descriptors = [theirs.fileno(), rendezvous]
+            arguments = map(str, [rank, *descriptors])
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "pelton_engine.parallel.follower", *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+            )
+        self._silent_beats = 0  # not the clock, so that a suspended machine is not taken for a hang
+
+    def find_failure(self) -> Exception | None:
+        """Call this once a heartbeat."""
+        status = self.process.poll()
+        self._silent_beats += 1
+        with suppress(EOFError, ConnectionError):
+            while self.connection.poll():
+                self._silent_beats = 0
+                if error := self.connection.recv():
+                    return StartupError(f"{self.name}: {error}")
+        if status is not None and status < 0:
+            return EngineFailure(f"{self.name} was ended by {signal.Signals(-status).name}")
+        if status is not None:
+            return EngineFailure(f"{self.name} crashed; its error is above")
+        if self._silent_beats * HEARTBEAT_SECONDS > _SILENCE_SECONDS:
+            return EngineFailure(f"{self.name} has not answered for {_SILENCE_SECONDS:g} s")
+        return None
+
+
+class Followers:
+    """`on_failure` may be called from another thread, since the loop may be idle or stuck."""
+
+    def __init__(self, ranks: int, on_failure: Callable[[Exception], None]) -> None:
+        # It has no name, so that a kill leaves no file. torch opens it by number for as long as
+        # its store lives, so it is never closed.
+        self.rendezvous = os.memfd_create("rendezvous")
+        self.on_stop: Callable[[], None] = lambda: None
+        self._followers = [_Follower(rank, self.rendezvous) for rank in range(1, ranks)]
+        self._on_failure = on_failure
+        self._failure: Exception | None = None
+        self._lock = threading.RLock()
+        self._stopped = threading.Event()
+
+    def start(self, message: object) -> None:
+        """Sends the first message once all have imported torch, and watches them from then on."""
+        for follower in self._followers:
+            follower.connection.poll(_IMPORT_SECONDS)
+        threading.Thread(target=self._watch, daemon=True).start()
+        self.send(message)
+
+    def send(self, message: object) -> None:
+        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        for follower in self._followers:
+            follower.connection.send_bytes(body)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Surrounds work that all ranks do. If it is cut short, they are out of step for good."""
+        self._raise_failure()
+        try:
+            yield
+        except ConnectionError as error:
+            self._stopped.wait(CAUSE_SECONDS)
+            cause = str(error).partition("\n")[0]
+            self.stop(EngineFailure(f"the tensor-parallel ranks lost each other: {cause}"))
+        except BaseException:
+            self.stop()
+            raise
+        self._raise_failure()
+
+    def stop(self, failure: Exception | None = None) -> None:
+        with self._lock:
+            if self._failure:
+                return
+            self._failure = failure or EngineFailure("the tensor-parallel ranks have been stopped")
+            if failure:
+                self._on_failure(failure)
+            for follower in self._followers:
+                follower.process.kill()
+            self.on_stop()
+            for follower in self._followers:
+                follower.process.wait()
+            self._stopped.set()
+
+    def _raise_failure(self) -> None:
+        with self._lock:
+            if self._failure:
+                raise self._failure
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(HEARTBEAT_SECONDS):
+            for follower in self._followers:
+                if failure := follower.find_failure():
+                    self.stop(failure)
