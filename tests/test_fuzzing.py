@@ -141,9 +141,9 @@ SHAPED = {
     "max_tokens": st.integers(-1, 8),
 }
 ROUTES = {
-    "/v1/chat/completions": (bodies.ChatBody, {"messages": [{"role": "user"}]}),
+    "/v1/chat/completions": (bodies.ChatBody, {"messages": [{"role": "user", "content": "hi"}]}),
     "/v1/completions": (bodies.CompletionBody, {"prompt": "hi", "echo": True, "logprobs": 1}),
-    "/tokenize": (bodies.TokenizeBody, {"messages": [{"role": "user"}]}),
+    "/tokenize": (bodies.TokenizeBody, {"messages": [{"role": "user", "content": "hi"}]}),
     "/detokenize": (bodies.DetokenizeBody, {"tokens": []}),
 }
 

@@ -92,7 +92,11 @@ ENGINE = _flags(
 ENGINE_SERVICE = _flags(
     ServiceOptions(),
     ("max_waiting", COUNT, "the most queued requests; more get RESOURCE_EXHAUSTED"),
-    ("stall_timeout", dataclasses.replace(SECONDS, accepts=lambda s: s > 0), "when to call a hang"),
+    (
+        "stall_timeout",
+        dataclasses.replace(SECONDS, accepts=lambda s: s > 0),
+        "how long a step may take",
+    ),
 )
 ENGINE_PORT = [Flag("engine_port", PORT, "the engine's gRPC port", ServiceOptions().port)]
 ENGINE_OWN_PORT = _flags(ServiceOptions(), ("port", PORT, "the gRPC port"))

@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import shlex
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -77,6 +78,8 @@ def _supervise(args: argparse.Namespace, engine_address: str, engines: list[Chil
     workers = [Child(name, partial(_run_worker, options)) for name in names]
     announcer = _Announcer(options, workers)
     grace = options.drain_delay + options.drain_timeout + _FAILURE_GRACE_SECONDS
+    if sys.stderr.isatty():
+        print(f"Loading {options.model} ...", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="pelton-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
         Supervisor([engines, workers], args.log_format, grace).run(announcer.update)

@@ -12,7 +12,7 @@ from tests.server import TIMEOUT, Server, wait_for
 
 KEY = "open-sesame"
 ROUTES = {
-    "/v1/chat/completions": {"messages": [{"role": "user"}]},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "hi"}]},
     "/v1/completions": {"prompt": "hi"},
     "/v1/models": None,
     "/v1/models/m": None,

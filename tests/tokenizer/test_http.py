@@ -168,6 +168,18 @@ def test_a_body_that_is_no_json_object_is_refused(server, body):
     assert "the body" in fetch(server, "/v1/completions", body).refusal
 
 
+def test_a_message_whose_content_is_misspelt_is_refused(server):
+    reply = chat(server, messages=[{"role": "assistant"}, {"role": "user", "contents": "hi"}])
+    assert reply.refusal.startswith("messages[1]: content is missing")
+
+
+def test_a_batch_cannot_multiply_its_settings_without_bound(server):
+    assert "limit is 512" in complete(server, ["hi"] * 257, n=2).refusal
+    assert (
+        "times the completions" in complete(server, ["hi"] * 99, guided_regex="a" * 10**6).refusal
+    )
+
+
 def test_minus_infinity_is_floored(server):
     script = server.engine.script([70, END_ID], top_logprobs=[-0.3133, -1.3133, -math.inf])
     reply = chat(server, cache_salt=script.salt, logprobs=True, top_logprobs=3)

@@ -21,7 +21,7 @@ def test_a_call_gets_one_log_line_with_its_id_and_none_of_its_text(scripted_serv
     headers = {"x-request-id": "mine-1"}
     reply = fetch(scripted_server, "/v1/completions", {"prompt": "my secret"}, headers)
     assert reply.headers["x-request-id"] == "mine-1"
-    body = {"messages": [{"role": "secret\nforged"}]}
+    body = {"messages": [{"role": "secret\nforged", "content": ""}]}
     refused = fetch(scripted_server, "/v1/chat/completions", body, {"x-request-id": "a outcome=ok"})
     wait_for(lambda: refused.headers["x-request-id"] in scripted_server.output)
     [line] = [line for line in scripted_server.output.splitlines() if "id=mine-1 " in line]

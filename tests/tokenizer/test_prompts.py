@@ -149,6 +149,7 @@ def test_templates_know_the_date(tmp_path, monkeypatch):
     [
         (None, {}, "no chat template.*--chat-template"),
         ("{{ messages[0].content }}", {"tools": [CLOCK]}, "tools cannot be used.*--chat-template"),
+        ("{{ tools }}<tool_call><function=f>", {"tools": [CLOCK]}, "tools cannot be used"),
         ("{{ raise_exception('Not today') }}", {}, "Not today"),
         ("{{ messages.__class__.__mro__ }}", {}, "unsafe"),
         ("{{ messages.append(1) }}", {}, "unsafe"),
@@ -162,7 +163,7 @@ def test_templates_know_the_date(tmp_path, monkeypatch):
         (HERMES_TEMPLATE, {"template_variables": "[" * 100_000}, "limit of 64"),
         ("{{ a }}", {"template_variables": r'{"a": "\ud800"}'}, "surrogate"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_chat_that_cannot_be_rendered_is_refused(tmp_path, source, options, message):
     builder = PromptBuilder(save_vocabulary(tmp_path, chat_template=source))

@@ -1,12 +1,11 @@
 """What one call may ask of the tokenizer service. The engine checks the sampling parameters."""
 
-from collections.abc import Sequence
-
 from pelton.v1.text_pb2 import Chat, GenerateRequest
 from pelton_common.errors import RequestError
 
 MAX_REQUEST_BYTES = 8 << 20
-MAX_PARAMS_BYTES = 1 << 20  # they are sent to the engine once for each completion
+MAX_PARAMS_BYTES = 1 << 20
+MAX_COPIED_BYTES = 32 << 20  # params and stop strings are copied for each completion
 MAX_MESSAGES = 4096
 MAX_TOOLS = 256
 MAX_STOPS = 64
@@ -25,18 +24,21 @@ def check_limit(what: str, value: int, limit: int) -> None:
         raise RequestError(f"{what} is {value}, but the limit is {limit}")
 
 
-def check_requests(requests: Sequence[GenerateRequest]) -> None:
-    for request in requests:
-        check_limit("n", request.n, MAX_N)
-        check_limit("the size of params in bytes", request.params.ByteSize(), MAX_PARAMS_BYTES)
-        check_limit("the length of cache_salt", len(request.cache_salt), MAX_SALT_CHARS)
-        check_limit("the number of stop strings", len(request.stop), MAX_STOPS)
-        for stop in request.stop:
-            if not stop:
-                raise RequestError("stop holds an empty string, which would match at once")
-            check_limit("the length of a stop string", len(stop), MAX_STOP_CHARS)
-    completions = sum(request.n or 1 for request in requests)
+def check_request(request: GenerateRequest, prompts: int) -> None:
+    """Check all but the input, for a call that runs this request on so many prompts."""
+    check_limit("n", request.n, MAX_N)
+    completions = prompts * (request.n or 1)
     check_limit("the number of prompts times n", completions, MAX_COMPLETIONS)
+    check_limit("the length of cache_salt", len(request.cache_salt), MAX_SALT_CHARS)
+    check_limit("the number of stop strings", len(request.stop), MAX_STOPS)
+    for stop in request.stop:
+        if not stop:
+            raise RequestError("stop holds an empty string, which would match at once")
+        check_limit("the length of a stop string", len(stop), MAX_STOP_CHARS)
+    size = request.params.ByteSize()
+    check_limit("the size of params in bytes", size, MAX_PARAMS_BYTES)
+    copied = completions * (size + sum(map(len, request.stop)))
+    check_limit("the size of params and stop times the completions", copied, MAX_COPIED_BYTES)
 
 
 def check_chat(chat: Chat) -> None:

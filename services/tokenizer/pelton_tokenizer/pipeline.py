@@ -10,7 +10,7 @@ from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.errors import Code, RequestError
 from pelton_tokenizer.engine_link import EngineLink
 from pelton_tokenizer.generation import Generation
-from pelton_tokenizer.limits import MAX_BACKLOG_BYTES, check_requests
+from pelton_tokenizer.limits import MAX_BACKLOG_BYTES, check_request
 from pelton_tokenizer.record import CallRecord
 from pelton_tokenizer.text.prompts import PromptBuilder
 
@@ -47,7 +47,8 @@ class Pipeline:
         generation = Generation(self.link, self.vocabulary, record)
         self._open.add(generation)
         try:
-            check_requests(requests)
+            for request in requests:
+                check_request(request, len(requests))
             context = (await self.link.wait_ready()).max_context
             prompts = await self.compute(
                 sum(request.ByteSize() for request in requests if not request.token_ids.ids),

@@ -11,7 +11,13 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_v
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import Chat, GenerateRequest, TokenIds, ToolChoice
 from pelton_tokenizer.http.exchange import HttpError
-from pelton_tokenizer.limits import MAX_COMPLETIONS, MAX_MESSAGES, MAX_STOPS, MAX_TOOLS
+from pelton_tokenizer.limits import (
+    MAX_COMPLETIONS,
+    MAX_MESSAGES,
+    MAX_STOPS,
+    MAX_TOOLS,
+    check_request,
+)
 
 _FLOAT32_MAX = 3.4e38
 Uint32 = Annotated[int, Field(ge=0, lt=2**32)]
@@ -144,6 +150,12 @@ class Message(Body):
     name: str = ""
     tool_calls: Annotated[list[FunctionEntry], Field(fail_fast=True)] = []
     tool_call_id: str = ""
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("content is missing, which only an assistant's may be")
+        return self
 
 
 class Conversation(Body):
@@ -312,16 +324,20 @@ class CompletionBody(GenerationBody):
     add_special_tokens: Literal[True] = True
 
     def requests(self) -> list[GenerateRequest]:
+        common = self._request()
+        if self.logprobs is not None:
+            common.params.logprobs = self.logprobs
+            if self.echo:
+                common.params.prompt_logprobs = self.logprobs
+        check_request(common, len(self.prompt))  # before it is multiplied
         requests = [
-            self._request(prompt=prompt)
+            GenerateRequest(prompt=prompt)
             if isinstance(prompt, str)
-            else self._request(token_ids=TokenIds(ids=prompt))
+            else GenerateRequest(token_ids=TokenIds(ids=prompt))
             for prompt in self.prompt
         ]
-        for request in requests if self.logprobs is not None else ():
-            request.params.logprobs = self.logprobs or 0
-            if self.echo:
-                request.params.prompt_logprobs = request.params.logprobs
+        for request in requests:
+            request.MergeFrom(common)
         return requests
 
 

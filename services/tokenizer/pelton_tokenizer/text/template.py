@@ -60,7 +60,7 @@ class ChatTemplate:
         if "pelton_probe" not in text:
             return None
         if OPEN_TAG in text:
-            return CallForm.HERMES
+            return None if "<function=" in text else CallForm.HERMES  # the tag can also wrap XML
         return CallForm.LLAMA if '"parameters"' in self.source else None
 
 
