@@ -1,6 +1,6 @@
 // linear: out = x times packed weights; if gated, silu(gate) * up of alternating outputs.
-// Sum:    in float32, input by input. An int8 panel's scale comes last. Gate and up are rounded to
-//         the type of `out` before they meet.
+// Sum:    in float32, input by input; with float32 weights, each 32 inputs and then their sums. An
+//         int8 panel's scale comes last. Gate and up are rounded to `out`'s type before they meet.
 // Tasks:  one panel for one block of rows.
 // Bound:  memory bandwidth for a few rows, multiply-adds for many.
 #pragma once
@@ -37,8 +37,11 @@ __attribute__((noinline)) void multiply_tile(const X* staged, const W* panel, in
                                              Prefetch prefetch, float (*out)[kPanel]) {
   // With few rows, a wider tile keeps enough sums in flight.
   constexpr int kVectors = std::min(kPanel / kLanes, kRows * 4 <= kSums ? 4 : 2);
+  // The rounding of one long sum shows only when nothing else is rounded to bf16.
+  constexpr bool kInBlocks = std::is_same_v<W, float>;
   for (int output = 0; output < kPanel; output += kVectors * kLanes) {
     Floats sums[kRows][kVectors] = {};
+    [[maybe_unused]] Floats totals[kRows][kVectors] = {};
     const W* pair = panel + panel_index<W>(0, output, kPanel);
     for (const X* x = staged; x < staged + inputs * kRows; x += kRows * kPanel) {
       _Pragma("GCC unroll 1") for (int input = 0; input < kPanel; input += 2) {
@@ -50,10 +53,17 @@ __attribute__((noinline)) void multiply_tile(const X* staged, const W* panel, in
         pair += 2 * kPanel;
         prefetch.next += prefetch.step;
       }
+      if constexpr (kInBlocks) {
+        PELTON_UNROLL for (int r = 0; r < kRows; ++r) {
+          PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
+            totals[r][v] += std::exchange(sums[r][v], Floats{});
+          }
+        }
+      }
     }
     PELTON_UNROLL for (int r = 0; r < kRows; ++r) {
       PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
-        store(out[r] + output + v * kLanes, sums[r][v]);
+        store(out[r] + output + v * kLanes, kInBlocks ? totals[r][v] : sums[r][v]);
       }
     }
     prefetch.step = 0;
