@@ -1,5 +1,6 @@
 """What every part of a run is given."""
 
+import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from benchmarks.report import Report
 from benchmarks.shapes import Shape
 from benchmarks.workloads import Job, Timing, Workload
+from pelton_cli import flags
+from pelton_engine.options import EngineOptions
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,13 @@ class Settings:
     http_port: int
     engine_port: int
     report: Report
+
+    def engine_options(self) -> EngineOptions:
+        """As `pelton serve` reads them from `serve_args` and the environment."""
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        flags.add_flags(parser, flags.ENGINE)
+        args, _ = parser.parse_known_args(self.serve_args)
+        return flags.options_from(args, EngineOptions, model=str(self.checkpoint))
 
     def measure(
         self, source: str, workload: Workload, run: Callable[[list[Job]], Sequence[Timing]]

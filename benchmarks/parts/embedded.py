@@ -1,22 +1,16 @@
 """The workloads on the embedded Engine. What the server gets less is the cost of serving."""
 
-import argparse
 import time
 from collections.abc import Sequence
 from functools import partial
 
 from benchmarks.settings import Settings
 from benchmarks.workloads import Job, Timing
-from pelton_cli import flags
 from pelton_engine.engine import Engine, SamplingParams
-from pelton_engine.options import EngineOptions
 
 
 def workloads(settings: Settings) -> None:
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    flags.add_flags(parser, flags.ENGINE)
-    args, _ = parser.parse_known_args(settings.serve_args)
-    engine = Engine(flags.options_from(args, EngineOptions, model=str(settings.checkpoint)))
+    engine = Engine(settings.engine_options())
     for workload in settings.workloads:
         if not workload.http:
             settings.measure("embedded", workload, partial(send, engine))

@@ -49,6 +49,8 @@ def gpu_memory(settings: Settings, server_pid: int) -> None:
         stub = engine_pb2_grpc.EngineServiceStub(channel)
         info = stub.GetEngineInfo(engine_pb2.GetEngineInfoRequest())
     pool = info.total_pages * info.page_tokens * settings.shape.kv_bytes
+    if settings.engine_options().kv_dtype == "fp8":
+        pool //= 2
     settings.report.add("pelton", "gpu_outside_pool", (used - pool) / 1e9)
 
 
