@@ -127,7 +127,8 @@ class Ops:
     def log_probabilities(self, logits: Tensor, chosen: Tensor, count: int) -> LogProbabilities:
         """Of each row's chosen token (a negative one counts as 0) and its `count` likeliest."""
         values = logits.float().log_softmax(1)
-        top = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
+        ranked = logits if count else logits[:, :0]
+        top = ranked.argsort(dim=1, descending=True, stable=True)[:, :count]
         picked = values.gather(1, chosen.clamp(min=0).long()[:, None])[:, 0]
         return LogProbabilities(picked, top.int(), values.gather(1, top))
 

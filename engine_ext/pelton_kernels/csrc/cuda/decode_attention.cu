@@ -13,7 +13,6 @@ namespace {
 constexpr int kThreads = 32 * kStrands;
 constexpr int kWarpBytes = 3 * kKvPanelBytes;
 constexpr int kStrandTiles = kSegmentTiles / kStrands;
-constexpr int kPrefetchBytes = 24 << 20;  // of the whole launch, into L2
 static_assert(kStrandTiles * kTilePages <= 32, "each lane holds one of the strand's pages");
 
 // One query head's share of a finished strand.
@@ -26,7 +25,7 @@ struct alignas(16) Partial {
 // Runs this warp's strand, and leaves a Partial per query head at the start of its ring.
 template <int kHeadSize, class Element>
 __device__ void attend_strand(const Attention& attention, const DecodeItem& item, int head,
-                              uint32_t ring, int prefetched_tiles) {
+                              uint32_t ring) {
   constexpr int kPanels = kHeadSize / kPanelWidth;  // of keys in a tile; as many of values follow
   // FP8 panels take half the room, behind one that they are widened into.
   constexpr bool kWidens = sizeof(Element) < sizeof(bf16);
@@ -57,13 +56,6 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
     commit_copies();
   };
 
-#if PELTON_HOPPER
-  if (has_page && lane / kTilePages < prefetched_tiles) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                     kv_page<Element, kHeadSize>(kv, page, head)),
-                 "n"(2 * kPageTokens * kHeadSize * int(sizeof(Element))));
-  }
-#endif
   // Old keys load while the projection before this kernel still runs.
   Fragment q[kHeadSize / 16] = {};
   const int query =
@@ -191,9 +183,6 @@ __global__ void __launch_bounds__(kThreads)
                             int* arrivals) {
   let_next_kernel_start();
   const int heads = attention.kv.heads, units = work[0].row * heads;
-  const int prefetched_tiles = kPrefetchBytes /
-                               (kStrands * 2 * kTileKeys * kHeadSize * int(sizeof(Element))) /
-                               max(units, 1);
   const uint32_t memory = dynamic_shared_memory(), ring = memory + threadIdx.x / 32 * kWarpBytes;
   const int strand_bytes = attention.group * sizeof(Partial<kHeadSize>);
   if (units == 0) wait_for_inputs();  // kernels must still finish in order
@@ -202,7 +191,7 @@ __global__ void __launch_bounds__(kThreads)
     const DecodeItem item = work[1 + unit / heads];
     const int head = unit % heads, segments = item.position / kSegmentKeys + 1;
     bf16* out = attention.out + (int64_t(item.row) * heads + head) * attention.group * kHeadSize;
-    attend_strand<kHeadSize, Element>(attention, item, head, ring, prefetched_tiles);
+    attend_strand<kHeadSize, Element>(attention, item, head, ring);
     __syncthreads();
 
     RowFold<kHeadSize> fold(attention.group);

@@ -16,6 +16,11 @@ constexpr int kNormPacks = 4;  // of x, per thread
 // Wide tiles have one panel per stage, and shuffled rows so that their stores are wide too.
 __host__ __device__ constexpr bool is_wide(int tile_outputs) { return tile_outputs >= 128; }
 
+// Warpgroups that widen FP8 weights. Wide tiles leave the registers for only one.
+__host__ __device__ constexpr int widening_groups(int tile_outputs) {
+  return is_wide(tile_outputs) ? 1 : 2;
+}
+
 struct Job {
   CUtensorMap weight_map, x_map;
   Projection projection;

@@ -60,10 +60,11 @@ __device__ void produce_weights(const Job& job, const Inlet& inlet) {
   });
 }
 
-// Moves FP8 weights from their inlet into the ring, by one warpgroup.
+// Moves FP8 weights from their inlet into the ring.
 template <int kOutputs>
 __device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inlet, int thread) {
-  constexpr int kAtOnce = 4;  // runs of 16 values; those of a thread lie 32 rows apart
+  constexpr int kThreads = widening_groups(kOutputs) * kGroupThreads;
+  constexpr int kAtOnce = 512 / kThreads;  // runs of 16 values, four to a row of a panel
   const Matrix& weight = job.projection.weight;
   const int line = thread / 4, runs = inlet.bytes / 16;
   const int row = is_wide(kOutputs) ? line % 8 / 2 * 8 + line / 8 * 2 + line % 2 : line;
@@ -72,9 +73,11 @@ __device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inl
     Fp8Scale scales[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      scales[i] =
-          Fp8Scale(weight.scales + min(output + (row + 32 * i) % kOutputs, weight.rows - 1));
+      scales[i] = Fp8Scale(weight.scales +
+                           min(output + (row + kThreads / 4 * i) % kOutputs, weight.rows - 1));
     }
+    const int next_row = min(output + job.plan.blocks * kOutputs + row % kOutputs, weight.rows - 1);
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(weight.scales + next_row));
 #pragma unroll 1
     for (int column = 0; column < weight.columns; column += job.plan.stage_panels * kPanelWidth) {
       const uint4* source = shared_pointer<uint4>(inlet.buffers + from.stage * inlet.stride);
@@ -82,18 +85,19 @@ __device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inl
       inlet.full[from.stage].wait(from.lap);
       ring.empty[to.stage].wait(to.lap ^ 1);
 #pragma unroll 1
-      for (int first = thread; first < runs; first += kAtOnce * kGroupThreads) {
+      for (int first = thread; first < runs; first += kAtOnce * kThreads) {
+        int at[kAtOnce];
         uint4 bytes[kAtOnce];
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i)
-          bytes[i] = source[min(first + i * kGroupThreads, runs - 1)];
-#pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
-          const int run = first + i * kGroupThreads;
-          if (run < runs) scales[i].widen_into_panel(target + run * 32, bytes[i]);
+          // Past the end, redoing a run of the same row is cheaper than a branch.
+          const unsigned run = first + i * kThreads;
+          at[i] = run < runs ? run : run % (4 * kOutputs);
+          bytes[i] = source[at[i]];
         }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) scales[i].widen_into_panel(target + at[i] * 32, bytes[i]);
       }
-      fence_async_proxy();
       __syncwarp();
       if (thread % 32 == 0) {
         ring.weights_full[to.stage].arrive();
@@ -139,8 +143,11 @@ __device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
       if (column < inputs) visit(i, column);
     }
   };
-  Pack values[kNormPacks] = {}, weights[kNormPacks] = {};
-  for_each_pack([&](int i, int column) { weights[i] = load_pack(job.norm.weight + column); });
+  const auto slot = [&](int column) -> Pack& {
+    return *shared_pointer<Pack>(swizzle(normed + column * sizeof(bf16)));
+  };
+  Pack values[kNormPacks] = {};
+  for_each_pack([&](int, int column) { slot(column) = load_pack(job.norm.weight + column); });
   wait_for_inputs();
   for_each_pack([&](int i, int column) {
     values[i] = load_pack(static_cast<const bf16*>(job.projection.x.data) + column);
@@ -154,10 +161,8 @@ __device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
 #pragma unroll
   for (float sum : chunk_sums) squares = __fadd_rn(squares, sum);
   const float scale = inverse_rms(squares, inputs, job.norm.eps);
-  for_each_pack([&](int i, int column) {
-    *shared_pointer<Pack>(swizzle(normed + column * sizeof(bf16))) =
-        normalize(values[i], scale, weights[i]);
-  });
+  for_each_pack(
+      [&](int i, int column) { slot(column) = normalize(values[i], scale, slot(column)); });
   fence_async_proxy();
   sync_group();
 }

@@ -5,7 +5,7 @@
 // Layout: resident blocks share out tiles of the output. Two threads feed a ring by TMA, one with
 //         weights and one with x; one or two warpgroups take 64 tokens each. The blocks of a
 //         cluster split the loading of what they share: weights if tiles are wide, else x.
-//         One more warpgroup widens FP8 weights on their way.
+//         Further warpgroups widen FP8 weights on their way.
 // Sum:    each output is one chain over K, in order: the bits of cuBLASLt without split-K.
 // Bound:  reading the weights, up to some 300 tokens; then the tensor cores.
 //
@@ -78,7 +78,7 @@ class RowWriter {
   Fetched fetched_[kAtOnce] = {};
 };
 
-template <int kOutputs, class Epilogue>
+template <int kOutputs, bool kFp8, class Epilogue>
 __device__ void consume(const Job& job, const Epilogue& epilogue, const Ring& ring, int group) {
   const TilePlan& plan = job.plan;
   const int panels = job.projection.x.columns / kPanelWidth;
@@ -112,6 +112,7 @@ __device__ void consume(const Job& job, const Epilogue& epilogue, const Ring& ri
       Operand weights(buffer + job.x_bytes);
       ring.weights_full[place.stage].wait(place.lap);
       if (!normed) ring.x_full[place.stage].wait(place.lap);
+      if constexpr (kFp8) fence_async_proxy();  // here it has no stores of its own to wait for
       int left = stage_panels;
 #pragma unroll 1
       do {
@@ -146,9 +147,7 @@ __device__ void sync_cluster() {
 #endif
 
 template <class Epilogue, int kOutputs, bool kFp8>
-__global__ void __maxnreg__(!is_wide(kOutputs) ? 96
-                            : kFp8             ? 128
-                                               : 168)
+__global__ void __maxnreg__(is_wide(kOutputs) ? (kFp8 ? 128 : 168) : (kFp8 ? 64 : 96))
     tile_projection_kernel(const __grid_constant__ Job job, const Epilogue epilogue) {
 #if PELTON_HOPPER
   __shared__ uint64_t barriers[kFp8 ? 5 : 3][kMaxStages];
@@ -158,28 +157,30 @@ __global__ void __maxnreg__(!is_wide(kOutputs) ? 96
                      Barriers(barriers[kFp8 ? 3 : 0]),
                      Barriers(barriers[kFp8 ? 4 : 0]),
                      dynamic_shared_memory() + job.normed_bytes};
-  // The warpgroups that multiply, the one that widens, then a warp for weights and one for x.
-  const int warp = uniform(threadIdx.x / 32), groups = blockDim.x / kGroupThreads - kFp8;
-  const int weight_warp = 4 * (groups + kFp8);
+  // The warpgroups that multiply, those that widen, then a warp for weights and one for x.
+  constexpr int kWideners = kFp8 ? widening_groups(kOutputs) : 0;
+  const int warp = uniform(threadIdx.x / 32), groups = blockDim.x / kGroupThreads - kWideners;
+  const int weight_warp = 4 * (groups + kWideners);
   const bool clustered = job.plan.cluster > 1;
   let_next_kernel_start();
   if (blockIdx.x >= job.plan.blocks) return wait_for_inputs();
   if (threadIdx.x < kMaxStages) {
-    ring.weights_full[threadIdx.x].init(kFp8 ? 4 : 1);
+    ring.weights_full[threadIdx.x].init(kFp8 ? 4 * kWideners : 1);
     ring.x_full[threadIdx.x].init(1);
     ring.empty[threadIdx.x].init(groups * job.plan.cluster);
     if constexpr (kFp8) {
       ring.fp8_full[threadIdx.x].init(1);
-      ring.fp8_empty[threadIdx.x].init(4);
+      ring.fp8_empty[threadIdx.x].init(4 * kWideners);
     }
     fence_async_proxy();
   }
   if (warp == weight_warp) prefetch_map(job.weight_map);
   clustered ? sync_cluster() : __syncthreads();
   if (warp < 4 * groups) {
-    consume<kOutputs>(job, epilogue, ring, warp / 4);
+    consume<kOutputs, kFp8>(job, epilogue, ring, warp / 4);
   } else if (kFp8 && warp < weight_warp) {
-    widen_weights<kOutputs>(job, ring, weight_inlet<true>(job, ring), threadIdx.x % kGroupThreads);
+    widen_weights<kOutputs>(job, ring, weight_inlet<true>(job, ring),
+                            threadIdx.x - groups * kGroupThreads);
   } else if (warp == weight_warp) {
     if (elect_one()) produce_weights<kOutputs>(job, weight_inlet<kFp8>(job, ring));
   } else if (!job.norm.weight) {
@@ -192,7 +193,8 @@ __global__ void __maxnreg__(!is_wide(kOutputs) ? 96
 template <int kOutputs, class Epilogue>
 void launch_tiles(const Job& job, const Epilogue& epilogue, cudaStream_t stream) {
   const TilePlan& plan = job.plan;
-  const int groups = ceil_div(plan.tile_tokens, kGroupTokens) + (plan.fp8_stages > 0);
+  const int groups =
+      ceil_div(plan.tile_tokens, kGroupTokens) + (plan.fp8_stages ? widening_groups(kOutputs) : 0);
   // Every multiprocessor gets a block, if only to hold its place. One left empty would take two
   // blocks of the next kernel, which would then finish last.
   const int blocks = device().multiprocessors / plan.cluster * plan.cluster;
