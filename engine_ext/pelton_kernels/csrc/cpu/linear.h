@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kTileRows = kSums / 2;  // by two vectors of outputs
 constexpr int kBlockRows = 264;
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 8192;
 
 // A tile's rows are staged as [inputs / kPanel][rows][kPanel], which puts them at constant offsets
 // and keeps long rows from sharing a cache set.

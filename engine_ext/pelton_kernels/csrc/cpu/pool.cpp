@@ -87,13 +87,11 @@ void Pool::serve(int thread) {
 void Pool::work(int thread) {
   int done = 0;
   for (int offset = 0; offset < threads(); ++offset) {
-    const bool own = offset == 0;
     std::atomic<Range>& unclaimed = shares_[(thread + offset) % threads()].unclaimed;
     for (Range range = unclaimed; range.begin < range.end; range = unclaimed) {
-      const Range rest{range.begin + own, range.end - !own};
-      if (!unclaimed.compare_exchange_weak(range, rest)) continue;
+      if (!unclaimed.compare_exchange_weak(range, {range.begin + 1, range.end})) continue;
       // Read the job only after a claim, which keeps it from ending.
-      call_(body_, own ? range.begin : rest.end, thread);
+      call_(body_, range.begin, thread);
       ++done;
     }
   }
