@@ -9,7 +9,7 @@ NATIVE_SOURCES := $(wildcard $(addprefix $(CSRC)/*/*.,cu cuh cpp h))
 SERVER := $(VENV)/server.installed
 DEV := $(VENV)/dev.installed
 
-.PHONY: help install run test test-slow lint format check-cuda bench loadtest clean
+.PHONY: help install run test test-slow test-gpu lint format check-cuda bench loadtest clean
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -25,6 +25,12 @@ test: $(DEV) ## Run the quick tests; ARGS go to pytest
 test-slow: $(DEV) $(VENV)/compat.installed ## Run the tests that `make test` leaves out; installs programs, on Debian
 	.ci/install-tools $(VENV)/tools
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-gpu: $(DEV) ## Run the GPU tests: as built, on the portable kernels, and under compute-sanitizer
+	$(BIN)/pytest -m gpu $(ARGS)
+	PELTON_CUDA_ARCH=80 $(BIN)/pytest -m gpu tests/kernels tests/engine/test_gpu.py $(ARGS)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=pelton \
+		$(BIN)/pytest -m gpu tests/kernels -k "not billion" $(ARGS)
 
 lint: $(DEV) ## Check style, types, imports and the protos
 	$(BIN)/ruff check .

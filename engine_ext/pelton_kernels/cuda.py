@@ -35,7 +35,7 @@ class CudaOps(Ops):
         build.load("cuda")
         self._kernels: Any = torch.ops.pelton_cuda
         # Without split-K, cuBLASLt sums in the same order as our kernels.
-        torch.backends.cuda.preferred_blas_library("cublaslt")
+        self._kernels.prefer_cublaslt()
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
         multiprocessors = torch.cuda.get_device_properties().multi_processor_count
         self.card = cuda_plans.Card(multiprocessors, self._kernels.has_tile_projection())

@@ -132,6 +132,16 @@ def check_same_bits(folder, **dtypes):
     assert engine.preemptions > 0
 
 
+def test_the_whole_context_is_usable_and_keeps_its_bits(llama_1b):
+    engine = start(llama_1b, kv_cache_tokens=131_072)
+    (prompt,) = random_prompts(llama_1b, [131_072 - 20])
+    params = SamplingParams(temperature=0, ignore_eos=True, logprobs=2)
+    (whole,) = engine.generate([prompt], params)
+    assert len(whole.token_ids) == 20
+    (rest,) = engine.generate([prompt + whole.token_ids[:15]], params)
+    assert rest.logprobs == whole.logprobs[15:]
+
+
 def test_rows_that_pad_a_graph_write_to_no_page_of_the_pool(wide_heads):
     engine = start(wide_heads, kv_cache_tokens=16 * 32, prefix_cache=False)
     params = SamplingParams(max_tokens=4, ignore_eos=True, temperature=0)

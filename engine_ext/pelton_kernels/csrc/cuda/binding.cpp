@@ -1,4 +1,5 @@
 // Registers the kernels as torch.ops.pelton_cuda. cuda.py allocates their outputs.
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
@@ -126,6 +127,14 @@ TORCH_LIBRARY(pelton_cuda, library) {
   library.def("widen", [](const Tensor& matrix, const Tensor& out) {
     TORCH_CHECK(is_fp8(matrix));
     widen(matrix_of(matrix), values(out), stream());
+  });
+  // As torch.backends.cuda.preferred_blas_library, less a warning that Python cannot filter.
+  library.def("prefer_cublaslt", [] {
+    struct Silence : c10::WarningHandler {
+      void process(const c10::Warning&) override {}
+    } silence;
+    const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+    at::globalContext().setBlasPreferredBackend(at::BlasBackend::Cublaslt);
   });
   library.def("has_tile_projection", [] { return has_tile_projection(); });
   library.def("decode_attention", [](const Tensor& q, const Tensor& kv, const Tensor& tables,

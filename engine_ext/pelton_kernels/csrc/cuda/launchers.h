@@ -127,7 +127,7 @@ struct DecodeItem {
   int position;
   int segment;
   int first_partial;  // where the row's segments meet in the workspace, if it has several
-  int span_start;     // keys before it were written by earlier steps
+  int span_start;     // keys before it may be read before the previous kernel ends
 };
 
 // One block of a span's (token, query head of the group) pairs.
