@@ -77,7 +77,6 @@ class Server:
                 stdout=log,
                 stderr=log,
                 env=os.environ | (env or {}),
-                process_group=0,
             )
 
     def __enter__(self):
@@ -122,8 +121,7 @@ class Server:
 
     def stop(self):
         """As Ctrl-C does."""
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGINT)
+        self.process.send_signal(signal.SIGINT)
         try:
             return self.process.wait(30)
         finally:

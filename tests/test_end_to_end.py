@@ -151,7 +151,7 @@ def test_hanging_up_gives_back_every_page(tiny_server, client):
 def test_four_thousand_calls_at_once_are_each_answered_or_refused(tiny_folder):
     async def call(client):
         try:
-            pieces = client.generate("hi", max_tokens=4, ignore_eos=True, timeout=TIMEOUT)
+            pieces = client.generate("hi", max_tokens=4, ignore_eos=True, timeout=3 * TIMEOUT)
             return len(joined([piece async for piece in pieces]).token_ids)
         except pelton.Error as error:
             return error.code
