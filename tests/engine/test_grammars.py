@@ -77,6 +77,13 @@ def test_regexes_and_lark_grammars_are_followed(engine, tokenizer):
         assert text in ("(" * depth + word + ")" * depth for word in ("true", "false"))
 
 
+def test_a_grammar_that_is_used_again_starts_afresh(engine, tokenizer):
+    params = [SamplingParams(seed=seed, json_schema=json.dumps(SCHEMAS[1])) for seed in range(4)]
+    first = texts(engine, tokenizer, params)
+    engine.generate([[3]] * 4, greedy(5, json_schema=params[0].json_schema))  # cut off midway
+    assert texts(engine, tokenizer, params[::-1]) == first[::-1]
+
+
 def test_a_model_that_favours_whitespace_still_finishes(engine, tokenizer):
     bias = {tokenizer.encode(space).ids[-1]: 50 for space in " \n"}
     params = SamplingParams(max_tokens=128, logit_bias=bias, json_schema=json.dumps(SCHEMAS[0]))

@@ -29,6 +29,8 @@ from pelton_engine.grammar.messages import (
 _MASK_TIMEOUT = 20.0  # seconds; llguidance's own limits keep a step far below it
 _LOST = "the grammar process ended unexpectedly; send the request again"
 
+Pairs = Sequence[tuple[int, int]]
+
 
 class Failure(NamedTuple):
     reason: FinishReason
@@ -39,6 +41,7 @@ class _Process:
     def __init__(self, folder: Path, vocab_size: int, rows: int) -> None:
         self.connection, theirs = Pipe()
         self.backlog: list[Compile] | None = []  # until it is ready, sending could block
+        self.unanswered = 0  # Advance messages
         with theirs, _shared_file() as memory:
             memory.truncate(rows * mask_words(vocab_size) * 4)
             self.masks = map_masks(memory.fileno(), vocab_size)
@@ -72,6 +75,7 @@ class Grammars:
         self._live: set[int] = set()  # those with a matcher in the process
         self._failures: dict[int, Failure] = {}
         self._done: list[int] = []  # compiled or failed, and not yet returned by `compiled`
+        self._filling: Pairs = ()  # the rows of the latest `advance`
 
     def ticket(self, request_id: int) -> int:
         """Unlike a request's ID, it is never used again."""
@@ -92,27 +96,27 @@ class Grammars:
         done, self._done = self._done, []
         return [(self._requests[t], self._failures.get(t)) for t in done if t in self._requests]
 
-    def masks(
-        self, sampled: Sequence[tuple[int, int]], rows: Sequence[tuple[int, int]]
-    ) -> Masks | None:
-        """Consumes (ticket, token) pairs, then fills a row for each (ticket, row).
-
-        The rows of failed grammars allow nothing. None means that all of them have failed.
-        """
-        process, live = self._process, self._live
+    def advance(self, sampled: Pairs, rows: Pairs) -> None:
+        """Consumes (ticket, token) pairs, then starts to fill a row for each (ticket, row)."""
+        live, self._filling = self._live, rows
         sampled = [(ticket, token) for ticket, token in sampled if ticket in live and token >= 0]
         wanted = [(ticket, row) for ticket, row in rows if ticket in live]
-        if process is None or not (sampled or wanted):
-            return None
-        process.send(Advance(sampled, wanted))
-        while not isinstance(reply := self._receive(process, _MASK_TIMEOUT), Advanced):
-            if reply is None:
+        if self._process and (sampled or wanted):
+            self._process.send(Advance(sampled, wanted))
+            self._process.unanswered += 1
+
+    def masks(self, rows: Pairs) -> Masks | None:
+        """Waits for these rows. Those of failed grammars allow nothing; None if all have failed."""
+        if rows != self._filling:
+            self.advance([], rows)
+        self._filling = ()
+        while (process := self._process) and process.unanswered:
+            if self._receive(process, _MASK_TIMEOUT) is None:
                 self._lose(process)
-                return None
-        for ticket, error in reply.errors.items():
-            self._refuse(ticket, error)
+        if process is None:
+            return None
         for ticket, row in rows:
-            if ticket not in live:
+            if ticket not in self._live:
                 process.masks[row] = 0
         return process.masks
 
@@ -146,6 +150,10 @@ class Grammars:
                 process.send(request)
         elif isinstance(message, Compiled):
             self._take_compiled(process, message)
+        else:
+            process.unanswered -= 1
+            for ticket in message.errors.keys() & self._live:
+                self._refuse(ticket, message.errors[ticket])
         return message
 
     def _take_compiled(self, process: _Process, message: Compiled) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import threading
+from collections import deque
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -18,6 +20,9 @@ from pelton_engine.model.generation import read_generation_config
 
 MAX_SCHEMA_DEPTH = 100
 _ERROR_LENGTH = 300
+_MASK_THREADS = 12
+_SPARES = 64
+_SPARE_TOKENS = 4096  # a lexer only grows, and llguidance limits its size
 # Unbounded, a model that favours whitespace would never reach the next value.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 # Sets of tokens that a mask can allow at a stroke. llguidance's own have only the lengths 10 and
@@ -30,8 +35,21 @@ _SLICES = [
 ]
 
 
+@dataclass(slots=True, eq=False)
+class _Compiled:
+    """Copies of a state share its lexer, which gets quicker with use but is behind a lock.
+
+    So it serves one request at a time, and is then kept for the next with the same constraint.
+    """
+
+    constraint: Constraint
+    first_state: LLMatcher
+    tokens: int = 0  # that it has served
+
+
 @dataclass(slots=True)
 class Matcher:
+    compiled: _Compiled
     state: LLMatcher
     tokens_owed: int  # until min_tokens is met
     end_ids: frozenset[int]
@@ -44,25 +62,32 @@ class Matchers:
             raise ValueError("the checkpoint declares no end token")
         vocabulary = read_json(folder / "tokenizer.json") | {"padding": None, "truncation": None}
         self._tokenizer = LLTokenizer(json.dumps(vocabulary), vocab_size, end_ids, _SLICES)
-        self._executor = LLExecutor(min(8, os.cpu_count() or 1))
+        self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
+        self._spares: deque[_Compiled] = deque(maxlen=_SPARES)
+        self._lending = threading.Lock()
 
     def start(self, request: Compile) -> Matcher:
         """Raises ValueError with the reason. It may take a second, mostly without the GIL."""
-        # Never a copy of another: copies share one lexer and its lock, so their masks take turns.
-        limits = LLParserLimits(verbose_errors=False)
-        state = LLMatcher(self._tokenizer, _grammar(request.constraint), log_level=0, limits=limits)
-        state.compute_bitmask()  # which fails if nothing at all matches
-        if state.is_error():
-            raise ValueError(_reason(state))
+        compiled = self._take_spare(request.constraint) or self._compile(request.constraint)
+        state = compiled.first_state.deep_copy()
         if request.output_ids and not state.consume_tokens(list(request.output_ids)):
             raise ValueError("output_ids do not match it")
-        return Matcher(state, request.min_tokens - len(request.output_ids), request.end_ids)
+        compiled.tokens += len(request.output_ids)
+        owed = request.min_tokens - len(request.output_ids)
+        return Matcher(compiled, state, owed, request.end_ids)
+
+    def finish(self, matcher: Matcher) -> None:
+        if matcher.compiled.tokens < _SPARE_TOKENS and not matcher.state.is_error():
+            with self._lending:
+                self._spares.appendleft(matcher.compiled)
 
     def advance(self, matchers: dict[int, Matcher], step: Advance, masks: Masks) -> dict[int, str]:
         """Returns the errors of the matchers that can go no further."""
         for ticket, token in step.sampled:
-            matchers[ticket].state.consume_token(token)
-            matchers[ticket].tokens_owed -= 1
+            matcher = matchers[ticket]
+            matcher.state.consume_token(token)
+            matcher.tokens_owed -= 1
+            matcher.compiled.tokens += 1
         if states := [(matchers[ticket].state, row) for ticket, row in step.rows]:
             fill_next_token_bitmask_par(self._executor, states, masks)
         errors = {}
@@ -74,6 +99,21 @@ class Matchers:
             elif matcher.tokens_owed > 0:
                 _forbid_unless_forced(masks[row], matcher.end_ids)
         return errors
+
+    def _take_spare(self, constraint: Constraint) -> _Compiled | None:
+        with self._lending:
+            spare = next((each for each in self._spares if each.constraint == constraint), None)
+            if spare:
+                self._spares.remove(spare)
+            return spare
+
+    def _compile(self, constraint: Constraint) -> _Compiled:
+        limits = LLParserLimits(verbose_errors=False)
+        state = LLMatcher(self._tokenizer, _grammar(constraint), log_level=0, limits=limits)
+        state.compute_bitmask()  # which fails if nothing at all matches
+        if state.is_error():
+            raise ValueError(_reason(state))
+        return _Compiled(constraint, state)
 
 
 @lru_cache(maxsize=32)

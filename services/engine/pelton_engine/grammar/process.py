@@ -46,7 +46,7 @@ class Server:
             elif isinstance(message, Compile):
                 compilers.submit(self._compile, message)
             else:
-                del self._live[message.ticket]
+                self._matchers.finish(self._live.pop(message.ticket))
 
     def _compile(self, request: Compile) -> None:
         try:

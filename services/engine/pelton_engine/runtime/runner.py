@@ -95,6 +95,8 @@ class Runner:
         )
 
     def launch(self, plan: StepPlan) -> Launched:
+        if self.capacity.overlaps:  # else the masks would take cores from the step itself
+            self._steering.look_ahead()
         for admission in plan.admissions:
             self._sampler.admit(admission)
             self._steering.admit(admission)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pelton_engine.core.plan import Admission
-from pelton_engine.grammar.client import Grammars
+from pelton_engine.grammar.client import Grammars, Pairs
 from pelton_engine.grammar.messages import mask_words
 from pelton_engine.runtime.penalties import Penalties
 from pelton_engine.runtime.transfer import Download, upload
@@ -67,6 +67,11 @@ class Steering:
         always = sampling.has_penalties or sampling.logit_bias or request.constraint
         self._steered_until[slot] = self._max_context if always else late_from
 
+    def look_ahead(self) -> None:
+        """If the last step's tokens are in already, starts on masks for the same rows again."""
+        if self._unconsumed and self._unconsumed[1].has_arrived():
+            self._advance(_grammar_rows(self._unconsumed[0]))
+
     def resample(self, logits: Tensor, slots: Ints, settings: Ints, chosen: Tensor) -> None:
         """Replaces `chosen` where needed. `logits`, which may be padded, is left as it is."""
         positions = settings.view(SAMPLING_ROW)["position"][:, 0]
@@ -109,19 +114,25 @@ class Steering:
 
     def _allowed(self, tickets: list[int], device: torch.device) -> Tensor | None:
         """The one place that waits for the previous step, while this one's forward pass runs."""
-        rows = [(ticket, row) for row, ticket in enumerate(tickets) if ticket != _NO_GRAMMAR]
+        rows = _grammar_rows(tickets)
         if not rows:
             return None
-        sampled = []
-        if self._unconsumed:
-            earlier_tickets, download = self._unconsumed
-            sampled = list(zip(earlier_tickets, download.wait()[0], strict=True))
-        masks = self._grammars.masks(sampled, rows)
+        self._advance(rows)
+        masks = self._grammars.masks(rows)
         if masks is None:
             masks = np.zeros((len(tickets), mask_words(self._vocab_size)), np.int32)
         if len(rows) < len(tickets):
             masks[[row for row, ticket in enumerate(tickets) if ticket == _NO_GRAMMAR]] = -1
         return upload([masks[: len(tickets)]], device)[0]
+
+    def _advance(self, rows: Pairs) -> None:
+        if self._unconsumed:
+            (tickets, download), self._unconsumed = self._unconsumed, None
+            self._grammars.advance(list(zip(tickets, download.wait()[0], strict=True)), rows)
+
+
+def _grammar_rows(tickets: list[int]) -> Pairs:
+    return [(ticket, row) for row, ticket in enumerate(tickets) if ticket != _NO_GRAMMAR]
 
 
 def _table(bias: Mapping[int, float]) -> Ints:
