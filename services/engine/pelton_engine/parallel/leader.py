@@ -26,6 +26,7 @@ class Leader:
         group = setup.join(followers.rendezvous, 0)
         followers.on_stop = group.abort
         self._runner = runner = setup.load(group)
+        followers.loaded = True
         self.device_name = f"{group.size} x {runner.device_name}"
         self.dtype_name = runner.dtype_name
         self.repeatable = runner.repeatable

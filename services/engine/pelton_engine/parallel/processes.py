@@ -19,8 +19,9 @@ from pelton_engine.model.config import ModelConfig
 from pelton_engine.pipe import HEARTBEAT_SECONDS
 
 CAUSE_SECONDS = 5.0  # how long a failed collective waits to hear which rank is gone
-_IMPORT_SECONDS = 600.0
-_SILENCE_SECONDS = 15.0
+# How long a rank may be silent. Starting CUDA holds the GIL, on some machines for many seconds.
+_LOADING_SECONDS = 600.0
+_RUNNING_SECONDS = 15.0
 
 
 def check_ranks(config: ModelConfig, ranks: int) -> None:
@@ -48,7 +49,7 @@ class _Follower:
             )
         self._silent_beats = 0  # not the clock, so that a suspended machine is not taken for a hang
 
-    def find_failure(self) -> Exception | None:
+    def find_failure(self, patience: float) -> Exception | None:
         """Call this once a heartbeat."""
         status = self.process.poll()
         self._silent_beats += 1
@@ -61,8 +62,8 @@ class _Follower:
             return EngineFailure(f"{self.name} was ended by {signal.Signals(-status).name}")
         if status is not None:
             return EngineFailure(f"{self.name} crashed; its error is above")
-        if self._silent_beats * HEARTBEAT_SECONDS > _SILENCE_SECONDS:
-            return EngineFailure(f"{self.name} has not answered for {_SILENCE_SECONDS:g} s")
+        if self._silent_beats * HEARTBEAT_SECONDS > patience:
+            return EngineFailure(f"{self.name} has not answered for {patience:g} s")
         return None
 
 
@@ -73,6 +74,7 @@ class Followers:
         # It has no name, so that a kill leaves no file. torch opens it by number for as long as
         # its store lives, so it is never closed.
         self.rendezvous = os.memfd_create("rendezvous")
+        self.loaded = False
         self.on_stop: Callable[[], None] = lambda: None
         self._followers = [_Follower(rank, self.rendezvous) for rank in range(1, ranks)]
         self._on_failure = on_failure
@@ -83,7 +85,7 @@ class Followers:
     def start(self, message: object) -> None:
         """Sends the first message once all have imported torch, and watches them from then on."""
         for follower in self._followers:
-            follower.connection.poll(_IMPORT_SECONDS)
+            follower.connection.poll(_LOADING_SECONDS)
         threading.Thread(target=self._watch, daemon=True).start()
         self.send(message)
 
@@ -128,6 +130,7 @@ class Followers:
 
     def _watch(self) -> None:
         while not self._stopped.wait(HEARTBEAT_SECONDS):
+            patience = _RUNNING_SECONDS if self.loaded else _LOADING_SECONDS
             for follower in self._followers:
-                if failure := follower.find_failure():
+                if failure := follower.find_failure(patience):
                     self.stop(failure)
