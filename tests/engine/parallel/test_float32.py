@@ -20,7 +20,7 @@ UNEVEN = {
     "intermediate_size": 300,
     "vocab_size": 451,
 }
-TIGHT = {"kv_cache_tokens": 8 * 16, "step_tokens": 40, "graphs": False}
+TIGHT = {"kv_cache_tokens": 7 * 16, "step_tokens": 40, "graphs": False}
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def logits(monkeypatch):
 
 def assert_same_under_pressure(folder, ranks, prompts, logits, **options):
     """The batch is chunked, shares a prefix, and outgrows the pool."""
-    params = [greedy(36)] * (len(prompts) - 1) + [greedy(4, prompt_logprobs=0)]
+    params = [greedy(20)] * (len(prompts) - 1) + [greedy(4, prompt_logprobs=0)]
     results = []
     for size in (1, ranks):
         engine = make_engine(folder, tensor_parallel=size, **TIGHT, **options)
@@ -90,7 +90,8 @@ def test_sampling_steering_and_drafts_give_what_one_rank_gives(tmp_path):
     ]
     prompts = [random_prompt(9, seed, 451) for seed in range(len(params))]
     alone = make_engine(tmp_path).generate(prompts, params)
-    engine = make_engine(tmp_path, tensor_parallel=2, speculate="ngram")
+    # With overlap a plan lacks the latest samples, so the follower has to get them from the leader.
+    engine = make_engine(tmp_path, overlaps=True, tensor_parallel=2, speculate="ngram")
     split = engine.generate(prompts, params)
     assert [c.token_ids for c in split] == [c.token_ids for c in alone]
     for found, expected in zip(split[0].logprobs, alone[0].logprobs, strict=True):
