@@ -11,9 +11,18 @@ namespace pelton {
 namespace {
 
 constexpr int kThreads = 32 * kStrands;
-constexpr int kWarpBytes = 3 * kKvPanelBytes;
 constexpr int kStrandTiles = kSegmentTiles / kStrands;
 static_assert(kStrandTiles * kTilePages <= 32, "each lane holds one of the strand's pages");
+
+// A warp's shared memory. FP8 panels take half the room, behind one that they are widened into.
+template <class Element>
+struct WarpRing {
+  static constexpr bool kWidens = sizeof(Element) < sizeof(bf16);
+  static constexpr int kStages = kWidens ? 2 : 3;
+  static constexpr int kStageBytes = kTileKeys * kPanelWidth * sizeof(Element);
+  static constexpr int kFirstStage = kWidens ? kKvPanelBytes : 0;
+  static constexpr int kBytes = kFirstStage + kStages * kStageBytes;
+};
 
 // One query head's share of a finished strand.
 template <int kHeadSize>
@@ -27,10 +36,9 @@ template <int kHeadSize, class Element>
 __device__ void attend_strand(const Attention& attention, const DecodeItem& item, int head,
                               uint32_t ring) {
   constexpr int kPanels = kHeadSize / kPanelWidth;  // of keys in a tile; as many of values follow
-  // FP8 panels take half the room, behind one that they are widened into.
-  constexpr bool kWidens = sizeof(Element) < sizeof(bf16);
-  constexpr int kStages = kWidens ? 4 : 3, kStageBytes = kTileKeys * kPanelWidth * sizeof(Element);
-  const uint32_t stages = ring + kWarpBytes - kStages * kStageBytes;
+  using Ring = WarpRing<Element>;
+  constexpr int kStages = Ring::kStages, kStageBytes = Ring::kStageBytes;
+  const uint32_t stages = ring + Ring::kFirstStage;
   const int lane = threadIdx.x % 32;
   const int first_tile = item.segment * kSegmentTiles + threadIdx.x / 32;
   const int tiles =
@@ -72,19 +80,20 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
   const auto with_next_panel = [&](auto use) {
     wait_for_copies<kStages - 1>();
     const uint32_t arrived = stages + place.stage * kStageBytes;
-    if constexpr (kWidens) {
-      uint4 bytes[kStageBytes / 512];  // those that this lane copied
+    if constexpr (Ring::kWidens) {
+      constexpr int kRuns = kStageBytes / 512;  // of 16 values: those that this lane copied
+      uint4 bytes[kRuns];
 #pragma unroll
-      for (int i = 0; i < kStageBytes / 512; ++i)
-        bytes[i] = shared_pointer<uint4>(arrived)[i * 32 + lane];
+      for (int i = 0; i < kRuns; ++i) bytes[i] = shared_pointer<uint4>(arrived)[i * 32 + lane];
 #pragma unroll
-      for (int i = 0; i < kStageBytes / 512; ++i)
+      for (int i = 0; i < kRuns; ++i)
         Fp8Scale().widen_into_panel(ring + (i * 32 + lane) * 32, bytes[i]);
+      load(loaded++, place.stage);
     }
     __syncwarp();
-    use(kWidens ? ring : arrived);
+    use(Ring::kWidens ? ring : arrived);
     __syncwarp();
-    load(loaded++, place.stage);
+    if constexpr (!Ring::kWidens) load(loaded++, place.stage);
     place.advance(kStages);
   };
   Softmax softmax;
@@ -181,6 +190,7 @@ template <int kHeadSize, class Element>
 __global__ void __launch_bounds__(kThreads)
     decode_attention_kernel(const Attention attention, const DecodeItem* work, float* partials,
                             int* arrivals) {
+  constexpr int kWarpBytes = WarpRing<Element>::kBytes;
   let_next_kernel_start();
   const int heads = attention.kv.heads, units = work[0].row * heads;
   const uint32_t memory = dynamic_shared_memory(), ring = memory + threadIdx.x / 32 * kWarpBytes;
@@ -225,9 +235,9 @@ __global__ void __launch_bounds__(kThreads)
 
 void decode_attention(const Attention& attention, const DecodeItem* work, int expected_items,
                       float* partials, int* arrivals, cudaStream_t stream) {
-  const Grid grid = {dim3(expected_items * attention.kv.heads), kThreads,
-                     kSwizzleSpan + kStrands * kWarpBytes};
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
+    const Grid grid = {dim3(expected_items * attention.kv.heads), kThreads,
+                       kSwizzleSpan + kStrands * WarpRing<decltype(element)>::kBytes};
     launch<decode_attention_kernel<head_size(), decltype(element)>>(grid, stream, attention, work,
                                                                     partials, arrivals);
   });
