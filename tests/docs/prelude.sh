@@ -1,6 +1,7 @@
 # Read before each shell block of the docs. It shortens load tests, and puts the checks that need
 # no daemon in place of Docker and kubectl.
 set -euo pipefail
+unset MAKEFLAGS ARGS # of a `make test-slow` that runs this
 
 short="--prompt-words=8 --output-tokens=4 --goal-first-token=60000 --goal-per-token=0"
 export LOCUST_HOST=$PELTON_ADDRESS LOCUST_RUN_TIME=4s
