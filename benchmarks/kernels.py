@@ -55,7 +55,8 @@ def projections(ops: CudaOps) -> Iterator[Case]:
             weight, x = _randn(*matrices[name]), _randn(tokens, matrices[name][1])
             work = (weight.nbytes, 2 * tokens * weight.numel())
             plain = [partial(functional.linear, x)]
-            yield Case(f"{name}, {tokens} tokens", weight, *work, partial(ops.linear, x), plain)
+            label = f"{name}, {tokens} token" + "s" * (tokens > 1)
+            yield Case(label, weight, *work, partial(ops.linear, x), plain)
 
 
 def attention(ops: CudaOps) -> Iterator[Case]:
