@@ -1,7 +1,6 @@
 // tile_projection: epilogue(rms_norm(x) @ weight.T) on Hopper, for any number of tokens.
 // Shapes: x [T, K], weight [N, K] in bf16 or FP8; K % 64 == 0, N % 32 == 0. The norm is optional,
-// and only
-//         for one token of at most 4,096 values.
+//         and only for one token of at most 4,096 values.
 // Layout: resident blocks share out tiles of the output. Two threads feed a ring by TMA, one with
 //         weights and one with x; one or two warpgroups take 64 tokens each. The blocks of a
 //         cluster split the loading of what they share: weights if tiles are wide, else x.
