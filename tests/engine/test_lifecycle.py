@@ -10,17 +10,10 @@ import pytest
 from pelton.v1 import common_pb2
 from pelton_common.errors import Code
 from tests.engine.service import Service, cancel, fake_model, start
-from tests.server import wait_for
+from tests.server import is_gone, wait_for
 
 PACED = fake_model(pages=4096, step_seconds=0.005)
 ENDLESS = start(0, [1], max_tokens=60_000)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
