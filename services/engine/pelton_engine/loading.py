@@ -110,7 +110,4 @@ def _load_drafter(options: EngineOptions, config: ModelConfig) -> Drafter | None
 
 def _step_size(config: ModelConfig) -> int:
     """The weights that a step reads."""
-    attention = 2 * (config.query_heads + config.kv_heads) * config.head_size
-    return config.hidden_size * (
-        config.layers * (attention + 3 * config.mlp_size) + config.vocab_size
-    )
+    return config.projection_parameters + config.vocab_size * config.hidden_size

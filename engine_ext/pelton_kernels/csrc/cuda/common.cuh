@@ -15,6 +15,7 @@
 namespace pelton {
 
 constexpr unsigned kAllLanes = 0xffffffff;
+constexpr int kGroupThreads = 128;  // of a warpgroup
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 

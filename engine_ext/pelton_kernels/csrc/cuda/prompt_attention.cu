@@ -13,7 +13,6 @@
 namespace pelton {
 namespace {
 
-constexpr int kGroupThreads = 128;
 constexpr int kGroupRows = 64;
 
 __host__ __device__ constexpr int consumer_groups(int head_size, bool hopper) {

@@ -7,7 +7,6 @@
 
 namespace pelton::tile {
 
-constexpr int kGroupThreads = 128;
 constexpr int kGroupTokens = 64;
 constexpr int kProducerThreads = 64;
 constexpr int kMaxStages = 16;

@@ -39,6 +39,11 @@ class ModelConfig:
     qk_norm: bool = False  # Qwen3
     sliding_window: int | None = None  # set when it is what caps max_context
 
+    @property
+    def projection_parameters(self) -> int:
+        attention = 2 * (self.query_heads + self.kv_heads) * self.head_size
+        return self.layers * self.hidden_size * (attention + 3 * self.mlp_size)
+
 
 def read_model_config(folder: Path) -> ModelConfig:
     """Reads config.json, and refuses any setting that would change the maths unnoticed."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pelton_engine.model.checkpoint import Checkpoint
+from pelton_engine.model.checkpoint import EMBEDDING, HEAD, Checkpoint
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import Heads, Norm
 
@@ -81,10 +81,10 @@ def load_weights(checkpoint: Checkpoint, ops: Ops, turns: Tensor, dtype: torch.d
             down=ops.pack(read(f"{mlp}.down_proj.weight")),
         )
 
-    embedding = vocabulary("model.embed_tokens.weight")
+    embedding = vocabulary(EMBEDDING)
     return Weights(
         embedding=embedding,
         layers=[layer(f"model.layers.{index}") for index in range(config.layers)],
         final_norm=norm("model.norm"),
-        head=embedding if config.tied_embeddings else vocabulary("lm_head.weight"),
+        head=embedding if config.tied_embeddings else vocabulary(HEAD),
     )

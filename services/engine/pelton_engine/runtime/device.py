@@ -73,9 +73,8 @@ def token_budgets(
     """Of a step: alone, and beside decoding sequences, which wait for the whole step."""
     if device.type == "cuda":
         return 8192, 2048
-    attention = 2 * (config.query_heads + config.kv_heads) * config.head_size
-    per_token = config.layers * config.hidden_size * (attention + 3 * config.mlp_size)
-    tokens = min(max(_CPU_STEP_MULTIPLY_ADDS * _cpu_threads(options) // per_token, 128), 512)
+    affordable = _CPU_STEP_MULTIPLY_ADDS * _cpu_threads(options) // config.projection_parameters
+    tokens = min(max(affordable, 128), 512)
     return tokens, tokens // 2
 
 

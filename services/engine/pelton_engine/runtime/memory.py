@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pelton_common.errors import StartupError
+from pelton_engine.core.pages import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.model.config import ModelConfig
 from pelton_engine.options import EngineOptions
@@ -42,7 +43,7 @@ def pool_pages(
     if options.kv_cache_tokens is None:
         pages = share // (token_bytes * PAGE_TOKENS)
     else:
-        pages = -(-options.kv_cache_tokens // PAGE_TOKENS)
+        pages = pages_for(options.kv_cache_tokens)
     if pages < 1 or pages * PAGE_TOKENS * token_bytes > free:
         raise StartupError(
             f"a KV cache of {max(pages, 1) * PAGE_TOKENS:,} tokens at {token_bytes:,} bytes each "

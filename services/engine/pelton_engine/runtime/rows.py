@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from pelton_engine.core.pages import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS, StepPlan
 from pelton_engine.runtime.transfer import overwrite
 from pelton_kernels.types import Ints, Spans, count_up
@@ -42,7 +43,7 @@ class BlockTables:
     """
 
     def __init__(self, slots: int, max_context: int, device: torch.device) -> None:
-        shape = (slots, -(-max_context // PAGE_TOKENS))
+        shape = (slots, pages_for(max_context))
         self._pages = np.zeros(shape, np.int32)
         self._lengths = [0] * slots
         self.on_device = torch.zeros(shape, dtype=torch.int32, device=device)

@@ -37,8 +37,7 @@ class Sampler:
 
     def admit(self, admission: Admission) -> None:
         slot, request, sampling = admission.slot, admission.request, admission.request.sampling
-        top_k = min(sampling.top_k, np.iinfo(np.int32).max)
-        filters = (sampling.top_p, sampling.min_p, top_k)
+        filters = (sampling.top_p, sampling.min_p, sampling.top_k)
         self._settings[slot] = (sampling.seed, sampling.temperature, *filters, 0, slot)
         self._logprobs[slot] = _OFF if sampling.logprobs is None else sampling.logprobs
         scored = sampling.prompt_logprobs is not None
