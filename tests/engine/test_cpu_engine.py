@@ -66,6 +66,35 @@ def test_outputs_have_the_same_bits_however_scheduled(make_engine, awkward, dtyp
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_no_op_goes_to_mkl_whose_first_result_can_differ_between_starts(
+    make_engine, awkward, quantize
+):
+    racy = [
+        "acos",
+        "asin",
+        "atan",
+        "cos",
+        "erf",
+        "erfc",
+        "erfinv",
+        "exp",
+        "log",
+        "log10",
+        "log2",
+        "sin",
+        "sqrt",
+        "tan",
+        "tanh",
+    ]
+    steered = {"frequency_penalty": 1, "logit_bias": {5: 1}, "regex": "[a-z]+", "logprobs": 1}
+    with torch.profiler.profile() as trace:
+        engine = make_engine(awkward, quantize=quantize)
+        engine.generate([[3, 4]], SamplingParams(max_tokens=3, prompt_logprobs=1, **steered))
+    used = {event.name.removeprefix("aten::").rstrip("_") for event in trace.events()}
+    assert "arange" in used and not used.intersection(racy)
+
+
 def test_real_weights_give_the_same_bits_however_they_are_scheduled(make_engine):
     assert_same_bits_however_scheduled(partial(make_engine, SMOLLM))
 

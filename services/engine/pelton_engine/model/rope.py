@@ -25,4 +25,5 @@ def turn_table(config: ModelConfig, positions: int, device: torch.device) -> Ten
     """Cosine and sine, as [positions, head size / 2, 2]."""
     steps = torch.arange(positions, dtype=torch.float32, device=device)
     angles = steps[:, None] * frequencies(config).to(device)
-    return torch.stack([angles.cos(), angles.sin()], dim=-1)
+    # Not cos and sin: on a CPU they go to MKL, whose first threaded call is now and then coarse.
+    return torch.view_as_real(torch.polar(angles.new_ones(()), angles))
