@@ -87,7 +87,7 @@ ENGINE = _flags(
     ("prefix_cache", SWITCH, "reuse the KV of prompt prefixes seen before"),
     ("max_running", COUNT, "the most sequences in one step"),
     ("step_tokens", COUNT, "the most tokens in one step; unset: by the device"),
-    ("graphs", SWITCH, "replay decode steps as graphs"),
+    ("graphs", SWITCH, "replay steps as graphs"),
 )
 ENGINE_SERVICE = _flags(
     ServiceOptions(),

@@ -11,7 +11,11 @@ import torch
 
 def default_threads() -> int:
     """torch's count (physical cores, or OMP_NUM_THREADS), within the affinity and the quota."""
-    limits = [torch.get_num_threads(), *quota_cores(Path("/"))]
+    return min(torch.get_num_threads(), usable_cores())
+
+
+def usable_cores() -> int:
+    limits = [os.cpu_count() or 1, *quota_cores(Path("/"))]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     return min(limits)

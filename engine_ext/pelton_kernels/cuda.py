@@ -1,21 +1,37 @@
 """The ops on an NVIDIA GPU, in bf16."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pelton_kernels import build, cuda_attention, cuda_plans
-from pelton_kernels.cuda_attention import ITEM_WORDS, MAX_DECODE_ITEMS, MAX_DECODE_SPAN, STRANDS
+from pelton_kernels.cuda_attention import (
+    DECODE_ITEM_WORDS,
+    MAX_DECODE_ITEMS,
+    MAX_DECODE_SPAN,
+    PROMPT_ITEM_WORDS,
+    STRANDS,
+    no_work,
+)
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import Batch, Heads, Ints, LogProbabilities, Norm, Residual, Spans
+from pelton_kernels.types import (
+    Batch,
+    Heads,
+    Ints,
+    LogProbabilities,
+    MaskBoard,
+    Norm,
+    Residual,
+    Spans,
+)
 
 _DEVICE = torch.device("cuda")
-_MAX_REREAD_KEYS = 32_768  # past it, a recorded step would cost more than its launches
 _SPARE_DECODE_ITEMS = 16  # a recorded launch has blocks for this many segments beyond one a row
+_MIXED_DECODE_ITEMS = 256  # and for no more than this beside prompts, which have most of the rows
 
 
 class _Output(IntEnum):
@@ -26,7 +42,7 @@ class _Output(IntEnum):
 
 class CudaOps(Ops):
     graph_sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16), 320, 384, 448, 512)
-    spare_logit_rows = 128
+    prompt_graph_sizes = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 2049, 128))
 
     def __init__(
         self, query_heads: int, kv_heads: int, head_size: int, widths: Iterable[int] = ()
@@ -71,22 +87,29 @@ class CudaOps(Ops):
         graph.replay()  # the first replay uploads the graph
         return graph.replay
 
+    def share(self, memory: Tensor) -> Tensor:
+        self._kernels.pin(memory)
+        shared = memory.view(memory.shape)
+        weakref.finalize(shared, self._kernels.unpin, memory).atexit = False
+        return shared
+
     def plan_attention(self, spans: Spans) -> tuple[Ints, ...]:
         longest = MAX_DECODE_SPAN
         decode = cuda_attention.decode_work(spans, longest)
         if decode is None:
-            decode, longest = np.zeros((1, ITEM_WORDS), np.int32), 0
+            decode, longest = no_work(DECODE_ITEM_WORDS), 0
         return decode, cuda_attention.prompt_work(spans, longest + 1, self._group, self._item_pairs)
+
+    def blank_attention_work(self, rows: int) -> tuple[Ints, ...]:
+        # A block has the pairs of at least one row, so there are no more blocks than rows.
+        return no_work(DECODE_ITEM_WORDS, MAX_DECODE_ITEMS), no_work(PROMPT_ITEM_WORDS, rows)
 
     def plan_recorded_attention(self, spans: Spans | None) -> tuple[Ints, ...] | None:
         if spans is None:
-            return (np.zeros((1 + MAX_DECODE_ITEMS, ITEM_WORDS), np.int32),)
-        # The decode kernel reads a span's keys once for each of its rows.
-        longest = int(spans.lengths.max())
-        rereads = (spans.lengths - 1).dot((spans.starts + spans.lengths).astype(np.int64))
-        if longest > MAX_DECODE_SPAN and rereads > _MAX_REREAD_KEYS:
+            return (no_work(DECODE_ITEM_WORDS, MAX_DECODE_ITEMS),)
+        if spans.lengths.max() > MAX_DECODE_SPAN:
             return None
-        decode = cuda_attention.decode_work(spans, longest)
+        decode = cuda_attention.decode_work(spans, MAX_DECODE_SPAN)
         return None if decode is None else (decode,)
 
     def begin_step(
@@ -127,14 +150,25 @@ class CudaOps(Ops):
         out = _empty(len(q), q.shape[1] * q.shape[2])
         shared = (q, kv, batch.block_tables, out)
         decode, *prompt = batch.attention_work
+        has_prompts = bool(prompt) and len(prompt[0]) > 1
         if len(decode) > 1:
             expected = min(len(decode) - 1, len(q) + _SPARE_DECODE_ITEMS)
+            if has_prompts:
+                expected = min(expected, _MIXED_DECODE_ITEMS)
             self._kernels.decode_attention(
                 *shared, decode, expected, self._partials, self._arrivals
             )
-        if prompt and len(prompt[0]):
+        if has_prompts:
             self._kernels.prompt_attention(*shared, prompt[0])
         return out
+
+    def fetch_masks(
+        self, board: MaskBoard, wanted: Tensor, patience: float
+    ) -> tuple[Tensor, Tensor]:
+        allowed = wanted.new_empty(len(wanted), board.masks.shape[1])
+        late = wanted.new_empty(len(wanted), dtype=torch.bool)
+        self._kernels.fetch_masks(*board, wanted, patience, allowed, late)
+        return allowed, late
 
     def sample(
         self,

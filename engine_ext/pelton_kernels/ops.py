@@ -16,6 +16,7 @@ from pelton_kernels.types import (
     Heads,
     Ints,
     LogProbabilities,
+    MaskBoard,
     Norm,
     Residual,
     Spans,
@@ -23,8 +24,9 @@ from pelton_kernels.types import (
 
 
 class Ops:
-    graph_sizes: Sequence[int] = ()  # row counts worth recording, in ascending order
-    spare_logit_rows = 0  # unwanted ones that a step may compute, if it can then be a recorded one
+    # Row counts worth recording, in ascending order: of steps that sample every row, and of others.
+    graph_sizes: Sequence[int] = ()
+    prompt_graph_sizes: Sequence[int] = ()
 
     def pack(self, weight: Tensor) -> Tensor:
         """Lay out a [outputs, inputs] matrix for `linear` and `begin_step`."""
@@ -38,12 +40,20 @@ class Ops:
         """Return a quicker way to run `step` again, on the same tensors."""
         return step
 
+    def share(self, memory: Tensor) -> Tensor:
+        """Let the device read this host memory, for as long as the result lives."""
+        return memory
+
     def plan_attention(self, spans: Spans) -> tuple[Ints, ...]:
         """Divide a step's attention into work, on the host, for `Batch.attention_work`."""
         return ()
 
+    def blank_attention_work(self, rows: int) -> tuple[Ints, ...]:
+        """No work, in arrays with room for any that `plan_attention` makes of this many rows."""
+        return ()
+
     def plan_recorded_attention(self, spans: Spans | None) -> tuple[Ints, ...] | None:
-        """`plan_attention` for a recorded step, or None if these spans cannot run as one.
+        """`plan_attention` for a recorded decode step, or None if these spans cannot be one.
 
         Only the last array may vary in length. Without spans: no work, at the greatest length.
         """
@@ -108,6 +118,18 @@ class Ops:
             )
             out[rows] = attended.transpose(0, 1).to(q.dtype)
         return out.flatten(1)
+
+    def fetch_masks(
+        self, board: MaskBoard, wanted: Tensor, patience: float
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's mask as it stands now, and whether it is late: its stamp is not yet there.
+
+        `wanted` holds a row of the board and a stamp, for which a kernel may wait `patience` s.
+        """
+        table = wanted.cpu().numpy()  # in torch, so small a copy would wake its threads
+        late = (board.stamps.numpy()[table[:, 0]] != table[:, 1:]).any(axis=1)
+        masks = board.masks.numpy()[table[:, 0]]
+        return torch.from_numpy(masks).to(wanted.device), torch.from_numpy(late).to(wanted.device)
 
     def sample(
         self,

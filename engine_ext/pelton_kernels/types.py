@@ -74,6 +74,13 @@ class Residual:
         return Residual(self.values[rows], None if self.pending is None else self.pending[rows])
 
 
+class MaskBoard(NamedTuple):
+    """Host memory in which another process writes a row's mask, and then its stamp."""
+
+    stamps: Tensor  # [rows, 2] int32
+    masks: Tensor  # [rows, a multiple of 4] int32
+
+
 class LogProbabilities(NamedTuple):
     chosen: Tensor  # [rows] float32
     top_ids: Tensor  # [rows, count] int32, likeliest first, ties by lowest ID

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 from pelton_engine.core.plan import (
     FAILED,
+    LATE,
     PAGE_TOKENS,
     PENDING,
     Capacity,
@@ -54,6 +55,7 @@ class FakeRunner:
         self.capacity = Capacity(pages, slots, context, *budgets, overlaps, 2 * slots, 0.05)
         self.grammars = Grammars(Path("no-checkpoint"), VOCAB_SIZE, slots)
         self.plans = []
+        self.is_late = lambda request: False
         self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
         self.tables, self.requests, self.last_tokens = {}, {}, {}
 
@@ -102,3 +104,6 @@ class FakeRunner:
             if request.sampling.logprobs is not None:
                 entry = score(history[:length], token, request.sampling.logprobs)
                 result.logprobs.setdefault(index, []).append(entry)
+        if len(result.tokens[index]) == 1 and self.is_late(request):  # a grammar gets no drafts
+            self.last_tokens[span.slot] = (token + 1) % POISON
+            result.tokens[index] = [LATE]

@@ -1,8 +1,11 @@
 """Structured output, judged by jsonschema and re."""
 
 import json
+import os
 import re
 import shutil
+from collections import Counter
+from unittest.mock import patch
 
 import jsonschema
 import psutil
@@ -11,9 +14,12 @@ from tokenizers import Tokenizer
 
 from pelton_engine.core.gate import MAX_CONSTRAINT_LENGTH
 from pelton_engine.engine import FinishReason, InvalidRequest, SamplingParams
+from pelton_engine.grammar import client
 from tests.checkpoints import END_ID
 from tests.engine.reference import greedy, make_engine
+from tests.server import is_gone, wait_for
 
+LANES = 3
 WORD = {"type": "string", "maxLength": 6}
 COUNT = {"type": "integer", "minimum": -5, "maximum": 300}
 
@@ -33,6 +39,12 @@ SCHEMAS = [
     {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
     {"type": "array", "prefixItems": [WORD, {"type": "boolean"}], "items": False, "minItems": 2},
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def several_lanes():
+    with patch.object(client, "lane_count", lambda cores: LANES):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -166,22 +178,71 @@ def test_the_longest_chain_of_rules_is_refused_and_other_grammars_go_on(engine, 
     assert ends[1].reason == FinishReason.REFUSED and "too complex" in ends[1].error
 
 
-def test_losing_the_grammar_process_fails_only_constrained_requests_and_only_once(
-    tiny_model, device
-):
-    before = set(psutil.Process().children())
-    engine = make_engine(tiny_model, device)
+def engine_and_lanes(folder, device, **options):
+    before = set(psutil.Process().children(recursive=True))
+    engine = make_engine(folder, device, **options)
     engine.generate([[3]], greedy(1))
-    assert set(psutil.Process().children()) <= before, "it starts only when it is needed"
-    constrained = greedy(100, regex="[a-z]{900}")
-    engine.generate([[3]], greedy(1, regex="a"))
-    [child] = set(psutil.Process().children()) - before
-    steps = engine.stream([[3]] * 2, [greedy(100), constrained])
-    next(outputs for outputs in steps if any(output.request_id == 1 for output in outputs))
-    child.kill()
-    ends, _ = ends_and_tokens(steps)
-    assert ends[1].reason == FinishReason.ERROR and "grammar process" in ends[1].error
-    assert ends.get(0) is None or ends[0].reason == FinishReason.LENGTH
+    assert set(psutil.Process().children()) <= before, "they start only when they are needed"
+    engine.generate([[3]] * LANES, greedy(1, regex="a"))
+    lanes = set(psutil.Process().children(recursive=True)) - before
+    assert len(lanes) == LANES
+    return engine, sorted(lanes, key=lambda lane: lane.ppid() != os.getpid())
+
+
+def until(steps, is_awaited):
+    """The steps up to the first with such an output, as lists."""
+    taken = []
+    while not (taken and any(map(is_awaited, taken[-1]))):
+        taken.append(list(next(steps)))
+    return taken
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_masks_that_stall_hold_up_no_other_request_and_change_no_token(
+    tiny_model, device, overlaps
+):
+    engine, lanes = engine_and_lanes(tiny_model, device, overlaps=overlaps)
+    steered = {"temperature": 1, "frequency_penalty": 0.5, "logprobs": 2}
+    params = [greedy(900), greedy(200, regex="[a-z ]{9000}", **steered)]
+    expected = engine.generate([[3]] * 2, params)
+    steps = engine.stream([[3]] * 2, params)
+    before = until(steps, lambda output: output.request_id == 1)
+    lanes[0].suspend()
+    try:
+        stalled = until(steps, lambda output: output.end)
+    finally:
+        lanes[0].resume()
+    assert list(ends_and_tokens(stalled)[0]) == [0]
+    everything = [*before, *stalled, *map(list, steps)]
+    assert ends_and_tokens(everything)[1] == dict(enumerate(c.token_ids for c in expected))
+    assert [e for step in everything for o in step for e in o.logprobs] == expected[1].logprobs
+
+
+def test_preempted_requests_keep_their_own_masks_in_whichever_slot_they_get(tiny_model, device):
+    patterns = ["[a-f]{9000}", "[0-9]{9000}", "[g-z]{9000}", "[A-Z]{9000}"] * 3
+    params = [greedy(40, regex=each, temperature=1, seed=i) for i, each in enumerate(patterns)]
+    engine = make_engine(tiny_model, device, overlaps=True, kv_cache_tokens=96, max_running=4)
+    alone = [engine.generate([[3]], each)[0].token_ids for each in params]
+    assert [c.token_ids for c in engine.generate([[3]] * len(params), params)] == alone
+    assert engine.preemptions > 0
+
+
+@pytest.mark.parametrize(("fault", "lane"), [("kill", 0), ("kill", 1), ("suspend", 2)])
+def test_losing_a_grammar_process_fails_only_constrained_requests_and_only_once(
+    tiny_model, device, fault, lane
+):
+    engine, lanes = engine_and_lanes(tiny_model, device)
+    params = [greedy(100), *[greedy(2000, regex="[a-z ]+")] * LANES]
+    steps = engine.stream([[3]] * len(params), params)
+    before = until(steps, lambda output: output.request_id == LANES)
+    with patch.object(client, "MASK_TIMEOUT", 0.2):
+        getattr(lanes[lane], fault)()
+        ends, _ = ends_and_tokens([*before, *steps])
+    assert ends.pop(0).reason == FinishReason.LENGTH
+    failed = [end for end in ends.values() if end.reason != FinishReason.LENGTH]
+    assert failed and all(e.reason == FinishReason.ERROR for e in failed)
+    assert "grammar process" in failed[0].error
+    wait_for(lambda: all(map(is_gone, lanes)))
     assert engine.generate([[3]], greedy(3, regex="a+"))[0].end.reason == FinishReason.LENGTH
 
 
@@ -198,3 +259,12 @@ def test_a_vocabulary_with_padding_left_on_works_and_a_missing_one_is_named(
     (folder / "tokenizer.json").unlink()
     with pytest.raises(InvalidRequest, match=r"tokenizer\.json is missing"):
         make_engine(folder).generate([[3]], params)
+
+
+@pytest.mark.parametrize("has_vocabulary", [True, False])
+def test_more_grammars_than_the_pipes_hold_are_each_answered(tiny_model, tmp_path, has_vocabulary):
+    engine = make_engine(folder := shutil.copytree(tiny_model, tmp_path / "model"))
+    if not has_vocabulary:
+        (folder / "tokenizer.json").unlink()
+    ends, _ = ends_and_tokens(engine.stream([[3]] * 3000, greedy(1, regex="(")))
+    assert Counter(end.reason for end in ends.values()) == {FinishReason.REFUSED: 3000}

@@ -42,10 +42,7 @@ class Loop:
             self._schedule(request)
 
     def cancel(self, request_id: int) -> None:
-        if request := self._compiling.pop(request_id, None):
-            self._end_unscheduled(request, FinishReason.CANCELLED)
-        elif end := self._scheduler.cancel(request_id):
-            self._ends.append(self._release(end))
+        self._stop(request_id, FinishReason.CANCELLED)
 
     def abandon(self) -> None:
         """Makes the loop idle with no further output, even if its last step was interrupted."""
@@ -57,39 +54,41 @@ class Loop:
 
     def step(self) -> StepOutputs:
         """Launches step N+1, then waits for step N and returns what is new."""
-        if self._compiling:
-            self._take_compiled()
+        if self._grammars.in_use:
+            self._take_grammar_news()
         plan = self._scheduler.plan()
         launched = self._runner.launch(plan) if plan else None
         previous, self._in_flight = self._in_flight, launched
         if not self._runner.capacity.overlaps:  # it has run, so its tokens need not wait a step
             previous, self._in_flight = launched, None
         outputs = self._scheduler.commit(previous.wait()) if previous else StepOutputs()
-        outputs.others = [*map(self._release, outputs.others), *self._ends]
+        if self._grammars.in_use:
+            for output in outputs.others:
+                if output.end:
+                    self._grammars.release(output.request_id)
+            self._grammars.advance(outputs)
+        outputs.others += self._ends
         self._ends.clear()
         return outputs
 
-    def _take_compiled(self) -> None:
+    def _take_grammar_news(self) -> None:
         timeout = _COMPILE_WAIT if self._scheduler.idle and not self._ends else 0
-        for request, failure in self._grammars.compiled(timeout):
-            del self._compiling[request.id]
+        for request_id, failure in self._grammars.news(timeout).items():
             if failure:
-                self._end_unscheduled(request, failure.reason)
+                self._stop(request_id, *failure)
             else:
-                self._schedule(request)
+                self._schedule(self._compiling.pop(request_id))
 
     def _schedule(self, request: Request) -> None:
         if end := self._scheduler.add(request):
-            self._ends.append(self._release(end))
+            self._end_between_steps(end)
 
-    def _end_unscheduled(self, request: Request, reason: FinishReason) -> None:
-        self._ends.append(self._release(Output(request.id, end=Sequence(request).end(reason))))
+    def _stop(self, request_id: int, reason: FinishReason, error: str = "") -> None:
+        if request := self._compiling.pop(request_id, None):
+            self._end_between_steps(Output(request_id, end=Sequence(request).end(reason, error)))
+        elif end := self._scheduler.cancel(request_id, reason, error):
+            self._end_between_steps(end)
 
-    def _release(self, output: Output) -> Output:
-        """Drops an ended request's grammar. If that failed, the end says so, with the cause."""
-        if output.end is None:
-            return output
-        failure = self._grammars.release(output.request_id)
-        if failure and output.end.reason in (FinishReason.ERROR, FinishReason.REFUSED):
-            return output._replace(end=output.end._replace(**failure._asdict()))
-        return output
+    def _end_between_steps(self, output: Output) -> None:
+        self._grammars.release(output.request_id)
+        self._ends.append(output)

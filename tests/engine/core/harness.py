@@ -102,7 +102,7 @@ def check_against_running_alone(harness, request, was_cancelled):
 
 
 def check_random_mix(seed, drafter=None):
-    """Random requests, cancels and sizes. Returns the harness once every request has ended."""
+    """Random requests, cancels, late masks and sizes. Returns the harness once all have ended."""
     rng = random.Random(seed)
     step_tokens = rng.choice([1, 5, 16, 50, 400])
     harness = Harness(
@@ -114,6 +114,8 @@ def check_random_mix(seed, drafter=None):
         shared_step_tokens=rng.randint(1, step_tokens),
         overlaps=rng.random() < 0.7,
     )
+    late_share = rng.choice([0, 0.1, 0.6])
+    harness.runner.is_late = lambda request: request.id % 2 and rng.random() < late_share
     context = harness.runner.capacity.max_context
     requests = [random_request(rng, index, context) for index in range(30)]
     cancelled = set()

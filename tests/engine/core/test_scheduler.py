@@ -1,5 +1,6 @@
 import gc
 import tracemalloc
+from collections import Counter
 
 import pytest
 
@@ -45,6 +46,17 @@ def test_the_next_step_is_planned_before_the_last_is_read_but_not_past_max_token
     harness.run(Request(0, [1, 2, 3], max_tokens=3))
     spans = [(span.start, list(span.tokens)) for p in harness.runner.plans for span in p.spans]
     assert spans == [(0, [1, 2, 3]), (3, [PENDING]), (4, [PENDING])]
+
+
+@pytest.mark.parametrize(("overlaps", "extra_steps"), [(True, 2), (False, 1)])
+def test_a_late_mask_costs_its_own_request_a_step_or_two_and_others_nothing(overlaps, extra_steps):
+    harness, lateness = Harness(overlaps=overlaps), iter([False, False, True])
+    harness.runner.is_late = lambda request: request.id == 0 and next(lateness, False)
+    requests = [Request(index, prompt(14, index), 8) for index in range(2)]
+    harness.run(*requests)
+    steps = Counter(span.slot for plan in harness.runner.plans for span in plan.spans)
+    assert steps == {0: 8 + extra_steps, 1: 8}
+    assert all(harness.tokens[request.id] == expected_tokens(request) for request in requests)
 
 
 def test_prompts_take_the_smaller_budget_only_while_another_sequence_decodes():

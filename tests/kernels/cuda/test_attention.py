@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from pelton_kernels.cuda_attention import MAX_DECODE_ITEMS
-from pelton_kernels.types import Spans
 from tests.kernels.cuda.inputs import (
     REFERENCE,
     Pool,
@@ -68,13 +67,18 @@ def test_a_row_has_the_same_bits_through_either_kernel_in_any_batch(heads):
             assert same_bits(crowded[51:], expected)
 
 
-def test_a_short_prompt_in_a_recorded_step_has_those_bits_too():
+@pytest.mark.parametrize(
+    "spans", [[(0, 670, 30), (1, 99, 1)], [(0, 0, 700)], [(0, n, 1) for n in range(300, 700)]]
+)
+def test_work_that_is_written_over_a_blank_as_for_a_graph_gives_those_bits_too(spans):
     ops, pool, queries = make(HEADS[0], [700, 100])
-    spans = [(0, 670, 30), (1, 0, 100)]
-    work = ops.plan_recorded_attention(Spans(*np.array(spans, np.int32).T))
-    batch = replace(pool.batch(None, spans), attention_work=tuple(map(ints, work)))
-    recorded = ops.attention(torch.cat([queries[0][670:], queries[1]]), pool.kv, batch)
-    assert same_bits(recorded, attend(ops, pool, queries, spans))
+    batch, q = pool.batch(ops, spans), torch.cat([queries[s][a : a + n] for s, a, n in spans])
+    blanks = tuple(map(ints, ops.blank_attention_work(768)))
+    for blank, work in zip(blanks, batch.attention_work, strict=True):
+        blank.fill_(10**9)[: len(work)] = work  # what an earlier step left must not be read
+    padded = torch.cat([q, randn(768 - len(q), *q.shape[1:])])
+    recorded = ops.attention(padded, pool.kv, replace(batch, attention_work=blanks))
+    assert same_bits(recorded[: len(q)], attend(ops, pool, queries, spans))
 
 
 def test_a_split_that_depends_on_the_batch_would_change_those_bits():

@@ -1,8 +1,11 @@
+import time
+
 import numpy as np
 import pytest
 import torch
 
-from pelton_kernels.types import SAMPLING_ROW
+from pelton_engine.grammar.board import Board, Stamp
+from pelton_kernels.types import SAMPLING_ROW, MaskBoard
 from tests.kernels.cuda.inputs import REFERENCE, cuda_ops, ints, randn
 
 pytestmark = pytest.mark.gpu
@@ -85,6 +88,33 @@ def test_ties_tiny_temperatures_and_logits_that_are_not_finite():
     logits, filters, expected = zip(*cases, strict=True)
     logits = torch.tensor(logits, device="cuda").bfloat16()
     assert sample(cuda_ops(), logits, settings_for(filters, 3)) == list(expected)
+
+
+def shared_board(slots, vocab_size):
+    board = Board(slots, vocab_size)
+    pinned = cuda_ops().share(torch.from_numpy(board.words))
+    return board, MaskBoard(torch.from_numpy(board.stamps), torch.from_numpy(board.masks)), pinned
+
+
+@pytest.mark.parametrize("vocab_size", [7, 509, 151_936])
+def test_masks_are_fetched_afresh_and_are_late_unless_the_whole_stamp_is_there(vocab_size):
+    board, tensors, _pinned = shared_board(5, vocab_size)
+    for position in range(1, 4):
+        for slot in range(5):
+            board.post(slot, Stamp(slot, position), np.random.bytes(board.masks[0].nbytes))
+        wanted = ints([[4, 4, position], [0, 0, position + 1], [2, 3, position], [1, 1, position]])
+        allowed, late = cuda_ops().fetch_masks(tensors, wanted, 1e-4)
+        assert late.tolist() == [False, True, True, False]
+        assert allowed.equal(REFERENCE.fetch_masks(tensors, wanted, 0)[0])
+
+
+def test_a_mask_that_is_posted_while_the_kernel_waits_arrives_whole():
+    board, tensors, _pinned = shared_board(1, 128_256)
+    for position in range(1, 20):
+        allowed, late = cuda_ops().fetch_masks(tensors, ints([[0, 0, position]]), 2.0)
+        time.sleep(0.002)
+        board.post(0, Stamp(0, position), mask := np.random.bytes(board.masks.nbytes))
+        assert not late.item() and allowed.cpu().numpy().tobytes() == mask
 
 
 @pytest.mark.parametrize(("vocab_size", "count"), [(20, 20), (509, 0), (49_152, 5), (128_256, 20)])

@@ -146,10 +146,20 @@ TORCH_LIBRARY(pelton_cuda, library) {
   library.def("prompt_attention", [](const Tensor& q, const Tensor& kv, const Tensor& tables,
                                      const Tensor& out, const Tensor& work) {
     prompt_attention(attention_of(q, kv, tables, out), data<PromptItem>(work, at::kInt),
-                     size(work, 0), stream());
+                     size(work, 0) - 1, stream());
   });
   library.def("prompt_item_pairs",
               [](int64_t head_size) { return int64_t(prompt_item_pairs(int(head_size))); });
+  library.def("pin", [](const Tensor& memory) { pin(memory.data_ptr(), memory.nbytes()); });
+  library.def("unpin", [](const Tensor& memory) { unpin(memory.data_ptr()); });
+  library.def("fetch_masks", [](const Tensor& stamps, const Tensor& masks, const Tensor& wanted,
+                                double patience, const Tensor& allowed, const Tensor& late) {
+    TORCH_CHECK(stamps.is_contiguous() && masks.is_contiguous() && masks.size(1) % 4 == 0);
+    const MaskBoard board = {reinterpret_cast<const uint64_t*>(stamps.data_ptr<int>()),
+                             masks.data_ptr<int>(), size(masks, 1)};
+    fetch_masks(board, data<WantedMask>(wanted, at::kInt), size(wanted, 0), int(patience * 1e9),
+                ints(allowed), data<bool>(late, at::kBool), stream());
+  });
   library.def("sample", [](const Tensor& logits, const MaybeTensor& allowed, const Tensor& settings,
                            const Tensor& last_tokens, const Tensor& out) {
     const int64_t slices = (logits.size(1) + kSampleSlice - 1) / kSampleSlice;

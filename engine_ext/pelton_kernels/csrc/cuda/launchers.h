@@ -139,12 +139,31 @@ struct PromptItem {
   int first_pair;
 };
 
-// `work[0].row` holds the number of items, which follow it.
+// The first word of `work[0]` holds the number of items, which follow it.
 void decode_attention(const Attention& attention, const DecodeItem* work, int expected_items,
                       float* partials, int* arrivals, cudaStream_t stream);
-void prompt_attention(const Attention& attention, const PromptItem* work, int items,
+void prompt_attention(const Attention& attention, const PromptItem* work, int most_items,
                       cudaStream_t stream);
 int prompt_item_pairs(int head_size);
+
+// fetch_masks.cu
+
+struct WantedMask {
+  int row;  // of the board
+  uint32_t stamp_low, stamp_high;
+};
+
+// Host memory, which must be pinned.
+struct MaskBoard {
+  const uint64_t* stamps;
+  const int* masks;
+  int words;  // of a mask; a multiple of 4
+};
+
+void pin(void* memory, size_t bytes);
+void unpin(void* memory);
+void fetch_masks(MaskBoard board, const WantedMask* wanted, int rows, int patience_ns, int* allowed,
+                 bool* late, cudaStream_t stream);
 
 // sample.cu and log_probabilities.cu
 

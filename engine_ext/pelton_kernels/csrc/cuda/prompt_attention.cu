@@ -52,7 +52,7 @@ __device__ void for_each_unit(const Attention& attention, const PromptItem* work
   for (int round = 0;; ++round) {
     const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (index >= items * heads) return;
-    const PromptItem item = work[index / heads];
+    const PromptItem item = work[1 + index / heads];
     const int last_pair = item.first_pair + Shape<kHeadSize>::kGroups * kGroupRows - 1;
     const int last_key = item.start + min(last_pair / attention.group, item.length - 1);
     visit(Unit{item, index % heads, last_key, last_key / kTileKeys + 1});
@@ -285,8 +285,9 @@ __device__ void consume(const Attention& attention, const Unit& unit, const Ring
 
 template <int kHeadSize, class Element>
 __global__ void __launch_bounds__((Shape<kHeadSize>::kGroups + 1) * kGroupThreads, 1)
-    prompt_attention_kernel(const Attention attention, const PromptItem* work, int items) {
+    prompt_attention_kernel(const Attention attention, const PromptItem* work) {
   using S = Shape<kHeadSize>;
+  const int items = work[0].first_row;
   __shared__ uint64_t barriers[2][S::kStages];
   const Ring ring = {Barriers(barriers[0]), Barriers(barriers[1]), dynamic_shared_memory()};
   let_next_kernel_start();
@@ -319,16 +320,15 @@ int prompt_item_pairs(int head_size) {
   return consumer_groups(head_size, device().hopper) * kGroupRows;
 }
 
-void prompt_attention(const Attention& attention, const PromptItem* work, int items,
+void prompt_attention(const Attention& attention, const PromptItem* work, int most_items,
                       cudaStream_t stream) {
   const bool hopper = device().hopper;
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
     const Grid grid = {
-        dim3(std::min(items * attention.kv.heads, device().multiprocessors)),
+        dim3(std::min(most_items * attention.kv.heads, device().multiprocessors)),
         (consumer_groups(head_size, hopper) + 1) * kGroupThreads,
         kSwizzleSpan + ring_stages(head_size, hopper) * Shape<head_size()>::kStageBytes};
-    launch<prompt_attention_kernel<head_size(), decltype(element)>>(grid, stream, attention, work,
-                                                                    items);
+    launch<prompt_attention_kernel<head_size(), decltype(element)>>(grid, stream, attention, work);
   });
 }
 

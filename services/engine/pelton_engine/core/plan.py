@@ -9,6 +9,7 @@ from pelton_engine.core.request import Request
 PAGE_TOKENS = 16
 PENDING = -1  # in a span: the slot's latest sample, which is still on the device
 FAILED = -1  # in a result: the row's logits were not finite
+LATE = -2  # in a result: the row's grammar mask was not ready, so nothing was sampled
 
 
 class Span(NamedTuple):

@@ -12,6 +12,7 @@ from pelton_engine.core.output import FinishReason, Load, Output, Started, StepO
 from pelton_engine.core.pages import PagePool, pages_for
 from pelton_engine.core.plan import (
     FAILED,
+    LATE,
     PAGE_TOKENS,
     PENDING,
     Admission,
@@ -65,13 +66,15 @@ class Scheduler:
         self._waiting[sequence] = None
         return None
 
-    def cancel(self, request_id: int) -> Output | None:
+    def cancel(
+        self, request_id: int, reason: FinishReason = FinishReason.CANCELLED, error: str = ""
+    ) -> Output | None:
         """Returns the request's end, unless it has already had one."""
         sequence = self._unfinished.get(request_id)
         if sequence is None:
             return None
         self._remove(sequence)
-        return Output(request_id, end=sequence.end(FinishReason.CANCELLED))
+        return Output(request_id, end=sequence.end(reason, error))
 
     def abandon(self) -> list[int]:
         """Drops every request, whose IDs it returns, and every uncommitted step."""
@@ -113,9 +116,13 @@ class Scheduler:
         detailed = result.logprobs.keys() | result.prompt_logprobs.keys()
         rows = zip(step.sequences, step.spans, result.tokens, strict=True)
         for index, (sequence, span, sampled) in enumerate(rows):
-            if sequence.ended:  # since this step was planned
+            # Since this step was planned, it may have ended, or its PENDING token been late.
+            if sequence.ended or span.start == len(sequence.tokens):
                 continue
             written = span.start + len(span.tokens)
+            if LATE in sampled:  # a later step computes the last row again
+                sequence.computed = written = written - 1
+                sampled = ()
             if written - sequence.published >= PAGE_TOKENS and sequence.slot != NO_SLOT:
                 self._cache.publish(sequence, written)
             if len(sampled) == 1 and written < sequence.final_position and index not in detailed:
@@ -125,8 +132,11 @@ class Scheduler:
                     outputs.request_ids.append(request.id)
                     outputs.token_ids.append(token)
                     continue
-            if span.logit_rows:
-                outputs.others.append(self._commit_rows(sequence, written, result, index))
+            scores = result.prompt_logprobs.get(index, ())
+            if sampled or scores:
+                logprobs = result.logprobs.get(index, ())[: len(sampled)]
+                output = Output(sequence.request.id, sampled, logprobs, scores)
+                outputs.others.append(self._commit_rows(sequence, written, output))
         return outputs
 
     def _plan_decoding(self, step: Step) -> Sequence | None:
@@ -211,21 +221,16 @@ class Scheduler:
         sequence.pages += pages
         return pages
 
-    def _commit_rows(
-        self, sequence: Sequence, written: int, result: StepResult, index: int
-    ) -> Output:
+    def _commit_rows(self, sequence: Sequence, written: int, output: Output) -> Output:
         """The general case: log probabilities, a failure or an ending."""
-        request_id, sampled = sequence.request.id, result.tokens[index]
-        scores = result.prompt_logprobs.get(index, ())
-        if FAILED in sampled or any(math.isnan(score.logprob) for score in scores):
+        if FAILED in output.token_ids or any(math.isnan(s.logprob) for s in output.prompt_logprobs):
             self._remove(sequence)
-            return Output(request_id, end=sequence.end(FinishReason.ERROR, _NOT_FINITE))
-        sequence.tokens.extend(sampled)
-        end = None
+            return Output(output.request_id, end=sequence.end(FinishReason.ERROR, _NOT_FINITE))
+        sequence.tokens.extend(output.token_ids)
         if written == len(sequence.tokens) - 1 and (reason := sequence.finish_reason()):
             self._remove(sequence)
-            end = sequence.end(reason)
-        return Output(request_id, sampled, result.logprobs.get(index, ()), scores, end)
+            return output._replace(end=sequence.end(reason))
+        return output
 
     def _remove(self, sequence: Sequence) -> None:
         del self._unfinished[sequence.request.id]

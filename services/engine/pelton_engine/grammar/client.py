@@ -1,35 +1,19 @@
-"""The loop's side of structured output. The grammar process starts when it is first needed."""
+"""The loop's side of structured output. The grammar processes start when first needed."""
 
-import os
-import subprocess
-import sys
-import tempfile
-import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
-from multiprocessing import Pipe
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-from pelton_engine.core.output import FinishReason
+from pelton_engine.core.output import FinishReason, StepOutputs
 from pelton_engine.core.request import Request
-from pelton_engine.grammar.messages import (
-    Advance,
-    Advanced,
-    Compile,
-    Compiled,
-    Masks,
-    Ready,
-    Release,
-    map_masks,
-    mask_words,
-)
+from pelton_engine.grammar.board import Board, Stamp
+from pelton_engine.grammar.lanes import Lanes, lane_count
+from pelton_engine.grammar.messages import Advance, Compile, Place, Refused, Release
 
-_MASK_TIMEOUT = 20.0  # seconds; llguidance's own limits keep a step far below it
-_LOST = "the grammar process ended unexpectedly; send the request again"
-
-Pairs = Sequence[tuple[int, int]]
+MASK_TIMEOUT = 20.0  # seconds; llguidance's own limits keep a mask far below it
 
 
 class Failure(NamedTuple):
@@ -37,161 +21,137 @@ class Failure(NamedTuple):
     error: str
 
 
-class _Process:
-    def __init__(self, folder: Path, vocab_size: int, rows: int) -> None:
-        self.connection, theirs = Pipe()
-        self.backlog: list[Compile] | None = []  # until it is ready, sending could block
-        self.unanswered = 0  # Advance messages
-        with theirs, _shared_file() as memory:
-            memory.truncate(rows * mask_words(vocab_size) * 4)
-            self.masks = map_masks(memory.fileno(), vocab_size)
-            descriptors = [theirs.fileno(), memory.fileno()]
-            arguments = map(str, [*descriptors, vocab_size, folder])
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "pelton_engine.grammar.process", *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-            )
-        self.stop = weakref.finalize(self, _stop, child)
+_LOST = Failure(FinishReason.ERROR, "a grammar process ended unexpectedly; send the request again")
 
-    def send(self, message: Compile | Advance | Release) -> None:
-        if self.backlog is not None and isinstance(message, Compile):
-            self.backlog.append(message)
-            return
-        with suppress(ConnectionError):  # the next read finds out
-            self.connection.send(message)
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    request: Request
+    ticket: int  # unlike a request's ID, it is never used again
+    lane: int
+    position: int  # of the next token
+    slot: int = 0
+    placing: int = 0
+    asked_at: float = 0.0  # for the next token's mask
 
 
 class Grammars:
-    """A request is `compile`d, is returned by `compiled`, gets `masks`, and is `release`d."""
+    """A request is `compile`d, comes up in `news`, is `place`d, `advance`s, and is `release`d.
 
-    def __init__(self, folder: Path, vocab_size: int, rows: int) -> None:
-        self._settings = (folder, vocab_size, rows)
-        self._process: _Process | None = None
-        self._next_ticket = count()
-        self._tickets: dict[int, int] = {}  # by request ID
-        self._requests: dict[int, Request] = {}  # by ticket, as are the next three
-        self._compiling: set[int] = set()
-        self._live: set[int] = set()  # those with a matcher in the process
-        self._failures: dict[int, Failure] = {}
-        self._done: list[int] = []  # compiled or failed, and not yet returned by `compiled`
-        self._filling: Pairs = ()  # the rows of the latest `advance`
+    Nothing here waits for a mask. Each is posted on the `board` when it is ready.
+    """
 
-    def ticket(self, request_id: int) -> int:
-        """Unlike a request's ID, it is never used again."""
-        return self._tickets[request_id]
+    def __init__(self, folder: Path, vocab_size: int, slots: int, cores: int = 1) -> None:
+        self._folder, self._vocab_size, self._slots = folder, vocab_size, slots
+        self._lanes: Lanes | None = None
+        self._lane_loads = [0] * lane_count(cores)
+        self._serials = count()
+        self._entries: dict[int, _Entry] = {}  # by request ID
+        self._by_ticket: dict[int, _Entry] = {}  # those that their lane knows
+        self._by_slot: dict[int, _Entry] = {}
+        self._news: dict[int, Failure | None] = {}  # by request ID
+        self._next_audit = 0.0
+
+    @cached_property
+    def board(self) -> Board:
+        """Each lane has its own row for each slot, so no two write to one. The last is spare."""
+        return Board(len(self._lane_loads) * self._slots + 1, self._vocab_size)
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._entries)
 
     def compile(self, request: Request) -> None:
         assert request.constraint is not None
-        self._receive_waiting(0)  # in case the process has died since it was last needed
-        ticket = self._tickets[request.id] = next(self._next_ticket)
-        self._requests[ticket] = request
-        self._compiling.add(ticket)
-        self._process = self._process or _Process(*self._settings)
-        limits = (request.sampling.min_tokens, request.end_ids)
-        self._process.send(Compile(ticket, request.constraint, request.output_ids, *limits))
+        self._receive(0)  # in case a lane has died since it was last needed
+        if self._lanes is None:
+            self._lanes = Lanes(len(self._lane_loads), self._folder, self._vocab_size, self.board)
+        ticket, prompt_tokens = next(self._serials), len(request.prompt_ids)
+        lane = self._lane_loads.index(min(self._lane_loads))
+        self._lane_loads[lane] += 1
+        entry = _Entry(request, ticket, lane, prompt_tokens + len(request.output_ids))
+        self._entries[request.id] = self._by_ticket[ticket] = entry
+        progress = (prompt_tokens, request.output_ids, request.sampling.min_tokens, request.end_ids)
+        self._lanes.send(lane, Compile(ticket, request.constraint, *progress))
 
-    def compiled(self, timeout: float) -> list[tuple[Request, Failure | None]]:
-        self._receive_waiting(timeout)
-        done, self._done = self._done, []
-        return [(self._requests[t], self._failures.get(t)) for t in done if t in self._requests]
+    def news(self, timeout: float) -> dict[int, Failure | None]:
+        """By request ID: None for a grammar that is now compiled, or why its request must end."""
+        self._receive(timeout)
+        if (now := time.monotonic()) > self._next_audit:
+            self._next_audit = now + MASK_TIMEOUT / 20
+            if any(self._is_overdue(entry, now) for entry in self._by_slot.values()):
+                self._lose_lanes()
+        news, self._news = self._news, {}
+        return news
 
-    def advance(self, sampled: Pairs, rows: Pairs) -> None:
-        """Consumes (ticket, token) pairs, then starts to fill a row for each (ticket, row)."""
-        live, self._filling = self._live, rows
-        sampled = [(ticket, token) for ticket, token in sampled if ticket in live and token >= 0]
-        wanted = [(ticket, row) for ticket, row in rows if ticket in live]
-        if self._process and (sampled or wanted):
-            self._process.send(Advance(sampled, wanted))
-            self._process.unanswered += 1
+    def place(self, request_id: int, slot: int) -> tuple[int, int]:
+        """Returns the row in which the request's masks will be, and their stamps' `placing`."""
+        assert self._lanes is not None
+        entry = self._entries[request_id]
+        self._vacate(entry)
+        self._by_slot[slot] = entry
+        entry.slot, entry.placing = slot, next(self._serials) % 2**31
+        entry.asked_at = time.monotonic()
+        self._lanes.send(entry.lane, Place(entry.ticket, self._row(entry), entry.placing))
+        return self._row(entry), entry.placing
 
-    def masks(self, rows: Pairs) -> Masks | None:
-        """Waits for these rows. Those of failed grammars allow nothing; None if all have failed."""
-        if rows != self._filling:
-            self.advance([], rows)
-        self._filling = ()
-        while (process := self._process) and process.unanswered:
-            if self._receive(process, _MASK_TIMEOUT) is None:
-                self._lose(process)
-        if process is None:
-            return None
-        for ticket, row in rows:
-            if ticket not in self._live:
-                process.masks[row] = 0
-        return process.masks
+    def advance(self, outputs: StepOutputs) -> None:
+        """Asks for the mask that follows each new token."""
+        tokens = list(zip(outputs.request_ids, outputs.token_ids, strict=True))
+        tokens += [(each.request_id, token) for each in outputs.others for token in each.token_ids]
+        by_lane: dict[int, list[tuple[int, int]]] = {}
+        now = time.monotonic()
+        for request_id, token in tokens:
+            if entry := self._entries.get(request_id):
+                entry.position += 1
+                entry.asked_at = now
+                by_lane.setdefault(entry.lane, []).append((entry.ticket, token))
+        for lane, sampled in by_lane.items():
+            assert self._lanes is not None
+            self._lanes.send(lane, Advance(sampled))
 
-    def release(self, request_id: int) -> Failure | None:
-        """Forgets a request that has ended. Returns what went wrong with its grammar, if it did."""
-        ticket = self._tickets.pop(request_id, None)
-        if ticket is None:
-            return None
-        del self._requests[ticket]
-        self._compiling.discard(ticket)
-        if self._process and ticket in self._live:
-            self._live.remove(ticket)
-            self._process.send(Release(ticket))
-        return self._failures.pop(ticket, None)
+    def release(self, request_id: int) -> None:
+        """Forgets a request that has ended."""
+        if entry := self._entries.pop(request_id, None):
+            self._news.pop(request_id, None)
+            self._lane_loads[entry.lane] -= 1
+            self._vacate(entry)
+            if self._lanes and self._by_ticket.pop(entry.ticket, None):
+                self._lanes.send(entry.lane, Release(entry.ticket))
 
-    def _receive_waiting(self, timeout: float) -> None:
-        while self._process and self._receive(self._process, timeout) is not None:
-            timeout = 0
+    def _row(self, entry: _Entry) -> int:
+        return entry.lane * self._slots + entry.slot
 
-    def _receive(self, process: _Process, timeout: float) -> Ready | Compiled | Advanced | None:
+    def _vacate(self, entry: _Entry) -> None:
+        if self._by_slot.get(entry.slot) is entry:
+            del self._by_slot[entry.slot]
+
+    def _is_overdue(self, entry: _Entry, now: float) -> bool:
+        wanted = Stamp(entry.placing, entry.position)
+        return now - entry.asked_at > MASK_TIMEOUT and self.board.stamp(self._row(entry)) != wanted
+
+    def _receive(self, timeout: float) -> None:
         try:
-            if not process.connection.poll(timeout):
-                return None
-            message: Ready | Compiled | Advanced = process.connection.recv()
+            while self._lanes and (message := self._lanes.receive(timeout)) is not None:
+                timeout = 0
+                if entry := self._by_ticket.get(message.ticket):  # else it has ended meanwhile
+                    refused = isinstance(message, Refused) and _refusal(entry.request, message)
+                    self._news[entry.request.id] = refused or None
         except (EOFError, ConnectionError):
-            self._lose(process)
-            return None
-        if isinstance(message, Ready):
-            backlog, process.backlog = process.backlog or [], None
-            for request in backlog:
-                process.send(request)
-        elif isinstance(message, Compiled):
-            self._take_compiled(process, message)
-        else:
-            process.unanswered -= 1
-            for ticket in message.errors.keys() & self._live:
-                self._refuse(ticket, message.errors[ticket])
-        return message
+            self._lose_lanes()
 
-    def _take_compiled(self, process: _Process, message: Compiled) -> None:
-        ticket, error = message
-        if ticket not in self._compiling:  # cancelled meanwhile
-            if not error:
-                process.send(Release(ticket))
-            return
-        self._compiling.remove(ticket)
-        self._done.append(ticket)
-        if error:
-            self._refuse(ticket, error)
-        else:
-            self._live.add(ticket)
-
-    def _refuse(self, ticket: int, error: str) -> None:
-        constraint = self._requests[ticket].constraint
-        assert constraint is not None
-        message = f"{constraint.kind} cannot be used: {error}"
-        self._failures[ticket] = Failure(FinishReason.REFUSED, message)
-
-    def _lose(self, process: _Process) -> None:
-        """Fails the requests that depend on the process. The next one starts another."""
-        process.stop()
-        self._process = None
-        for ticket in self._compiling | self._live:
-            self._failures.setdefault(ticket, Failure(FinishReason.ERROR, _LOST))
-        self._done += self._compiling
-        self._compiling.clear()
-        self._live.clear()
+    def _lose_lanes(self) -> None:
+        """Fails every request with a grammar. The next one starts the lanes again."""
+        assert self._lanes is not None
+        self._lanes.stop()
+        self._lanes = None
+        for entry in self._by_ticket.values():
+            self._news[entry.request.id] = self._news.get(entry.request.id) or _LOST
+        self._by_ticket.clear()
+        self._by_slot.clear()
 
 
-def _shared_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("masks"), "r+b")
-    return tempfile.TemporaryFile()
-
-
-def _stop(child: "subprocess.Popen[bytes]") -> None:
-    child.kill()
-    child.wait()
+def _refusal(request: Request, message: Refused) -> Failure:
+    assert request.constraint is not None
+    error = f"{request.constraint.kind} cannot be used: {message.error}"
+    return Failure(FinishReason.REFUSED, error)

@@ -1,26 +1,22 @@
 """Compiles constraints and follows each request through its own."""
 
 import json
-import os
 import threading
 from collections import deque
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from pelton_common.checkpoint import read_json
 from pelton_engine.core.request import Constraint
-from pelton_engine.grammar.messages import Advance, Compile, Masks
+from pelton_engine.grammar.messages import Compile
 from pelton_engine.grammar.trial import check_cost
 from pelton_engine.model.generation import read_generation_config
 
 MAX_SCHEMA_DEPTH = 100
 _ERROR_LENGTH = 300
-_MASK_THREADS = 12
 _SPARES = 64
 _SPARE_TOKENS = 4096  # a lexer only grows, and llguidance limits its size
 # Unbounded, a model that favours whitespace would never reach the next value.
@@ -51,8 +47,23 @@ class _Compiled:
 class Matcher:
     compiled: _Compiled
     state: LLMatcher
-    tokens_owed: int  # until min_tokens is met
+    position: int  # of the next token
+    may_end_from: int  # the first position that min_tokens allows an end token at
     end_ids: frozenset[int]
+
+    def consume(self, token: int) -> None:
+        self.state.consume_token(token)
+        self.position += 1
+        self.compiled.tokens += 1
+
+    def next_mask(self) -> bytes:
+        """A bit per token. Raises ValueError if none can follow."""
+        mask = self.state.compute_bitmask()
+        if self.state.is_error():
+            raise ValueError(_reason(self.state))
+        if self.position < self.may_end_from:
+            return _forbid_unless_forced(mask, self.end_ids)
+        return mask
 
 
 class Matchers:
@@ -62,7 +73,6 @@ class Matchers:
             raise ValueError("the checkpoint declares no end token")
         vocabulary = read_json(folder / "tokenizer.json") | {"padding": None, "truncation": None}
         self._tokenizer = LLTokenizer(json.dumps(vocabulary), vocab_size, end_ids, _SLICES)
-        self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
         self._spares: deque[_Compiled] = deque(maxlen=_SPARES)
         self._lending = threading.Lock()
 
@@ -73,32 +83,14 @@ class Matchers:
         if request.output_ids and not state.consume_tokens(list(request.output_ids)):
             raise ValueError("output_ids do not match it")
         compiled.tokens += len(request.output_ids)
-        owed = request.min_tokens - len(request.output_ids)
-        return Matcher(compiled, state, owed, request.end_ids)
+        position = request.prompt_tokens + len(request.output_ids)
+        may_end_from = request.prompt_tokens + request.min_tokens
+        return Matcher(compiled, state, position, may_end_from, request.end_ids)
 
     def finish(self, matcher: Matcher) -> None:
         if matcher.compiled.tokens < _SPARE_TOKENS and not matcher.state.is_error():
             with self._lending:
                 self._spares.appendleft(matcher.compiled)
-
-    def advance(self, matchers: dict[int, Matcher], step: Advance, masks: Masks) -> dict[int, str]:
-        """Returns the errors of the matchers that can go no further."""
-        for ticket, token in step.sampled:
-            matcher = matchers[ticket]
-            matcher.state.consume_token(token)
-            matcher.tokens_owed -= 1
-            matcher.compiled.tokens += 1
-        if states := [(matchers[ticket].state, row) for ticket, row in step.rows]:
-            fill_next_token_bitmask_par(self._executor, states, masks)
-        errors = {}
-        for ticket, row in step.rows:
-            matcher = matchers[ticket]
-            if matcher.state.is_error():
-                errors[ticket] = _reason(matcher.state)
-                masks[row] = 0
-            elif matcher.tokens_owed > 0:
-                _forbid_unless_forced(masks[row], matcher.end_ids)
-        return errors
 
     def _take_spare(self, constraint: Constraint) -> _Compiled | None:
         with self._lending:
@@ -160,10 +152,9 @@ def _reason(state: LLMatcher) -> str:
     return " ".join(state.get_error().removesuffix("<non-verbose/>").split())[:_ERROR_LENGTH]
 
 
-def _forbid_unless_forced(mask: Masks, tokens: frozenset[int]) -> None:
+def _forbid_unless_forced(mask: bytes, tokens: frozenset[int]) -> bytes:
     """min_tokens gives way to a grammar that is complete."""
-    narrowed = mask.view(np.uint32).copy()
+    narrowed = bytearray(mask)
     for token in tokens:
-        narrowed[token // 32] &= ~np.uint32(1 << token % 32)
-    if narrowed.any():
-        mask[:] = narrowed.view(np.int32)
+        narrowed[token // 8] &= ~(1 << token % 8)
+    return mask if narrowed == bytes(len(mask)) else bytes(narrowed)

@@ -1,28 +1,30 @@
-"""What the loop and the grammar process say to each other. A ticket names one request's matcher."""
+"""What the loop and a grammar process say to each other. A ticket names one request's matcher."""
 
-import mmap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from pelton_engine.core.request import Constraint
-
-Masks = NDArray[np.int32]  # [rows, words]: bit t % 32 of word t // 32 allows token t
 
 
 class Compile(NamedTuple):
     ticket: int
     constraint: Constraint
+    prompt_tokens: int
     output_ids: Sequence[int]
     min_tokens: int
     end_ids: frozenset[int]
 
 
+class Place(NamedTuple):
+    """Post this matcher's masks in a row of the board, from its next one on."""
+
+    ticket: int
+    row: int
+    placing: int  # for their stamps
+
+
 class Advance(NamedTuple):
-    sampled: Sequence[tuple[int, int]]  # (ticket, token) to consume first
-    rows: Sequence[tuple[int, int]]  # (ticket, row of the shared masks) to fill then
+    sampled: Sequence[tuple[int, int]]  # (ticket, token) to consume, before posting the next mask
 
 
 class Release(NamedTuple):
@@ -35,16 +37,10 @@ class Ready(NamedTuple):
 
 class Compiled(NamedTuple):
     ticket: int
+
+
+class Refused(NamedTuple):
+    """The grammar does not compile, or can go no further."""
+
+    ticket: int
     error: str
-
-
-class Advanced(NamedTuple):
-    errors: dict[int, str]  # by ticket; the masks of these allow nothing
-
-
-def mask_words(vocab_size: int) -> int:
-    return -(-vocab_size // 32)
-
-
-def map_masks(descriptor: int, vocab_size: int) -> Masks:
-    return np.frombuffer(mmap.mmap(descriptor, 0), np.int32).reshape(-1, mask_words(vocab_size))

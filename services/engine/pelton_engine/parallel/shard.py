@@ -69,7 +69,7 @@ def shard_ops(ops: Ops, group: Group, vocab_size: int) -> Ops:
 class _ShardedOps:
     """The ops whose result needs every rank. All others are the device's own."""
 
-    graph_sizes = ()  # no collective is recorded
+    graph_sizes = prompt_graph_sizes = ()  # no collective is recorded
 
     def __init__(self, ops: Ops, group: Group, tokens: int) -> None:
         self._ops = ops

@@ -1,7 +1,7 @@
-"""Decode steps, recorded once per size and then replayed on rewritten inputs."""
+"""Steps that are recorded once per size, and then replayed on rewritten inputs."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,63 +14,100 @@ from pelton_engine.runtime.transfer import overwrite, upload
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import SAMPLING_ROW, Batch, Ints
 
-
-class _Graph(NamedTuple):
-    replay: Callable[[], None]
-    inputs: Tensor
+Step = Callable[[Tensor, Batch, Tensor], None]
 
 
-class Graphs:
-    """`step(tokens, batch, settings)` runs the model and samples every row.
+class Scratch(NamedTuple):
+    """Rows that pad a step to a recorded size use a slot and a page that no request owns."""
 
-    Rows that pad a step to a recorded size use a slot and a page that no request owns.
-    """
+    block_tables: Tensor
+    slot: int
+    page: int
 
-    def __init__(
-        self,
-        ops: Ops,
-        step: Callable[[Tensor, Batch, Tensor], None],
-        sizes: list[int],
-        block_tables: Tensor,
-        scratch_slot: int,
-        scratch_page: int,
-    ) -> None:
-        self._ops = ops
-        self._sizes = sizes
-        self._padding_row = np.array([[0], [0], [scratch_slot], [scratch_page * PAGE_TOKENS]])
+    def columns(self, size: int, rows: Rows | None = None) -> Ints:
+        padding = np.array([[0], [0], [self.slot], [self.page * PAGE_TOKENS]], np.int32)
+        columns = padding.repeat(size, axis=1)
+        if rows is not None:
+            columns[:, : len(rows.tokens)] = rows.columns()
+        return columns
+
+    def inputs(
+        self, size: int, extra: Ints, work: Sequence[Ints]
+    ) -> tuple[Tensor, Tensor, Batch, Tensor]:
+        """One run of words, and a step's arguments that lie in it: columns, `extra`, `work`."""
+        arrays = [self.columns(size), extra, *work]
+        columns, device_extra, *device_work = upload(arrays, self.block_tables.device)
+        tokens, positions, slots, cache_rows = columns
+        batch = Batch(positions, slots, cache_rows, self.block_tables, tuple(device_work))
+        words = columns.as_strided((sum(array.size for array in arrays),), (1,))
+        return words, tokens, batch, device_extra
+
+
+class SamplingGraphs:
+    """`step(tokens, batch, settings)` samples every row."""
+
+    def __init__(self, ops: Ops, step: Step, sizes: list[int], scratch: Scratch) -> None:
+        self._ops, self._sizes, self._scratch = ops, sizes, scratch
         self._padding_settings = np.zeros(1, SAMPLING_ROW)
-        self._padding_settings["slot"] = scratch_slot
-        self._graphs: dict[int, _Graph] = {}
-        for size in reversed(sizes):  # the largest first, so that the others reuse its memory
-            arrays = [*self._padding(size), *(ops.plan_recorded_attention(None) or ())]
-            columns, settings, *work = upload(arrays, block_tables.device)
-            tokens, positions, slots, cache_rows = columns
-            batch = Batch(positions, slots, cache_rows, block_tables, tuple(work))
-            inputs = columns.as_strided((sum(array.size for array in arrays),), (1,))
-            self._graphs[size] = _Graph(ops.record(partial(step, tokens, batch, settings)), inputs)
+        self._padding_settings["slot"] = scratch.slot
+        self._graphs: dict[int, tuple[Callable[[], None], Tensor]] = {}
+        for size in reversed(sizes):
+            work = ops.plan_recorded_attention(None) or ()
+            words, tokens, batch, settings = scratch.inputs(size, self._settings(size), work)
+            self._graphs[size] = ops.record(partial(step, tokens, batch, settings)), words
 
     def replay(self, rows: Rows, settings: Ints) -> bool:
         """Run the step if a recording fits it."""
-        count = len(rows.tokens)
-        index = bisect_left(self._sizes, count)
-        if index == len(self._sizes):
+        size = _fitting(self._sizes, rows)
+        if size is None or (work := self._ops.plan_recorded_attention(rows.spans)) is None:
             return False
-        work = self._ops.plan_recorded_attention(rows.spans)
-        if work is None:
-            return False
-        columns, padded_settings = self._padding(self._sizes[index])
-        columns[:, :count] = rows.columns()
-        padded_settings[:count] = settings
-        graph = self._graphs[self._sizes[index]]
-        overwrite(graph.inputs, [columns, padded_settings, *work])
-        graph.replay()
+        padded_settings = self._settings(size)
+        padded_settings[: len(settings)] = settings
+        replay, words = self._graphs[size]
+        overwrite(words, [self._scratch.columns(size, rows), padded_settings, *work])
+        replay()
         return True
 
-    def _padding(self, size: int) -> tuple[Ints, Ints]:
-        columns = self._padding_row.astype(np.int32).repeat(size, axis=1)
-        return columns, self._padding_settings.repeat(size).view(np.int32).reshape(size, -1)
+    def _settings(self, size: int) -> Ints:
+        return self._padding_settings.repeat(size).view(np.int32).reshape(size, -1)
 
 
-def graph_sizes(ops: Ops, slots: int) -> list[int]:
-    """The sizes that cover a step of one token per slot."""
-    return list(ops.graph_sizes[: bisect_left(ops.graph_sizes, slots) + 1])
+class PromptGraphs:
+    """`step(tokens, batch, wanted)` writes every row's KV, and keeps the rows at those indices.
+
+    Launched op by op, a step of under 2,000 tokens would take the host longer than the device, and
+    cuBLASLt would spend milliseconds on every row count that it had not seen.
+    """
+
+    def __init__(
+        self, ops: Ops, step: Step, sizes: list[int], scratch: Scratch, most_wanted: int
+    ) -> None:
+        self._ops, self._sizes, self._scratch, self._most_wanted = ops, sizes, scratch, most_wanted
+        self._graphs: dict[int, tuple[Callable[[], None], Tensor, Batch]] = {}
+        for size in reversed(sizes):
+            blank = np.zeros(min(size, most_wanted), np.int32), ops.blank_attention_work(size)
+            words, tokens, batch, wanted = scratch.inputs(size, *blank)
+            self._graphs[size] = ops.record(partial(step, tokens, batch, wanted)), words, batch
+
+    def replay(self, rows: Rows, wanted: Ints) -> bool:
+        """Run the step if a recording fits it."""
+        size = _fitting(self._sizes, rows)
+        if size is None or len(wanted) > self._most_wanted:
+            return False
+        replay, words, batch = self._graphs[size]
+        overwrite(words, [self._scratch.columns(size, rows), wanted])
+        work = self._ops.plan_attention(rows.spans)
+        for tensor, array in zip(batch.attention_work, work, strict=True):
+            overwrite(tensor.view(-1), [array])
+        replay()
+        return True
+
+
+def covering(sizes: Sequence[int], rows: int) -> list[int]:
+    """The sizes that a step of up to this many rows can need."""
+    return list(sizes[: bisect_left(sizes, rows) + 1])
+
+
+def _fitting(sizes: list[int], rows: Rows) -> int | None:
+    index = bisect_left(sizes, len(rows.tokens))
+    return sizes[index] if index < len(sizes) else None

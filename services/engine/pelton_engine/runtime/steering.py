@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pelton_engine.core.plan import Admission
-from pelton_engine.grammar.client import Grammars, Pairs
-from pelton_engine.grammar.messages import mask_words
+from pelton_engine.core.plan import LATE, Admission
+from pelton_engine.grammar.client import Grammars
 from pelton_engine.runtime.penalties import Penalties
-from pelton_engine.runtime.transfer import Download, upload
+from pelton_engine.runtime.transfer import upload
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import SAMPLING_ROW, Ints
+from pelton_kernels.types import SAMPLING_ROW, Ints, MaskBoard
 
-_NO_GRAMMAR = -1
+# A late mask costs its row two steps. Waiting for it costs every row, so they share this time.
+_MASK_WAIT_SECONDS = 0.002
 
 
 class _Bias(NamedTuple):
@@ -46,17 +46,23 @@ class Steering:
         self._vocab_size = vocab_size
         self._penalties = Penalties(slots, max_context, last_tokens.device)
         self._biases: dict[int, _Bias] = {}
-        self._tickets = np.full(slots, _NO_GRAMMAR)
+        self._has_grammar = np.zeros(slots, np.bool_)
+        self._masks = np.zeros((slots, 3), np.int32)  # a row of the board, and a stamp
         self._steered_until = np.zeros(slots, np.int32)  # a position
         self._max_context = max_context
-        self._unconsumed: tuple[list[int], Download] | None = None  # tickets and their tokens
+        board = grammars.board
+        board.masks[-1] = -1  # for requests with no grammar, the spare row allows everything
+        self._open_mask = (len(board.masks) - 1, *board.stamp(-1))
+        self._shared_memory = ops.share(torch.from_numpy(board.words))
+        self._board = MaskBoard(torch.from_numpy(board.stamps), torch.from_numpy(board.masks))
 
     def admit(self, admission: Admission) -> None:
         slot, request, sampling = admission.slot, admission.request, admission.request.sampling
         self._penalties.admit(admission)
-        self._tickets[slot] = (
-            self._grammars.ticket(request.id) if request.constraint else _NO_GRAMMAR
-        )
+        self._has_grammar[slot] = request.constraint is not None
+        self._masks[slot] = self._open_mask
+        if request.constraint:
+            self._masks[slot, :2] = self._grammars.place(request.id, slot)
         # A grammar's mask takes care of min_tokens.
         holds_back = sampling.min_tokens and request.end_ids and not request.constraint
         late_from = len(request.prompt_ids) + sampling.min_tokens if holds_back else 0
@@ -67,11 +73,6 @@ class Steering:
         always = sampling.has_penalties or sampling.logit_bias or request.constraint
         self._steered_until[slot] = self._max_context if always else late_from
 
-    def look_ahead(self) -> None:
-        """If the last step's tokens are in already, starts on masks for the same rows again."""
-        if self._unconsumed and self._unconsumed[1].has_arrived():
-            self._advance(_grammar_rows(self._unconsumed[0]))
-
     def resample(self, logits: Tensor, slots: Ints, settings: Ints, chosen: Tensor) -> None:
         """Replaces `chosen` where needed. `logits`, which may be padded, is left as it is."""
         positions = settings.view(SAMPLING_ROW)["position"][:, 0]
@@ -80,16 +81,19 @@ class Steering:
             return
         rows = np.flatnonzero(steered).astype(np.int32)
         slots, positions = slots[rows], positions[rows]
-        device_rows, device_settings = upload([rows, settings[rows]], logits.device)
-        is_subset = len(rows) < len(logits)
+        masks, has_grammar = self._masks[slots], self._has_grammar[slots]
+        masks[has_grammar, 2] = positions[has_grammar]
+        device_rows, device_settings, wanted = upload([rows, settings[rows], masks], logits.device)
+        is_subset, patience = len(rows) < len(logits), _MASK_WAIT_SECONDS / len(logits)
         logits = self._adjust(logits[device_rows] if is_subset else logits, slots, positions)
-        tokens = torch.empty_like(device_rows) if is_subset else chosen
-        tickets = self._tickets[slots].tolist()
-        allowed = self._allowed(tickets, logits.device)
         logits = logits[:, : self._vocab_size]
-        self._ops.sample(logits, device_settings, self._last_tokens, tokens, allowed)
-        if allowed is not None:
-            self._unconsumed = (tickets, Download([tokens]))
+        tokens = torch.empty_like(device_rows) if is_subset else chosen
+        if not has_grammar.any():
+            self._ops.sample(logits, device_settings, self._last_tokens, tokens)
+        else:
+            allowed, missed = self._ops.fetch_masks(self._board, wanted, patience)
+            self._ops.sample(logits, device_settings, self._last_tokens, tokens, allowed)
+            tokens.masked_fill_(missed, LATE)
         self._penalties.record(tokens, slots, positions)
         if is_subset:
             chosen[device_rows] = tokens
@@ -111,28 +115,6 @@ class Steering:
             row, token, bits = upload([rows, *entries], logits.device)
             logits[row, token] += bits.view(torch.float32)
         return logits
-
-    def _allowed(self, tickets: list[int], device: torch.device) -> Tensor | None:
-        """The one place that waits for the previous step, while this one's forward pass runs."""
-        rows = _grammar_rows(tickets)
-        if not rows:
-            return None
-        self._advance(rows)
-        masks = self._grammars.masks(rows)
-        if masks is None:
-            masks = np.zeros((len(tickets), mask_words(self._vocab_size)), np.int32)
-        if len(rows) < len(tickets):
-            masks[[row for row, ticket in enumerate(tickets) if ticket == _NO_GRAMMAR]] = -1
-        return upload([masks[: len(tickets)]], device)[0]
-
-    def _advance(self, rows: Pairs) -> None:
-        if self._unconsumed:
-            (tickets, download), self._unconsumed = self._unconsumed, None
-            self._grammars.advance(list(zip(tickets, download.wait()[0], strict=True)), rows)
-
-
-def _grammar_rows(tickets: list[int]) -> Pairs:
-    return [(ticket, row) for row, ticket in enumerate(tickets) if ticket != _NO_GRAMMAR]
 
 
 def _table(bias: Mapping[int, float]) -> Ints:

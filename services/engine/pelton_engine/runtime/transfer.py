@@ -38,9 +38,6 @@ class Download:
         if tensors[0].is_cuda:
             self._arrived = torch.cuda.current_stream().record_event()
 
-    def has_arrived(self) -> bool:
-        return self._arrived is None or bool(self._arrived.query())
-
     def wait(self) -> list[Any]:
         """The tensors as lists."""
         if self._arrived is not None:
