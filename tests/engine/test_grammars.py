@@ -123,7 +123,7 @@ def test_with_ignore_eos_a_complete_grammar_is_followed_by_end_tokens(engine, to
         ("json_schema", '{"type":"array","uniqueItems":true}', "uniqueItems"),
         ("json_schema", "false", "JSON object"),
         ("json_schema", '{"type":"integer","minimum":3,"maximum":2}', "Unsatisfiable"),
-        ("json_schema", "", "not JSON"),
+        ("json_schema", "", "not valid JSON"),
         pytest.param("json_schema", nested(101), "limit of 100", id="deep"),
         pytest.param("json_schema", nested(50_000), "limit of 100", id="deeper"),
         pytest.param("regex", "a" * (MAX_CONSTRAINT_LENGTH + 1), "limit is 1048576", id="long"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from pelton_common.checkpoint import read_json
+from pelton_common.json_text import parse_json
 from pelton_engine.core.request import Constraint
 from pelton_engine.grammar.messages import Compile
 from pelton_engine.grammar.trial import check_cost
@@ -122,28 +123,15 @@ def _grammar(constraint: Constraint) -> str:
 
 
 def _checked_schema(text: str) -> str:
-    too_deep = ValueError(f"it is nested deeper than the limit of {MAX_SCHEMA_DEPTH} levels")
     try:
-        schema = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON ({error})") from None
-    except RecursionError:
-        raise too_deep from None
+        schema = parse_json(text, MAX_SCHEMA_DEPTH)
+    except ValueError as error:
+        raise ValueError(f"it is {error}") from None
     if schema is True:
         return "{}"
     if not isinstance(schema, dict):
         raise ValueError("it must be a JSON object")
-    level: list[object] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH + 1):
-        containers = [value for value in level if isinstance(value, (dict, list))]
-        if not containers:
-            return text
-        level = [
-            child
-            for value in containers
-            for child in (value.values() if isinstance(value, dict) else value)
-        ]
-    raise too_deep
+    return text
 
 
 def _reason(state: LLMatcher) -> str:

@@ -4,7 +4,6 @@ The template adds the special tokens of a chat, the tokenizer those of a plain p
 adds any to IDs. Nothing that a chat holds can become a control token.
 """
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any
 
 from pelton.v1.text_pb2 import Chat, ChatMessage, GenerateRequest, Tool, ToolChoice
 from pelton_common.errors import RequestError
+from pelton_common.json_text import parse_json
 from pelton_tokenizer.limits import MAX_REQUEST_BYTES, check_chat, check_limit
 from pelton_tokenizer.text.template import NO_TEMPLATE, ChatTemplate, load_templates
 from pelton_tokenizer.text.tool_calls import CallForm, HermesParser, LlamaParser
@@ -175,19 +175,10 @@ def _forced_schemas(chat: Chat, schemas: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse_object(text: str, field: str) -> dict[str, Any]:
-    too_deep = RequestError(f"{field} is nested deeper than the limit of {_MAX_JSON_DEPTH}")
     try:
-        value = json.loads(text or "{}")
-    except RecursionError:
-        raise too_deep from None
+        value = parse_json(text or "{}", _MAX_JSON_DEPTH)
     except ValueError as error:
-        raise RequestError(f"{field} is not valid JSON: {error}") from None
+        raise RequestError(f"{field} is {error}") from None
     if not isinstance(value, dict):
         raise RequestError(f"{field} must be a JSON object")
-    level: list[Any] = [value]
-    for _ in range(_MAX_JSON_DEPTH):
-        inner = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-        if not level:
-            return value
-    raise too_deep
+    return value
