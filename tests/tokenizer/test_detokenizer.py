@@ -1,5 +1,6 @@
 import itertools
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -32,6 +33,19 @@ def stream(detokenizer, ids, cuts=None, ending=STOP):
         if pieces[-1].HasField("end"):
             break
     return pieces
+
+
+def test_no_token_leaves_memory_behind_and_one_past_the_vocabulary_is_silent(vocabulary_folder):
+    fresh = Vocabulary(vocabulary_folder)
+    tracemalloc.start()
+    try:
+        for id in range(fresh.size):
+            fresh.text_bytes([id])
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert kept < 8 * fresh.size, "less than a pointer per token"
+    assert fresh.text_bytes([fresh.size, 2**20]) == b""
 
 
 def test_a_character_waits_for_its_last_byte(vocabulary, spell):

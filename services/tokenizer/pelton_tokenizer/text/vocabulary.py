@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ class Vocabulary:
         rows = read_json(folder / "config.json", optional=True).get("vocab_size")
         self.embedding_rows = rows if isinstance(rows, int) else None
         self.size: int = max(self._tokenizer.get_vocab_size(), self.embedding_rows or 0)
-        self._spoken = _Memo(lambda id: b"" if id in self._silent_ids else self.token_bytes(id))
+        self._spoken = list(map(self._spell, range(self.size)))  # whole, so that memory stays flat
 
     def encode(self, text: str, *, add_start: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
@@ -72,32 +72,26 @@ class Vocabulary:
 
     def text_bytes(self, ids: Sequence[int]) -> bytes:
         """What these tokens add to a completion. Control tokens add nothing."""
-        return b"".join(map(self._spoken.__getitem__, ids))
+        spoken, size = self._spoken, self.size
+        return b"".join([spoken[id] if id < size else self._spell(id) for id in ids])
+
+    def _spell(self, id: int) -> bytes:
+        return b"" if id in self._silent_ids else self.token_bytes(id)
 
     def token_bytes(self, id: int) -> bytes:
         token: str | None = self._tokenizer.id_to_token(id)
         if token is None:  # an embedding row that no token uses
             return b""
         if self._byte_level:
-            if all(char in _BYTE_OF_CHAR for char in token):
-                return bytes(_BYTE_OF_CHAR[char] for char in token)
-            return token.encode()
+            try:
+                return bytes(map(_BYTE_OF_CHAR.__getitem__, token))
+            except KeyError:  # an added token, which is plain text
+                return token.encode()
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # Decoders strip the space from a first token, so this one goes second.
         decoder = self._tokenizer.decoder
         return (decoder.decode(["a", token])[1:] if decoder else f" {token}").encode()
-
-
-class _Memo(dict[int, bytes]):
-    """Filled on use: spelling out 128,000 tokens would slow every start."""
-
-    def __init__(self, compute: Callable[[int], bytes]) -> None:
-        self._compute = compute
-
-    def __missing__(self, id: int) -> bytes:
-        value = self[id] = self._compute(id)
-        return value
 
 
 def _load(path: Path) -> Tokenizer:
