@@ -78,7 +78,7 @@ def main() -> None:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--rates", type=parse_rates, default="25,50,100,150,200,250,300,350,400", help="requests/s")
+    add("--rates", type=parse_rates, default="25,100,200,300,350,400,450,500", help="requests/s")
     add("--stage-time", type=int, default=6, help="seconds at each rate")
     add("--goal-first-token", type=float, default=200, help="p99 in ms")
     add("--users", type=int, default=1024, help="the most requests open at once")
