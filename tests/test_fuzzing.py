@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import Chat, ChatMessage, GenerateRequest, TokenIds, Tool, ToolCall
 from pelton.v1.tokenizer_pb2 import DetokenizeRequest, TokenizeRequest
-from pelton_tokenizer.http import bodies
+from pelton_tokenizer.http.openai.chat import ChatBody
+from pelton_tokenizer.http.openai.completions import CompletionBody
+from pelton_tokenizer.http.openai.tokens import DetokenizeBody, TokenizeBody
 from tests.calls import fetch
 from tests.server import TIMEOUT
 from tests.vocabularies import CLOCK, WEATHER
@@ -141,10 +143,10 @@ SHAPED = {
     "max_tokens": st.integers(-1, 8),
 }
 ROUTES = {
-    "/v1/chat/completions": (bodies.ChatBody, {"messages": [{"role": "user", "content": "hi"}]}),
-    "/v1/completions": (bodies.CompletionBody, {"prompt": "hi", "echo": True, "logprobs": 1}),
-    "/tokenize": (bodies.TokenizeBody, {"messages": [{"role": "user", "content": "hi"}]}),
-    "/detokenize": (bodies.DetokenizeBody, {"tokens": []}),
+    "/v1/chat/completions": (ChatBody, {"messages": [{"role": "user", "content": "hi"}]}),
+    "/v1/completions": (CompletionBody, {"prompt": "hi", "echo": True, "logprobs": 1}),
+    "/tokenize": (TokenizeBody, {"messages": [{"role": "user", "content": "hi"}]}),
+    "/detokenize": (DetokenizeBody, {"tokens": []}),
 }
 
 

@@ -14,14 +14,18 @@ from pelton_common.access import Access
 from pelton_common.errors import Code, RequestError
 from pelton_common.tracing import Tracer
 from pelton_tokenizer import metrics
-from pelton_tokenizer.http import bodies
+from pelton_tokenizer.http.body import Body, JsonObject
 from pelton_tokenizer.http.exchange import JSON, Exchange, HttpError
-from pelton_tokenizer.http.replies import ChatReply, CompletionReply, Reply
+from pelton_tokenizer.http.openai.body import GenerationBody
+from pelton_tokenizer.http.openai.chat import ChatBody, ChatReply
+from pelton_tokenizer.http.openai.completions import CompletionBody, CompletionReply
+from pelton_tokenizer.http.openai.reply import Reply
+from pelton_tokenizer.http.openai.tokens import DetokenizeBody, TokenizeBody
 from pelton_tokenizer.options import TokenizerOptions
 from pelton_tokenizer.pipeline import Pipeline
 from pelton_tokenizer.record import CallRecord
 
-B = TypeVar("B", bound=bodies.Body)
+B = TypeVar("B", bound=Body)
 Handler = Callable[[Exchange], Awaitable[None]]
 
 
@@ -70,10 +74,10 @@ class _Api:
         self._started = int(time.time())
 
     async def chat(self, exchange: Exchange) -> None:
-        await self._generate(exchange, bodies.ChatBody, ChatReply)
+        await self._generate(exchange, ChatBody, ChatReply)
 
     async def complete(self, exchange: Exchange) -> None:
-        await self._generate(exchange, bodies.CompletionBody, CompletionReply)
+        await self._generate(exchange, CompletionBody, CompletionReply)
 
     async def list_models(self, exchange: Exchange) -> None:
         await exchange.send_json({"object": "list", "data": [self._model_card()]})
@@ -83,13 +87,13 @@ class _Api:
         await exchange.send_json(self._model_card())
 
     async def tokenize(self, exchange: Exchange) -> None:
-        body, size = await self._read(exchange, bodies.TokenizeBody)
+        body, size = await self._read(exchange, TokenizeBody)
         request = await self._pipeline.compute(size, body.request)
         ids = await self._pipeline.tokenize(request, body.add_special_tokens)
         await exchange.send_json({"count": len(ids), "max_model_len": self._context, "tokens": ids})
 
     async def detokenize(self, exchange: Exchange) -> None:
-        body, _ = await self._read(exchange, bodies.DetokenizeBody)
+        body, _ = await self._read(exchange, DetokenizeBody)
         await exchange.send_json({"prompt": await self._pipeline.detokenize(body.tokens, True)})
 
     async def show_tokenizer(self, exchange: Exchange) -> None:
@@ -107,7 +111,7 @@ class _Api:
         await exchange.send(text, "text/plain; version=0.0.4; charset=utf-8")
 
     async def _generate(
-        self, exchange: Exchange, body_type: type[bodies.GenerationBody], reply_type: type[Reply]
+        self, exchange: Exchange, body_type: type[GenerationBody], reply_type: type[Reply]
     ) -> None:
         pipeline = self._pipeline
         traceparent = exchange.headers.get("traceparent", "")
@@ -143,7 +147,7 @@ class _Api:
         info = self._pipeline.link.info
         return info.max_context if info else None
 
-    def _model_card(self) -> bodies.JsonObject:
+    def _model_card(self) -> JsonObject:
         return {
             "id": self._model,
             "object": "model",
@@ -156,7 +160,7 @@ class _Api:
 
 async def _encode(
     pieces: list[GenerateResponse],
-    render: Callable[[list[GenerateResponse]], Iterable[bodies.JsonObject]],
+    render: Callable[[list[GenerateResponse]], Iterable[JsonObject]],
 ) -> list[str]:
     """Render pieces as JSON. Long runs of log probabilities must not hold up other streams."""
     positions = sum(len(piece.logprobs) + len(piece.prompt_logprobs) for piece in pieces)

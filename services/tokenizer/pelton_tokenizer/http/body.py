@@ -1,0 +1,65 @@
+"""What the JSON bodies of all dialects share: parsing, and refusals that name the field."""
+
+import codecs
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+import pydantic_core
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+
+from pelton_tokenizer.http.exchange import HttpError
+
+_FLOAT32_MAX = 3.4e38
+Uint32 = Annotated[int, Field(ge=0, lt=2**32)]
+Float32 = Annotated[float, Field(allow_inf_nan=False, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX)]
+Ids = Annotated[list[Uint32], Field(fail_fast=True)]
+JsonObject = dict[str, Any]
+
+
+class Body(BaseModel):
+    # Fields that would change the result, with the values at which they do not. Any other
+    # unknown field is ignored.
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise ValueError("must be a JSON object")
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            fields = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8))
+        except ValueError as error:
+            raise HttpError(f"the body is not valid JSON in UTF-8: {error}") from None
+        try:
+            body = cls.model_validate(fields)
+        except ValidationError as error:
+            raise _explain(error) from None
+        for name, harmless in cls.unsupported.items():
+            if fields.get(name) not in (None, *harmless):
+                raise HttpError(f"{name} is not supported: leave it out", param=name)
+        return body
+
+
+def _explain(error: ValidationError) -> HttpError:
+    problem = error.errors(include_url=False)[0]
+    path = "".join(
+        f"[{part}]" if isinstance(part, int) else f".{part[:40]}"
+        for part in problem["loc"]
+        if "[" not in str(part)  # pydantic's own tags, such as [key]
+    )[1:]
+    reason = problem["msg"].removeprefix("Value error, ")
+    value = problem["input"]
+    given = "" if isinstance(value, dict | list) else f" is {json.dumps(value)[:80]}"
+    return HttpError(f"{path or 'the body'}{given}: {reason}", param=path or None)
+
+
+def _json_text(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+
+
+JsonText = Annotated[str, BeforeValidator(_json_text)]  # an object, or a string that holds one

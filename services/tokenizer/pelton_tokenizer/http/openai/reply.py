@@ -1,0 +1,104 @@
+"""Pieces as OpenAI's objects. An unstreamed reply is the joined pieces, through the same code."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from pelton.v1.common_pb2 import FinishReason
+from pelton.v1.text_pb2 import GenerateResponse
+from pelton_tokenizer.http.body import JsonObject
+from pelton_tokenizer.http.openai.body import GenerationBody
+from pelton_tokenizer.text.vocabulary import Vocabulary
+
+_LOGPROB_FLOOR = -9999.0  # JSON has no minus infinity
+_FINISH_REASONS = {
+    FinishReason.FINISH_REASON_STOP: "stop",
+    FinishReason.FINISH_REASON_LENGTH: "length",
+    FinishReason.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+
+
+class Reply:
+    """What chat and text completions share: the envelope and the usage."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(
+        self,
+        body: GenerationBody,
+        id: str,
+        model: str,
+        vocabulary: Vocabulary,
+        prompt_ids: Sequence[Sequence[int]],
+    ) -> None:
+        self._body = body
+        self._vocabulary = vocabulary
+        self._prompt_ids = prompt_ids  # of each choice
+        self._envelope = {
+            "id": f"{self.id_prefix}-{id}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._prompt_tokens = sum(map(len, prompt_ids[:: body.n]))
+        self._completion_tokens = self._cached_tokens = 0
+        self._begun: set[int] = set()
+
+    def chunks(self, pieces: list[GenerateResponse]) -> Iterator[JsonObject]:
+        for piece in pieces:
+            has_news = piece.text or piece.logprobs or piece.tool_calls or piece.HasField("end")
+            if has_news or piece.index not in self._begun:
+                chunk = {**self._envelope, "choices": [self._choice(piece)]}
+                if self._body.stream_options.continuous_usage_stats:
+                    chunk["usage"] = self._usage()
+                yield chunk
+            else:
+                self._completion_tokens += len(piece.token_ids)
+
+    def last_chunks(self) -> Iterator[JsonObject]:
+        if self._body.stream_options.include_usage:
+            yield {**self._envelope, "choices": [], "usage": self._usage()}
+
+    def whole(self, pieces: list[GenerateResponse]) -> JsonObject:
+        joined = [GenerateResponse() for _ in self._prompt_ids]
+        texts: list[list[str]] = [[] for _ in joined]
+        for piece in pieces:
+            joined[piece.index].MergeFrom(piece)
+            texts[piece.index].append(piece.text)
+        for completion, parts in zip(joined, texts, strict=True):
+            completion.text = "".join(parts)
+        choices = [self._choice(completion) for completion in joined]
+        return {**self._envelope, "choices": choices, "usage": self._usage()}
+
+    def _content(self, piece: GenerateResponse, first: bool) -> JsonObject:
+        raise NotImplementedError
+
+    def _choice(self, piece: GenerateResponse) -> JsonObject:
+        first = piece.index not in self._begun
+        self._begun.add(piece.index)
+        self._completion_tokens += len(piece.token_ids)
+        if piece.index % self._body.n == 0:
+            self._cached_tokens += piece.end.usage.cached_tokens
+        reason = _FINISH_REASONS.get(piece.end.reason)
+        return {"index": piece.index, **self._content(piece, first), "finish_reason": reason}
+
+    def _usage(self) -> JsonObject:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+    def _token_name(self, id: int) -> str:
+        """Distinct for each token, since names are keys among the alternatives."""
+        spelling = self._vocabulary.token_bytes(id)
+        try:
+            return spelling.decode() or f"token_id:{id}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def floored(logprob: float) -> float:
+    return logprob if logprob > _LOGPROB_FLOOR else _LOGPROB_FLOOR
