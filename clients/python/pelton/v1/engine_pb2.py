@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from pelton.v1 import common_pb2 as pelton_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16pelton/v1/engine.proto\x12\tpelton.v1\x1a\x16pelton/v1/common.proto\"=\n\x15GenerateTokensRequest\x12$\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x12.pelton.v1.Command\"m\n\x07\x43ommand\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12!\n\x05start\x18\x02 \x01(\x0b\x32\x10.pelton.v1.StartH\x00\x12#\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x11.pelton.v1.CancelH\x00\x42\x06\n\x04kind\"\x83\x01\n\x05Start\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12)\n\x06params\x18\x02 \x01(\x0b\x32\x19.pelton.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x12\n\noutput_ids\x18\x04 \x03(\r\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\"\x08\n\x06\x43\x61ncel\"<\n\x16GenerateTokensResponse\x12\"\n\x07outputs\x18\x01 \x03(\x0b\x32\x11.pelton.v1.Output\"\xf0\x01\n\x06Output\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x31\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x1b\n\x03\x65nd\x18\x05 \x01(\x0b\x32\x0e.pelton.v1.End\x12\x1a\n\rqueue_seconds\x18\x06 \x01(\x02H\x00\x88\x01\x01\x12\x15\n\rcached_tokens\x18\x07 \x01(\rB\x10\n\x0e_queue_seconds\"\x16\n\x14GetEngineInfoRequest\"\xae\x02\n\x15GetEngineInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0bmax_context\x18\x05 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x06 \x01(\r\x12\x13\n\x0btotal_pages\x18\x07 \x01(\r\x12\x12\n\nused_pages\x18\x08 \x01(\r\x12\x0f\n\x07running\x18\t \x01(\r\x12\x0f\n\x07waiting\x18\n \x01(\r\x12\x13\n\x0bpreemptions\x18\x0b \x01(\x04\x12\x12\n\nrepeatable\x18\x0c \x01(\x08\x12\x16\n\x0e\x64rafted_tokens\x18\r \x01(\x04\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x0e \x01(\x04\x32\xbe\x01\n\rEngineService\x12Y\n\x0eGenerateTokens\x12 .pelton.v1.GenerateTokensRequest\x1a!.pelton.v1.GenerateTokensResponse(\x01\x30\x01\x12R\n\rGetEngineInfo\x12\x1f.pelton.v1.GetEngineInfoRequest\x1a .pelton.v1.GetEngineInfoResponseB\x1eP\x01Z\x1apelton/clients/go/peltonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16pelton/v1/engine.proto\x12\tpelton.v1\x1a\x16pelton/v1/common.proto\"=\n\x15GenerateTokensRequest\x12$\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x12.pelton.v1.Command\"m\n\x07\x43ommand\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12!\n\x05start\x18\x02 \x01(\x0b\x32\x10.pelton.v1.StartH\x00\x12#\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x11.pelton.v1.CancelH\x00\x42\x06\n\x04kind\"\x94\x01\n\x05Start\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12)\n\x06params\x18\x02 \x01(\x0b\x32\x19.pelton.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x12\n\noutput_ids\x18\x04 \x03(\r\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x06 \x01(\x04\"\x08\n\x06\x43\x61ncel\"<\n\x16GenerateTokensResponse\x12\"\n\x07outputs\x18\x01 \x03(\x0b\x32\x11.pelton.v1.Output\"\xf0\x01\n\x06Output\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x31\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x1b\n\x03\x65nd\x18\x05 \x01(\x0b\x32\x0e.pelton.v1.End\x12\x1a\n\rqueue_seconds\x18\x06 \x01(\x02H\x00\x88\x01\x01\x12\x15\n\rcached_tokens\x18\x07 \x01(\rB\x10\n\x0e_queue_seconds\"\x16\n\x14GetEngineInfoRequest\"\xc3\x02\n\x15GetEngineInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0bmax_context\x18\x05 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x06 \x01(\r\x12\x13\n\x0btotal_pages\x18\x07 \x01(\r\x12\x12\n\nused_pages\x18\x08 \x01(\r\x12\x0f\n\x07running\x18\t \x01(\r\x12\x0f\n\x07waiting\x18\n \x01(\r\x12\x13\n\x0bpreemptions\x18\x0b \x01(\x04\x12\x12\n\nrepeatable\x18\x0c \x01(\x08\x12\x16\n\x0e\x64rafted_tokens\x18\r \x01(\x04\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x0e \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x0f \x01(\t2\xbe\x01\n\rEngineService\x12Y\n\x0eGenerateTokens\x12 .pelton.v1.GenerateTokensRequest\x1a!.pelton.v1.GenerateTokensResponse(\x01\x30\x01\x12R\n\rGetEngineInfo\x12\x1f.pelton.v1.GetEngineInfoRequest\x1a .pelton.v1.GetEngineInfoResponseB\x1eP\x01Z\x1apelton/clients/go/peltonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,17 +38,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COMMAND']._serialized_start=124
   _globals['_COMMAND']._serialized_end=233
   _globals['_START']._serialized_start=236
-  _globals['_START']._serialized_end=367
-  _globals['_CANCEL']._serialized_start=369
-  _globals['_CANCEL']._serialized_end=377
-  _globals['_GENERATETOKENSRESPONSE']._serialized_start=379
-  _globals['_GENERATETOKENSRESPONSE']._serialized_end=439
-  _globals['_OUTPUT']._serialized_start=442
-  _globals['_OUTPUT']._serialized_end=682
-  _globals['_GETENGINEINFOREQUEST']._serialized_start=684
-  _globals['_GETENGINEINFOREQUEST']._serialized_end=706
-  _globals['_GETENGINEINFORESPONSE']._serialized_start=709
-  _globals['_GETENGINEINFORESPONSE']._serialized_end=1011
-  _globals['_ENGINESERVICE']._serialized_start=1014
-  _globals['_ENGINESERVICE']._serialized_end=1204
+  _globals['_START']._serialized_end=384
+  _globals['_CANCEL']._serialized_start=386
+  _globals['_CANCEL']._serialized_end=394
+  _globals['_GENERATETOKENSRESPONSE']._serialized_start=396
+  _globals['_GENERATETOKENSRESPONSE']._serialized_end=456
+  _globals['_OUTPUT']._serialized_start=459
+  _globals['_OUTPUT']._serialized_end=699
+  _globals['_GETENGINEINFOREQUEST']._serialized_start=701
+  _globals['_GETENGINEINFOREQUEST']._serialized_end=723
+  _globals['_GETENGINEINFORESPONSE']._serialized_start=726
+  _globals['_GETENGINEINFORESPONSE']._serialized_end=1049
+  _globals['_ENGINESERVICE']._serialized_start=1052
+  _globals['_ENGINESERVICE']._serialized_end=1242
 # @@protoc_insertion_point(module_scope)

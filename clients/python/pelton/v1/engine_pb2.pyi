@@ -66,10 +66,15 @@ class Start(google.protobuf.message.Message):
     CACHE_SALT_FIELD_NUMBER: builtins.int
     OUTPUT_IDS_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
     cache_salt: builtins.str
     """Requests share cached prefixes only with requests of the same salt."""
     traceparent: builtins.str
     """W3C trace context."""
+    call_id: builtins.int
+    """Not 0: the same for all the completions of one call, on this stream. While
+    one of them is in the engine, a full queue refuses no other, up to 512.
+    """
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -88,9 +93,10 @@ class Start(google.protobuf.message.Message):
         cache_salt: builtins.str = ...,
         output_ids: collections.abc.Iterable[builtins.int] | None = ...,
         traceparent: builtins.str = ...,
+        call_id: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["params", b"params"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "output_ids", b"output_ids", "params", b"params", "prompt_ids", b"prompt_ids", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "call_id", b"call_id", "output_ids", b"output_ids", "params", b"params", "prompt_ids", b"prompt_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___Start = Start
 
@@ -196,6 +202,7 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     REPEATABLE_FIELD_NUMBER: builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
     model: builtins.str
     device: builtins.str
     dtype: builtins.str
@@ -213,6 +220,10 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     drafted_tokens: builtins.int
     """With speculation: the guessed tokens checked so far, and those that were right."""
     accepted_draft_tokens: builtins.int
+    fingerprint: builtins.str
+    """Of the weights and of the settings that change results. Resume a request
+    only on an engine with the same one. Empty: the engine reports none.
+    """
     def __init__(
         self,
         *,
@@ -230,7 +241,8 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
         repeatable: builtins.bool = ...,
         drafted_tokens: builtins.int = ...,
         accepted_draft_tokens: builtins.int = ...,
+        fingerprint: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "max_context", b"max_context", "model", b"model", "page_tokens", b"page_tokens", "preemptions", b"preemptions", "repeatable", b"repeatable", "running", b"running", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "max_context", b"max_context", "model", b"model", "page_tokens", b"page_tokens", "preemptions", b"preemptions", "repeatable", b"repeatable", "running", b"running", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting"]) -> None: ...
 
 global___GetEngineInfoResponse = GetEngineInfoResponse

@@ -44,6 +44,7 @@ class SamplingParams:
     json_schema: str | None = None
     regex: str | None = None
     lark_grammar: str | None = None
+    priority: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,7 @@ class Gate:
             cache_salt=cache_salt,
             output_ids=self._token_ids("output_ids", output_ids),
             constraint=_constraint(params),
+            priority=_whole("priority", params.priority, 2**63 - 1, low=-(2**63)),
         )
 
     def _max_tokens(self, prompt_tokens: int, wanted: int | None) -> int:
@@ -167,9 +169,11 @@ def _is_whole(value: object) -> bool:
     return isinstance(value, (int, Integral))
 
 
-def _whole(name: str, value: int, high: int) -> int:
-    if not _is_whole(value) or not 0 <= value <= high:
-        raise InvalidRequest(f"{name} is {value!r}, but must be a whole number from 0 to {high}")
+def _whole(name: str, value: int, high: int, low: int = 0) -> int:
+    if not _is_whole(value) or not low <= value <= high:
+        raise InvalidRequest(
+            f"{name} is {value!r}, but must be a whole number from {low} to {high}"
+        )
     return int(value)
 
 

@@ -42,3 +42,4 @@ class Request:
     cache_salt: str = ""
     output_ids: Sequence[int] = ()  # already generated, when the request is resumed
     constraint: Constraint | None = None  # the loop compiles it before the scheduler sees it
+    priority: int = 0  # lower runs first
