@@ -3,7 +3,26 @@ import pytest
 pytest_plugins = ["tests.fixtures"]
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    _skip_gpu_tests_without_one(items)
+    if hasattr(config, "workerinput"):
+        _group_for_workers(items)
+
+
+def _group_for_workers(items):
+    """A worker takes a whole file, or all that need the images. The long groups start first."""
+
+    def group(item):
+        return "images" if "images" in item.fixturenames else item.nodeid.partition("::")[0]
+
+    slow = {group(item) for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (group(item) != "images", group(item) not in slow))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+
+
+def _skip_gpu_tests_without_one(items):
     gpu_tests = [item for item in items if item.get_closest_marker("gpu")]
     if not gpu_tests:
         return

@@ -1,5 +1,6 @@
 """Runs the real `pelton` command on free loopback ports."""
 
+import itertools
 import os
 import random
 import signal
@@ -22,10 +23,22 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PELTON = [sys.executable, "-P", "-m", "pelton_cli"]
 
 
+def _own_ports():
+    """Below the range of outgoing connections, any of which could take a port before its server.
+
+    For the same reason each pytest worker has a share of its own, and goes through it in turn.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = list(range(15000 + worker, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
+    random.SystemRandom().shuffle(ports)
+    return itertools.cycle(ports)
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    """Below the range of outgoing connections, any of which could take it before the server."""
-    while True:
-        port = random.SystemRandom().randrange(15000, 32000)
+    for port in _PORTS:
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
