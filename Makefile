@@ -9,22 +9,35 @@ NATIVE_SOURCES := $(wildcard $(addprefix $(CSRC)/*/*.,cu cuh cpp h))
 SERVER := $(VENV)/server.installed
 DEV := $(VENV)/dev.installed
 
-.PHONY: help install run test test-slow test-gpu lint format check-cuda bench loadtest clean
+WORKERS ?= 3
+# OpenMP's threads would spin on the cores that the other workers need.
+SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(BIN)/pytest \
+	--numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
+
+.PHONY: help install install-compat run test test-slow test-all test-gpu lint format check-cuda \
+	bench loadtest clean
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
 install: $(DEV) ## Create .venv with the server and the development tools
+
+install-compat: $(VENV)/compat.installed ## Add the other projects' clients that the slow tests run
 
 run: $(SERVER) ## Serve a model; ARGS go to `pelton serve`
 	exec $(BIN)/pelton serve $(ARGS)
 
-test: $(DEV) ## Run the quick tests; ARGS go to pytest
-	$(BIN)/pytest -m "not slow" $(ARGS)
+test: $(DEV) ## Run the quick tests, WORKERS files at a time; ARGS go to pytest
+	$(SIDE_BY_SIDE) -m "not slow" $(ARGS)
 
-test-slow: $(DEV) $(VENV)/compat.installed ## Run the tests that `make test` leaves out; installs programs, on Debian
+test-slow: ONLY := slow and
+test-slow: ## Run the tests that `make test` leaves out; installs programs, on Debian
+test-all: ## Run the quick tests and the slow ones
+# pytest exits with 5 when it has no test to run, which ARGS may cause in one of the two runs.
+test-slow test-all: $(DEV) install-compat
 	.ci/install-tools $(VENV)/tools
-	$(BIN)/pytest -m slow $(ARGS)
+	$(SIDE_BY_SIDE) -m "$(ONLY) not alone" $(ARGS); together=$$?; \
+	$(BIN)/pytest -m alone $(ARGS); case $$together$$? in 00 | 05 | 50) ;; *) exit 1 ;; esac
 
 test-gpu: $(DEV) ## Run the GPU tests: as built, on the portable kernels, and under compute-sanitizer
 	$(BIN)/pytest -m gpu $(ARGS)

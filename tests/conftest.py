@@ -20,6 +20,8 @@ def _group_for_workers(items):
     items.sort(key=lambda item: (group(item) != "images", group(item) not in slow))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))
+        if group(item) == "images":  # the first to need them builds them, on a share of the cores
+            item.add_marker(pytest.mark.timeout(1500))
 
 
 def _skip_gpu_tests_without_one(items):

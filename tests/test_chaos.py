@@ -4,6 +4,7 @@ from tests import chaos
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_every_request_ends_once_and_right_through_a_storm(tiny_folder, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     flags = ["--model", str(tiny_folder), "--requests", "1200", "--cases", "60", "--kills", "3"]

@@ -80,6 +80,7 @@ def test_a_failed_part_is_reported_and_the_others_still_run(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_part_that_takes_too_long_is_ended(tmp_path):
     benchmark(tmp_path, "--parts")
     status, results = benchmark(tmp_path, "--parts=embedded", "--runs=1000", "--timeout=4")

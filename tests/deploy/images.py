@@ -3,6 +3,7 @@
 The Python that runs the tests stands in for the base image, and this machine's g++ for apt's.
 """
 
+import importlib.metadata
 import json
 import os
 import re
@@ -26,6 +27,21 @@ def clean_environment():
     return kept | {"PATH": f"{sys.base_prefix}/bin:/usr/bin:/bin", "PIP_COMPILE": "0"}
 
 
+def lend_torch(venv):
+    """Links these tests' own torch into a venv, so that pip finds it there and need not unpack it.
+
+    If that is not the release which pip is asked for, pip replaces it as usual.
+    """
+    (packages,) = venv.glob("lib/*/site-packages")
+    for name in ("torch", "sympy", "networkx"):  # the others are needed only by torch
+        lent = importlib.metadata.distribution(name)
+        for folder in {file.parts[0] for file in lent.files if len(file.parts) > 1} - {".."}:
+            source = lent.locate_file(folder)
+            if folder != "__pycache__":
+                link = os.link if source.stat().st_dev == packages.stat().st_dev else shutil.copy2
+                shutil.copytree(source, packages / folder, copy_function=link)
+
+
 @dataclass
 class Image:
     root: Path
@@ -44,6 +60,8 @@ def build_image(target, root):
     image = Image(root)
     for instruction, text in _instructions(target):
         if instruction == "RUN" and not text.startswith(NEEDS_ROOT_USER):
+            if "torch==" in text:
+                lend_torch(Path(image.on_host("/opt/pelton")))
             _run(image, re.sub(r" -o \d+", "", text))
         elif instruction == "COPY":
             _copy(image, *text.split())

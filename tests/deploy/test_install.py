@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.deploy.images import ROOT, clean_environment
+from tests.deploy.images import ROOT, clean_environment, lend_torch
 from tests.server import Server
 
 pytestmark = pytest.mark.slow
@@ -36,8 +36,14 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server_venv(tmp_path_factory):
-    """Shared, so that torch is installed once."""
-    return Venv(tmp_path_factory.mktemp("install"))
+    venv = Venv(tmp_path_factory.mktemp("install"))
+    lend_torch(venv.bin.parent)
+    return venv
+
+
+def kernel_sources(package):
+    folder = package / "csrc"
+    return {path.relative_to(folder) for path in folder.rglob("*.*")}
 
 
 def test_the_plain_install_is_a_small_client(wheel, tmp_path):
@@ -51,15 +57,15 @@ def test_the_plain_install_is_a_small_client(wheel, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_server_extra_compiles_its_kernels_and_serves(
-    source, wheel, server_venv, tiny_model, tmp_path
-):
+def test_the_server_extra_brings_its_kernels_and_serves(source, wheel, server_venv, tiny_model):
+    """The kernel cache goes by the sources' bytes. The engine's image compiles from an install."""
     url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     server_venv.pip("uninstall", "--yes", "pelton")
     server_venv.pip("install", f"--constraint={ROOT}/constraints.txt", f"pelton[server] @ {url}")
     pelton = server_venv.bin / "pelton"
-    env = {"PELTON_KERNEL_CACHE": str(tmp_path), "PYTHONPATH": ""}
+    (installed,) = server_venv.folder.glob("venv/lib/*/site-packages/pelton_kernels")
+    assert kernel_sources(installed) == kernel_sources(ROOT / "engine_ext/pelton_kernels")
+    env = {"PYTHONPATH": ""}
     with Server("--model", tiny_model, program=[pelton], env=env).ready() as server:
         command = ["generate", f"--address={server.address}", "--max-tokens=8", "--seed=1", "Hi"]
         assert server_venv.run(pelton, *command).strip()
-    assert list(tmp_path.glob("*.so"))

@@ -46,6 +46,7 @@ def test_arrivals_come_at_each_rate_in_turn():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize("scenario", ["turns", "long"])
 def test_workers_count_the_very_tokens_that_the_server_sent(server, scenario, tmp_path):
     before = metric(server.url, "pelton_generated_tokens_total")
@@ -57,6 +58,7 @@ def test_workers_count_the_very_tokens_that_the_server_sent(server, scenario, tm
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize("service", ["text", "engine"])
 def test_users_who_hang_up_leave_nothing_running(server, service, tmp_path):
     options = ["--scenario=hang-up", "--output-tokens=32"]
@@ -69,6 +71,7 @@ def test_users_who_hang_up_leave_nothing_running(server, service, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize("file", ["locustfile.py", "engine.py"])
 def test_errors_are_counted_by_status_and_fail_the_run(server, file, tmp_path):
     address = server.engine_address if file == "engine.py" else server.address
@@ -79,6 +82,7 @@ def test_errors_are_counted_by_status_and_fail_the_run(server, file, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_time_per_token_allows_for_several_in_a_message_and_a_missed_goal_fails(tmp_path):
     class FourAtATime(text_pb2_grpc.TextServiceServicer):
         def Generate(self, request, context):
@@ -102,6 +106,7 @@ def test_time_per_token_allows_for_several_in_a_message_and_a_missed_goal_fails(
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_sweep_finds_the_highest_rate_that_meets_the_goal(server, tmp_path):
     command = [sys.executable, "-m", "loadtest.sweep", f"--host={server.address}", *SHORT[1:]]
     command += [f"--results={tmp_path}/sweep.json", f"--chart={tmp_path}/sweep.svg"]
