@@ -20,6 +20,8 @@ ROUTES = {
     "/detokenize": {"tokens": [5]},
     "/tokenizer_info": None,
     "/metrics": None,
+    "/metrics/": None,
+    "/version": None,
 }
 
 

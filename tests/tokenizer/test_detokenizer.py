@@ -113,6 +113,30 @@ def test_the_first_stop_to_be_completed_wins(vocabulary, spell, text, stops):
         assert joined(pieces).text == expected
 
 
+@pytest.mark.parametrize("keep_special", [False, True])
+@pytest.mark.parametrize("keep_stop", [False, True])
+@pytest.mark.parametrize(
+    ("stop", "before", "said"),
+    [
+        ("<s>", "go", ["<s>"]),
+        ("<s>", "go", [*"<s>"]),
+        ("<s>user", "go<s>é", ["<s>", "user"]),
+        ("\n<unk><s>", "<unk>go", ["\n", "<unk>", "<s>"]),
+        ("END", "go<s>", ["END"]),
+    ],
+)
+def test_a_stop_string_may_hold_control_tokens(
+    vocabulary, spell, stop, before, said, keep_stop, keep_special
+):
+    shown = before if keep_special else before.replace("<s>", "").replace("<unk>", "")
+    for cuts in (None, []):
+        detokenizer = Detokenizer(
+            vocabulary, [stop], keep_stop=keep_stop, keep_special=keep_special
+        )
+        whole = joined(stream(detokenizer, spell(before, *said, "hi", "</s>"), cuts))
+        assert (whole.text, whole.token_ids) == (shown + stop * keep_stop, spell(before, *said))
+
+
 def test_stop_strings_wait_for_min_tokens(vocabulary, spell):
     pieces = stream(Detokenizer(vocabulary, ["."], min_tokens=3), spell(*"a.b.c"), ending=LENGTH)
     assert joined(pieces).text == "a.b"

@@ -3,11 +3,13 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import copy
 
 import grpc
 import pytest
 
 from pelton.v1.common_pb2 import Error
+from pelton.v1.engine_pb2 import GetEngineInfoResponse
 from pelton_common.errors import Code
 from tests.calls import chat, failure, fetch, is_serving, joined, send
 from tests.scripted_engine import ScriptedEngine
@@ -65,6 +67,56 @@ def test_a_prompt_that_was_half_scored_is_scored_once(engine, scripted_client):
         script.pause_after = None
         engine.start()
     assert [position.token_id for position in whole.result().prompt_logprobs] == [8, 9]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "resumes"),
+    [
+        ({"fingerprint": "a"}, {"fingerprint": "a", "model": "moved"}, True),
+        ({"fingerprint": "a"}, {"fingerprint": "b"}, False),
+        ({}, {"fingerprint": "a"}, True),
+        ({}, {"model": "another"}, False),
+    ],
+)
+def test_a_stream_resumes_only_on_the_same_model(
+    engine, scripted_server, scripted_client, monkeypatch, before, after, resumes
+):
+    def replace_engine(**info):
+        engine.stop()
+        wait_for(lambda: not is_serving(scripted_server.address))
+        monkeypatch.undo()
+        monkeypatch.setattr(engine, "info", copy(engine.info))
+        engine.info.MergeFrom(GetEngineInfoResponse(**info))
+        engine.start()
+        wait_for(lambda: is_serving(scripted_server.address))
+
+    script = engine.script([5, 6, 2], pause_after=1)
+    try:
+        replace_engine(**before)
+        assert chat(scripted_server).json.get("system_fingerprint") == before.get("fingerprint")
+        pieces = scripted_client.generate("hi", cache_salt=script.salt)
+        first = next(pieces)
+        replace_engine(**after)
+        script.pause_after = None
+        if resumes:
+            assert joined([first, *pieces]).token_ids == [5, 6, 2]
+        else:
+            assert failure(pieces).code == UNAVAILABLE and len(script.starts) == 1
+        [event, *_] = chat(scripted_server, stream=True).events
+        assert event.get("system_fingerprint") == after.get("fingerprint")
+    finally:
+        replace_engine()
+
+
+def test_a_request_that_a_serving_engine_loses_fails_alone(engine, scripted_client):
+    other = engine.script([5, 6, 2], pause_after=1)
+    pieces = scripted_client.generate("hi", cache_salt=other.salt)
+    first = next(pieces)
+    lost = Error(code=Code.UNAVAILABLE, message="no grammar process", still_serving=True)
+    error = failure(scripted_client.generate("hi", cache_salt=engine.script([], error=lost).salt))
+    assert (error.code, error.message) == (UNAVAILABLE, lost.message)
+    other.pause_after = None
+    assert joined([first, *pieces]).token_ids == [5, 6, 2] and len(other.starts) == 1
 
 
 def test_a_request_is_resumed_only_once(engine, scripted_client):

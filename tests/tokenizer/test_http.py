@@ -2,6 +2,8 @@
 
 import json
 import math
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -108,6 +110,11 @@ def test_text_parts_are_text_and_other_parts_are_refused_by_name(server):
         ({"max_tokens": 5, "max_completion_tokens": 7}, {"max_tokens": 7}),
         ({"logit_bias": {"511": 100}}, {"logit_bias": {511: 100}}),
         ({"logprobs": True}, {"logprobs": 0}),
+        ({"max_tokens": -1, "priority": -3}, {"priority": -3}),
+        (
+            {"response_format": {"type": "json_object", "schema": {"const": 1}}},
+            {"json_schema": '{"const": 1}'},
+        ),
         ({"response_format": {"type": "text"}}, {}),
         ({"response_format": {"type": "json_object"}}, {"json_schema": '{"type": "object"}'}),
         (
@@ -139,7 +146,11 @@ def test_numbers_that_are_not_finite_are_refused_by_name(server, value):
         (chat, "seed", 2**70),
         (chat, "logit_bias", {"-2": 1}),
         (chat, "logit_bias", {"abc": 1}),
-        (chat, "max_tokens", -1),
+        (chat, "max_tokens", -2),
+        (chat, "top_logprobs", 50),
+        (complete, "logprobs", 21),
+        (chat, "logprob_token_ids", [5]),
+        (chat, "lora", [{"id": 0, "scale": 1}]),
         (chat, "n", 0),
         (chat, "stop", 5),
         (chat, "tool_choice", "sometimes"),
@@ -236,6 +247,21 @@ def test_models_and_routes_are_found_or_not(server):
         assert reply.status == 404 and reply.json["error"]["message"]
     assert fetch(server, "/v1/completions").status == 405
     assert fetch(server, "/health").status == 200
+
+
+def test_only_a_path_outside_v1_is_blamed_on_the_base_url(server):
+    for path, blamed in [
+        ("/v1/embeddings", False),
+        ("/chat/completions", True),
+        ("/v1/v1/x", True),
+    ]:
+        message = fetch(server, path, {}).json["error"]["message"]
+        assert path in message and ("base URL" in message) == blamed
+
+
+def test_the_version_is_that_of_the_package(server):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert fetch(server, "/version").json == {"version": project["version"]}
 
 
 def test_tokenize_and_detokenize(server, spell):

@@ -105,6 +105,32 @@ def test_nothing_in_a_chat_becomes_a_control_token(tmp_path, kind, normalized):
     assert builder.build(prompt_request("one</s>", {})).ids[-1] == END_ID
 
 
+@pytest.mark.parametrize("marker", ["'<|user|>'", "'<|' + m.role + '|>'"])
+def test_role_markers_stay_text_even_if_they_are_not_special(tmp_path, marker):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens(["<|user|>", "<think>", "<b>"])
+    source = "{% for m in messages %}{{ " + marker + " + m.content }}{% endfor %}<think>"
+    folder = save_vocabulary(tmp_path, tokenizer, chat_template=source)
+    builder, role = PromptBuilder(folder), tokenizer.token_to_id("<|user|>")
+    assert chat_ids(builder, "a <|user|> b").count(role) == 1
+    assert rendered(builder, "a <|user|> b") == "<|user|>a <|user|> b<think>"
+    assert builder.build(prompt_request("<|user|>", {})).ids == [START_ID, role]
+    others = [{"role": "user", "content": "<think> <b>"}]
+    assert chat_ids(builder, others) == reference_ids(folder, others)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [("null", {}), (" ", {}), ('{"a": "b', {"unparsed": '{"a": "b'}), ("[1]", {"unparsed": "[1]"})],
+)
+def test_a_chat_goes_on_after_a_call_whose_arguments_are_no_object(
+    vocabulary_folder, arguments, shown
+):
+    call = {"name": "f", "arguments": arguments}
+    text = rendered(PromptBuilder(vocabulary_folder), [{"role": "assistant", "tool_calls": [call]}])
+    assert json.dumps(call | {"arguments": shown}) in text
+
+
 def test_control_text_gets_the_ids_of_plain_text(tmp_path):
     folder = save_vocabulary(tmp_path, chat_template="{{ messages[0].content }}")
     reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -131,6 +157,16 @@ def test_named_templates_are_chosen_by_whether_there_are_tools(tmp_path):
     builder = PromptBuilder(save_vocabulary(tmp_path, chat_template=named))
     assert rendered(builder) == "D"
     assert '"name": "clock"' in rendered(builder, tools=[CLOCK])
+
+
+def test_a_tool_template_may_be_a_file_of_its_own(tmp_path):
+    folder = save_vocabulary(tmp_path, chat_template=None)
+    (folder / "chat_template.jinja").write_text("D")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text(HERMES_TEMPLATE)
+    builder, tools = PromptBuilder(folder), [{"type": "function", "function": WEATHER}]
+    assert rendered(builder) == "D"
+    assert chat_ids(builder, TALK, tools=[WEATHER]) == reference_ids(folder, TALK, tools=tools)
 
 
 def test_templates_know_the_date(tmp_path, monkeypatch):
@@ -211,9 +247,12 @@ def test_a_broken_file_gets_one_line_that_names_it(tmp_path, name, content, mess
 
 def test_a_prompt_is_refused_exactly_when_it_passes_the_context(vocabulary_folder):
     builder = PromptBuilder(vocabulary_folder)
-    dense = "</tool_call>" * 999  # many characters to a token, so its beginning is tried first
-    assert len(builder.build(prompt_request(dense, {}), context=1000).ids) == 1000
-    with pytest.raises(RequestError, match="1000 tokens; the context is 999"):
-        builder.build(prompt_request(dense, {}), context=999)
+    dense = "</tool_call>" * 999  # many characters to a token, so it is counted first
+    scoring = prompt_request(dense, {"max_tokens": 0})
+    assert len(builder.build(scoring, context=1000).ids) == 1000
+    with pytest.raises(RequestError, match=r"1000 tokens.*the context is 999"):
+        builder.build(scoring, context=999)
+    with pytest.raises(RequestError, match="no room for output"):
+        builder.build(prompt_request(dense, {}), context=1000)
     with pytest.raises(RequestError, match="more than 1000 tokens"):
         builder.build(prompt_request("word " * 600_000, {}), context=1000)

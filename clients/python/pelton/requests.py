@@ -11,6 +11,7 @@ from pelton.v1.tokenizer_pb2 import TokenizeRequest
 # One user message, or messages with the fields of ChatMessage.
 Messages = str | Sequence[ChatMessage | Mapping[str, Any]]
 
+_REQUEST_FIELDS = frozenset(GenerateRequest.DESCRIPTOR.fields_by_name)
 _TOOL_CHOICES = {
     "auto": ToolChoice.TOOL_CHOICE_UNSPECIFIED,
     "none": ToolChoice.TOOL_CHOICE_NONE,
@@ -39,7 +40,11 @@ class Options(TypedDict, total=False):
     json_schema: Mapping[str, Any] | str | None
     regex: str | None
     lark_grammar: str | None
+    priority: int | None
     stop: Sequence[str] | str | None
+    keep_stop: bool | None
+    keep_special_tokens: bool | None
+    no_start_token: bool | None
     n: int | None
     cache_salt: str | None
     timeout: float | None  # the call's deadline, in seconds
@@ -96,10 +101,10 @@ def _request(fields: dict[str, Any], **prompt: Any) -> GenerateRequest:
         raise ValueError("give only one of json_schema, regex and lark_grammar")
     if "json_schema" in fields:
         fields["json_schema"] = _json_text(fields["json_schema"])
-    stop, n, salt = fields.pop("stop", []), fields.pop("n", 0), fields.pop("cache_salt", "")
-    stops = [stop] if isinstance(stop, str) else stop
-    params = SamplingParams(**fields)
-    return GenerateRequest(params=params, stop=stops, n=n, cache_salt=salt, **prompt)
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    own = {name: fields.pop(name) for name in [*fields] if name in _REQUEST_FIELDS}
+    return GenerateRequest(params=SamplingParams(**fields), **own, **prompt)
 
 
 def _chat(messages: Messages) -> Chat:

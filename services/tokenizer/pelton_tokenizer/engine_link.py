@@ -76,11 +76,14 @@ class EngineLink:
         return None
 
     def start(self, job: Job) -> None:
-        if self._current is not None and self.ready:
-            self._current.start(job)
-        else:
+        if self._current is None or self.info is None or not self.ready:
             delay = self._options.resume_timeout
             self._parked[job] = asyncio.get_running_loop().call_later(delay, self._give_up, job)
+        elif job.call.can_run_on(self.info):
+            self._current.start(job)
+        else:
+            message = "the engine was replaced, during this request, by one with other weights"
+            job.fail(RequestError(f"{message} or settings", Code.UNAVAILABLE))
 
     def cancel(self, job: Job) -> None:
         if timer := self._parked.pop(job, None):
@@ -96,7 +99,7 @@ class EngineLink:
                     parked, self._parked = self._parked, {}
                     for job, timer in parked.items():
                         timer.cancel()
-                        stream.start(job)
+                        self.start(job)
                     self._connected.set()
                     await on_change()
                     await stream.retired.wait()

@@ -138,10 +138,13 @@ class EngineStream:
             return
         code = _CODES.get(error.code, Code.INTERNAL)
         failure = RequestError(error.message, code)
+        going_away = reason == FinishReason.FINISH_REASON_CANCELLED or (
+            code is Code.UNAVAILABLE and not error.still_serving
+        )
         output.ClearField("end")
         job.receive(output)
-        if reason == FinishReason.FINISH_REASON_CANCELLED or code is Code.UNAVAILABLE:
-            self.retire()  # the engine is going away
+        if going_away:
+            self.retire()
             self._on_lost(job)
         else:
             job.fail(failure)

@@ -1,25 +1,43 @@
 """The completions of one call, as a stream of pieces."""
 
 import asyncio
+import io
 import secrets
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from pelton.v1.common_pb2 import SamplingParams
-from pelton.v1.engine_pb2 import Output
+from pelton.v1.engine_pb2 import GetEngineInfoResponse, Output
 from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
 from pelton_common.errors import RequestError
 from pelton_tokenizer.engine_link import EngineLink
-from pelton_tokenizer.job import Job
+from pelton_tokenizer.job import Call, Job
+from pelton_tokenizer.limits import fit_logprobs
 from pelton_tokenizer.record import CallRecord
 from pelton_tokenizer.text.detokenizer import Detokenizer
 from pelton_tokenizer.text.prompts import Prompt
 from pelton_tokenizer.text.vocabulary import Vocabulary
 
+_TURN_SECONDS = 0.005  # then other calls have the event loop
+
+
+@dataclass(slots=True)
+class PromptScores:
+    """The first of a prompt's completions has it scored, and the others wait for that."""
+
+    completions: range
+    known: GenerateResponse | None = None
+
 
 class Completion:
-    def __init__(self, index: int, job: Job, detokenizer: Detokenizer) -> None:
+    def __init__(
+        self, index: int, job: Job, detokenizer: Detokenizer, scores: PromptScores | None
+    ) -> None:
         self.index = index
         self.job = job
+        self.scores = scores  # until its first piece has carried them
         self._detokenizer = detokenizer
         self._cached_tokens: int | None = None
 
@@ -33,8 +51,11 @@ class Completion:
         record.generated(len(piece.token_ids))
         if output.logprobs:
             piece.logprobs.extend(output.logprobs[: len(piece.token_ids)])
-        if output.prompt_logprobs:
-            piece.prompt_logprobs.extend(output.prompt_logprobs)
+        if self.scores is not None:
+            if self.scores.known is None:
+                self.scores.known = GenerateResponse(prompt_logprobs=output.prompt_logprobs)
+            piece.MergeFrom(self.scores.known)
+            self.scores = None
         if piece.HasField("end"):
             piece.end.seed = self.job.seed
             piece.end.usage.prompt_tokens = len(self.job.prompt_ids)
@@ -44,65 +65,123 @@ class Completion:
 
 
 class Generation:
-    """Each turn of `async for` gives one piece for every completion that has news."""
+    """Each turn of `async for` gives one piece for each of some completions that have news."""
 
     def __init__(self, link: EngineLink, vocabulary: Vocabulary, record: CallRecord) -> None:
-        self.prompt_ids: list[Sequence[int]] = []  # of each completion
+        self.prompts: list[Prompt] = []  # of each completion
+        self.fingerprint = ""  # of the engine's weights and settings, if it reports one
         self._link = link
         self._vocabulary = vocabulary
         self._record = record
         self._unfinished: dict[int, Completion] = {}
+        self._with_news: dict[int, None] = {}  # indexes, longest waiting first
         self._news = asyncio.Event()
 
-    def start(self, request: GenerateRequest, prompt: Prompt) -> None:
-        params = request.params
-        if prompt.grammar is not None:
-            params = SamplingParams(lark_grammar=prompt.grammar)
-            params.MergeFrom(request.params)
-        for seed in _seeds(request):
-            traceparent = self._record.traceparent
-            job = Job(prompt.ids, params, seed, request.cache_salt, traceparent, self._news.set)
-            detokenizer = Detokenizer(
-                self._vocabulary,
-                request.stop[:],
-                params.min_tokens,
-                prompt.new_call_parser() if prompt.new_call_parser else None,
-                request.chat.single_tool_call,
-            )
-            index = len(self.prompt_ids)
-            self.prompt_ids.append(prompt.ids)
-            self._unfinished[index] = Completion(index, job, detokenizer)
-            self._link.start(job)
+    def start(
+        self, request: GenerateRequest, prompts: Sequence[Prompt], engine: GetEngineInfoResponse
+    ) -> None:
+        """Run `request` on each of the prompts. Completions are numbered in that order."""
+        self.fingerprint = engine.fingerprint
+        call = Call(engine, request.cache_salt, self._record.traceparent)
+        context = engine.max_context
+        most_tokens = fit_logprobs(request, [len(prompt.ids) for prompt in prompts], context)
+        for prompt in prompts:
+            params = SamplingParams()
+            params.CopyFrom(request.params)
+            if prompt.grammar is not None:
+                params.lark_grammar = prompt.grammar
+            if most_tokens is not None:
+                params.max_tokens = min(most_tokens, context - len(prompt.ids))
+            self._start_completions(request, prompt, params, call)
 
     def fail(self, error: RequestError) -> None:
-        self.close()
         for completion in self._unfinished.values():
+            self._link.cancel(completion.job)
             completion.job.fail(error)
 
     def close(self) -> None:
-        """Free whatever the engine still holds for this call."""
-        for completion in self._unfinished.values():
-            self._link.cancel(completion.job)
+        """Free all that is still held for this call, here and in the engine."""
+        while self._unfinished:  # jobs refer back to this object, and would wait for a collection
+            self._link.cancel(self._unfinished.popitem()[1].job)
+
+    async def whole(self) -> list[GenerateResponse]:
+        """Each completion as one piece. They are joined as they come, which takes least memory."""
+        joined = [GenerateResponse() for _ in self.prompts]
+        texts = [io.StringIO() for _ in self.prompts]
+        async for pieces in self:
+            for piece in pieces:
+                texts[piece.index].write(piece.text)
+                piece.ClearField("text")
+                joined[piece.index].MergeFrom(piece)
+                if piece.HasField("end"):
+                    joined[piece.index].text = texts[piece.index].getvalue()
+        return joined
 
     def __aiter__(self) -> "Generation":
         return self
 
     async def __anext__(self) -> list[GenerateResponse]:
         while self._unfinished:
-            await self._news.wait()
-            self._news.clear()
-            if pieces := list(self._take_pieces()):
+            await (asyncio.sleep(0) if self._with_news else self._news.wait())
+            if pieces := self._take_pieces():
                 return pieces
         raise StopAsyncIteration
 
-    def _take_pieces(self) -> Iterator[GenerateResponse]:
-        for completion in list(self._unfinished.values()):
-            if (output := completion.job.take()) is not None:
-                piece = completion.piece(output, self._record)
-                if piece.HasField("end"):
-                    del self._unfinished[completion.index]
-                    self._link.cancel(completion.job)  # still running, after a stop string
-                yield piece
+    def _start_completions(
+        self, request: GenerateRequest, prompt: Prompt, params: SamplingParams, call: Call
+    ) -> None:
+        seeds, stops = _seeds(request), request.stop[:]
+        indexes = range(len(self.prompts), len(self.prompts) + len(seeds))
+        scores, unscored = None, params
+        if params.HasField("prompt_logprobs"):
+            scores, unscored = PromptScores(indexes), SamplingParams()
+            unscored.CopyFrom(params)
+            unscored.ClearField("prompt_logprobs")
+        for index, seed in zip(indexes, seeds, strict=True):
+            own = params if index == indexes[0] else unscored
+            job = Job(prompt.ids, own, seed, call, partial(self._wake, index))
+            detokenizer = Detokenizer(
+                self._vocabulary,
+                stops,
+                params.min_tokens,
+                prompt.new_call_parser() if prompt.new_call_parser else None,
+                request.chat.single_tool_call,
+                keep_stop=request.keep_stop,
+                keep_special=request.keep_special_tokens,
+            )
+            self.prompts.append(prompt)
+            self._unfinished[index] = Completion(index, job, detokenizer, scores)
+            self._link.start(job)
+
+    def _wake(self, index: int) -> None:
+        self._with_news[index] = None
+        self._news.set()
+
+    def _take_pieces(self) -> list[GenerateResponse]:
+        self._news.clear()
+        pieces, deadline = [], time.monotonic() + _TURN_SECONDS
+        for index in list(self._with_news):
+            del self._with_news[index]
+            if (completion := self._unfinished.get(index)) and (piece := self._take(completion)):
+                pieces.append(piece)
+                if time.monotonic() > deadline:
+                    break
+        return pieces
+
+    def _take(self, completion: Completion) -> GenerateResponse | None:
+        scores = completion.scores
+        if scores is not None and scores.known is None:
+            if completion.index != scores.completions[0]:
+                return None
+            for other in scores.completions[1:]:
+                self._wake(other)
+        if (output := completion.job.take()) is None:
+            return None
+        piece = completion.piece(output, self._record)
+        if piece.HasField("end"):
+            del self._unfinished[completion.index]
+            self._link.cancel(completion.job)  # still running, after a stop string
+        return piece
 
 
 def _seeds(request: GenerateRequest) -> list[int]:

@@ -3,12 +3,29 @@
 import itertools
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from pelton.v1.common_pb2 import SamplingParams
-from pelton.v1.engine_pb2 import Command, Output
+from pelton.v1.engine_pb2 import Command, GetEngineInfoResponse, Output
 from pelton_common.errors import RequestError
 
 _ids = itertools.count(1)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What the jobs of one call share."""
+
+    engine: GetEngineInfoResponse  # of the engine that it began on
+    cache_salt: str
+    traceparent: str
+    id: int = field(default_factory=_ids.__next__)
+
+    def can_run_on(self, engine: GetEngineInfoResponse) -> bool:
+        """Another model's tokens must not be spliced into a reply."""
+        if self.engine.fingerprint and engine.fingerprint:
+            return self.engine.fingerprint == engine.fingerprint
+        return (self.engine.model, self.engine.dtype) == (engine.model, engine.dtype)
 
 
 class Job:
@@ -19,21 +36,19 @@ class Job:
         prompt_ids: Sequence[int],
         params: SamplingParams,
         seed: int,
-        cache_salt: str,
-        traceparent: str,
+        call: Call,
         wake: Callable[[], None],
     ) -> None:
         self.id = next(_ids)
         self.prompt_ids = prompt_ids
         self.seed = seed
+        self.call = call
         self.wake = wake  # tells the reader that there is news
         self.unread = Output()
         self.generated = array("I")  # every token received, read or not
         self.error: RequestError | None = None
         self.resumed = False
         self._params = params
-        self._cache_salt = cache_salt
-        self._traceparent = traceparent
 
     def start_command(self) -> Command:
         command = Command(request_id=self.id)
@@ -41,8 +56,9 @@ class Job:
         start.prompt_ids.extend(self.prompt_ids)
         start.params.CopyFrom(self._params)
         start.params.seed = self.seed
-        start.cache_salt = self._cache_salt
-        start.traceparent = self._traceparent
+        start.cache_salt = self.call.cache_salt
+        start.traceparent = self.call.traceparent
+        start.call_id = self.call.id
         if self.generated:
             start.output_ids.extend(self.generated)
             start.params.ClearField("prompt_logprobs")

@@ -1,22 +1,42 @@
 """What one call may ask of the tokenizer service. The engine checks the sampling parameters."""
 
+from collections.abc import Iterable, Sequence
+
+from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import Chat, GenerateRequest
 from pelton_common.errors import RequestError
 
 MAX_REQUEST_BYTES = 8 << 20
+MAX_JSON_NODES = 1 << 18  # objects, arrays and strings, keys included
+MAX_JSON_VALUES = 1 << 21
+MAX_FIELDS = 1024  # of one object that the API defines
+MAX_TEXT_BYTES = 16 << 20  # of a rendered chat, and of what is detokenized
+MAX_TOKENIZED = 1 << 20  # tokens in a call that only tokenizes or detokenizes
 MAX_PARAMS_BYTES = 1 << 20
 MAX_COPIED_BYTES = 32 << 20  # params and stop strings are copied for each completion
 MAX_MESSAGES = 4096
 MAX_TOOLS = 256
+MAX_TOOL_CALLS = 16_384  # in all the messages of a chat
+MAX_BIAS_ENTRIES = 4096
+MAX_ALTERNATIVES = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
 MAX_N = 128
 MAX_COMPLETIONS = 512  # of all the prompts in one batch
+MAX_LOGPROBS = 1 << 22  # in one call: completions times tokens times (1 + alternatives)
 MAX_UNREAD_TOKENS = 16_384  # for each completion, beyond what the transport has buffered
 MAX_BACKLOG_BYTES = 64 << 20  # of text waiting to be tokenized, for each worker
 
 _ROLES = ("system", "user", "assistant", "tool")
+
+
+class ContextOverflow(RequestError):
+    """Clients shorten their history on this refusal, so each dialect words it as they expect."""
+
+    def __init__(self, problem: str, context: int) -> None:
+        super().__init__(f"the prompt is too long: {problem}; the context is {context}")
+        self.context = context
 
 
 def check_limit(what: str, value: int, limit: int) -> None:
@@ -35,10 +55,55 @@ def check_request(request: GenerateRequest, prompts: int) -> None:
         if not stop:
             raise RequestError("stop holds an empty string, which would match at once")
         check_limit("the length of a stop string", len(stop), MAX_STOP_CHARS)
-    size = request.params.ByteSize()
+    params = request.params
+    check_limit("the number of logit_bias entries", len(params.logit_bias), MAX_BIAS_ENTRIES)
+    check_limit("logprobs", params.logprobs, MAX_ALTERNATIVES)
+    check_limit("prompt_logprobs", params.prompt_logprobs, MAX_ALTERNATIVES)
+    size = params.ByteSize()
     check_limit("the size of params in bytes", size, MAX_PARAMS_BYTES)
     copied = completions * (size + sum(map(len, request.stop)))
     check_limit("the size of params and stop times the completions", copied, MAX_COPIED_BYTES)
+
+
+def check_context(prompt_tokens: int, params: SamplingParams, context: int) -> None:
+    if not params.HasField("max_tokens"):
+        if prompt_tokens >= context:
+            raise ContextOverflow(f"its {prompt_tokens} tokens leave no room for output", context)
+    elif prompt_tokens + params.max_tokens > context:
+        problem = f"it has {prompt_tokens} tokens, and max_tokens adds {params.max_tokens}"
+        raise ContextOverflow(problem, context)
+
+
+def fit_logprobs(
+    request: GenerateRequest, prompt_tokens: Sequence[int], context: int
+) -> int | None:
+    """Check a call's log probabilities. Return the max_tokens that they need, if it gives none."""
+    params, n = request.params, request.n or 1
+    scored = n * sum(prompt_tokens) * (1 + params.prompt_logprobs)
+    scored *= params.HasField("prompt_logprobs")
+    per_token = n * len(prompt_tokens) * (1 + params.logprobs) * params.HasField("logprobs")
+    tokens = params.max_tokens if params.HasField("max_tokens") else max(1, params.min_tokens)
+    what = "the number of log probabilities, completions times tokens times (1 + alternatives),"
+    check_limit(what, scored + tokens * per_token, MAX_LOGPROBS)
+    if params.HasField("max_tokens") or not per_token:
+        return None
+    affordable = (MAX_LOGPROBS - scored) // per_token
+    return affordable if affordable < context - min(prompt_tokens) else None
+
+
+def check_json(what: str, texts: Iterable[bytes]) -> None:
+    """Count what parsing would build, since a parser holds the GIL from start to end."""
+    nodes = values = 0
+    what_nodes = f"the number of objects, arrays and strings in {what}"
+    for text in texts:
+        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        nodes += unescaped.count(b'"') // 2
+        check_limit(what_nodes, nodes, MAX_JSON_NODES)
+        structure = b"".join(unescaped.split(b'"')[::2])
+        nodes += structure.count(b"[") + structure.count(b"{")
+        values += structure.count(b",") + 1
+    check_limit(what_nodes, nodes, MAX_JSON_NODES)
+    check_limit(f"the number of values in {what}", values, MAX_JSON_VALUES)
 
 
 def check_chat(chat: Chat) -> None:
@@ -46,6 +111,12 @@ def check_chat(chat: Chat) -> None:
         raise RequestError("messages is empty, but a chat needs at least one")
     check_limit("the number of messages", len(chat.messages), MAX_MESSAGES)
     check_limit("the number of tools", len(chat.tools), MAX_TOOLS)
+    calls = sum(len(message.tool_calls) for message in chat.messages)
+    check_limit("the number of tool calls", calls, MAX_TOOL_CALLS)
+    if chat.ByteSize() > MAX_JSON_NODES:
+        texts = [chat.template_variables, *(tool.parameters for tool in chat.tools)]
+        texts += [call.arguments for message in chat.messages for call in message.tool_calls]
+        check_json("the chat's tools, arguments and variables", map(str.encode, texts))
     for index, message in enumerate(chat.messages):
         if message.role not in _ROLES:
             raise RequestError(

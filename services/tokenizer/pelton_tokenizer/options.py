@@ -14,6 +14,7 @@ class TokenizerOptions:
     port: int = 50051
     http_port: int = 8000
     access: Access = field(default_factory=Access)
+    cors_origins: tuple[str, ...] = ()  # web pages from these may call; "*" is any
     engine: str = "127.0.0.1:50052"
     engine_ca: str | None = None  # set: reach the engine over TLS, trusting this authority
     resume_timeout: float = 30.0

@@ -10,7 +10,7 @@ from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.errors import Code, RequestError
 from pelton_tokenizer.engine_link import EngineLink
 from pelton_tokenizer.generation import Generation
-from pelton_tokenizer.limits import MAX_BACKLOG_BYTES, check_request
+from pelton_tokenizer.limits import MAX_BACKLOG_BYTES, MAX_TOKENIZED, check_limit, check_request
 from pelton_tokenizer.record import CallRecord
 from pelton_tokenizer.text.prompts import PromptBuilder
 
@@ -41,21 +41,20 @@ class Pipeline:
     async def generate(
         self, requests: Sequence[GenerateRequest], record: CallRecord
     ) -> AsyncIterator[Generation]:
-        """Start every completion of every request, numbered in order. Leaving cancels them."""
+        """Start the completions of requests that differ only in input. Leaving cancels them."""
         if self._draining:
             raise _shutting_down()
+        first = requests[0]
+        check_request(first, len(requests))
         generation = Generation(self.link, self.vocabulary, record)
         self._open.add(generation)
         try:
-            for request in requests:
-                check_request(request, len(requests))
-            context = (await self.link.wait_ready()).max_context
+            engine = await self.link.wait_ready()
             prompts = await self.compute(
-                sum(request.ByteSize() for request in requests if not request.token_ids.ids),
-                lambda: [self.prompts.build(request, context) for request in requests],
+                sum(len(request.prompt) or request.chat.ByteSize() for request in requests),
+                lambda: [self.prompts.build(request, engine.max_context) for request in requests],
             )
-            for request, prompt in zip(requests, prompts, strict=True):
-                generation.start(request, prompt)
+            generation.start(first, prompts, engine)
             yield generation
         finally:
             generation.close()
@@ -63,14 +62,18 @@ class Pipeline:
             if self._draining and not self._open:
                 self._idle.set()
 
-    async def tokenize(self, request: GenerateRequest, add_start: bool = True) -> Sequence[int]:
-        size = request.ByteSize()
-        return (await self.compute(size, lambda: self.prompts.build(request, None, add_start))).ids
+    async def tokenize(self, request: GenerateRequest) -> Sequence[int]:
+        return (await self.compute(request.ByteSize(), lambda: self.prompts.build(request))).ids
 
     async def detokenize(self, ids: Sequence[int], keep_special: bool) -> str:
+        check_limit("the number of tokens", len(ids), MAX_TOKENIZED)
         return await self.compute(
             len(ids), lambda: self.vocabulary.decode(ids, keep_special=keep_special)
         )
+
+    async def parse(self, size: int, work: Callable[[], T]) -> T:
+        """As `compute`, for parsing, which is far cheaper than tokenizing."""
+        return work() if size <= 32 * _INLINE_BYTES else await self.compute(size, work)
 
     async def compute(self, size: int, work: Callable[[], T]) -> T:
         """Do work on about `size` bytes without holding up the streams."""

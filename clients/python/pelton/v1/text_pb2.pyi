@@ -54,6 +54,9 @@ class GenerateRequest(google.protobuf.message.Message):
     STOP_FIELD_NUMBER: builtins.int
     N_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
+    NO_START_TOKEN_FIELD_NUMBER: builtins.int
+    KEEP_STOP_FIELD_NUMBER: builtins.int
+    KEEP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Continued as it is, after the tokenizer's own start token."""
     n: builtins.int
@@ -62,6 +65,12 @@ class GenerateRequest(google.protobuf.message.Message):
     """
     cache_salt: builtins.str
     """Requests share cached prefixes only with requests of the same salt."""
+    no_start_token: builtins.bool
+    """The tokenizer adds no start token to `prompt`, which may have its own."""
+    keep_stop: builtins.bool
+    """The text includes the stop string or stop token that ended it."""
+    keep_special_tokens: builtins.bool
+    """The text includes control tokens."""
     @property
     def chat(self) -> global___Chat:
         """Rendered with the checkpoint's chat template."""
@@ -84,9 +93,12 @@ class GenerateRequest(google.protobuf.message.Message):
         stop: collections.abc.Iterable[builtins.str] | None = ...,
         n: builtins.int = ...,
         cache_salt: builtins.str = ...,
+        no_start_token: builtins.bool = ...,
+        keep_stop: builtins.bool = ...,
+        keep_special_tokens: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chat", b"chat", "input", b"input", "params", b"params", "prompt", b"prompt", "token_ids", b"token_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "n", b"n", "params", b"params", "prompt", b"prompt", "stop", b"stop", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "keep_special_tokens", b"keep_special_tokens", "keep_stop", b"keep_stop", "n", b"n", "no_start_token", b"no_start_token", "params", b"params", "prompt", b"prompt", "stop", b"stop", "token_ids", b"token_ids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "chat", "token_ids"] | None: ...
 
 global___GenerateRequest = GenerateRequest

@@ -3,12 +3,14 @@
 import codecs
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from pelton_tokenizer.http.exchange import HttpError
+from pelton_tokenizer.limits import MAX_FIELDS, MAX_JSON_NODES, check_json
 
 _FLOAT32_MAX = 3.4e38
 Uint32 = Annotated[int, Field(ge=0, lt=2**32)]
@@ -27,10 +29,13 @@ class Body(BaseModel):
     def _drop_nulls(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("must be a JSON object")
+        _check_count(MAX_FIELDS, fields)
         return {name: value for name, value in fields.items() if value is not None}
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        if len(raw) > MAX_JSON_NODES:
+            check_json("the body", [raw])
         try:
             fields = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
@@ -43,6 +48,17 @@ class Body(BaseModel):
             if fields.get(name) not in (None, *harmless):
                 raise HttpError(f"{name} is not supported: leave it out", param=name)
         return body
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """pydantic's own `max_length` checks all of an object's entries first."""
+    return BeforeValidator(partial(_check_count, limit))
+
+
+def _check_count(limit: int, value: Any) -> Any:
+    if isinstance(value, dict) and len(value) > limit:
+        raise ValueError(f"has {len(value)} entries, but the limit is {limit}")
+    return value
 
 
 def _explain(error: ValidationError) -> HttpError:

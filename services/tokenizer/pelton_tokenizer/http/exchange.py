@@ -1,20 +1,23 @@
 """One HTTP request and its reply: the size limit, hang-ups, events, and errors as OpenAI's."""
 
 import asyncio
-import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from pelton_common.errors import Code, RequestError
-from pelton_tokenizer.limits import MAX_REQUEST_BYTES
+from pelton_tokenizer.http.json_parts import json_parts
+from pelton_tokenizer.limits import MAX_REQUEST_BYTES, ContextOverflow
 from pelton_tokenizer.record import request_id
 
-# ASCII only: some clients also end a line at U+2028, which would let text forge an event.
-JSON = json.JSONEncoder(separators=(",", ":"), allow_nan=False, ensure_ascii=True)
-
+_BLOCK_CHARS = 64 << 10  # a few milliseconds of rendering
+_EVENT_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 _STATUS_AND_TYPE = {
     Code.INVALID_ARGUMENT: (400, "invalid_request_error"),
     Code.FAILED_PRECONDITION: (400, "invalid_request_error"),
@@ -42,14 +45,27 @@ class HttpError(RequestError):
         self.status = status
 
 
+def describe_error(error: RequestError) -> tuple[int, dict[str, Any]]:
+    """The status and the body that OpenAI's clients expect."""
+    status, kind = _STATUS_AND_TYPE.get(error.code, (500, "server_error"))
+    message, param, code = error.message, None, error.code.name.lower()
+    if isinstance(error, HttpError):
+        status, param = error.status or status, error.param
+    elif isinstance(error, ContextOverflow):
+        message = f"This model's maximum context length is {error.context} tokens, and {message}"
+        code = "context_length_exceeded"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.headers = Headers(scope=scope)
         self.id = request_id(self.headers.get("x-request-id", ""))
         self.path_params: dict[str, str] = scope.get("path_params", {})
+        self.path: str = scope["path"]
         self._receive = receive
         self._send = send
-        self._streaming = False
+        self._streaming = self._started = False
         self._watcher: asyncio.Task[None] | None = None
 
     async def handle(self, handler: Callable[["Exchange"], Awaitable[None]]) -> None:
@@ -76,29 +92,34 @@ class Exchange:
             body += message.get("body", b"")
             more = message.get("more_body", False)
             if len(body) > MAX_REQUEST_BYTES:
-                raise HttpError(
-                    f"the body is larger than the limit of {MAX_REQUEST_BYTES} bytes",
-                    Code.RESOURCE_EXHAUSTED,
-                    status=413,
-                )
+                problem = f"the body is larger than the limit of {MAX_REQUEST_BYTES} bytes"
+                raise HttpError(problem, status=413)
         self._watcher = asyncio.create_task(self._cancel_on_hang_up(asyncio.current_task()))
         return bytes(body)
 
     async def send(self, body: bytes, content_type: str, status: int = 200) -> None:
-        await self._start(status, content_type, {"content-length": str(len(body))})
+        await self._start(status, {"content-type": content_type, "content-length": str(len(body))})
         await self._write(body, last=True)
 
     async def send_json(self, content: Any, status: int = 200) -> None:
-        await self.send(JSON.encode(content).encode(), "application/json", status)
+        """An iterator in `content` is an array, rendered only as fast as the client reads."""
+        for block, last in _blocks(json_parts(content)):
+            if not self._started:
+                length = {"content-length": str(len(block))} if last else {}
+                await self._start(status, {"content-type": "application/json", **length})
+            await self._write(block, last=last)
+            if not last:
+                await asyncio.sleep(0)
 
-    async def send_events(self, events: Iterable[str], *, last: bool = False) -> None:
+    async def send_events(self, events: Iterable[Any], *, last: bool = False) -> None:
         """The status line goes with the first event, so a refusal before it is an HTTP error."""
         if not self._streaming:
             self._streaming = True
-            unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-            await self._start(200, "text/event-stream", unbuffered)
-        text = "".join(f"data: {event}\n\n" for event in events)
-        await self._write((text + "data: [DONE]\n\n" if last else text).encode(), last=last)
+            await self._start(200, _EVENT_HEADERS)
+        for block, last_block in _blocks(_event_parts(events, last)):
+            await self._write(block, last=last and last_block)
+            if not last_block:
+                await asyncio.sleep(0)
 
     async def _cancel_on_hang_up(self, handler: asyncio.Task[Any] | None) -> None:
         await self._receive()  # after the body, the only message left is the disconnect
@@ -106,19 +127,15 @@ class Exchange:
             handler.cancel()
 
     async def _send_error(self, error: RequestError) -> None:
-        status, kind = _STATUS_AND_TYPE.get(error.code, (500, "server_error"))
-        param = None
-        if isinstance(error, HttpError):
-            status, param = error.status or status, error.param
-        code = error.code.name.lower()
-        body = {"error": {"message": error.message, "type": kind, "param": param, "code": code}}
+        status, body = describe_error(error)
         if self._streaming:
-            await self.send_events([JSON.encode(body)], last=True)
-        else:
+            await self.send_events([body], last=True)
+        elif not self._started:  # else the reply stays unfinished, which the client sees
             await self.send_json(body, status)
 
-    async def _start(self, status: int, content_type: str, extra: dict[str, str]) -> None:
-        headers = {"content-type": content_type, "x-request-id": self.id, **extra}
+    async def _start(self, status: int, given: dict[str, str]) -> None:
+        self._started = True
+        headers = {**given, "x-request-id": self.id}
         if status in (429, 503):
             headers["retry-after"] = "1"
         elif status == 401:
@@ -128,3 +145,23 @@ class Exchange:
 
     async def _write(self, body: bytes, *, last: bool) -> None:
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+
+def _event_parts(events: Iterable[Any], last: bool) -> Iterator[str]:
+    for event in events:
+        yield "data: "
+        yield from json_parts(event)
+        yield "\n\n"
+    if last:
+        yield "data: [DONE]\n\n"
+
+
+def _blocks(parts: Iterable[str]) -> Iterator[tuple[bytes, bool]]:
+    """The parts, joined into what is worth one write, and whether that is the last."""
+    block = ""
+    for part in parts:
+        if len(block) > _BLOCK_CHARS:
+            yield block.encode(), False
+            block = ""
+        block += part
+    yield block.encode(), True

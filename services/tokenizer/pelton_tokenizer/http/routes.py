@@ -2,20 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import TypeVar
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pelton.v1.text_pb2 import GenerateResponse
 from pelton_common.access import Access
 from pelton_common.errors import Code, RequestError
 from pelton_common.tracing import Tracer
 from pelton_tokenizer import metrics
 from pelton_tokenizer.http.body import Body, JsonObject
-from pelton_tokenizer.http.exchange import JSON, Exchange, HttpError
+from pelton_tokenizer.http.exchange import Exchange, HttpError
 from pelton_tokenizer.http.openai.body import GenerationBody
 from pelton_tokenizer.http.openai.chat import ChatBody, ChatReply
 from pelton_tokenizer.http.openai.completions import CompletionBody, CompletionReply
@@ -40,10 +41,27 @@ def create_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) ->
         ("POST", "/detokenize", api.detokenize),
         ("GET", "/tokenizer_info", api.show_tokenizer),
         ("GET", "/metrics", api.scrape),
+        ("GET", "/version", api.show_version),
     ]
     routes = [Route(path, _Endpoint(method, h, options.access)) for method, path, h in guarded]
     routes.append(Route("/health", _Endpoint("GET", api.health, Access())))
-    return Router(routes, default=_Endpoint(None, _no_route, options.access))
+    router = Router(
+        routes, redirect_slashes=False, default=_Endpoint(None, _no_route, options.access)
+    )
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = scope["path"].rstrip("/") or "/"  # a redirect would come before the key
+        await router(scope, receive, send)
+
+    if not options.cors_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=options.cors_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["retry-after", "x-request-id"],
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +81,10 @@ class _Endpoint:
 
 
 async def _no_route(exchange: Exchange) -> None:
-    raise HttpError("no such route: OpenAI's clients need a base URL ending in /v1", Code.NOT_FOUND)
+    path = exchange.path
+    misplaced = not path.startswith("/v1/") or path.startswith("/v1/v1/")
+    hint = ": OpenAI's clients need a base URL ending in /v1, Anthropic's one without"
+    raise HttpError(f"pelton has no route {path[:200]!r}{hint * misplaced}", Code.NOT_FOUND)
 
 
 class _Api:
@@ -88,18 +109,23 @@ class _Api:
 
     async def tokenize(self, exchange: Exchange) -> None:
         body, size = await self._read(exchange, TokenizeBody)
-        request = await self._pipeline.compute(size, body.request)
-        ids = await self._pipeline.tokenize(request, body.add_special_tokens)
-        await exchange.send_json({"count": len(ids), "max_model_len": self._context, "tokens": ids})
+        request = await self._pipeline.parse(size, body.request)
+        ids = await self._pipeline.tokenize(request)
+        counts = {"count": len(ids), "max_model_len": self._context}
+        await exchange.send_json({**counts, "tokens": iter(ids)})
 
     async def detokenize(self, exchange: Exchange) -> None:
         body, _ = await self._read(exchange, DetokenizeBody)
-        await exchange.send_json({"prompt": await self._pipeline.detokenize(body.tokens, True)})
+        text = await self._pipeline.detokenize(body.tokens, not body.skip_special_tokens)
+        await exchange.send_json({"prompt": text})
 
     async def show_tokenizer(self, exchange: Exchange) -> None:
         template = self._pipeline.prompts.template
         source = template.source if template else None
         await exchange.send_json(self._pipeline.vocabulary.named_tokens | {"chat_template": source})
+
+    async def show_version(self, exchange: Exchange) -> None:
+        await exchange.send_json({"version": await asyncio.to_thread(version, "pelton")})
 
     async def health(self, exchange: Exchange) -> None:
         if not self._pipeline.ready:
@@ -118,24 +144,20 @@ class _Api:
         with CallRecord("http", exchange.id, traceparent, self._tracer) as record:
             body, size = await self._read(exchange, body_type)
             self._check_model(body.model or self._model)
-            requests = await pipeline.compute(size, body.requests)
+            requests = await pipeline.parse(size, body.requests)
             async with pipeline.generate(requests, record) as generation:
-                prompt_ids = generation.prompt_ids
-                reply = reply_type(body, exchange.id, self._model, pipeline.vocabulary, prompt_ids)
+                reply = reply_type(body, exchange.id, self._model, pipeline.vocabulary, generation)
                 if body.stream:
                     async for pieces in generation:
-                        await exchange.send_events(await _encode(pieces, reply.chunks))
-                    await exchange.send_events(map(JSON.encode, reply.last_chunks()), last=True)
+                        await exchange.send_events(reply.chunks(pieces))
+                    await exchange.send_events(reply.last_chunks(), last=True)
                 else:
-                    pieces = [piece async for pieces in generation for piece in pieces]
-                    [whole] = await _encode(pieces, lambda pieces: [reply.whole(pieces)])
-                    await exchange.send(whole.encode(), "application/json")
+                    await exchange.send_json(reply.whole(await generation.whole()))
 
     async def _read(self, exchange: Exchange, body_type: type[B]) -> tuple[B, int]:
-        """Return the body, and its weight as work: parsing is far cheaper than tokenizing."""
+        """Return the body and its size."""
         raw = await exchange.read_body()
-        size = len(raw) // 32
-        return await self._pipeline.compute(size, lambda: body_type.parse(raw)), size
+        return await self._pipeline.parse(len(raw), lambda: body_type.parse(raw)), len(raw)
 
     def _check_model(self, name: str) -> None:
         if name != self._model:
@@ -156,16 +178,3 @@ class _Api:
             "root": self._model,
             "max_model_len": self._context,
         }
-
-
-async def _encode(
-    pieces: list[GenerateResponse],
-    render: Callable[[list[GenerateResponse]], Iterable[JsonObject]],
-) -> list[str]:
-    """Render pieces as JSON. Long runs of log probabilities must not hold up other streams."""
-    positions = sum(len(piece.logprobs) + len(piece.prompt_logprobs) for piece in pieces)
-    if positions <= 64:
-        return [JSON.encode(content) for content in render(pieces)]
-    # `iterencode` is slower, but unlike `encode` it lets go of the GIL.
-    encode = JSON.encode if positions < 4096 else lambda content: "".join(JSON.iterencode(content))
-    return await asyncio.to_thread(lambda: [encode(content) for content in render(pieces)])

@@ -10,6 +10,7 @@ class MarkerScanner:
         self._markers = markers
         self._first_chars = {marker[0] for marker in markers}
         self._held = ""
+        self.found = ""  # the last marker that was met
 
     def split(self, text: str, final: bool) -> tuple[str, str | None]:
         """Return the text before the first marker and that after it, or None if there is none."""
@@ -17,6 +18,7 @@ class MarkerScanner:
         hits = [(at, len(m)) for m in self._markers if (at := text.find(m)) >= 0]
         if hits:
             start, length = min(hits)
+            self.found = text[start : start + length]
             return text[:start], text[start + length :]
         cut = len(text) if final else self._partial_marker_start(text)
         self._held = text[cut:]

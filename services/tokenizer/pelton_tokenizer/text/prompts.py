@@ -14,14 +14,31 @@ from typing import Any
 from pelton.v1.text_pb2 import Chat, ChatMessage, GenerateRequest, Tool, ToolChoice
 from pelton_common.errors import RequestError
 from pelton_common.json_text import parse_json
-from pelton_tokenizer.limits import MAX_REQUEST_BYTES, check_chat, check_limit
+from pelton_tokenizer.limits import (
+    MAX_TEXT_BYTES,
+    MAX_TOKENIZED,
+    ContextOverflow,
+    check_chat,
+    check_context,
+    check_limit,
+)
 from pelton_tokenizer.text.template import NO_TEMPLATE, ChatTemplate, load_templates
-from pelton_tokenizer.text.tool_calls import CallForm, HermesParser, LlamaParser
+from pelton_tokenizer.text.tool_calls import (
+    CLOSE_TAG,
+    OPEN_TAG,
+    CallForm,
+    HermesParser,
+    LlamaParser,
+)
 from pelton_tokenizer.text.tool_grammar import NO_ARGUMENTS, tool_grammar
 from pelton_tokenizer.text.vocabulary import Vocabulary
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _MAX_JSON_DEPTH = 64
+_SLICE_CHARS = 1 << 16
+_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
+# Models write these, and templates look for them in what was written.
+_REPLY_MARKERS = ("<think>", "</think>", OPEN_TAG, CLOSE_TAG)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +46,7 @@ class Prompt:
     ids: Sequence[int]
     new_call_parser: Callable[[], HermesParser | LlamaParser] | None = None
     grammar: str | None = None  # set when the reply must be tool calls
+    offsets: Sequence[int] = ()  # of a scored text: where each token starts
 
 
 class PromptBuilder:
@@ -37,32 +55,42 @@ class PromptBuilder:
         self.template, self._tool_template = load_templates(
             folder, template_file, self.vocabulary.named_tokens
         )
+        for template in filter(None, {self.template, self._tool_template}):
+            self.vocabulary.reserve_markers(template.own_text(), but=_REPLY_MARKERS)
 
-    def build(
-        self, request: GenerateRequest, context: int | None = None, add_start: bool = True
-    ) -> Prompt:
-        """With a `context`, a prompt that is longer is refused."""
+    def build(self, request: GenerateRequest, context: int | None = None) -> Prompt:
+        """With a `context`, a prompt that leaves too little of it for the output is refused."""
         match request.WhichOneof("input"):
             case "prompt":
-                prompt = Prompt(self._encode(request.prompt, add_start, context))
+                prompt = self._build_text(request, context)
             case "chat":
                 prompt = self._build_chat(request, context)
             case "token_ids":
                 prompt = Prompt(request.token_ids.ids)
             case _:
                 raise RequestError("the request has no input: set prompt, chat or token_ids")
-        if context is not None and len(prompt.ids) > context:
-            raise _too_long(str(len(prompt.ids)), context)
+        if context is not None:
+            check_context(len(prompt.ids), request.params, context)
+        elif len(prompt.ids) > MAX_TOKENIZED:
+            raise _too_long(None)
         return prompt
 
+    def _build_text(self, request: GenerateRequest, context: int | None) -> Prompt:
+        text, add_start = request.prompt, not request.no_start_token
+        ids = self._encode(text, add_start, context)
+        if request.params.HasField("prompt_logprobs"):
+            return Prompt(ids, offsets=self.vocabulary.offsets(text, add_start=add_start))
+        return Prompt(ids)
+
     def _encode(self, text: str, add_start: bool, context: int | None) -> list[int]:
-        if context is not None:
-            # Far too much text is refused by its beginning, without the cost of encoding it all.
-            head = 8 * context + 1024
-            while head < len(text):
-                if len(self.vocabulary.encode(text[:head], add_start=False)) > context + 64:
-                    raise _too_long(f"more than {context}", context)
-                head *= 4
+        """Encoding takes some 250 bytes a token, so text that may be far too long is counted."""
+        room = context or MAX_TOKENIZED
+        if len(text.encode()) > min(8 * room + 1024, MAX_TOKENIZED):
+            for start in range(0, len(text), _SLICE_CHARS):
+                ids = self.vocabulary.encode(text[start : start + _SLICE_CHARS], add_start=False)
+                room -= len(ids) - _TOKENS_PER_CUT
+                if room < 0:
+                    raise _too_long(context)
         return self.vocabulary.encode(text, add_start=add_start)
 
     def _build_chat(self, request: GenerateRequest, context: int | None) -> Prompt:
@@ -75,11 +103,11 @@ class PromptBuilder:
         if forced and constraint:
             raise RequestError(f"{constraint} cannot be combined with a forced tool call")
 
-        messages = [_message(message, index) for index, message in enumerate(chat.messages)]
+        messages = list(map(_message, chat.messages))
         tools = [_tool(tool, schemas[tool.name]) for tool in chat.tools]
         variables = _parse_object(chat.template_variables, "template_variables")
         text = template.render(*self._as_plain_text([messages, tools, variables]))
-        check_limit("the length of the rendered chat", len(text), 2 * MAX_REQUEST_BYTES)
+        check_limit("the length of the rendered chat", len(text), MAX_TEXT_BYTES)
         ids = self._encode(text, False, context)
 
         form = template.call_form
@@ -114,18 +142,19 @@ class PromptBuilder:
         return value
 
 
-def _too_long(count: str, context: int) -> RequestError:
-    return RequestError(f"the prompt is too long: it has {count} tokens; the context is {context}")
+def _too_long(context: int | None) -> RequestError:
+    if context is None:
+        return RequestError(f"the text has more than the limit of {MAX_TOKENIZED} tokens")
+    return ContextOverflow(f"it has more than {context} tokens", context)
 
 
-def _message(message: ChatMessage, index: int) -> dict[str, Any]:
+def _message(message: ChatMessage) -> dict[str, Any]:
     """Templates test whether a key is present, so the unused ones are left out."""
-    field = f"messages[{index}].tool_calls.arguments"
     calls = [
         {
             "id": call.id,
             "type": "function",
-            "function": {"name": call.name, "arguments": _parse_object(call.arguments, field)},
+            "function": {"name": call.name, "arguments": _past_arguments(call.arguments)},
         }
         for call in message.tool_calls
     ]
@@ -133,6 +162,14 @@ def _message(message: ChatMessage, index: int) -> dict[str, Any]:
     return {"role": message.role, "content": message.content} | {
         key: value for key, value in extras.items() if value
     }
+
+
+def _past_arguments(text: str) -> dict[str, Any]:
+    """Templates need an object, but a history keeps whatever a model once wrote."""
+    try:
+        return _parse_object("" if text.strip() == "null" else text.strip(), "arguments")
+    except RequestError:
+        return {"unparsed": text}
 
 
 def _tool(tool: Tool, schema: dict[str, Any]) -> dict[str, Any]:

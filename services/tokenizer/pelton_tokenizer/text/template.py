@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -48,6 +49,14 @@ class ChatTemplate:
             raise RequestError(f"the chat template refuses these messages: {error}") from None
         return text
 
+    def own_text(self) -> str:
+        """What the template writes itself: its source, and markers that it joins from parts."""
+        texts = [self.source]
+        for roles in (["user", "assistant", "user"], ["system", "user"], ["user", "tool"]):
+            with suppress(RequestError):
+                texts.append(self.render([{"role": r, "content": "a"} for r in roles], [], {}))
+        return "\n".join(texts)
+
     def _find_call_form(self) -> CallForm | None:
         """How the template tells the model to call tools, if it shows them at all."""
         tool = {"name": "pelton_probe", "description": "", "parameters": {"properties": {}}}
@@ -68,16 +77,18 @@ def load_templates(
     folder: Path, override: str | None, named_tokens: Mapping[str, str]
 ) -> tuple[ChatTemplate | None, ChatTemplate | None]:
     """Return the template for plain chats and the one for chats with tools."""
-    path = Path(override) if override else folder / "chat_template.jinja"
-    if override and not path.is_file():
+    if override and not Path(override).is_file():
         raise CheckpointError(f"--chat-template {override} is not a file: give a Jinja file")
-    if path.exists():
-        sources = {"default": read_text(path)}
-    else:
+    named = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
+    files = {"default": folder / "chat_template.jinja"} | named
+    files = {"default": Path(override)} if override else files
+    sources = {name: read_text(path) for name, path in files.items() if path.exists()}
+    if not sources:
         path = folder / "tokenizer_config.json"
         sources = _named_sources(read_json(path, optional=True).get("chat_template"), path)
+        files = dict.fromkeys(sources, path)
     plain, with_tools = (
-        ChatTemplate(sources[name], path, named_tokens) if sources.get(name) else None
+        ChatTemplate(sources[name], files[name], named_tokens) if sources.get(name) else None
         for name in ("default", "tool_use")
     )
     return plain, with_tools or plain

@@ -3,17 +3,19 @@
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, normalizers
+from tokenizers import AddedToken, normalizers
 
-from pelton_common.checkpoint import read_json, read_text
-from pelton_common.errors import CheckpointError, RequestError
+from pelton_common.checkpoint import read_json
+from pelton_common.errors import RequestError
+from pelton_tokenizer.limits import MAX_TEXT_BYTES, check_limit
+from pelton_tokenizer.text.tokenizer_files import load_tokenizer
 from pelton_tokenizer.text.tool_calls import CLOSE_TAG, OPEN_TAG
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BRACKETED = re.compile(r"<\S+>|\[\S+\]")
 # Byte-level BPE spells the visible Latin-1 bytes as themselves, and the rest from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_CHAR = {chr(byte): byte for byte in _VISIBLE} | {
@@ -23,23 +25,28 @@ _BYTE_OF_CHAR = {chr(byte): byte for byte in _VISIBLE} | {
 
 class Vocabulary:
     def __init__(self, folder: Path) -> None:
-        self._tokenizer = _load(folder / "tokenizer.json")
-        self.named_tokens = _named_tokens(folder)  # {"bos_token": "<s>", ...}
-        control = _declare_control_tokens(self._tokenizer, set(self.named_tokens.values()))
-        self._control_texts = [text for text in control.values() if len(text) > 1]
-        self._control_starts = {text[:2] for text in self._control_texts}
-        self._silent_ids = {id for id in control if control[id] not in (OPEN_TAG, CLOSE_TAG)}
+        self._tokenizer, self.named_tokens = load_tokenizer(folder)
+        self._added: dict[int, AddedToken] = self._tokenizer.get_added_tokens_decoder()
+        named = set(self.named_tokens.values())
+        control = {id: t for id, t in self._added.items() if t.special or t.content in named}
+        self.control_tokens = {id: token.content for id, token in control.items()}
+        self._silent_ids = {
+            id for id, t in control.items() if t.content not in (OPEN_TAG, CLOSE_TAG)
+        }
 
-        # Control tokens are matched before normalizing, so one with this mark inside it is not
+        # Reserved tokens are matched before normalizing, so one with this mark inside it is not
         # matched. The normalizer then drops the mark, which leaves the same text, as plain text.
         self._mark = str(10**19 + secrets.randbelow(9 * 10**19))
         steps = [normalizers.Replace(self._mark, ""), self._tokenizer.normalizer]
         self._tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
+        self._reserved: dict[str, list[str]] = {}  # by their first two characters
+        self._reserve(control.values())
 
         decoder = self._tokenizer.decoder
         decoding = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
         self._byte_level = '"ByteLevel"' in decoding
         self._byte_fallback = '"ByteFallback"' in decoding
+        self._drops_first_space = decoder is None or decoder.decode(["▁a"]) == "a"
 
         rows = read_json(folder / "config.json", optional=True).get("vocab_size")
         self.embedding_rows = rows if isinstance(rows, int) else None
@@ -52,18 +59,41 @@ class Vocabulary:
         ids: list[int] = encoding.ids
         return ids
 
+    def offsets(self, text: str, *, add_start: bool) -> list[int]:
+        """The character of `text` at which each of its tokens starts."""
+        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=add_start)
+        starts, reached = [], 0
+        for start, end in encoding.offsets:
+            # Some tokenizers leave a token's space out of its span. What they add has no span.
+            starts.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        return starts
+
     def decode(self, ids: Sequence[int], *, keep_special: bool) -> str:
         if (highest := max(ids, default=0)) >= self.size:
             raise RequestError(f"token ID {highest} is outside the vocabulary of {self.size}")
-        kept = [id for id in ids if keep_special or id not in self._silent_ids]
-        text: str = self._tokenizer.decode_batch([kept], skip_special_tokens=False)[0]
-        return text
+        text = bytearray()
+        for id in ids:
+            text += self._spoken[id] or (self.token_bytes(id) if keep_special else b"")
+        check_limit("the length of the text", len(text), MAX_TEXT_BYTES)
+        return text.removeprefix(b" " * self._drops_first_space).decode(errors="replace")
+
+    def reserve_markers(self, template_text: str, but: Collection[str]) -> None:
+        """Keep users from writing the added tokens that a template writes, special or not."""
+        self._reserve(
+            [
+                token
+                for id, token in self._added.items()
+                if id not in self.control_tokens and token.content not in but
+                if _BRACKETED.fullmatch(token.content) and token.content in template_text
+            ]
+        )
 
     def as_plain_text(self, text: str) -> str:
-        """Return `text` in a form that encodes to the same characters but no control token."""
-        if any(start in text for start in self._control_starts):
-            for control in self._control_texts:
-                text = text.replace(control, control[0] + self._mark + control[1:])
+        """Return `text` in a form that encodes to the same characters but no reserved token."""
+        for start, tokens in self._reserved.items():
+            for token in tokens if start in text else ():
+                text = text.replace(token, token[0] + self._mark + token[1:])
         return text
 
     def token_id(self, token: str) -> int | None:
@@ -75,17 +105,20 @@ class Vocabulary:
         spoken, size = self._spoken, self.size
         return b"".join([spoken[id] if id < size else self._spell(id) for id in ids])
 
-    def _spell(self, id: int) -> bytes:
-        return b"" if id in self._silent_ids else self.token_bytes(id)
+    def all_bytes(self, ids: Sequence[int]) -> bytes:
+        """The same, with control tokens spelt out."""
+        return b"".join(map(self.token_bytes, ids))
 
     def token_bytes(self, id: int) -> bytes:
-        token: str | None = self._tokenizer.id_to_token(id)
+        token: str | None = self._tokenizer.model.id_to_token(id)
+        if id in self._added and (token is None or id in self.control_tokens):
+            return str(self._added[id].content).encode()  # plain text, which no decoder may read
         if token is None:  # an embedding row that no token uses
             return b""
         if self._byte_level:
             try:
                 return bytes(map(_BYTE_OF_CHAR.__getitem__, token))
-            except KeyError:  # an added token, which is plain text
+            except KeyError:  # an added token that the model lists too
                 return token.encode()
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
@@ -93,49 +126,16 @@ class Vocabulary:
         decoder = self._tokenizer.decoder
         return (decoder.decode(["a", token])[1:] if decoder else f" {token}").encode()
 
+    def _spell(self, id: int) -> bytes:
+        return b"" if id in self._silent_ids else self.token_bytes(id)
 
-def _load(path: Path) -> Tokenizer:
-    if not path.exists() and path.with_name("tokenizer.model").exists():
-        raise CheckpointError(
-            f"{path} is missing: make it from tokenizer.model with transformers' "
-            "`AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)`"
+    def _reserve(self, tokens: Collection[AddedToken]) -> None:
+        self._tokenizer.add_special_tokens(
+            [
+                AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for t in tokens
+            ]
         )
-    text = read_text(path)
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise CheckpointError(
-            f"{path} is truncated or not a tokenizer ({error}): download it again"
-        ) from None
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
-
-
-def _named_tokens(folder: Path) -> dict[str, str]:
-    settings: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        content = read_json(folder / name, optional=True)
-        settings |= {key: value for key, value in content.items() if value is not None}
-    texts = {
-        name: token.get("content") if isinstance(token, dict) else token
-        for name, token in settings.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in texts.items() if text and isinstance(text, str)}
-
-
-def _declare_control_tokens(tokenizer: Tokenizer, named: set[str]) -> dict[int, str]:
-    """Make every special or named token one that is matched before normalizing."""
-    added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
-    for text in named - added.keys():
-        if tokenizer.token_to_id(text) is not None:
-            added[text] = AddedToken(text)
-    control = [token for text, token in added.items() if token.special or text in named]
-    tokenizer.add_special_tokens(
-        [
-            AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False, special=True)
-            for t in control
-        ]
-    )
-    return {id: t.content for id, t in tokenizer.get_added_tokens_decoder().items() if t.special}
+        for token in tokens:
+            if len(token.content) > 1:
+                self._reserved.setdefault(token.content[:2], []).append(token.content)

@@ -7,11 +7,9 @@ from pydantic import BeforeValidator, Field
 
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import GenerateRequest
-from pelton_tokenizer.http.body import Body, Float32, Ids, JsonText, Uint32
+from pelton_tokenizer.http.body import Body, Float32, Ids, JsonText, Uint32, at_most
 from pelton_tokenizer.http.exchange import HttpError
-from pelton_tokenizer.limits import (
-    MAX_STOPS,
-)
+from pelton_tokenizer.limits import MAX_ALTERNATIVES, MAX_BIAS_ENTRIES, MAX_STOPS
 
 FOREIGN_FIELDS: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
@@ -23,40 +21,55 @@ FOREIGN_FIELDS: dict[str, tuple[Any, ...]] = {
     "continue_final_message": (False,),
     "documents": ([],),
     "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
     "ebnf": (),
     "function_call": ("none",),
     "functions": ([],),
     "grammar": ("",),
-    "include_stop_str_in_output": (False,),
+    "guided_whitespace_pattern": (),
     "json_schema": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "lora": ([],),
     "lora_path": (),
+    "lora_request": (),
+    "max_new_tokens": (),
     "mirostat": (0,),
     "modalities": (["text"],),
+    "n_predict": (-1,),
     "no_repeat_ngram_size": (0,),
+    "no_stop_trim": (False,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "reasoning_effort": ("none",),
     "regex": (),
     "repeat_penalty": (1,),
-    "return_tokens_as_token_ids": (False,),
-    "skip_special_tokens": (True,),
+    "stop_regex": ([],),
+    "structural_tag": (),
     "suffix": ("",),
+    "tfs_z": (1,),
     "top_a": (0,),
+    "top_n_sigma": (-1, 0),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "web_search_options": (),
+    "xtc_probability": (0,),
 }
 _COPIED_PARAMS = {
     *("temperature", "top_p", "min_p", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "priority"),
 }
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) and value else value or []
+
+
+# -1 is llama.cpp's word for no limit.
+MaxTokens = Annotated[Uint32 | None, BeforeValidator(lambda value: None if value == -1 else value)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 
 
 class NamedSchema(Body):
@@ -66,13 +79,18 @@ class NamedSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    content: JsonText | None = Field(
+        default=None, alias="schema"
+    )  # as llama.cpp and others take it
 
     def schema_text(self) -> str | None:
-        if self.type != "json_schema":
-            return '{"type": "object"}' if self.type == "json_object" else None
-        if self.json_schema is None:
+        if self.type == "text":
+            return None
+        if schema := self.json_schema.content if self.json_schema else self.content:
+            return schema
+        if self.type == "json_schema":
             raise HttpError("response_format.json_schema is missing", param="response_format")
-        return self.json_schema.content
+        return '{"type": "object"}'
 
 
 class StructuredOutputs(Body, extra="forbid"):
@@ -96,7 +114,12 @@ class GenerationBody(Body):
     n: Annotated[Uint32, Field(ge=1)] = 1
     stop: Annotated[list[str], BeforeValidator(_listed), Field(max_length=MAX_STOPS)] = []
     cache_salt: str = ""
-    max_tokens: Uint32 | None = None
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    max_tokens: MaxTokens = None
     min_tokens: Uint32 | None = None
     temperature: Float32 | None = None
     top_p: Float32 | None = None
@@ -106,7 +129,7 @@ class GenerationBody(Body):
     repetition_penalty: Float32 | None = None
     presence_penalty: Float32 | None = None
     frequency_penalty: Float32 | None = None
-    logit_bias: Annotated[dict[Uint32, Float32], Field(max_length=1 << 16)] | None = None
+    logit_bias: Annotated[dict[Uint32, Float32], at_most(MAX_BIAS_ENTRIES)] | None = None
     stop_token_ids: Ids | None = None
     ignore_eos: bool | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -128,7 +151,13 @@ class GenerationBody(Body):
             **self._constraint(),
         )
         return GenerateRequest(
-            params=params, stop=self.stop, n=self.n, cache_salt=self.cache_salt, **prompt
+            params=params,
+            stop=self.stop,
+            n=self.n,
+            cache_salt=self.cache_salt,
+            keep_stop=self.include_stop_str_in_output,
+            keep_special_tokens=not self.skip_special_tokens,
+            **prompt,
         )
 
     def _constraint(self) -> dict[str, Any]:

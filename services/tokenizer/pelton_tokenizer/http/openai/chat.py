@@ -1,20 +1,21 @@
 """/v1/chat/completions."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pelton.v1.common_pb2 import TokenLogprobs
 from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse, ToolChoice
-from pelton_tokenizer.http.body import JsonObject, Uint32
+from pelton_tokenizer.http.body import JsonObject
 from pelton_tokenizer.http.exchange import HttpError
-from pelton_tokenizer.http.openai.body import GenerationBody
+from pelton_tokenizer.http.openai.body import Alternatives, GenerationBody, MaxTokens
 from pelton_tokenizer.http.openai.conversation import Conversation, FunctionEntry
 from pelton_tokenizer.http.openai.reply import Reply, floored
 
 
 class ChatBody(GenerationBody, Conversation):
-    max_completion_tokens: Uint32 | None = None
+    max_completion_tokens: MaxTokens = None
     logprobs: bool = False
-    top_logprobs: Uint32 = 0
+    top_logprobs: Alternatives = 0
     tool_choice: Literal["auto", "none", "required"] | FunctionEntry = "auto"
     parallel_tool_calls: bool = True
     echo: Literal[False] = False
@@ -45,7 +46,19 @@ class ChatReply(Reply):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._calls_sent = [0] * len(self._prompt_ids)
+        self._calls_sent = [0] * len(self._prompts)
+
+    def chunks(self, pieces: list[GenerateResponse]) -> Iterator[JsonObject]:
+        for piece in pieces:
+            # The role goes alone: OpenAI's SDK counts a first chunk's log probabilities twice.
+            if piece.index not in self._begun:
+                first = not self._begun
+                [opening] = super().chunks([GenerateResponse(index=piece.index)])
+                yield opening | self._prompt_token_ids(0) if first else opening
+            yield from super().chunks([piece])
+
+    def whole(self, completions: list[GenerateResponse]) -> JsonObject:
+        return super().whole(completions) | self._prompt_token_ids(0)
 
     def _content(self, piece: GenerateResponse, first: bool) -> JsonObject:
         message: JsonObject = {"role": "assistant"} if first else {}
@@ -60,7 +73,7 @@ class ChatReply(Reply):
             message.setdefault("tool_calls", []).append(entry)
         logprobs = None
         if self._body.logprobs:
-            logprobs = {"content": [self._position(position) for position in piece.logprobs]}
+            logprobs = {"content": map(self._position, piece.logprobs)}
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
 
     def _position(self, position: TokenLogprobs) -> JsonObject:

@@ -1,10 +1,11 @@
 """Pieces as OpenAI's objects. An unstreamed reply is the joined pieces, through the same code."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from pelton.v1.common_pb2 import FinishReason
 from pelton.v1.text_pb2 import GenerateResponse
+from pelton_tokenizer.generation import Generation
 from pelton_tokenizer.http.body import JsonObject
 from pelton_tokenizer.http.openai.body import GenerationBody
 from pelton_tokenizer.text.vocabulary import Vocabulary
@@ -30,58 +31,63 @@ class Reply:
         id: str,
         model: str,
         vocabulary: Vocabulary,
-        prompt_ids: Sequence[Sequence[int]],
+        generation: Generation,
     ) -> None:
         self._body = body
         self._vocabulary = vocabulary
-        self._prompt_ids = prompt_ids  # of each choice
+        self._prompts = generation.prompts  # of each choice
         self._envelope = {
             "id": f"{self.id_prefix}-{id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,
         }
-        self._prompt_tokens = sum(map(len, prompt_ids[:: body.n]))
+        if generation.fingerprint:
+            self._envelope["system_fingerprint"] = generation.fingerprint
+        self._prompt_tokens = sum(len(prompt.ids) for prompt in self._prompts[:: body.n])
         self._completion_tokens = self._cached_tokens = 0
         self._begun: set[int] = set()
 
     def chunks(self, pieces: list[GenerateResponse]) -> Iterator[JsonObject]:
         for piece in pieces:
+            self._count(piece)
             has_news = piece.text or piece.logprobs or piece.tool_calls or piece.HasField("end")
-            if has_news or piece.index not in self._begun:
+            if has_news or self._body.return_token_ids or piece.index not in self._begun:
                 chunk = {**self._envelope, "choices": [self._choice(piece)]}
                 if self._body.stream_options.continuous_usage_stats:
                     chunk["usage"] = self._usage()
                 yield chunk
-            else:
-                self._completion_tokens += len(piece.token_ids)
 
     def last_chunks(self) -> Iterator[JsonObject]:
         if self._body.stream_options.include_usage:
             yield {**self._envelope, "choices": [], "usage": self._usage()}
 
-    def whole(self, pieces: list[GenerateResponse]) -> JsonObject:
-        joined = [GenerateResponse() for _ in self._prompt_ids]
-        texts: list[list[str]] = [[] for _ in joined]
-        for piece in pieces:
-            joined[piece.index].MergeFrom(piece)
-            texts[piece.index].append(piece.text)
-        for completion, parts in zip(joined, texts, strict=True):
-            completion.text = "".join(parts)
-        choices = [self._choice(completion) for completion in joined]
+    def whole(self, completions: list[GenerateResponse]) -> JsonObject:
+        for completion in completions:
+            self._count(completion)
+        choices = map(self._choice, completions)
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
     def _content(self, piece: GenerateResponse, first: bool) -> JsonObject:
         raise NotImplementedError
 
-    def _choice(self, piece: GenerateResponse) -> JsonObject:
-        first = piece.index not in self._begun
-        self._begun.add(piece.index)
+    def _count(self, piece: GenerateResponse) -> None:
         self._completion_tokens += len(piece.token_ids)
         if piece.index % self._body.n == 0:
             self._cached_tokens += piece.end.usage.cached_tokens
+
+    def _choice(self, piece: GenerateResponse) -> JsonObject:
+        first = piece.index not in self._begun
+        self._begun.add(piece.index)
         reason = _FINISH_REASONS.get(piece.end.reason)
-        return {"index": piece.index, **self._content(piece, first), "finish_reason": reason}
+        choice = {"index": piece.index, **self._content(piece, first), "finish_reason": reason}
+        if self._body.return_token_ids:
+            choice["token_ids"] = iter(piece.token_ids)
+        return choice
+
+    def _prompt_token_ids(self, index: int) -> JsonObject:
+        wanted = self._body.return_token_ids
+        return {"prompt_token_ids": iter(self._prompts[index].ids)} if wanted else {}
 
     def _usage(self) -> JsonObject:
         return {
@@ -93,7 +99,8 @@ class Reply:
 
     def _token_name(self, id: int) -> str:
         """Distinct for each token, since names are keys among the alternatives."""
-        spelling = self._vocabulary.token_bytes(id)
+        as_id = self._body.return_tokens_as_token_ids
+        spelling = b"" if as_id else self._vocabulary.token_bytes(id)
         try:
             return spelling.decode() or f"token_id:{id}"
         except UnicodeDecodeError:

@@ -9,9 +9,7 @@ from pelton_tokenizer.http.body import Body, Ids
 from pelton_tokenizer.http.exchange import HttpError
 from pelton_tokenizer.http.openai.body import FOREIGN_FIELDS
 from pelton_tokenizer.http.openai.conversation import Conversation, Message
-from pelton_tokenizer.limits import (
-    MAX_MESSAGES,
-)
+from pelton_tokenizer.limits import MAX_MESSAGES
 
 
 class TokenizeBody(Conversation):
@@ -26,10 +24,11 @@ class TokenizeBody(Conversation):
             raise HttpError("give either prompt or messages")
         if self.prompt is None:
             return GenerateRequest(chat=self.chat())
-        return GenerateRequest(prompt=self.prompt)
+        return GenerateRequest(prompt=self.prompt, no_start_token=not self.add_special_tokens)
 
 
 class DetokenizeBody(Body):
     unsupported = FOREIGN_FIELDS
 
     tokens: Ids
+    skip_special_tokens: bool = False
