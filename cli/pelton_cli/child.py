@@ -1,36 +1,28 @@
-"""The main module of a supervised process. It dies with its parent, however the parent dies."""
+"""The main module of a supervised process."""
 
-import os
 import signal
 import sys
-import threading
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 from pelton_common.errors import StartupError
+from pelton_common.keeper import attach, start_beating
 from pelton_common.logs import configure_logs
 
-BEAT_SECONDS = 1.0
 
-
-def main(descriptor: int) -> None:
+def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback, before the service takes it over
-    os.set_inheritable(descriptor, False)
-    # A duplicate, so that the parent sees the pipe close only when this process is really gone.
-    pipe, sending = Connection(os.dup(descriptor)), threading.Lock()
+    supervisor = attach()
 
     def send(message: Any) -> None:
-        with sending, suppress(OSError):
-            pipe.send(message)
+        with suppress(ConnectionError):
+            supervisor.send(message)
 
-    def beat_until_orphaned() -> None:
-        while not pipe.poll(BEAT_SECONDS):  # the parent sends nothing more, so news is its death
-            send(None)
-        os.killpg(0, signal.SIGKILL)
-
-    target, log_format = pipe.recv()
-    threading.Thread(target=beat_until_orphaned, daemon=True).start()
+    try:
+        target, log_format = next(iter(supervisor))
+    except ConnectionError:
+        return
+    start_beating(supervisor)
     configure_logs(log_format)
     try:
         target(send)
@@ -40,4 +32,4 @@ def main(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main()

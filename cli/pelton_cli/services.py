@@ -14,7 +14,7 @@ from typing import Any
 from pelton_cli.flags import options_from
 from pelton_cli.supervisor import Child, Supervisor
 from pelton_common.access import Access
-from pelton_common.errors import StartupError
+from pelton_common.errors import EngineFailure, StartupError
 from pelton_common.logs import configure_logs
 from pelton_common.network import address, check_port
 from pelton_engine.options import EngineOptions, ServiceOptions
@@ -88,11 +88,11 @@ def _supervise(args: argparse.Namespace, engine_address: str, engines: list[Chil
 def _run_engine(
     options: EngineOptions, service: ServiceOptions, report: Callable[[Any], None]
 ) -> None:
-    from pelton_engine import front
+    from pelton_engine.service import serve as serve_engine
 
     try:
-        front.serve(options, service, lambda info: report(_describe(info)))
-    except front.EngineFailure as error:
+        serve_engine(options, service, lambda info: report(_describe(info)))
+    except EngineFailure as error:
         raise StartupError(str(error)) from None
 
 

@@ -1,26 +1,22 @@
 """Start a server's processes, restart those that die or freeze, and stop them in order."""
 
 import logging
-import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe, wait
+from selectors import EVENT_READ, DefaultSelector
 from typing import Any
 
-from pelton_cli.child import BEAT_SECONDS
 from pelton_common.errors import StartupError
+from pelton_common.keeper import BEAT_SECONDS, KeptProcess
 
 log = logging.getLogger(__name__)
 
 _MAX_RESTARTS = 5  # in a row
 _STABLE_SECONDS = 10.0  # a child that served for this long starts a new count
 _FIRST_BACKOFF_SECONDS = 0.1
-_MAX_MISSED_BEATS = 30
+_FROZEN_SECONDS = 30.0
 _INTERRUPT_SECONDS = 3.0
 
 
@@ -30,60 +26,46 @@ class Child:
     def __init__(self, name: str, target: Callable[[Callable[[Any], None]], None]) -> None:
         self.name = name
         self.report: Any = None  # the latest; the first says that the child is up
-        self.pipe: Connection | None = None  # None while it is not running
+        self.process: KeptProcess | None = None  # None while it is not running
         self.start_at: float | None = 0.0
         self._target = target
         self._restarts = 0
 
     def start(self, log_format: str) -> None:
-        self.pipe, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "pelton_cli.child", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C reaches the supervisor alone
-            )
-            self.pipe.send((self._target, log_format))
+        self.process = KeptProcess(self.name, "pelton_cli.child")
+        self.process.channel.send((self._target, log_format))
         self.start_at = None
         self._up_since: float | None = None
         self._failure = ""
-        self._missed_beats = 0
+
+    def fileno(self) -> int:
+        return self._running.channel.fileno()
 
     def receive(self) -> bool:
-        """Take one message. False means that the process has ended."""
-        assert self.pipe is not None
+        """Take what it has sent. False means that the process has ended."""
         try:
-            message = self.pipe.recv()
-        except (EOFError, OSError):
+            messages = self._running.receive()
+        except ConnectionError:
             return False
-        self._missed_beats = 0
-        if isinstance(message, StartupError):
-            self._failure = str(message)
-        elif message is not None:
-            self.report, self._up_since = message, self._up_since or time.monotonic()
+        for message in messages:
+            if isinstance(message, StartupError):
+                self._failure = str(message)
+            else:
+                self.report, self._up_since = message, self._up_since or time.monotonic()
         return True
 
     def count_beat(self) -> None:
-        """Beats are counted, not timed, so that a suspended machine is not taken for a freeze."""
-        self._missed_beats += 1
-        if self._missed_beats > _MAX_MISSED_BEATS:
+        if self._running.count_beat() >= _FROZEN_SECONDS:
             self._failure = f"{self.name} is frozen"
             self.signal(signal.SIGKILL)
 
     def signal(self, number: int) -> None:
-        self._process.send_signal(number)
+        self._running.signal(number)
 
     def reap(self) -> str:
         """End the process and all that it started, and return why it ended."""
-        assert self.pipe is not None
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        status = self._process.wait()
-        self.pipe.close()
-        self.pipe = None
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return self._failure or f"{self.name} ended ({how})"
+        cause, self.process = self._running.end(), None
+        return self._failure or cause
 
     def plan_restart(self, cause: str) -> None:
         if self.report is None:  # it has never worked, so another try would fail the same way
@@ -96,6 +78,11 @@ class Child:
         log.warning("%s; restarting it in %g s", cause, delay)
         self._restarts += 1
         self.start_at = time.monotonic() + delay
+
+    @property
+    def _running(self) -> KeptProcess:
+        assert self.process is not None
+        return self.process
 
 
 class Supervisor:
@@ -126,7 +113,7 @@ class Supervisor:
             for child in self._children:
                 if child.start_at is not None and child.start_at <= now:
                     child.start(self._log_format)
-                elif child.pipe is not None and next_beat <= now:
+                elif child.process and next_beat <= now:
                     child.count_beat()
             if next_beat <= now:
                 next_beat = now + BEAT_SECONDS
@@ -156,12 +143,15 @@ class Supervisor:
     def _wait(self, until: float) -> list[Child]:
         """Wait for messages or a signal, and return the children that have ended."""
         running = _running(self._children)
-        pipes = [child.pipe for child in running if child.pipe is not None]
-        ready = wait([self._alarm, *pipes], max(0.0, until - time.monotonic()))
+        with DefaultSelector() as selector:
+            selector.register(self._alarm, EVENT_READ)
+            for child in running:
+                selector.register(child, EVENT_READ)
+            ready = [key.fileobj for key, _ in selector.select(until - time.monotonic())]
         if self._alarm in ready:
             self._alarm.recv(64)
-        return [child for child in running if child.pipe in ready and not child.receive()]
+        return [child for child in running if child in ready and not child.receive()]
 
 
 def _running(children: Sequence[Child]) -> list[Child]:
-    return [child for child in children if child.pipe is not None]
+    return [child for child in children if child.process]

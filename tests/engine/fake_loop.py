@@ -6,10 +6,10 @@ The model's name is the JSON of this module's settings.
 import json
 import time
 
-from pelton_engine import loop_process
-from pelton_engine.core.gate import Gate
+from pelton_engine.core.checker import RequestChecker
 from pelton_engine.loading import Description, Loaded
 from pelton_engine.loop import Loop
+from pelton_engine.service import loop_process
 from tests.engine.fake_runner import VOCAB_SIZE, FakeRunner
 
 
@@ -27,8 +27,8 @@ def load(options, on_failure):
     time.sleep(settings.pop("load_seconds", 0))
     PacedRunner.step_seconds = settings.pop("step_seconds", 0)
     runner = PacedRunner(**settings)
-    gate = Gate(VOCAB_SIZE, runner.capacity.max_context)
-    description = Description("fake", "cpu", "int32", True, runner.capacity, gate)
+    checker = RequestChecker(VOCAB_SIZE, runner.capacity.max_context)
+    description = Description("fake", "cpu", "int32", True, runner.capacity, checker)
     return Loaded(description, runner, Loop(runner, runner.grammars))
 
 

@@ -18,15 +18,16 @@ from tests.server import TIMEOUT, free_port, wait_for
 _PROGRAM = """
 import json, sys
 from pelton_common.access import Access
-from pelton_common.errors import StartupError
-from pelton_engine.front import EngineFailure, LoopProcess, serve
+from pelton_common.errors import EngineFailure, StartupError
+import pelton_engine.service
 from pelton_engine.options import EngineOptions, ServiceOptions
 
 engine, service, access = json.loads(sys.argv[1])
 if engine["model"].startswith("{"):
-    LoopProcess.module = "tests.engine.fake_loop"
+    pelton_engine.service.LOOP_MODULE = "tests.engine.fake_loop"
 try:
-    serve(EngineOptions(**engine), ServiceOptions(access=Access(**access), **service))
+    options = ServiceOptions(access=Access(**access), **service)
+    pelton_engine.service.serve(EngineOptions(**engine), options)
 except (StartupError, EngineFailure) as error:
     sys.exit(str(error))
 """

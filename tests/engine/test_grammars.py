@@ -12,7 +12,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from pelton_engine.core.gate import MAX_CONSTRAINT_LENGTH
+from pelton_engine.core.checker import MAX_CONSTRAINT_LENGTH
 from pelton_engine.engine import FinishReason, InvalidRequest, SamplingParams
 from pelton_engine.grammar import client
 from tests.checkpoints import END_ID

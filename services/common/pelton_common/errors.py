@@ -11,6 +11,10 @@ class CheckpointError(StartupError):
     """A checkpoint cannot be used. The message names the file."""
 
 
+class EngineFailure(Exception):
+    """The engine's loop, or one of its ranks, died or hung. The message is one line."""
+
+
 class Code(IntEnum):
     """The gRPC status codes that a request can end with."""
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
-class Span:
+class TraceSpan:
     def __init__(self, span: "opentelemetry.trace.Span") -> None:
         self._span = span
         ids = span.get_span_context()
@@ -48,7 +48,7 @@ class Tracer:
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))  # flushes at exit
         self._tracer = provider.get_tracer("pelton")
 
-    def start(self, name: str, traceparent: str) -> Span | None:
+    def start(self, name: str, traceparent: str) -> TraceSpan | None:
         """Start a span, under the W3C `traceparent` if that is valid."""
         if self._tracer is None:
             return None
@@ -56,4 +56,4 @@ class Tracer:
         from opentelemetry.trace import SpanKind
 
         parent = extract({"traceparent": traceparent})
-        return Span(self._tracer.start_span(name, parent, SpanKind.SERVER))
+        return TraceSpan(self._tracer.start_span(name, parent, SpanKind.SERVER))

@@ -4,14 +4,23 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from pelton_engine.core.gate import InvalidRequest, SamplingParams
+from pelton_common.errors import EngineFailure
+from pelton_engine.core.checker import InvalidRequest, SamplingParams
 from pelton_engine.core.output import End, FinishReason, Output, StepOutputs
 from pelton_engine.core.plan import TokenLogprobs
 from pelton_engine.core.request import Request
 from pelton_engine.loading import load
 from pelton_engine.options import EngineOptions
 
-__all__ = ["Completion", "Engine", "FinishReason", "InvalidRequest", "Output", "SamplingParams"]
+__all__ = [
+    "Completion",
+    "Engine",
+    "EngineFailure",
+    "FinishReason",
+    "InvalidRequest",
+    "Output",
+    "SamplingParams",
+]
 
 Prompts = Sequence[Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams]  # for every prompt, or for each
@@ -32,7 +41,7 @@ class Engine:
         loaded = load(options)
         self.runner = loaded.runner
         self.capacity = loaded.runner.capacity
-        self._gate = loaded.description.gate
+        self._checker = loaded.description.checker
         self._loop = loaded.loop
 
     @property
@@ -72,7 +81,7 @@ class Engine:
         each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
         if len(each) != len(prompts):
             raise InvalidRequest(f"{len(prompts)} prompts came with {len(each)} SamplingParams")
-        return [self._gate.check(i, prompts[i], each[i]) for i in range(len(prompts))]
+        return [self._checker.check(i, prompts[i], each[i]) for i in range(len(prompts))]
 
     def _run(self, requests: list[Request]) -> Generator[StepOutputs, None, None]:
         loop = self._loop

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_common.errors import StartupError
-from pelton_engine.core.gate import Gate
+from pelton_engine.core.checker import RequestChecker
 from pelton_engine.core.ngram import NgramDrafter
 from pelton_engine.core.plan import Capacity, StepRunner
 from pelton_engine.core.speculation import MAX_DRAFTING, Drafter
@@ -36,7 +36,7 @@ class Description:
     dtype: str
     repeatable: bool
     capacity: Capacity
-    gate: Gate
+    checker: RequestChecker
     sliding_window: int | None = None  # set when it is what caps the context
 
 
@@ -62,7 +62,7 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
         dtype=runner.dtype_name,
         repeatable=runner.repeatable,
         capacity=runner.capacity,
-        gate=Gate(config.vocab_size, context, generation.end_ids, generation.sampling),
+        checker=RequestChecker(config.vocab_size, context, generation.end_ids, generation.sampling),
         sliding_window=context if context == config.sliding_window else None,
     )
     return Loaded(description, runner, Loop(runner, runner.grammars, options.prefix_cache, drafter))

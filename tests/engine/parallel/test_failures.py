@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from pelton_common.errors import StartupError
-from pelton_engine.front import EngineFailure
+from pelton_engine.engine import EngineFailure
 from pelton_engine.runtime import runner
 from tests.checkpoints import save_checkpoint
 from tests.engine.reference import greedy, make_engine

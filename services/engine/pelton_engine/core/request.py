@@ -1,4 +1,4 @@
-"""A request that has passed the gate: every value is in range and every default is filled in."""
+"""A request that has passed the checker: every value is in range and every default is filled in."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,6 +30,7 @@ class Sampling:
 class Constraint(NamedTuple):
     kind: str  # json_schema, regex or lark_grammar
     text: str
+    end_ids: frozenset[int]  # the checkpoint's own, which may follow a complete match
 
 
 @dataclass(frozen=True, slots=True)

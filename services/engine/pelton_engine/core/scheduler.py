@@ -25,7 +25,7 @@ from pelton_engine.core.prefix_cache import PrefixCache
 from pelton_engine.core.request import Request
 from pelton_engine.core.sequence import NO_SLOT, Sequence
 from pelton_engine.core.speculation import Drafter, Speculator
-from pelton_engine.core.step import Step
+from pelton_engine.core.step import PlannedStep
 
 _NOT_FINITE = "the model's logits are not finite; check the checkpoint, or try --dtype float32"
 
@@ -43,7 +43,7 @@ class Scheduler:
         self._unfinished: dict[int, Sequence] = {}
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()  # first in line first
         self._running: list[Sequence] = []  # oldest first; only the last can be mid-prompt
-        self._uncommitted: deque[Step] = deque()
+        self._uncommitted: deque[PlannedStep] = deque()
         self._steps = 0
         self._preemptions = 0
 
@@ -89,7 +89,7 @@ class Scheduler:
         speculator, uncommitted = self._speculator, self._uncommitted
         if speculator and uncommitted and speculator.needs_result(uncommitted[-1], self._running):
             return None
-        step = Step()
+        step = PlannedStep()
         mid_prompt = self._plan_decoding(step)
         capacity = self._capacity
         step.budget = capacity.shared_step_tokens if step.spans else capacity.step_tokens
@@ -139,7 +139,7 @@ class Scheduler:
                 outputs.others.append(self._commit_rows(sequence, written, output))
         return outputs
 
-    def _plan_decoding(self, step: Step) -> Sequence | None:
+    def _plan_decoding(self, step: PlannedStep) -> Sequence | None:
         """Gives a span to each sequence with one token to go. Returns the one with more."""
         spans, sequences = step.spans, step.sequences
         pending = (PENDING,)
@@ -158,7 +158,9 @@ class Scheduler:
             sequence.computed = start + 1
         return None
 
-    def _plan_chunk(self, step: Step, sequence: Sequence, hits: list[int] | None = None) -> None:
+    def _plan_chunk(
+        self, step: PlannedStep, sequence: Sequence, hits: list[int] | None = None
+    ) -> None:
         start = sequence.computed
         end = min(sequence.computable, start + step.budget)
         new_pages = self._grow(step, sequence, end)
@@ -172,7 +174,7 @@ class Scheduler:
         sequence.computed = end
         sequence.scored = max(sequence.scored, end)
 
-    def _admit_waiting(self, step: Step) -> None:
+    def _admit_waiting(self, step: PlannedStep) -> None:
         """In order of arrival. Only a sequence whose prefix is being computed is passed over."""
         admitted = []
         for sequence in self._waiting:
@@ -190,7 +192,7 @@ class Scheduler:
         for sequence in admitted:
             del self._waiting[sequence]
 
-    def _admit(self, step: Step, sequence: Sequence, hits: list[int]) -> None:
+    def _admit(self, step: PlannedStep, sequence: Sequence, hits: list[int]) -> None:
         self._pool.share(hits)
         sequence.pages = list(hits)
         sequence.computed = sequence.published = len(hits) * PAGE_TOKENS
@@ -205,7 +207,7 @@ class Scheduler:
         step.admissions.append(Admission(sequence.slot, sequence.request, sequence.output_ids))
         self._plan_chunk(step, sequence, hits)
 
-    def _grow(self, step: Step, sequence: Sequence, length: int) -> list[int] | None:
+    def _grow(self, step: PlannedStep, sequence: Sequence, length: int) -> list[int] | None:
         """Takes the pages for `length` positions. None if the sequence itself had to yield."""
         count = pages_for(length) - len(sequence.pages)
         while self._pool.available < count:

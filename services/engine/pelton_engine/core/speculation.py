@@ -13,7 +13,7 @@ from typing import Protocol
 from pelton_engine.core.pages import PagePool, pages_for
 from pelton_engine.core.plan import FAILED, Capacity, Span, StepResult
 from pelton_engine.core.sequence import Sequence
-from pelton_engine.core.step import Step
+from pelton_engine.core.step import PlannedStep
 
 MAX_DRAFT_TOKENS = 7  # decode attention takes spans of up to 8
 MAX_DRAFTING = 16  # with more rows than this in a step, it is busy enough as it is
@@ -38,11 +38,11 @@ class Speculator:
         self._fixed_cost = _LOST_OVERLAP if capacity.overlaps else 0.0
         self._max_rows = min(capacity.sampled_rows or capacity.slots, capacity.shared_step_tokens)
 
-    def needs_result(self, step: Step, running: list[Sequence]) -> bool:
+    def needs_result(self, step: PlannedStep, running: list[Sequence]) -> bool:
         """A draft must be checked before planning on, and can only follow a token that is known."""
         return bool(step.drafted or self._lengths(running, step.tokens))
 
-    def add_drafts(self, step: Step) -> None:
+    def add_drafts(self, step: PlannedStep) -> None:
         places = {
             sequence: index
             for index, (sequence, span) in enumerate(zip(step.sequences, step.spans, strict=True))
@@ -61,7 +61,7 @@ class Speculator:
             step.spans[index] = Span(slot, start, tokens, [*new_pages, *pages], len(tokens))
             step.drafted.append(index)
 
-    def drop_rejected(self, step: Step, result: StepResult) -> StepResult:
+    def drop_rejected(self, step: PlannedStep, result: StepResult) -> StepResult:
         """Cuts each drafted span, and its result, to the part that was right."""
         step.spans, tokens, logprobs = list(step.spans), list(result.tokens), dict(result.logprobs)
         for index in step.drafted:

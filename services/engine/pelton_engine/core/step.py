@@ -5,7 +5,7 @@ from pelton_engine.core.plan import Admission, Span
 from pelton_engine.core.sequence import Sequence
 
 
-class Step:
+class PlannedStep:
     """A plan in the making, then the record that its result is read against."""
 
     def __init__(self) -> None:

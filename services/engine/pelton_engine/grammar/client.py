@@ -11,7 +11,14 @@ from pelton_engine.core.output import FinishReason, StepOutputs
 from pelton_engine.core.request import Request
 from pelton_engine.grammar.board import Board, Stamp
 from pelton_engine.grammar.lanes import Lanes, lane_count
-from pelton_engine.grammar.messages import Advance, Compile, Place, Refused, Release
+from pelton_engine.grammar.messages import (
+    Advance,
+    Compile,
+    Place,
+    Rejected,
+    Release,
+    VocabularySource,
+)
 
 MASK_TIMEOUT = 20.0  # seconds; llguidance's own limits keep a mask far below it
 
@@ -65,7 +72,8 @@ class Grammars:
         assert request.constraint is not None
         self._receive(0)  # in case a lane has died since it was last needed
         if self._lanes is None:
-            self._lanes = Lanes(len(self._lane_loads), self._folder, self._vocab_size, self.board)
+            source = VocabularySource(self._folder, self._vocab_size, request.constraint.end_ids)
+            self._lanes = Lanes(len(self._lane_loads), source, self.board)
         ticket, prompt_tokens = next(self._serials), len(request.prompt_ids)
         lane = self._lane_loads.index(min(self._lane_loads))
         self._lane_loads[lane] += 1
@@ -132,12 +140,11 @@ class Grammars:
 
     def _receive(self, timeout: float) -> None:
         try:
-            while self._lanes and (message := self._lanes.receive(timeout)) is not None:
-                timeout = 0
+            for message in self._lanes.receive(timeout) if self._lanes else ():
                 if entry := self._by_ticket.get(message.ticket):  # else it has ended meanwhile
-                    refused = isinstance(message, Refused) and _refusal(entry.request, message)
+                    refused = isinstance(message, Rejected) and _refusal(entry.request, message)
                     self._news[entry.request.id] = refused or None
-        except (EOFError, ConnectionError):
+        except ConnectionError:
             self._lose_lanes()
 
     def _lose_lanes(self) -> None:
@@ -151,7 +158,7 @@ class Grammars:
         self._by_slot.clear()
 
 
-def _refusal(request: Request, message: Refused) -> Failure:
+def _refusal(request: Request, message: Rejected) -> Failure:
     assert request.constraint is not None
     error = f"{request.constraint.kind} cannot be used: {message.error}"
     return Failure(FinishReason.REFUSED, error)

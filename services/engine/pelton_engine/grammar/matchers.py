@@ -5,16 +5,14 @@ import threading
 from collections import deque
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from pelton_common.checkpoint import read_json
 from pelton_common.json_text import parse_json
 from pelton_engine.core.request import Constraint
-from pelton_engine.grammar.messages import Compile
+from pelton_engine.grammar.messages import Compile, VocabularySource
 from pelton_engine.grammar.trial import check_cost
-from pelton_engine.model.generation import read_generation_config
 
 MAX_SCHEMA_DEPTH = 100
 _ERROR_LENGTH = 300
@@ -68,12 +66,12 @@ class Matcher:
 
 
 class Matchers:
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        end_ids = sorted(read_generation_config(folder).end_ids)
-        if not end_ids:
+    def __init__(self, source: VocabularySource) -> None:
+        if not source.end_ids:
             raise ValueError("the checkpoint declares no end token")
-        vocabulary = read_json(folder / "tokenizer.json") | {"padding": None, "truncation": None}
-        self._tokenizer = LLTokenizer(json.dumps(vocabulary), vocab_size, end_ids, _SLICES)
+        saved = read_json(source.folder / "tokenizer.json") | {"padding": None, "truncation": None}
+        end_ids = sorted(source.end_ids)
+        self._tokenizer = LLTokenizer(json.dumps(saved), source.size, end_ids, _SLICES)
         self._spares: deque[_Compiled] = deque(maxlen=_SPARES)
         self._lending = threading.Lock()
 

@@ -1,9 +1,16 @@
 """What the loop and a grammar process say to each other. A ticket names one request's matcher."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from pelton_engine.core.request import Constraint
+
+
+class VocabularySource(NamedTuple):
+    folder: Path
+    size: int
+    end_ids: frozenset[int]
 
 
 class Compile(NamedTuple):
@@ -31,15 +38,11 @@ class Release(NamedTuple):
     ticket: int
 
 
-class Ready(NamedTuple):
-    """The vocabulary is loaded, so messages are read promptly from now on."""
-
-
 class Compiled(NamedTuple):
     ticket: int
 
 
-class Refused(NamedTuple):
+class Rejected(NamedTuple):
     """The grammar does not compile, or can go no further."""
 
     ticket: int

@@ -1,4 +1,4 @@
-"""A grammar process, which serves one lane. It ends when its connection closes.
+"""A grammar process, which serves one lane. It ends when its channel closes.
 
 In the loop's process, loading the vocabulary would hold the GIL for seconds, and a grammar that
 crashed llguidance would take every request with it.
@@ -6,16 +6,16 @@ crashed llguidance would take every request with it.
 
 import gc
 import os
-import select
-import sys
+import socket
 import threading
 import time
+import warnings
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import NoReturn
 
+from pelton_common.channel import Channel
+from pelton_common.keeper import attach
 from pelton_engine.grammar.board import Board, Stamp
 from pelton_engine.grammar.matchers import Matcher, Matchers
 from pelton_engine.grammar.messages import (
@@ -23,9 +23,9 @@ from pelton_engine.grammar.messages import (
     Compile,
     Compiled,
     Place,
-    Ready,
-    Refused,
+    Rejected,
     Release,
+    VocabularySource,
 )
 
 # Far more than a trial has, since llguidance recurses. Only what it touches is ever resident.
@@ -42,22 +42,16 @@ class _Request:
     mask_seconds: float = 0.0  # of its latest
 
 
-class Server:
-    def __init__(self, connection: Connection, board: Board, matchers: Matchers) -> None:
-        self._connection = connection
-        self._poll = select.poll()
-        self._poll.register(connection, select.POLLIN)
-        self._last_wait = _SPIN_SECONDS
+class Lane:
+    def __init__(self, channel: Channel, board: Board, matchers: Matchers) -> None:
+        self._channel = channel
         self._board = board
         self._matchers = matchers
         self._requests: dict[int, _Request] = {}  # by ticket
-        self._sending = threading.Lock()
 
     def serve(self) -> None:
         compilers = ThreadPoolExecutor(_COMPILERS)
-        self._send(Ready())
-        while True:
-            message = self._receive()
+        for message in self._messages():
             if isinstance(message, Advance):
                 sampled = [(self._requests[ticket], token) for ticket, token in message.sampled]
                 # A slow mask tends to follow a slowish one. Done last, it makes no other late.
@@ -73,21 +67,24 @@ class Server:
             elif matcher := self._requests.pop(message.ticket).matcher:
                 self._matchers.finish(matcher)
 
-    def _receive(self) -> Compile | Place | Advance | Release:
-        start = time.monotonic()
-        if self._last_wait < _SPIN_SECONDS:
-            while not self._poll.poll(0) and time.monotonic() - start < _SPIN_SECONDS:
+    def _messages(self) -> Iterator[Compile | Place | Advance | Release]:
+        spin_seconds = 0.0
+        while True:
+            start = time.monotonic()
+            while not (messages := self._channel.receive(0)):
+                if time.monotonic() - start >= spin_seconds:
+                    messages = self._channel.receive()
+                    break
                 os.sched_yield()
-        message: Compile | Place | Advance | Release = self._connection.recv()
-        self._last_wait = time.monotonic() - start
-        return message
+            spin_seconds = _SPIN_SECONDS if time.monotonic() - start < _SPIN_SECONDS else 0.0
+            yield from messages
 
     def _compile(self, request: _Request, message: Compile) -> None:
         try:
             request.matcher = self._matchers.start(message)
-            self._send(Compiled(request.ticket))
+            self._channel.send(Compiled(request.ticket))
         except Exception as error:  # whatever it is, this request is waiting to hear of it
-            self._send(Refused(request.ticket, str(error) or repr(error)))
+            self._channel.send(Rejected(request.ticket, str(error) or repr(error)))
 
     def _post_mask(self, request: _Request, token: int | None) -> None:
         matcher, place, start = request.matcher, request.place, time.monotonic()
@@ -97,50 +94,47 @@ class Server:
         try:
             mask = matcher.next_mask()
         except ValueError as error:
-            self._send(Refused(request.ticket, str(error)))
+            self._channel.send(Rejected(request.ticket, str(error)))
         else:
             self._board.post(place.row, Stamp(place.placing, matcher.position), mask)
         request.mask_seconds = time.monotonic() - start
 
-    def _send(self, message: Ready | Compiled | Refused) -> None:
-        with self._sending:
-            self._connection.send(message)
 
-
-def serve(connections: list[Connection], board: Board, folder: Path, vocab_size: int) -> None:
+def serve(channels: list[Channel], board: Board, source: VocabularySource) -> None:
     try:
-        matchers = Matchers(folder, vocab_size)
+        matchers = Matchers(source)
     except Exception as error:  # llguidance documents no type for a vocabulary it cannot use
-        _refuse_all(_fork_lanes(connections), str(error))
+        _refuse_all(_fork_lanes(channels), str(error))
+        return
     gc.freeze()  # a collection would copy the pages that the lanes share
-    server = Server(_fork_lanes(connections), board, matchers)
-    ThreadPoolExecutor(1).submit(server.serve).result()  # for the sake of its stack
+    lane = Lane(_fork_lanes(channels), board, matchers)
+    ThreadPoolExecutor(1).submit(lane.serve).result()  # for the sake of its stack
 
 
-def _fork_lanes(connections: list[Connection]) -> Connection:
-    """Returns in a process for each connection, and they all share the vocabulary's memory."""
-    own = next((each for each in connections[1:] if not os.fork()), connections[0])
-    for connection in connections:
-        if connection is not own:
-            connection.close()
+def _fork_lanes(channels: list[Channel]) -> Channel:
+    """Returns in a process for each channel, and they all share the vocabulary's memory."""
+    warnings.filterwarnings("ignore", ".*multi-threaded")  # the keeper's thread holds no lock
+    own = next((each for each in channels[1:] if not os.fork()), channels[0])
+    for channel in channels:
+        if channel is not own:
+            channel.socket.close()
     return own
 
 
-def _refuse_all(connection: Connection, error: str) -> NoReturn:
-    connection.send(Ready())
-    replies = ThreadPoolExecutor(1)  # the loop may send many requests before it reads one reply
-    while True:
-        if isinstance(message := connection.recv(), Compile):
-            replies.submit(connection.send, Refused(message.ticket, error))
+def _refuse_all(channel: Channel, error: str) -> None:
+    for message in channel:
+        if isinstance(message, Compile):
+            channel.send(Rejected(message.ticket, error))
 
 
 def main() -> None:
+    parent = attach()
     threading.stack_size(_STACK_BYTES)
-    vocab_size, rows, board_descriptor, *descriptors = map(int, sys.argv[2:])
-    board = Board(rows, vocab_size, board_descriptor)
     try:
-        serve(list(map(Connection, descriptors)), board, Path(sys.argv[1]), vocab_size)
-    except (EOFError, ConnectionError):
+        source, rows, board_descriptor, *descriptors = next(iter(parent))
+        channels = [Channel(socket.socket(fileno=descriptor)) for descriptor in descriptors]
+        serve(channels, Board(rows, source.size, board_descriptor), source)
+    except ConnectionError:
         os._exit(0)  # without waiting for the compilers
 
 

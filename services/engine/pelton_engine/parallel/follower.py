@@ -1,56 +1,37 @@
 """The process of a rank after the first. It launches the plans that it is sent.
 
-It sends None as a heartbeat, and a StartupError if it cannot load.
+It sends only beats, and a StartupError if it cannot load.
 """
 
 import gc
-import os
-import signal
-import sys
-import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing.connection import Connection
 
 from pelton_common.errors import StartupError
+from pelton_common.keeper import attach, start_beating
 from pelton_engine.parallel.processes import CAUSE_SECONDS
-from pelton_engine.pipe import HEARTBEAT_SECONDS
 
 
-def main(rank: int, descriptor: int, rendezvous: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the leader
+def main() -> None:
+    leader = attach()
     gc.disable()  # importing torch goes faster without it
     from pelton_engine.parallel.rank import Setup
 
     gc.freeze()  # and a full collection of its objects would hold up every rank
     gc.enable()
-    leader, sending = Connection(descriptor), threading.Lock()
-
-    def send(message: StartupError | None) -> None:
-        with sending:
-            leader.send(message)
-
-    threading.Thread(target=_beat_until_orphaned, args=[send], daemon=True).start()
+    start_beating(leader)
+    messages = iter(leader)
     try:
-        setup: Setup = leader.recv()
+        rendezvous, rank = next(messages)
+        setup: Setup = next(messages)
         runner = setup.load(setup.join(rendezvous, rank))
-        while True:
-            runner.launch(leader.recv())
+        for plan in messages:
+            runner.launch(plan)
     except StartupError as error:
-        send(error)
-    except (EOFError, ConnectionError):
+        leader.send(error)
+    except ConnectionError:
         time.sleep(CAUSE_SECONDS)  # if another rank is the cause, this one is ended meanwhile
         raise
 
 
-def _beat_until_orphaned(send: Callable[[None], None]) -> None:
-    with suppress(ConnectionError):
-        while True:
-            send(None)
-            time.sleep(HEARTBEAT_SECONDS)
-    os._exit(0)
-
-
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

@@ -4,19 +4,16 @@ It imports no torch, so that the followers can import theirs while the leader do
 """
 
 import os
-import pickle
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing import Pipe
 
-from pelton_common.errors import StartupError
-from pelton_engine.front.child import EngineFailure
+from pelton_common.channel import pack
+from pelton_common.errors import EngineFailure, StartupError
+from pelton_common.keeper import BEAT_SECONDS, KeptProcess
 from pelton_engine.model.config import ModelConfig
-from pelton_engine.pipe import HEARTBEAT_SECONDS
 
 CAUSE_SECONDS = 5.0  # how long a failed collective waits to hear which rank is gone
 # How long a rank may be silent. Starting CUDA holds the GIL, on some machines for many seconds.
@@ -35,36 +32,23 @@ def check_ranks(config: ModelConfig, ranks: int) -> None:
         raise StartupError("--tensor-parallel needs Linux")
 
 
-class _Follower:
-    def __init__(self, rank: int, rendezvous: int) -> None:
-        self.name = f"tensor-parallel rank {rank}"
-        self.connection, theirs = Pipe()
-        with theirs:
-            descriptors = [theirs.fileno(), rendezvous]
-            arguments = map(str, [rank, *descriptors])
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "pelton_engine.parallel.follower", *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-            )
-        self._silent_beats = 0  # not the clock, so that a suspended machine is not taken for a hang
+def _start_follower(rank: int, rendezvous: int) -> KeptProcess:
+    name = f"tensor-parallel rank {rank}"
+    follower = KeptProcess(name, "pelton_engine.parallel.follower", [rendezvous])
+    follower.channel.send((rendezvous, rank))
+    return follower
 
-    def find_failure(self, patience: float) -> Exception | None:
-        """Call this once a heartbeat."""
-        status = self.process.poll()
-        self._silent_beats += 1
-        with suppress(EOFError, ConnectionError):
-            while self.connection.poll():
-                self._silent_beats = 0
-                if error := self.connection.recv():
-                    return StartupError(f"{self.name}: {error}")
-        if status is not None and status < 0:
-            return EngineFailure(f"{self.name} was ended by {signal.Signals(-status).name}")
-        if status is not None:
-            return EngineFailure(f"{self.name} crashed; its error is above")
-        if self._silent_beats * HEARTBEAT_SECONDS > patience:
-            return EngineFailure(f"{self.name} has not answered for {patience:g} s")
-        return None
+
+def _find_failure(follower: KeptProcess, patience: float) -> Exception | None:
+    """Call this once a beat."""
+    try:
+        if errors := follower.receive():
+            return StartupError(f"{follower.name}: {errors[0]}")
+    except ConnectionError:
+        return EngineFailure(follower.end())
+    if follower.count_beat() > patience:
+        return EngineFailure(f"{follower.name} has not answered for {patience:g} s")
+    return None
 
 
 class Followers:
@@ -76,7 +60,7 @@ class Followers:
         self.rendezvous = os.memfd_create("rendezvous")
         self.loaded = False
         self.on_stop: Callable[[], None] = lambda: None
-        self._followers = [_Follower(rank, self.rendezvous) for rank in range(1, ranks)]
+        self._followers = [_start_follower(rank, self.rendezvous) for rank in range(1, ranks)]
         self._on_failure = on_failure
         self._failure: Exception | None = None
         self._lock = threading.RLock()
@@ -85,14 +69,15 @@ class Followers:
     def start(self, message: object) -> None:
         """Sends the first message once all have imported torch, and watches them from then on."""
         for follower in self._followers:
-            follower.connection.poll(_LOADING_SECONDS)
+            with suppress(ConnectionError):  # the watch finds out why
+                follower.channel.receive(_LOADING_SECONDS)
         threading.Thread(target=self._watch, daemon=True).start()
         self.send(message)
 
     def send(self, message: object) -> None:
-        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        body = pack(message)
         for follower in self._followers:
-            follower.connection.send_bytes(body)
+            follower.channel.socket.sendall(body)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -117,10 +102,10 @@ class Followers:
             if failure:
                 self._on_failure(failure)
             for follower in self._followers:
-                follower.process.kill()
+                follower.signal(signal.SIGKILL)
             self.on_stop()
             for follower in self._followers:
-                follower.process.wait()
+                follower.end()
             self._stopped.set()
 
     def _raise_failure(self) -> None:
@@ -129,8 +114,8 @@ class Followers:
                 raise self._failure
 
     def _watch(self) -> None:
-        while not self._stopped.wait(HEARTBEAT_SECONDS):
+        while not self._stopped.wait(BEAT_SECONDS):
             patience = _RUNNING_SECONDS if self.loaded else _LOADING_SECONDS
             for follower in self._followers:
-                if failure := follower.find_failure(patience):
+                if failure := _find_failure(follower, patience):
                     self.stop(failure)

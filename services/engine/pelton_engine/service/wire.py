@@ -7,7 +7,7 @@ import numpy as np
 
 from pelton.v1 import common_pb2, engine_pb2
 from pelton_common.errors import Code, RequestError
-from pelton_engine.core.gate import Gate, InvalidRequest, SamplingParams
+from pelton_engine.core.checker import InvalidRequest, RequestChecker, SamplingParams
 from pelton_engine.core.output import End, FinishReason
 from pelton_engine.core.plan import TokenLogprobs
 from pelton_engine.core.request import Request
@@ -20,10 +20,10 @@ _REASONS = {
 _CODES = {FinishReason.REFUSED: Code.INVALID_ARGUMENT, FinishReason.ERROR: Code.INTERNAL}
 
 
-def check_start(gate: Gate, request_id: int, start: engine_pb2.Start) -> Request:
+def check_start(checker: RequestChecker, request_id: int, start: engine_pb2.Start) -> Request:
     params = SamplingParams(**{field.name: value for field, value in start.params.ListFields()})
     try:
-        return gate.check(
+        return checker.check(
             request_id, _packed(start.prompt_ids), params, start.cache_salt, start.output_ids
         )
     except InvalidRequest as error:

@@ -4,22 +4,23 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import cast
 
 import uvloop
 
 from pelton.v1 import engine_pb2, engine_pb2_grpc
-from pelton_common.errors import StartupError
+from pelton_common.channel import Unpacker, pack
+from pelton_common.errors import EngineFailure, StartupError
+from pelton_common.keeper import BEAT_SECONDS, KeptProcess
 from pelton_common.serving import GrpcServer
 from pelton_common.tracing import Tracer
-from pelton_engine.front.child import EngineFailure, LoopProcess
-from pelton_engine.front.router import Router
-from pelton_engine.front.service import EngineService
 from pelton_engine.loading import Description
 from pelton_engine.options import ServiceOptions
-from pelton_engine.pipe import HEARTBEAT_SECONDS, Decoder, Report
+from pelton_engine.service.calls import EngineService
+from pelton_engine.service.dispatcher import Dispatcher
+from pelton_engine.service.pipe import Command, StepReport
 
 MAX_MESSAGE_BYTES = 64 << 20
 _FLUSH_SECONDS = 1.0  # for the last messages to reach their readers
@@ -28,24 +29,23 @@ OnReady = Callable[[engine_pb2.GetEngineInfoResponse], None]
 log = logging.getLogger(__name__)
 
 
-def run(child: LoopProcess, options: ServiceOptions, on_ready: OnReady | None) -> None:
-    uvloop.run(_Server(child, options, on_ready).run())
+def run(child: KeptProcess, options: ServiceOptions, on_ready: OnReady | None) -> None:
+    uvloop.run(_Front(child, options, on_ready).run())
 
 
-class _Server(asyncio.Protocol):
+class _Front(asyncio.Protocol):
     """As a protocol, it is the front's end of the pipe."""
 
     def __init__(
-        self, child: LoopProcess, options: ServiceOptions, on_ready: OnReady | None
+        self, child: KeptProcess, options: ServiceOptions, on_ready: OnReady | None
     ) -> None:
         self._child = child
         self._options = options
         self._on_ready = on_ready
-        self._decoder = Decoder()
+        self._unpacker = Unpacker()
         self._tracer = Tracer("pelton-engine")
         self._service = EngineService(options)
-        self._router: Router | None = None
-        self._silent_beats = 0
+        self._dispatcher: Dispatcher | None = None
         self._draining = False
         self._changed = asyncio.Event()
         self._stopped = False
@@ -65,11 +65,11 @@ class _Server(asyncio.Protocol):
         engine_pb2_grpc.add_EngineServiceServicer_to_server(self._service, server.server)
         await server.start()
         try:
-            await loop.create_unix_connection(lambda: self, sock=self._child.socket.dup())
-            while not (self._router or self._stopped):
+            await loop.create_unix_connection(lambda: self, sock=self._child.channel.socket.dup())
+            while not (self._dispatcher or self._stopped):
                 await self._next_beat()
-            if self._router and not self._stopped:
-                await self._serve(server, self._router)
+            if self._dispatcher and not self._stopped:
+                await self._serve(server, self._dispatcher)
         finally:
             self._stop()
             await server.set_serving(False)
@@ -78,34 +78,32 @@ class _Server(asyncio.Protocol):
         if self._failure:
             raise self._failure
 
-    async def _serve(self, server: GrpcServer, router: Router) -> None:
+    async def _serve(self, server: GrpcServer, dispatcher: Dispatcher) -> None:
         gc.collect()
         gc.freeze()
-        self._service.open(router)
+        self._service.open(dispatcher)
         await server.set_serving(True)
         if self._on_ready:
-            self._on_ready(router.info())
+            self._on_ready(dispatcher.info())
         while not (self._stopped or self._draining):
             await self._next_beat()
         await server.set_serving(False)
-        while not self._stopped and router.unfinished:
+        while not self._stopped and dispatcher.unfinished:
             await self._next_beat()
 
     async def _next_beat(self) -> None:
-        """Counts beats and not the clock, so that a suspended machine is not taken for a stall."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), HEARTBEAT_SECONDS)
+            await asyncio.wait_for(self._changed.wait(), BEAT_SECONDS)
         self._changed.clear()
-        self._silent_beats += 1
         limit = self._options.stall_timeout
-        if self._router and (self._silent_beats - 2) * HEARTBEAT_SECONDS >= limit:
+        if self._dispatcher and self._child.count_beat() > limit:
             self._stop(EngineFailure(f"the engine's loop has made no progress for {limit:g} s"))
 
     def _drain(self) -> None:
-        if not self._router:
+        if not self._dispatcher:
             self._stop()
             return
-        self._draining = self._router.draining = True
+        self._draining = self._dispatcher.draining = True
         asyncio.get_running_loop().call_later(self._options.drain_timeout, self._stop)
         self._changed.set()
 
@@ -118,25 +116,27 @@ class _Server(asyncio.Protocol):
         self._pipe = cast(asyncio.WriteTransport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self._silent_beats = 0
-        for message in self._decoder.feed(data):
-            if isinstance(message, Report) and self._router:
-                self._router.deliver(message)
+        self._child.note_life()
+        for message in self._unpacker.feed(data):
+            if isinstance(message, StepReport) and self._dispatcher:
+                self._dispatcher.deliver(message)
             elif isinstance(message, Description):
                 if message.sliding_window:
                     window = message.sliding_window
                     log.warning("the context is capped at the model's window of %d tokens", window)
-                self._router = Router(message, self._send, self._options.max_waiting, self._tracer)
+                self._dispatcher = Dispatcher(
+                    message, self._send, self._options.max_waiting, self._tracer
+                )
                 self._changed.set()
             elif isinstance(message, StartupError | EngineFailure):
                 self._stop(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self._stopped:
-            cause = self._child.cause_of_death()
+            cause = self._child.end()
             bug = None if isinstance(exc, OSError) else exc  # raised by data_received
             self._stop(bug or EngineFailure(cause))
 
-    def _send(self, data: bytes) -> None:
+    def _send(self, commands: Sequence[Command]) -> None:
         if not self._pipe.is_closing():
-            self._pipe.write(data)
+            self._pipe.write(pack(commands))

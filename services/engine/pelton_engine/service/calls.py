@@ -11,9 +11,9 @@ from google.protobuf.message import DecodeError
 from pelton.v1 import engine_pb2, engine_pb2_grpc
 from pelton_common.errors import Code, RequestError
 from pelton_common.serving import abort
-from pelton_engine.front.router import Router
-from pelton_engine.front.stream import Stream
 from pelton_engine.options import ServiceOptions
+from pelton_engine.service.dispatcher import Dispatcher
+from pelton_engine.service.stream import Stream
 
 # A burst goes to the loop in pieces, so that the device starts while the rest is checked.
 _PIECE_COMMANDS = 32
@@ -26,30 +26,30 @@ log = logging.getLogger(__name__)
 class EngineService(engine_pb2_grpc.EngineServiceServicer):
     def __init__(self, options: ServiceOptions) -> None:
         self._options = options
-        self._router: Router | None = None
+        self._dispatcher: Dispatcher | None = None
         self._why_closed = "the engine is still loading"
         self._streams: set[Stream] = set()
 
-    def open(self, router: Router) -> None:
-        self._router = router
+    def open(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
 
     def close(self, reason: str) -> None:
-        self._router, self._why_closed = None, reason
+        self._dispatcher, self._why_closed = None, reason
         for stream in self._streams:
             stream.fail(RequestError(reason, Code.UNAVAILABLE))
 
     async def GetEngineInfo(
         self, request: engine_pb2.GetEngineInfoRequest, context: Context
     ) -> engine_pb2.GetEngineInfoResponse:
-        return (await self._ready_router(context)).info()
+        return (await self._ready_dispatcher(context)).info()
 
     async def GenerateTokens(  # type: ignore[override]  # the stubs don't know context.write
         self, requests: AsyncIterator[engine_pb2.GenerateTokensRequest], context: Context
     ) -> None:
-        router = await self._ready_router(context)
-        stream = Stream(self._options.max_unread_tokens, router.abandon)
+        dispatcher = await self._ready_dispatcher(context)
+        stream = Stream(self._options.max_unread_tokens, dispatcher.abandon)
         self._streams.add(stream)
-        reader = asyncio.create_task(_read_commands(requests, stream, router))
+        reader = asyncio.create_task(_read_commands(requests, stream, dispatcher))
         try:
             await context.send_initial_metadata(())
             while (response := await stream.next_response()) is not None:
@@ -59,25 +59,27 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
         finally:
             reader.cancel()
             self._streams.discard(stream)
-            router.abandon(stream)
+            dispatcher.abandon(stream)
         if stream.error:
             await abort(context, stream.error)
 
-    async def _ready_router(self, context: Context) -> Router:
-        if self._router is None:
+    async def _ready_dispatcher(self, context: Context) -> Dispatcher:
+        if self._dispatcher is None:
             await abort(context, RequestError(self._why_closed, Code.UNAVAILABLE))
-        return self._router
+        return self._dispatcher
 
 
 async def _read_commands(
-    requests: AsyncIterator[engine_pb2.GenerateTokensRequest], stream: Stream, router: Router
+    requests: AsyncIterator[engine_pb2.GenerateTokensRequest],
+    stream: Stream,
+    dispatcher: Dispatcher,
 ) -> None:
     try:
         async for request in requests:
             for piece in _pieces(request):
                 if stream.error:
                     return
-                router.apply(stream, piece)
+                dispatcher.apply(stream, piece)
                 await asyncio.sleep(0)
         stream.end_commands()
     except RequestError as error:

@@ -48,7 +48,7 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, slots=True)
-class Gate:
+class RequestChecker:
     vocab_size: int
     max_context: int  # which an empty pool can hold
     end_ids: frozenset[int] = frozenset()
@@ -80,7 +80,7 @@ class Gate:
             end_ids=end_ids,
             cache_salt=cache_salt,
             output_ids=self._token_ids("output_ids", output_ids),
-            constraint=_constraint(params),
+            constraint=_constraint(params, self.end_ids),
             priority=_whole("priority", params.priority, 2**63 - 1, low=-(2**63)),
         )
 
@@ -150,7 +150,7 @@ class Gate:
         )
 
 
-def _constraint(params: SamplingParams) -> Constraint | None:
+def _constraint(params: SamplingParams, end_ids: frozenset[int]) -> Constraint | None:
     found = None
     for kind in ("json_schema", "regex", "lark_grammar"):
         text = getattr(params, kind)
@@ -161,7 +161,7 @@ def _constraint(params: SamplingParams) -> Constraint | None:
         if not isinstance(text, str):
             raise InvalidRequest(f"{kind} is a {type(text).__name__}, but must be a string")
         _check_size(kind, text, MAX_CONSTRAINT_LENGTH)
-        found = Constraint(kind, text)
+        found = Constraint(kind, text, end_ids)
     return found
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pelton_engine.front.child import EngineFailure, LoopProcess
+from pelton_common.keeper import KeptProcess
 from pelton_engine.options import EngineOptions, ServiceOptions
 
 if TYPE_CHECKING:
     from pelton.v1.engine_pb2 import GetEngineInfoResponse
 
-__all__ = ["EngineFailure", "serve"]
+LOOP_MODULE = "pelton_engine.service.loop_process"
 
 
 def serve(
@@ -21,7 +21,11 @@ def serve(
 
     Raises StartupError if the engine cannot start, and EngineFailure if its loop dies or hangs.
     """
-    with LoopProcess(options) as child:
-        from pelton_engine.front.server import run  # while the child imports torch
+    child = KeptProcess("the engine's loop", LOOP_MODULE)
+    try:
+        child.channel.send(options)
+        from pelton_engine.service.server import run  # while the child imports torch
 
         run(child, service, on_ready)
+    finally:
+        child.end()  # the loop has nothing to save, and tearing torch down in order takes a second

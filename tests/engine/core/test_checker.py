@@ -3,15 +3,17 @@ import re
 
 import pytest
 
-from pelton_engine.core.gate import Gate, InvalidRequest, SamplingParams
+from pelton_engine.core.checker import InvalidRequest, RequestChecker, SamplingParams
 from pelton_engine.core.request import Sampling
 
 DEFAULTS = Sampling(temperature=0.6, top_k=20, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
-GATE = Gate(vocab_size=512, max_context=64, end_ids=frozenset({2, 7}), defaults=DEFAULTS)
+CHECKER = RequestChecker(
+    vocab_size=512, max_context=64, end_ids=frozenset({2, 7}), defaults=DEFAULTS
+)
 
 
 def check(prompt_ids=(3,), cache_salt="", output_ids=(), **params):
-    return GATE.check(0, prompt_ids, SamplingParams(**params), cache_salt, output_ids)
+    return CHECKER.check(0, prompt_ids, SamplingParams(**params), cache_salt, output_ids)
 
 
 def test_unset_takes_the_checkpoints_default_and_zero_does_not():

@@ -1,19 +1,19 @@
 """Passes commands from any number of streams to the loop, and its outputs back to each."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
 from pelton.v1 import common_pb2, engine_pb2
 from pelton_common.errors import Code, RequestError
-from pelton_common.tracing import Span, Tracer
+from pelton_common.tracing import Tracer, TraceSpan
 from pelton_engine.core.output import Load, Output, Started
 from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
 from pelton_engine.core.request import Request
-from pelton_engine.front import wire
-from pelton_engine.front.stream import Stream
 from pelton_engine.loading import Description
-from pelton_engine.pipe import Command, Report, encode
+from pelton_engine.service import wire
+from pelton_engine.service.pipe import Command, StepReport
+from pelton_engine.service.stream import Stream
 
 _END_TOKENS = 64  # an End weighs about as much as this many tokens
 
@@ -22,16 +22,16 @@ _END_TOKENS = 64  # an End weighs about as much as this many tokens
 class _Route:
     stream: Stream
     caller_id: int
-    span: Span | None
+    span: TraceSpan | None
     started: Started | None = None  # until the first output carries it
     cancelled: bool = False
 
 
-class Router:
+class Dispatcher:
     def __init__(
         self,
         description: Description,
-        send: Callable[[bytes], None],
+        send: Callable[[Sequence[Command]], None],
         max_waiting: int,
         tracer: Tracer,
     ) -> None:
@@ -54,8 +54,8 @@ class Router:
             model=description.model,
             device=description.device,
             dtype=description.dtype,
-            vocab_size=description.gate.vocab_size,
-            max_context=description.gate.max_context,
+            vocab_size=description.checker.vocab_size,
+            max_context=description.checker.max_context,
             page_tokens=PAGE_TOKENS,
             total_pages=description.capacity.pages,
             used_pages=self._load.used_pages,
@@ -82,14 +82,14 @@ class Router:
                     accepted += self._cancels([stream.requests[caller_id]])
         finally:
             if accepted:
-                self._send(encode(accepted))
+                self._send(accepted)
 
     def abandon(self, stream: Stream) -> None:
         """Cancels every request of the stream."""
         if cancels := self._cancels(stream.requests.values()):
-            self._send(encode(cancels))
+            self._send(cancels)
 
-    def deliver(self, report: Report) -> None:
+    def deliver(self, report: StepReport) -> None:
         outputs, self._load = report
         routes = self._routes
         for started in outputs.started:
@@ -106,7 +106,7 @@ class Router:
         route = _Route(stream, caller_id, self._tracer.start("engine.generate", start.traceparent))
         try:
             self._check_room()
-            request = wire.check_start(self._description.gate, next(self._ids), start)
+            request = wire.check_start(self._description.checker, next(self._ids), start)
         except RequestError as error:
             self._end(route, self._output(route, _END_TOKENS), wire.error_message(error))
             return None

@@ -1,0 +1,48 @@
+"""The loop's own process, where no gRPC work competes with it for the GIL."""
+
+import gc
+from collections.abc import Callable
+from contextlib import suppress
+
+from pelton_common.channel import Channel
+from pelton_common.errors import EngineFailure, StartupError
+from pelton_common.keeper import BEAT_SECONDS, attach
+from pelton_engine.core.request import Request
+from pelton_engine.loading import Loaded, OnFailure, load
+from pelton_engine.loop import Loop
+from pelton_engine.options import EngineOptions
+from pelton_engine.service.pipe import StepReport
+
+
+def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> None:
+    front = attach()
+    with suppress(ConnectionError, EngineFailure, StartupError):  # the front knows of these
+        options = next(iter(front))
+        gc.disable()  # importing torch goes faster without it
+        try:
+            loaded = load_engine(options, front.send)
+        except StartupError as error:
+            front.send(error)
+            return
+        # A full collection would walk all of torch's objects and hold up a step by 100 ms.
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+        front.send(loaded.description)
+        run(loaded.loop, front)
+
+
+def run(loop: Loop, front: Channel) -> None:
+    while True:
+        for commands in front.receive(BEAT_SECONDS if loop.idle else 0):
+            for command in commands:
+                if isinstance(command, Request):
+                    loop.add(command)
+                else:
+                    loop.cancel(command)
+        front.send(StepReport(loop.step(), loop.load))
+
+
+if __name__ == "__main__":
+    main()
