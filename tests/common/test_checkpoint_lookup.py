@@ -2,7 +2,12 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
+import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -10,11 +15,13 @@ from huggingface_hub import constants
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint, read_json
 from pelton_common.errors import CheckpointError
+from tests.server import TIMEOUT, free_port, wait_for
 
 FILES = {
     "config.json": "{}",
     "tokenizer.json": "{ }",
     "model.safetensors.index.json": json.dumps({"weight_map": {"w": "a.st", "b": "b.st"}}),
+    "additional_chat_templates/tool_use.jinja": "T",
     "a.st": "a",
     "b.st": "b",
     "consolidated.safetensors": "the same weights again",
@@ -24,9 +31,11 @@ FILES = {
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.paths.append(self.path)
-        repository, name = self.path.split("/")[2], self.path.split("/")[-1]
+        repository, name = self.path.split("/")[2], self.path.split("/", 5)[5]
         content, headers = b"", {}
-        if repository != "model":
+        if name in self.server.faults:
+            status, headers = self.server.faults[name], {"X-Error-Message": "Its own reason"}
+        elif repository != "model":
             gated = repository == "gated"
             status, headers = 401, {"X-Error-Code": "GatedRepo" if gated else "RepoNotFound"}
         elif name not in FILES:
@@ -41,7 +50,10 @@ class Hub(BaseHTTPRequestHandler):
         return content
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        content = self.do_HEAD()
+        self.server.flowing.wait(TIMEOUT)
+        with suppress(OSError):
+            self.wfile.write(content)
 
     def log_message(self, *_):
         pass
@@ -50,7 +62,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.paths = []
+        server.paths, server.faults, server.flowing = [], {}, threading.Event()
+        server.flowing.set()
         url = f"http://127.0.0.1:{server.server_port}"
         layout = "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -62,11 +75,16 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
 def test_only_the_needed_files_are_fetched_and_only_once(hub):
+    hub.faults["chat_template.jinja"] = 404  # bare, as a mirror answers
     folder = find_checkpoint("owner/model", TOKENIZER_FILES)
-    assert {file.name for file in folder.iterdir()} == {"config.json", "tokenizer.json"}
+    assert files_in(folder) == {"config.json", *FILES.keys() & TOKENIZER_FILES}
     assert find_checkpoint("owner/model", weights=True) == folder
-    assert {file.name for file in folder.iterdir()} == FILES.keys() - {"consolidated.safetensors"}
+    assert files_in(folder) == FILES.keys() - {"consolidated.safetensors"}
     hub.paths.clear()
     assert find_checkpoint("owner/model", TOKENIZER_FILES, weights=True) == folder
     assert hub.paths == []
@@ -78,6 +96,54 @@ def test_offline_a_cached_model_is_found_and_another_is_explained(hub, monkeypat
     assert find_checkpoint("owner/model", TOKENIZER_FILES) == folder
     with pytest.raises(CheckpointError, match="not cached and cannot be downloaded"):
         find_checkpoint("owner/other")
+
+
+def test_with_no_network_a_cached_model_is_found_and_a_line_says_so(hub, monkeypatch, caplog):
+    folder = find_checkpoint("owner/model", ["tokenizer.json"])
+    nowhere = f"http://127.0.0.1:{free_port()}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", nowhere)
+    assert find_checkpoint("owner/model", TOKENIZER_FILES) == folder
+    assert caplog.text.count("only the cached files of owner/model") == 1
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize(("status", "cure"), [(403, "may read"), (429, "wait"), (503, "later")])
+def test_only_a_404_means_that_a_file_is_absent(hub, monkeypatch, name, status, cure):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # between the client's retries
+    hub.faults[name] = status
+    with pytest.raises(CheckpointError, match=f"^{name}.*{status}: Its own reason.*{cure}"):
+        find_checkpoint("owner/model", TOKENIZER_FILES)
+    hub.faults.clear()
+    monkeypatch.setitem(FILES, "generation_config.json", "{  }")
+    assert "generation_config.json" in files_in(find_checkpoint("owner/model", TOKENIZER_FILES))
+
+
+def test_a_stopped_download_leaves_nothing_to_pile_up_and_a_live_one_is_spared(hub, tmp_path):
+    def partial_files():
+        return list(tmp_path.rglob("*.incomplete"))
+
+    folder = find_checkpoint("owner/model")
+    hub.flowing.clear()
+    script = "import pelton_common.checkpoint as c; c.find_checkpoint('owner/model', weights=True)"
+    env = os.environ | {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", script], env=env) as download:
+        try:
+            wait_for(partial_files)
+            assert find_checkpoint("owner/model") == folder and partial_files()
+        finally:
+            download.kill()
+    hub.flowing.set()
+    assert find_checkpoint("owner/model") == folder and not partial_files()
+
+
+def test_an_adapter_alone_is_named_with_its_base_and_the_cure(hub, tmp_path, monkeypatch):
+    settings = json.dumps({"base_model_name_or_path": "owner/base"})
+    (tmp_path / "adapter_config.json").write_text(settings)
+    monkeypatch.delitem(FILES, "config.json")
+    monkeypatch.setitem(FILES, "adapter_config.json", settings)
+    for model in (str(tmp_path), "owner/model"):
+        with pytest.raises(CheckpointError, match=r"only an adapter for owner/base.*merge_and_"):
+            find_checkpoint(model)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,12 @@ TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "generation_config.json",
 )
+_ADAPTER_CONFIG = "adapter_config.json"
 _LFS_POINTER = b"version https://git-lfs"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -28,24 +30,14 @@ def find_checkpoint(model: str, files: Iterable[str] = (), *, weights: bool = Fa
     """
     folder = Path(model).expanduser()
     if folder.is_dir():
+        if (folder / _ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+            raise _only_an_adapter(model, folder / _ADAPTER_CONFIG)
         return folder
     if folder.exists():
         raise CheckpointError(f"{model} is a file: give the folder that holds config.json")
     if not _HUB_NAME.fullmatch(model):
         raise CheckpointError(f"{model} is neither a folder nor a Hugging Face name (owner/model)")
-
-    config = _fetch(model, "config.json", revision="main")
-    if config is None:
-        raise CheckpointError(f"{model} has no config.json: choose a model in safetensors format")
-    commit = config.parent.name  # every other file must come from the same snapshot
-    for name in files:
-        _fetch(model, name, commit, optional=True)
-    if weights:
-        index = _fetch(model, "model.safetensors.index.json", commit, optional=True)
-        shards = read_json(index).get("weight_map", {}).values() if index else ["model.safetensors"]
-        for shard in sorted(set(shards)):
-            _fetch(model, shard, commit)
-    return config.parent
+    return _download(model, files, weights)
 
 
 def check_file(path: Path) -> None:
@@ -85,46 +77,30 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return content
 
 
-def _fetch(model: str, name: str, revision: str, *, optional: bool = False) -> Path | None:
-    """Return one file of a repository, or None if it has no such file."""
-    import huggingface_hub as hub  # slow to import, and a folder never needs it
-    from huggingface_hub import errors
+def _download(model: str, files: Iterable[str], weights: bool) -> Path:
+    from pelton_common.hub import Repository  # slow to import, and a folder never needs it
 
-    try:
-        cached = hub.try_to_load_from_cache(model, name, revision=revision)
-        if cached is not None:  # the cache also remembers which files don't exist
-            return Path(cached) if isinstance(cached, str) else None
-        return Path(hub.hf_hub_download(model, name, revision=revision))
-    except errors.GatedRepoError:
-        raise CheckpointError(
-            f"{model} is gated: accept its licence at https://huggingface.co/{model} "
-            "and set HF_TOKEN"
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise CheckpointError(
-            f"{model} is neither a folder nor a model on Hugging Face: check the spelling, "
-            "or set HF_TOKEN if it is private"
-        ) from None
-    except errors.RemoteEntryNotFoundError:
-        if optional:
-            _remember_absent(model, name, revision)
-        return None
-    except Exception as error:  # the hub's transport errors share no base class
-        if optional and isinstance(error, errors.LocalEntryNotFoundError):
-            return None  # offline, with a cache that another tool filled
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise CheckpointError(
-            f"{name} of {model} is not cached and cannot be downloaded ({reason}): "
-            "check the name, HF_TOKEN and the network, or give a folder"
-        ) from None
+    repository = Repository(model)
+    config = repository.fetch("config.json")
+    if config is None:
+        if adapter := repository.fetch(_ADAPTER_CONFIG):
+            raise _only_an_adapter(model, adapter)
+        raise CheckpointError(f"{model} has no config.json: choose a model in safetensors format")
+    for name in files:
+        repository.fetch(name, optional=True)
+    if weights:
+        repository.fetch(_ADAPTER_CONFIG, optional=True)  # so that an adapter is not overlooked
+        index = repository.fetch("model.safetensors.index.json", optional=True)
+        shards = read_json(index).get("weight_map", {}).values() if index else ["model.safetensors"]
+        for shard in sorted(set(shards)):
+            repository.fetch(shard)
+    return config.parent
 
 
-def _remember_absent(model: str, name: str, commit: str) -> None:
-    """The hub's client does this itself only if the 404 names the commit, and mirrors' don't."""
-    from huggingface_hub import constants
-
-    repository = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
-    marker = repository / ".no_exist" / commit / name
-    with suppress(OSError):  # a read-only cache
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+def _only_an_adapter(model: str, settings: Path) -> CheckpointError:
+    base = read_json(settings).get("base_model_name_or_path") or "another model"
+    return CheckpointError(
+        f"{model} holds only an adapter for {base}: merge the two with peft's "
+        "`AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload()"
+        ".save_pretrained(FOLDER)`, and save the tokenizer there too"
+    )
