@@ -6,6 +6,7 @@ export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(VENV))/tools/bin:/usr/sbin
 
 CSRC := engine_ext/pelton_kernels/csrc
 NATIVE_SOURCES := $(wildcard $(addprefix $(CSRC)/*/*.,cu cuh cpp h))
+CONSTRAINTS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo constraints-gpu.txt || echo constraints.txt)
 SERVER := $(VENV)/server.installed
 DEV := $(VENV)/dev.installed
 
@@ -59,7 +60,7 @@ format: $(DEV) ## Format the Python, C++ and CUDA sources
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
-check-cuda: $(DEV) ## Compile the CUDA sources; needs nvcc but no GPU
+check-cuda: $(DEV) ## Compile the CUDA sources for Ampere, Hopper and Blackwell; needs no GPU
 	.ci/check-cuda $(CSRC)/cuda
 
 bench: $(DEV) ## Run the serving benchmark; ARGS go to `python -m benchmarks.serving`
@@ -74,6 +75,6 @@ clean: ## Remove .venv and the tools' caches
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable ".[$*]"
+$(VENV)/%.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
+	$(BIN)/pip install --constraint $(CONSTRAINTS) --editable ".[$*]"
 	@touch $@

@@ -34,8 +34,8 @@ COPY --from=cuda-toolkit /usr/local/cuda-13.0 /usr/local/cuda
 RUN pip install torch==2.11.0
 COPY . /src
 RUN pip install "/src[engine,tracing]"
-# The code for 8.0 also runs on 8.6 and 8.9.
-RUN pelton build --device cuda --arch 8.0 --arch 9.0
+# The code for 8.0 also runs on 8.6 and 8.9, and so on.
+RUN pelton build --device cuda --arch 8.0 9.0 10.0 12.0
 
 FROM ${BASE} AS runtime
 RUN useradd --uid 10001 --create-home pelton

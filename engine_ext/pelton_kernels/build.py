@@ -2,9 +2,11 @@
 
 import fcntl
 import hashlib
+import importlib.metadata
 import os
 import platform
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -15,6 +17,7 @@ import torch
 _SOURCES = Path(__file__).parent / "csrc"
 _CXX_FLAGS = {"cpu": ["-O3", "-ffp-contract=off"], "cuda": ["-O1"]}
 _NVCC_FLAGS = ["-O3"]
+_HOPPER = "90"  # has kernels of its own; every other card runs the portable ones
 
 
 class KernelError(RuntimeError):
@@ -30,7 +33,8 @@ def build(device: str = "auto", archs: Sequence[str] = ()) -> Path:
         device = "cuda" if archs or torch.cuda.is_available() else "cpu"
     targets = _cuda_targets(archs) if device == "cuda" else []
     name = f"{device}-{_fingerprint(device)}"
-    if library := _cached(name, targets):
+    exact = bool(archs)
+    if library := _cached(name, targets, exact):
         return library
     cache = _cache_folders()[0]
     try:
@@ -44,12 +48,31 @@ def build(device: str = "auto", archs: Sequence[str] = ()) -> Path:
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # unlike torch's lock file, this ends with its process
         library = cache / f"{'-'.join([name, *targets])}.so"
-        return _cached(name, targets) or _compile(device, targets, library)
+        return _cached(name, targets, exact) or _compile(device, targets, library)
 
 
 def load(device: str) -> None:
     """Make `torch.ops.pelton_<device>` available."""
     torch.ops.load_library(str(build(device)))  # type: ignore[no-untyped-call]
+
+
+def nvcc_flags(targets: Sequence[str]) -> list[str]:
+    """The portable kernels are one PTX, written for Ampere, which each card's code is made from."""
+    flags = list(_NVCC_FLAGS)
+    if portable := [f"sm_{target}" for target in targets if target != _HOPPER]:
+        flags.append(f"-gencode=arch=compute_80,code=[{','.join(portable)},compute_80]")
+    if _HOPPER in targets:
+        flags.append("-gencode=arch=compute_90a,code=sm_90a")
+    return flags
+
+
+def packaged_toolkit() -> Path | None:
+    """The root of the CUDA compiler that the `nvcc` extra installs."""
+    for package in importlib.metadata.distributions(name="nvidia-cuda-nvcc"):
+        for file in package.files or ():
+            if file.match("bin/nvcc"):
+                return Path(file.locate()).parents[1]
+    return None
 
 
 def _cache_folders() -> list[Path]:
@@ -59,29 +82,44 @@ def _cache_folders() -> list[Path]:
     return [Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pelton", "kernels")]
 
 
-def _cached(name: str, targets: list[str]) -> Path | None:
+def _cached(name: str, targets: list[str], exact: bool) -> Path | None:
     for library in sorted(
         path for folder in _cache_folders() for path in folder.glob(f"{name}*.so")
     ):
         built = library.stem.split("-")[2:]
-        # Code for 8.0 runs on every 8.x card.
-        if all(t in built or (t.startswith("8") and "80" in built) for t in targets):
+        if all(_serves(built, target, exact) for target in targets):
             return library
     return None
+
+
+def _serves(built: list[str], target: str, exact: bool) -> bool:
+    """Code for 8.0 runs on every 8.x card. Unless `exact`, the driver may translate the PTX."""
+    if target in built or f"{target[:-1]}0" in built:
+        return True
+    return not exact and target != _HOPPER and built != [_HOPPER]
 
 
 def _cuda_targets(archs: Sequence[str]) -> list[str]:
     if not archs and (forced := os.environ.get("PELTON_CUDA_ARCH")):
         archs = [forced]
-    if not archs:
-        if not torch.cuda.is_available():
-            raise KernelError("no GPU found to build for; name one, as in --arch 9.0")
-        archs = ["{}{}".format(*torch.cuda.get_device_capability())]
+    archs = archs or [_arch_of_gpu()]
     targets = {arch.removeprefix("sm_").removesuffix("a").replace(".", "") for arch in archs}
     for target in targets:
         if not target.isdigit() or int(target) < 80:
             raise KernelError(f"the kernels need compute capability 8.0 or later, not {target}")
-    return sorted(targets)
+    return sorted(targets, key=int)
+
+
+def _arch_of_gpu() -> str:
+    if not torch.cuda.is_available():
+        raise KernelError("no GPU found to build for; name one, as in --arch 9.0")
+    major, minor = torch.cuda.get_device_capability()
+    if major < 8:
+        raise KernelError(
+            f"the kernels need a GPU of compute capability 8.0 (Ampere) or later, but "
+            f"{torch.cuda.get_device_name()} has {major}.{minor}: use --device cpu"
+        )
+    return f"{major}.{minor}"
 
 
 def _fingerprint(device: str) -> str:
@@ -92,30 +130,32 @@ def _fingerprint(device: str) -> str:
     return digest.hexdigest()[:16]
 
 
-def _gencode(target: str) -> str:
-    if target == "90":
-        return "-gencode=arch=compute_90a,code=sm_90a"
-    return f"-gencode=arch=compute_{target},code=[sm_{target},compute_{target}]"
-
-
 def _compile(device: str, targets: list[str], library: Path) -> Path:
     from torch.utils import cpp_extension  # slow to import, and a cached build needs none of it
 
     # pip puts ninja beside the interpreter, which is not on PATH unless the venv is activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), f"{sys.prefix}/bin"])
-    _require_tools(device, cpp_extension.CUDA_HOME)
+    if not shutil.which(os.environ.get("CXX", "c++")):
+        raise KernelError("building the kernels needs a C++ compiler: install g++, or set CXX")
+    toolkit = _toolkit(cpp_extension.CUDA_HOME) if device == "cuda" else None
     print(f"Compiling the {device} kernels; later starts reuse them.", file=sys.stderr, flush=True)
     started = time.monotonic()
     folder = library.with_suffix(".build")
     shutil.rmtree(folder, ignore_errors=True)  # what a killed build left, torch's lock included
     folder.mkdir()
+    if toolkit:
+        cpp_extension.CUDA_HOME = str(toolkit)
+        # torch links with -lcudart, and PyPI's runtime has no file of that plain name.
+        for runtime in toolkit.glob(f"lib/libcudart.so.{_cuda_major()}"):
+            (folder / "libcudart.so").symlink_to(runtime)
     sources = sorted(p for p in (_SOURCES / device).iterdir() if p.suffix in (".cpp", ".cu"))
     try:
         cpp_extension.load(
             name=f"pelton_{device}",
             sources=[str(source) for source in sources],
             extra_cflags=_CXX_FLAGS[device],
-            extra_cuda_cflags=[*_NVCC_FLAGS, *map(_gencode, targets)],
+            extra_cuda_cflags=nvcc_flags(targets),
+            extra_ldflags=["-L."],
             build_directory=str(folder),
             is_python_module=False,
         )
@@ -127,13 +167,20 @@ def _compile(device: str, targets: list[str], library: Path) -> Path:
     return library
 
 
-def _require_tools(device: str, cuda_home: str | None) -> None:
-    if not shutil.which(os.environ.get("CXX", "c++")):
-        raise KernelError("building the kernels needs a C++ compiler: install g++, or set CXX")
-    if device == "cuda" and torch.version.cuda is None:
+def _toolkit(system: str | None) -> Path:
+    """The machine's own if it goes with torch, else the one from PyPI."""
+    if torch.version.cuda is None:
         raise KernelError("this torch is a CPU build: install a CUDA build of torch")
-    if device == "cuda" and not (cuda_home and Path(cuda_home, "bin", "nvcc").exists()):
-        raise KernelError(
-            f"building the GPU kernels needs nvcc: install the CUDA {torch.version.cuda} toolkit "
-            "and put its bin folder on PATH, or set CUDA_HOME"
-        )
+    for root in (Path(system) if system else None, packaged_toolkit()):
+        if root and (nvcc := root / "bin" / "nvcc").exists():
+            version = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+            if f"release {_cuda_major()}." in version:
+                return root
+    raise KernelError(
+        f"building the GPU kernels needs nvcc {_cuda_major()}: install the `nvcc` extra, with "
+        '`pip install ".[nvcc]"` in a clone, or set CUDA_HOME to such a toolkit'
+    )
+
+
+def _cuda_major() -> str:
+    return str(torch.version.cuda).partition(".")[0]

@@ -58,13 +58,64 @@ def test_a_missing_compiler_is_named(cache, monkeypatch):
         build.build("cpu")
 
 
+def toolkit(folder, release):
+    (folder / "bin").mkdir(parents=True)
+    (folder / "bin/nvcc").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}'")
+    (folder / "bin/nvcc").chmod(0o755)
+    return folder
+
+
+def test_the_machines_nvcc_is_used_if_it_goes_with_torch_and_else_that_from_pypi(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    fitting, old = toolkit(tmp_path / "new", "13.1"), toolkit(tmp_path / "old", "12.8")
+    assert build._toolkit(str(fitting)) == fitting
+    for system in (None, str(old), str(tmp_path)):
+        assert build._toolkit(system).is_relative_to(sys.prefix)
+
+
 def test_a_gpu_without_nvcc_is_told_what_to_install(cache, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", None)
-    with pytest.raises(build.KernelError, match=r"needs nvcc: install the CUDA 13\.0 toolkit"):
+    monkeypatch.setattr(build, "packaged_toolkit", lambda: None)
+    with pytest.raises(build.KernelError, match=r"needs nvcc 13: install the `nvcc` extra"):
         build.build("cuda", ["9.0"])
 
 
-def test_a_card_older_than_ampere_is_refused(cache):
+@pytest.fixture
+def card(monkeypatch):
+    monkeypatch.delenv("PELTON_CUDA_ARCH", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
+    return lambda *version: monkeypatch.setattr(
+        torch.cuda, "get_device_capability", lambda: version
+    )
+
+
+def test_a_card_older_than_ampere_is_refused(cache, card):
     with pytest.raises(build.KernelError, match=r"8\.0 or later, not 75"):
         build.build("cuda", ["7.5"])
+    card(7, 5)
+    with pytest.raises(build.KernelError, match=r"a card has 7\.5: use --device cpu"):
+        build.build()
+
+
+@pytest.mark.parametrize(
+    ("built", "version", "reused"),
+    [
+        ("80-90-100-120", (12, 1), True),
+        ("80-90", (8, 9), True),
+        ("80-90", (10, 0), True),  # the driver translates the PTX
+        ("80", (9, 0), False),  # which would leave Hopper's own kernels unused
+        ("90", (12, 0), False),
+    ],
+)
+def test_a_card_takes_any_build_that_suits_it(cache, card, monkeypatch, built, version, reused):
+    cache.mkdir()
+    library = cache / f"cuda-{build._fingerprint('cuda')}-{built}.so"
+    library.touch()
+    monkeypatch.setattr(build, "_compile", lambda *_: None)
+    card(*version)
+    assert (build.build() == library) == reused
+    assert build.build("cuda", ["11.0"]) != library  # a card that is named gets its own code
