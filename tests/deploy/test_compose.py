@@ -5,6 +5,7 @@ from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
 import pytest
+import yaml
 
 import pelton
 from tests.deploy.containers import Compose, compose_config
@@ -58,6 +59,24 @@ def test_no_engine_is_published_and_the_rest_only_on_loopback(files):
             assert not ports
             on_gpu = "gpu" in files[-1]
             assert ("deploy" in service) == (service["build"]["target"] == "engine-cuda") == on_gpu
+
+
+def test_a_replica_is_set_up_as_the_single_server_is():
+    single = compose_config("docker-compose.yml")["services"]
+    replicas = compose_config("deploy/replicas.yml")["services"]
+    for name in ("engine", "tokenizer"):
+        for service in (single[name], replicas[f"{name}-2"]):
+            for own in ("ports", "depends_on"):
+                service.pop(own, None)
+            for own in ("PELTON_ENGINE", "PELTON_DRAIN_DELAY"):
+                service["environment"].pop(own, None)
+        assert replicas[f"{name}-2"] == single[name]
+
+
+@pytest.mark.parametrize("file", sorted({file for files in COMBINATIONS for file in files}))
+def test_no_file_needs_what_older_releases_of_compose_mishandle(file):
+    services = yaml.safe_load((ROOT / file).read_text())["services"]  # refuses !reset and !override
+    assert not any("extends" in service for service in services.values())
 
 
 def test_variables_choose_the_model_and_the_published_ports():
