@@ -1,12 +1,16 @@
 """The blocking client and its asyncio twin."""
 
 import os
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
 
+from pelton import many
+from pelton.errors import ADDRESS_CURE, translated
+from pelton.errors import Error as Error
 from pelton.requests import (
     ChatOptions,
     Messages,
@@ -15,6 +19,7 @@ from pelton.requests import (
     prompt_request,
     tokenize_request,
 )
+from pelton.retries import Retries
 from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
 from pelton.v1.text_pb2_grpc import TextServiceStub
 from pelton.v1.tokenizer_pb2 import DetokenizeRequest
@@ -32,20 +37,9 @@ _CHANNEL_OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_MAX_CONNECTIONS = 16  # for many rows: a server spreads connections over its workers, not calls
 # grpc.health.v1 on the wire, which spares the client a dependency.
 _WATCH_HEALTH, _WHOLE_SERVER, _SERVING = "/grpc.health.v1.Health/Watch", b"", b"\x08\x01"
-
-
-class Error(Exception):
-    """A call failed. `code` is its gRPC status."""
-
-    def __init__(self, code: grpc.StatusCode, message: str) -> None:
-        super().__init__(code, message)
-        self.code = code
-        self.message = message
-
-    def __str__(self) -> str:
-        return f"{self.code.name}: {self.message}"
 
 
 @contextmanager
@@ -53,7 +47,7 @@ def _translated_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise Error(error.code(), error.details() or "") from None
+        raise translated(error) from None
 
 
 class _Connection:
@@ -72,6 +66,10 @@ class _Connection:
         """
         address = address or os.environ.get("PELTON_ADDRESS") or _DEFAULT_ADDRESS
         api_key = api_key or os.environ.get("PELTON_API_KEY", "").strip()
+        if address.startswith(("http://", "https://")):
+            raise ValueError(f"the address {address!r} is a URL: {ADDRESS_CURE}")
+        self.address = address
+        self._another = partial(AsyncClient, address, api_key=api_key, credentials=credentials)
         if credentials is None:
             self._channel = self._api.insecure_channel(address, _CHANNEL_OPTIONS)
         else:
@@ -94,6 +92,31 @@ class _Connection:
         watch = self._channel.unary_stream(_WATCH_HEALTH)
         return watch(_WHOLE_SERVER, timeout=timeout, wait_for_ready=True)
 
+    async def _many(
+        self,
+        call: Callable[..., AsyncGenerator[GenerateResponse, None]],
+        inputs: Iterable[Any],
+        each: Iterable[Options] | None,
+        concurrency: int,
+        progress: bool,
+        options: Options,
+    ) -> list[many.Result]:
+        """`call` is AsyncClient's generate or chat."""
+        rows = many.pair_with_options(inputs, each, options)
+        async with AsyncExitStack() as stack:
+            count = max(1, min(len(rows), concurrency, _MAX_CONNECTIONS))
+            pool = [await stack.enter_async_context(self._another()) for _ in range(count)]
+            # A mistake in what the rows share raises, as does a wrong address or key.
+            await call(pool[0], "", **options).aclose()
+            await pool[0].tokenize("")
+            calls = [
+                partial(call, pool[index % count], input, **own)
+                for index, (input, own) in enumerate(rows)
+            ]
+            return await many.collect(
+                calls, Retries(pool[0].wait_until_ready), concurrency, progress
+            )
+
 
 class Client(_Connection):
     """Safe to share between threads. Closing a stream cancels its request."""
@@ -111,6 +134,31 @@ class Client(_Connection):
     ) -> Generator[GenerateResponse, None, None]:
         """Answer one user message, or a conversation."""
         return self._stream(chat_request(messages, options), options.get("timeout"))
+
+    def generate_many(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        *,
+        each: Iterable[Options] | None = None,
+        concurrency: int = many.CONCURRENCY,
+        progress: bool = True,
+        **options: Unpack[Options],
+    ) -> list[many.Result]:
+        """A result for each prompt, in order. `each` has every row's own options."""
+        work = self._many(AsyncClient.generate, prompts, each, concurrency, progress, options)
+        return many.run_to_end(work)
+
+    def chat_many(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        each: Iterable[ChatOptions] | None = None,
+        concurrency: int = many.CONCURRENCY,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[many.Result]:
+        work = self._many(AsyncClient.chat, conversations, each, concurrency, progress, options)
+        return many.run_to_end(work)
 
     def tokenize(self, text: Messages) -> list[int]:
         """The IDs of a prompt, or of a list of messages."""
@@ -165,6 +213,30 @@ class AsyncClient(_Connection):
         self, messages: Messages, **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[GenerateResponse, None]:
         return self._stream(chat_request(messages, options), options.get("timeout"))
+
+    async def generate_many(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        *,
+        each: Iterable[Options] | None = None,
+        concurrency: int = many.CONCURRENCY,
+        progress: bool = True,
+        **options: Unpack[Options],
+    ) -> list[many.Result]:
+        return await self._many(AsyncClient.generate, prompts, each, concurrency, progress, options)
+
+    async def chat_many(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        each: Iterable[ChatOptions] | None = None,
+        concurrency: int = many.CONCURRENCY,
+        progress: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[many.Result]:
+        return await self._many(
+            AsyncClient.chat, conversations, each, concurrency, progress, options
+        )
 
     async def tokenize(self, text: Messages) -> list[int]:
         with _translated_errors():

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from pelton.spelling import did_you_mean, nearest
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import Chat, ChatMessage, GenerateRequest, TokenIds, ToolChoice
 from pelton.v1.tokenizer_pb2 import TokenizeRequest
@@ -92,7 +93,9 @@ def tokenize_request(text: Messages) -> TokenizeRequest:
 
 def _given(options: Mapping[str, Any], known: type) -> dict[str, Any]:
     if unknown := options.keys() - known.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        meant = nearest(min(unknown), known.__annotations__)
+        hint = did_you_mean(meant and repr(meant))
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}{hint}")
     return {name: v for name, v in options.items() if v is not None and name != "timeout"}
 
 
