@@ -55,9 +55,10 @@ lint: $(DEV) ## Check style, types, imports and the protos
 	protos/generate.sh --check
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) </dev/null
 
-format: $(DEV) ## Format the Python, C++ and CUDA sources
+format: $(DEV) ## Format the sources, and write the docs' tables of options
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	$(BIN)/python -m tests.docs.option_tables
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 check-cuda: $(DEV) ## Compile the CUDA sources for Ampere, Hopper and Blackwell; needs no GPU

@@ -54,6 +54,20 @@ SECONDS = dataclasses.replace(NUMBER, metavar="S")
 FRACTION = Kind("F", "a number above 0 and at most 1", float, lambda x: 0 < x <= 1)
 FILE = Kind("FILE", "a file", os.path.expanduser, os.path.isfile)
 ADDRESS = Kind("HOST:PORT", "of the form HOST:PORT", accepts=_is_address)
+TEXT_ADDRESS = dataclasses.replace(
+    ADDRESS, expected="of the form HOST:PORT: give what `pelton serve` prints beside gRPC"
+)
+URL = Kind(
+    "URL", "an http or https URL", accepts=lambda url: url.startswith(("http://", "https://"))
+)
+ORIGINS = Kind(
+    "A,B",
+    "a list of origins such as http://localhost:3000, or *",
+    lambda text: tuple(origin.strip().rstrip("/") for origin in text.split(",")),
+    lambda origins: all(origin == "*" or "://" in origin for origin in origins),
+)
+PENALTY = Kind("X", "a number from -2 to 2", float, lambda x: -2 <= x <= 2)
+WHOLE_32 = dataclasses.replace(WHOLE, accepts=lambda n: 0 <= n < 2**32)
 KEY = Kind("KEY", "printable ASCII", str.strip, lambda k: k.isascii() and k.isprintable() and k)
 
 
@@ -64,15 +78,28 @@ class Flag:
     help: str
     default: Any = None
 
+    @property
+    def option(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    @property
+    def variable(self) -> str:
+        return f"PELTON_{self.name.upper()}"
+
 
 def _flags(defaults: object, *declared: tuple[str, Kind, str]) -> list[Flag]:
     return [Flag(name, kind, help, getattr(defaults, name)) for name, kind, help in declared]
+
+
+def named(flags: Iterable[Flag], *names: str) -> list[Flag]:
+    return [flag for flag in flags if flag.name in names]
 
 
 _TOKENIZER = TokenizerOptions(model="")
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 MODEL = _flags(EngineOptions(), ("model", Kind("M"), "a folder or a Hugging Face name"))
+REVISION = [Flag("revision", Kind("R"), "the model's branch, tag or commit; unset: main")]
 ENGINE = _flags(
     EngineOptions(),
     ("device", one_of("auto", "cpu", "cuda"), "where the model runs"),
@@ -91,7 +118,7 @@ ENGINE = _flags(
 )
 ENGINE_SERVICE = _flags(
     ServiceOptions(),
-    ("max_waiting", COUNT, "the most queued requests; more get RESOURCE_EXHAUSTED"),
+    ("max_waiting", COUNT, "the most queued completions; more get RESOURCE_EXHAUSTED"),
     (
         "stall_timeout",
         dataclasses.replace(SECONDS, accepts=lambda s: s > 0),
@@ -112,10 +139,16 @@ TOKENIZER = [
         ("http_port", PORT, "the port of the OpenAI-compatible routes, /health and /metrics"),
         ("served_name", Kind("NAME"), "the model's name over HTTP; unset: as --model"),
         ("chat_template", FILE, "a Jinja template in place of the checkpoint's"),
+        ("cors_origins", ORIGINS, "let web pages from these origins call; * is any"),
         ("resume_timeout", SECONDS, "how long open streams wait for a lost engine; 0 is off"),
         ("drain_delay", SECONDS, "how long after SIGTERM new calls are still taken"),
     ),
-    Flag("workers", COUNT, "tokenizer processes", min(4, max(1, _CORES // 4))),
+    Flag(
+        "workers",
+        COUNT,
+        "tokenizer processes; unset: a quarter of the cores, 1 to 4",
+        min(4, max(1, _CORES // 4)),
+    ),
 ]
 SERVER = [
     *_flags(
@@ -128,29 +161,55 @@ SERVER = [
     Flag("tls_key", FILE, "the certificate's private key"),
     Flag("tls_client_ca", FILE, "require client certificates signed by this authority"),
     Flag("log_format", one_of("text", "json"), "the form of log lines", "text"),
+    Flag(
+        "log_level",
+        dataclasses.replace(one_of("debug", "info", "warning", "error"), parse=str.lower),
+        "the least that is logged; info has a line for each request",
+        "info",
+    ),
 ]
-CLIENT = [
-    Flag("address", ADDRESS, "the server", f"{_TOKENIZER.host}:{_TOKENIZER.port}"),
+BATCH = [
+    Flag("model", Kind("M"), "a folder or a Hugging Face name; unset: the one that the rows name"),
+    *REVISION,
+    Flag("url", URL, "use this running server, and start none"),
+    Flag("concurrency", COUNT, "rows at a time; twice --max-running keeps the engine busy", 512),
+]
+# Those of `serve` that `batch` hands to the server that it starts.
+LAUNCHED = [
+    *ENGINE,
+    *named(TOKENIZER, "served_name", "chat_template", "resume_timeout", "workers"),
+    *named(ENGINE_SERVICE, "stall_timeout"),
+    *named(SERVER, "api_key"),
+]
+_CONNECTION = [
+    Flag("address", TEXT_ADDRESS, "the server's gRPC port", f"{_TOKENIZER.host}:{_TOKENIZER.port}"),
     Flag("api_key", KEY, "the server's key"),
     Flag("tls_ca", FILE, "connect over TLS, trusting this authority"),
-    Flag("system", Kind("TEXT"), "a system message"),
-    Flag("max_tokens", dataclasses.replace(WHOLE, accepts=lambda n: 0 <= n < 2**32), "per reply"),
+]
+SAMPLING = [
+    Flag("max_tokens", WHOLE_32, "the most tokens in a reply"),
     Flag("temperature", NUMBER, "0 is greedy; unset: the checkpoint's default"),
     Flag("top_p", NUMBER, "sample from this share of the probability"),
+    Flag("top_k", WHOLE_32, "sample from this many tokens; 0 is all"),
+    Flag("min_p", NUMBER, "leave out tokens less likely than this share of the likeliest"),
+    Flag("repetition_penalty", NUMBER, "above 1, makes tokens of the prompt and reply less likely"),
+    Flag("presence_penalty", PENALTY, "makes tokens that are in the reply less likely"),
+    Flag("frequency_penalty", PENALTY, "the same, for each time that they are in it"),
     Flag("seed", WHOLE, "the same seed gives the same reply"),
 ]
+CLIENT = [*_CONNECTION, Flag("system", Kind("TEXT"), "a system message"), *SAMPLING]
 
 
 def add_flags(parser: argparse.ArgumentParser, flags: Iterable[Flag]) -> None:
     for flag in flags:
-        option, variable = f"--{flag.name.replace('_', '-')}", f"PELTON_{flag.name.upper()}"
+        option, variable = flag.option, flag.variable
         default = flag.default
         if text := os.environ.get(variable):  # an empty variable is an unset one
             try:
                 default = flag.kind(text)
             except argparse.ArgumentTypeError as error:
                 default = _BadVariable(f"{variable}: {error}")
-        help = flag.help if flag.default is None else f"{flag.help} (default: {flag.default})"
+        help = flag.help if flag.default in (None, ()) else f"{flag.help} (default: {flag.default})"
         if flag.kind is SWITCH:
             parser.add_argument(
                 option, action=argparse.BooleanOptionalAction, default=default, help=help

@@ -5,16 +5,24 @@ import importlib
 import os
 import signal
 import sys
+from importlib.util import find_spec
+from typing import Any
 
-from pelton_cli import flags
+from pelton_cli.commands import COMMANDS
+from pelton_cli.parsing import UsageError, parse
 from pelton_common.errors import StartupError
+from pelton_common.logs import LEVEL_VARIABLE
+
+_NEEDS = {"engine": ("torch", "safetensors", "uvloop"), "tokenizer": ("tokenizers", "uvicorn")}
+_NEEDS["server"] = (*_NEEDS["engine"], *_NEEDS["tokenizer"])
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = flags.parse(_parser(), argv)
-    module, function = args.run.split(":")
     try:
-        getattr(importlib.import_module(f"pelton_cli.{module}"), function)(args)
+        run(parse(sys.argv[1:] if argv is None else argv))
+    except UsageError as error:
+        print(f"{error.usage}pelton: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
     except StartupError as error:
         print(f"pelton: {error}", file=sys.stderr)
         return 1
@@ -26,52 +34,14 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="pelton", description="An LLM inference server.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(run: str, summary: str, *groups: list[flags.Flag]) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(
-            run.partition(":")[2],
-            help=summary,
-            description=summary,
-            usage="%(prog)s [options]",
-            epilog="Options can also be set in the environment, as PELTON_<OPTION>.",
-        )
-        subparser.set_defaults(run=run)
-        flags.add_flags(subparser, [flag for group in groups for flag in group])
-        return subparser
-
-    engine = [*flags.ENGINE, *flags.ENGINE_SERVICE]
-    command(
-        "services:serve",
-        "run the engine and the tokenizer service",
-        *(flags.MODEL, engine, flags.ENGINE_PORT, flags.TOKENIZER, flags.SERVER),
-    )
-    command(
-        "services:engine",
-        "run the engine service alone",
-        *(flags.MODEL, engine, flags.ENGINE_OWN_PORT, flags.SERVER),
-    )
-    command(
-        "services:tokenizer",
-        "run the tokenizer service alone",
-        *(flags.MODEL, flags.ENGINE_ADDRESS, flags.TOKENIZER, flags.SERVER),
-    )
-    generate = command("talk:generate", "stream one reply from a running server", flags.CLIENT)
-    generate.usage = "%(prog)s [options] PROMPT"
-    generate.add_argument("prompt", metavar="PROMPT", help="the text, or - to read standard input")
-    generate.add_argument(
-        "--raw", action="store_true", help="continue the text as it is, with no chat template"
-    )
-    command("talk:chat", "talk with a running server", flags.CLIENT)
-    device = [flag for flag in flags.ENGINE if flag.name == "device"]
-    build = command("services:build", "compile the kernels now", device)
-    build.add_argument(
-        "--arch",
-        action="extend",
-        nargs="+",
-        default=[],
-        help="compute capabilities, such as 8.0 9.0; unset: the GPU's",
-    )
-    return parser
+def run(args: argparse.Namespace, **more: Any) -> None:
+    command = COMMANDS[args.command]
+    for module in (*_NEEDS.get(command.extra, ()), *command.also_needs):
+        if find_spec(module) is None:
+            raise StartupError(
+                f"this command needs {module}: install the `{command.extra}` extra, "
+                f'with `pip install ".[{command.extra}]"` in a clone'
+            )
+    if "log_format" in args:
+        os.environ[LEVEL_VARIABLE] = args.log_level
+    getattr(importlib.import_module(f"pelton_cli.{command.module}"), args.command)(args, **more)

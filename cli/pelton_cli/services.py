@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from pelton_cli.flags import options_from
@@ -23,12 +22,10 @@ from pelton_tokenizer.options import TokenizerOptions
 log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
-_NEEDS = {"engine": ("torch", "safetensors", "uvloop"), "tokenizer": ("tokenizers", "uvicorn")}
 _FAILURE_GRACE_SECONDS = 5.0
 
 
-def serve(args: argparse.Namespace) -> None:
-    _require("server", *_NEEDS["engine"], *_NEEDS["tokenizer"])
+def serve(args: argparse.Namespace, on_ready: Callable[[], None] = lambda: None) -> None:
     if args.engine_port in (args.port, args.http_port):
         raise StartupError(f"--engine-port {args.engine_port} is also given as another port")
     check_port(_LOOPBACK, args.engine_port)
@@ -37,16 +34,14 @@ def serve(args: argparse.Namespace) -> None:
         args, ServiceOptions, host=_LOOPBACK, port=args.engine_port, access=Access(args.api_key)
     )
     engine = Child("the engine", partial(_run_engine, options_from(args, EngineOptions), service))
-    _supervise(args, address(_LOOPBACK, args.engine_port), [engine])
+    _supervise(args, address(_LOOPBACK, args.engine_port), [engine], on_ready)
 
 
 def tokenizer(args: argparse.Namespace) -> None:
-    _require("tokenizer", *_NEEDS["tokenizer"])
-    _supervise(args, args.engine, [])
+    _supervise(args, args.engine, [], lambda: None)
 
 
 def engine(args: argparse.Namespace) -> None:
-    _require("engine", *_NEEDS["engine"])
     configure_logs(args.log_format)
     service = options_from(args, ServiceOptions, access=_access(args))
     where = f"  engine    {address(service.host, service.port)}"
@@ -58,7 +53,6 @@ def engine(args: argparse.Namespace) -> None:
 
 
 def build(args: argparse.Namespace) -> None:
-    _require("engine", *_NEEDS["engine"])
     from pelton_kernels import build as kernels
 
     try:
@@ -67,7 +61,12 @@ def build(args: argparse.Namespace) -> None:
         raise StartupError(str(error)) from None
 
 
-def _supervise(args: argparse.Namespace, engine_address: str, engines: list[Child]) -> None:
+def _supervise(
+    args: argparse.Namespace,
+    engine_address: str,
+    engines: list[Child],
+    on_ready: Callable[[], None],
+) -> None:
     configure_logs(args.log_format)
     options = options_from(args, TokenizerOptions, engine=engine_address, access=_access(args))
     if options.port == options.http_port:
@@ -76,7 +75,7 @@ def _supervise(args: argparse.Namespace, engine_address: str, engines: list[Chil
         check_port(options.host, port)
     names = [f"tokenizer worker {number + 1}" for number in range(args.workers)]
     workers = [Child(name, partial(_run_worker, options)) for name in names]
-    announcer = _Announcer(options, workers)
+    announcer = _Announcer(options, workers, on_ready)
     grace = options.drain_delay + options.drain_timeout + _FAILURE_GRACE_SECONDS
     if sys.stderr.isatty():
         print(f"Loading {options.model} ...", file=sys.stderr)
@@ -115,7 +114,10 @@ def _describe(info: Any) -> str:
 class _Announcer:
     """Says once, for all the workers, what each of them reports."""
 
-    def __init__(self, options: TokenizerOptions, workers: list[Child]) -> None:
+    def __init__(
+        self, options: TokenizerOptions, workers: list[Child], on_ready: Callable[[], None]
+    ) -> None:
+        self._on_ready = on_ready
         self._options = options
         self._workers = workers
         self._listening = self._serving = False
@@ -131,6 +133,7 @@ class _Announcer:
         if all(loaded for _, loaded in reports):
             self._serving = True
             print(loaded, self._addresses(chats), sep="\n", flush=True)
+            self._on_ready()
 
     def _addresses(self, chats: bool) -> str:
         options, access = self._options, self._options.access
@@ -154,11 +157,3 @@ def _access(args: argparse.Namespace) -> Access:
     if bool(args.tls_cert) != bool(args.tls_key) or (args.tls_client_ca and not args.tls_cert):
         raise StartupError("TLS needs both --tls-cert and --tls-key")
     return options_from(args, Access)
-
-
-def _require(extra: str, *modules: str) -> None:
-    if missing := [module for module in modules if find_spec(module) is None]:
-        raise StartupError(
-            f"this command needs {missing[0]}: install the `{extra}` extra, "
-            f'with `pip install ".[{extra}]"` in a clone'
-        )

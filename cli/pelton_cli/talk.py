@@ -1,20 +1,32 @@
 """The subcommands that are clients of a running server: generate and chat."""
 
 import argparse
+import os
+import re
+import select
+import stat
 import sys
 from collections.abc import Generator
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import cast
 
 import grpc
 
 import pelton
 from pelton.v1.common_pb2 import FinishReason
+from pelton_cli.flags import SAMPLING
 from pelton_common.errors import StartupError
+
+_HELP = "/clear starts again, /exit or Ctrl-D leaves, and Ctrl-C interrupts a reply."
+_PASTE_SECONDS = 0.05  # between two lines that no one typed
+_QUIET_PIPE_SECONDS = 3.0
 
 
 def generate(args: argparse.Namespace) -> None:
-    prompt = _valid_text(sys.stdin.read() if args.prompt == "-" else args.prompt)
+    if args.raw and args.system:
+        raise StartupError("--raw uses no chat template, so it has no place for --system: drop one")
+    prompt = _prompt(args.prompt)
     with _connect(args) as client:
         try:
             if args.raw:
@@ -31,13 +43,17 @@ def chat(args: argparse.Namespace) -> None:
     if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` editing and history)
-        print("Ctrl-C interrupts a reply, /clear starts again, Ctrl-D leaves.")
+        print(_HELP)
     history = _opening(args)
     with _connect(args) as client, suppress(EOFError):
         while True:
-            line = _valid_text(input("> " if interactive else "")).strip()
+            line = _valid_text(_typed_or_pasted() if interactive else input()).strip()
+            if line == "/exit":
+                return
             if line == "/clear":
                 history = _opening(args)
+            elif line == "/help" or (interactive and re.fullmatch(r"/\w+", line)):
+                print(_HELP)
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 try:
@@ -52,6 +68,41 @@ def chat(args: argparse.Namespace) -> None:
                     print(f"pelton: {_explain(error, args)}", file=sys.stderr)
 
 
+def _prompt(given: str | None) -> str:
+    if given == "-":
+        return _read_input()
+    if not _is_piped():
+        if given is None:
+            raise StartupError("give a prompt, or pipe one in")
+        return _valid_text(given)
+    if given is None:
+        return _read_input()
+    if not select.select([0], [], [], _QUIET_PIPE_SECONDS)[0]:
+        print("Waiting for piped text; if there is none, add </dev/null.", file=sys.stderr)
+    return "\n\n".join(filter(None, [_read_input().rstrip("\n"), _valid_text(given)]))
+
+
+def _is_piped() -> bool:
+    """Not a terminal, and not the socket that a parent program may leave open for ever."""
+    try:
+        mode = os.fstat(0).st_mode
+    except OSError:
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+
+
+def _read_input() -> str:
+    with open(0, encoding="utf-8-sig", errors="replace", closefd=False) as text:
+        return text.read()
+
+
+def _typed_or_pasted() -> str:
+    lines = [input("> ")]
+    while select.select([sys.stdin], [], [], _PASTE_SECONDS)[0]:
+        lines.append(input())
+    return "\n".join(lines)
+
+
 def _connect(args: argparse.Namespace) -> pelton.Client:
     authority = Path(args.tls_ca).read_bytes() if args.tls_ca else None
     credentials = grpc.ssl_channel_credentials(authority) if authority else None
@@ -59,9 +110,8 @@ def _connect(args: argparse.Namespace) -> pelton.Client:
 
 
 def _options(args: argparse.Namespace) -> pelton.Options:
-    return pelton.Options(
-        max_tokens=args.max_tokens, temperature=args.temperature, top_p=args.top_p, seed=args.seed
-    )
+    sampling = {flag.name: getattr(args, flag.name) for flag in SAMPLING}
+    return cast(pelton.Options, sampling | {"stop": args.stop and [*map(_valid_text, args.stop)]})
 
 
 def _opening(args: argparse.Namespace) -> list[dict[str, str]]:

@@ -38,6 +38,8 @@ class Hub(BaseHTTPRequestHandler):
         elif repository != "model":
             gated = repository == "gated"
             status, headers = 401, {"X-Error-Code": "GatedRepo" if gated else "RepoNotFound"}
+        elif self.path.split("/")[4] == "absent":
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
         elif name not in FILES:
             status, headers = 404, {"X-Error-Code": "EntryNotFound"}
         else:
@@ -88,6 +90,14 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub):
     hub.paths.clear()
     assert find_checkpoint("owner/model", TOKENIZER_FILES, weights=True) == folder
     assert hub.paths == []
+
+
+def test_a_name_may_end_in_a_revision(hub):
+    find_checkpoint("owner/model@refs/pr/1", ["tokenizer.json"])
+    assert hub.paths[0] == "/owner/model/resolve/refs%2Fpr%2F1/config.json"
+    assert hub.paths[-1] == f"/owner/model/resolve/{'c' * 40}/tokenizer.json"
+    with pytest.raises(CheckpointError, match="has no branch, tag or commit absent"):
+        find_checkpoint("owner/model@absent")
 
 
 def test_offline_a_cached_model_is_found_and_another_is_explained(hub, monkeypatch):

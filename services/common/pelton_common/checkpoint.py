@@ -19,11 +19,13 @@ TOKENIZER_FILES = (
 )
 _ADAPTER_CONFIG = "adapter_config.json"
 _LFS_POINTER = b"version https://git-lfs"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w-]*([./][\w-]+)*)?")
 
 
 def find_checkpoint(model: str, files: Iterable[str] = (), *, weights: bool = False) -> Path:
     """Return the folder of `model`, which is a folder or a Hugging Face name.
+
+    A name may end in `@` and a branch, tag or commit.
 
     For a name, config.json is downloaded, with those of `files` that the repository has, and the
     safetensors if `weights` is set. What is cached is used without asking the network.
@@ -80,7 +82,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 def _download(model: str, files: Iterable[str], weights: bool) -> Path:
     from pelton_common.hub import Repository  # slow to import, and a folder never needs it
 
-    repository = Repository(model)
+    repository = Repository(*model.split("@"))
     config = repository.fetch("config.json")
     if config is None:
         if adapter := repository.fetch(_ADAPTER_CONFIG):

@@ -76,6 +76,8 @@ class Repository:
                 f"{model} is neither a folder nor a model on Hugging Face: check the spelling, "
                 "or set HF_TOKEN if it is private"
             )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{model} has no branch, tag or commit {self._revision}: check --revision"
         reason = str(error).strip().partition("\n")[0]
         cure = "check the name, HF_TOKEN and the network"
         if isinstance(error, errors.HfHubHTTPError):

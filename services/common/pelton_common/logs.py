@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import re
 import time
 from typing import Any
 
+LEVEL_VARIABLE = "PELTON_LOG_LEVEL"  # so that every process of a server inherits it
 _PLAIN_VALUE = re.compile(r"[\w.:/-]+", re.ASCII)
 
 
@@ -13,9 +15,10 @@ def configure_logs(log_format: str) -> None:
     """Call once in each process. Loggers take named values as `extra={"fields": {...}}`."""
     handler = logging.StreamHandler()
     handler.setFormatter(LineFormatter(as_json=log_format == "json"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    level = logging.getLevelNamesMapping()[(os.environ.get(LEVEL_VARIABLE) or "info").upper()]
+    logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
     for package in ("pelton_cli", "pelton_engine", "pelton_kernels", "pelton_tokenizer"):
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(level)
 
 
 class LineFormatter(logging.Formatter):

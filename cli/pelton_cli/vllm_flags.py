@@ -1,0 +1,211 @@
+"""Turns the flags of a `vllm serve` command into pelton's, or says what to change."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+
+class Untranslatable(ValueError):
+    """The message says what to change."""
+
+
+@dataclass(frozen=True, slots=True)
+class Alias:
+    """The same setting under another name. `convert` may give None, for pelton's default."""
+
+    option: str
+    convert: Callable[[str], str | None] = str
+    difference: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Needless:
+    """Accepted, with any value or only with those named. For another, `cure` applies."""
+
+    why: str
+    values: Collection[str] | None = None
+    cure: str = ""
+    takes_value: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Unsupported:
+    cure: str
+
+
+def _tokens(text: str) -> str | None:
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
+        unit = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]]
+        return str(int(float(match[1]) * unit))
+    return None if text in ("-1", "auto") else text
+
+
+def _kv_dtype(text: str) -> str:
+    return {"fp8_e4m3": "fp8", "bfloat16": "auto"}.get(text, text)
+
+
+def _quantization(text: str) -> str:
+    if text != "fp8":
+        raise Untranslatable(
+            "drop it, since a checkpoint's own format is read from its config.json; "
+            "--quantize shrinks one that has none"
+        )
+    return text
+
+
+def _speculation(text: str) -> str:
+    with suppress(AttributeError, KeyError, ValueError):
+        config = json.loads(text)
+        method = config.get("method", "draft_model")
+        if method in ("ngram", "draft_model"):
+            return "ngram" if method == "ngram" else str(config["model"])
+    raise Untranslatable("use --speculate ngram, or --speculate with a small model")
+
+
+def _origins(text: str) -> str:
+    with suppress(TypeError, ValueError):
+        if isinstance(origins := json.loads(text), list):
+            return ",".join(origins)
+    return text
+
+
+def _switch(why: str) -> Needless:
+    return Needless(why, takes_value=False)
+
+
+_FROM_TEMPLATE = "the form of tool calls and reasoning is read from the chat template"
+_TEXT_ONLY = "only text is served"
+_OWN_FILES = "the files that transformers reads are always used"
+_ONE_BACK_END = "there is one back end"
+_LOG_LEVEL = "--log-level sets how much is logged"
+_ONE_COPY = "run a server for each replica, behind a proxy"
+_EDIT_CONFIG = Unsupported("make the change in the config.json of a local copy of the model")
+
+FLAGS: dict[str, Alias | Needless | Unsupported] = {
+    "--max-model-len": Alias("--max-context", _tokens),
+    "--served-model-name": Alias("--served-name"),
+    "--gpu-memory-utilization": Alias(
+        "--memory-fraction", difference="it is a share of the memory that the weights leave free"
+    ),
+    "--max-num-seqs": Alias("--max-running"),
+    "--max-num-batched-tokens": Alias("--step-tokens", _tokens),
+    "--tensor-parallel-size": Alias("--tensor-parallel"),
+    "--kv-cache-dtype": Alias("--kv-dtype", _kv_dtype),
+    "--quantization": Alias("--quantize", _quantization),
+    "--speculative-config": Alias(
+        "--speculate", _speculation, "only its method or model counts"
+    ),
+    "--enable-prefix-caching": Alias("--prefix-cache"),
+    "--no-enable-prefix-caching": Alias("--no-prefix-cache"),
+    "--enforce-eager": Alias("--no-graphs"),
+    "--no-enforce-eager": Alias("--graphs"),
+    "--allowed-origins": Alias("--cors-origins", _origins),
+    "--ssl-certfile": Alias("--tls-cert"),
+    "--ssl-keyfile": Alias("--tls-key"),
+    "--api-server-count": Alias("--workers"),
+    "--enable-auto-tool-choice": _switch(_FROM_TEMPLATE),
+    "--tool-call-parser": Needless(_FROM_TEMPLATE),
+    "--enable-reasoning": _switch(_FROM_TEMPLATE),
+    "--reasoning-parser": Needless(_FROM_TEMPLATE),
+    "--trust-remote-code": _switch("no code from a checkpoint is ever run"),
+    "--enable-chunked-prefill": _switch("long prompts are always cut into chunks"),
+    "--async-scheduling": _switch("on a GPU, a step is always planned while the last one runs"),
+    "--enable-prompt-tokens-details": _switch("usage always has the cached tokens"),
+    "--enable-request-id-headers": _switch("every reply has x-request-id"),
+    "--seed": Needless("each request has a seed of its own"),
+    "--swap-space": Needless("a preempted request is computed again"),
+    "--block-size": Needless("pages have a fixed size"),
+    "--limit-mm-per-prompt": Needless(_TEXT_ONLY),
+    "--language-model-only": _switch(_TEXT_ONLY),
+    "--tokenizer-mode": Needless(_OWN_FILES),
+    "--config-format": Needless(_OWN_FILES),
+    "--load-format": Needless(
+        _OWN_FILES,
+        ("auto", "safetensors", "mistral"),
+        "weights are read from safetensors; for dummy, use --random-weights",
+    ),
+    "--generation-config": Needless(
+        "sampling defaults always come from the checkpoint",
+        ("auto",),
+        "send the sampling fields with each request",
+    ),
+    "--task": Needless(
+        "the only task is to generate", ("auto", "generate"), "pelton only generates"
+    ),
+    "--attention-backend": Needless(_ONE_BACK_END),
+    "--guided-decoding-backend": Needless(_ONE_BACK_END),
+    "--distributed-executor-backend": Needless(_ONE_BACK_END),
+    "--disable-custom-all-reduce": _switch(_ONE_BACK_END),
+    "--uvicorn-log-level": Needless(_LOG_LEVEL),
+    "--disable-log-requests": _switch(_LOG_LEVEL),
+    "--disable-log-stats": _switch(_LOG_LEVEL),
+    "--pipeline-parallel-size": Needless("1 is the default", ("1",), "use --tensor-parallel"),
+    "--data-parallel-size": Needless("1 is the default", ("1",), _ONE_COPY),
+    "--enable-expert-parallel": Unsupported("drop it, and use --tensor-parallel"),
+    "--cpu-offload-gb": Unsupported("use --quantize, --tensor-parallel or --device cpu"),
+    "--rope-scaling": _EDIT_CONFIG,
+    "--hf-overrides": _EDIT_CONFIG,
+    "--tokenizer": Unsupported("put its files in the folder of a local copy of the model"),
+    "--download-dir": Unsupported("set HF_HUB_CACHE"),
+    "--hf-token": Unsupported("set HF_TOKEN"),
+    "--ssl-ca-certs": Unsupported("use --tls-client-ca, which also requires client certificates"),
+    "--config": Unsupported("give its settings as flags or PELTON_ variables"),
+    "--enable-lora": Unsupported("merge the adapter into a copy of the model"),
+    "--lora-modules": Unsupported("merge the adapter into a copy of the model"),
+}
+COMMANDS = {"run-batch": "batch", "complete": "generate"}
+_SHORT = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-q": "--quantization",
+}
+
+
+def translate(
+    words: list[str], own: Collection[str], switches: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """The words in pelton's terms, and lines for the user. `own` are the command's options."""
+    translated, notes, rest = [], [], iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        name = _SHORT.get(name, name.replace("_", "-"))
+        entry = FLAGS.get(name)
+        if name in own:
+            translated.append(name + equals + value)
+        elif entry is None:
+            translated.append(word)
+        elif isinstance(entry, Unsupported):
+            raise Untranslatable(f"vLLM's {name} is not supported: {entry.cure}")
+        elif isinstance(entry, Needless):
+            if entry.takes_value and not equals:
+                value = _value(name, rest)
+            if entry.values is not None and value not in entry.values:
+                raise Untranslatable(f"vLLM's {name} {value} is not supported: {entry.cure}")
+            notes.append(f"{name} is not needed: {entry.why}")
+        elif entry.option not in own:
+            translated.append(word)
+        elif entry.option in switches:
+            translated.append(entry.option + equals + value)
+        else:
+            translated += _converted(name, entry, value if equals else _value(name, rest))
+            if entry.difference:
+                notes.append(f"{name} is taken as {entry.option}: {entry.difference}")
+    return translated, notes
+
+
+def _value(name: str, rest: Iterator[str]) -> str:
+    value = next(rest, "--")
+    if value.startswith("--"):
+        raise Untranslatable(f"{name} needs a value")
+    return value
+
+
+def _converted(name: str, alias: Alias, value: str) -> list[str]:
+    try:
+        converted = alias.convert(value)
+    except Untranslatable as cure:
+        raise Untranslatable(f"vLLM's {name} {value} is not supported: {cure}") from None
+    return [] if converted is None else [f"{alias.option}={converted}"]
