@@ -94,9 +94,7 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--tensor-parallel-size": Alias("--tensor-parallel"),
     "--kv-cache-dtype": Alias("--kv-dtype", _kv_dtype),
     "--quantization": Alias("--quantize", _quantization),
-    "--speculative-config": Alias(
-        "--speculate", _speculation, "only its method or model counts"
-    ),
+    "--speculative-config": Alias("--speculate", _speculation, "only its method or model counts"),
     "--enable-prefix-caching": Alias("--prefix-cache"),
     "--no-enable-prefix-caching": Alias("--no-prefix-cache"),
     "--enforce-eager": Alias("--no-graphs"),
