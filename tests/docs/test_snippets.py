@@ -25,7 +25,9 @@ def blocks(page):
     for match in BLOCK.finditer(text):
         if not match[1] and match[2] in ("sh", "python"):
             line = text.count("\n", 0, match.start()) + 1
-            yield pytest.param(match[2], match[3], id=f"{page}:{line}")
+            # A load test fails if no request ends within its few seconds.
+            marks = [pytest.mark.alone] if page == "loadtest.md" else []
+            yield pytest.param(match[2], match[3], id=f"{page}:{line}", marks=marks)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,15 @@
 """The blocking client and its asyncio twin."""
 
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from typing import Any, Self, Unpack
@@ -96,13 +104,13 @@ class _Connection:
         self,
         call: Callable[..., AsyncGenerator[GenerateResponse, None]],
         inputs: Iterable[Any],
-        each: Iterable[Options] | None,
-        concurrency: int,
-        progress: bool,
-        options: Options,
+        given: Mapping[str, Any],
     ) -> list[many.Result]:
         """`call` is AsyncClient's generate or chat."""
-        rows = many.pair_with_options(inputs, each, options)
+        options = dict(given)
+        concurrency = options.pop("concurrency", many.CONCURRENCY)
+        progress = options.pop("progress", True)
+        rows = many.pair_with_options(inputs, options.pop("each", None), options)
         async with AsyncExitStack() as stack:
             count = max(1, min(len(rows), concurrency, _MAX_CONNECTIONS))
             pool = [await stack.enter_async_context(self._another()) for _ in range(count)]
@@ -113,9 +121,8 @@ class _Connection:
                 partial(call, pool[index % count], input, **own)
                 for index, (input, own) in enumerate(rows)
             ]
-            return await many.collect(
-                calls, Retries(pool[0].wait_until_ready), concurrency, progress
-            )
+            retries = Retries(pool[0].wait_until_ready)
+            return await many.collect(calls, retries, concurrency, progress)
 
 
 class Client(_Connection):
@@ -136,28 +143,16 @@ class Client(_Connection):
         return self._stream(chat_request(messages, options), options.get("timeout"))
 
     def generate_many(
-        self,
-        prompts: Iterable[str | Sequence[int]],
-        *,
-        each: Iterable[Options] | None = None,
-        concurrency: int = many.CONCURRENCY,
-        progress: bool = True,
-        **options: Unpack[Options],
+        self, prompts: Iterable[str | Sequence[int]], **options: Unpack[many.ManyOptions]
     ) -> list[many.Result]:
-        """A result for each prompt, in order. `each` has every row's own options."""
-        work = self._many(AsyncClient.generate, prompts, each, concurrency, progress, options)
+        """A result for each prompt, in order."""
+        work = self._many(AsyncClient.generate, prompts, options)
         return many.run_to_end(work)
 
     def chat_many(
-        self,
-        conversations: Iterable[Messages],
-        *,
-        each: Iterable[ChatOptions] | None = None,
-        concurrency: int = many.CONCURRENCY,
-        progress: bool = True,
-        **options: Unpack[ChatOptions],
+        self, conversations: Iterable[Messages], **options: Unpack[many.ManyChatOptions]
     ) -> list[many.Result]:
-        work = self._many(AsyncClient.chat, conversations, each, concurrency, progress, options)
+        work = self._many(AsyncClient.chat, conversations, options)
         return many.run_to_end(work)
 
     def tokenize(self, text: Messages) -> list[int]:
@@ -215,28 +210,14 @@ class AsyncClient(_Connection):
         return self._stream(chat_request(messages, options), options.get("timeout"))
 
     async def generate_many(
-        self,
-        prompts: Iterable[str | Sequence[int]],
-        *,
-        each: Iterable[Options] | None = None,
-        concurrency: int = many.CONCURRENCY,
-        progress: bool = True,
-        **options: Unpack[Options],
+        self, prompts: Iterable[str | Sequence[int]], **options: Unpack[many.ManyOptions]
     ) -> list[many.Result]:
-        return await self._many(AsyncClient.generate, prompts, each, concurrency, progress, options)
+        return await self._many(AsyncClient.generate, prompts, options)
 
     async def chat_many(
-        self,
-        conversations: Iterable[Messages],
-        *,
-        each: Iterable[ChatOptions] | None = None,
-        concurrency: int = many.CONCURRENCY,
-        progress: bool = True,
-        **options: Unpack[ChatOptions],
+        self, conversations: Iterable[Messages], **options: Unpack[many.ManyChatOptions]
     ) -> list[many.Result]:
-        return await self._many(
-            AsyncClient.chat, conversations, each, concurrency, progress, options
-        )
+        return await self._many(AsyncClient.chat, conversations, options)
 
     async def tokenize(self, text: Messages) -> list[int]:
         with _translated_errors():

@@ -3,7 +3,15 @@
 import asyncio
 import threading
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -11,7 +19,7 @@ from typing import Any, TypeVar
 import grpc
 
 from pelton.errors import Error
-from pelton.requests import Options
+from pelton.requests import ChatOptions, Options
 from pelton.retries import Retries
 from pelton.v1.text_pb2 import GenerateResponse
 
@@ -19,6 +27,16 @@ T = TypeVar("T")
 Row = Callable[[], AsyncIterator[GenerateResponse]]  # sends a request, each time it is called
 
 CONCURRENCY = 512  # twice the default of --max-running, so that the engine never lacks work
+
+
+class ManyOptions(Options, total=False):
+    each: Iterable[Mapping[str, Any]] | None  # for each row, options that replace the shared ones
+    concurrency: int
+    progress: bool
+
+
+class ManyChatOptions(ManyOptions, ChatOptions, total=False):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +55,15 @@ class Result:
 
 
 def pair_with_options(
-    inputs: Iterable[T], each: Iterable[Options] | None, shared: Options
-) -> list[tuple[T, Options]]:
+    inputs: Iterable[T], each: Iterable[Mapping[str, Any]] | None, shared: dict[str, Any]
+) -> list[tuple[T, dict[str, Any]]]:
     if isinstance(inputs, str):
         raise TypeError("give a list of inputs, not one string")
     inputs = list(inputs)
-    own = [Options()] * len(inputs) if each is None else list(each)
+    own: list[Mapping[str, Any]] = [{}] * len(inputs) if each is None else list(each)
     if len(own) != len(inputs):
         raise ValueError(f"each has {len(own)} entries, but there are {len(inputs)} inputs")
-    return [(input, shared | options) for input, options in zip(inputs, own, strict=True)]
+    return [(input, {**shared, **options}) for input, options in zip(inputs, own, strict=True)]
 
 
 async def collect(
