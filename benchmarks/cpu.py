@@ -14,7 +14,6 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
@@ -25,9 +24,8 @@ from benchmarks.server import free_ports, process_tree, running_server
 from benchmarks.settings import Settings
 from benchmarks.shapes import Shape
 from benchmarks.workloads import Job, Timing
-from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
+from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint, read_json
 from pelton_engine.engine import Engine
-from pelton_engine.model.config import read_model_config
 from pelton_engine.options import EngineOptions
 
 PROMPT_TOKENS, DECODE_STEPS = 128, 64
@@ -113,10 +111,9 @@ def processor() -> str:
 
 def make_settings(args: argparse.Namespace) -> Settings:
     folder = find_checkpoint(args.model, TOKENIZER_FILES, weights=True)
-    config = read_model_config(folder)
     port, http_port, engine_port = free_ports(3)
     return Settings(
-        shape=Shape(**{field.name: getattr(config, field.name) for field in fields(Shape)}),
+        shape=Shape(read_json(folder / "config.json")),
         tokenizer=folder / "tokenizer.json",
         checkpoint=folder,
         workloads=(),

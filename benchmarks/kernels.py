@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.parts.card import measure_card
 from benchmarks.shapes import SHAPES
 from pelton_kernels.cuda import CudaOps
-from pelton_kernels.ops import Ops
+from pelton_kernels.reference import ReferenceOps
 from pelton_kernels.types import (
     PAGE_TOKENS,
     SAMPLING_ROW,
@@ -28,10 +28,12 @@ from pelton_kernels.types import (
     Spans,
     count_up,
 )
+from pelton_kernels.weights import Weight
 
-SHAPE = SHAPES["1B"]
-HIDDEN, MLP, VOCAB = SHAPE.hidden_size, SHAPE.mlp_size, SHAPE.vocab_size
-QUERY_HEADS, KV_HEADS, HEAD_SIZE = SHAPE.query_heads, SHAPE.kv_heads, SHAPE.head_size
+SPEC = SHAPES["1B"].spec
+HIDDEN, MLP, VOCAB = SPEC.hidden_size, SPEC.layers[0].feed_forward.width, SPEC.vocab_size
+QUERY_HEADS, KV_HEADS = SPEC.attention.query_heads, SPEC.attention.kv_heads
+HEAD_SIZE = SPEC.attention.head_size
 QKV = (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE
 COLD_BYTES = 200 * 10**6  # a timing rotates through this much data, so that L2 doesn't hold it
 
@@ -56,7 +58,11 @@ def projections(ops: CudaOps) -> Iterator[Case]:
             work = (weight.nbytes, 2 * tokens * weight.numel())
             plain = [partial(functional.linear, x)]
             label = f"{name}, {tokens} token" + "s" * (tokens > 1)
-            yield Case(label, weight, *work, partial(ops.linear, x), plain)
+            yield Case(label, weight, *work, partial(_linear, ops, x), plain)
+
+
+def _linear(ops: CudaOps, x: Tensor, matrix: Tensor) -> Tensor:
+    return ops.linear(x, Weight(matrix))
 
 
 def attention(ops: CudaOps) -> Iterator[Case]:
@@ -106,8 +112,11 @@ def elementwise(ops: CudaOps, tokens: int = 8192) -> Iterator[Case]:
     yield Case(f"silu_mul, {tokens} tokens", gate_up, moved, 0, ops.silu_mul, halves)
 
     kv, batch = _paged(ops, 1, tokens, tokens)
-    qkv, heads = _randn(tokens, QKV), Heads(_randn(tokens, HEAD_SIZE // 2, 2).float())
-    ours, plain = (partial(o.rope_and_cache, heads=heads, kv=kv, batch=batch) for o in (ops, Ops()))
+    qkv, turns = _randn(tokens, QKV), _randn(tokens, HEAD_SIZE // 2, 2).float()
+    heads = Heads(turns, turns)
+    ours, plain = (
+        partial(o.rope_and_cache, heads=heads, kv=kv, batch=batch) for o in (ops, ReferenceOps())
+    )
     yield Case(f"rope_and_cache, {tokens} tokens", qkv, 2 * qkv.nbytes, 0, ours, [plain])
 
     ids = torch.randint(VOCAB, (tokens,), dtype=torch.int32, device="cuda")
@@ -116,7 +125,7 @@ def elementwise(ops: CudaOps, tokens: int = 8192) -> Iterator[Case]:
         _randn(VOCAB, HIDDEN),
         2 * x.nbytes,
         0,
-        lambda table: ops.begin_step(ids, ids, table, batch),
+        lambda table: ops.begin_step(ids, ids, Weight(table), 1, batch),
         [partial(functional.embedding, ids)],
     )
 
@@ -163,9 +172,12 @@ def _paged(ops: CudaOps, count: int, rows: int, keys: int) -> tuple[Tensor, Batc
     spans = Spans(*np.array([(n, keys - rows, rows) for n in range(count)], np.int32).T)
     positions, slots = count_up(spans.starts, spans.lengths), spans.slots.repeat(rows)
     cache_rows = tables[slots, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-    arrays = (positions, slots, cache_rows, tables, *ops.plan_attention(spans))
-    a, b, c, d, *work = (torch.from_numpy(np.ascontiguousarray(x, np.int32)).cuda() for x in arrays)
-    return _randn(tables.size, KV_HEADS, 2, PAGE_TOKENS, HEAD_SIZE), Batch(a, b, c, d, tuple(work))
+    words, kernels = ops.plan_attention(spans)
+    arrays = (positions, slots, cache_rows, tables, words)
+    a, b, c, d, work = (torch.from_numpy(np.ascontiguousarray(x, np.int32)).cuda() for x in arrays)
+    return _randn(tables.size, KV_HEADS, 2, PAGE_TOKENS, HEAD_SIZE), Batch(
+        a, b, c, d, work, kernels
+    )
 
 
 def _seconds(ops: CudaOps, run: Run, copies: Sequence[Tensor]) -> float:
@@ -179,7 +191,7 @@ def _seconds(ops: CudaOps, run: Run, copies: Sequence[Tensor]) -> float:
     for _ in range(5):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         start.record()
-        replay()
+        replay(0)
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) / 1e3 / len(copies))

@@ -9,13 +9,11 @@ from statistics import fmean
 from unittest.mock import patch
 
 from tokenizers import Tokenizer
-from torch import Tensor
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.options import EngineOptions
-from pelton_kernels import fp8
-from pelton_kernels.ops import Ops
+from pelton_kernels.reference import ReferenceOps
 
 TEXT = Path(__file__).with_name("alice.txt")
 WINDOW_TOKENS = 512
@@ -33,13 +31,6 @@ def perplexity(options: EngineOptions) -> float:
     return math.exp(-fmean(entry.logprob for c in completions for entry in c.prompt_logprobs))
 
 
-class RoundedOps(Ops):
-    """The reference ops on weights rounded to FP8, which is what the FP8 kernels compute."""
-
-    def pack(self, weight: Tensor) -> Tensor:
-        return fp8.widen(fp8.quantize(weight))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
     parser.add_argument("--model", default=EngineOptions().model, help="default: %(default)s")
@@ -51,12 +42,9 @@ def main() -> None:
     args = parser.parse_args()
     if not args.quantize and args.kv_dtype == "auto":
         parser.error("name what to measure, with --quantize or --kv-dtype")
-    if args.reference and args.quantize == "int8":
-        parser.error("--reference has no int8")
 
     def measure(options: EngineOptions) -> float:
-        ops = RoundedOps() if options.quantize else Ops()
-        reference = patch("pelton_engine.runtime.runner.load_ops", return_value=ops)
+        reference = patch("pelton_engine.runtime.device.load_ops", return_value=ReferenceOps())
         with reference if args.reference else nullcontext():
             return perplexity(options)
 

@@ -24,7 +24,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -126,7 +125,9 @@ def prepare(settings: Settings) -> None:
 def make_settings(args: argparse.Namespace) -> Settings:
     shape = SHAPES[args.shape]
     if args.shape == "tiny":
-        shape = replace(shape, vocab_size=Tokenizer.from_file(str(args.tokenizer)).get_vocab_size())
+        shape = shape.with_values(
+            vocab_size=Tokenizer.from_file(str(args.tokenizer)).get_vocab_size()
+        )
     port, http_port, engine_port = free_ports(3)
     return Settings(
         shape=shape,
@@ -137,7 +138,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         runs=args.runs,
         clients=args.clients,
         timeout=args.timeout,
-        serve_args=args.serve_args,
+        serve_args=["--random-weights", *args.serve_args],
         port=port,
         http_port=http_port,
         engine_port=engine_port,

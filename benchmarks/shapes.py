@@ -1,44 +1,80 @@
-"""The sizes of the models that are measured."""
+"""The models that are measured, each as its config.json."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+
+from pelton_engine.model.families import describe
+from pelton_engine.model.settings import Settings
+from pelton_engine.model.spec import ModelSpec
 
 BF16_BYTES = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    layers: int
-    hidden_size: int
-    mlp_size: int
-    query_heads: int
-    kv_heads: int
-    head_size: int
-    tied_embeddings: bool
-    vocab_size: int = 128_256
+    config: Mapping[str, object]
 
     @property
-    def projection_parameters(self) -> int:
-        attention = 2 * (self.query_heads + self.kv_heads) * self.head_size
-        return self.layers * self.hidden_size * (attention + 3 * self.mlp_size)
+    def spec(self) -> ModelSpec:
+        return describe(Settings(Path("config.json"), self.config))
 
     @property
-    def step_bytes(self) -> int:
-        """The weights that every step reads: the projections and the head."""
-        return BF16_BYTES * (self.projection_parameters + self.vocab_size * self.hidden_size)
+    def vocab_size(self) -> int:
+        return self.spec.vocab_size
 
     @property
     def kv_bytes(self) -> int:
         """Of one token."""
-        return BF16_BYTES * 2 * self.layers * self.kv_heads * self.head_size
+        spec = self.spec
+        return (
+            BF16_BYTES * 2 * len(spec.layers) * spec.attention.kv_heads * spec.attention.head_size
+        )
+
+    def step_bytes(self, tokens: int = 1) -> float:
+        """The weights that a step of this many tokens reads: the projections and the head."""
+        return BF16_BYTES * self.spec.step_parameters
 
     def prompt_flops(self, tokens: int) -> int:
-        causal_attention = 2 * tokens**2 * self.layers * self.query_heads * self.head_size
-        return 2 * tokens * self.projection_parameters + causal_attention
+        spec = self.spec
+        width = spec.attention.query_heads * spec.attention.head_size
+        return 2 * tokens * spec.projection_parameters + 2 * tokens**2 * len(spec.layers) * width
+
+    def with_values(self, **values: object) -> "Shape":
+        return Shape({**self.config, **values})
 
 
+def _shape(family: Mapping[str, object], *sizes: int, tied: bool) -> Shape:
+    keys = ("num_hidden_layers", "hidden_size", "intermediate_size")
+    heads = ("num_attention_heads", "num_key_value_heads", "head_dim")
+    config = {**family, "dtype": "bfloat16", "tie_word_embeddings": tied}
+    return Shape(config | dict(zip(keys + heads, sizes, strict=True)))
+
+
+_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "max_position_embeddings": 131_072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500_000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 32.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+_QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "max_position_embeddings": 40_960,
+    "rope_theta": 1_000_000.0,
+}
 SHAPES = {
-    "1B": Shape(16, 2048, 8192, 32, 8, 64, tied_embeddings=True),
-    "3B": Shape(28, 3072, 8192, 24, 8, 128, tied_embeddings=True),
-    "8B": Shape(32, 4096, 14336, 32, 8, 128, tied_embeddings=False),
-    "tiny": Shape(2, 128, 256, 2, 1, 64, tied_embeddings=True),  # tests the benchmark on a CPU
+    "0.6B": _shape(_QWEN3, 28, 1024, 3072, 16, 8, 128, tied=True),
+    "1B": _shape(_LLAMA, 16, 2048, 8192, 32, 8, 64, tied=True),
+    "3B": _shape(_LLAMA, 28, 3072, 8192, 24, 8, 128, tied=True),
+    "8B": _shape(_LLAMA, 32, 4096, 14336, 32, 8, 128, tied=False),
+    "tiny": _shape(_LLAMA, 2, 128, 256, 2, 1, 64, tied=True),  # tests the benchmark on a CPU
 }

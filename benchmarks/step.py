@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import count, islice, pairwise
+from typing import cast
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -16,6 +17,7 @@ from pelton_engine.core.plan import PAGE_TOKENS, Admission, Span, StepPlan
 from pelton_engine.core.request import Request, Sampling
 from pelton_engine.engine import Engine
 from pelton_engine.options import EngineOptions
+from pelton_engine.runtime.runner import Runner
 
 # Each sequence's cached tokens, its new ones, and the temperature.
 STEPS = {
@@ -90,8 +92,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
     warnings.filterwarnings("ignore", module="torch.profiler")
-    runner = Engine(options).runner
-    pool: list[torch.Tensor] = vars(runner)["kv"]
+    runner = cast(Runner, Engine(options).runner)
+    pool = runner.kv
     for layer in pool:
         used = layer[:16_384]
         used.copy_(torch.randn(used.shape, dtype=torch.bfloat16, device="cuda"))

@@ -51,16 +51,19 @@ class Workload:
     logprobs: int | None = None
     json_schema: str | None = None
     http: bool = False
+    shared_tokens: int = 0  # at the start of their prompts
+    sharers: int = 1  # of each such prefix
 
     def scaled(self, scale: float) -> Self:
         lengths = self.lengths[: shrink(len(self.lengths), scale)]
-        return replace(self, lengths=[(shrink(p, scale), shrink(o, scale)) for p, o in lengths])
+        lengths = [(shrink(p, scale), shrink(o, scale)) for p, o in lengths]
+        return replace(self, lengths=lengths, shared_tokens=shrink(self.shared_tokens, scale))
 
     def warm_up(self) -> Self:
         return replace(self, lengths=[(p, min(o, 16)) for p, o in self.lengths])
 
     def jobs(self, vocab_size: int) -> list[Job]:
-        """With fresh prompts on every call, so that the prefix cache never hits."""
+        """With fresh prompts on every call, so that no run finds another's in the prefix cache."""
         settings = {
             "temperature": self.temperature,
             "top_p": self.top_p,
@@ -69,10 +72,13 @@ class Workload:
             "ignore_eos": True,
         }
         params = {name: value for name, value in settings.items() if value is not None}
-        return [
-            Job(random.choices(range(vocab_size), k=prompt), params | {"max_tokens": output})
-            for prompt, output in self.lengths
-        ]
+        jobs, shared = [], self.shared_tokens
+        for index, (prompt, output) in enumerate(self.lengths):
+            if index % self.sharers == 0:
+                prefix = random.choices(range(vocab_size), k=shared)
+            own = random.choices(range(vocab_size), k=prompt - shared)
+            jobs.append(Job(prefix + own, params | {"max_tokens": output}))
+        return jobs
 
     def figures(self, timings: Sequence[Timing]) -> dict[str, float]:
         """Of one run, which must have produced every token that it asked for."""
@@ -108,6 +114,8 @@ STANDARD = (
     Workload("mixed256p", _MIXED, temperature=0.6, top_p=0.9),
     Workload("prefill", [(2048, 1)] * 64),
     Workload("long", [(32_768, 257)]),
+    Workload("rollouts", [(1024, 512)] * 256, 1.0, logprobs=0, shared_tokens=1024, sharers=16),
+    Workload("agents", [(8192 + 64, 256)] * 64, 0.6, shared_tokens=8192, sharers=64),
 )
 VARIANTS = (
     Workload("chat32_logprobs", _CHAT32, logprobs=5),

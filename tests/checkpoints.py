@@ -1,13 +1,15 @@
 """Small random checkpoints in the real layout, saved by transformers with no download."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+from benchmarks.checkpoint import make_checkpoint, save_weights
+
 SPECIAL_TOKENS = ("<|pad|>", "<|start|>", "<|end|>")
 START_ID, END_ID = 1, 2
 CHAT_TEMPLATE = (
@@ -27,6 +29,7 @@ TINY = {
     "vocab_size": 512,
     "max_position_embeddings": 2048,
     "tie_word_embeddings": False,
+    "pad_token_id": None,
     "bos_token_id": START_ID,
     "eos_token_id": END_ID,
 }
@@ -44,22 +47,38 @@ def save_checkpoint(
 ):
     """Saves a model and its tokenizer. `config` overrides TINY, in the names of config.json."""
     folder = Path(folder)
-    settings = transformers.AutoConfig.for_model(architecture, **(TINY | config))
-    model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+    config = config if "text_config" in config else TINY | config
+    settings = transformers.AutoConfig.for_model(architecture, **deepcopy(config))
+    model = _model_class(settings).from_config(settings, dtype=torch.float32)
     _randomize(model, torch.Generator().manual_seed(seed))
     transformers.logging.disable_progress_bar()
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
-    save_tokenizer(folder, settings.vocab_size)
+    save_tokenizer(folder, settings.get_text_config().vocab_size)
+    return folder
+
+
+def save_shape(folder, shape):
+    """One of the benchmark's shapes, with its random weights in a file that transformers reads."""
+    save_tokenizer(folder, shape.spec.vocab_size)
+    make_checkpoint(folder, shape, folder / "tokenizer.json")
+    save_weights(folder)
     return folder
 
 
 def load_reference(folder, dtype=torch.float32):
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    model_class = _model_class(transformers.AutoConfig.from_pretrained(folder))
+    return model_class.from_pretrained(folder, dtype=dtype).eval()
+
+
+def _model_class(settings):
+    if hasattr(settings, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def save_tokenizer(folder, vocab_size):
-    """A byte-level BPE of at most `vocab_size` tokens (259 or more) that adds a start token."""
+    """A byte-level BPE of `vocab_size` tokens (259 or more) that adds a start token."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -74,7 +93,10 @@ def save_tokenizer(folder, vocab_size):
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{start} $A", special_tokens=[(start, START_ID)]
     )
-    tokenizer.save(str(folder / "tokenizer.json"))
+    content = json.loads(tokenizer.to_str())
+    vocabulary = content["model"]["vocab"]  # the corpus is too short to fill it
+    vocabulary |= {f"Z{token}": token for token in range(len(vocabulary), vocab_size)}
+    (folder / "tokenizer.json").write_text(json.dumps(content))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": start,
@@ -94,5 +116,9 @@ def _randomize(model, generator):
         elif name.endswith("bias"):
             parameter.copy_(0.5 * noise)
         else:
-            gain = 1.5 if any(part in name for part in ("q_proj", "k_proj", "lm_head")) else 1.0
-            parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
+            gain = (
+                1.5
+                if any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "lm_head"))
+                else 1.0
+            )
+            parameter.copy_(gain * noise / parameter.shape[-1] ** 0.5)

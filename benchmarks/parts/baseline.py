@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 import torch
-from transformers import LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.settings import Settings
 from benchmarks.workloads import Job, Timing
@@ -16,8 +16,9 @@ def workloads(settings: Settings) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     # cuDNN's attention plans anew for every key length, which would be most of what is timed.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    model = LlamaForCausalLM.from_pretrained(settings.checkpoint, dtype=torch.bfloat16)
-    model.to(device)
+    config = AutoConfig.from_pretrained(settings.checkpoint)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
 
     def run(jobs: list[Job]) -> list[Timing]:
         prompts = torch.tensor([job.prompt_ids for job in jobs], device=device)

@@ -36,12 +36,19 @@ def limits(settings: Settings) -> None:
 
 
 def limit(workload: Workload, shape: Shape, bandwidth: float, flop_rate: float) -> dict[str, float]:
-    """Prompts at the matmul rate, then one read of the weights and of the live KV per step."""
-    flops = sum(shape.prompt_flops(prompt) for prompt, _ in workload.lengths)
-    prefill = max(flops / flop_rate, shape.step_bytes / bandwidth)
-    steps = max(output for _, output in workload.lengths) - 1
-    keys = sum((output - 1) * (prompt + output / 2) for prompt, output in workload.lengths)
-    decode = (steps * shape.step_bytes + keys * shape.kv_bytes) / bandwidth
+    """Prompts at the matmul rate, then one read of the weights and of the live KV per step.
+
+    A shared prefix is computed once, and read once per step.
+    """
+    lengths, shared = workload.lengths, workload.shared_tokens
+    repeats = len(lengths) - -(-len(lengths) // workload.sharers)
+    flops = sum(shape.prompt_flops(prompt) for prompt, _ in lengths)
+    flops -= repeats * shape.prompt_flops(shared)
+    prefill = max(flops / flop_rate, shape.step_bytes() / bandwidth)
+    steps = max(output for _, output in lengths) - 1
+    keys = sum((output - 1) * (prompt + output / 2) for prompt, output in lengths)
+    keys -= repeats * steps * shared
+    decode = (steps * shape.step_bytes(len(lengths)) + keys * shape.kv_bytes) / bandwidth
     return workload.figures_of(prefill, prefill + decode)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 PAGE_TOKENS = 16
 
 Ints = NDArray[np.int32]
+Flags = NDArray[np.bool_]
 
 # One row of `Ops.sample`'s settings. It travels to the device as eight int32 words.
 SAMPLING_ROW = np.dtype(
@@ -33,6 +34,21 @@ class Spans(NamedTuple):
     lengths: Ints
 
 
+class AttentionPlan(NamedTuple):
+    """Both fields mean something only to the back end that made them."""
+
+    words: Ints = np.zeros(0, np.int32)
+    kernels: int = 0  # a bit for each kernel that has work
+
+
+class StepShape(NamedTuple):
+    """What a recording can run: a step of no more rows, that needs no other attention kernel."""
+
+    rows: int
+    kernels: int = 0
+    narrows: bool = False  # whether it goes on to logits with only some of its rows
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """A step's rows, on the device. Every tensor is int32."""
@@ -41,23 +57,27 @@ class Batch:
     slots: Tensor  # [rows] the row's line in `block_tables`
     cache_rows: Tensor  # [rows] page * PAGE_TOKENS + offset: where the row's KV is kept
     block_tables: Tensor  # [slots, pages per sequence]
-    attention_work: tuple[Tensor, ...]  # what `Ops.plan_attention` returned
+    attention_work: Tensor  # an `AttentionPlan`'s words
+    attention_kernels: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Norm:
     weight: Tensor
     eps: float
+    gain: float = 1.0  # on the result, before it is rounded
 
 
 @dataclass(frozen=True, slots=True)
 class Heads:
     """What happens to the q, k and v heads between their projection and attention.
 
-    RoPE turns neighbouring values, so the rows of q and k are interleaved at load.
+    RoPE turns neighbouring values, so the rows of q and k are interleaved at load. A turn may
+    scale as well, which is how a model sets the scale of its scores.
     """
 
-    turns: Tensor  # [positions, head size / 2, 2] float32 cosine and sine
+    query_turns: Tensor  # [positions, head size / 2, 2] float32 cosine and sine
+    key_turns: Tensor
     bias: Tensor | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -70,8 +90,13 @@ class Residual:
     values: Tensor
     pending: Tensor | None = None
 
-    def take(self, rows: Tensor | slice) -> "Residual":
-        return Residual(self.values[rows], None if self.pending is None else self.pending[rows])
+    def take(self, rows: Tensor) -> "Residual":
+        pending = None if self.pending is None else self.pending.index_select(0, rows)
+        return Residual(self.values.index_select(0, rows), pending)
+
+    def keep(self, rows: Tensor) -> None:
+        kept = self.take(rows)
+        self.values, self.pending = kept.values, kept.pending
 
 
 class MaskBoard(NamedTuple):

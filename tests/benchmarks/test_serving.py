@@ -21,8 +21,8 @@ def benchmark(folder, *args):
 
 def test_the_1b_shape_has_the_sizes_of_llama():
     shape = SHAPES["1B"]
-    norms = (2 * shape.layers + 1) * shape.hidden_size
-    assert shape.step_bytes // 2 + norms == 1_235_814_400
+    norms = (2 * len(shape.spec.layers) + 1) * shape.spec.hidden_size
+    assert shape.step_bytes() // 2 + norms == 1_235_814_400
     assert shape.kv_bytes == 32 * 1024
 
 

@@ -11,8 +11,14 @@ from safetensors.torch import load_file, save_file
 from pelton_engine.core.plan import Capacity
 from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.options import EngineOptions
-from pelton_engine.runtime import runner
+from pelton_engine.runtime import startup
 from tests.checkpoints import load_reference
+
+STORY = (
+    "The miller lived at the bottom of a narrow valley, where the river fell over a ledge of grey "
+    "rock and turned his wheel by day and by night. Every morning he walked to the village with a "
+    "cart full of flour, and every evening he came home with news. One day he heard that"
+)
 
 _reference = lru_cache(maxsize=2)(load_reference)
 
@@ -22,8 +28,8 @@ def make_engine(folder, device="cpu", overlaps=False, **options):
     dtype = "float32" if device == "cpu" else "bfloat16"
     settings = {"dtype": dtype, "kv_cache_tokens": 8192, "max_running": 32} | options
     # With `overlaps` the CPU is scheduled as a GPU is: a step is launched with its tokens unread.
-    as_on_gpu = {"overlaps": True, "row_cost": runner._ROW_COST["cuda"]} if overlaps else {}
-    with patch.object(runner, "Capacity", lambda **sizes: Capacity(**sizes | as_on_gpu)):
+    as_on_gpu = {"overlaps": True, "row_cost": startup._ROW_COST["cuda"]} if overlaps else {}
+    with patch.object(startup, "Capacity", lambda **sizes: Capacity(**sizes | as_on_gpu)):
         return Engine(EngineOptions(model=str(folder), device=device, **settings))
 
 

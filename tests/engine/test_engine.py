@@ -11,23 +11,15 @@ from tokenizers import Tokenizer
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.engine import FinishReason, InvalidRequest, SamplingParams
-from tests.checkpoints import ARCHITECTURES, save_checkpoint
 from tests.engine.reference import (
+    STORY,
     assert_greedy_as_reference,
-    assert_scores_as_reference,
     edit_weights,
     greedy,
     make_engine,
     random_prompt,
     reference_logits,
 )
-
-STORY = (
-    "The miller lived at the bottom of a narrow valley, where the river fell over a ledge of grey "
-    "rock and turned his wheel by day and by night. Every morning he walked to the village with a "
-    "cart full of flour, and every evening he came home with news. One day he heard that"
-)
-
 
 GATED = pytest.mark.skipif(not os.environ.get("HF_TOKEN"), reason="needs HF_TOKEN")
 MODELS = [
@@ -82,20 +74,6 @@ def test_greedy_tokens_are_the_references_after_preemption(model, device, prefix
     assert engine.preemptions > 0
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("shape", ["grouped", pytest.param("wide", marks=pytest.mark.slow)])
-def test_each_architecture_matches_the_reference(architecture, shape, device, tmp_path):
-    sizes = {
-        "grouped": {"num_attention_heads": 6, "hidden_size": 192, "vocab_size": 509},
-        "wide": {"num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 128},
-    }[shape]
-    tied = {"tie_word_embeddings": shape == "wide", "hidden_size": 448}
-    folder = save_checkpoint(tmp_path, architecture, **(tied | sizes))
-    engine = make_engine(folder, device)
-    assert_scores_as_reference(engine, folder, random_prompt(300, vocab_size=509))
-    check_greedy(engine, folder, [random_prompt(9, vocab_size=509)])
-
-
 def test_log_probabilities_of_prompt_and_output_are_the_references(tiny_model, device):
     engine, prompt = (
         make_engine(tiny_model, device, step_tokens=24, max_running=4),
@@ -123,6 +101,7 @@ def test_log_probabilities_of_prompt_and_output_are_the_references(tiny_model, d
 
 def test_a_request_has_the_same_output_alone_and_anywhere_in_a_batch(tiny_model, device):
     engine, prompt = make_engine(tiny_model, device, prefix_cache=False), random_prompt(37)
+    assert engine.runner.repeatable
     settings = [
         {},
         {"temperature": 0.9, "top_p": 0.9, "seed": 5},
@@ -138,8 +117,7 @@ def test_a_request_has_the_same_output_alone_and_anywhere_in_a_batch(tiny_model,
         [alone] = engine.generate([prompt], own)
         first, *_, last = engine.generate([prompt, *others, prompt], [own, *params, own])
         assert alone.token_ids == first.token_ids == last.token_ids
-        if engine.runner.repeatable:
-            assert alone.logprobs == first.logprobs == last.logprobs
+        assert alone.logprobs == first.logprobs == last.logprobs
 
 
 def test_completions_of_one_prompt_share_its_pages_and_each_follows_its_seed(engine):

@@ -9,23 +9,19 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.checkpoint import make_checkpoint
 from benchmarks.shapes import SHAPES
 from pelton_common.checkpoint import find_checkpoint
 from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.model import rope
 from pelton_engine.options import EngineOptions
-from tests.checkpoints import load_reference, save_checkpoint, save_tokenizer
+from tests.checkpoints import load_reference, save_checkpoint, save_shape
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
 def llama_1b(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("1B")
-    save_tokenizer(folder, 512)
-    make_checkpoint(folder, SHAPES["1B"], folder / "tokenizer.json")
-    return folder
+    return save_shape(tmp_path_factory.mktemp("1B"), SHAPES["1B"])
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +79,7 @@ def test_bf16_is_about_as_accurate_as_in_transformers(model, request):
 
 def test_rope_without_its_scaling_would_fail_that_rule(llama_1b, monkeypatch):
     right = rope.frequencies
-    monkeypatch.setattr(rope, "frequencies", lambda c: right(replace(c, rope_scaling=None)))
+    monkeypatch.setattr(rope, "frequencies", lambda r, n: right(replace(r, scalings=()), n))
     assert error_ratio(llama_1b, start(llama_1b)) > 1.5
 
 

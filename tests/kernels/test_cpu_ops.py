@@ -9,10 +9,12 @@ import torch
 
 import pelton_kernels
 from pelton_kernels.cpu import CpuOps, instruction_sets
-from pelton_kernels.ops import Ops
+from pelton_kernels.reference import ReferenceOps
 from pelton_kernels.types import PAGE_TOKENS, Batch, Heads, Norm, Residual
+from pelton_kernels.weights import Format, Weight
 
-REFERENCE = Ops()
+REFERENCE = ReferenceOps()
+NO_WORK = torch.zeros(0, dtype=torch.int32)
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 
 
@@ -45,7 +47,7 @@ def random_weight(outputs, inputs, dtype):
 
 
 def random_norm(size, dtype):
-    return Norm((1 + torch.randn(size) / 4).to(dtype), 1e-5)
+    return Norm((1 + torch.randn(size) / 4).to(dtype), 1e-5, gain=0.7)
 
 
 class Sequences:
@@ -66,7 +68,7 @@ class Sequences:
         slots, positions = self.slots[rows], self.positions[rows]
         pages = self.tables[slots, positions // PAGE_TOKENS]
         cache_rows = pages * PAGE_TOKENS + positions % PAGE_TOKENS
-        return Batch(positions, slots, cache_rows, self.tables, ())
+        return Batch(positions, slots, cache_rows, self.tables, NO_WORK)
 
     def cache(self, ops, heads):
         kv = torch.full(self.pool_shape, torch.nan, dtype=self.qkv.dtype)
@@ -80,46 +82,50 @@ def in_reference_layout(kv):
 
 
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"), [(1, 1, 1), (5, 33, 7), (13, 96, 250), (277, 70, 64)]
+    ("rows", "outputs", "inputs"), [(1, 1, 1), (5, 33, 7), (12, 96, 250), (277, 70, 64)]
 )
 def test_linear_matches_the_reference(ops, dtype, rows, outputs, inputs):
     x = torch.full((rows, inputs + 3), torch.nan, dtype=dtype)[:, :inputs].normal_()
     weight = random_weight(outputs, inputs, dtype)
     wide = torch.full((rows + 1, outputs + 5), torch.nan, dtype=dtype)
-    ops.linear(x, ops.pack(weight), wide[:rows, :outputs])
-    assert_close(wide[:rows, :outputs], x.double() @ weight.double().T)
+    bias = torch.randn(outputs).to(dtype) if rows % 2 and rows > 1 else None
+    ops.linear(x, ops.pack(Weight(weight, bias=bias)), wide[:rows, :outputs])
+    exact = x.double() @ weight.double().T
+    assert_close(wide[:rows, :outputs], exact if bias is None else exact + bias)
     assert wide.isnan().sum() == wide.numel() - rows * outputs
 
 
-@pytest.mark.parametrize("quantize", [False, True])
-def test_a_products_row_has_the_same_bits_in_any_batch(instruction_set, dtype, quantize):
+@pytest.mark.parametrize("format", [Format.PLAIN, Format.INT8])
+def test_a_products_row_has_the_same_bits_in_any_batch(instruction_set, dtype, format):
     one, many = (
-        CpuOps(dtype, quantize=quantize, threads=threads, instruction_set=instruction_set)
-        for threads in (1, 5)
+        CpuOps(dtype, threads=threads, instruction_set=instruction_set) for threads in (1, 5)
     )
-    x, weight = torch.randn(300, 100).to(dtype), one.pack(random_weight(130, 100, dtype))
+    x, weight = (
+        torch.randn(300, 100).to(dtype),
+        one.pack(Weight(random_weight(130, 100, dtype)).rounded_to(format)),
+    )
     whole = one.linear(x, weight)
     for rows in (*range(1, 27), 265):
         assert torch.equal(many.linear(x[-rows:], weight), whole[-rows:])
 
 
 def test_int8_rounds_each_output_to_its_own_scale(instruction_set, dtype):
-    ops = CpuOps(dtype, quantize=True, instruction_set=instruction_set)
+    ops = CpuOps(dtype, instruction_set=instruction_set)
     weight = (random_weight(1100, 75, torch.float32) * torch.rand(1100, 1)).to(dtype)
     weight[3] = 0
     scales = weight.float().abs().amax(1, keepdim=True) / 127
     rounded = ((weight / scales).round() * scales).nan_to_num()
-    x, packed = torch.randn(14, 75).to(dtype), ops.pack(weight)
+    x, packed = torch.randn(14, 75).to(dtype), ops.pack(Weight(weight).rounded_to(Format.INT8))
     assert_close(ops.linear(x, packed), x.float() @ rounded.T)
 
     tokens = torch.tensor([0, 3, 1099], dtype=torch.int32)
     batch = Sequences([3], 1, 1, 2, dtype).batch()
-    assert torch.equal(ops.begin_step(tokens, tokens, packed, batch), rounded[tokens].to(dtype))
+    assert torch.equal(ops.begin_step(tokens, tokens, packed, 1, batch), rounded[tokens].to(dtype))
 
 
 def test_weights_that_were_not_packed_are_refused(ops, dtype):
     with pytest.raises(RuntimeError, match="not been packed"):
-        ops.linear(torch.zeros(1, 32, dtype=dtype), torch.zeros(32, 32, dtype=dtype))
+        ops.linear(torch.zeros(1, 32, dtype=dtype), Weight(torch.zeros(32, 32, dtype=dtype)))
 
 
 def test_begin_step_looks_up_tokens_and_enters_pages(ops, dtype):
@@ -129,8 +135,10 @@ def test_begin_step_looks_up_tokens_and_enters_pages(ops, dtype):
     rows, results = sequences.batch(), []
     for each in (ops, REFERENCE):
         tables = torch.full_like(sequences.tables, -1)
-        batch = Batch(rows.positions, rows.slots, rows.cache_rows, tables, ())
-        results.append((each.begin_step(tokens, last_tokens, each.pack(table), batch), tables))
+        batch = Batch(rows.positions, rows.slots, rows.cache_rows, tables, NO_WORK)
+        results.append(
+            (each.begin_step(tokens, last_tokens, each.pack(Weight(table)), 12, batch), tables)
+        )
     assert all(map(torch.equal, *results))
 
 
@@ -147,7 +155,7 @@ def test_add_rms_norm_matches_the_reference(ops, dtype, size):
 def test_the_gated_projection_matches_its_parts(ops, dtype):
     stream, norm = Residual(torch.randn(15, 50).to(dtype)), random_norm(50, dtype)
     weight = random_weight(2 * 43, 50, dtype) * torch.logspace(-2, 2.5, 2 * 43)[:, None]
-    weight = ops.pack(weight.to(dtype))
+    weight = ops.pack(Weight(weight.to(dtype)))
     gate_up = ops.linear(ops.add_rms_norm(stream, norm), weight)
     assert_close(ops.project_gated(stream, norm, weight), REFERENCE.silu_mul(gate_up))
 
@@ -158,7 +166,7 @@ def test_rope_and_cache_matches_the_reference(ops, dtype, size, extras):
     sequences = Sequences([1, 17, 35], 2, 3, size, dtype)
     bias = torch.randn(sequences.qkv.shape[1]).to(dtype)
     more = (bias, random_norm(size, dtype), random_norm(size, dtype)) if extras else ()
-    heads = Heads(sequences.turns, *more)
+    heads = Heads(0.6 * sequences.turns, sequences.turns, *more)
     (q, kv), (expected_q, expected_kv) = (sequences.cache(o, heads) for o in (ops, REFERENCE))
     assert_close(q, expected_q)
     kv = in_reference_layout(kv)
@@ -171,7 +179,7 @@ def test_rope_and_cache_matches_the_reference(ops, dtype, size, extras):
 )
 def test_attention_matches_the_reference_and_ignores_the_batch(ops, dtype, kv_heads, group, size):
     sequences = Sequences([1, 16, 17, 531], kv_heads, group, size, dtype)
-    q, kv = sequences.cache(ops, Heads(sequences.turns))
+    q, kv = sequences.cache(ops, Heads(sequences.turns, sequences.turns))
     q *= 2
     whole = ops.attention(q, kv, sequences.batch())
     assert_close(whole, REFERENCE.attention(q, in_reference_layout(kv), sequences.batch()))
@@ -183,7 +191,7 @@ def test_attention_matches_the_reference_and_ignores_the_batch(ops, dtype, kv_he
 
 def test_attention_reaches_pages_past_two_to_the_31_values():
     ops, sequences = CpuOps(torch.bfloat16), Sequences([40], 8, 1, 128, torch.bfloat16)
-    heads = Heads(sequences.turns)
+    heads = Heads(sequences.turns, sequences.turns)
     expected = ops.attention(*sequences.cache(ops, heads), sequences.batch())
     try:
         kv = torch.empty(65_538, *sequences.pool_shape[1:], dtype=torch.bfloat16)  # never touched
@@ -195,21 +203,19 @@ def test_attention_reaches_pages_past_two_to_the_31_values():
 
 
 def test_a_replay_runs_only_its_live_rows(ops, dtype):
-    table, weight = (ops.pack(random_weight(40, 24, dtype)) for _ in range(2))
-    norm, rows = random_norm(24, dtype), Sequences([9], 1, 1, 2, dtype).batch()
-    tokens, live = torch.zeros(9, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
-    batch = Batch(rows.positions, rows.slots, rows.cache_rows, rows.block_tables, (live,))
+    table, weight = (ops.pack(Weight(random_weight(40, 24, dtype))) for _ in range(2))
+    norm, batch = random_norm(24, dtype), Sequences([9], 1, 1, 2, dtype).batch()
+    tokens = torch.zeros(9, dtype=torch.int32)
     out = torch.full((9, 40), torch.nan, dtype=dtype)
 
     def step():
         ops.project_logits(
-            Residual(ops.begin_step(tokens, tokens, table, batch)), norm, weight, out
+            Residual(ops.begin_step(tokens, tokens, table, 1, batch)), norm, weight, out
         )
 
     replay = ops.record(step)
     tokens.copy_(torch.arange(9, 18))
-    live.fill_(5)
-    replay()
+    replay(5)
     replayed = out.clone()
     step()
     assert torch.equal(replayed[:5], out[:5])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pelton_kernels.cpu import CpuOps, instruction_sets
-from pelton_kernels.ops import Ops
+from pelton_kernels.reference import ReferenceOps
 from pelton_kernels.types import SAMPLING_ROW
 
 
@@ -49,7 +49,7 @@ def test_sampling_equals_the_reference(every_ops, dtype, rows, vocab, kind):
     if kind == "masked":
         allowed = torch.randint(-(2**31), 2**31, (rows, -(-vocab // 32)), dtype=torch.int32)
         logits[torch.rand(rows, vocab) < 0.2] = -torch.inf
-    expected = sample(Ops(), logits, allowed)
+    expected = sample(ReferenceOps(), logits, allowed)
     for ops in every_ops:
         assert sample(ops, logits, allowed) == expected, ops.instruction_set
 
@@ -66,7 +66,7 @@ def test_log_probabilities_match_the_reference(every_ops, dtype, vocab, count):
     logits = (torch.randn(7, vocab) * 3).to(dtype)
     logits[0, 1], logits[1] = -torch.inf, logits[1].round()
     chosen = torch.tensor([1, -1, 0, 1, 2, 2, vocab - 1], dtype=torch.int32)
-    expected = Ops().log_probabilities(logits, chosen, count)
+    expected = ReferenceOps().log_probabilities(logits, chosen, count)
     for ops in every_ops:
         actual = ops.log_probabilities(logits, chosen, count)
         torch.testing.assert_close(actual, expected)

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from pelton_kernels.cpu import CpuOps
-from pelton_kernels.cpu_threads import default_threads, quota_cores
+from pelton_kernels.cpu.threads import default_threads, quota_cores
+from pelton_kernels.weights import Weight
 
 V1, V2 = "4:memory:/other\n2:cpu,cpuacct:/pod/box\n", "0::/pod/box\n"
 V1_PERIOD = {"cpu/cpu.cfs_period_us": "100000\n"}
@@ -54,7 +55,7 @@ def test_workers_sleep_when_idle_and_end_with_their_ops():
     ops = CpuOps(torch.float32, threads=4)
     workers = cpu_seconds().keys() - before.keys()
     assert len(workers) == 3
-    ops.linear(torch.ones(1, 32), ops.pack(torch.ones(512, 32)))
+    ops.linear(torch.ones(1, 32), ops.pack(Weight(torch.ones(512, 32))))
     time.sleep(0.5)
     assert sum(cpu_seconds()[worker] for worker in workers) < 0.05
     del ops
@@ -64,7 +65,7 @@ def test_workers_sleep_when_idle_and_end_with_their_ops():
 
 def test_no_task_is_lost_with_more_threads_than_cores_and_several_callers():
     ops = CpuOps(torch.float32, threads=2 * os.cpu_count() + 1)
-    weight = ops.pack(torch.ones(1000, 32))
+    weight = ops.pack(Weight(torch.ones(1000, 32)))
 
     def multiply(value):
         return (ops.linear(torch.full((2, 32), float(value)), weight) == 32 * value).all()

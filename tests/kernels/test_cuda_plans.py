@@ -4,7 +4,13 @@ from itertools import product
 
 import pytest
 
-from pelton_kernels.cuda_plans import Card, Product, TilePlan, fuses_norm, plan_projection
+from pelton_kernels.cuda.projection_plans import (
+    Card,
+    Product,
+    TilePlan,
+    fuses_norm,
+    plan_projection,
+)
 
 # Hidden size, MLP size, and the width of q, k and v together.
 MODELS = [(2048, 8192, 3072), (3072, 8192, 5120), (4096, 14336, 6144), (8192, 28672, 10240)]

@@ -4,15 +4,18 @@ import torch
 from pelton_common.errors import StartupError
 from pelton_engine.engine import Engine
 from pelton_engine.options import EngineOptions
-from pelton_kernels import fp8
+from pelton_kernels.weights import Format, Weight
+
+
+def through_fp8(matrix):
+    return Weight(matrix).rounded_to(Format.FP8).widened(torch.bfloat16)
 
 
 def test_each_weight_rounds_to_the_nearest_fp8_value_at_its_rows_scale():
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(24, 64, generator=generator) * torch.logspace(-8, 3, 24)[:, None]
     weight = weight.bfloat16()
-    quantized = fp8.quantize(weight)
-    widened = fp8.widen(quantized).double()
+    widened = through_fp8(weight).double()
     grid = [m * 2.0**-9 for m in range(8)] + [
         m * 2.0**e for e in range(-9, 6) for m in range(8, 16)
     ]
@@ -24,7 +27,7 @@ def test_each_weight_rounds_to_the_nearest_fp8_value_at_its_rows_scale():
 
 
 def test_a_row_of_zeros_stays_zeros():
-    assert not fp8.widen(fp8.quantize(torch.zeros(2, 64, dtype=torch.bfloat16))).any()
+    assert not through_fp8(torch.zeros(2, 64, dtype=torch.bfloat16)).any()
 
 
 @pytest.mark.parametrize(

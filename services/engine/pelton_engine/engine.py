@@ -1,5 +1,6 @@
 """The engine inside the caller's own process: token IDs in, token IDs out, no server."""
 
+import logging
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -39,6 +40,8 @@ class Engine:
 
     def __init__(self, options: EngineOptions) -> None:
         loaded = load(options)
+        for note in loaded.description.notes:
+            logging.getLogger(__name__).warning("%s", note)
         self.runner = loaded.runner
         self.capacity = loaded.runner.capacity
         self._checker = loaded.description.checker

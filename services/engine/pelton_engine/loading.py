@@ -1,5 +1,6 @@
 """Puts an engine together from its options."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,10 +14,12 @@ from pelton_engine.core.plan import Capacity, StepRunner
 from pelton_engine.core.speculation import MAX_DRAFTING, Drafter
 from pelton_engine.draft_model import ModelDrafter
 from pelton_engine.loop import Loop
-from pelton_engine.model.config import ModelConfig, read_model_config
+from pelton_engine.model.families import read_spec
 from pelton_engine.model.generation import read_generation_config
+from pelton_engine.model.notes import model_notes
+from pelton_engine.model.spec import ModelSpec
 from pelton_engine.options import EngineOptions
-from pelton_engine.parallel.processes import Followers, check_ranks
+from pelton_engine.parallel.processes import Followers
 
 if TYPE_CHECKING:
     from pelton_engine.parallel.leader import Leader
@@ -37,7 +40,7 @@ class Description:
     repeatable: bool
     capacity: Capacity
     checker: RequestChecker
-    sliding_window: int | None = None  # set when it is what caps the context
+    notes: tuple[str, ...] = ()  # for the log: what a user would not expect
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +52,11 @@ class Loaded:
 
 def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Loaded:
     """`on_failure` hears of a lost rank at once, in any thread. A step would raise the same."""
-    folder = find_checkpoint(options.model, TOKENIZER_FILES, weights=True)
-    config = read_model_config(folder)
+    spec = read_spec(find_checkpoint(options.model))  # before gigabytes are downloaded
+    _check_ranks(spec, options.tensor_parallel)
+    folder = find_checkpoint(options.model, TOKENIZER_FILES, weights=not options.random_weights)
     generation = read_generation_config(folder)
-    check_ranks(config, options.tensor_parallel)
-    drafter = _load_drafter(options, config)  # first, as the KV pool takes what memory is left
+    drafter = _load_drafter(options, spec)  # first, as the KV pool takes what memory is left
     runner = _load_runner(folder, options, on_failure)
     context = runner.capacity.max_context
     description = Description(
@@ -62,10 +65,22 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
         dtype=runner.dtype_name,
         repeatable=runner.repeatable,
         capacity=runner.capacity,
-        checker=RequestChecker(config.vocab_size, context, generation.end_ids, generation.sampling),
-        sliding_window=context if context == config.sliding_window else None,
+        checker=RequestChecker(spec.vocab_size, context, generation.end_ids, generation.sampling),
+        notes=(*runner.notes, *model_notes(spec, generation, options.max_context)),
     )
     return Loaded(description, runner, Loop(runner, runner.grammars, options.prefix_cache, drafter))
+
+
+def _check_ranks(spec: ModelSpec, ranks: int) -> None:
+    heads = spec.attention
+    sizes = [size for size in range(1, heads.kv_heads + 1) if heads.kv_heads % size == 0]
+    if ranks not in sizes:
+        raise StartupError(
+            f"--tensor-parallel {ranks} does not divide the model's {heads.query_heads} query "
+            f"heads and {heads.kv_heads} KV heads; use one of {', '.join(map(str, sizes))}"
+        )
+    if ranks > 1 and sys.platform != "linux":
+        raise StartupError("--tensor-parallel needs Linux")
 
 
 def _load_runner(folder: Path, options: EngineOptions, on_failure: OnFailure) -> "Runner | Leader":
@@ -77,22 +92,21 @@ def _load_runner(folder: Path, options: EngineOptions, on_failure: OnFailure) ->
 
             return Leader(folder, options, followers)
 
-    from pelton_engine.model.checkpoint import Checkpoint
-    from pelton_engine.runtime.runner import Runner
+    from pelton_engine.runtime.startup import Peers, open_source, start_runner
 
-    return Runner(Checkpoint(folder), options)
+    return start_runner(open_source(folder, options), options, Peers())
 
 
-def _load_drafter(options: EngineOptions, config: ModelConfig) -> Drafter | None:
+def _load_drafter(options: EngineOptions, spec: ModelSpec) -> Drafter | None:
     if options.speculate is None:
         return None
     if options.speculate == "ngram":
         return NgramDrafter()
-    small = read_model_config(find_checkpoint(options.speculate))
-    if small.vocab_size != config.vocab_size:
+    small = read_spec(find_checkpoint(options.speculate))
+    if small.vocab_size != spec.vocab_size:
         raise StartupError(
             f"--speculate {options.speculate} has {small.vocab_size} tokens and the model has "
-            f"{config.vocab_size}: choose one with the same vocabulary, or ngram"
+            f"{spec.vocab_size}: choose one with the same vocabulary, or ngram"
         )
     loaded = load(
         replace(
@@ -105,9 +119,6 @@ def _load_drafter(options: EngineOptions, config: ModelConfig) -> Drafter | None
             max_running=MAX_DRAFTING,
         )
     )
-    return ModelDrafter(loaded.loop, loaded.runner.capacity, _step_size(small) / _step_size(config))
-
-
-def _step_size(config: ModelConfig) -> int:
-    """The weights that a step reads."""
-    return config.projection_parameters + config.vocab_size * config.hidden_size
+    return ModelDrafter(
+        loaded.loop, loaded.runner.capacity, small.step_parameters / spec.step_parameters
+    )

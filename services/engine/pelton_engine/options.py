@@ -21,6 +21,7 @@ class EngineOptions:
     max_running: int = 256
     step_tokens: int | None = None  # None takes the device's default
     graphs: bool = True
+    random_weights: bool = False  # seeded, and made on the device
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,23 +1,27 @@
 """Checkpoints as people have them: each loads, or gets one line that names the file."""
 
+import logging
 import shutil
 
 import pytest
 import torch
 
 from pelton_common.errors import CheckpointError
-from pelton_engine.model.checkpoint import EMBEDDING, HEAD, Checkpoint
-from tests.checkpoints import save_checkpoint
+from pelton_engine.model.checkpoint import Checkpoint
+from tests.checkpoints import save_checkpoint, save_tokenizer
 from tests.engine.reference import (
     assert_scores_as_reference,
     edit_json,
     edit_weights,
+    greedy,
     make_engine,
     prompt_scores,
     random_prompt,
     reference_logits,
 )
+from tests.families import save_family
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PROMPT = random_prompt(40)
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000\n"
 
@@ -65,6 +69,9 @@ def test_tied_embeddings_load_with_or_without_a_stored_head(tiny_model, folder):
     assert scores(folder) == with_copy != scores(tiny_model)
     edit_json(folder / "config.json", tie_word_embeddings=False)
     assert f"lack {HEAD}" in refusal(folder)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    edit_weights(folder, lambda tensors: tensors.update({HEAD: tensors.pop(EMBEDDING)}))
+    assert scores(folder) == with_copy, "the head alone will do"
 
 
 @pytest.mark.parametrize("spelling", [{"torch_dtype": "bfloat16"}, {}])
@@ -87,7 +94,7 @@ def test_llama3_rope_matches_the_reference_in_both_spellings(tmp_path, device, s
 
 def test_the_head_size_need_not_divide_the_hidden_size(tmp_path):
     folder = save_checkpoint(tmp_path, hidden_size=96, head_dim=64)
-    assert Checkpoint(folder).read("model.layers.0.self_attn.q_proj.weight").shape == (256, 96)
+    assert Checkpoint(folder).table["0.qkv"].pieces[0].shape == (256, 96)
     assert_scores_as_reference(make_engine(folder), folder, PROMPT)
 
 
@@ -140,3 +147,82 @@ def test_a_tensor_that_does_not_fit_the_config_is_named(folder, name, tensor, wo
     edit_weights(folder, lambda tensors: tensors.update({name: tensor}))
     assert f"model.safetensors: {name} " in refusal(folder)
     assert words in refusal(folder)
+
+
+def test_a_quantization_config_over_plain_tensors_is_called_a_leftover(folder):
+    edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    assert "quantization_config" in refusal(folder) and "delete that key" in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        {"language_model.model.": "model.language_model.", "vision_tower": "model.vision_tower"},
+        {"language_model.": "language_model."},
+    ],
+    ids=["nested", "as published"],
+)
+def test_a_multimodal_checkpoint_serves_text_and_never_reads_its_towers(
+    tmp_path, spellings, caplog
+):
+    def respell(tensors):
+        for name in list(tensors):
+            spelt = next((name.replace(*s) for s in spellings.items() if s[0] in name), name)
+            tensor = tensors.pop(name)
+            tensors[spelt] = torch.ones(3, dtype=torch.int8) if "vision" in name else tensor
+
+    folder = save_family(tmp_path, "ministral3")
+    expected = scores(folder)
+    edit_weights(folder, respell)
+    caplog.clear()
+    assert scores(folder) == expected
+    assert "only text is served" in caplog.text and "vision_tower" in caplog.text
+
+
+def test_longrope_takes_one_table_by_the_context_and_says_which(tmp_path, caplog):
+    folder = save_family(tmp_path, "phi3", original_max_position_embeddings=64)
+    assert_scores_as_reference(make_engine(folder, max_context=64), folder, PROMPT)
+    assert "longer than 64" not in caplog.text
+    assert_scores_as_reference(make_engine(folder), folder, random_prompt(100))
+    assert "--max-context 64" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "words"),
+    [
+        ({"adapter_model.safetensors": ""}, {}, "adapter_model.safetensors is not applied"),
+        ({"generation_config.json": '{"suppress_tokens": [5]}'}, {}, "suppress_tokens"),
+        ({}, {"max_context": 10**6}, "--max-context 1000000 is above"),
+        ({}, {"memory_fraction": 0.5, "kv_cache_tokens": None}, "no effect on a CPU"),
+    ],
+)
+def test_what_has_no_effect_is_named_at_start(folder, caplog, files, options, words):
+    make_engine(folder)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    for name, content in files.items():
+        (folder / name).write_text(content)
+    make_engine(folder, **options)
+    assert words in caplog.text
+
+
+@pytest.mark.parametrize("steering", [{}, {"temperature": 2}, {"logit_bias": {500: 100}}], ids=str)
+def test_a_spare_row_of_the_embedding_is_never_sampled(folder, device, steering):
+    edit_weights(folder, lambda tensors: tensors[HEAD][300:].mul_(10))
+
+    def highest():
+        return max(
+            make_engine(folder, device).generate([PROMPT], greedy(30, **steering))[0].token_ids
+        )
+
+    assert highest() >= 300
+    save_tokenizer(folder, 300)
+    assert highest() < 300
+
+
+def test_random_weights_need_only_a_config_and_are_the_same_at_every_start(folder, device, caplog):
+    stored = scores(folder)
+    (folder / "model.safetensors").unlink()
+    first, second = (scores(folder, device=device, random_weights=True) for _ in range(2))
+    assert first == second != stored
+    assert 0.5 < torch.tensor(first).std() < 5
+    assert "the weights are random" in caplog.text

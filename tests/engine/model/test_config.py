@@ -1,12 +1,12 @@
 import json
-from dataclasses import replace
 
 import pytest
 
 from pelton_common.errors import CheckpointError
 from pelton_engine.core.request import Sampling
-from pelton_engine.model.config import Llama3Scaling, ModelConfig, read_model_config
+from pelton_engine.model.families import read_spec
 from pelton_engine.model.generation import read_generation_config
+from pelton_engine.model.spec import Attention, Blend, Gated, Layer, ModelSpec, Rope
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -17,14 +17,16 @@ CONFIG = {
     "vocab_size": 512,
     "max_position_embeddings": 32768,
 }
-PLAIN = ModelConfig(2, 96, 192, 4, 4, 24, 512, 32768, 1e-6, 10_000.0, None, False)
+LAYER = Layer(Attention(4, 4, 24, Rope(10_000.0, 24)), Gated(192))
+PLAIN = ModelSpec(96, 512, 32768, (LAYER, LAYER), 1e-6, False)
 LLAMA3 = {
     "factor": 32,
     "low_freq_factor": 1,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-SCALED = {"rope_theta": 250_000, "rope_scaling": Llama3Scaling(32, 1, 4, 8192)}
+SCALED = {"rope": Rope(250_000, 24, (Blend(32, 1, 4, 8192),))}
+GRANITE4 = {"model_type": "granitemoehybrid", "num_local_experts": 0}
 MISTRAL, QWEN2 = ({"architectures": [f"{name}ForCausalLM"]} for name in ("Mistral", "Qwen2"))
 
 
@@ -38,40 +40,58 @@ def write(folder, **files):
     ("given", "expected"),
     [
         ({"architectures": None, "model_type": "llama", "head_dim": None}, {}),
-        ({"head_dim": 64, "num_key_value_heads": 2}, {"head_size": 64, "kv_heads": 2}),
-        ({"rope_theta": 250_000, "rope_scaling": None}, {"rope_theta": 250_000}),
-        ({"rope_parameters": {"rope_theta": 2.5e5, "rope_type": "default"}}, {"rope_theta": 2.5e5}),
+        (
+            {"head_dim": 64, "num_key_value_heads": 2},
+            {"head_size": 64, "kv_heads": 2, "rope": Rope(10_000, 64)},
+        ),
+        ({"rope_theta": 250_000, "rope_scaling": None}, {"rope": Rope(250_000, 24)}),
+        (
+            {"rope_parameters": {"rope_theta": 2.5e5, "rope_type": "default"}},
+            {"rope": Rope(250_000, 24)},
+        ),
         ({"rope_theta": 250_000, "rope_scaling": {"rope_type": "llama3", **LLAMA3}}, SCALED),
         ({"rope_theta": 250_000, "rope_scaling": {"type": "llama3", **LLAMA3}}, SCALED),
         ({"rope_parameters": {"rope_theta": 250_000, "rope_type": "llama3", **LLAMA3}}, SCALED),
-        (MISTRAL | {"sliding_window": 4096}, {"max_context": 4096, "sliding_window": 4096}),
+        (MISTRAL | {"sliding_window": 4096}, {"window": 4096}),
         (MISTRAL | {"sliding_window": None}, {}),
         (QWEN2 | {"sliding_window": 4096, "use_sliding_window": False}, {"qkv_bias": True}),
-        ({"architectures": ["Qwen3ForCausalLM"]}, {"qk_norm": True, "head_size": 128}),
+        (
+            {"architectures": ["Qwen3ForCausalLM"]},
+            {"head_norms": True, "head_size": 128, "rope": Rope(10_000, 128)},
+        ),
+        ({"model_type": "tuned"}, {}),
+        ({"model_type": "qwen2"}, {"qkv_bias": True}),
     ],
 )
 def test_every_spelling_of_a_setting_is_understood(tmp_path, given, expected):
-    assert read_model_config(write(tmp_path, config=CONFIG | given)) == replace(PLAIN, **expected)
+    assert read_spec(write(tmp_path, config=CONFIG | given)) == PLAIN.with_mixers(**expected)
 
 
 def test_a_byte_order_mark_and_crlf_are_ignored(tmp_path):
     text = json.dumps(CONFIG, indent=2)
     (tmp_path / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert read_model_config(tmp_path) == PLAIN
+    assert read_spec(tmp_path) == PLAIN
 
 
 @pytest.mark.parametrize(
     ("given", "words"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel' is not supported"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "'yarn' is not supported"),
+        (
+            {"rope_scaling": {"rope_type": "yarn", "factor": 4, "alpha": 2}},
+            "alpha is not supported",
+        ),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "'linear' is not supported"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "list of 12 items"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor is missing"),
         ({"rope_scaling": {"factor": 8}}, "rope_type is missing"),
-        ({"quantization_config": {"quant_method": "awq"}}, "pre-quantized"),
+        (
+            {"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]},
+            "not supported",
+        ),
+        (GRANITE4 | {"layer_types": ["mamba", "attention"]}, "layer_types 'mamba'"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "list of 2 items"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "96"}, "hidden_size is '96'"),
@@ -82,7 +102,7 @@ def test_a_byte_order_mark_and_crlf_are_ignored(tmp_path):
 )
 def test_a_setting_that_would_change_the_maths_is_refused_by_name(tmp_path, given, words):
     with pytest.raises(CheckpointError, match=rf"config\.json: .*{words}"):
-        read_model_config(write(tmp_path, config=CONFIG | given))
+        read_spec(write(tmp_path, config=CONFIG | given))
 
 
 @pytest.mark.parametrize(

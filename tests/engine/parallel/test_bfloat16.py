@@ -5,11 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.checkpoint import make_checkpoint
 from benchmarks.shapes import SHAPES
 from pelton_engine.engine import SamplingParams
 from pelton_engine.parallel import leader
-from tests.checkpoints import load_reference, save_tokenizer
+from tests.checkpoints import load_reference, save_shape
 from tests.engine.reference import make_engine, random_prompt
 
 VOCAB_SIZE = 32_003  # which no rank's share ends on
@@ -18,9 +17,7 @@ VOCAB_SIZE = 32_003  # which no rank's share ends on
 @pytest.mark.slow
 def test_two_ranks_are_about_as_accurate_as_transformers(device, tmp_path, monkeypatch):
     monkeypatch.setattr(leader, "choose_backend", lambda _: "gloo")  # NCCL refuses a shared card
-    save_tokenizer(tmp_path, 512)
-    shape = replace(SHAPES["1B"], layers=2, vocab_size=VOCAB_SIZE)
-    make_checkpoint(tmp_path, shape, tmp_path / "tokenizer.json")
+    save_shape(tmp_path, SHAPES["1B"].with_values(num_hidden_layers=2, vocab_size=VOCAB_SIZE))
     engine = make_engine(tmp_path, device, dtype="bfloat16", tensor_parallel=2, max_context=512)
 
     # The batch thins out to one row, so the products run at every size on the way.

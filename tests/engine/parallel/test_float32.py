@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from pelton_common.checkpoint import find_checkpoint
 from pelton_engine.engine import SamplingParams
-from pelton_engine.runtime.runner import Runner
+from pelton_engine.runtime.forward import Forward
 from tests.checkpoints import save_checkpoint
 from tests.engine.reference import greedy, make_engine, random_prompt
 from tests.server import SMOLLM
@@ -26,14 +26,14 @@ TIGHT = {"kv_cache_tokens": 7 * 16, "step_tokens": 40, "graphs": False}
 @pytest.fixture
 def logits(monkeypatch):
     """Every row of logits that this process computes."""
-    rows, project = [], Runner._project
+    rows, project = [], Forward.project
 
-    def record(runner, stream):
-        projected = project(runner, stream)
+    def record(forward, stream):
+        projected = project(forward, stream)
         rows.append(projected.clone())
         return projected
 
-    monkeypatch.setattr(Runner, "_project", record)
+    monkeypatch.setattr(Forward, "project", record)
     return rows
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pelton_common.errors import StartupError
-from pelton_engine.model.checkpoint import Checkpoint, tensor_shapes
+from pelton_engine.model.checkpoint import Checkpoint
 from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.leader import choose_backend
 from pelton_engine.parallel.shard import Shard
@@ -14,9 +14,9 @@ from tests.engine.reference import make_engine
 
 def test_a_rank_is_given_views_of_its_slices_and_together_they_are_the_checkpoint(tmp_path):
     whole = Checkpoint(save_checkpoint(tmp_path, "qwen2"))
-    shards = [Shard(tmp_path, rank, 2) for rank in range(2)]
-    for name in tensor_shapes(whole.config):
-        tensor, parts = whole.read(name), [shard.read(name) for shard in shards]
+    sources, cpu = [whole, *(Shard(whole, rank, 2) for rank in range(2))], torch.device("cpu")
+    for piece in (piece for parameter in whole.table.values() for piece in parameter.pieces):
+        name, (tensor, *parts) = piece.name, [source.read(piece, cpu) for source in sources]
         if "norm" in name:
             assert all(part.equal(tensor) for part in parts)
             continue

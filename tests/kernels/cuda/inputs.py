@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from pelton_kernels.cuda import CudaOps
-from pelton_kernels.ops import Ops
+from pelton_kernels.reference import ReferenceOps
 from pelton_kernels.types import PAGE_TOKENS, Batch, Heads, Norm, Spans, count_up
+from pelton_kernels.weights import Weight
 
-REFERENCE = Ops()
+REFERENCE = ReferenceOps()
 
 
 @cache
@@ -21,18 +22,24 @@ def randn(*shape, scale=1.0):
     return (scale * torch.randn(shape, device="cuda")).bfloat16()
 
 
+def random_weight(outputs, inputs, bias=False):
+    return Weight(randn(outputs, inputs, scale=inputs**-0.5), bias=randn(outputs) if bias else None)
+
+
 def ints(values):
     return torch.tensor(np.asarray(values), dtype=torch.int32, device="cuda")
 
 
-def random_norm(width):
-    return Norm(1 + randn(width, scale=0.3), 1e-5)
+def random_norm(width, gain=1.0):
+    return Norm(1 + randn(width, scale=0.3), 1e-5, gain)
 
 
 def random_heads(width, head_size, positions, bias=False, norms=False):
     angles = 7 * torch.rand(positions, head_size // 2, device="cuda")
+    turns = torch.stack([angles.cos(), angles.sin()], dim=-1)
     return Heads(
-        torch.stack([angles.cos(), angles.sin()], dim=-1),
+        0.75 * turns,
+        turns,
         randn(width) if bias else None,
         *([random_norm(head_size), random_norm(head_size)] if norms else []),
     )
@@ -75,6 +82,6 @@ class Pool:
         positions, slots = count_up(spans.starts, spans.lengths), spans.slots.repeat(spans.lengths)
         pages = self.tables[slots, positions // PAGE_TOKENS]
         cache_rows = pages * PAGE_TOKENS + positions % PAGE_TOKENS
-        work = ops.plan_attention(spans) if ops else ()
+        words, kernels = (ops or REFERENCE).plan_attention(spans)
         columns = map(ints, (positions, slots, cache_rows, self.tables))
-        return Batch(*columns, tuple(ints(part).contiguous() for part in work))
+        return Batch(*columns, ints(words), kernels)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from pelton_kernels.cuda_attention import MAX_DECODE_ITEMS
+from pelton_kernels.cuda.attention_plans import DECODE, MAX_DECODE_ITEMS, PROMPT
 from tests.kernels.cuda.inputs import (
     REFERENCE,
     Pool,
@@ -20,7 +20,16 @@ pytestmark = pytest.mark.gpu
 
 # Query heads per KV head, KV heads, head size.
 HEADS = [(4, 8, 64), (1, 2, 64), (3, 3, 64), (5, 1, 64), (7, 2, 64), (8, 1, 64)]
-HEADS += [(3, 2, 128), (4, 2, 128), (6, 1, 128), (8, 2, 128)]
+HEADS += [
+    (3, 2, 128),
+    (4, 2, 128),
+    (6, 1, 128),
+    (8, 2, 128),
+    (16, 1, 128),
+    (11, 2, 64),
+    (1, 4, 96),
+    (9, 2, 96),
+]
 
 
 def attend(ops, pool, queries, spans):
@@ -73,11 +82,11 @@ def test_a_row_has_the_same_bits_through_either_kernel_in_any_batch(heads):
 def test_work_that_is_written_over_a_blank_as_for_a_graph_gives_those_bits_too(spans):
     ops, pool, queries = make(HEADS[0], [700, 100])
     batch, q = pool.batch(ops, spans), torch.cat([queries[s][a : a + n] for s, a, n in spans])
-    blanks = tuple(map(ints, ops.blank_attention_work(768)))
-    for blank, work in zip(blanks, batch.attention_work, strict=True):
-        blank.fill_(10**9)[: len(work)] = work  # what an earlier step left must not be read
+    work = ints([10**9] * ops.attention_room(768))  # what an earlier step left must not be read
+    work[: len(batch.attention_work)] = batch.attention_work
+    batch = replace(batch, attention_work=work, attention_kernels=DECODE | PROMPT)
     padded = torch.cat([q, randn(768 - len(q), *q.shape[1:])])
-    recorded = ops.attention(padded, pool.kv, replace(batch, attention_work=blanks))
+    recorded = ops.attention(padded, pool.kv, batch)
     assert same_bits(recorded[: len(q)], attend(ops, pool, queries, spans))
 
 

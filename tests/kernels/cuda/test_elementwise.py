@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from pelton_kernels.types import Residual
+from pelton_kernels.weights import Weight
 from tests.kernels.cuda.inputs import (
     REFERENCE,
     Pool,
@@ -24,14 +25,16 @@ def test_begin_step_embeds_tokens_and_enters_their_pages():
     for ops in (cuda_ops(), REFERENCE):
         batch = pool.batch(None, [(0, 10, 30), (1, 19, 1), (2, 4, 1)])
         batch.block_tables.zero_()
-        results.append((ops.begin_step(tokens, last_tokens, table, batch), batch.block_tables))
+        results.append(
+            (ops.begin_step(tokens, last_tokens, Weight(table), 12, batch), batch.block_tables)
+        )
     assert all(actual.equal(expected) for actual, expected in zip(*results, strict=True))
 
 
 @pytest.mark.parametrize("width", [64, 576, 2048, 3072, 8192])
 @pytest.mark.parametrize("pending", [False, True])
 def test_add_rms_norm_matches_the_reference(width, pending):
-    values, norm = randn(37, width, scale=30), random_norm(width)
+    values, norm = randn(37, width, scale=30), random_norm(width, gain=0.3)
     added = randn(37, width) if pending else None
     actual, expected = Residual(values.clone(), added), Residual(values.clone(), added)
     assert_close(cuda_ops().add_rms_norm(actual, norm), REFERENCE.add_rms_norm(expected, norm))
@@ -44,8 +47,17 @@ def test_silu_mul_matches_the_reference(scale):
     assert_close(cuda_ops().silu_mul(gate_up), REFERENCE.silu_mul(gate_up))
 
 
-@pytest.mark.parametrize(("query_heads", "kv_heads", "head_size"), [(9, 3, 64), (24, 8, 128)])
-@pytest.mark.parametrize(("bias", "norms"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("query_heads", "kv_heads", "head_size", "norms"),
+    [
+        (9, 3, 64, False),
+        (9, 3, 64, True),
+        (24, 8, 128, False),
+        (24, 8, 128, True),
+        (32, 32, 96, False),
+    ],
+)
+@pytest.mark.parametrize("bias", [False, True])
 def test_rope_and_cache_matches_the_reference(query_heads, kv_heads, head_size, bias, norms):
     width = (query_heads + 2 * kv_heads) * head_size
     pool, heads = (

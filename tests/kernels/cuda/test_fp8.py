@@ -1,13 +1,10 @@
 """An FP8 kernel has the bits of its bf16 twin on the widened values."""
 
-from functools import cache
-
 import pytest
 import torch
 
-from pelton_kernels import fp8
-from pelton_kernels.cuda_fp8 import Fp8Ops
 from pelton_kernels.types import Residual
+from pelton_kernels.weights import FP8, Format, Weight, to_fp8
 from tests.kernels.cuda.inputs import (
     Pool,
     cuda_ops,
@@ -23,15 +20,12 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 TOKENS = [1, 2, 8, 9, 17, 32, 50, 64, 100, 200, 256, 300]
 
 
-@cache
-def fp8_ops():
-    return Fp8Ops(8, 2, 64)
-
-
 def matrix(outputs, inputs):
     """Its rows have many scales, and small values that are subnormal in FP8."""
     rows = 2.0 ** torch.randint(-3, 3, (outputs, 1), device="cuda")
-    return fp8.quantize((randn(outputs, inputs) ** 3 * rows / (8 * inputs**0.5)).bfloat16())
+    return Weight((randn(outputs, inputs) ** 3 * rows / (8 * inputs**0.5)).bfloat16()).rounded_to(
+        Format.FP8
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,11 +37,11 @@ def test_projections(hidden, mlp, query_heads, kv_heads, head_size):
     norm, heads = random_norm(hidden), random_heads(width, head_size, max(TOKENS), bias=True)
     shapes = [(width, hidden), (hidden, hidden), (2 * mlp, hidden), (hidden, mlp)]
     packed = [matrix(*shape) for shape in [*shapes, (vocab_size, hidden)]]
-    widened = [fp8.widen(weight) for weight in packed]
+    widened = [Weight(weight.widened(torch.bfloat16)) for weight in packed]
 
     def run(ops, weights, tokens, kv, batch):
         qkv, output, gate_up, down, head = weights
-        stream = Residual(ops.begin_step(tokens, ints([0]), head, batch))
+        stream = Residual(ops.begin_step(tokens, ints([0]), head, 1, batch))
         q = ops.project_qkv(stream, norm, qkv, heads, kv, batch)
         ops.project_into(stream, q.flatten(1), output)
         ops.project_into(stream, ops.project_gated(stream, norm, gate_up), down)
@@ -58,7 +52,7 @@ def test_projections(hidden, mlp, query_heads, kv_heads, head_size):
     for count in TOKENS:
         pool, tokens = Pool([count], kv_heads, head_size), ints(torch.randint(vocab_size, (count,)))
         batch = pool.batch(None, [(0, 0, count)])
-        actual = run(fp8_ops(), packed, tokens, pool.kv.clone(), batch)
+        actual = run(cuda_ops(), packed, tokens, pool.kv.clone(), batch)
         expected = run(cuda_ops(), widened, tokens, pool.kv, batch)
         assert actual[-1].isfinite().all()
         assert list(map(same_bits, actual, expected)) == [True] * 4, count
@@ -70,21 +64,24 @@ def test_an_fp8_cache_keeps_the_rounded_and_saturated_keys_and_values(tokens):
     norm, heads, weight = random_norm(2048), random_heads(3072, 64, tokens), randn(3072, 2048)
     weight *= torch.logspace(-4, 1, 64, device="cuda").repeat(48)[:, None]
     x, batch = randn(tokens, 2048), pool.batch(None, [(0, 0, tokens)])
-    wide, narrow = pool.kv.zero_(), pool.kv.to(fp8.FP8)
+    wide, narrow = pool.kv.zero_(), pool.kv.to(FP8)
     queries = [
-        ops.project_qkv(Residual(x), norm, weight, heads, kv, batch) for kv in (wide, narrow)
+        ops.project_qkv(Residual(x), norm, Weight(weight), heads, kv, batch)
+        for kv in (wide, narrow)
     ]
     assert same_bits(*queries)
     assert wide.abs().max() > 448
-    assert same_bits(narrow, fp8.to_fp8(wide))
+    assert same_bits(narrow, to_fp8(wide))
 
 
-@pytest.mark.parametrize(("group", "kv_heads", "head_size"), [(4, 8, 64), (3, 3, 64), (3, 2, 128)])
+@pytest.mark.parametrize(
+    ("group", "kv_heads", "head_size"), [(4, 8, 64), (3, 3, 64), (3, 2, 128), (10, 2, 96)]
+)
 def test_attention(group, kv_heads, head_size):
     spans = [(0, 0, 1), (1, 0, 333), (2, 77, 3), (3, 700, 1), (4, 1990, 131), (5, 6500, 2)]
     ops = cuda_ops(group * kv_heads, kv_heads, head_size)
     pool = Pool([start + length for _, start, length in spans], kv_heads, head_size).fill()
-    batch, narrow = pool.batch(ops, spans), pool.kv.to(fp8.FP8)
+    batch, narrow = pool.batch(ops, spans), pool.kv.to(FP8)
     q = randn(len(batch.slots), group * kv_heads, head_size, scale=2)
     attended = ops.attention(q, narrow, batch)
     assert attended.isfinite().all()

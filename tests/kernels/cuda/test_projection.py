@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from pelton_kernels.ops import Ops
 from pelton_kernels.types import Residual
+from pelton_kernels.unfused import Unfused
 from tests.kernels.cuda.inputs import (
     Pool,
     assert_close,
@@ -10,6 +10,7 @@ from tests.kernels.cuda.inputs import (
     randn,
     random_heads,
     random_norm,
+    random_weight,
     same_bits,
 )
 
@@ -23,9 +24,9 @@ SHAPES += [(960, 576), (576, 1536), (1600, 960), (64, 64), (128256, 128)]
 
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
 def test_linear_is_right_and_has_the_same_bits_for_any_number_of_tokens(outputs, inputs):
-    x, weight = randn(max(TOKENS), inputs), randn(outputs, inputs, scale=inputs**-0.5)
+    x, weight = randn(max(TOKENS), inputs), random_weight(outputs, inputs)
     whole = cuda_ops().linear(x, weight)
-    assert_close(whole, x.double() @ weight.double().T)
+    assert_close(whole, x.double() @ weight.values.double().T)
     for tokens in TOKENS:
         assert same_bits(cuda_ops().linear(x[-tokens:], weight), whole[-tokens:]), tokens
 
@@ -44,7 +45,12 @@ def test_plain_cublas_would_change_those_bits():
 
 
 # Hidden size, MLP size, query heads, KV heads, head size.
-MODELS = [(2048, 8192, 32, 8, 64), (3072, 8192, 24, 8, 128), (576, 1536, 9, 3, 64)]
+MODELS = [
+    (2048, 8192, 32, 8, 64),
+    (3072, 8192, 24, 8, 128),
+    (576, 1536, 9, 3, 64),
+    (768, 1024, 8, 8, 96),
+]
 
 
 @pytest.mark.parametrize(("hidden", "mlp", "query_heads", "kv_heads", "head_size"), MODELS)
@@ -53,14 +59,17 @@ def test_fused_projections_have_the_bits_of_the_ops_they_replace(
     hidden, mlp, query_heads, kv_heads, head_size, bias
 ):
     ops, width = cuda_ops(), (query_heads + 2 * kv_heads) * head_size
-    norm, heads = random_norm(hidden), random_heads(width, head_size, max(TOKENS) + 5, bias)
+    norm, heads = (
+        random_norm(hidden, gain=0.3),
+        random_heads(width, head_size, max(TOKENS) + 5, bias),
+    )
     qkv, gate_up, down, head = (
-        randn(outputs, inputs, scale=inputs**-0.5)
+        random_weight(outputs, inputs)
         for outputs, inputs in [(width, hidden), (2 * mlp, hidden), (hidden, mlp), (1088, hidden)]
     )
 
     def run(version, x, kv, batch):
-        stream, logits = Residual(x.clone()), x.new_empty(len(x), len(head))
+        stream, logits = Residual(x.clone()), x.new_empty(len(x), 1088)
         q = version.project_qkv(ops, stream, norm, qkv, heads, kv, batch)
         gated = version.project_gated(ops, stream, norm, gate_up)
         version.project_into(ops, stream, gated, down)
@@ -70,6 +79,6 @@ def test_fused_projections_have_the_bits_of_the_ops_they_replace(
     for tokens in TOKENS:
         x, pool = randn(tokens, hidden), Pool([tokens + 5], kv_heads, head_size)
         batch = pool.batch(None, [(0, 5, tokens)])
-        fused, plain = run(type(ops), x, pool.kv.clone(), batch), run(Ops, x, pool.kv, batch)
+        fused, plain = run(type(ops), x, pool.kv.clone(), batch), run(Unfused, x, pool.kv, batch)
         assert fused[-1].isfinite().all()
         assert list(map(same_bits, fused, plain)) == [True] * 5, tokens

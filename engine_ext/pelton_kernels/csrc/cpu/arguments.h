@@ -20,13 +20,13 @@ struct Matrix {
   int columns = 0;
 };
 
-// Panels of kPanel outputs, each [inputs][kPanel]; in bf16, [inputs / 2][kPanel][2]. An int8 panel
-// ends with a float32 scale for each of its outputs.
+// Panels of kPanel outputs, each [inputs][kPanel]; in bf16, [inputs / 2][kPanel][2].
 struct Weights {
   const char* data;
   Type type;
   int outputs, inputs;
   int64_t panel_bytes;
+  const float *scales, *bias;  // per output, or null
 };
 
 // [pages][heads][2][kPageTokens * head_size]. Values lie token by token. Keys lie like a panel of
@@ -44,7 +44,7 @@ struct Batch {
 
 struct Norm {
   Matrix weight;
-  float eps;
+  float eps, gain;
 };
 
 struct SamplingRow {
@@ -56,6 +56,7 @@ struct SamplingRow {
 struct BeginStep {
   const int32_t *tokens, *last_tokens;
   Weights table;
+  float scale;
   Batch batch;
   Matrix out;
 };
@@ -76,7 +77,7 @@ struct AddRmsNorm {
 struct RopeAndCache {
   Matrix qkv, bias;
   Norm query_norm, key_norm;
-  const float* turns;
+  const float *query_turns, *key_turns;
   Cache cache;
   Batch batch;
   Matrix q;

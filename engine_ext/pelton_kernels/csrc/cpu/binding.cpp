@@ -137,15 +137,24 @@ int32_t* ints(const Tensor& tensor, int64_t count) {
   return tensor.data_ptr<int32_t>();
 }
 
-Weights weights(const Tensor& packed) {
+Weights weights(const Tensor& packed, Optional scales, Optional bias = {}) {
   const bool quantized = packed.scalar_type() == at::kChar;
   const int64_t panels = (packed.size(0) + kPanel - 1) / kPanel;
   const int64_t inputs = (packed.size(1) + kPanel - 1) / kPanel * kPanel;
-  const int64_t panel_bytes = kPanel * (inputs * packed.element_size() + (quantized ? 4 : 0));
+  const int64_t panel_bytes = kPanel * inputs * packed.element_size();
   TORCH_CHECK(packed.stride(0) == 0 && int64_t(packed.storage().nbytes()) == panels * panel_bytes,
               "the weights have not been packed");
-  return {static_cast<const char*>(packed.data_ptr()), quantized ? Type::int8 : float_type(packed),
-          int(packed.size(0)), int(packed.size(1)), panel_bytes};
+  const auto per_output = [&](Optional vector) -> const float* {
+    TORCH_CHECK(!vector || vector->numel() == panels * kPanel, "the weights have not been packed");
+    return vector ? vector->data_ptr<float>() : nullptr;
+  };
+  return {static_cast<const char*>(packed.data_ptr()),
+          quantized ? Type::int8 : float_type(packed),
+          int(packed.size(0)),
+          int(packed.size(1)),
+          panel_bytes,
+          per_output(scales),
+          per_output(bias)};
 }
 
 Cache cache(const Tensor& kv, at::ScalarType type) {
@@ -163,57 +172,63 @@ Batch batch(at::TensorList tensors, int64_t rows) {
 }
 
 Tensor begin_step(const Tensor& handle, const Tensor& tokens, const Tensor& last_tokens,
-                  const Tensor& table, at::TensorList step, at::ScalarType type) {
+                  const Tensor& table, Optional scales, double scale, at::TensorList step,
+                  at::ScalarType type) {
   Backend& backend = from_handle(handle);
   const int64_t rows = tokens.size(0);
   Tensor out = backend.allocate(rows, table.size(1), type);
-  backend.launch(
-      backend.kernels.begin_step,
-      {ints(tokens, rows), ints(last_tokens, 0), weights(table), batch(step, rows), matrix(out)},
-      rows);
+  backend.launch(backend.kernels.begin_step,
+                 {ints(tokens, rows), ints(last_tokens, 0), weights(table, scales), float(scale),
+                  batch(step, rows), matrix(out)},
+                 rows);
   return out;
 }
 
-Tensor linear(const Tensor& handle, const Tensor& x, const Tensor& packed, bool gated,
-              Optional into) {
+Tensor linear(const Tensor& handle, const Tensor& x, const Tensor& packed, Optional scales,
+              Optional bias, bool gated, Optional into) {
   Backend& backend = from_handle(handle);
   const int64_t rows = x.size(0), columns = packed.size(0) / (gated ? 2 : 1);
   TORCH_CHECK(packed.scalar_type() == at::kChar || packed.scalar_type() == x.scalar_type(),
               "cannot multiply ", x.scalar_type(), " by ", packed.scalar_type());
   Tensor out = into ? *into : backend.allocate(rows, columns, x.scalar_type());
-  backend.launch(
-      backend.kernels.linear,
-      {matrix(x, rows, packed.size(1)), weights(packed), gated, matrix(out, rows, columns)}, rows);
+  backend.launch(backend.kernels.linear,
+                 {matrix(x, rows, packed.size(1)), weights(packed, scales, bias), gated,
+                  matrix(out, rows, columns)},
+                 rows);
   return out;
 }
 
 Tensor add_rms_norm(const Tensor& handle, const Tensor& values, Optional pending,
-                    const Tensor& weight, double eps) {
+                    const Tensor& weight, double eps, double gain) {
   Backend& backend = from_handle(handle);
   const int64_t rows = values.size(0), columns = values.size(1);
   Tensor out = backend.allocate(rows, columns, values.scalar_type());
-  const Norm norm{matrix(weight, 1, columns), float(eps)};
+  const Norm norm{matrix(weight, 1, columns), float(eps), float(gain)};
   backend.launch(backend.kernels.add_rms_norm,
                  {matrix(values), matrix(pending, rows, columns), norm, matrix(out)}, rows);
   return out;
 }
 
-Tensor rope_and_cache(const Tensor& handle, const Tensor& qkv, const Tensor& turns, Optional bias,
-                      Optional query_norm, double query_eps, Optional key_norm, double key_eps,
+Tensor rope_and_cache(const Tensor& handle, const Tensor& qkv, const Tensor& query_turns,
+                      const Tensor& key_turns, Optional bias, Optional query_norm, double query_eps,
+                      double query_gain, Optional key_norm, double key_eps, double key_gain,
                       const Tensor& kv, at::TensorList step) {
   Backend& backend = from_handle(handle);
   const Cache pool = cache(kv, qkv.scalar_type());
   const int64_t rows = qkv.size(0), size = pool.head_size;
   const int64_t heads = qkv.size(1) / size - 2 * pool.heads;
-  TORCH_CHECK(
-      heads > 0 && qkv.size(1) % size == 0 && turns.is_contiguous() && turns.size(1) * 2 == size,
-      "qkv ", qkv.sizes(), " and turns ", turns.sizes(), " do not fit the pool");
+  TORCH_CHECK(heads > 0 && qkv.size(1) % size == 0, "qkv ", qkv.sizes(), " does not fit the pool");
+  const auto table = [&](const Tensor& turns) {
+    TORCH_CHECK(turns.is_contiguous() && turns.size(1) * 2 == size, "turns ", turns.sizes(),
+                " do not fit the pool");
+    return turns.data_ptr<float>();
+  };
   Tensor q = backend.allocate(rows, heads * size, qkv.scalar_type());
   backend.launch(backend.kernels.rope_and_cache,
                  {matrix(qkv), matrix(bias, 1, qkv.size(1)),
-                  Norm{matrix(query_norm, 1, size), float(query_eps)},
-                  Norm{matrix(key_norm, 1, size), float(key_eps)}, turns.data_ptr<float>(), pool,
-                  batch(step, rows), matrix(q)},
+                  Norm{matrix(query_norm, 1, size), float(query_eps), float(query_gain)},
+                  Norm{matrix(key_norm, 1, size), float(key_eps), float(key_gain)},
+                  table(query_turns), table(key_turns), pool, batch(step, rows), matrix(q)},
                  rows);
   return q.view({rows, heads, size});
 }

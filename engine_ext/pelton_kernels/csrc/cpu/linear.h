@@ -1,6 +1,7 @@
 // linear: out = x times packed weights; if gated, silu(gate) * up of alternating outputs.
-// Sum:    in float32, input by input; with float32 weights, each 32 inputs and then their sums. An
-//         int8 panel's scale comes last. Gate and up are rounded to `out`'s type before they meet.
+// Sum:    in float32, input by input; with float32 weights, each 32 inputs and then their sums.
+// Then
+//         the scale, then the bias. Gate and up are rounded to `out`'s type before they meet.
 // Tasks:  one panel for one block of rows.
 // Bound:  memory bandwidth for a few rows, multiply-adds for many.
 #pragma once
@@ -70,10 +71,6 @@ __attribute__((noinline)) void multiply_tile(const X* staged, const W* panel, in
   }
 }
 
-const float* panel_scales(const Weights& weights, int panel) {
-  return reinterpret_cast<const float*>(weights.data + (panel + 1) * weights.panel_bytes) - kPanel;
-}
-
 PELTON_INLINE Floats silu(Floats x) {
   const Floats decay = exponential(x < 0 ? x : -x);
   return (x < 0 ? x * decay : x) / (1.f + decay);
@@ -95,14 +92,16 @@ void gate_tile(int rows, float (*sums)[kPanel]) {
 }
 
 void write_tile(const Linear& op, int first, int rows, int panel, float (*sums)[kPanel]) {
-  if (op.weights.type == Type::int8) {
-    const float* scales = panel_scales(op.weights, panel);
+  const auto apply = [&](const float* per_output, auto combine) {
+    if (!per_output) return;
     for (int r = 0; r < rows; ++r) {
       for (int i = 0; i < kPanel; i += kLanes) {
-        store(sums[r] + i, load(sums[r] + i) * load(scales + i));
+        store(sums[r] + i, combine(load(sums[r] + i), load(per_output + panel * kPanel + i)));
       }
     }
-  }
+  };
+  apply(op.weights.scales, [](Floats sum, Floats scale) { return sum * scale; });
+  apply(op.weights.bias, [](Floats sum, Floats bias) { return sum + bias; });
   if (op.gated) (op.out.type == Type::bfloat16 ? gate_tile<bf16> : gate_tile<float>)(rows, sums);
   const int width = op.gated ? kPanel / 2 : kPanel;
   const Matrix out = op.out;
@@ -152,10 +151,10 @@ void linear(const Linear& op, int rows, Pool& pool) {
 
 // Reads one output's weights back out of its panel.
 template <class W>
-void unpack_row(const Weights& weights, int output, Row out) {
+void unpack_row(const Weights& weights, int output, float scale, Row out) {
   const int panel = output / kPanel, lane = output % kPanel;
   const W* data = reinterpret_cast<const W*>(weights.data + panel * weights.panel_bytes);
-  const float scale = weights.type == Type::int8 ? panel_scales(weights, panel)[lane] : 1.f;
+  if (weights.scales) scale *= weights.scales[output];
   for (int input = 0; input < weights.inputs; input += kLanes) {
     W values[kLanes];
     for (int i = 0; i < kLanes; ++i) values[i] = data[panel_index<W>(input + i, lane, kPanel)];
@@ -175,7 +174,7 @@ void begin_step(const BeginStep& op, int rows, Pool& pool) {
                                                       : unpack_row<float>;
   pool.run(rows, [&](int row, int) {
     const int token = op.tokens[row] < 0 ? op.last_tokens[batch.slots[row]] : op.tokens[row];
-    unpack(op.table, std::max(token, 0), Row(op.out, row));
+    unpack(op.table, std::max(token, 0), op.scale, Row(op.out, row));
   });
 }
 

@@ -21,7 +21,7 @@ void rms_norm(Row x, const Norm& norm, Row out) {
   const Row weight(norm.weight, 0);
   Floats squares = {};
   for (int i = 0; i < size; i += kLanes) squares = multiply_add(x.get(i), x.get(i), squares);
-  const float scale = 1.f / std::sqrt(sum_of(squares) / size + norm.eps);
+  const float scale = norm.gain / std::sqrt(sum_of(squares) / size + norm.eps);
   for (int i = 0; i < size; i += kLanes) out.set(i, x.get(i) * scale * weight.get(i));
 }
 
@@ -84,7 +84,8 @@ void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
       if (turns) {
         const Norm& norm = head < queries ? op.query_norm : op.key_norm;
         if (norm.weight.data) rms_norm(work, norm, work);
-        rotate(values, op.turns + int64_t(op.batch.positions[row]) * size, size);
+        const float* table = head < queries ? op.query_turns : op.key_turns;
+        rotate(values, table + int64_t(op.batch.positions[row]) * size, size);
       }
       if (head < queries) {
         const Row q(op.q, row, head * size, size);

@@ -17,8 +17,18 @@ constexpr int kTilePages = kTileKeys / kPageTokens;
 constexpr int kKvPanelBytes = kTileKeys * kPanelRowBytes;
 constexpr float kNoPeak = -1e30f;  // finite, so that differences of it are never NaN
 
+// Panels of a tile's keys; its values have as many. Past the head size, a panel holds zeros.
+__host__ __device__ constexpr int head_panels(int head_size) {
+  return ceil_div(head_size, kPanelWidth);
+}
+
+template <class Item>
+__device__ inline const Item* items_at(const AttentionWork* work, int offset) {
+  return reinterpret_cast<const Item*>(reinterpret_cast<const int*>(work) + offset);
+}
+
 // A warp's 16 rows by 64 keys or values, as in tensor_core.cuh. A lane holds two rows, its
-// "halves"; decode uses only the first.
+// "halves".
 using Sums = float[8][4];
 
 // A row's softmax so far, in powers of two: its weights are 2^(score - peak), and add up to total.
@@ -29,15 +39,21 @@ struct Softmax {
 
 // Calls visit(key of the tile, offset in the key, source, valid) for this thread's share of a
 // panel, kRun values at a time. A key past `last_key` is not valid: its slot may hold anything,
-// and must read as zeros. `page_start(i)` points at the panel's part of the tile's i-th page.
+// and must read as zeros. `page_start(i)` points at the keys of the tile's i-th page. Panels count
+// through the keys and on through the values.
 template <int kHeadSize, int kThreads, int kRun, class PageStart, class Visit>
-__device__ inline void for_each_kv_run(int tile, int last_key, PageStart page_start, Visit visit) {
+__device__ inline void for_each_kv_run(int tile, int panel, int last_key, PageStart page_start,
+                                       Visit visit) {
+  constexpr int kPanels = head_panels(kHeadSize);
   constexpr int kRowThreads = kPanelWidth / kRun, kRowsAtOnce = kThreads / kRowThreads;
   const int row = threadIdx.x % kThreads / kRowThreads, column = threadIdx.x % kRowThreads * kRun;
-  const int rows_left = last_key - tile * kTileKeys - row;
+  const int head_column = panel % kPanels * kPanelWidth + column;
+  const int line = panel / kPanels % 2 * kPageTokens + row;
+  const bool in_head = kHeadSize % kPanelWidth == 0 || head_column < kHeadSize;
+  const int rows_left = in_head ? last_key - tile * kTileKeys - row : -1;
 #pragma unroll
   for (int page = 0; page < kTilePages; ++page) {
-    const auto* source = page_start(page) + row * kHeadSize + column;
+    const auto* source = page_start(page) + (line * kHeadSize + head_column);
 #pragma unroll
     for (int offset = 0; offset < kPageTokens; offset += kRowsAtOnce) {
       const int first = page * kPageTokens + offset;
@@ -48,39 +64,34 @@ __device__ inline void for_each_kv_run(int tile, int last_key, PageStart page_st
 
 // An FP8 panel lands without a swizzle, and is still to be widened.
 template <int kHeadSize, int kThreads, class PageStart>
-__device__ inline void copy_kv_panel(uint32_t target, int tile, int last_key,
+__device__ inline void copy_kv_panel(uint32_t target, int tile, int panel, int last_key,
                                      PageStart page_start) {
   constexpr int kBytes = sizeof(*page_start(0));
   for_each_kv_run<kHeadSize, kThreads, 16 / kBytes>(
-      tile, last_key, page_start, [&](int key, int column, const void* source, bool valid) {
+      tile, panel, last_key, page_start, [&](int key, int column, const void* source, bool valid) {
         const uint32_t offset = (key * kPanelWidth + column) * kBytes;
         copy_async(target + (kBytes == sizeof(bf16) ? swizzle(offset) : offset), source, valid);
       });
-}
-
-// Where a tile's panel starts within kv_page: first those of its keys, then those of its values.
-template <int kHeadSize>
-__device__ constexpr int kv_panel_offset(int panel) {
-  constexpr int kPanels = kHeadSize / kPanelWidth;
-  return panel / kPanels % 2 * kPageTokens * kHeadSize + panel % kPanels * kPanelWidth;
 }
 
 // Calls use(head size as a constant, a value of the cache's type).
 template <class Use>
 void with_kv_types(const KvCache& kv, Use use) {
   const auto sized = [&](auto element) {
-    kv.head_size == 64 ? use(std::integral_constant<int, 64>(), element)
-                       : use(std::integral_constant<int, 128>(), element);
+    if (kv.head_size == 64) return use(std::integral_constant<int, 64>(), element);
+    if (kv.head_size == 96) return use(std::integral_constant<int, 96>(), element);
+    use(std::integral_constant<int, 128>(), element);
   };
   kv.is_fp8 ? sized(fp8()) : sized(bf16());
 }
 
 // Fills one half of the fragments with a query row; `q` points at the start of its head.
-template <int kSteps>
+template <int kHeadSize, int kSteps>
 __device__ inline void load_query(Fragment (&fragments)[kSteps], int half, const bf16* q) {
 #pragma unroll
   for (int i = 0; i < 2 * kSteps; ++i) {
-    fragments[i / 2][i % 2 * 2 + half] = load_pair(q + i * 8 + threadIdx.x % 4 * 2);
+    fragments[i / 2][i % 2 * 2 + half] =
+        i * 8 < kHeadSize ? load_pair(q + i * 8 + threadIdx.x % 4 * 2) : 0;
   }
 }
 
@@ -136,7 +147,9 @@ __device__ inline void mask_future(Sums& scores, int half, int tile, int positio
 // end_strand, `softmax.total` covers only this lane's columns.
 template <int kHeadSize>
 __device__ inline float weigh(Sums& scores, int half, Softmax& softmax) {
-  constexpr float kScale = kLog2E * (kHeadSize == 64 ? 0.125f : 0.08838834764831845f);
+  constexpr float kScale = kLog2E * (kHeadSize == 64   ? 0.125f
+                                     : kHeadSize == 96 ? 0.10206207261596575f
+                                                       : 0.08838834764831845f);
   float peaks[2] = {scores[0][2 * half], scores[0][2 * half + 1]};
 #pragma unroll
   for (int i = 2; i < 16; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2][2 * half + i % 2]);

@@ -29,39 +29,47 @@ int size(const Tensor& tensor, int dimension) { return int(tensor.size(dimension
 
 bool is_fp8(const Tensor& tensor) { return tensor.scalar_type() == at::kFloat8_e4m3fn; }
 
-// An FP8 matrix is followed in its storage by its scales: see fp8.py.
-Matrix matrix_of(const Tensor& matrix) {
-  if (!is_fp8(matrix)) return {values(matrix), nullptr, size(matrix, 0), size(matrix, 1)};
-  TORCH_CHECK(matrix.storage().nbytes() == matrix.numel() + matrix.size(0) * sizeof(bf16));
-  const fp8* bytes = data<fp8>(matrix, at::kFloat8_e4m3fn);
-  return {bytes, reinterpret_cast<const bf16*>(bytes + matrix.numel()), size(matrix, 0),
-          size(matrix, 1)};
+Matrix matrix_of(const Tensor& matrix, const MaybeTensor& scales = {}) {
+  TORCH_CHECK(!scales || scales->numel() == matrix.size(0));
+  return {data<void>(matrix, scales ? at::kFloat8_e4m3fn : at::kBFloat16), values(scales),
+          size(matrix, 0), size(matrix, 1)};
 }
 
-Norm norm_of(const MaybeTensor& weight, double eps) { return {values(weight), float(eps)}; }
+Norm norm_of(const MaybeTensor& weight, double eps, double gain = 1) {
+  return {values(weight), float(eps), float(gain)};
+}
+
 BlockTables tables_of(const Tensor& tables) { return {ints(tables), size(tables, 1)}; }
 
 KvCache kv_of(const Tensor& kv) {
-  TORCH_CHECK(kv.size(3) == kPageTokens && (kv.size(4) == 64 || kv.size(4) == 128));
+  TORCH_CHECK(kv.size(3) == kPageTokens &&
+              (kv.size(4) == 64 || kv.size(4) == 96 || kv.size(4) == 128));
   void* pool = data<void>(kv, is_fp8(kv) ? at::kFloat8_e4m3fn : at::kBFloat16);
   return {pool, size(kv, 1), size(kv, 4), is_fp8(kv)};
 }
 
-Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias, const Tensor& turns,
-               const Tensor& positions, const Tensor& cache_rows) {
-  return {
-      values(q),       size(q, 1),      kv_of(kv), values(bias), data<float2>(turns, at::kFloat),
-      ints(positions), ints(cache_rows)};
+Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
+               const Tensor& query_turns, const Tensor& key_turns, const Tensor& positions,
+               const Tensor& cache_rows) {
+  return {values(q),
+          size(q, 1),
+          kv_of(kv),
+          UINT32_MAX / size(kv, 4) + 1,
+          values(bias),
+          data<float2>(query_turns, at::kFloat),
+          data<float2>(key_turns, at::kFloat),
+          ints(positions),
+          ints(cache_rows)};
 }
 
 // `plan` holds the fields of a TilePlan, or nothing for the portable kernel.
-void project(const Tensor& x, const Tensor& weight, Norm norm, at::IntArrayRef plan,
+void project(const Tensor& x, const Matrix& weight, Norm norm, at::IntArrayRef plan,
              const Output& output) {
-  TORCH_CHECK(x.size(1) == weight.size(1) && !is_fp8(x));
-  const Projection projection = {matrix_of(x), matrix_of(weight)};
+  TORCH_CHECK(x.size(1) == weight.columns);
+  const Projection projection = {matrix_of(x), weight};
   const auto at = [&](int i) { return int(plan.at(i)); };
   if (plan.empty()) {
-    TORCH_CHECK(!norm.weight && !is_fp8(weight));
+    TORCH_CHECK(!norm.weight && !weight.scales);
     stream_projection(projection, output, stream());
   } else {
     tile_projection(projection, norm, output,
@@ -90,43 +98,50 @@ Logits logits_of(const Tensor& logits, const MaybeTensor& allowed) {
 }  // namespace
 
 TORCH_LIBRARY(pelton_cuda, library) {
-  library.def("begin_step",
-              [](const Tensor& tokens, const Tensor& last_tokens, const Tensor& positions,
-                 const Tensor& slots, const Tensor& cache_rows, const Tensor& tables,
-                 const Tensor& embedding, const Tensor& out) {
-                begin_step({ints(tokens), ints(last_tokens), ints(positions), ints(slots),
-                            ints(cache_rows), tables_of(tables), matrix_of(embedding), values(out)},
-                           size(out, 0), stream());
-              });
+  library.def(
+      "begin_step",
+      [](const Tensor& tokens, const Tensor& last_tokens, const Tensor& positions,
+         const Tensor& slots, const Tensor& cache_rows, const Tensor& tables,
+         const Tensor& embedding, const MaybeTensor& scales, double scale, const Tensor& out) {
+        begin_step({ints(tokens), ints(last_tokens), ints(positions), ints(slots), ints(cache_rows),
+                    tables_of(tables), matrix_of(embedding, scales), float(scale), values(out)},
+                   size(out, 0), stream());
+      });
   library.def("add_rms_norm", [](const Tensor& residual, const MaybeTensor& pending,
-                                 const Tensor& weight, double eps, const Tensor& out) {
-    add_rms_norm(values(residual), values(pending), norm_of(weight, eps), values(out), size(out, 0),
-                 size(out, 1), stream());
+                                 const Tensor& weight, double eps, double gain, const Tensor& out) {
+    add_rms_norm(values(residual), values(pending), norm_of(weight, eps, gain), values(out),
+                 size(out, 0), size(out, 1), stream());
   });
   library.def("silu_mul", [](const Tensor& gate_up, const Tensor& out) {
     silu_mul(values(gate_up), values(out), out.numel(), stream());
   });
-  library.def("rope_and_cache", [](const Tensor& qkv, const MaybeTensor& query_norm,
-                                   const MaybeTensor& key_norm, double eps, const Tensor& q,
-                                   const Tensor& kv, const MaybeTensor& bias, const Tensor& turns,
-                                   const Tensor& positions, const Tensor& cache_rows) {
-    rope_and_cache(values(qkv), heads_of(q, kv, bias, turns, positions, cache_rows),
-                   norm_of(query_norm, eps), norm_of(key_norm, eps), size(qkv, 0), stream());
+  library.def(
+      "rope_and_cache",
+      [](const Tensor& qkv, const MaybeTensor& query_norm, const MaybeTensor& key_norm, double eps,
+         const Tensor& q, const Tensor& kv, const MaybeTensor& bias, const Tensor& query_turns,
+         const Tensor& key_turns, const Tensor& positions, const Tensor& cache_rows) {
+        rope_and_cache(values(qkv),
+                       heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows),
+                       norm_of(query_norm, eps), norm_of(key_norm, eps), size(qkv, 0), stream());
+      });
+  library.def("project", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
+                            const MaybeTensor& norm, double eps, double gain, at::IntArrayRef plan,
+                            int64_t kind, const Tensor& out) {
+    project(x, matrix_of(weight, scales), norm_of(norm, eps, gain), plan,
+            {Output::Kind(kind), values(out)});
   });
-  library.def("project", [](const Tensor& x, const Tensor& weight, const MaybeTensor& norm,
-                            double eps, at::IntArrayRef plan, int64_t kind, const Tensor& out) {
-    project(x, weight, norm_of(norm, eps), plan, {Output::Kind(kind), values(out)});
-  });
-  library.def("project_heads", [](const Tensor& x, const Tensor& weight, const MaybeTensor& norm,
-                                  double eps, at::IntArrayRef plan, const Tensor& q,
-                                  const Tensor& kv, const MaybeTensor& bias, const Tensor& turns,
-                                  const Tensor& positions, const Tensor& cache_rows) {
-    project(x, weight, norm_of(norm, eps), plan,
-            {Output::kHeads, nullptr, heads_of(q, kv, bias, turns, positions, cache_rows)});
-  });
-  library.def("widen", [](const Tensor& matrix, const Tensor& out) {
-    TORCH_CHECK(is_fp8(matrix));
-    widen(matrix_of(matrix), values(out), stream());
+  library.def(
+      "project_heads",
+      [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& norm,
+         double eps, double gain, at::IntArrayRef plan, const Tensor& q, const Tensor& kv,
+         const MaybeTensor& bias, const Tensor& query_turns, const Tensor& key_turns,
+         const Tensor& positions, const Tensor& cache_rows) {
+        project(x, matrix_of(weight, scales), norm_of(norm, eps, gain), plan,
+                {Output::kHeads, nullptr,
+                 heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows)});
+      });
+  library.def("widen", [](const Tensor& matrix, const Tensor& scales, const Tensor& out) {
+    widen(matrix_of(matrix, scales), values(out), stream());
   });
   // As torch.backends.cuda.preferred_blas_library, less a warning that Python cannot filter.
   library.def("prefer_cublaslt", [] {
@@ -140,13 +155,13 @@ TORCH_LIBRARY(pelton_cuda, library) {
   library.def("decode_attention", [](const Tensor& q, const Tensor& kv, const Tensor& tables,
                                      const Tensor& out, const Tensor& work, int64_t expected_items,
                                      const Tensor& partials, const Tensor& arrivals) {
-    decode_attention(attention_of(q, kv, tables, out), data<DecodeItem>(work, at::kInt),
+    decode_attention(attention_of(q, kv, tables, out), data<AttentionWork>(work, at::kInt),
                      int(expected_items), floats(partials), ints(arrivals), stream());
   });
   library.def("prompt_attention", [](const Tensor& q, const Tensor& kv, const Tensor& tables,
                                      const Tensor& out, const Tensor& work) {
-    prompt_attention(attention_of(q, kv, tables, out), data<PromptItem>(work, at::kInt),
-                     size(work, 0) - 1, stream());
+    prompt_attention(attention_of(q, kv, tables, out), data<AttentionWork>(work, at::kInt),
+                     size(q, 0), stream());
   });
   library.def("prompt_item_pairs",
               [](int64_t head_size) { return int64_t(prompt_item_pairs(int(head_size))); });

@@ -1,5 +1,5 @@
 // decode_attention: attention for rows that come one or a few per sequence.
-// Shapes: head size 64 or 128; up to 8 query heads per KV head.
+// Shapes: head size 64, 96 or 128; up to 16 query heads per KV head.
 // Layout: a block takes one row, one KV head and one segment, and reads those keys once for the
 //         whole query group. Each of its warps streams one strand through a ring of its own. If
 //         the row has several segments, the last block to finish folds them.
@@ -11,6 +11,7 @@ namespace pelton {
 namespace {
 
 constexpr int kThreads = 32 * kStrands;
+constexpr int kHalfRows = 8;
 constexpr int kStrandTiles = kSegmentTiles / kStrands;
 static_assert(kStrandTiles * kTilePages <= 32, "each lane holds one of the strand's pages");
 
@@ -35,7 +36,7 @@ struct alignas(16) Partial {
 template <int kHeadSize, class Element>
 __device__ void attend_strand(const Attention& attention, const DecodeItem& item, int head,
                               uint32_t ring) {
-  constexpr int kPanels = kHeadSize / kPanelWidth;  // of keys in a tile; as many of values follow
+  constexpr int kPanels = head_panels(kHeadSize);
   using Ring = WarpRing<Element>;
   constexpr int kStages = Ring::kStages, kStageBytes = Ring::kStageBytes;
   const uint32_t stages = ring + Ring::kFirstStage;
@@ -55,25 +56,31 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
     if (panel < tiles * 2 * kPanels) {
       const int first_lane = panel / (2 * kPanels) * kTilePages;
       copy_kv_panel<kHeadSize, 32>(
-          stages + stage * kStageBytes, tile_of(panel), item.position, [&](int i) {
+          stages + stage * kStageBytes, tile_of(panel), panel, item.position, [&](int i) {
             const int its_page = __shfl_sync(kAllLanes, page, first_lane + i);
-            return kv_page<Element, kHeadSize>(kv, its_page, head) +
-                   kv_panel_offset<kHeadSize>(panel);
+            return kv_page<Element, kHeadSize>(kv, its_page, head);
           });
     }
     commit_copies();
   };
 
   // Old keys load while the projection before this kernel still runs.
-  Fragment q[kHeadSize / 16] = {};
-  const int query =
-      (item.row * kv.heads + head) * attention.group + min(lane / 4, attention.group - 1);
+  Fragment q[4 * kPanels] = {};
+  const bf16* queries =
+      attention.q + (int64_t(item.row) * kv.heads + head) * attention.group * kHeadSize;
+  const auto for_each_half = [&](auto visit) {
+    visit(0);
+    if (attention.group > kHalfRows) visit(1);
+  };
   int loaded = 0;
   for (; loaded < kStages && (tile_of(loaded) + 1) * kTileKeys <= item.span_start; ++loaded) {
     load(loaded, loaded);
   }
   wait_for_inputs();
-  load_query(q, 0, attention.q + int64_t(query) * kHeadSize);
+  for_each_half([&](int half) {
+    const int query = min(half * kHalfRows + lane / 4, attention.group - 1);
+    load_query<kHeadSize>(q, half, queries + query * kHeadSize);
+  });
   for (; loaded < kStages; ++loaded) load(loaded, loaded);
 
   RingCursor place;
@@ -96,7 +103,7 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
     if constexpr (!Ring::kWidens) load(loaded++, place.stage);
     place.advance(kStages);
   };
-  Softmax softmax;
+  Softmax softmax[2];
   Sums out[kPanels] = {};
   for (int i = 0; i < tiles; ++i) {
     Sums scores = {};
@@ -104,67 +111,81 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
     for (int p = 0; p < kPanels; ++p) {
       with_next_panel([&](uint32_t keys) { multiply_keys(scores, q + 4 * p, keys); });
     }
-    if (i == tiles - 1) mask_future(scores, 0, first_tile + i * kStrands, item.position);
-    const float factor = weigh<kHeadSize>(scores, 0, softmax);
     Fragment weights[4] = {};
-    round_weights(weights, scores, 0);
+    for_each_half([&](int half) {
+      if (i == tiles - 1) mask_future(scores, half, first_tile + i * kStrands, item.position);
+      const float factor = weigh<kHeadSize>(scores, half, softmax[half]);
+      round_weights(weights, scores, half);
+#pragma unroll
+      for (Sums& panel : out) rescale(panel, half, factor);
+    });
 #pragma unroll
     for (int p = 0; p < kPanels; ++p) {
-      rescale(out[p], 0, factor);
       with_next_panel([&](uint32_t values) { multiply_values(out[p], weights, values); });
     }
   }
 
-  softmax = end_strand(softmax);
-  Partial<kHeadSize>& partial = shared_pointer<Partial<kHeadSize>>(ring)[lane / 4];
-  if (lane % 4 == 0) partial.softmax = softmax;
+  for_each_half([&](int half) {
+    const Softmax ended = end_strand(softmax[half]);
+    auto& partial = shared_pointer<Partial<kHeadSize>>(ring)[half * kHalfRows + lane / 4];
+    if (lane % 4 == 0) partial.softmax = ended;
 #pragma unroll
-  for (int i = 0; i < kHeadSize / 8; ++i) {
-    *reinterpret_cast<float2*>(partial.out + i * 8 + lane % 4 * 2) = {out[i / 8][i % 8][0],
-                                                                      out[i / 8][i % 8][1]};
-  }
+    for (int i = 0; i < kHeadSize / 8; ++i) {
+      const float* values = out[i / 8][i % 8] + 2 * half;
+      *reinterpret_cast<float2*>(partial.out + i * 8 + lane % 4 * 2) = {values[0], values[1]};
+    }
+  });
 }
 
-// Folds strands for the values that one thread owns: four neighbours in each of kPanels places.
+// Folds strands for the values that one thread owns: four neighbours in each panel, of a query head
+// in each half of the group.
 template <int kHeadSize>
 class RowFold {
  public:
   __device__ explicit RowFold(int group) : group_(group) {}
 
   __device__ void add(uint32_t partials, int stride, int strands) {
-    if (query() >= group_) return;
-#pragma unroll 4
-    for (int strand = 0; strand < strands; ++strand) {
-      const auto& partial = shared_pointer<Partial<kHeadSize>>(partials + strand * stride)[query()];
-      const Fold fold(softmax_, partial.softmax);
 #pragma unroll
-      for (int p = 0; p < kPanels; ++p) {
-        const float4 next = *reinterpret_cast<const float4*>(partial.out + column(p));
-        float4& out = out_[p];
-        out = {fold(out.x, next.x), fold(out.y, next.y), fold(out.z, next.z), fold(out.w, next.w)};
+    for (int half = 0; half < 2; ++half) {
+      if (query(half) >= group_) return;
+#pragma unroll 4
+      for (int strand = 0; strand < strands; ++strand) {
+        const auto& partial =
+            shared_pointer<Partial<kHeadSize>>(partials + strand * stride)[query(half)];
+        const Fold fold(softmax_[half], partial.softmax);
+#pragma unroll
+        for (int p = 0; p < kPanels; ++p) {
+          if (column(p) >= kHeadSize) continue;
+          const float4 next = *reinterpret_cast<const float4*>(partial.out + column(p));
+          float4& out = out_[half][p];
+          out = {fold(out.x, next.x), fold(out.y, next.y), fold(out.z, next.z),
+                 fold(out.w, next.w)};
+        }
       }
     }
   }
 
   __device__ void write(bf16* group_out) const {
-    if (query() >= group_) return;
 #pragma unroll
-    for (int p = 0; p < kPanels; ++p) {
-      *reinterpret_cast<uint2*>(group_out + query() * kHeadSize + column(p)) = {
-          attended(out_[p].x, out_[p].y, softmax_), attended(out_[p].z, out_[p].w, softmax_)};
+    for (int i = 0; i < 2 * kPanels; ++i) {
+      const int half = i / kPanels, p = i % kPanels;
+      if (query(half) >= group_ || column(p) >= kHeadSize) continue;
+      const float4& out = out_[half][p];
+      *reinterpret_cast<uint2*>(group_out + query(half) * kHeadSize + column(p)) = {
+          attended(out.x, out.y, softmax_[half]), attended(out.z, out.w, softmax_[half])};
     }
   }
 
  private:
-  static constexpr int kPanels = kHeadSize / kPanelWidth;
-  static_assert(kThreads == kMaxGroup * kPanelWidth / 4);
+  static constexpr int kPanels = head_panels(kHeadSize);
+  static_assert(kThreads == kHalfRows * kPanelWidth / 4 && kMaxGroup == 2 * kHalfRows);
 
-  __device__ static int query() { return threadIdx.x / 16; }
+  __device__ static int query(int half) { return half * kHalfRows + threadIdx.x / 16; }
   __device__ static int column(int panel) { return panel * kPanelWidth + threadIdx.x % 16 * 4; }
 
   int group_;
-  Softmax softmax_;
-  float4 out_[kPanels] = {};
+  Softmax softmax_[2];
+  float4 out_[2][kPanels] = {};
 };
 
 // Publishes this block's strands. True in the block that is the last of its row and head to do so.
@@ -188,17 +209,17 @@ __device__ bool publish(float4* target, uint32_t ring, int strand_bytes, int* ar
 
 template <int kHeadSize, class Element>
 __global__ void __launch_bounds__(kThreads)
-    decode_attention_kernel(const Attention attention, const DecodeItem* work, float* partials,
+    decode_attention_kernel(const Attention attention, const AttentionWork* work, float* partials,
                             int* arrivals) {
   constexpr int kWarpBytes = WarpRing<Element>::kBytes;
   let_next_kernel_start();
-  const int heads = attention.kv.heads, units = work[0].row * heads;
+  const int heads = attention.kv.heads, units = work->decode_items * heads;
   const uint32_t memory = dynamic_shared_memory(), ring = memory + threadIdx.x / 32 * kWarpBytes;
   const int strand_bytes = attention.group * sizeof(Partial<kHeadSize>);
   if (units == 0) wait_for_inputs();  // kernels must still finish in order
 
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
-    const DecodeItem item = work[1 + unit / heads];
+    const DecodeItem item = reinterpret_cast<const DecodeItem*>(work + 1)[unit / heads];
     const int head = unit % heads, segments = item.position / kSegmentKeys + 1;
     bf16* out = attention.out + (int64_t(item.row) * heads + head) * attention.group * kHeadSize;
     attend_strand<kHeadSize, Element>(attention, item, head, ring);
@@ -233,7 +254,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void decode_attention(const Attention& attention, const DecodeItem* work, int expected_items,
+void decode_attention(const Attention& attention, const AttentionWork* work, int expected_items,
                       float* partials, int* arrivals, cudaStream_t stream) {
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
     const Grid grid = {dim3(expected_items * attention.kv.heads), kThreads,

@@ -25,9 +25,14 @@ __global__ void begin_step_kernel(StepStart step) {
   const auto& [table, scales, vocab_size, width] = step.embedding;
   for (int column = threadIdx.x * 8; column < width; column += kThreads * 8) {
     const int64_t offset = int64_t(token) * width + column;
-    store(step.out + int64_t(row) * width + column,
-          scales ? Fp8Scale(scales + token).widen(static_cast<const uint2*>(table)[offset / 8])
-                 : load_pack(static_cast<const bf16*>(table) + offset));
+    Pack values = scales
+                      ? Fp8Scale(scales + token).widen(static_cast<const uint2*>(table)[offset / 8])
+                      : load_pack(static_cast<const bf16*>(table) + offset);
+#pragma unroll
+    for (uint32_t& pair : values.pairs) {
+      pair = pack(__fmul_rn(unpack(pair).x, step.scale), __fmul_rn(unpack(pair).y, step.scale));
+    }
+    store(step.out + int64_t(row) * width + column, values);
   }
 }
 
@@ -57,7 +62,7 @@ __global__ void __launch_bounds__(kMaxNormThreads)
   __syncthreads();
   float squares = 0;
   for (int i = 0; i < kPacks * blockDim.x / 32; ++i) squares = __fadd_rn(squares, chunk_sums[i]);
-  const float scale = inverse_rms(squares, width, norm.eps);
+  const float scale = inverse_rms(squares, width, norm);
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
     if (column(i) < width) store(out + row + column(i), normalize(values[i], scale, weights[i]));
@@ -80,7 +85,7 @@ __global__ void silu_mul_kernel(const bf16* gate_up, bf16* out, int64_t outputs)
   store(out + first, result);
 }
 
-// One thread per 8 columns, so a head lies in 8 or 16 neighbouring lanes.
+// One thread per 8 columns, so a head with a norm lies in 8 or 16 neighbouring lanes.
 __global__ void rope_and_cache_kernel(const bf16* qkv, Heads heads, Norm query_norm, Norm key_norm,
                                       int width) {
   let_next_kernel_start();
@@ -104,7 +109,7 @@ __global__ void rope_and_cache_kernel(const bf16* qkv, Heads heads, Norm query_n
     squares = sum_lanes(squares, heads.kv.head_size / 8);
     if (!place.is_value(heads)) {
       const Norm norm = place.is_query(heads) ? query_norm : key_norm;
-      const float scale = inverse_rms(squares, heads.kv.head_size, norm.eps);
+      const float scale = inverse_rms(squares, heads.kv.head_size, norm);
       const Pack weights = load_pack(norm.weight + place.index);
 #pragma unroll
       for (int i = 0; i < 4; ++i) values[i] = normalize(values[i], scale, weights.pairs[i]);

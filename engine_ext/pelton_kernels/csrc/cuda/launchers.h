@@ -32,7 +32,7 @@ struct Matrix {
 
 struct Norm {
   const bf16* weight;  // null: no norm
-  float eps;
+  float eps, gain;
 };
 
 // Where a q, k, v projection goes.
@@ -40,8 +40,9 @@ struct Heads {
   bf16* q;  // [rows, query_heads, head_size]
   int query_heads;
   KvCache kv;
-  const bf16* bias;     // or null
-  const float2* turns;  // [positions, head_size / 2] cosine and sine
+  uint32_t per_head_size;                 // 2^32 / head_size, rounded up
+  const bf16* bias;                       // or null
+  const float2 *query_turns, *key_turns;  // [positions, head_size / 2] cosine and sine
   const int* positions;
   const int* cache_rows;
 };
@@ -61,6 +62,7 @@ struct StepStart {
   const int* cache_rows;
   BlockTables tables;
   Matrix embedding;
+  float scale;
   bf16* out;
 };
 
@@ -110,7 +112,7 @@ bool has_tile_projection();
 constexpr int kTileKeys = 64;
 constexpr int kStrands = 4;
 constexpr int kSegmentKeys = 2048;
-constexpr int kMaxGroup = 8;  // query heads per KV head
+constexpr int kMaxGroup = 16;  // query heads per KV head
 
 struct Attention {
   const bf16* q;  // [rows, kv.heads * group, head_size]
@@ -139,10 +141,15 @@ struct PromptItem {
   int first_pair;
 };
 
-// The first word of `work[0]` holds the number of items, which follow it.
-void decode_attention(const Attention& attention, const DecodeItem* work, int expected_items,
+// A step's items follow this, kind by kind. Offsets are in words, from its start.
+struct AttentionWork {
+  int decode_items;
+  int prompt_items, prompt_offset;
+};
+
+void decode_attention(const Attention& attention, const AttentionWork* work, int expected_items,
                       float* partials, int* arrivals, cudaStream_t stream);
-void prompt_attention(const Attention& attention, const PromptItem* work, int most_items,
+void prompt_attention(const Attention& attention, const AttentionWork* work, int most_items,
                       cudaStream_t stream);
 int prompt_item_pairs(int head_size);
 

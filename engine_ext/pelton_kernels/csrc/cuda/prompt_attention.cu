@@ -1,5 +1,5 @@
 // prompt_attention: causal attention for spans of many tokens, over their cached pages.
-// Shapes: head size 64 or 128; any number of query heads per KV head.
+// Shapes: head size 64, 96 or 128; any number of query heads per KV head.
 // Layout: the rows of the product are a span's (token, query head) pairs for one KV head. A block
 //         has one warpgroup that copies tiles into a ring, and two or three that take 64 rows each,
 //         by wgmma on Hopper and mma.sync elsewhere. Blocks stay resident and share out the items.
@@ -26,7 +26,7 @@ __host__ __device__ constexpr int ring_stages(int head_size, bool hopper) {
 
 template <int kHeadSize>
 struct Shape {
-  static constexpr int kPanels = kHeadSize / kPanelWidth;
+  static constexpr int kPanels = head_panels(kHeadSize);
   static constexpr int kStageBytes = 2 * kPanels * kKvPanelBytes;  // keys, then values
   static constexpr int kStages = ring_stages(kHeadSize, PELTON_HOPPER);
   static constexpr int kGroups = consumer_groups(kHeadSize, PELTON_HOPPER);
@@ -46,13 +46,12 @@ struct Unit : PromptItem {
 
 // Items come heaviest first, so dealing them back and forth evens out the blocks' work.
 template <int kHeadSize, class Visit>
-__device__ void for_each_unit(const Attention& attention, const PromptItem* work, int items,
-                              Visit visit) {
-  const int heads = attention.kv.heads;
+__device__ void for_each_unit(const Attention& attention, const AttentionWork* work, Visit visit) {
+  const int heads = attention.kv.heads, items = work->prompt_items;
   for (int round = 0;; ++round) {
     const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (index >= items * heads) return;
-    const PromptItem item = work[1 + index / heads];
+    const PromptItem item = items_at<PromptItem>(work, work->prompt_offset)[index / heads];
     const int last_pair = item.first_pair + Shape<kHeadSize>::kGroups * kGroupRows - 1;
     const int last_key = item.start + min(last_pair / attention.group, item.length - 1);
     visit(Unit{item, index % heads, last_key, last_key / kTileKeys + 1});
@@ -78,7 +77,7 @@ __device__ void fill_stage(const Unit& unit, int tile, const fp8* (&pages)[kTile
     for (int panel = 0; panel < 2 * Shape<kHeadSize>::kPanels; ++panel) {
       int run = 0;
       for_each_kv_run<kHeadSize, kGroupThreads, 8>(
-          tile, unit.last_key, [&](int i) { return pages[i] + kv_panel_offset<kHeadSize>(panel); },
+          tile, panel, unit.last_key, [&](int i) { return pages[i]; },
           [&](int key, int column, const fp8* source, bool valid) {
             const uint32_t offset = swizzle((key * kPanelWidth + column) * sizeof(bf16));
             visit(bytes[panel][run++], source, valid, target + panel * kKvPanelBytes + offset);
@@ -102,9 +101,8 @@ __device__ void fill_stage(const Unit& unit, int tile, const bf16* (&pages)[kTil
   empty.wait(empty_lap);
 #pragma unroll
   for (int panel = 0; panel < 2 * Shape<kHeadSize>::kPanels; ++panel) {
-    copy_kv_panel<kHeadSize, kGroupThreads>(
-        target + panel * kKvPanelBytes, tile, unit.last_key,
-        [&](int i) { return pages[i] + kv_panel_offset<kHeadSize>(panel); });
+    copy_kv_panel<kHeadSize, kGroupThreads>(target + panel * kKvPanelBytes, tile, panel,
+                                            unit.last_key, [&](int i) { return pages[i]; });
   }
   full.arrive_after_copies();
 }
@@ -196,7 +194,7 @@ __device__ void consume(const Attention& attention, const Unit& unit, const Ring
   };
   const int positions[2] = {unit.start + token(0), unit.start + token(1)};
 
-  Fragment q[kHeadSize / 16], weights[4];
+  Fragment q[4 * S::kPanels], weights[4];
   Sums scores, out[S::kPanels] = {};
   Softmax softmax[2];
   Folded<S::kPanels> folded;
@@ -231,8 +229,8 @@ __device__ void consume(const Attention& attention, const Unit& unit, const Ring
     if (threadIdx.x % 32 == 0) ring.empty[stage].arrive();
   };
 
-  load_query(q, 0, attention.q + head_offset(0));
-  load_query(q, 1, attention.q + head_offset(1));
+  load_query<kHeadSize>(q, 0, attention.q + head_offset(0));
+  load_query<kHeadSize>(q, 1, attention.q + head_offset(1));
   wait_for_tile(place);
   begin_products();
   start_scores(scores, q, ring.buffers + place.stage * S::kStageBytes);
@@ -285,9 +283,8 @@ __device__ void consume(const Attention& attention, const Unit& unit, const Ring
 
 template <int kHeadSize, class Element>
 __global__ void __launch_bounds__((Shape<kHeadSize>::kGroups + 1) * kGroupThreads, 1)
-    prompt_attention_kernel(const Attention attention, const PromptItem* work) {
+    prompt_attention_kernel(const Attention attention, const AttentionWork* work) {
   using S = Shape<kHeadSize>;
-  const int items = work[0].first_row;
   __shared__ uint64_t barriers[2][S::kStages];
   const Ring ring = {Barriers(barriers[0]), Barriers(barriers[1]), dynamic_shared_memory()};
   let_next_kernel_start();
@@ -301,14 +298,14 @@ __global__ void __launch_bounds__((Shape<kHeadSize>::kGroups + 1) * kGroupThread
   RingCursor place;
   if (threadIdx.x < kGroupThreads) {
     shrink_registers<(S::kGroups == 3 ? 32 : 40) + S::kGroups * kMovedRegisters>();
-    for_each_unit<kHeadSize>(attention, work, items, [&](const Unit& unit) {
+    for_each_unit<kHeadSize>(attention, work, [&](const Unit& unit) {
       produce<kHeadSize, Element>(attention, unit, ring, place);
     });
     commit_copies();
     wait_for_copies<0>();
   } else {
     grow_registers<(S::kGroups == 3 ? 160 : 232) - kMovedRegisters>();
-    for_each_unit<kHeadSize>(attention, work, items, [&](const Unit& unit) {
+    for_each_unit<kHeadSize>(attention, work, [&](const Unit& unit) {
       consume<kHeadSize>(attention, unit, ring, place);
     });
   }
@@ -320,7 +317,7 @@ int prompt_item_pairs(int head_size) {
   return consumer_groups(head_size, device().hopper) * kGroupRows;
 }
 
-void prompt_attention(const Attention& attention, const PromptItem* work, int most_items,
+void prompt_attention(const Attention& attention, const AttentionWork* work, int most_items,
                       cudaStream_t stream) {
   const bool hopper = device().hopper;
   with_kv_types(attention.kv, [&](auto head_size, auto element) {

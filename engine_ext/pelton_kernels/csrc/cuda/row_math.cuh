@@ -20,8 +20,8 @@ __device__ inline float sum_chunk_squares(Pack values) {
   return sum_lanes(sum);
 }
 
-__device__ inline float inverse_rms(float squares, int width, float eps) {
-  return rsqrtf(__fadd_rn(__fdividef(squares, width), eps));
+__device__ inline float inverse_rms(float squares, int width, const Norm& norm) {
+  return __fmul_rn(rsqrtf(__fadd_rn(__fdividef(squares, width), norm.eps)), norm.gain);
 }
 
 __device__ inline float2 normalize(float2 values, float scale, uint32_t weights) {
@@ -66,8 +66,7 @@ struct HeadColumn {
   int index;
 
   __device__ HeadColumn(const Heads& heads, int column)
-      : head(column >> (heads.kv.head_size == 64 ? 6 : 7)),
-        index(column & (heads.kv.head_size - 1)) {}
+      : head(__umulhi(column, heads.per_head_size)), index(column - head * heads.kv.head_size) {}
 
   __device__ bool is_query(const Heads& heads) const { return head < heads.query_heads; }
 
@@ -77,7 +76,8 @@ struct HeadColumn {
 
   // Values are not rotated: theirs is the turn by zero.
   __device__ float2 turn(const Heads& heads, int position, int pair = 0) const {
-    const float2* turns = heads.turns + int64_t(position) * (heads.kv.head_size / 2);
+    const float2* table = is_query(heads) ? heads.query_turns : heads.key_turns;
+    const float2* turns = table + int64_t(position) * (heads.kv.head_size / 2);
     const float2 turn = __ldg(turns + (index >> 1) + pair);
     return is_value(heads) ? float2{1.0f, 0.0f} : turn;
   }

@@ -160,7 +160,7 @@ __device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
   float squares = 0;
 #pragma unroll
   for (float sum : chunk_sums) squares = __fadd_rn(squares, sum);
-  const float scale = inverse_rms(squares, inputs, job.norm.eps);
+  const float scale = inverse_rms(squares, inputs, job.norm);
   for_each_pack(
       [&](int i, int column) { slot(column) = normalize(values[i], scale, slot(column)); });
   fence_async_proxy();

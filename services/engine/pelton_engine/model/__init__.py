@@ -1,1 +1,1 @@
-"""A checkpoint's configuration, its weights and the decoder."""
+"""What a model computes, where its weights come from, and the decoder that runs it."""

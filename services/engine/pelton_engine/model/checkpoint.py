@@ -2,20 +2,30 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from pelton_common.checkpoint import check_file
 from pelton_common.errors import CheckpointError
-from pelton_engine.model.config import ModelConfig, read_model_config
+from pelton_engine.model.families import read_spec
+from pelton_engine.model.parameters import Piece, list_parameters, stored_shapes
 from pelton_engine.model.settings import Settings
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
 STORED_DTYPES = ("BF16", "F16", "F32")
 _MISMATCH_CURE = "check that both belong to the same model"
+_ORIGINAL_CURE = "use the model's bf16, fp16 or fp32 original"
+
+
+class _Stored(NamedTuple):
+    path: Path
+    file: Any
+    name: str  # as the file spells it
+
+    def read(self) -> torch.Tensor:
+        tensor: torch.Tensor = self.file.get_tensor(self.name)
+        return tensor
 
 
 class Checkpoint:
@@ -23,73 +33,77 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = read_model_config(folder)
-        self._files: dict[str, tuple[Path, Any]] = {}  # by tensor name
-        for path in _weight_files(folder):
+        self.spec = read_spec(folder)
+        self.notes: list[str] = []
+        self._stored = self._find_tensors()
+        self._check_dtypes()
+        self.table = list_parameters(self.spec)
+        if self.spec.tied_embeddings:
+            self._tie()
+        self._check_shapes()
+        if (adapter := folder / "adapter_model.safetensors").exists():
+            self.notes.append(f"{adapter} is not applied; merge it into the weights to use it")
+
+    def read(self, piece: Piece, device: torch.device) -> torch.Tensor:
+        """A view of the mapped file."""
+        return self._stored[piece.name].read()[piece.rows.start : piece.rows.stop]
+
+    def _find_tensors(self) -> dict[str, _Stored]:
+        """Those that text needs, by the names of the table."""
+        found, skipped = {}, set[str]()
+        for path in _weight_files(self.folder):
             file = _open(path)
-            self._files.update(dict.fromkeys(file.keys(), (path, file)))
-        self._check_tensors()
-        # As in transformers, a stored head that differs from the embedding outranks the config.
-        if self.config.tied_embeddings and HEAD in self._files:
-            tied = torch.equal(self.read(HEAD), self.read(EMBEDDING))
-            self.config = replace(self.config, tied_embeddings=tied)
+            for stored_name in file.keys():  # noqa: SIM118 - it is no dict
+                towers = [t for t in self.spec.names.towers if stored_name.startswith(t)]
+                skipped.update(tower.rstrip(".") for tower in towers)
+                name = stored_name
+                for spelling, meaning in self.spec.names.respelt:
+                    name = name.replace(spelling, meaning)
+                # Older checkpoints store RoPE's frequencies, which are constants.
+                if not towers and not name.endswith("rotary_emb.inv_freq"):
+                    found[name] = _Stored(path, file, stored_name)
+        if skipped:
+            self.notes.append(f"only text is served: skipped {', '.join(sorted(skipped))}")
+        return found
 
-    def read(self, name: str) -> torch.Tensor:
-        """A view of the mapped file, in the stored dtype, by Hugging Face name."""
-        tensor: torch.Tensor = self._files[name][1].get_tensor(name)
-        return tensor
+    def _tie(self) -> None:
+        """As in transformers, either will do, and a head that differs outranks the config."""
+        names = [self.table[key].pieces[0].name for key in ("embedding", "head")]
+        stored = [self._stored[name] for name in names if name in self._stored]
+        if len(stored) == 1:
+            self._stored |= dict.fromkeys(names, stored[0])
+        elif stored and not stored[0].read().equal(stored[1].read()):
+            self.spec = replace(self.spec, tied_embeddings=False)
 
-    def _check_tensors(self) -> None:
-        shapes = tensor_shapes(self.config)
+    def _check_dtypes(self) -> None:
+        for path, file, name in self._stored.values():
+            if (dtype := file.get_slice(name).get_dtype()) not in STORED_DTYPES:
+                raise CheckpointError(
+                    f"{path}: {name} is pre-quantized to {dtype}; {_ORIGINAL_CURE}"
+                )
+        refuse_quantized(self.folder, "no tensor is, so delete that key")
+
+    def _check_shapes(self) -> None:
+        shapes = stored_shapes(self.table)
         for name in shapes:
-            if name not in self._files and not (name == HEAD and self.config.tied_embeddings):
+            if name not in self._stored:
                 raise CheckpointError(
                     f"{self.folder}: the weights lack {name}, which config.json calls for; "
                     f"{_MISMATCH_CURE}"
                 )
-        for name, (path, file) in self._files.items():
-            if name.endswith("rotary_emb.inv_freq"):  # older checkpoints store this constant
-                continue
-            stored = file.get_slice(name)
-            shape = tuple(stored.get_shape())
-            if stored.get_dtype() not in STORED_DTYPES:
+        for name, (path, file, stored_name) in self._stored.items():
+            if (shape := tuple(file.get_slice(stored_name).get_shape())) != shapes.get(name):
                 raise CheckpointError(
-                    f"{path}: {name} is pre-quantized to {stored.get_dtype()}; "
-                    "use the model's bf16, fp16 or fp32 original"
-                )
-            if shape != shapes.get(name):
-                raise CheckpointError(
-                    f"{path}: {name} has shape {shape}, but config.json calls for "
+                    f"{path}: {stored_name} has shape {shape}, but config.json calls for "
                     f"{shapes.get(name, 'no such tensor')}; {_MISMATCH_CURE}"
                 )
 
 
-def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """Every tensor of a model by Hugging Face name, with the head even if it is tied."""
-    hidden, mlp = config.hidden_size, config.mlp_size
-    queries, keys = config.query_heads * config.head_size, config.kv_heads * config.head_size
-    layer: dict[str, tuple[int, ...]] = {
-        "input_layernorm.weight": (hidden,),
-        "self_attn.q_proj.weight": (queries, hidden),
-        "self_attn.k_proj.weight": (keys, hidden),
-        "self_attn.v_proj.weight": (keys, hidden),
-        "self_attn.o_proj.weight": (hidden, queries),
-        "post_attention_layernorm.weight": (hidden,),
-        "mlp.gate_proj.weight": (mlp, hidden),
-        "mlp.up_proj.weight": (mlp, hidden),
-        "mlp.down_proj.weight": (hidden, mlp),
-    }
-    if config.qkv_bias:
-        layer["self_attn.q_proj.bias"] = (queries,)
-        layer["self_attn.k_proj.bias"] = layer["self_attn.v_proj.bias"] = (keys,)
-    if config.qk_norm:
-        layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (config.head_size,)
-    return {
-        EMBEDDING: (config.vocab_size, hidden),
-        **{f"model.layers.{i}.{name}": layer[name] for i in range(config.layers) for name in layer},
-        "model.norm.weight": (hidden,),
-        HEAD: (config.vocab_size, hidden),
-    }
+def refuse_quantized(folder: Path, cure: str) -> None:
+    config = Settings.read(folder / "config.json")
+    for key in ("quantization_config", "quantization"):
+        if config.get(key):
+            raise config.error(f"{key} says that the checkpoint is pre-quantized; {cure}")
 
 
 def _weight_files(folder: Path) -> list[Path]:

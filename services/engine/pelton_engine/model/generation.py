@@ -6,22 +6,60 @@ from pathlib import Path
 from pelton_engine.core.request import Sampling
 from pelton_engine.model.settings import Settings
 
+# With the value at which each does nothing.
+_UNUSED = {
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "stop_strings": None,
+    "no_repeat_ngram_size": 0,
+    "min_new_tokens": 0,
+    "num_beams": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+}
+
 
 @dataclass(frozen=True, slots=True)
 class GenerationConfig:
     end_ids: frozenset[int]
     sampling: Sampling
+    ignored: tuple[str, ...] = ()  # settings that would change what transformers generates
 
 
 def read_generation_config(folder: Path) -> GenerationConfig:
     model = Settings.read(folder / "config.json")
     generation = Settings.read(folder / "generation_config.json", optional=True)
-    declared = _end_ids(model) | _end_ids(generation) | _tokenizer_end_ids(folder)
-    vocab_size = model.count("vocab_size")
+    text_model = model.section("text_config")
+    declared = {token for each in (model, text_model, generation) for token in _end_ids(each)}
+    declared |= _tokenizer_end_ids(folder)
+    vocab_size = text_model.count("vocab_size", model.get("vocab_size"))
     return GenerationConfig(
         end_ids=frozenset(token for token in declared if 0 <= token < vocab_size),
         sampling=_sampling(generation),
+        ignored=tuple(
+            k for k, idle in _UNUSED.items() if generation.get(k, idle) not in (idle, [])
+        ),
     )
+
+
+def count_spelt_tokens(folder: Path, vocab_size: int) -> int:
+    """The embedding may have spare rows, after the last token that the tokenizer can spell."""
+    settings = Settings.read(folder / "tokenizer_config.json", optional=True)
+    ids = [int(key) for key in settings.section("added_tokens_decoder").values]
+    ids += Settings.read(folder / "added_tokens.json", optional=True).values.values()
+    if vocab_size - 1 not in ids:  # only then is it worth parsing the whole vocabulary
+        tokenizer = Settings.read(folder / "tokenizer.json", optional=True)
+        vocabulary = tokenizer.section("model").get("vocab")
+        if not vocabulary:
+            return vocab_size
+        ids += vocabulary.values() if isinstance(vocabulary, dict) else [len(vocabulary) - 1]
+        ids += [entry["id"] for entry in tokenizer.get("added_tokens", [])]
+    return min(vocab_size, max(ids) + 1)
 
 
 def _end_ids(settings: Settings) -> set[int]:

@@ -1,29 +1,58 @@
-"""The angles of rotary position embedding."""
+"""The tables that turn and scale q and k by their position."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from pelton_engine.model.config import ModelConfig
+from pelton_engine.model.spec import Attention, Blend, QueryGrowth, Rope
 
 
-def frequencies(config: ModelConfig) -> Tensor:
+def frequencies(rope: Rope, context: int) -> Tensor:
     """Radians per position for each pair of a head's values, in float32 as in training."""
-    exponents = torch.arange(0, config.head_size, 2, dtype=torch.float32) / config.head_size
-    base: Tensor = 1.0 / config.rope_theta**exponents
-    scaling = config.rope_scaling
-    if scaling is None:
-        return base
-    # Pairs that turn often within the original context keep their speed; slow ones are stretched.
-    turns = scaling.original_context * base / (2 * math.pi)
-    kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-    return torch.lerp(base / scaling.factor, base, kept.clamp(0, 1))
+    exponents = torch.arange(0, rope.size, 2, dtype=torch.float32) / rope.size
+    base: Tensor = 1.0 / rope.theta**exponents
+    for scaling in reversed(rope.scalings):
+        if isinstance(scaling, Blend):
+            turns = scaling.original_context * base / (2 * math.pi)
+            kept = (turns - scaling.fewest_turns) / (scaling.most_turns - scaling.fewest_turns)
+            return torch.lerp(base / scaling.factor, base, kept.clamp(0, 1))
+        if context > scaling.beyond:
+            return base / torch.tensor(scaling.divisors)
+    return base
 
 
-def turn_table(config: ModelConfig, positions: int, device: torch.device) -> Tensor:
-    """Cosine and sine, as [positions, head size / 2, 2]."""
-    steps = torch.arange(positions, dtype=torch.float32, device=device)
-    angles = steps[:, None] * frequencies(config).to(device)
-    # Not cos and sin: on a CPU they go to MKL, whose first threaded call is now and then coarse.
-    return torch.view_as_real(torch.polar(angles.new_ones(()), angles))
+class TurnTables:
+    """Cosine and sine as [positions, head size / 2, 2], made once for all layers that agree."""
+
+    def __init__(self, context: int, device: torch.device) -> None:
+        self._context = context
+        self._device = device
+        self._tables: dict[object, Tensor] = {}
+
+    def of_keys(self, attention: Attention) -> Tensor:
+        return self._table(attention.head_size, attention.rope, 1.0, None)
+
+    def of_queries(self, attention: Attention) -> Tensor:
+        """The ops divide scores by the root of the head size, so any other scale goes in here."""
+        gain = 1.0 if attention.scale is None else attention.scale * math.sqrt(attention.head_size)
+        return self._table(attention.head_size, attention.rope, gain, attention.query_growth)
+
+    def _table(
+        self, head_size: int, rope: Rope | None, gain: float, growth: QueryGrowth | None
+    ) -> Tensor:
+        if (key := (head_size, rope, gain, growth)) in self._tables:
+            return self._tables[key]
+        speeds, lengths = torch.zeros(head_size // 2), torch.full((1, head_size // 2), gain)
+        if rope:
+            speeds[: rope.size // 2] = frequencies(rope, self._context)
+            lengths[:, : rope.size // 2] *= rope.gain
+        lengths = lengths.to(self._device)
+        steps = torch.arange(self._context, device=self._device)
+        if growth:
+            periods = range(self._context // growth.period + 1)
+            grown = lengths.new_tensor([1 + growth.rate * math.log1p(n) for n in periods])
+            lengths = lengths * grown[steps // growth.period, None]
+        angles = steps[:, None].float() * speeds.to(self._device)
+        # Not cos and sin: on a CPU they go to MKL, whose first threaded call can be coarse.
+        return self._tables.setdefault(key, torch.view_as_real(torch.polar(lengths, angles)))

@@ -37,6 +37,20 @@ class Settings:
             raise self.error(f"{key} is {value!r}, but must be an object")
         return Settings(self.path, value)
 
+    def with_defaults(self, **defaults: object) -> "Settings":
+        """For keys that are not there at all. A null stays, since it can mean "off"."""
+        return Settings(self.path, {**defaults, **self.values})
+
+    def with_values(self, **values: object) -> "Settings":
+        return Settings(self.path, {**self.values, **values})
+
+    def each(self, key: str, count: int) -> list["Settings"]:
+        """A list of this length, as settings that hold one of its items each under `key`."""
+        items = self.get(key)
+        if not isinstance(items, list) or len(items) != count:
+            raise self.error(f"{key} must be a list of {count} items")
+        return [Settings(self.path, {key: item}) for item in items]
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):
@@ -69,3 +83,8 @@ class Settings:
         if value is not None and value not in supported:
             choices = " or ".join(map(repr, supported))
             raise self.error(f"{key} {value!r} is not supported; use a model with {choices}")
+
+    def require_only(self, *keys: str) -> None:
+        for key in self.values:
+            if key not in keys and self.get(key) is not None:
+                raise self.error(f"{key} is not supported; use a model without it")

@@ -1,90 +1,62 @@
-"""Reads a checkpoint's tensors onto the device, in the layout that the ops take."""
+"""Brings parameters to the device, in the layout that the ops take."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from pelton_engine.model.checkpoint import EMBEDDING, HEAD, Checkpoint
+from pelton_engine.model.parameters import Cut, Pairing, Piece
+from pelton_engine.model.source import WeightSource
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import Heads, Norm
-
-_VOCAB_MULTIPLE = 64  # keeps every row of logits aligned, whatever the vocabulary
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Tensor
-    heads: Heads
-    output: Tensor
-    mlp_norm: Norm
-    gate_up: Tensor
-    down: Tensor
+from pelton_kernels.types import Norm
+from pelton_kernels.weights import Format, Weight
 
 
 @dataclass(frozen=True, slots=True)
-class Weights:
-    embedding: Tensor
-    layers: list[Layer]
-    final_norm: Norm
-    head: Tensor
+class Loader:
+    """Each method takes a key of the source's table."""
 
-    def one_of_each_shape(self) -> list[Tensor]:
-        first = self.layers[0]
-        return [first.qkv, first.output, first.gate_up, first.down, self.head]
+    source: WeightSource
+    ops: Ops
+    device: torch.device
+    dtype: torch.dtype
+    format: Format = Format.PLAIN  # of every matrix
+
+    def matrix(self, key: str, bias: Tensor | None = None) -> Weight:
+        return self.ops.pack(Weight(self.tensor(key), bias=bias).rounded_to(self.format))
+
+    def biased_matrix(self, key: str) -> Weight:
+        return self.matrix(key, self.bias(key))
+
+    def bias(self, key: str) -> Tensor | None:
+        return self.tensor(f"{key}_bias").clone() if f"{key}_bias" in self.source.table else None
+
+    def norm(self, key: str, eps: float, gain: float = 1.0) -> Norm:
+        return Norm(self.tensor(key).clone(), eps, gain)
+
+    def tensor(self, key: str) -> Tensor:
+        """On a CPU it may be a view of a file."""
+        pieces, alternate = self.source.table[key]
+        parts = [self._read(piece) for piece in pieces]
+        if len(parts) == 1:
+            return parts[0].contiguous()
+        return torch.stack(parts, dim=1).flatten(0, 1) if alternate else torch.cat(parts)
+
+    def _read(self, piece: Piece) -> Tensor:
+        values = self.source.read(piece, self.device).to(self.device).to(self.dtype)
+        if piece.cut:
+            values = fill_up(values, piece.cut, piece.cut.share(values.shape[piece.cut.axis]))
+        return _pair_up(values, piece.pairing) if piece.pairing else values
 
 
-def padded_vocab_size(vocab_size: int) -> int:
-    return -(-vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
+def fill_up(values: Tensor, cut: Cut, length: int) -> Tensor:
+    if missing := length - values.shape[cut.axis]:
+        later_axes = values.dim() - 1 - cut.axis
+        return torch.nn.functional.pad(values, (*[0, 0] * later_axes, 0, missing))
+    return values
 
 
-def load_weights(checkpoint: Checkpoint, ops: Ops, turns: Tensor, dtype: torch.dtype) -> Weights:
-    config = checkpoint.config
-
-    def read(name: str) -> Tensor:
-        return checkpoint.read(name).to(turns.device).to(dtype)
-
-    def norm(name: str) -> Norm:
-        return Norm(read(f"{name}.weight").clone(), config.norm_eps)  # not a view of the file
-
-    def vocabulary(name: str) -> Tensor:
-        table = read(name)
-        padding = padded_vocab_size(len(table)) - len(table)
-        return ops.pack(torch.nn.functional.pad(table, (0, 0, 0, padding)))
-
-    def pair_up(rows: Tensor) -> Tensor:
-        """RoPE turns value i with value i + head size / 2: make them neighbours."""
-        halves = rows.view(-1, 2, config.head_size // 2, *rows.shape[1:])
-        return halves.transpose(1, 2).flatten(0, 2)
-
-    def qkv(prefix: str, kind: str) -> Tensor:
-        q, k, v = (read(f"{prefix}.{part}_proj.{kind}") for part in "qkv")
-        return torch.cat([pair_up(q), pair_up(k), v])
-
-    def head_norm(name: str) -> Norm | None:
-        return Norm(pair_up(read(f"{name}.weight")), config.norm_eps) if config.qk_norm else None
-
-    def layer(prefix: str) -> Layer:
-        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        bias = qkv(attention, "bias") if config.qkv_bias else None
-        gate_up = [read(f"{mlp}.gate_proj.weight"), read(f"{mlp}.up_proj.weight")]
-        return Layer(
-            attention_norm=norm(f"{prefix}.input_layernorm"),
-            qkv=ops.pack(qkv(attention, "weight")),
-            heads=Heads(
-                turns, bias, head_norm(f"{attention}.q_norm"), head_norm(f"{attention}.k_norm")
-            ),
-            output=ops.pack(read(f"{attention}.o_proj.weight")),
-            mlp_norm=norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=ops.pack(torch.stack(gate_up, dim=1).flatten(0, 1)),
-            down=ops.pack(read(f"{mlp}.down_proj.weight")),
-        )
-
-    embedding = vocabulary(EMBEDDING)
-    return Weights(
-        embedding=embedding,
-        layers=[layer(f"model.layers.{index}") for index in range(config.layers)],
-        final_norm=norm("model.norm"),
-        head=embedding if config.tied_embeddings else vocabulary(HEAD),
-    )
+def _pair_up(rows: Tensor, pairing: Pairing) -> Tensor:
+    order = torch.arange(pairing.head_size, device=rows.device)
+    order[: pairing.turned] = order[: pairing.turned].view(2, -1).T.flatten()
+    return rows.reshape(-1, pairing.head_size, *rows.shape[1:])[:, order].flatten(0, 1)

@@ -9,18 +9,18 @@ import torch
 from pelton_common.errors import StartupError
 from pelton_engine.core.plan import Admission, LaunchedStep, StepPlan, StepResult
 from pelton_engine.core.request import Request, Sampling
-from pelton_engine.model.checkpoint import Checkpoint
 from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.processes import Followers
 from pelton_engine.parallel.rank import Setup
 from pelton_engine.runtime.device import choose_device
+from pelton_engine.runtime.startup import open_source
 
 
 class Leader:
     def __init__(self, folder: Path, options: EngineOptions, followers: Followers) -> None:
         self._followers = followers
         weakref.finalize(self, followers.stop)
-        Checkpoint(folder)  # a bad one is reported once, before any rank starts on it
+        open_source(folder, options)  # a bad one is reported once, before any rank starts on it
         setup = Setup(folder, options, choose_backend(options))
         followers.start(setup)
         group = setup.join(followers.rendezvous, 0)
@@ -30,6 +30,7 @@ class Leader:
         self.device_name = f"{group.size} x {runner.device_name}"
         self.dtype_name = runner.dtype_name
         self.repeatable = runner.repeatable
+        self.notes = runner.notes
         self.capacity = runner.capacity
         self.grammars = runner.grammars
 

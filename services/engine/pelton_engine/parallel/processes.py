@@ -5,7 +5,6 @@ It imports no torch, so that the followers can import theirs while the leader do
 
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,23 +12,11 @@ from contextlib import contextmanager, suppress
 from pelton_common.channel import pack
 from pelton_common.errors import EngineFailure, StartupError
 from pelton_common.keeper import BEAT_SECONDS, KeptProcess
-from pelton_engine.model.config import ModelConfig
 
 CAUSE_SECONDS = 5.0  # how long a failed collective waits to hear which rank is gone
 # How long a rank may be silent. Starting CUDA holds the GIL, on some machines for many seconds.
 _LOADING_SECONDS = 600.0
 _RUNNING_SECONDS = 15.0
-
-
-def check_ranks(config: ModelConfig, ranks: int) -> None:
-    sizes = [size for size in range(1, config.kv_heads + 1) if config.kv_heads % size == 0]
-    if ranks not in sizes:
-        raise StartupError(
-            f"--tensor-parallel {ranks} does not divide the model's {config.query_heads} query "
-            f"heads and {config.kv_heads} KV heads; use one of {', '.join(map(str, sizes))}"
-        )
-    if ranks > 1 and sys.platform != "linux":
-        raise StartupError("--tensor-parallel needs Linux")
 
 
 def _start_follower(rank: int, rendezvous: int) -> KeptProcess:

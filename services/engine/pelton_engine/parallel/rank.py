@@ -7,9 +7,11 @@ import torch
 
 from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.group import Group
+from pelton_engine.parallel.joined import Ranks
 from pelton_engine.parallel.shard import Shard
 from pelton_engine.runtime.device import choose_device
 from pelton_engine.runtime.runner import Runner
+from pelton_engine.runtime.startup import open_source, start_runner
 
 
 class Setup(NamedTuple):
@@ -24,4 +26,5 @@ class Setup(NamedTuple):
         return Group(self.backend, rendezvous, rank, self.options.tensor_parallel)
 
     def load(self, group: Group) -> Runner:
-        return Runner(Shard(self.folder, group.rank, group.size), self.options, group)
+        shard = Shard(open_source(self.folder, self.options), group.rank, group.size)
+        return start_runner(shard, self.options, Ranks(group))

@@ -3,15 +3,14 @@
 import torch
 
 from pelton_common.errors import StartupError
-from pelton_engine.model.config import ModelConfig
+from pelton_engine.model.spec import ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_kernels.build import KernelError
 from pelton_kernels.cpu import CpuOps
-from pelton_kernels.cpu_threads import default_threads
-from pelton_kernels.cuda import CudaOps
-from pelton_kernels.cuda_fp8 import Fp8Ops
-from pelton_kernels.fp8 import FP8
+from pelton_kernels.cpu.threads import default_threads
+from pelton_kernels.cuda import CudaOps, check_sizes
 from pelton_kernels.ops import Ops
+from pelton_kernels.weights import FP8, Format
 
 _CPU_STEP_MULTIPLY_ADDS = 2**36  # for each thread: about half a second on a fast core
 
@@ -33,6 +32,21 @@ def choose_device(options: EngineOptions) -> tuple[torch.device, torch.dtype]:
     return torch.device("cuda" if on_gpu else "cpu"), dtype
 
 
+def idle_options(options: EngineOptions, device: torch.device) -> list[str]:
+    """A line for each option that was set and has no effect here."""
+    if options.memory_fraction == EngineOptions().memory_fraction:
+        return []
+    if options.kv_cache_tokens is not None:
+        return ["--memory-fraction has no effect beside --kv-cache-tokens"]
+    return ["--memory-fraction has no effect on a CPU; use --kv-cache-tokens"] * (
+        device.type == "cpu"
+    )
+
+
+def choose_format(options: EngineOptions) -> Format:
+    return Format(options.quantize) if options.quantize else Format.PLAIN
+
+
 def choose_kv_dtype(options: EngineOptions, dtype: torch.dtype) -> torch.dtype:
     return FP8 if options.kv_dtype == "fp8" else dtype
 
@@ -45,15 +59,16 @@ def describe_dtypes(options: EngineOptions, dtype: torch.dtype) -> str:
 
 
 def load_ops(
-    config: ModelConfig, options: EngineOptions, device: torch.device, dtype: torch.dtype
+    spec: ModelSpec, options: EngineOptions, device: torch.device, dtype: torch.dtype
 ) -> Ops:
     try:
         if device.type == "cpu":
             _refuse_fp8(options, "the CPU")
-            return CpuOps(dtype, quantize=options.quantize == "int8", threads=_cpu_threads(options))
-        kind = Fp8Ops if options.quantize == "fp8" else CudaOps
-        widths = (config.hidden_size, config.mlp_size)
-        ops = kind(config.query_heads, config.kv_heads, config.head_size, widths)
+            return CpuOps(dtype, threads=_cpu_threads(options))
+        attention = spec.attention
+        heads = (attention.query_heads, attention.kv_heads, attention.head_size)
+        check_sizes(spec.hidden_size, *heads, attention.head_norms)
+        ops = CudaOps(*heads)
     except KernelError as error:
         raise StartupError(str(error)) from None
     if not ops.card.hopper:
@@ -67,13 +82,11 @@ def _refuse_fp8(options: EngineOptions, where: str) -> None:
             raise StartupError(f"{flag} fp8 needs a Hopper GPU, such as an H100, and not {where}")
 
 
-def token_budgets(
-    config: ModelConfig, options: EngineOptions, device: torch.device
-) -> tuple[int, int]:
+def token_budgets(spec: ModelSpec, options: EngineOptions, device: torch.device) -> tuple[int, int]:
     """Of a step: alone, and beside decoding sequences, which wait for the whole step."""
     if device.type == "cuda":
         return 8192, 2048
-    affordable = _CPU_STEP_MULTIPLY_ADDS * _cpu_threads(options) // config.projection_parameters
+    affordable = _CPU_STEP_MULTIPLY_ADDS * _cpu_threads(options) // spec.projection_parameters
     tokens = min(max(affordable, 128), 512)
     return tokens, tokens // 2
 

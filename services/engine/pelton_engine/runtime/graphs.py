@@ -1,20 +1,21 @@
-"""Steps that are recorded once per size, and then replayed on rewritten inputs."""
+"""Steps that are recorded once per shape, and then replayed on rewritten inputs."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from pelton_engine.core.plan import PAGE_TOKENS
+from pelton_engine.model.step import Wanted
+from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.rows import Rows
 from pelton_engine.runtime.transfer import overwrite, upload
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import SAMPLING_ROW, Batch, Ints
-
-Step = Callable[[Tensor, Batch, Tensor], None]
+from pelton_kernels.types import SAMPLING_ROW, AttentionPlan, Batch, Ints, StepShape
 
 
 class Scratch(NamedTuple):
@@ -24,90 +25,84 @@ class Scratch(NamedTuple):
     slot: int
     page: int
 
-    def columns(self, size: int, rows: Rows | None = None) -> Ints:
-        padding = np.array([[0], [0], [self.slot], [self.page * PAGE_TOKENS]], np.int32)
-        columns = padding.repeat(size, axis=1)
-        if rows is not None:
-            columns[:, : len(rows.tokens)] = rows.columns()
-        return columns
 
-    def inputs(
-        self, size: int, extra: Ints, work: Sequence[Ints]
-    ) -> tuple[Tensor, Tensor, Batch, Tensor]:
-        """One run of words, and a step's arguments that lie in it: columns, `extra`, `work`."""
-        arrays = [self.columns(size), extra, *work]
-        columns, device_extra, *device_work = upload(arrays, self.block_tables.device)
-        tokens, positions, slots, cache_rows = columns
-        batch = Batch(positions, slots, cache_rows, self.block_tables, tuple(device_work))
-        words = columns.as_strided((sum(array.size for array in arrays),), (1,))
-        return words, tokens, batch, device_extra
+class _Inputs:
+    """One run of words on the device: some rows, an array that goes with them, and their work."""
+
+    def __init__(self, ops: Ops, size: int, kernels: int, extra: Ints, scratch: Scratch) -> None:
+        padding = [[0], [0], [scratch.slot], [scratch.page * PAGE_TOKENS]]
+        self._padding = np.array(padding, np.int32).repeat(size, axis=1)
+        self._padding_extra = extra
+        arrays = [self._padding, extra, np.zeros(ops.attention_room(size), np.int32)]
+        columns, self.extra, work = upload(arrays, scratch.block_tables.device)
+        self.tokens, positions, slots, cache_rows = columns
+        self.batch = Batch(positions, slots, cache_rows, scratch.block_tables, work, kernels)
+        self._words = columns.as_strided((sum(array.size for array in arrays),), (1,))
+
+    def write(self, rows: Rows, extra: Ints, plan: AttentionPlan) -> None:
+        columns, padded_extra = self._padding.copy(), self._padding_extra.copy()
+        columns[:, : len(rows.tokens)] = rows.columns()
+        padded_extra[: len(extra)] = extra
+        overwrite(self._words, [columns, padded_extra, plan.words])
 
 
-class SamplingGraphs:
-    """`step(tokens, batch, settings)` samples every row."""
+class _Recording:
+    def __init__(self, forward: Forward, shape: StepShape, scratch: Scratch) -> None:
+        ops, sampled = forward.ops, min(shape.rows, len(forward.chosen))
+        padding = np.zeros(sampled, SAMPLING_ROW)
+        padding["slot"] = scratch.slot
+        settings = padding.view(np.int32).reshape(sampled, -1)
+        self.shape = shape
+        self.sampled = self.all = _Inputs(ops, sampled, shape.kernels, settings, scratch)
+        wanted = None
+        if shape.narrows:
+            self.all = _Inputs(ops, shape.rows, shape.kernels, np.zeros(sampled, np.int32), scratch)
+            wanted = Wanted(self.all.extra, self.sampled.batch)
+        inputs, device_settings = (self.all.tokens, self.all.batch, wanted), self.sampled.extra
+        self.replay = ops.record(lambda: forward.sample(forward.decode(*inputs), device_settings))
 
-    def __init__(self, ops: Ops, step: Step, sizes: list[int], scratch: Scratch) -> None:
-        self._ops, self._sizes, self._scratch = ops, sizes, scratch
-        self._padding_settings = np.zeros(1, SAMPLING_ROW)
-        self._padding_settings["slot"] = scratch.slot
-        self._graphs: dict[int, tuple[Callable[[], None], Tensor]] = {}
-        for size in reversed(sizes):
-            work = ops.plan_recorded_attention(None) or ()
-            words, tokens, batch, settings = scratch.inputs(size, self._settings(size), work)
-            self._graphs[size] = ops.record(partial(step, tokens, batch, settings)), words
 
-    def replay(self, rows: Rows, settings: Ints) -> bool:
-        """Run the step if a recording fits it."""
-        size = _fitting(self._sizes, rows)
-        if size is None or (work := self._ops.plan_recorded_attention(rows.spans)) is None:
+class Graphs:
+    def __init__(self, forward: Forward, shapes: Sequence[StepShape], scratch: Scratch) -> None:
+        self._ops = forward.ops
+        # The largest goes first, so that the others reuse its memory.
+        recordings = [_Recording(forward, shape, scratch) for shape in sorted(shapes, reverse=True)]
+        # Those that do least come first.
+        recordings.sort(key=lambda each: (each.shape.narrows, each.shape.kernels, each.shape.rows))
+        self._recordings = recordings
+        self._fitting: dict[StepShape, _Recording | None] = {}
+
+    def replay(self, rows: Rows, indices: Ints | None, sampled: Rows, settings: Ints) -> bool:
+        """Runs the step if a recording fits it. `sampled` are its rows at `indices`, or all."""
+        plan = sampled_plan = self._ops.plan_attention(rows.spans)
+        if indices is not None:
+            sampled_plan = self._ops.plan_attention(sampled.spans)
+        needs = StepShape(
+            len(rows.tokens), plan.kernels | sampled_plan.kernels, indices is not None
+        )
+        if needs not in self._fitting:
+            self._fitting[needs] = next(
+                (r for r in self._recordings if _fits(r.shape, needs)), None
+            )
+        if (recording := self._fitting[needs]) is None:
             return False
-        padded_settings = self._settings(size)
-        padded_settings[: len(settings)] = settings
-        replay, words = self._graphs[size]
-        overwrite(words, [self._scratch.columns(size, rows), padded_settings, *work])
-        replay()
-        return True
-
-    def _settings(self, size: int) -> Ints:
-        return self._padding_settings.repeat(size).view(np.int32).reshape(size, -1)
-
-
-class PromptGraphs:
-    """`step(tokens, batch, wanted)` writes every row's KV, and keeps the rows at those indices.
-
-    Launched op by op, a step of under 2,000 tokens would take the host longer than the device, and
-    cuBLASLt would spend milliseconds on every row count that it had not seen.
-    """
-
-    def __init__(
-        self, ops: Ops, step: Step, sizes: list[int], scratch: Scratch, most_wanted: int
-    ) -> None:
-        self._ops, self._sizes, self._scratch, self._most_wanted = ops, sizes, scratch, most_wanted
-        self._graphs: dict[int, tuple[Callable[[], None], Tensor, Batch]] = {}
-        for size in reversed(sizes):
-            blank = np.zeros(min(size, most_wanted), np.int32), ops.blank_attention_work(size)
-            words, tokens, batch, wanted = scratch.inputs(size, *blank)
-            self._graphs[size] = ops.record(partial(step, tokens, batch, wanted)), words, batch
-
-    def replay(self, rows: Rows, wanted: Ints) -> bool:
-        """Run the step if a recording fits it."""
-        size = _fitting(self._sizes, rows)
-        if size is None or len(wanted) > self._most_wanted:
-            return False
-        replay, words, batch = self._graphs[size]
-        overwrite(words, [self._scratch.columns(size, rows), wanted])
-        work = self._ops.plan_attention(rows.spans)
-        for tensor, array in zip(batch.attention_work, work, strict=True):
-            overwrite(tensor.view(-1), [array])
-        replay()
+        recording.sampled.write(sampled, settings, sampled_plan)
+        if recording.shape.narrows:
+            every_row = np.arange(needs.rows, dtype=np.int32)
+            recording.all.write(rows, every_row if indices is None else indices, plan)
+        recording.replay(needs.rows)
         return True
 
 
-def covering(sizes: Sequence[int], rows: int) -> list[int]:
-    """The sizes that a step of up to this many rows can need."""
-    return list(sizes[: bisect_left(sizes, rows) + 1])
+def covering(shapes: Sequence[StepShape], sampled_rows: int, step_tokens: int) -> list[StepShape]:
+    """The shapes that steps within these limits can need."""
+    kind, needed = itemgetter(1, 2), []
+    for (_, narrows), alike in groupby(sorted(shapes, key=kind), key=kind):
+        ladder, most = sorted(alike), step_tokens if narrows else sampled_rows
+        needed += ladder[: bisect_left([shape.rows for shape in ladder], most) + 1]
+    return needed
 
 
-def _fitting(sizes: list[int], rows: Rows) -> int | None:
-    index = bisect_left(sizes, len(rows.tokens))
-    return sizes[index] if index < len(sizes) else None
+def _fits(shape: StepShape, needs: StepShape) -> bool:
+    has_kernels = shape.kernels & needs.kernels == needs.kernels
+    return shape.rows >= needs.rows and has_kernels and shape.narrows >= needs.narrows

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from pelton_engine.core.plan import StepResult, TokenLogprobs
-from pelton_engine.runtime.sampler import Report
+from pelton_engine.runtime.sampler import LogprobReport
 from pelton_engine.runtime.transfer import Download
 
 
@@ -17,8 +17,8 @@ class Launched:
         self,
         tokens: Tensor,
         counts: list[int],
-        reports: list[Report],
-        prompt_reports: list[Report],
+        reports: list[LogprobReport],
+        prompt_reports: list[LogprobReport],
     ) -> None:
         """`counts` says how many of `tokens` each span sampled."""
         self._counts = counts
@@ -42,7 +42,7 @@ class Launched:
         )
 
 
-def _by_span(reports: list[Report], lists: Iterator[Any]) -> dict[int, list[TokenLogprobs]]:
+def _by_span(reports: list[LogprobReport], lists: Iterator[Any]) -> dict[int, list[TokenLogprobs]]:
     found: dict[int, list[TokenLogprobs]] = {}
     for report in reports:
         rows = zip(report.spans, report.alternatives, *islice(lists, 4), strict=True)

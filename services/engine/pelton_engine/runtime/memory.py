@@ -11,18 +11,18 @@ from torch import Tensor
 from pelton_common.errors import StartupError
 from pelton_engine.core.pages import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS
-from pelton_engine.model.config import ModelConfig
+from pelton_engine.model.spec import ModelSpec
 from pelton_engine.options import EngineOptions
-from pelton_kernels.cpu_packing import on_huge_pages
+from pelton_kernels.cpu.packing import on_huge_pages
 
 _CPU_POOL_BYTES = 2 * 10**9
 
 
 def allocate_pool(
-    config: ModelConfig, pages: int, dtype: torch.dtype, device: torch.device
+    spec: ModelSpec, pages: int, dtype: torch.dtype, device: torch.device
 ) -> list[Tensor]:
     """One tensor per layer. Nothing is written, so a CPU's memory is taken as pages are used."""
-    shape = (config.layers, pages, config.kv_heads, 2, PAGE_TOKENS, config.head_size)
+    shape = (len(spec.layers), pages, *_page_shape(spec))
     if device.type == "cpu":
         memory = on_huge_pages(math.prod(shape) * dtype.itemsize)
         return list(torch.frombuffer(memory, dtype=dtype).view(shape))
@@ -30,10 +30,10 @@ def allocate_pool(
 
 
 def pool_pages(
-    config: ModelConfig, options: EngineOptions, dtype: torch.dtype, device: torch.device
+    spec: ModelSpec, options: EngineOptions, dtype: torch.dtype, device: torch.device
 ) -> int:
     """Call this once everything else is allocated and the largest step has run."""
-    token_bytes = config.layers * config.kv_heads * 2 * config.head_size * dtype.itemsize
+    token_bytes = len(spec.layers) * math.prod(_page_shape(spec)) // PAGE_TOKENS * dtype.itemsize
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0]
         share = int(free * options.memory_fraction)
@@ -57,6 +57,10 @@ def release_freed_host_memory() -> None:
     """glibc would keep what the loader's temporary copies took, which can be half the weights."""
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _page_shape(spec: ModelSpec) -> tuple[int, ...]:
+    return spec.attention.kv_heads, 2, PAGE_TOKENS, spec.attention.head_size
 
 
 def _available_host_bytes() -> int:

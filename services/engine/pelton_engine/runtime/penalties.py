@@ -8,6 +8,8 @@ from pelton_engine.core.plan import Admission
 from pelton_engine.runtime.transfer import overwrite, upload
 from pelton_kernels.types import Ints
 
+_TOKENS_AT_ONCE = 2**20  # of the histories, so that long ones take no more memory than short ones
+
 
 class Penalties:
     """Only the logits of tokens in a history are touched, so the cost follows its length."""
@@ -36,9 +38,12 @@ class Penalties:
     def apply(self, logits: Tensor, slots: Ints, positions: Ints) -> None:
         """`logits` is float32, with a row for the token at each of `positions`."""
         rows = np.flatnonzero(self.wanted[slots]).astype(np.int32)
-        if not len(rows):
-            return
-        slots, positions = slots[rows], positions[rows]
+        at_once = max(1, _TOKENS_AT_ONCE // int(positions.max()))
+        for first in range(0, len(rows), at_once):
+            part = rows[first : first + at_once]
+            self._apply(logits, part, slots[part], positions[part])
+
+    def _apply(self, logits: Tensor, rows: Ints, slots: Ints, positions: Ints) -> None:
         columns = np.stack([rows, slots, self._prompt_lengths[slots], positions])
         indices, words = upload([columns, self._strengths[slots].view(np.int32)], logits.device)
         row, slot, prompt_length, length = indices.long()[:, :, None]

@@ -26,10 +26,22 @@ class Rows:
     def columns(self) -> tuple[Ints, Ints, Ints, Ints]:
         return self.tokens, self.positions, self.slots, self.cache_rows
 
-    def wanted(self) -> tuple[Ints, "Rows"]:
-        """The indices of the rows that need logits, and those rows."""
+    def span_of_row(self) -> Ints:
+        return np.arange(len(self.logit_rows), dtype=np.int32).repeat(self.spans.lengths)
+
+    def wanted(self) -> tuple[Ints | None, "Rows"]:
+        """The indices of the rows that need logits, or None if all do; and those rows."""
+        if len(self.tokens) == self.logit_rows.sum():
+            return None, self
+        return self._trailing(self.logit_rows)
+
+    def last(self) -> tuple[Ints, "Rows"]:
+        counts = np.zeros_like(self.logit_rows)
+        counts[-1] = 1
+        return self._trailing(counts)
+
+    def _trailing(self, counts: Ints) -> tuple[Ints, "Rows"]:
         slots, starts, lengths = self.spans
-        counts = self.logit_rows
         indices = count_up(lengths.cumsum(dtype=np.int32) - counts, counts)
         spans = Spans(slots, starts + lengths - counts, counts)
         return indices, Rows(spans, counts, *(column[indices] for column in self.columns()))

@@ -1,7 +1,7 @@
 """Each slot's sampling settings, and what a step reports beside its tokens."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -9,12 +9,12 @@ from torch import Tensor
 from pelton_engine.core.plan import Admission
 from pelton_engine.runtime.rows import Rows
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import SAMPLING_ROW, Ints, LogProbabilities
+from pelton_kernels.types import SAMPLING_ROW, Flags, Ints, LogProbabilities
 
 _OFF = -1
 
 
-class Report(NamedTuple):
+class LogprobReport(NamedTuple):
     """Log probabilities of some of a step's rows, still on the device."""
 
     spans: list[int]  # per row: its span's place in the plan
@@ -45,7 +45,7 @@ class Sampler:
         self._prompts[slot] = request.prompt_ids if scored else ()
         self._prompt_lengths[slot] = len(request.prompt_ids)
 
-    def is_scored(self, rows: Rows) -> Any:
+    def is_scored(self, rows: Rows) -> Flags:
         """Per row: whether the prompt already says which token comes next."""
         return rows.positions + 1 < self._prompt_lengths[rows.slots]
 
@@ -63,11 +63,11 @@ class Sampler:
 
     def report(
         self, logits: Tensor, chosen: Tensor, slots: Ints, spans: Ints, *, prompt: bool
-    ) -> list[Report]:
+    ) -> list[LogprobReport]:
         """The rows' log probabilities, if any of them wants its own."""
         alternatives = (self._prompt_logprobs if prompt else self._logprobs)[slots]
         most = int(alternatives.max())
         if most == _OFF:
             return []
         values = self._ops.log_probabilities(logits, chosen, min(most, logits.shape[1]))
-        return [Report(spans.tolist(), alternatives.tolist(), chosen, values)]
+        return [LogprobReport(spans.tolist(), alternatives.tolist(), chosen, values)]

@@ -121,9 +121,8 @@ class _Front(asyncio.Protocol):
             if isinstance(message, StepReport) and self._dispatcher:
                 self._dispatcher.deliver(message)
             elif isinstance(message, Description):
-                if message.sliding_window:
-                    window = message.sliding_window
-                    log.warning("the context is capped at the model's window of %d tokens", window)
+                for note in message.notes:
+                    log.warning("%s", note)
                 self._dispatcher = Dispatcher(
                     message, self._send, self._options.max_waiting, self._tracer
                 )

@@ -4,24 +4,49 @@ The noise is a function of (seed, position, token ID), so a seed means the same 
 """
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pelton_kernels.types import SAMPLING_ROW
+from pelton_kernels.types import SAMPLING_ROW, LogProbabilities, MaskBoard
 
 _MASK64 = 2**64 - 1
 
 
-def sample(
-    logits: Tensor, settings: Tensor, last_tokens: Tensor, out: Tensor, allowed: Tensor | None
-) -> None:
-    rows = settings.cpu().numpy().reshape(-1).view(SAMPLING_ROW)
-    values = logits.cpu().double().numpy()
-    if allowed is not None:
-        bits = np.unpackbits(allowed.cpu().numpy().view(np.uint8), axis=1, bitorder="little")
-        values = np.where(bits[:, : values.shape[1]], values, -np.inf)
-    for index, row in enumerate(rows):
-        last_tokens[int(row["slot"])] = out[index] = _choose(values[index], row)
+class ReferenceSampling:
+    def share(self, memory: Tensor) -> Tensor:
+        return memory
+
+    def fetch_masks(
+        self, board: MaskBoard, wanted: Tensor, patience: float
+    ) -> tuple[Tensor, Tensor]:
+        table = wanted.cpu().numpy()  # in torch, so small a copy would wake its threads
+        late = (board.stamps.numpy()[table[:, 0]] != table[:, 1:]).any(axis=1)
+        masks = board.masks.numpy()[table[:, 0]]
+        return torch.from_numpy(masks).to(wanted.device), torch.from_numpy(late).to(wanted.device)
+
+    def sample(
+        self,
+        logits: Tensor,
+        settings: Tensor,
+        last_tokens: Tensor,
+        out: Tensor,
+        allowed: Tensor | None = None,
+    ) -> None:
+        rows = settings.cpu().numpy().reshape(-1).view(SAMPLING_ROW)
+        values = logits.cpu().double().numpy()
+        if allowed is not None:
+            bits = np.unpackbits(allowed.cpu().numpy().view(np.uint8), axis=1, bitorder="little")
+            values = np.where(bits[:, : values.shape[1]], values, -np.inf)
+        for index, row in enumerate(rows):
+            last_tokens[int(row["slot"])] = out[index] = _choose(values[index], row)
+
+    def log_probabilities(self, logits: Tensor, chosen: Tensor, count: int) -> LogProbabilities:
+        values = logits.float().log_softmax(1)
+        ranked = logits if count else logits[:, :0]
+        top = ranked.argsort(dim=1, descending=True, stable=True)[:, :count]
+        picked = values.gather(1, chosen.clamp(min=0).long()[:, None])[:, 0]
+        return LogProbabilities(picked, top.int(), values.gather(1, top))
 
 
 def _choose(logits: NDArray[np.float64], row: np.void) -> int:

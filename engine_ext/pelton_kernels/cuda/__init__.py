@@ -1,0 +1,36 @@
+"""The ops on an NVIDIA GPU, in bf16."""
+
+from pelton_kernels import build
+from pelton_kernels.cuda.attention import CudaAttention
+from pelton_kernels.cuda.projections import CudaProjections
+from pelton_kernels.cuda.recording import CudaRecording
+from pelton_kernels.cuda.sampling import CudaSampling
+
+_HEAD_SIZES = (64, 96, 128)
+_NORMED_HEAD_SIZES = (64, 128)  # a head's lanes must be a power of two to sum its squares
+_MAX_GROUP = 16
+_WIDTH_MULTIPLE = 64
+
+
+class CudaOps(CudaProjections, CudaAttention, CudaSampling, CudaRecording):
+    def __init__(self, query_heads: int, kv_heads: int, head_size: int) -> None:
+        build.load("cuda")
+        CudaProjections.__init__(self)
+        CudaAttention.__init__(self, query_heads, kv_heads, head_size)
+        CudaRecording.__init__(self)
+
+
+def check_sizes(
+    hidden_size: int, query_heads: int, kv_heads: int, head_size: int, head_norms: bool
+) -> None:
+    sizes = _NORMED_HEAD_SIZES if head_norms else _HEAD_SIZES
+    if head_size not in sizes:
+        heads = "heads with norms" if head_norms else "heads"
+        problem = f"{heads} of size {' or '.join(map(str, sizes))}, not {head_size}"
+    elif query_heads > _MAX_GROUP * kv_heads:
+        problem = f"at most {_MAX_GROUP} query heads per KV head, not {query_heads // kv_heads}"
+    elif odd := [n for n in (hidden_size, query_heads * head_size) if n % _WIDTH_MULTIPLE]:
+        problem = f"hidden and attention sizes that are multiples of 64, not {odd[0]}"
+    else:
+        return
+    raise build.KernelError(f"the GPU kernels take {problem}; this model runs with --device cpu")

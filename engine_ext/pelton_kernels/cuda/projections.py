@@ -1,0 +1,158 @@
+"""Matrix products, fused with what comes before and after them wherever a kernel takes them."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pelton_kernels.cuda.native import empty, kernels
+from pelton_kernels.cuda.projection_plans import (
+    MAX_FP8_TOKENS,
+    Card,
+    Product,
+    fuses_norm,
+    plan_projection,
+)
+from pelton_kernels.types import Batch, Heads, Norm, Residual
+from pelton_kernels.unfused import Unfused
+from pelton_kernels.weights import Format, Weight
+
+_NO_NORM = (None, 0.0, 1.0)
+
+
+class _Epilogue(IntEnum):
+    STORE = 0
+    ADD = 1
+    GATE = 2
+
+
+class CudaProjections(Unfused):
+    def __init__(self) -> None:
+        # Without split-K, cuBLASLt sums in the same order as our kernels.
+        kernels.prefer_cublaslt()
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
+        multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+        self.card = Card(multiprocessors, kernels.has_tile_projection())
+
+    def pack(self, weight: Weight) -> Weight:
+        return weight
+
+    def is_repeatable(self, weights: Sequence[Weight], most_rows: int) -> bool:
+        """Our kernels agree by construction. Whether cuBLAS agrees with them has to be tried."""
+        generator = torch.Generator("cuda").manual_seed(0)
+        for weight in weights:
+            x = empty(512, weight.values.shape[1]).normal_(generator=generator)
+            few = self.linear(x[:16], weight)
+            if not all(self.linear(x[:n], weight)[:16].equal(few) for n in (33, 64, 128, 256, 512)):
+                return False
+        return True
+
+    def begin_step(
+        self, tokens: Tensor, last_tokens: Tensor, table: Weight, scale: float, batch: Batch
+    ) -> Tensor:
+        out = empty(len(tokens), table.values.shape[1])
+        rows = (batch.positions, batch.slots, batch.cache_rows, batch.block_tables)
+        kernels.begin_step(tokens, last_tokens, *rows, table.values, table.scales, scale, out)
+        return out
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
+        out = empty(x.shape[0], weight.values.shape[0]) if out is None else out
+        if operands := self._operands(x, weight):
+            kernels.project(*operands, _Epilogue.STORE, out)
+        else:
+            torch.mm(x, _widened(weight).T, out=out)
+        return out if weight.bias is None else out.add_(weight.bias)
+
+    def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
+        out = torch.empty_like(stream.values)
+        kernels.add_rms_norm(stream.values, stream.pending, norm.weight, norm.eps, norm.gain, out)
+        stream.pending = None
+        return out
+
+    def gated_linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return self.silu_mul(self.linear(x, weight))
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        out = empty(len(gate_up), gate_up.shape[1] // 2)
+        kernels.silu_mul(gate_up, out)
+        return out
+
+    def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
+        norms: tuple[Any, ...] = (None, None, 0.0)
+        if heads.query_norm is not None and heads.key_norm is not None:
+            norms = (heads.query_norm.weight, heads.key_norm.weight, heads.query_norm.eps)
+        q, destination = _heads_destination(qkv.shape[1], heads, kv, batch)
+        kernels.rope_and_cache(qkv, *norms, q, *destination)
+        return q
+
+    def project_qkv(
+        self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
+    ) -> Tensor:
+        # A head's norm needs the whole head, which no thread of a projection holds.
+        if heads.query_norm is not None or not (fused := self._fuse(stream, norm, weight)):
+            return super().project_qkv(stream, norm, weight, heads, kv, batch)
+        q, destination = _heads_destination(weight.values.shape[0], heads, kv, batch)
+        kernels.project_heads(*fused, q, *destination)
+        return q
+
+    def project_gated(self, stream: Residual, norm: Norm, weight: Weight) -> Tensor:
+        if not (fused := self._fuse(stream, norm, weight)):
+            return super().project_gated(stream, norm, weight)
+        out = empty(stream.values.shape[0], weight.values.shape[0] // 2)
+        kernels.project(*fused, _Epilogue.GATE, out)
+        return out
+
+    def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
+        if weight.bias is not None or not (operands := self._operands(x, weight)):
+            return super().project_into(stream, x, weight)
+        kernels.project(*operands, _Epilogue.ADD, stream.values)
+
+    def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
+        if not (fused := self._fuse(stream, norm, weight)):
+            return super().project_logits(stream, norm, weight, out)
+        kernels.project(*fused, _Epilogue.STORE, out)
+
+    def _plan(self, x: Tensor, weight: Weight, normed: bool) -> tuple[int, ...] | None:
+        outputs, inputs = weight.values.shape
+        product = Product(x.shape[0], outputs, inputs, normed, _streams_fp8(x, weight))
+        return plan_projection(self.card, product)
+
+    def _operands(self, x: Tensor, weight: Weight, norm: Norm | None = None) -> tuple[Any, ...]:
+        """The leading arguments of a projection kernel; empty if cuBLAS takes this product."""
+        if (plan := self._plan(x, weight, norm is not None)) is None:
+            return ()
+        streamed = _streams_fp8(x, weight)
+        matrix = (weight.values, weight.scales) if streamed else (_widened(weight), None)
+        return x, *matrix, *((norm.weight, norm.eps, norm.gain) if norm else _NO_NORM), plan
+
+    def _fuse(self, stream: Residual, norm: Norm, weight: Weight) -> tuple[Any, ...]:
+        """`_operands` for the stream's norm; empty if the passes must stay separate."""
+        if weight.bias is not None or self._plan(stream.values, weight, False) is None:
+            return ()
+        if stream.pending is None and fuses_norm(self.card, *stream.values.shape):
+            return self._operands(stream.values, weight, norm)
+        return self._operands(self.add_rms_norm(stream, norm), weight)
+
+
+def _streams_fp8(x: Tensor, weight: Weight) -> bool:
+    """Small steps widen the weights as they stream them, and large ones first, into a copy."""
+    return weight.format is Format.FP8 and x.shape[0] <= MAX_FP8_TOKENS
+
+
+def _widened(weight: Weight) -> Tensor:
+    if weight.format is Format.PLAIN:
+        return weight.values
+    widened = empty(*weight.values.shape)
+    kernels.widen(weight.values, weight.scales, widened)
+    return widened
+
+
+def _heads_destination(
+    width: int, heads: Heads, kv: Tensor, batch: Batch
+) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+    _, kv_heads, _, _, head_size = kv.shape
+    q = empty(batch.positions.shape[0], width // head_size - 2 * kv_heads, head_size)
+    turns = (heads.query_turns, heads.key_turns)
+    return q, (kv, heads.bias, *turns, batch.positions, batch.cache_rows)

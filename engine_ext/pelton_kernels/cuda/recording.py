@@ -1,0 +1,38 @@
+"""Steps as CUDA graphs."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from pelton_kernels.cuda.attention_plans import DECODE, PROMPT
+from pelton_kernels.types import StepShape
+
+_DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16), 320, 384, 448, 512)
+# Launched op by op, a step of under 2,000 tokens would take the host longer than the device.
+_PROMPT_ROWS = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 2049, 128))
+STEP_SHAPES = (
+    *(StepShape(rows, DECODE) for rows in _DECODE_ROWS),
+    *(StepShape(rows, DECODE | PROMPT, narrows=True) for rows in _PROMPT_ROWS),
+)
+
+
+class CudaRecording:
+    step_shapes: Sequence[StepShape] = STEP_SHAPES
+
+    def __init__(self) -> None:
+        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._first_graph: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
+        self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def record(self, step: Callable[[], None]) -> Callable[[int], None]:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._capture_stream):
+            step()  # cuBLAS and the driver set themselves up on first use, which no graph can hold
+            graph.capture_begin(self._graph_pool)
+            step()
+            graph.capture_end()
+        torch.cuda.synchronize()
+        self._first_graph = self._first_graph or graph
+        graph.replay()  # the first replay uploads the graph
+        return lambda _live_rows: graph.replay()

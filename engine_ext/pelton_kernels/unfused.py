@@ -1,0 +1,38 @@
+"""The decoder's projections as separate passes. A kernel that fuses them has the same bits."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from pelton_kernels.types import Batch, Heads, Norm, Residual
+from pelton_kernels.weights import Weight
+
+
+class Unfused(ABC):
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
+        """Add what is pending to the stream, rounding the sum, and return its norm."""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, weight: Weight) -> Tensor: ...
+
+    @abstractmethod
+    def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor: ...
+
+    def project_qkv(
+        self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
+    ) -> Tensor:
+        qkv = self.linear(self.add_rms_norm(stream, norm), weight)
+        return self.rope_and_cache(qkv, heads, kv, batch)
+
+    def project_gated(self, stream: Residual, norm: Norm, weight: Weight) -> Tensor:
+        return self.gated_linear(self.add_rms_norm(stream, norm), weight)
+
+    def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
+        stream.pending = self.linear(x, weight)
+
+    def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
+        self.linear(self.add_rms_norm(stream, norm), weight, out)

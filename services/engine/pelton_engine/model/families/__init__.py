@@ -1,0 +1,61 @@
+"""One file a family: `describe` turns its config.json into a `ModelSpec`."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from pelton_engine.model.families import (
+    granite,
+    granite4,
+    llama,
+    ministral3,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_vl,
+    smollm3,
+)
+from pelton_engine.model.settings import Settings
+from pelton_engine.model.spec import ModelSpec
+
+# By `model_type`.
+FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
+    "granite": granite.describe,
+    "granitemoehybrid": granite4.describe,
+    "llama": llama.describe,
+    "ministral3": ministral3.describe,
+    "mistral": mistral.describe,
+    "mistral3": ministral3.describe_multimodal,
+    "phi3": phi3.describe,
+    "qwen2": qwen2.describe,
+    "qwen3": qwen3.describe,
+    "qwen3_vl": qwen3_vl.describe,
+    "smollm3": smollm3.describe,
+}
+_GENERATING = re.compile(r"(\w+?)(ForCausalLM|ForConditionalGeneration)")
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    return describe(Settings.read(folder / "config.json"))
+
+
+def describe(config: Settings) -> ModelSpec:
+    """Refuses any setting that would change the maths unnoticed."""
+    return FAMILIES[_model_type(config)](config)
+
+
+def _model_type(config: Settings) -> str:
+    """A config with no known `model_type` goes by the name of its architecture."""
+    model_type, declared = str(config.get("model_type")), config.get("architectures")
+    architecture = declared[0] if declared and isinstance(declared, list) else declared
+    generating = _GENERATING.fullmatch(str(architecture))
+    if model_type in FAMILIES and (generating or not architecture):
+        return model_type
+    for known in FAMILIES:
+        if generating and generating[1].lower() == known.replace("_", ""):
+            return known
+    raise config.error(
+        f"architecture {architecture or model_type!r} is not supported; use a model that generates "
+        f"text, with a model_type of {', '.join(FAMILIES)}"
+    )

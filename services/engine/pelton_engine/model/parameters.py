@@ -1,0 +1,131 @@
+"""The one table of a model's parameters. Checking, loading, sharding and random weights read it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pelton_engine.model.spec import Attention, Gated, GatedNames, ModelSpec, Names
+
+ROWS, COLUMNS = 0, 1
+WIDTH_MULTIPLE = 64  # what the GPU's products take; it also keeps every row of logits aligned
+
+
+class Cut(NamedTuple):
+    """Each rank has an equal share along `axis`, filled up with zeros to a `multiple`."""
+
+    axis: int
+    multiple: int
+
+    def share(self, length: int, ranks: int = 1) -> int:
+        return -(-length // (ranks * self.multiple)) * self.multiple
+
+
+VOCABULARY = Cut(ROWS, WIDTH_MULTIPLE)
+
+
+class Pairing(NamedTuple):
+    """Stored, RoPE turns value i of a head with value i + turned / 2. The ops want neighbours."""
+
+    head_size: int
+    turned: int
+
+
+class Piece(NamedTuple):
+    """A stored tensor, or a run of its rows."""
+
+    name: str
+    stored_shape: tuple[int, ...]
+    rows: range
+    cut: Cut | None = None  # None: every rank has all of it
+    pairing: Pairing | None = None
+    added_once: bool = False  # the ranks' results are summed, so all but the first have zeros
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.rows), *self.stored_shape[1:])
+
+
+class Parameter(NamedTuple):
+    pieces: tuple[Piece, ...]
+    alternate: bool = False  # their rows take turns; otherwise one piece follows another
+
+
+Table = dict[str, Parameter]
+_Rows = Iterator[tuple[str, Parameter]]
+
+
+def list_parameters(spec: ModelSpec) -> Table:
+    """By the decoder's name for each. The head is there even if it is tied."""
+    names, vocabulary = spec.names, (spec.vocab_size, spec.hidden_size)
+    table = {"embedding": _whole(f"{names.embedding}.weight", vocabulary, VOCABULARY)}
+    for index, layer in enumerate(spec.layers):
+        rows = (
+            ("mixer_norm", _whole(f"{names.mixer_norm}.weight", (spec.hidden_size,))),
+            *_attention(layer.mixer, spec.hidden_size, names),
+            ("feed_forward_norm", _whole(f"{names.feed_forward_norm}.weight", (spec.hidden_size,))),
+            *_gated(layer.feed_forward, spec.hidden_size, names.gated),
+        )
+        for key, (pieces, alternate) in rows:
+            named = (p._replace(name=f"{names.layer.format(index)}.{p.name}") for p in pieces)
+            table[f"{index}.{key}"] = Parameter(tuple(named), alternate)
+    table["final_norm"] = _whole(f"{names.final_norm}.weight", (spec.hidden_size,))
+    table["head"] = _whole(f"{names.head}.weight", vocabulary, VOCABULARY)
+    return table
+
+
+def stored_shapes(table: Table) -> dict[str, tuple[int, ...]]:
+    return {piece.name: piece.stored_shape for row in table.values() for piece in row.pieces}
+
+
+def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
+    size = attention.head_size
+    queries, keys = attention.query_heads * size, attention.kv_heads * size
+    pairing = Pairing(size, attention.rope.size) if attention.rope else None
+    for key, suffix, columns in _tensors("qkv", hidden_size, attention.qkv_bias):
+        q, k, v = _fused(names.qkv, suffix, (queries, keys, keys), columns, Cut(ROWS, size))
+        yield key, Parameter((q._replace(pairing=pairing), k._replace(pairing=pairing), v))
+    if attention.head_norms:
+        for key, name in zip(("query_norm", "key_norm"), names.head_norms, strict=True):
+            yield key, Parameter((Piece(f"{name}.weight", (size,), range(size), None, pairing),))
+    shape = (hidden_size, queries)
+    yield from _summed("output", names.output, shape, size, attention.output_bias)
+
+
+def _gated(gated: Gated, hidden_size: int, names: GatedNames) -> _Rows:
+    for key, suffix, columns in _tensors("gate_up", hidden_size, gated.bias):
+        pieces = _fused(
+            names.gate_up, suffix, (gated.width,) * 2, columns, Cut(ROWS, WIDTH_MULTIPLE)
+        )
+        yield key, Parameter(pieces, alternate=True)
+    yield from _summed("down", names.down, (hidden_size, gated.width), WIDTH_MULTIPLE, gated.bias)
+
+
+def _tensors(key: str, inputs: int, bias: bool) -> list[tuple[str, str, tuple[int, ...]]]:
+    """Of a module: each tensor's key, the end of its name, and its shape after the rows."""
+    return [(key, "weight", (inputs,)), *[(f"{key}_bias", "bias", ())] * bias]
+
+
+def _fused(
+    modules: Sequence[str], suffix: str, heights: Sequence[int], columns: tuple[int, ...], cut: Cut
+) -> tuple[Piece, ...]:
+    """A piece for each height: from a module of its own, or in turn from the only one."""
+    pieces, first = [], 0
+    for index, height in enumerate(heights):
+        if len(modules) == 1:
+            module, stored, rows = modules[0], sum(heights), range(first, first + height)
+        else:
+            module, stored, rows = modules[index], height, range(height)
+        pieces.append(Piece(f"{module}.{suffix}", (stored, *columns), rows, cut))
+        first += height
+    return tuple(pieces)
+
+
+def _summed(key: str, module: str, shape: tuple[int, int], multiple: int, bias: bool) -> _Rows:
+    """A product of which each rank computes a partial sum."""
+    yield key, _whole(f"{module}.weight", shape, Cut(COLUMNS, multiple))
+    if bias:
+        piece = Piece(f"{module}.bias", shape[:1], range(shape[0]), added_once=True)
+        yield f"{key}_bias", Parameter((piece,))
+
+
+def _whole(name: str, shape: tuple[int, ...], cut: Cut | None = None) -> Parameter:
+    return Parameter((Piece(name, shape, range(shape[0]), cut),))

@@ -1,0 +1,145 @@
+"""What a model computes and what its tensors are called, as plain data."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """Slows each pair of a head's values down, so that RoPE reaches further than it was trained."""
+
+    divisors: tuple[float, ...]  # of each pair's frequency
+    beyond: int = 0  # it applies to a context longer than this
+
+
+@dataclass(frozen=True, slots=True)
+class Blend:
+    """Pairs that turn often within the original context keep their speed; slow ones are slowed."""
+
+    factor: float
+    fewest_turns: float  # up to which a pair is slowed by the whole factor
+    most_turns: float  # from which it keeps its speed
+    original_context: int
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    theta: float
+    size: int  # of a head's values, from the first, that are turned
+    scalings: tuple[Stretch | Blend, ...] = ()  # the last that applies is used
+    gain: float = 1.0  # on the turned values of q and k
+
+
+@dataclass(frozen=True, slots=True)
+class QueryGrowth:
+    """A query is scaled by 1 + rate * ln(1 + position // period)."""
+
+    rate: float
+    period: int
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope | None
+    scale: float | None = None  # of the scores; None is 1 / sqrt(head size)
+    query_growth: QueryGrowth | None = None
+    head_norms: bool = False  # over each q and k head
+    qkv_bias: bool = False
+    output_bias: bool = False
+    window: int | None = None  # the context is capped at it, so that every key is in sight
+
+    def parameters(self, hidden_size: int) -> int:
+        return 2 * (self.query_heads + self.kv_heads) * self.head_size * hidden_size
+
+
+@dataclass(frozen=True, slots=True)
+class Gated:
+    """down(silu(gate(x)) * up(x))"""
+
+    width: int
+    bias: bool = False
+
+    def parameters(self, hidden_size: int) -> int:
+        return 3 * self.width * hidden_size
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """Each part reads a norm of the residual stream, and adds its result to the stream."""
+
+    mixer: Attention
+    feed_forward: Gated
+
+    def with_mixer(self, **changes: object) -> Self:
+        return replace(self, mixer=replace(self.mixer, **changes))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, slots=True)
+class GatedNames:
+    gate_up: tuple[str, ...]  # two modules, or one that holds both
+    down: str
+
+
+@dataclass(frozen=True, slots=True)
+class Names:
+    """Of the stored modules. Those of a layer follow its prefix."""
+
+    embedding: str = "model.embed_tokens"
+    layer: str = "model.layers.{}"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    mixer_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one
+    head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    output: str = "self_attn.o_proj"
+    feed_forward_norm: str = "post_attention_layernorm"
+    gated: GatedNames = GatedNames(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
+    respelt: tuple[tuple[str, str], ...] = ()  # a part of a stored name, and what it stands for
+    towers: tuple[str, ...] = ()  # prefixes of tensors that text does not need
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSpec:
+    hidden_size: int
+    vocab_size: int
+    positions: int  # that it was trained for
+    layers: tuple[Layer, ...]
+    norm_eps: float
+    tied_embeddings: bool
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # on what each part adds to the stream
+    logit_scale: float = 1.0
+    names: Names = Names()
+
+    @property
+    def max_context(self) -> int:
+        return min(self.positions, *(layer.mixer.window or self.positions for layer in self.layers))
+
+    @property
+    def projection_parameters(self) -> int:
+        """That the layers multiply a token by."""
+        parts = (part for layer in self.layers for part in (layer.mixer, layer.feed_forward))
+        return sum(part.parameters(self.hidden_size) for part in parts)
+
+    @property
+    def step_parameters(self) -> int:
+        """That a step of one token reads."""
+        return self.projection_parameters + self.vocab_size * self.hidden_size
+
+    @property
+    def attention(self) -> Attention:
+        """Every layer's heads have these sizes, since the layers share one KV pool."""
+        return self.layers[0].mixer
+
+    def with_layers(self, layers: Iterable[Layer]) -> Self:
+        return replace(self, layers=tuple(layers))
+
+    def with_mixers(self, **changes: object) -> Self:
+        return self.with_layers(layer.with_mixer(**changes) for layer in self.layers)
+
+    def with_names(self, **changes: object) -> Self:
+        return replace(self, names=replace(self.names, **changes))  # type: ignore[arg-type]

@@ -1,0 +1,64 @@
+"""The ops whose result needs every rank."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from pelton_engine.model.parameters import VOCABULARY
+from pelton_engine.parallel.group import Group
+from pelton_engine.runtime.startup import Peers
+from pelton_kernels.ops import Ops
+from pelton_kernels.types import Batch, Norm, Residual
+from pelton_kernels.weights import Weight
+
+
+class Ranks(Peers):
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def join(self, ops: Ops, vocab_size: int) -> Ops:
+        tokens = VOCABULARY.share(vocab_size, self._group.size)
+        return cast(Ops, _JoinedOps(ops, self._group, tokens))
+
+    def least(self, count: int) -> int:
+        return self._group.least(count)
+
+
+class _JoinedOps:
+    """All other ops are the device's own."""
+
+    step_shapes = ()  # no collective is recorded
+
+    def __init__(self, ops: Ops, group: Group, tokens: int) -> None:
+        self._ops = ops
+        self._group = group
+        self._tokens = tokens  # of the vocabulary, on each rank
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def is_repeatable(self, weights: Sequence[Weight], most_rows: int) -> bool:
+        """The order in which an all-reduce adds depends on a row's place in its batch."""
+        return False
+
+    def begin_step(
+        self, tokens: Tensor, last_tokens: Tensor, table: Weight, scale: float, batch: Batch
+    ) -> Tensor:
+        """The leader names the tokens, so no other rank has to sample as it does."""
+        tokens = torch.where(tokens < 0, last_tokens[batch.slots], tokens).clamp(min=0)
+        rows = self._group.copy_from_leader(tokens) - self._group.rank * self._tokens
+        own_rows = rows.clamp(0, self._tokens - 1)
+        embeddings = self._ops.begin_step(own_rows, last_tokens, table, scale, batch)
+        return self._group.add_up(embeddings.masked_fill_((rows != own_rows)[:, None], 0))
+
+    def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
+        stream.pending = self._group.add_up(self._ops.linear(x, weight))
+
+    def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
+        own = out.new_empty(len(out), self._tokens)
+        self._ops.project_logits(stream, norm, weight, own)
+        for rank, part in enumerate(self._group.gather(own)):
+            columns = out[:, rank * self._tokens : (rank + 1) * self._tokens]
+            columns.copy_(part[:, : columns.shape[1]])

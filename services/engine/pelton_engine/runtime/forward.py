@@ -1,0 +1,37 @@
+"""The decoder with the memory that it works on: from a step's inputs to its logits and samples."""
+
+import torch
+from torch import Tensor
+
+from pelton_engine.model.decoder import Decoder
+from pelton_engine.model.parameters import VOCABULARY
+from pelton_engine.model.step import StepInputs, Wanted
+from pelton_engine.model.weights import Loader
+from pelton_kernels.types import Batch, Residual
+
+
+class Forward:
+    def __init__(self, load: Loader, context: int, slots: int, rows: int, spelt: int) -> None:
+        """Up to `rows` rows have logits at a time. Only the first `spelt` tokens are sampled."""
+        self.ops = load.ops
+        self.decoder = Decoder(load, context)
+        self.vocab_size = load.source.spec.vocab_size
+        self.spelt_tokens = spelt
+        self.kv: list[Tensor] = []  # allocated last, from the memory that is left
+        self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=load.device)
+        self.chosen = self.last_tokens.new_zeros(rows)
+        width = VOCABULARY.share(self.vocab_size)
+        self.logits = torch.empty(rows, width, dtype=load.dtype, device=load.device)
+
+    def decode(self, tokens: Tensor, batch: Batch, wanted: Wanted | None) -> Residual:
+        return self.decoder.forward(StepInputs(tokens, self.last_tokens, batch, self.kv, wanted))
+
+    def project(self, stream: Residual) -> Tensor:
+        logits = self.logits[: len(stream.values)]
+        self.decoder.logits(stream, logits)
+        return logits[:, : self.vocab_size]
+
+    def sample(self, stream: Residual, settings: Tensor) -> None:
+        """Fills the first rows of `logits` and `chosen`."""
+        logits = self.project(stream)[:, : self.spelt_tokens]
+        self.ops.sample(logits, settings, self.last_tokens, self.chosen[: len(settings)])

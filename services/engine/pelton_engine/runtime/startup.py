@@ -1,0 +1,104 @@
+"""Makes a runner: loads the weights, sizes the KV pool from what is left, and records the steps."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from pelton_engine.core.pages import pages_for
+from pelton_engine.core.plan import PAGE_TOKENS, Admission, Capacity, Span, StepPlan
+from pelton_engine.core.request import Request, Sampling
+from pelton_engine.grammar.client import Grammars
+from pelton_engine.model.checkpoint import Checkpoint
+from pelton_engine.model.generation import count_spelt_tokens
+from pelton_engine.model.random_weights import RandomWeights
+from pelton_engine.model.source import WeightSource
+from pelton_engine.model.weights import Loader
+from pelton_engine.options import EngineOptions
+from pelton_engine.runtime import device as devices
+from pelton_engine.runtime.forward import Forward
+from pelton_engine.runtime.graphs import Graphs, Scratch, covering
+from pelton_engine.runtime.memory import allocate_pool, pool_pages, release_freed_host_memory
+from pelton_engine.runtime.runner import Facts, Runner
+from pelton_kernels.cpu.threads import usable_cores
+from pelton_kernels.ops import Ops
+from pelton_kernels.types import StepShape
+
+# The time that a token adds to a decode step, as a share of an empty one. It sizes drafts.
+_ROW_COST = {"cuda": 0.03, "cpu": 0.06}
+_DRAFT_ROWS = 32  # however few the slots
+
+
+class Peers:
+    """The other runners that run each plan with this one. Here there are none."""
+
+    def join(self, ops: Ops, vocab_size: int) -> Ops:
+        """The ops, with results that take in the others' work."""
+        return ops
+
+    def least(self, count: int) -> int:
+        return count
+
+
+def open_source(folder: Path, options: EngineOptions) -> WeightSource:
+    return RandomWeights(folder) if options.random_weights else Checkpoint(folder)
+
+
+def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> Runner:
+    spec, slots = source.spec, options.max_running  # one more slot, past these, is scratch
+    device, dtype = devices.choose_device(options)
+    ops = peers.join(devices.load_ops(spec, options, device, dtype), spec.vocab_size)
+    context = min(spec.max_context, options.max_context or spec.max_context)
+    step_tokens, shared_step_tokens = devices.token_budgets(spec, options, device)
+    step_tokens = options.step_tokens or step_tokens
+    sampled_rows = max(slots, _DRAFT_ROWS) if options.speculate else slots
+    shapes = covering(ops.step_shapes, sampled_rows, step_tokens) if options.graphs else []
+
+    load = Loader(source, ops, device, dtype, devices.choose_format(options))
+    rows = max([sampled_rows, *(shape.rows for shape in shapes if not shape.narrows)])
+    spelt = count_spelt_tokens(source.folder, spec.vocab_size)
+    forward = Forward(load, context, slots + 1, rows, spelt)
+    release_freed_host_memory()
+    facts = Facts(
+        device_name=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        dtype_name=devices.describe_dtypes(options, dtype),
+        repeatable=ops.is_repeatable(forward.decoder.one_matrix_of_each_shape(), step_tokens),
+        notes=[*source.notes, *devices.idle_options(options, device)],
+    )
+    grammars = Grammars(source.folder, spec.vocab_size, slots, usable_cores())
+    runner = Runner(forward, context, grammars, facts)
+    kv_dtype = devices.choose_kv_dtype(options, dtype)
+
+    def take_pool(pages: int, shapes: Sequence[StepShape]) -> None:
+        forward.kv = allocate_pool(spec, pages + 1, kv_dtype, device)  # the last page is scratch
+        runner.graphs = Graphs(forward, shapes, Scratch(runner.tables.on_device, slots, pages))
+
+    if device.type == "cuda":
+        # Graphs share their memory, so the largest claims it before the pool is sized.
+        take_pool(0, sorted(shapes)[-1:])
+        _rehearse(runner, step_tokens, context, slots)
+    pages = peers.least(pool_pages(spec, options, kv_dtype, device))
+    take_pool(pages, shapes)
+    runner.capacity = Capacity(
+        pages=pages,
+        slots=slots,
+        max_context=min(context, pages * PAGE_TOKENS),
+        step_tokens=step_tokens,
+        shared_step_tokens=min(step_tokens, shared_step_tokens),
+        overlaps=device.type == "cuda",
+        sampled_rows=sampled_rows,
+        row_cost=_ROW_COST[device.type],
+    )
+    return runner
+
+
+def _rehearse(runner: Runner, step_tokens: int, context: int, slots: int) -> None:
+    """Runs the costliest step on one page, so that the pool is sized from what is really left."""
+    torch.cuda.empty_cache()
+    length = min(context - 1, -(-step_tokens // slots)) or 1
+    tokens, pages = [0] * length, [0] * pages_for(length)
+    request = Request(0, tokens, 1, Sampling(frequency_penalty=1, logit_bias={0: 1}, logprobs=20))
+    spans = [Span(slot, 0, tokens, pages, 1) for slot in range(slots)]
+    runner.launch(
+        StepPlan(0, spans, [Admission(slot, request, ()) for slot in range(slots)])
+    ).wait()

@@ -1,0 +1,69 @@
+"""What must hold for every row of the table of families."""
+
+from dataclasses import replace
+
+import pytest
+
+from pelton_engine.engine import SamplingParams
+from pelton_engine.model.families import FAMILIES as DESCRIBED
+from pelton_engine.parallel import leader
+from tests.engine.reference import (
+    assert_greedy_as_reference,
+    assert_scores_as_reference,
+    greedy,
+    make_engine,
+    random_prompt,
+)
+from tests.families import FAMILIES, save_family
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def folder(request, tmp_path_factory):
+    return save_family(tmp_path_factory.mktemp("family"), request.param)
+
+
+def test_every_model_type_has_a_row():
+    texts = (each.config.get("text_config", {}).get("model_type") for each in FAMILIES.values())
+    assert {each.model_type for each in FAMILIES.values()} | set(texts) >= set(DESCRIBED)
+
+
+def test_it_matches_transformers(folder, device):
+    engine, prompt = make_engine(folder, device), random_prompt(11)
+    assert_scores_as_reference(engine, folder, random_prompt(300))
+    assert_greedy_as_reference(engine, folder, prompt, *engine.generate([prompt], greedy(20)))
+
+
+def test_it_has_the_same_bits_under_any_strain(folder, device):
+    prompts = [random_prompt(n, seed=n) for n in (150, 33, 1)]
+    prompts.append([7, 8, 9] * 9)
+    sampled = SamplingParams(max_tokens=24, seed=3, temperature=1, logprobs=3, ignore_eos=True)
+    # The bias keeps the last one going round, so that drafts are made and often right.
+    params = [sampled] * 3 + [replace(sampled, logit_bias=dict.fromkeys((7, 8, 9), 30))]
+
+    def start(**options):
+        return make_engine(folder, device, dtype="bfloat16", max_context=256, **options)
+
+    def answers(engine, prompts, params):
+        return [(c.token_ids, c.logprobs) for c in engine.generate(prompts, params)]
+
+    engine = start()
+    assert engine.runner.repeatable
+    alone = [answers(engine, [p], s)[0] for p, s in zip(prompts, params, strict=True)]
+    crowd = [random_prompt(3 + 5 * i, seed=i) for i in range(8)]
+    crowded = answers(engine, crowd + prompts * 3, [sampled] * 8 + params * 3)
+    assert crowded[8:] == alone * 3, "crowded, and from the cache"
+
+    tight = start(overlaps=True, step_tokens=37, kv_cache_tokens=256, prefix_cache=False)
+    assert answers(tight, prompts, params) == alone, "chunked and preempted"
+    assert tight.preemptions
+
+    drafting = start(speculate="ngram")
+    assert answers(drafting, prompts, params) == alone, "under speculation"
+    assert drafting.drafts[1]
+
+
+@pytest.mark.slow
+def test_two_ranks_match_transformers(folder, device, monkeypatch):
+    monkeypatch.setattr(leader, "choose_backend", lambda _: "gloo")  # NCCL refuses a shared card
+    engine = make_engine(folder, device, tensor_parallel=2)
+    assert_scores_as_reference(engine, folder, random_prompt(300))

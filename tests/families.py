@@ -1,0 +1,87 @@
+"""The table that the shared tests run over: a small random checkpoint for each kind of model.
+
+Each setting is large enough that getting it wrong shows.
+"""
+
+from typing import NamedTuple
+
+from tests.checkpoints import TINY, save_checkpoint
+
+
+class Family(NamedTuple):
+    model_type: str
+    config: dict  # over TINY, in the names of config.json
+
+
+def rope(rope_type, **settings):
+    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 50_000.0, **settings}}
+
+
+def heads(query, kv, size, hidden=None):
+    sizes = {"num_attention_heads": query, "num_key_value_heads": kv, "head_dim": size}
+    return sizes | {"hidden_size": hidden or query * size}
+
+
+def longrope(pairs):
+    short, long = ([1 + step * i for i in range(pairs)] for step in (0.02, 0.5))
+    return {"short_factor": short, "long_factor": long}
+
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+GRANITE = {
+    "embedding_multiplier": 6.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 0.6,
+    "rms_norm_eps": 0.05,
+}
+MINISTRAL = rope(
+    "yarn", factor=32.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5, **ORIGINAL
+)
+VISION = {"hidden_size": 32, "intermediate_size": 32}
+
+FAMILIES = {
+    "llama": Family("llama", heads(6, 2, 64, 192)),
+    "llama with biases": Family(
+        "llama", {"attention_bias": True, "mlp_bias": True, **rope("linear", factor=3.0)}
+    ),
+    "mistral": Family("mistral", {"intermediate_size": 300, "tie_word_embeddings": True}),
+    "qwen2": Family("qwen2", heads(26, 2, 64, 128) | rope("yarn", factor=32.0, **ORIGINAL)),
+    "qwen3": Family("qwen3", heads(14, 2, 128, 192)),
+    "qwen3_vl": Family(
+        "qwen3_vl",
+        {
+            "text_config": TINY
+            | rope("default", mrope_section=[12, 10, 10], mrope_interleaved=True),
+            "vision_config": VISION | {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]},
+        },
+    ),
+    "granite": Family("granite", GRANITE | heads(4, 2, 64)),
+    "granite4": Family(
+        "granitemoehybrid",
+        GRANITE
+        | heads(4, 2, 64)
+        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 192},
+    ),
+    "smollm3": Family("smollm3", {"num_hidden_layers": 3, "no_rope_layer_interval": 2}),
+    "phi3": Family(
+        "phi3",
+        heads(4, 4, 96)
+        | {"original_max_position_embeddings": 8}  # so that transformers takes the long table too
+        | rope("longrope", **longrope(48)),
+    ),
+    "phi4": Family("phi3", heads(2, 2, 128) | rope("default", partial_rotary_factor=0.75)),
+    "ministral3": Family(
+        "mistral3",
+        {
+            "text_config": TINY | MINISTRAL | {"model_type": "ministral3"},
+            "vision_config": VISION | {"num_hidden_layers": 1, "num_attention_heads": 2},
+        },
+    ),
+}
+
+
+def save_family(folder, name, **changes):
+    model_type, config = FAMILIES[name]
+    return save_checkpoint(folder, model_type, **config | changes)
