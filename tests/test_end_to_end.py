@@ -29,8 +29,10 @@ def client(tiny_server):
 def test_greedy_text_is_that_of_transformers(client, tiny_folder):
     tokenizer = Tokenizer.from_file(str(tiny_folder / "tokenizer.json"))
     prompt = tokenizer.encode("one two").ids
-    reference = load_reference(tiny_folder).generate(
-        torch.tensor([prompt]), max_new_tokens=40, do_sample=False
+    model = load_reference(tiny_folder)
+    spare_rows = list(range(tokenizer.get_vocab_size(), model.config.vocab_size))
+    reference = model.generate(
+        torch.tensor([prompt]), max_new_tokens=40, do_sample=False, suppress_tokens=spare_rows
     )[0, len(prompt) :]
     whole = joined(client.generate("one two", max_tokens=40, temperature=0))
     assert (whole.token_ids, whole.text) == (reference.tolist(), tokenizer.decode(whole.token_ids))

@@ -115,6 +115,7 @@ ENGINE = _flags(
     ("max_running", COUNT, "the most sequences in one step"),
     ("step_tokens", COUNT, "the most tokens in one step; unset: by the device"),
     ("graphs", SWITCH, "replay steps as graphs"),
+    ("random_weights", SWITCH, "make seeded weights in place of reading any, for benchmarks"),
 )
 ENGINE_SERVICE = _flags(
     ServiceOptions(),

@@ -1,4 +1,4 @@
-// sample and log_probabilities, one row per task. reference_sampling.py defines the choice.
+// sample and log_probabilities, one row per task. reference/sampling.py defines the choice.
 #pragma once
 
 #include "vector.h"

@@ -1,4 +1,4 @@
-// Registers the kernels as torch.ops.pelton_cuda. cuda.py allocates their outputs.
+// Registers the kernels as torch.ops.pelton_cuda. The Python side allocates their outputs.
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <c10/cuda/CUDAStream.h>

@@ -18,7 +18,7 @@ struct alignas(16) Slice {
   float peak;  // +inf if a logit is NaN
 };
 
-// The same function as in reference_sampling.py.
+// The same function as in reference/sampling.py.
 class Noise {
  public:
   __device__ explicit Noise(const SamplingRow& row)
