@@ -2,9 +2,11 @@
 
 import json
 import logging
+import re
 import shutil
 import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -13,7 +15,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from pelton_common.logs import LineFormatter
-from tests.calls import complete, fetch, joined, refusal
+from tests.calls import chat, complete, fetch, joined, refusal
+from tests.scripted_engine import CACHED_TOKENS, ScriptedEngine
 from tests.server import Server, free_port, metric, wait_for
 
 
@@ -27,6 +30,69 @@ def test_a_call_gets_one_log_line_with_its_id_and_none_of_its_text(scripted_serv
     [line] = [line for line in scripted_server.output.splitlines() if "id=mine-1 " in line]
     assert f"outcome=ok prompt_tokens={reply.json['usage']['prompt_tokens']} " in line
     assert "secret" not in scripted_server.output and "id=a " not in scripted_server.output
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (
+            {"messages": [{"role": "a secret's", "content": ""}]},
+            "messages[0].role is ..., but must",
+        ),
+        ({"temperature": 'a "secret": ' + "secret" * 99}, "temperature is ..."),
+        ({"model": "secret"}, "model is ..., but this server has only"),
+        ({"messages": [{"role": "user", "content": [{"type": "secret"}]}]}, "messages[0].content"),
+        ({"n": 200}, "n is 200, but the limit is 128"),
+    ],
+)
+def test_a_refusal_is_logged_with_its_reason_and_none_of_its_text(scripted_server, body, reason):
+    id = chat(scripted_server, **body).headers["x-request-id"]
+    [line] = wait_for(lambda: [line for line in scripted_server.output.splitlines() if id in line])
+    assert reason in line.partition(" reason=")[2] and "secret" not in line
+
+
+@pytest.fixture
+def two_workers(vocabulary_folder, tmp_path):
+    with ScriptedEngine() as engine:
+        flags = ["--model", vocabulary_folder, "--engine", engine.address, "--workers", 2]
+        with Server(*flags, command="tokenizer", env={"TMPDIR": str(tmp_path)}).ready() as server:
+            server.engine = engine
+            yield server
+            assert "Traceback" not in server.output
+
+
+@pytest.mark.slow
+def test_serving_and_counting_go_on_when_the_metrics_folder_is_deleted(two_workers, tmp_path):
+    server, [folder] = two_workers, tmp_path.glob("pelton-metrics-*")
+    workers = server.listeners(server.ports[1])
+    for worker in workers:
+        worker.suspend()  # so that the new worker is the first to find the folder gone
+    shutil.rmtree(folder)
+    workers[0].kill()
+    wait_for(lambda: {*server.listeners(server.ports[1])} - {*workers})
+    workers[1].resume()
+    wait_for(lambda: len(list(folder.glob("counter_*"))) == 2)
+    wait_for(lambda: all(fetch(server, "/health").status == 200 for _ in range(20)))
+    assert [complete(server).status for _ in range(20)] == [200] * 20
+    wait_for(lambda: metric(server.url, "pelton_requests_total", outcome="ok") == 20, 20)
+
+
+@pytest.mark.slow
+def test_one_worker_logs_the_load_of_all_and_only_while_there_is_any(two_workers):
+    def lines():
+        return [line for line in two_workers.output.splitlines() if " info load " in line]
+
+    script = two_workers.engine.script([70] * 49 + [2], per_step=50)
+    two_workers.engine.info.used_pages = 2
+    for _ in range(20):
+        complete(two_workers, [5] * 10, cache_salt=script.salt, max_tokens=50)
+    wait_for(lines)
+    time.sleep(11)
+    [line] = lines()
+    fields = {name: float(value) for name, value in re.findall(r"(\w+)=(\S+)", line)}
+    assert (fields["kv_cache_usage"], fields["cache_hit_ratio"]) == (0.25, CACHED_TOKENS / 10)
+    assert fields["generated_tokens_per_second"] == pytest.approx(20 * 50 / 10, rel=0.2)
+    assert fields["prompt_tokens_per_second"] == pytest.approx(20 * 10 / 10, rel=0.2)
 
 
 @pytest.mark.parametrize("as_json", [False, True])

@@ -6,6 +6,9 @@ from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import Chat, GenerateRequest
 from pelton_common.errors import RequestError
 
+MAX_HEADER_BYTES = 64 << 10  # an HTTP request's first line and headers
+MAX_READ_SECONDS = 30.0  # for those to arrive, and for a pause in the body
+MAX_PIPELINED = 32  # HTTP requests behind the one that is being answered
 MAX_REQUEST_BYTES = 8 << 20
 MAX_JSON_NODES = 1 << 18  # objects, arrays and strings, keys included
 MAX_JSON_VALUES = 1 << 21

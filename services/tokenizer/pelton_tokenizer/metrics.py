@@ -1,13 +1,21 @@
 """Prometheus metrics. Workers write theirs to PROMETHEUS_MULTIPROC_DIR, and a scrape sums them."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest, values
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from pelton.v1.engine_pb2 import GetEngineInfoResponse
+from pelton_tokenizer.metrics_folder import MetricsFolder
+
+_PATH = os.environ.get("PROMETHEUS_MULTIPROC_DIR")  # the supervisor sets it for its workers
+_FOLDER = MetricsFolder(Path(_PATH)) if _PATH else None
+if _FOLDER is not None:
+    values.ValueClass = values.MultiProcessValue(_FOLDER.writer_name)  # type: ignore[no-untyped-call]
 
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 2.5, 5)]
 
@@ -27,23 +35,45 @@ for _protocol in ("grpc", "http"):
         REQUESTS.labels(_protocol, _outcome)
 
 
+def mend_files() -> None:
+    """If this worker's files were deleted, start new ones. Its counters start again from 0."""
+    with suppress(OSError):  # then at the next try
+        if _FOLDER is not None and _FOLDER.renew_if_damaged():
+            RESUMED.inc(0)  # any use of a metric opens them all
+
+
+def is_speaker() -> bool:
+    return _FOLDER is None or _FOLDER.is_speaker()
+
+
+def totals(counters: Sequence[str]) -> list[float]:
+    """These counters, summed over the workers."""
+    families = _FOLDER.read() if _FOLDER else ()
+    sums = {family.name: sum(sample.value for sample in family.samples) for family in families}
+    return [sums.get(name, 0.0) for name in counters]
+
+
+def kv_cache_usage(engine: GetEngineInfoResponse) -> float:
+    return engine.used_pages / max(1, engine.total_pages)
+
+
 def scrape(engine: GetEngineInfoResponse | None) -> bytes:
     registry = CollectorRegistry()
-    MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-    registry.register(_EngineCollector(engine))
+    registry.register(_Collector(engine))
     return generate_latest(registry)
 
 
-class _EngineCollector(Collector):
+class _Collector(Collector):
     def __init__(self, info: GetEngineInfoResponse | None) -> None:
         self._info = info
 
     def collect(self) -> Iterator[Metric]:
+        yield from _FOLDER.read() if _FOLDER else ()
         info = self._info
         yield GaugeMetricFamily("pelton_engine_up", "Whether the engine answers", info is not None)
         if info is None:
             return
-        kv_use = info.used_pages / max(1, info.total_pages)
+        kv_use = kv_cache_usage(info)
         for name, router_name, meaning, value in (
             ("requests_running", "num_requests_running", "Completions running", info.running),
             ("requests_waiting", "num_requests_waiting", "Completions queued", info.waiting),

@@ -13,11 +13,17 @@ from pelton_tokenizer import metrics
 log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_QUOTED = re.compile(r"""(?<!\w)(["'])(\\.|(?!\1).)*(\1|$)""", re.DOTALL)
 
 
 def request_id(given: str) -> str:
     """The caller's x-request-id if that is harmless to repeat, else a new one."""
     return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(12)
+
+
+def reason_without_text(message: str) -> str:
+    """A refusal holds the caller's text only in quotes, or in the details after a colon."""
+    return _QUOTED.sub("...", message[:400]).partition(": ")[0]
 
 
 class CallRecord:
@@ -50,6 +56,7 @@ class CallRecord:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        reason = reason_without_text(error.message) if isinstance(error, RequestError) else ""
         if error is None:
             outcome = "ok"
         elif isinstance(error, RequestError):
@@ -60,9 +67,9 @@ class CallRecord:
             outcome = Code.INTERNAL.name.lower()
             log.error("request failed", exc_info=error, extra={"fields": {"id": self.id}})
         # Later, so that the caller's status does not wait for it.
-        asyncio.get_running_loop().call_soon(self._publish, outcome, time.monotonic())
+        asyncio.get_running_loop().call_soon(self._publish, outcome, reason, time.monotonic())
 
-    def _publish(self, outcome: str, ended: float) -> None:
+    def _publish(self, outcome: str, reason: str, ended: float) -> None:
         seconds = ended - self._arrived
         fields: dict[str, str | int | float] = {
             "id": self.id,
@@ -73,6 +80,8 @@ class CallRecord:
             "completion_tokens": self._tokens,
             "seconds": round(seconds, 4),
         }
+        if reason:
+            fields["reason"] = reason
         metrics.REQUESTS.labels(self._protocol, outcome).inc()
         if outcome == "ok":
             metrics.REQUEST_TIME.observe(seconds)

@@ -12,16 +12,19 @@ from pelton.v1.engine_pb2 import GetEngineInfoResponse
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_common.serving import GrpcServer
 from pelton_common.tracing import Tracer
+from pelton_tokenizer import memory, metrics
 from pelton_tokenizer.engine_link import EngineLink
 from pelton_tokenizer.grpc_api import TEXT_SERVICE, TOKENIZER_SERVICE, add_services
 from pelton_tokenizer.http.routes import create_app
 from pelton_tokenizer.http.server import HttpServer
 from pelton_tokenizer.limits import MAX_REQUEST_BYTES
+from pelton_tokenizer.load_line import log_load
 from pelton_tokenizer.options import TokenizerOptions
 from pelton_tokenizer.pipeline import Pipeline
 from pelton_tokenizer.text.prompts import PromptBuilder
 
 _LAST_WRITE_SECONDS = 1.0  # for calls that have ended to deliver their status
+_TIDY_SECONDS = 1.0
 
 
 # Told whether there is a chat template: once listening, and as engines come and go.
@@ -31,6 +34,7 @@ OnStatus = Callable[[bool, GetEngineInfoResponse | None], None]
 def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
     """Serve until SIGINT, or until SIGTERM and the end of the open calls."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the pipeline has its own threads
+    memory.keep_little()
     prompts = PromptBuilder(find_checkpoint(options.model, TOKENIZER_FILES), options.chat_template)
     gc.freeze()  # a full collection would otherwise walk every import, and stall the streams
     uvloop.run(_serve(options, prompts, on_status))
@@ -65,7 +69,9 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
     await report_health()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(http.run())
-        connection = tasks.create_task(link.run(report_health))
+        endless = [
+            tasks.create_task(work) for work in (link.run(report_health), log_load(link), _tidy())
+        ]
         graceful = await signals.get() == signal.SIGTERM
         pipeline.leaving = True
         await grpc.set_serving(False)
@@ -73,4 +79,12 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
         await pipeline.drain(options.drain_timeout if graceful else 0)
         http.stop(_LAST_WRITE_SECONDS)
         await grpc.stop(_LAST_WRITE_SECONDS)
-        connection.cancel()
+        for task in endless:
+            task.cancel()
+
+
+async def _tidy() -> None:
+    while True:
+        await asyncio.to_thread(memory.release)
+        metrics.mend_files()
+        await asyncio.sleep(_TIDY_SECONDS)

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from pelton_common.errors import StartupError
 from pelton_common.network import bind
+from pelton_tokenizer.http.connection import Connection
 from pelton_tokenizer.options import TokenizerOptions
 
 
@@ -18,7 +19,8 @@ class HttpServer:
         access = options.access
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=Connection,
+            interface="asgi3",
             ws="none",
             lifespan="off",
             log_config=None,

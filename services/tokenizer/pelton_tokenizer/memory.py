@@ -1,0 +1,20 @@
+"""Hand freed memory back to the system, which glibc would keep after one large request."""
+
+import ctypes
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_libc = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_libc, "malloc_trim")
+
+
+def keep_little() -> None:
+    """Unless they are set, these thresholds rise to 64 and 32 MiB with the blocks freed."""
+    if _IS_GLIBC:
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 << 20)
+        _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+def release() -> None:
+    """Free the unused pages in the midst of the heap. It lets go of the GIL."""
+    if _IS_GLIBC:
+        _libc.malloc_trim(0)
