@@ -3,6 +3,7 @@
 parts:
   limit         copy bandwidth and matmul rate, and from them each workload's limit
   served        the workloads, timed by a client of TextService
+  batch         mixed256 as a file, through `pelton batch` on the running server
   transformers  the workloads that take `transformers` only seconds
   embedded      the workloads on the embedded Engine, with no server
   gap           the worst token gap of 32 streams when an 8,192-token prompt arrives
@@ -38,6 +39,7 @@ from benchmarks.workloads import STANDARD, WORKLOADS
 # By name, so that this process imports no torch and holds no GPU memory.
 SERVER_PARTS = {
     "served": "benchmarks.parts.served:workloads",
+    "batch": "benchmarks.parts.served:batch_file",
     "gap": "benchmarks.parts.served:worst_gap",
     "gpu-memory": "benchmarks.parts.served:gpu_memory",
     "host-memory": "benchmarks.parts.served:host_memory",

@@ -3,18 +3,23 @@
 import asyncio
 import gc
 import itertools
+import json
 import subprocess
+import tempfile
 import time
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import cast
 
 import grpc
 
+import pelton_cli.main
 from benchmarks.clients import Clients
 from benchmarks.server import process_tree
 from benchmarks.settings import Settings
-from benchmarks.workloads import Workload, shrink
+from benchmarks.workloads import WORKLOADS, Job, Timing, Workload, shrink
 from pelton.v1 import common_pb2, engine_pb2, engine_pb2_grpc
 
 
@@ -22,6 +27,29 @@ def workloads(settings: Settings, server_pid: int) -> None:
     with Clients(settings) as clients:
         for workload in settings.workloads:
             settings.measure("pelton", workload, partial(clients.send, http=workload.http))
+
+
+def batch_file(settings: Settings, server_pid: int) -> None:
+    """From reading the file to the last result. The server's start is not counted."""
+
+    def run(jobs: list[Job]) -> list[Timing]:
+        with tempfile.TemporaryDirectory() as folder:
+            requests, results = Path(folder, "in"), Path(folder, "out")
+            with requests.open("w") as file:
+                for number, job in enumerate(jobs):
+                    body = {"prompt": job.prompt_ids, **job.params}
+                    row = {"custom_id": number, "url": "/v1/completions", "body": body}
+                    print(json.dumps(row), file=file)
+            url = f"http://127.0.0.1:{settings.http_port}"
+            began = time.monotonic()
+            pelton_cli.main.main(["batch", str(requests), str(results), "--url", url])
+            ended = time.monotonic()
+            lines = results.read_text().splitlines()
+        usages = (json.loads(line)["response"]["body"]["usage"] for line in lines)
+        return [Timing(began, ended, ended, usage["completion_tokens"]) for usage in usages]
+
+    workload = replace(WORKLOADS["mixed256"].scaled(settings.scale), name="mixed256_batch")
+    settings.measure("pelton", workload, run)
 
 
 def host_memory(settings: Settings, server_pid: int) -> None:
