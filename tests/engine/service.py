@@ -37,10 +37,9 @@ def fake_model(**settings):
     return {"model": json.dumps(settings)}
 
 
-def start(request_id, prompt_ids, output_ids=(), **params):
-    message = engine_pb2.Start(
-        prompt_ids=prompt_ids, output_ids=output_ids, params=common_pb2.SamplingParams(**params)
-    )
+def start(request_id, prompt_ids, output_ids=(), call_id=0, **params):
+    message = engine_pb2.Start(prompt_ids=prompt_ids, output_ids=output_ids, call_id=call_id)
+    message.params.CopyFrom(common_pb2.SamplingParams(**params))
     return engine_pb2.Command(request_id=request_id, start=message)
 
 

@@ -161,6 +161,28 @@ def test_megabytes_of_log_probabilities_come_in_messages_that_a_default_client_t
     assert [len(output.prompt_logprobs) for output in outputs] == [500] * 96
 
 
+def test_a_call_is_admitted_whole_or_not_at_all(service):
+    blockers = service.call(*(start(index, [index], max_tokens=LONG) for index in range(16)))
+    wait_for(lambda: service.info().running == 16)
+    singles = [start(index, [1], max_tokens=1) for index in range(499)]
+    taken = [start(1000 + i, [2], call_id=7, max_tokens=1) for i in range(513)]
+    refused = [start(2000 + i, [3], call_id=8, max_tokens=1) for i in range(4)]
+    call = service.call(*singles, *taken, *refused)
+    call.read_end(2003)
+    blockers.rpc.cancel()
+    failed = {index for index, output in call.finish().items() if output.end.error.code}
+    assert failed == {1512, 2000, 2001, 2002, 2003}
+
+
+def test_an_urgent_request_is_served_while_others_hold_every_slot(service):
+    blockers = service.call(*(start(index, [index], max_tokens=LONG) for index in range(16)))
+    wait_for(lambda: service.info().running == 16)
+    output = service.call(start(0, [1], max_tokens=5, seed=0, priority=-1)).finish()[0]
+    assert output.token_ids == alone([1], 5)
+    assert (info := service.info()).running + info.waiting == 16
+    blockers.rpc.cancel()
+
+
 def test_past_the_queue_limit_requests_are_refused_and_the_rest_are_served(service):
     blockers = service.call(*(start(index, [index], max_tokens=LONG) for index in range(16)))
     wait_for(lambda: service.info().running == 16)

@@ -56,10 +56,8 @@ class ModelDrafter:
             sampling = replace(
                 sequence.request.sampling, logprobs=None, prompt_logprobs=None, min_tokens=0
             )
-            salt = sequence.request.cache_salt
-            self._loop.add(
-                Request(index, sequence.tokens, lengths[sequence], sampling, cache_salt=salt)
-            )
+            tokens, salt = sequence.tokens[:], sequence.request.cache_salt
+            self._loop.add(Request(index, tokens, lengths[sequence], sampling, cache_salt=salt))
             self._records[sequence].position = len(sequence.tokens)
         while not self._loop.idle:
             for output in self._loop.step():

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import pytest
 
@@ -76,6 +77,7 @@ def random_request(rng, request_id, context):
         end_ids=frozenset(rng.sample(range(POISON), rng.choice([0, 2]))),
         cache_salt=rng.choice(["", "", "tenant"]),
         output_ids=prompt(resumed, rng.random()),
+        priority=rng.choice([0, 0, 0, -1, 3]),
     )
 
 
@@ -117,7 +119,11 @@ def check_random_mix(seed, drafter=None):
     late_share = rng.choice([0, 0.1, 0.6])
     harness.runner.is_late = lambda request: request.id % 2 and rng.random() < late_share
     context = harness.runner.capacity.max_context
-    requests = [random_request(rng, index, context) for index in range(30)]
+    requests = [random_request(rng, 0, context)]
+    for index in range(1, 30):
+        last = requests[-1]
+        sibling = replace(last, id=index, sampling=replace(last.sampling, seed=index))
+        requests.append(sibling if rng.random() < 0.25 else random_request(rng, index, context))
     cancelled = set()
     for request in requests:
         harness.loop.add(request)

@@ -1,9 +1,11 @@
 import gc
 import tracemalloc
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 
+from pelton_engine.core import prefix_cache, scheduler
 from pelton_engine.core.plan import PAGE_TOKENS, PENDING
 from pelton_engine.core.request import Request, Sampling
 from pelton_engine.loop import Loop
@@ -72,6 +74,88 @@ def test_a_large_request_is_not_starved_by_a_flow_of_small_ones():
         harness.loop.add(Request(index, prompt(120 if index == 5 else 4, index), 8))
         harness.step()
     assert 5 in harness.ends
+
+
+@pytest.mark.parametrize("long_ones", [1, 6])
+@pytest.mark.parametrize("cached", [0, 800])
+def test_a_prompt_with_little_to_compute_passes_long_ones(long_ones, cached):
+    harness, history = Harness(pages=1024), prompt(cached + 1, 99)
+    harness.run(Request(100, history, 1))
+    for index in range(long_ones):
+        harness.loop.add(Request(index, prompt(700, index), 1))
+    harness.step()
+    harness.loop.add(short := Request(50, [*history, 1, 2, 3], 1))
+    harness.step()
+    harness.step()
+    assert list(harness.ends) == [100, 50] and harness.tokens[50] == expected_tokens(short)
+
+
+def test_a_long_prompt_keeps_half_of_each_step_under_a_flood_of_short_ones():
+    harness = Harness(pages=256, slots=32, step_tokens=64)
+    harness.loop.add(Request(0, prompt(640), 1))
+    for step in range(640 // 32 + 1):
+        for index in range(8):
+            harness.loop.add(Request(1 + step * 8 + index, prompt(10, index), 1))
+        harness.step()
+    assert 0 in harness.ends and len(harness.ends) > 40
+
+
+def test_prompts_of_one_length_are_finished_in_turn_and_not_all_at_the_end():
+    harness = Harness(pages=256)
+    harness.run(*(Request(index, prompt(128, index), 1) for index in range(3)))
+    slots = [[span.slot for span in plan.spans] for plan in harness.runner.plans]
+    assert list(harness.ends) == [0, 1, 2] and all(len(each) == 1 for each in slots)
+
+
+def test_the_queue_is_served_by_priority_and_then_by_arrival():
+    harness = Harness(slots=1)
+    harness.run(*(Request(i, prompt(5, i), 3, priority=p) for i, p in enumerate([0, 5, -2, 0, -2])))
+    assert list(harness.ends) == [2, 4, 0, 3, 1]
+
+
+@pytest.mark.parametrize("capacity", [{"slots": 2}, {"pages": 12}])
+@pytest.mark.parametrize(("priority", "first"), [(-1, 2), (1, 0)])
+def test_only_a_more_urgent_request_takes_the_room_of_the_least_urgent(capacity, priority, first):
+    harness = Harness(**capacity)
+    requests = [Request(0, prompt(65), 14, priority=1), Request(1, prompt(65, 1), 14)]
+    for request in requests:
+        harness.loop.add(request)
+        for _ in range(3):
+            harness.step()
+    harness.run(late := Request(2, prompt(50, 2), 2, priority=priority))
+    assert next(iter(harness.ends)) == first
+    assert harness.loop.load.preemptions == (priority < 0)
+    assert all(harness.tokens[each.id] == expected_tokens(each) for each in [*requests, late])
+
+
+def test_when_pages_run_out_the_least_urgent_yields_though_it_is_the_oldest():
+    harness = Harness(pages=6)
+    harness.loop.add(Request(0, prompt(20), 40, priority=1))
+    harness.step()
+    harness.run(Request(1, prompt(20, 1), 40))
+    assert list(harness.ends) == [1, 0] and harness.loop.load.preemptions
+
+
+def test_an_urgent_request_does_not_wait_for_a_prefix_that_a_lesser_one_is_computing():
+    harness = Harness(pages=256)
+    harness.loop.add(Request(0, prompt(200), 1, priority=9))
+    harness.step()
+    harness.run(Request(1, prompt(1500, 1), 1), Request(2, prompt(200), 1, priority=-1))
+    assert list(harness.ends) == [2, 1, 0]
+
+
+def test_the_completions_of_a_prompt_hash_it_once():
+    harness, pages = Harness(pages=256, slots=32), 50
+    with patch.object(prefix_cache, "sha256", wraps=prefix_cache.sha256) as hashes:
+        harness.run(*(Request(index, prompt(pages * PAGE_TOKENS + 1), 2) for index in range(32)))
+    assert pages <= hashes.call_count <= pages + 2
+
+
+def test_a_step_shares_a_bounded_number_of_cached_pages():
+    harness = Harness(pages=256, slots=32)
+    with patch.object(scheduler, "_HITS_PER_STEP", 100):
+        harness.run(*(Request(index, prompt(50 * PAGE_TOKENS + 1), 2) for index in range(32)))
+    assert max(len(plan.admissions) for plan in harness.runner.plans) == 2
 
 
 @pytest.mark.parametrize(("length", "cached"), [(16, 0), (31, 16), (32, 16), (33, 32)])

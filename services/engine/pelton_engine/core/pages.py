@@ -55,7 +55,7 @@ class PagePool:
                 self._idle[page] = None
 
     def count_idle(self, pages: Sequence[int]) -> int:
-        return sum(page in self._idle for page in pages)
+        return sum(map(self._idle.__contains__, pages))
 
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)

@@ -1,6 +1,6 @@
 """A request that has passed the checker: every value is in range and every default is filled in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,3 +44,4 @@ class Request:
     output_ids: Sequence[int] = ()  # already generated, when the request is resumed
     constraint: Constraint | None = None  # the loop compiles it before the scheduler sees it
     priority: int = 0  # lower runs first
+    call: Hashable = None  # if set, the same for the completions of one call

@@ -6,7 +6,10 @@ slots are released at once: whoever takes them next writes after every step alre
 
 import math
 import time
-from collections import OrderedDict, deque
+from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Iterable
+from operator import attrgetter
 
 from pelton_engine.core.output import FinishReason, Load, Output, Started, StepOutputs
 from pelton_engine.core.pages import PagePool, pages_for
@@ -28,6 +31,9 @@ from pelton_engine.core.speculation import Drafter, Speculator
 from pelton_engine.core.step import PlannedStep
 
 _NOT_FINITE = "the model's logits are not finite; check the checkpoint, or try --dtype float32"
+_HITS_PER_STEP = 32_768  # cached pages; finding and sharing so many takes about 20 ms
+_LOOK_AHEAD = 64  # waiting requests, past those that would fill the step, that may pass them
+_rank = attrgetter("rank")
 
 
 class Scheduler:
@@ -41,8 +47,8 @@ class Scheduler:
         # No more run than the smaller budget has tokens, so every step has room for each.
         self._free_slots = list(reversed(range(min(capacity.slots, capacity.shared_step_tokens))))
         self._unfinished: dict[int, Sequence] = {}
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()  # first in line first
-        self._running: list[Sequence] = []  # oldest first; only the last can be mid-prompt
+        self._waiting: list[Sequence] = []  # both by rank
+        self._running: list[Sequence] = []
         self._uncommitted: deque[PlannedStep] = deque()
         self._steps = 0
         self._preemptions = 0
@@ -63,7 +69,8 @@ class Scheduler:
         if reason and sequence.first_logit_row == len(sequence.tokens) - 1:
             return Output(request.id, end=sequence.end(reason))
         self._unfinished[request.id] = sequence
-        self._waiting[sequence] = None
+        self._cache.share_keys(sequence)
+        insort(self._waiting, sequence, key=_rank)
         return None
 
     def cancel(
@@ -79,7 +86,7 @@ class Scheduler:
     def abandon(self) -> list[int]:
         """Drops every request, whose IDs it returns, and every uncommitted step."""
         request_ids = list(self._unfinished)
-        for request_id in request_ids:
+        for request_id in reversed(request_ids):  # the queue shortens from its end
             self.cancel(request_id)
         self._uncommitted.clear()
         return request_ids
@@ -90,15 +97,17 @@ class Scheduler:
         if speculator and uncommitted and speculator.needs_result(uncommitted[-1], self._running):
             return None
         step = PlannedStep()
+        self._make_way(step)
         mid_prompt = self._plan_decoding(step)
         capacity = self._capacity
         step.budget = capacity.shared_step_tokens if step.spans else capacity.step_tokens
         step.budget -= len(step.spans)
-        if mid_prompt:
-            self._plan_chunk(step, mid_prompt)
+        prompts = {sequence: sequence.computable - sequence.computed for sequence in mid_prompt}
         # A preempted sequence must see its last sample committed before it starts again.
         if self._waiting and not step.preempted:
-            self._admit_waiting(step)
+            prompts |= self._admissible(step.budget)
+        if prompts:
+            self._plan_prompts(step, prompts)
         if not step.spans:
             return None
         if speculator:
@@ -139,16 +148,27 @@ class Scheduler:
                 outputs.others.append(self._commit_rows(sequence, written, output))
         return outputs
 
-    def _plan_decoding(self, step: PlannedStep) -> Sequence | None:
-        """Gives a span to each sequence with one token to go. Returns the one with more."""
-        spans, sequences = step.spans, step.sequences
+    def _make_way(self, step: PlannedStep) -> None:
+        """Preempts less urgent sequences until the head of the queue has room."""
+        waiting, running = self._waiting, self._running
+        if waiting and running and waiting[0].priority < running[-1].priority:
+            head, hits = waiting[0], self._cache.match(waiting[0])
+            while hits is not None and running and head.priority < running[-1].priority:
+                if self._free_slots and self._pages_to_admit(head, hits) <= self._spare_pages:
+                    break
+                self._preempt(step)
+
+    def _plan_decoding(self, step: PlannedStep) -> list[Sequence]:
+        """Gives a span to each sequence with one token to go. Returns those with more."""
+        spans, sequences, mid_prompt = step.spans, step.sequences, []
         pending = (PENDING,)
         for sequence in self._running:  # preemption shortens it from the end
             start, known = sequence.computed, len(sequence.tokens)
             if start == sequence.final_position:
                 continue
             if known - start > 1:
-                return sequence
+                mid_prompt.append(sequence)
+                continue
             new_pages = () if start % PAGE_TOKENS else self._grow(step, sequence, start + 1)
             if new_pages is None:
                 break
@@ -156,45 +176,70 @@ class Scheduler:
             spans.append(Span(sequence.slot, start, tokens, new_pages, 1))
             sequences.append(sequence)
             sequence.computed = start + 1
-        return None
+        return mid_prompt
+
+    def _admissible(self, budget: int) -> dict[Sequence, int]:
+        """The head of the queue, as far as there is room for it all, and the tokens each lacks.
+
+        Only a sequence whose prefix another is computing, or is about to, is passed over.
+        """
+        found: dict[Sequence, int] = {}
+        room, allowance, look_ahead = self._spare_pages, _HITS_PER_STEP, _LOOK_AHEAD
+        ahead = None
+        for sequence in self._waiting:
+            if len(found) == len(self._free_slots) or allowance <= 0 or not look_ahead:
+                break
+            if (hits := self._cache.match(sequence, ahead)) is None:
+                continue
+            room -= self._pages_to_admit(sequence, hits)
+            if room < 0:
+                break
+            found[sequence] = sequence.computable - len(hits) * PAGE_TOKENS
+            room, allowance, ahead = room - 1, allowance - len(hits), sequence
+            look_ahead -= budget <= 0
+            budget -= found[sequence]
+        return found
+
+    def _plan_prompts(self, step: PlannedStep, lacking: dict[Sequence, int]) -> None:
+        """The most urgent go first, then the shortest; but the first in line keeps half."""
+        first = min(lacking, key=_rank)
+        kept = min(lacking[first], (step.budget + 1) // 2)
+        for sequence in sorted(lacking, key=lambda each: (each.priority, lacking[each])):
+            kept = 0 if sequence is first else kept
+            if step.budget <= kept:
+                continue
+            pages = self._admit(step, sequence) if sequence.slot == NO_SLOT else ()
+            if pages is not None:
+                self._plan_chunk(step, sequence, step.budget - kept, pages)
 
     def _plan_chunk(
-        self, step: PlannedStep, sequence: Sequence, hits: list[int] | None = None
+        self, step: PlannedStep, sequence: Sequence, tokens: int, new_pages: Iterable[int]
     ) -> None:
         start = sequence.computed
-        end = min(sequence.computable, start + step.budget)
-        new_pages = self._grow(step, sequence, end)
-        if new_pages is None:
-            return
+        end = min(sequence.computable, start + tokens)
         logit_rows = max(0, end - max(start, sequence.first_logit_row))
-        tokens = sequence.tokens[start:end]
-        step.spans.append(Span(sequence.slot, start, tokens, (hits or []) + new_pages, logit_rows))
+        chunk = sequence.tokens[start:end]
+        step.spans.append(Span(sequence.slot, start, chunk, list(new_pages), logit_rows))
         step.sequences.append(sequence)
         step.budget -= end - start
         sequence.computed = end
         sequence.scored = max(sequence.scored, end)
 
-    def _admit_waiting(self, step: PlannedStep) -> None:
-        """In order of arrival. Only a sequence whose prefix is being computed is passed over."""
-        admitted = []
-        for sequence in self._waiting:
-            if not step.budget or not self._free_slots:
-                break
-            hits = self._cache.match(sequence)
-            if hits is None:
-                continue
-            # A spare page for each running sequence keeps a newcomer from being preempted at once.
-            needed = pages_for(sequence.computable) - len(hits) + len(self._running)
-            if needed + self._pool.count_idle(hits) > self._pool.available:
-                break
-            self._admit(step, sequence, hits)
-            admitted.append(sequence)
-        for sequence in admitted:
-            del self._waiting[sequence]
+    @property
+    def _spare_pages(self) -> int:
+        """A page kept for each running sequence saves a newcomer from being preempted at once."""
+        return self._pool.available - len(self._running)
 
-    def _admit(self, step: PlannedStep, sequence: Sequence, hits: list[int]) -> None:
+    def _pages_to_admit(self, sequence: Sequence, hits: list[int]) -> int:
+        return pages_for(sequence.computable) - len(hits) + self._pool.count_idle(hits)
+
+    def _admit(self, step: PlannedStep, sequence: Sequence) -> list[int] | None:
+        """Returns the pages for its whole prompt, or None if it must wait after all."""
+        hits = self._cache.match(sequence)  # another admission may have claimed or evicted some
+        if hits is None or self._pages_to_admit(sequence, hits) > self._spare_pages:
+            return None
         self._pool.share(hits)
-        sequence.pages = list(hits)
+        sequence.pages = hits + self._pool.take(pages_for(sequence.computable) - len(hits))
         sequence.computed = sequence.published = len(hits) * PAGE_TOKENS
         self._cache.publish(sequence, sequence.computed)
         if not sequence.started:
@@ -203,25 +248,28 @@ class Scheduler:
             waited = time.monotonic() - sequence.arrived_at
             step.started.append(Started(sequence.request.id, waited, sequence.cached_tokens))
         sequence.slot = self._free_slots.pop()
-        self._running.append(sequence)
+        self._leave_queue(sequence)
+        insort(self._running, sequence, key=_rank)
         step.admissions.append(Admission(sequence.slot, sequence.request, sequence.output_ids))
-        self._plan_chunk(step, sequence, hits)
+        return sequence.pages
 
     def _grow(self, step: PlannedStep, sequence: Sequence, length: int) -> list[int] | None:
         """Takes the pages for `length` positions. None if the sequence itself had to yield."""
         count = pages_for(length) - len(sequence.pages)
         while self._pool.available < count:
-            newest = self._running[-1]
-            self._release(newest)
-            self._waiting[newest] = None
-            self._waiting.move_to_end(newest, last=False)
-            self._preemptions += 1
-            step.preempted = True
-            if newest is sequence:
+            if self._preempt(step) is sequence:
                 return None
         pages = self._pool.take(count)
         sequence.pages += pages
         return pages
+
+    def _preempt(self, step: PlannedStep) -> Sequence:
+        last = self._running[-1]
+        self._release(last)
+        insort(self._waiting, last, key=_rank)
+        self._preemptions += 1
+        step.preempted = True
+        return last
 
     def _commit_rows(self, sequence: Sequence, written: int, output: Output) -> Output:
         """The general case: log probabilities, a failure or an ending."""
@@ -237,9 +285,12 @@ class Scheduler:
     def _remove(self, sequence: Sequence) -> None:
         del self._unfinished[sequence.request.id]
         if sequence.slot == NO_SLOT:
-            del self._waiting[sequence]
+            self._leave_queue(sequence)
         else:
             self._release(sequence)
+
+    def _leave_queue(self, sequence: Sequence) -> None:
+        del self._waiting[bisect_left(self._waiting, sequence.rank, key=_rank)]
 
     def _release(self, sequence: Sequence) -> None:
         """The one way out of running, for every ending and for preemption."""

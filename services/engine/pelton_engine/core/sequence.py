@@ -2,11 +2,13 @@
 
 import time
 from array import array
+from itertools import count
 
 from pelton_engine.core.output import End, FinishReason
 from pelton_engine.core.request import Request
 
 NO_SLOT = -1
+_arrivals = count()
 
 
 class Sequence:
@@ -19,7 +21,9 @@ class Sequence:
         "final_position",
         "keys",
         "pages",
+        "priority",
         "published",
+        "rank",
         "request",
         "scored",
         "slot",
@@ -29,6 +33,8 @@ class Sequence:
 
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.priority = request.priority
+        self.rank = (request.priority, next(_arrivals))  # the lowest is first in line
         self.tokens = array("i", request.prompt_ids)  # then each output, once it is read back
         self.tokens.extend(request.output_ids)
         # Of the last token that max_tokens allows. Nothing follows it, so it is never computed.

@@ -1,7 +1,7 @@
 """Passes commands from any number of streams to the loop, and its outputs back to each."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from pelton.v1 import common_pb2, engine_pb2
@@ -16,6 +16,7 @@ from pelton_engine.service.pipe import Command, StepReport
 from pelton_engine.service.stream import Stream
 
 _END_TOKENS = 64  # an End weighs about as much as this many tokens
+_CALL_COMPLETIONS = 512  # that a full queue still takes, once it has taken the first
 
 
 @dataclass(slots=True)
@@ -23,6 +24,7 @@ class _Route:
     stream: Stream
     caller_id: int
     span: TraceSpan | None
+    call_id: int
     started: Started | None = None  # until the first output carries it
     cancelled: bool = False
 
@@ -103,21 +105,27 @@ class Dispatcher:
     def _start(self, stream: Stream, caller_id: int, start: engine_pb2.Start) -> Request | None:
         if caller_id in stream.requests:
             raise RequestError(f"request_id {caller_id} was started again before it had ended")
-        route = _Route(stream, caller_id, self._tracer.start("engine.generate", start.traceparent))
+        span = self._tracer.start("engine.generate", start.traceparent)
+        route = _Route(stream, caller_id, span, start.call_id)
         try:
-            self._check_room()
+            self._check_room(stream.calls[start.call_id])
             request = wire.check_start(self._description.checker, next(self._ids), start)
         except RequestError as error:
             self._end(route, self._output(route, _END_TOKENS), wire.error_message(error))
             return None
         self._routes[request.id] = route
         stream.requests[caller_id] = request.id
-        return request
+        if not start.call_id:
+            return request
+        stream.calls[start.call_id] += 1
+        return replace(request, call=(stream.number, start.call_id))
 
-    def _check_room(self) -> None:
+    def _check_room(self, siblings: int) -> None:
+        """Were a call refused in part, one with more completions than the limit could never run."""
         if self.draining:
             raise RequestError("the engine is shutting down", Code.UNAVAILABLE)
-        if self.unfinished - self._load.running >= self._max_waiting:
+        is_full = self.unfinished - self._load.running >= self._max_waiting
+        if is_full and not 0 < siblings < _CALL_COMPLETIONS:
             raise RequestError(
                 f"the engine is overloaded: {self._max_waiting} requests are waiting, "
                 "which is the limit (--max-waiting)",
@@ -144,6 +152,7 @@ class Dispatcher:
         if output.end:
             self._end(route, message, wire.end_message(output.end))
             del self._routes[output.request_id]
+            route.stream.leave_call(route.call_id)
 
     def _output(self, route: _Route, tokens: int) -> engine_pb2.Output:
         output = route.stream.output(route.caller_id, tokens)

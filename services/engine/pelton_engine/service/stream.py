@@ -1,14 +1,16 @@
 """One GenerateTokens call: its unfinished requests, and the outputs it has yet to read."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
 from pelton.v1.engine_pb2 import GenerateTokensResponse, Output
 from pelton_common.errors import Code, RequestError
 
 _RESPONSE_TOKENS = 100_000  # keeps a message well below the 4 MB that gRPC clients accept
+_numbers = count()
 
 
 @dataclass(slots=True)
@@ -22,6 +24,8 @@ class Stream:
 
     def __init__(self, max_unread_tokens: int, on_failure: "Callable[[Stream], None]") -> None:
         self.requests: dict[int, int] = {}  # the engine's IDs, by the caller's
+        self.calls: Counter[int] = Counter()  # how many unfinished requests have each call_id
+        self.number = next(_numbers)
         self.error: RequestError | None = None
         self._max_unread_tokens = max_unread_tokens
         self._on_failure = on_failure
@@ -55,6 +59,11 @@ class Stream:
         """Frees the ID for another request, whose tokens must not join this one's."""
         self.requests.pop(request_id, None)
         self._open_outputs.pop(request_id, None)
+
+    def leave_call(self, call_id: int) -> None:
+        self.calls[call_id] -= 1
+        if self.calls[call_id] <= 0:
+            del self.calls[call_id]
 
     def end_commands(self) -> None:
         self._more_commands = False
