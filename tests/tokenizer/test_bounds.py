@@ -125,7 +125,8 @@ def lazily(value):
 @quick
 @given(json_values)
 def test_json_in_parts_is_the_same_json(value):
-    assert json.loads("".join(json_parts(lazily(value)))) == value
+    for whole in (value, [value] * 30, [{"short": [value], "long": [value] * 9}] * 9):
+        assert json.loads("".join(json_parts(lazily(whole)))) == whole
 
 
 def test_a_long_array_is_never_whole_in_memory():

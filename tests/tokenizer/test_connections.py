@@ -145,8 +145,8 @@ def test_headers_and_a_pause_in_the_body_have_a_deadline(monkeypatch, pieces, st
         await asyncio.sleep(0.8)
         await exchange.send_json({})
 
-    async def app(*asgi):
-        await Exchange(*asgi).handle(answer_slowly)
+    async def app(scope, receive, send):
+        await Exchange(scope, receive, send).handle(answer_slowly)
 
     async def talk():
         options = TokenizerOptions("", http_port=free_port())

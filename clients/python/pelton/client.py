@@ -17,6 +17,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from pelton import many
+from pelton.addresses import is_local
 from pelton.errors import ADDRESS_CURE, translated
 from pelton.errors import Error as Error
 from pelton.requests import (
@@ -78,10 +79,12 @@ class _Connection:
             raise ValueError(f"the address {address!r} is a URL: {ADDRESS_CURE}")
         self.address = address
         self._another = partial(AsyncClient, address, api_key=api_key, credentials=credentials)
+        # gRPC would send even a call to this machine through https_proxy.
+        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(address)))]
         if credentials is None:
-            self._channel = self._api.insecure_channel(address, _CHANNEL_OPTIONS)
+            self._channel = self._api.insecure_channel(address, options)
         else:
-            self._channel = self._api.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+            self._channel = self._api.secure_channel(address, credentials, options)
         self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         self._text: Any = TextServiceStub(self._channel)
         self._tokenizer: Any = TokenizerServiceStub(self._channel)

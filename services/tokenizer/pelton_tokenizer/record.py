@@ -12,6 +12,7 @@ from pelton_tokenizer import metrics
 
 log = logging.getLogger(__name__)
 
+_COUNT_SECONDS = 0.25  # between a stream's writes to the shared counter, which takes a lock
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _QUOTED = re.compile(r"""(?<!\w)(["'])(\\.|(?!\1).)*(\1|$)""", re.DOTALL)
 
@@ -37,6 +38,7 @@ class CallRecord:
         self._arrived = time.monotonic()
         self._first_token: float | None = None
         self._completions = self._prompt_tokens = self._cached_tokens = self._tokens = 0
+        self._counted, self._counted_at = 0, self._arrived
 
     def started(self, prompt_tokens: int, cached_tokens: int, queue_seconds: float) -> None:
         """One completion has its first output."""
@@ -50,7 +52,12 @@ class CallRecord:
 
     def generated(self, tokens: int) -> None:
         self._tokens += tokens
-        metrics.GENERATED_TOKENS.inc(tokens)
+        if (now := time.monotonic()) > self._counted_at + _COUNT_SECONDS:
+            self._count_tokens(now)
+
+    def _count_tokens(self, now: float) -> None:
+        metrics.GENERATED_TOKENS.inc(self._tokens - self._counted)
+        self._counted, self._counted_at = self._tokens, now
 
     def __enter__(self) -> "CallRecord":
         return self
@@ -82,6 +89,7 @@ class CallRecord:
         }
         if reason:
             fields["reason"] = reason
+        self._count_tokens(ended)
         metrics.REQUESTS.labels(self._protocol, outcome).inc()
         if outcome == "ok":
             metrics.REQUEST_TIME.observe(seconds)

@@ -1,49 +1,53 @@
 """JSON text in parts, so that a long reply is never whole in memory and never holds the loop."""
 
 import json
+import secrets
 from collections.abc import Iterator
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 # ASCII only: some clients also end a line at U+2028, which would let text forge an event.
-JSON = json.JSONEncoder(separators=(",", ":"), allow_nan=False, ensure_ascii=True)
+_new_encoder = partial(json.JSONEncoder, separators=(",", ":"), allow_nan=False, ensure_ascii=True)
+JSON = _new_encoder()
 
+_SHORT = 8  # items of an array that is written in one go
 _PART_CHARS = 16 << 10
+_GAP = secrets.token_hex(16)  # stands where a long array belongs, and is never sent
 
 
 def json_parts(value: Any) -> Iterator[str]:
     """An iterator in `value` is an array, whose items are made only as they are written."""
-    if isinstance(value, Iterator):
-        yield from _array_parts(value)
-    elif (text := _whole(value)) is not None:
-        yield text
-    elif isinstance(value, list):
-        yield from _array_parts(iter(value))
-    else:
-        for index, (name, member) in enumerate(value.items()):
-            yield f"{',' if index else '{'}{JSON.encode(name)}:"
-            yield from json_parts(member)
-        yield "}"
+    long_arrays: list[Iterator[Any]] = []
+
+    def array_or_gap(items: Iterator[Any]) -> list[Any] | str:
+        head = list(islice(items, _SHORT + 1))
+        if len(head) <= _SHORT:
+            return head
+        long_arrays.append(chain(head, items))
+        return _GAP
+
+    text = _new_encoder(default=array_or_gap).encode(value)
+    return _with_gaps_filled(text, long_arrays) if long_arrays else iter((text,))
+
+
+def _with_gaps_filled(text: str, arrays: list[Iterator[Any]]) -> Iterator[str]:
+    *befores, rest = text.split(f'"{_GAP}"')
+    for before, items in zip(befores, arrays, strict=True):
+        yield before
+        yield from _array_parts(items)
+    yield rest
 
 
 def _array_parts(items: Iterator[Any]) -> Iterator[str]:
-    yield "["
-    comma, count = "", 1
+    """In batches that grow to about one part, as a call of the encoder costs more than an item."""
+    opening, count = "[", _SHORT
     while batch := list(islice(items, count)):
-        if (text := _whole(batch)) is not None:
-            yield comma + text[1:-1]
-            count = max(1, min(2 * count, count * _PART_CHARS // len(text)))
-        else:
-            for index, item in enumerate(batch):
-                yield "," if index else comma
-                yield from json_parts(item)
-        comma = ","
+        parts = json_parts(batch)
+        part, size = opening + next(parts)[1:], 0
+        for following in parts:
+            yield part
+            part, size = following, size + len(part)
+        yield part[:-1]
+        opening, count = ",", max(1, min(2 * count, count * _PART_CHARS // (size + len(part))))
     yield "]"
-
-
-def _whole(value: Any) -> str | None:
-    """None if `value` holds an iterator, which is then still unread."""
-    try:
-        return JSON.encode(value)
-    except TypeError:
-        return None

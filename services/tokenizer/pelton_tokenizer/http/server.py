@@ -20,7 +20,6 @@ class HttpServer:
         config = uvicorn.Config(
             app,
             http=Connection,
-            interface="asgi3",
             ws="none",
             lifespan="off",
             log_config=None,
