@@ -22,6 +22,10 @@ def heads(query, kv, size, hidden=None):
     return sizes | {"hidden_size": hidden or query * size}
 
 
+def experts(chosen, count):
+    return {"num_experts_per_tok": chosen, "num_local_experts": count}
+
+
 def longrope(pairs):
     short, long = ([1 + step * i for i in range(pairs)] for step in (0.02, 0.5))
     return {"short_factor": short, "long_factor": long}
@@ -38,6 +42,12 @@ GRANITE = {
 MINISTRAL = rope(
     "yarn", factor=32.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5, **ORIGINAL
 )
+GRANITE4 = (
+    GRANITE
+    | heads(4, 2, 64)
+    | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+    | {"shared_intermediate_size": 192}
+)
 VISION = {"hidden_size": 32, "intermediate_size": 32}
 
 FAMILIES = {
@@ -48,6 +58,15 @@ FAMILIES = {
     "mistral": Family("mistral", {"intermediate_size": 300, "tie_word_embeddings": True}),
     "qwen2": Family("qwen2", heads(26, 2, 64, 128) | rope("yarn", factor=32.0, **ORIGINAL)),
     "qwen3": Family("qwen3", heads(14, 2, 128, 192)),
+    "qwen3_moe": Family(
+        "qwen3_moe", experts(8, 72) | {"moe_intermediate_size": 64, "norm_topk_prob": True}
+    ),
+    "qwen3_moe with dense layers": Family(
+        "qwen3_moe",
+        experts(2, 6)
+        | {"moe_intermediate_size": 100, "norm_topk_prob": False}
+        | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
+    ),
     "qwen3_vl": Family(
         "qwen3_vl",
         {
@@ -57,13 +76,9 @@ FAMILIES = {
         },
     ),
     "granite": Family("granite", GRANITE | heads(4, 2, 64)),
-    "granite4": Family(
-        "granitemoehybrid",
-        GRANITE
-        | heads(4, 2, 64)
-        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
-        | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 192},
-    ),
+    "granite_moe": Family("granitemoe", GRANITE | heads(4, 2, 64) | experts(3, 10)),
+    "granite4": Family("granitemoehybrid", GRANITE4 | experts(0, 0)),
+    "granite4 with experts": Family("granitemoehybrid", GRANITE4 | experts(2, 5)),
     "smollm3": Family("smollm3", {"num_hidden_layers": 3, "no_rope_layer_interval": 2}),
     "phi3": Family(
         "phi3",

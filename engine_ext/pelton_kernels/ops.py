@@ -12,6 +12,7 @@ from torch import Tensor
 from pelton_kernels.types import (
     AttentionPlan,
     Batch,
+    Experts,
     Heads,
     LogProbabilities,
     MaskBoard,
@@ -40,6 +41,9 @@ class ProjectionOps(Protocol):
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor: ...
 
+    def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
+        """Add what is pending to the stream, rounding the sum, and return its norm."""
+
     def project_qkv(
         self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
     ) -> Tensor:
@@ -56,6 +60,29 @@ class ProjectionOps(Protocol):
         """Add the product to the stream."""
 
     def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None: ...
+
+
+class ExpertOps(Protocol):
+    def mix_experts(
+        self, x: Tensor, experts: Experts, batch: Batch, extra: Tensor | None = None
+    ) -> Tensor:
+        """The weighted sum of each row's experts, plus `extra`, which is a shared expert's result.
+
+        A row takes the experts with the largest of its rounded logits; ties go to the lowest.
+        Their weights are a float32 softmax. Each expert's two products round as a dense part's
+        do, and the results are added in float32, in order of index. A row whose logits are not
+        finite harms no other. `batch` is that of these rows, so that padding can be skipped.
+        """
+
+    def project_experts(
+        self,
+        stream: Residual,
+        norm: Norm,
+        experts: Experts,
+        batch: Batch,
+        extra: Tensor | None = None,
+    ) -> None:
+        """Add `mix_experts` of the stream's norm to the stream."""
 
 
 class AttentionOps(Protocol):
@@ -112,5 +139,5 @@ class RecordingOps(Protocol):
         """
 
 
-class Ops(ProjectionOps, AttentionOps, SamplingOps, RecordingOps, Protocol):
+class Ops(ProjectionOps, ExpertOps, AttentionOps, SamplingOps, RecordingOps, Protocol):
     pass

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pelton_kernels.weights import Weight
+
 PAGE_TOKENS = 16
 
 Ints = NDArray[np.int32]
@@ -81,6 +83,18 @@ class Heads:
     bias: Tensor | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """Gated feed-forward parts of width W, which is filled up with zeros to a multiple of 64."""
+
+    router: Weight  # [count, filled up with zeros to a multiple of 64, H]; always PLAIN
+    gate_up: Weight  # [count * 2W, H] expert after expert; a row of gate, then one of up
+    down: Weight  # [count * H, W]
+    count: int
+    chosen: int  # by each row
+    renormalizes: bool  # whether the softmax is over the chosen alone
 
 
 @dataclass(slots=True)

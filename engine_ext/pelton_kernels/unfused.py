@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from pelton_kernels.types import Batch, Heads, Norm, Residual
+from pelton_kernels.types import Batch, Experts, Heads, Norm, Residual
 from pelton_kernels.weights import Weight
 
 
@@ -13,14 +13,18 @@ class Unfused(ABC):
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor: ...
 
     @abstractmethod
-    def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
-        """Add what is pending to the stream, rounding the sum, and return its norm."""
+    def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor: ...
 
     @abstractmethod
     def gated_linear(self, x: Tensor, weight: Weight) -> Tensor: ...
 
     @abstractmethod
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def mix_experts(
+        self, x: Tensor, experts: Experts, batch: Batch, extra: Tensor | None = None
+    ) -> Tensor: ...
 
     def project_qkv(
         self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
@@ -33,6 +37,16 @@ class Unfused(ABC):
 
     def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
         stream.pending = self.linear(x, weight)
+
+    def project_experts(
+        self,
+        stream: Residual,
+        norm: Norm,
+        experts: Experts,
+        batch: Batch,
+        extra: Tensor | None = None,
+    ) -> None:
+        stream.pending = self.mix_experts(self.add_rms_norm(stream, norm), experts, batch, extra)
 
     def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
         self.linear(self.add_rms_norm(stream, norm), weight, out)

@@ -2,6 +2,7 @@
 
 from pelton_kernels import build
 from pelton_kernels.cuda.attention import CudaAttention
+from pelton_kernels.cuda.experts import CudaExperts
 from pelton_kernels.cuda.projections import CudaProjections
 from pelton_kernels.cuda.recording import CudaRecording
 from pelton_kernels.cuda.sampling import CudaSampling
@@ -12,7 +13,7 @@ _MAX_GROUP = 16
 _WIDTH_MULTIPLE = 64
 
 
-class CudaOps(CudaProjections, CudaAttention, CudaSampling, CudaRecording):
+class CudaOps(CudaProjections, CudaExperts, CudaAttention, CudaSampling, CudaRecording):
     def __init__(self, query_heads: int, kv_heads: int, head_size: int) -> None:
         build.load("cuda")
         CudaProjections.__init__(self)

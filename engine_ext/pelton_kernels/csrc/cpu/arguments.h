@@ -68,6 +68,17 @@ struct Linear {
   Matrix out;
 };
 
+struct MixExperts {
+  Matrix x;
+  Weights router, gate_up, down;
+  int count, chosen;
+  bool renormalizes;
+  Matrix extra;
+  Matrix logits;
+  Matrix gated, results;  // a row for each choice; `results` has every panel that an expert touches
+  Matrix out;
+};
+
 struct AddRmsNorm {
   Matrix values, pending;
   Norm norm;
@@ -113,6 +124,7 @@ using Kernel = void (*)(const Arguments&, int rows, Pool&);
 struct Kernels {
   Kernel<BeginStep> begin_step;
   Kernel<Linear> linear;
+  Kernel<MixExperts> mix_experts;
   Kernel<AddRmsNorm> add_rms_norm;
   Kernel<RopeAndCache> rope_and_cache;
   Kernel<Attention> attention;

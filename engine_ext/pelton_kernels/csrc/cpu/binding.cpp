@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include <functional>
+#include <numeric>
 
 #include "arguments.h"
 
@@ -157,6 +158,11 @@ Weights weights(const Tensor& packed, Optional scales, Optional bias = {}) {
           per_output(bias)};
 }
 
+void check_types(const Tensor& x, const Tensor& packed) {
+  TORCH_CHECK(packed.scalar_type() == at::kChar || packed.scalar_type() == x.scalar_type(),
+              "cannot multiply ", x.scalar_type(), " by ", packed.scalar_type());
+}
+
 Cache cache(const Tensor& kv, at::ScalarType type) {
   TORCH_CHECK(kv.is_cpu() && kv.is_contiguous() && kv.scalar_type() == type && kv.dim() == 5 &&
                   kv.size(2) == 2 && kv.size(3) == kPageTokens && kv.size(4) % 2 == 0,
@@ -188,13 +194,40 @@ Tensor linear(const Tensor& handle, const Tensor& x, const Tensor& packed, Optio
               Optional bias, bool gated, Optional into) {
   Backend& backend = from_handle(handle);
   const int64_t rows = x.size(0), columns = packed.size(0) / (gated ? 2 : 1);
-  TORCH_CHECK(packed.scalar_type() == at::kChar || packed.scalar_type() == x.scalar_type(),
-              "cannot multiply ", x.scalar_type(), " by ", packed.scalar_type());
+  check_types(x, packed);
   Tensor out = into ? *into : backend.allocate(rows, columns, x.scalar_type());
   backend.launch(backend.kernels.linear,
                  {matrix(x, rows, packed.size(1)), weights(packed, scales, bias), gated,
                   matrix(out, rows, columns)},
                  rows);
+  return out;
+}
+
+Tensor mix_experts(const Tensor& handle, const Tensor& x, const Tensor& router,
+                   const Tensor& gate_up, Optional gate_up_scales, const Tensor& down,
+                   Optional down_scales, int64_t count, int64_t chosen, bool renormalizes,
+                   Optional extra) {
+  Backend& backend = from_handle(handle);
+  const int64_t rows = x.size(0), hidden = router.size(1), width = down.size(1);
+  for (const Tensor& packed : {router, gate_up, down}) check_types(x, packed);
+  TORCH_CHECK(0 < chosen && chosen <= count && count <= router.size(0), "cannot choose ", chosen,
+              " of ", count, " experts with a router of ", router.sizes());
+  TORCH_CHECK(2 * width % kPanel == 0 && gate_up.size(0) == count * 2 * width &&
+                  gate_up.size(1) == hidden && down.size(0) == count * hidden,
+              gate_up.sizes(), " and ", down.sizes(), " are not ", count, " experts");
+  // An expert's outputs in `down` may start within a panel, at most this far in.
+  const int64_t offset = kPanel - std::gcd(hidden, int64_t(kPanel));
+  const at::ScalarType type = x.scalar_type();
+  Tensor logits = backend.allocate(rows, count, type);
+  Tensor gated = backend.allocate(rows * chosen, width, type);
+  Tensor results = backend.allocate(rows * chosen, offset + hidden, type);
+  Tensor out = backend.allocate(rows, hidden, type);
+  backend.launch(
+      backend.kernels.mix_experts,
+      {matrix(x, rows, hidden), weights(router, {}), weights(gate_up, gate_up_scales),
+       weights(down, down_scales), int(count), int(chosen), renormalizes,
+       matrix(extra, rows, hidden), matrix(logits), matrix(gated), matrix(results), matrix(out)},
+      rows);
   return out;
 }
 
@@ -281,6 +314,7 @@ TORCH_LIBRARY(pelton_cpu, library) {
   library.def("replay", replay);
   library.def("begin_step", begin_step);
   library.def("linear", linear);
+  library.def("mix_experts", mix_experts);
   library.def("add_rms_norm", add_rms_norm);
   library.def("rope_and_cache", rope_and_cache);
   library.def("attention", attention);

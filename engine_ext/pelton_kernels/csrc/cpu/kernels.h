@@ -29,13 +29,14 @@ PELTON_PRAGMA(GCC target(PELTON_TARGET))
 #endif
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "norm_rope.h"
 #include "sampling.h"
 
 namespace pelton {
-const Kernels PELTON_KERNELS = {begin_step, linear, add_rms_norm,     rope_and_cache,
-                                attention,  sample, log_probabilities};
+const Kernels PELTON_KERNELS = {begin_step,     linear,    mix_experts, add_rms_norm,
+                                rope_and_cache, attention, sample,      log_probabilities};
 }
 
 #if defined(PELTON_TARGET) && defined(__clang__)

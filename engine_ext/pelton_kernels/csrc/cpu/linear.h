@@ -1,7 +1,6 @@
 // linear: out = x times packed weights; if gated, silu(gate) * up of alternating outputs.
 // Sum:    in float32, input by input; with float32 weights, each 32 inputs and then their sums.
-// Then
-//         the scale, then the bias. Gate and up are rounded to `out`'s type before they meet.
+//         Then the scale, then the bias. Gate and up are rounded to `out`'s type before they meet.
 // Tasks:  one panel for one block of rows.
 // Bound:  memory bandwidth for a few rows, multiply-adds for many.
 #pragma once
@@ -15,12 +14,24 @@ constexpr int kTileRows = kSums / 2;  // by two vectors of outputs
 constexpr int kBlockRows = 264;
 constexpr int kPrefetchBytes = 8192;
 
+// Rows that meet the same panels: as many as `out` is wide, from `first_panel` on.
+struct Block {
+  int first, rows, first_panel;
+};
+
+void add_blocks(std::vector<Block>& blocks, int first, int rows, int first_panel) {
+  const Parts parts(rows, kBlockRows);
+  for (int part = 0; part < parts.parts; ++part) {
+    blocks.push_back({first + parts.begin(part), parts.size(part), first_panel});
+  }
+}
+
 // A tile's rows are staged as [inputs / kPanel][rows][kPanel], which puts them at constant offsets
 // and keeps long rows from sharing a cache set.
 template <class X>
-void stage_tile(const Matrix& x, int first, int rows, int inputs, X* staged) {
+void stage_tile(const Matrix& x, const int* sources, int first, int rows, int inputs, X* staged) {
   for (int r = 0; r < rows; ++r) {
-    const Row row(x, first + r);
+    const Row row(x, sources ? sources[first + r] : first + r);
     for (int input = 0; input < inputs; input += kPanel) {
       row.copy(input, kPanel, staged + input * rows + r * kPanel);
     }
@@ -91,12 +102,14 @@ void gate_tile(int rows, float (*sums)[kPanel]) {
   }
 }
 
-void write_tile(const Linear& op, int first, int rows, int panel, float (*sums)[kPanel]) {
+void write_tile(const Linear& op, int first, int rows, int first_panel, int panel,
+                float (*sums)[kPanel]) {
   const auto apply = [&](const float* per_output, auto combine) {
     if (!per_output) return;
+    per_output += (first_panel + panel) * kPanel;
     for (int r = 0; r < rows; ++r) {
       for (int i = 0; i < kPanel; i += kLanes) {
-        store(sums[r] + i, combine(load(sums[r] + i), load(per_output + panel * kPanel + i)));
+        store(sums[r] + i, combine(load(sums[r] + i), load(per_output + i)));
       }
     }
   };
@@ -112,41 +125,56 @@ void write_tile(const Linear& op, int first, int rows, int panel, float (*sums)[
 }
 
 template <class X, class W>
-void multiply(const Linear& op, int rows, Pool& pool) {
+void multiply_as(const Linear& op, const std::vector<Block>& blocks, const int* sources,
+                 Pool& pool) {
   const int inputs = round_up(op.weights.inputs, kPanel);
-  const int panels = divide_up(op.weights.outputs, kPanel);
-  const Parts blocks(rows, kBlockRows);
+  const int panels = divide_up(op.out.columns * (op.gated ? 2 : 1), kPanel);
+  const int tasks = blocks.size() * panels;
+  const auto panel_of = [&](int task) {
+    return op.weights.data +
+           (blocks[task / panels].first_panel + task % panels) * op.weights.panel_bytes;
+  };
   std::vector<int> staged_block(pool.threads(), -1);
-  pool.run(blocks.parts * panels, [&](int task, int thread) {
-    const int block = task / panels, panel = task % panels, first = blocks.begin(block);
-    const Parts tiles(blocks.size(block), kTileRows);
+  pool.run(tasks, [&](int task, int thread) {
+    const int block = task / panels, panel = task % panels;
+    const auto [first, rows, first_panel] = blocks[block];
+    if ((first_panel + panel) * kPanel >= op.weights.outputs) return;
+    const Parts tiles(rows, kTileRows);
     X* staged = static_cast<X*>(pool.scratch(thread, sizeof(X) * tiles.count * inputs));
     const bool is_staged = staged_block[thread] == block;
     if (!is_staged) staged_block[thread] = block;
 
     // One tile streams its panel. Several fetch a share each of the thread's next panel.
-    const char* data = op.weights.data + panel * op.weights.panel_bytes;
-    Prefetch prefetch{data + (tiles.parts == 1 ? kPrefetchBytes : op.weights.panel_bytes),
+    const char* data = panel_of(task);
+    Prefetch prefetch{tiles.parts == 1 ? data + kPrefetchBytes : panel_of((task + 1) % tasks),
                       divide_up(2 * kPanel * sizeof(W), tiles.parts)};
     for (int tile = 0; tile < tiles.parts; ++tile) {
       const int row = tiles.begin(tile), count = tiles.size(tile);
       X* x = staged + int64_t(row) * inputs;
-      if (!is_staged) stage_tile(op.x, first + row, count, inputs, x);
+      if (!is_staged) stage_tile(op.x, sources, first + row, count, inputs, x);
       alignas(64) float sums[kTileRows][kPanel];
       with_constant<kTileRows>(count, [&](auto constant) {
         multiply_tile<constant.value>(x, reinterpret_cast<const W*>(data), inputs, prefetch, sums);
       });
-      write_tile(op, first + row, count, panel, sums);
+      write_tile(op, first + row, count, first_panel, panel, sums);
       prefetch.next += prefetch.step * inputs / 2;
     }
   });
 }
 
+// Row r of `out` is made from row sources[r] of x; with no sources, from row r.
+void multiply(const Linear& op, const std::vector<Block>& blocks, const int* sources, Pool& pool) {
+  const auto run = op.weights.type == Type::bfloat16  ? multiply_as<Operand, bf16>
+                   : op.weights.type == Type::float32 ? multiply_as<float, float>
+                   : op.x.type == Type::bfloat16      ? multiply_as<Operand, int8_t>
+                                                      : multiply_as<float, int8_t>;
+  run(op, blocks, sources, pool);
+}
+
 void linear(const Linear& op, int rows, Pool& pool) {
-  if (op.weights.type == Type::bfloat16) return multiply<Operand, bf16>(op, rows, pool);
-  if (op.weights.type == Type::float32) return multiply<float, float>(op, rows, pool);
-  if (op.x.type == Type::bfloat16) return multiply<Operand, int8_t>(op, rows, pool);
-  multiply<float, int8_t>(op, rows, pool);
+  std::vector<Block> blocks;
+  add_blocks(blocks, 0, rows, 0);
+  multiply(op, blocks, nullptr, pool);
 }
 
 // Reads one output's weights back out of its panel.

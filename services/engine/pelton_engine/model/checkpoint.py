@@ -45,8 +45,11 @@ class Checkpoint:
             self.notes.append(f"{adapter} is not applied; merge it into the weights to use it")
 
     def read(self, piece: Piece, device: torch.device) -> torch.Tensor:
-        """A view of the mapped file."""
-        return self._stored[piece.name].read()[piece.rows.start : piece.rows.stop]
+        """A view of the mapped file, unless experts have to be stacked."""
+        if piece.name not in self._stored:
+            return torch.stack([self._stored[n].read().to(device) for n in piece.names_apart()])
+        stored = self._stored[piece.name].read()
+        return stored.narrow(piece.row_axis, piece.rows.start, len(piece.rows))
 
     def _find_tensors(self) -> dict[str, _Stored]:
         """Those that text needs, by the names of the table."""
@@ -84,7 +87,8 @@ class Checkpoint:
         refuse_quantized(self.folder, "no tensor is, so delete that key")
 
     def _check_shapes(self) -> None:
-        shapes = stored_shapes(self.table)
+        stacks = (p.name for row in self.table.values() for p in row.pieces if p.apart)
+        shapes = stored_shapes(self.table, apart=self._stored.keys().isdisjoint(stacks))
         for name in shapes:
             if name not in self._stored:
                 raise CheckpointError(

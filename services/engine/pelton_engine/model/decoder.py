@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pelton_engine.model.layers import AttentionPart, GatedPart, stream_eps
+from pelton_engine.model.layers import AttentionPart, load_feed_forward, stream_eps
 from pelton_engine.model.rope import TurnTables
 from pelton_engine.model.step import StepInputs
 from pelton_engine.model.weights import Loader
@@ -17,7 +17,7 @@ class Decoder:
         self._embedding = load.matrix("embedding")
         self._embedding_scale = spec.embedding_scale / spec.residual_scale  # see stream_eps
         self._layers = [
-            (AttentionPart(load, index, turns), GatedPart(load, index))
+            (AttentionPart(load, index, turns), load_feed_forward(load, index))
             for index in range(len(spec.layers))
         ]
         self._final_norm = load.norm("final_norm", stream_eps(spec), spec.logit_scale)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from pelton_engine.model.rope import TurnTables
-from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.spec import Mixture, ModelSpec
 from pelton_engine.model.step import StepInputs
 from pelton_engine.model.weights import Loader
 from pelton_kernels.types import Heads, Residual
@@ -58,3 +60,30 @@ class GatedPart:
     def __call__(self, stream: Residual, step: StepInputs) -> None:
         gated = self._ops.project_gated(stream, self._norm, self._gate_up)
         self._ops.project_into(stream, gated, self._down)
+
+    def result(self, stream: Residual) -> Tensor:
+        """What it would add."""
+        gated = self._ops.project_gated(stream, self._norm, self._gate_up)
+        return self._ops.linear(gated, self._down)
+
+
+class MixturePart:
+    def __init__(self, load: Loader, index: int, mixture: Mixture) -> None:
+        spec = load.source.spec
+        self._ops = load.ops
+        self._is_last = index == len(spec.layers) - 1
+        self._norm = load.norm(f"{index}.feed_forward_norm", stream_eps(spec))
+        self._experts = load.experts(index, mixture)
+        self._shared = GatedPart(load, index) if mixture.shared else None
+        shared = self._shared.matrices if self._shared else ()
+        self.matrices: Sequence[Weight] = (self._experts.router, *shared)
+
+    def __call__(self, stream: Residual, step: StepInputs) -> None:
+        batch = step.last_batch if self._is_last else step.batch
+        shared = self._shared.result(stream) if self._shared else None
+        self._ops.project_experts(stream, self._norm, self._experts, batch, shared)
+
+
+def load_feed_forward(load: Loader, index: int) -> GatedPart | MixturePart:
+    part = load.source.spec.layers[index].feed_forward
+    return MixturePart(load, index, part) if isinstance(part, Mixture) else GatedPart(load, index)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pelton_engine.model.spec import Attention, Gated, GatedNames, ModelSpec, Names
+from pelton_engine.model.spec import Attention, Gated, GatedNames, Mixture, ModelSpec, Names
 
 ROWS, COLUMNS = 0, 1
 WIDTH_MULTIPLE = 64  # what the GPU's products take; it also keeps every row of logits aligned
@@ -30,7 +30,7 @@ class Pairing(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A stored tensor, or a run of its rows."""
+    """A stored tensor, or a run of its rows. Experts' matrices are stacked along a first axis."""
 
     name: str
     stored_shape: tuple[int, ...]
@@ -38,10 +38,23 @@ class Piece(NamedTuple):
     cut: Cut | None = None  # None: every rank has all of it
     pairing: Pairing | None = None
     added_once: bool = False  # the ranks' results are summed, so all but the first have zeros
+    apart: str = ""  # what expert {}'s matrix is called, if a checkpoint does not stack them
+
+    @property
+    def row_axis(self) -> int:
+        return int(len(self.stored_shape) == 3)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self.rows), *self.stored_shape[1:])
+        axis = self.row_axis
+        return (*self.stored_shape[:axis], len(self.rows), *self.stored_shape[axis + 1 :])
+
+    def under(self, prefix: str) -> "Piece":
+        apart = self.apart and f"{prefix}.{self.apart}"
+        return self._replace(name=f"{prefix}.{self.name}", apart=apart)
+
+    def names_apart(self) -> list[str]:
+        return [self.apart.format(i) for i in range(self.stored_shape[0])] if self.apart else []
 
 
 class Parameter(NamedTuple):
@@ -62,18 +75,25 @@ def list_parameters(spec: ModelSpec) -> Table:
             ("mixer_norm", _whole(f"{names.mixer_norm}.weight", (spec.hidden_size,))),
             *_attention(layer.mixer, spec.hidden_size, names),
             ("feed_forward_norm", _whole(f"{names.feed_forward_norm}.weight", (spec.hidden_size,))),
-            *_gated(layer.feed_forward, spec.hidden_size, names.gated),
+            *_feed_forward(layer.feed_forward, spec.hidden_size, names),
         )
         for key, (pieces, alternate) in rows:
-            named = (p._replace(name=f"{names.layer.format(index)}.{p.name}") for p in pieces)
+            named = (piece.under(names.layer.format(index)) for piece in pieces)
             table[f"{index}.{key}"] = Parameter(tuple(named), alternate)
     table["final_norm"] = _whole(f"{names.final_norm}.weight", (spec.hidden_size,))
     table["head"] = _whole(f"{names.head}.weight", vocabulary, VOCABULARY)
     return table
 
 
-def stored_shapes(table: Table) -> dict[str, tuple[int, ...]]:
-    return {piece.name: piece.stored_shape for row in table.values() for piece in row.pieces}
+def stored_shapes(table: Table, apart: bool = False) -> dict[str, tuple[int, ...]]:
+    """`apart` is whether each expert has tensors of its own."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for piece in (piece for row in table.values() for piece in row.pieces):
+        if apart and piece.apart:
+            shapes |= dict.fromkeys(piece.names_apart(), piece.shape[1:])
+        else:
+            shapes[piece.name] = piece.stored_shape
+    return shapes
 
 
 def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
@@ -88,6 +108,30 @@ def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
             yield key, Parameter((Piece(f"{name}.weight", (size,), range(size), None, pairing),))
     shape = (hidden_size, queries)
     yield from _summed("output", names.output, shape, size, attention.output_bias)
+
+
+def _feed_forward(part: Gated | Mixture, hidden_size: int, names: Names) -> _Rows:
+    if isinstance(part, Gated):
+        return _gated(part, hidden_size, names.gated)
+    return _mixture(part, hidden_size, names)
+
+
+def _mixture(mixture: Mixture, hidden_size: int, names: Names) -> _Rows:
+    """Every rank has a share of each expert's width, so their loads are equal for any routing."""
+    count, width, named = mixture.count, mixture.width, names.mixture
+    gate, up, down = (f"{named.expert}.{module}.weight" for module in named.apart)
+    yield "router", _whole(f"{named.router}.weight", (count, hidden_size))
+    shape, cut = (count, 2 * width, hidden_size), Cut(1 + ROWS, WIDTH_MULTIPLE)
+    gates = Piece(named.gate_up, shape, range(width), cut, apart=gate)
+    ups = gates._replace(rows=range(width, 2 * width), apart=up)
+    yield "experts.gate_up", Parameter((gates, ups), alternate=True)
+    shape, cut = (count, hidden_size, width), Cut(1 + COLUMNS, WIDTH_MULTIPLE)
+    yield (
+        "experts.down",
+        Parameter((Piece(named.down, shape, range(hidden_size), cut, apart=down),)),
+    )
+    if mixture.shared:
+        yield from _gated(mixture.shared, hidden_size, names.gated)
 
 
 def _gated(gated: Gated, hidden_size: int, names: GatedNames) -> _Rows:

@@ -77,6 +77,12 @@ class Settings:
             raise self.error(f"{key} is {value:g}, but must be a whole number")
         return int(value)
 
+    def indices(self, key: str) -> list[int]:
+        items = self.get(key, [])
+        if not isinstance(items, list) or any(type(item) is not int for item in items):
+            raise self.error(f"{key} is {items!r}, but must be a list of whole numbers")
+        return items
+
     def require(self, key: str, *supported: object) -> None:
         """Accepts a key that is absent or has one of the supported values."""
         value = self.get(key)

@@ -68,11 +68,29 @@ class Gated:
 
 
 @dataclass(frozen=True, slots=True)
+class Mixture:
+    """Gated experts. A router weighs them for each token, which takes the heaviest few."""
+
+    count: int
+    chosen: int
+    width: int  # of one expert
+    renormalizes: bool  # the chosen weights add up to 1; otherwise those of all experts do
+    shared: Gated | None = None  # every token takes it too, with a weight of 1
+
+    def parameters(self, hidden_size: int) -> int:
+        shared = self.shared.parameters(hidden_size) if self.shared else 0
+        return (self.count + self.chosen * 3 * self.width) * hidden_size + shared
+
+    def idle_parameters(self, hidden_size: int) -> int:
+        return (self.count - self.chosen) * 3 * self.width * hidden_size
+
+
+@dataclass(frozen=True, slots=True)
 class Layer:
     """Each part reads a norm of the residual stream, and adds its result to the stream."""
 
     mixer: Attention
-    feed_forward: Gated
+    feed_forward: Gated | Mixture
 
     def with_mixer(self, **changes: object) -> Self:
         return replace(self, mixer=replace(self.mixer, **changes))  # type: ignore[arg-type]
@@ -82,6 +100,17 @@ class Layer:
 class GatedNames:
     gate_up: tuple[str, ...]  # two modules, or one that holds both
     down: str
+
+
+@dataclass(frozen=True, slots=True)
+class MixtureNames:
+    """Experts are stored stacked, in two tensors, or apart, in three modules each."""
+
+    router: str = "mlp.gate"
+    gate_up: str = "mlp.experts.gate_up_proj"
+    down: str = "mlp.experts.down_proj"
+    expert: str = "mlp.experts.{}"
+    apart: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +126,8 @@ class Names:
     head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
     output: str = "self_attn.o_proj"
     feed_forward_norm: str = "post_attention_layernorm"
-    gated: GatedNames = GatedNames(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
+    gated: GatedNames = GatedNames(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")  # or shared
+    mixture: MixtureNames = MixtureNames()
     respelt: tuple[tuple[str, str], ...] = ()  # a part of a stored name, and what it stands for
     towers: tuple[str, ...] = ()  # prefixes of tensors that text does not need
 
@@ -131,6 +161,14 @@ class ModelSpec:
         return self.projection_parameters + self.vocab_size * self.hidden_size
 
     @property
+    def stored_parameters(self) -> int:
+        """Of all its matrices."""
+        parts = (layer.feed_forward for layer in self.layers)
+        idle = sum(p.idle_parameters(self.hidden_size) for p in parts if isinstance(p, Mixture))
+        embedding = 0 if self.tied_embeddings else self.vocab_size * self.hidden_size
+        return self.step_parameters + idle + embedding
+
+    @property
     def attention(self) -> Attention:
         """Every layer's heads have these sizes, since the layers share one KV pool."""
         return self.layers[0].mixer
@@ -140,6 +178,9 @@ class ModelSpec:
 
     def with_mixers(self, **changes: object) -> Self:
         return self.with_layers(layer.with_mixer(**changes) for layer in self.layers)
+
+    def with_feed_forward(self, part: Gated | Mixture) -> Self:
+        return self.with_layers(replace(layer, feed_forward=part) for layer in self.layers)
 
     def with_names(self, **changes: object) -> Self:
         return replace(self, names=replace(self.names, **changes))  # type: ignore[arg-type]

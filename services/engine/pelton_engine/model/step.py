@@ -21,3 +21,8 @@ class StepInputs(NamedTuple):
     batch: Batch
     kv: Sequence[Tensor]  # a pool per layer
     wanted: Wanted | None = None
+
+    @property
+    def last_batch(self) -> Batch:
+        """Of the rows that go on past the last layer's KV."""
+        return self.wanted.batch if self.wanted else self.batch

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pelton_engine.model.parameters import Cut, Pairing, Piece
+from pelton_engine.model.parameters import ROWS, WIDTH_MULTIPLE, Cut, Pairing, Piece
 from pelton_engine.model.source import WeightSource
+from pelton_engine.model.spec import Mixture
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import Norm
+from pelton_kernels.types import Experts, Norm
 from pelton_kernels.weights import Format, Weight
 
 
@@ -20,13 +21,25 @@ class Loader:
     ops: Ops
     device: torch.device
     dtype: torch.dtype
-    format: Format = Format.PLAIN  # of every matrix
+    format: Format = Format.PLAIN  # of every matrix but a router
 
     def matrix(self, key: str, bias: Tensor | None = None) -> Weight:
         return self.ops.pack(Weight(self.tensor(key), bias=bias).rounded_to(self.format))
 
     def biased_matrix(self, key: str) -> Weight:
         return self.matrix(key, self.bias(key))
+
+    def experts(self, index: int, mixture: Mixture) -> Experts:
+        whole_tiles = Cut(ROWS, WIDTH_MULTIPLE)
+        router = self.tensor(f"{index}.router")
+        return Experts(
+            self.ops.pack(Weight(fill_up(router, whole_tiles, whole_tiles.share(mixture.count)))),
+            self.matrix(f"{index}.experts.gate_up"),
+            self.matrix(f"{index}.experts.down"),
+            mixture.count,
+            mixture.chosen,
+            mixture.renormalizes,
+        )
 
     def bias(self, key: str) -> Tensor | None:
         return self.tensor(f"{key}_bias").clone() if f"{key}_bias" in self.source.table else None
@@ -35,12 +48,12 @@ class Loader:
         return Norm(self.tensor(key).clone(), eps, gain)
 
     def tensor(self, key: str) -> Tensor:
-        """On a CPU it may be a view of a file."""
+        """Experts' rows follow one another. On a CPU it may be a view of a file."""
         pieces, alternate = self.source.table[key]
-        parts = [self._read(piece) for piece in pieces]
+        parts, axis = [self._read(piece) for piece in pieces], pieces[0].row_axis
         if len(parts) == 1:
-            return parts[0].contiguous()
-        return torch.stack(parts, dim=1).flatten(0, 1) if alternate else torch.cat(parts)
+            return parts[0].flatten(0, axis).contiguous()
+        return torch.stack(parts, axis + 1).flatten(0, axis + 1) if alternate else torch.cat(parts)
 
     def _read(self, piece: Piece) -> Tensor:
         values = self.source.read(piece, self.device).to(self.device).to(self.dtype)

@@ -10,7 +10,7 @@ from pelton_engine.model.parameters import VOCABULARY
 from pelton_engine.parallel.group import Group
 from pelton_engine.runtime.startup import Peers
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import Batch, Norm, Residual
+from pelton_kernels.types import Batch, Experts, Norm, Residual
 from pelton_kernels.weights import Weight
 
 
@@ -55,6 +55,18 @@ class _JoinedOps:
 
     def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
         stream.pending = self._group.add_up(self._ops.linear(x, weight))
+
+    def project_experts(
+        self,
+        stream: Residual,
+        norm: Norm,
+        experts: Experts,
+        batch: Batch,
+        extra: Tensor | None = None,
+    ) -> None:
+        """Every rank has the same stream and the whole router, so all choose the same experts."""
+        x = self._ops.add_rms_norm(stream, norm)
+        stream.pending = self._group.add_up(self._ops.mix_experts(x, experts, batch, extra))
 
     def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
         own = out.new_empty(len(out), self._tokens)

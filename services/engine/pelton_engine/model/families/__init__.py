@@ -7,12 +7,14 @@ from pathlib import Path
 from pelton_engine.model.families import (
     granite,
     granite4,
+    granite_moe,
     llama,
     ministral3,
     mistral,
     phi3,
     qwen2,
     qwen3,
+    qwen3_moe,
     qwen3_vl,
     smollm3,
 )
@@ -22,6 +24,7 @@ from pelton_engine.model.spec import ModelSpec
 # By `model_type`.
 FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
     "granite": granite.describe,
+    "granitemoe": granite_moe.describe,
     "granitemoehybrid": granite4.describe,
     "llama": llama.describe,
     "ministral3": ministral3.describe,
@@ -30,6 +33,7 @@ FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3_moe.describe,
     "qwen3_vl": qwen3_vl.describe,
     "smollm3": smollm3.describe,
 }
