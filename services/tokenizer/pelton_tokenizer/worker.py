@@ -9,10 +9,11 @@ from collections.abc import Callable
 import uvloop
 
 from pelton.v1.engine_pb2 import GetEngineInfoResponse
+from pelton_common import heap
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_common.serving import GrpcServer
 from pelton_common.tracing import Tracer
-from pelton_tokenizer import memory, metrics
+from pelton_tokenizer import metrics
 from pelton_tokenizer.engine_link import EngineLink
 from pelton_tokenizer.grpc_api import TEXT_SERVICE, TOKENIZER_SERVICE, add_services
 from pelton_tokenizer.http.routes import create_app
@@ -34,7 +35,7 @@ OnStatus = Callable[[bool, GetEngineInfoResponse | None], None]
 def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
     """Serve until SIGINT, or until SIGTERM and the end of the open calls."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the pipeline has its own threads
-    memory.keep_little()
+    heap.keep_little()
     prompts = PromptBuilder(find_checkpoint(options.model, TOKENIZER_FILES), options.chat_template)
     gc.freeze()  # a full collection would otherwise walk every import, and stall the streams
     uvloop.run(_serve(options, prompts, on_status))
@@ -85,6 +86,6 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
 
 async def _tidy() -> None:
     while True:
-        await asyncio.to_thread(memory.release)
+        await asyncio.to_thread(heap.release)
         metrics.mend_files()
         await asyncio.sleep(_TIDY_SECONDS)
