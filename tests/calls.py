@@ -34,8 +34,12 @@ class Reply:
     @property
     def events(self):
         """Split as the most eager client splits lines."""
-        *lines, last = filter(None, self.text.splitlines())
-        assert last == "data: [DONE]" and all(line.startswith("data: ") for line in lines)
+        lines = list(filter(None, self.text.splitlines()))
+        if lines[0].startswith("event: "):
+            events = [strict_json(line.removeprefix("data: ")) for line in lines[1::2]]
+            assert lines[::2] == [f"event: {event['type']}" for event in events]
+            return events
+        assert lines.pop() == "data: [DONE]" and all(line.startswith("data: ") for line in lines)
         return [strict_json(line.removeprefix("data: ")) for line in lines]
 
     @property
@@ -74,6 +78,7 @@ def joined(pieces):
     for piece in pieces:
         whole.MergeFrom(piece)
     whole.text = "".join(piece.text for piece in pieces)
+    whole.reasoning = "".join(piece.reasoning for piece in pieces)
     return whole
 
 

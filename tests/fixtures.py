@@ -1,5 +1,7 @@
 """Servers that tests share. Imports are late, so that tests which use none pay for none."""
 
+from contextlib import contextmanager
+
 import pytest
 
 
@@ -21,18 +23,24 @@ def spell(vocabulary_folder):
     ]
 
 
-@pytest.fixture(scope="session")
-def scripted_server(vocabulary_folder):
+@contextmanager
+def serve_scripted(folder, *flags, vocab_size=512):
     """`pelton tokenizer` in front of `.engine`, a ScriptedEngine."""
     from tests.scripted_engine import ScriptedEngine
     from tests.server import Server
 
-    with ScriptedEngine() as engine:
-        flags = ["--model", vocabulary_folder, "--served-name", "m", "--engine", engine.address]
+    with ScriptedEngine(vocab_size) as engine:
+        flags += ("--model", folder, "--served-name", "m", "--engine", engine.address)
         with Server(*flags, "--workers", 1, command="tokenizer").ready() as server:
             server.engine = engine
             yield server
             assert "Traceback" not in server.output
+
+
+@pytest.fixture(scope="session")
+def scripted_server(vocabulary_folder):
+    with serve_scripted(vocabulary_folder) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

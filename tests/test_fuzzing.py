@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import Chat, ChatMessage, GenerateRequest, TokenIds, Tool, ToolCall
 from pelton.v1.tokenizer_pb2 import DetokenizeRequest, TokenizeRequest
+from pelton_tokenizer.http.messages.body import CountBody, MessagesBody
 from pelton_tokenizer.http.openai.chat import ChatBody
 from pelton_tokenizer.http.openai.completions import CompletionBody
 from pelton_tokenizer.http.openai.tokens import DetokenizeBody, TokenizeBody
+from pelton_tokenizer.http.responses.body import ResponsesBody
 from tests.calls import fetch
 from tests.server import TIMEOUT
 from tests.vocabularies import CLOCK, WEATHER
@@ -76,7 +78,11 @@ calls = st.lists(
 turn = message(
     ChatMessage, {"role": texts, "tool_calls": calls}, role=st.just("user"), content=texts
 )
-tool = message(Tool, {"name": texts, "parameters": json_texts}, name=st.just("clock"))
+tool = message(
+    Tool,
+    {"name": texts, "parameters": json_texts, "strict": st.booleans(), "input_grammar": texts},
+    name=st.just("clock"),
+)
 chats = message(
     Chat,
     {
@@ -84,6 +90,9 @@ chats = message(
         "forced_tool": words,
         "single_tool_call": st.booleans(),
         "template_variables": json_texts,
+        "allowed_tools": st.lists(words, max_size=1),
+        "reasoning_effort": words,
+        "continue_final_message": st.booleans(),
     },
     messages=st.lists(turn, min_size=1, max_size=3),
     tools=st.lists(tool, max_size=1),
@@ -127,6 +136,14 @@ def objects(**fields):
 functions = objects(
     function=st.sampled_from([WEATHER, CLOCK]) | objects(name=texts, parameters=anything)
 )
+flat_tools = objects(
+    type=st.sampled_from(["function", "custom"]),
+    name=words,
+    strict=st.booleans(),
+    parameters=anything,
+    input_schema=anything,
+    format=objects(type=st.just("grammar"), definition=texts),
+)
 SHAPED = {
     "messages": st.lists(
         objects(role=words, content=st.lists(objects(type=st.just("text"), text=texts), max_size=2))
@@ -135,16 +152,25 @@ SHAPED = {
     ),
     "prompt": ids | st.lists(ids | texts, max_size=3),
     "tokens": ids,
-    "tools": st.lists(functions, max_size=2),
+    "tools": st.lists(functions | flat_tools, max_size=2),
     "tool_choice": st.just("required") | functions,
     "response_format": objects(type=st.just("json_schema"), json_schema=objects(schema=anything)),
     "logit_bias": st.dictionaries(counts.map(str) | texts, scalars, max_size=2),
     "stream_options": objects(include_usage=st.booleans()),
     "max_tokens": st.integers(-1, 8),
+    "max_output_tokens": st.integers(-1, 8),
+    "input": st.lists(
+        objects(role=words, content=texts)
+        | objects(type=st.sampled_from(["function_call", "reasoning"]), arguments=json_texts),
+        max_size=3,
+    ),
 }
 ROUTES = {
     "/v1/chat/completions": (ChatBody, {"messages": [{"role": "user", "content": "hi"}]}),
     "/v1/completions": (CompletionBody, {"prompt": "hi", "echo": True, "logprobs": 1}),
+    "/v1/responses": (ResponsesBody, {"input": "hi", "max_output_tokens": 4}),
+    "/v1/messages": (MessagesBody, {"messages": [{"role": "user", "content": "hi"}]}),
+    "/v1/messages/count_tokens": (CountBody, {"messages": [{"role": "user", "content": "hi"}]}),
     "/tokenize": (TokenizeBody, {"messages": [{"role": "user", "content": "hi"}]}),
     "/detokenize": (DetokenizeBody, {"tokens": []}),
 }

@@ -48,6 +48,14 @@ LLAMA_TEMPLATE = """\
     {{- eos_token }}
 {%- endfor %}
 {%- if mood is defined %}({{ mood }}){% endif %}assistant:"""
+THINKING_TEMPLATE = HERMES_TEMPLATE.replace(
+    "{{ message.content }}",
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{{ message.content }}",
+).replace(
+    "assistant:{% endif %}",
+    "assistant: {% if enable_thinking is false %}<think></think>{% endif %}{% endif %}",
+)
 WEATHER = {
     "name": "weather",
     "description": "The weather in a <city> & its área",
@@ -73,6 +81,12 @@ def byte_level_tokenizer():
     tokenizer.train_from_iterator([_CORPUS], trainer)
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "tea <", "t> milk", "!;"])
     return _with_start_token(tokenizer)
+
+
+def thinking_tokenizer():
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    return tokenizer
 
 
 def word_mark_tokenizer(metaspace=False):

@@ -141,6 +141,7 @@ TOKENIZER = [
         ("served_name", Kind("NAME"), "the model's name over HTTP; unset: as --model"),
         ("chat_template", FILE, "a Jinja template in place of the checkpoint's"),
         ("cors_origins", ORIGINS, "let web pages from these origins call; * is any"),
+        ("reasoning_format", one_of("auto", "none"), "none: over HTTP, thinking stays in the text"),
         ("resume_timeout", SECONDS, "how long open streams wait for a lost engine; 0 is off"),
         ("drain_delay", SECONDS, "how long after SIGTERM new calls are still taken"),
     ),

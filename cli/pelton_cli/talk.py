@@ -19,6 +19,7 @@ from pelton_cli.flags import SAMPLING
 from pelton_common.errors import StartupError
 
 _HELP = "/clear starts again, /exit or Ctrl-D leaves, and Ctrl-C interrupts a reply."
+_DIM, _BRIGHT = "\x1b[2m", "\x1b[22m"
 _PASTE_SECONDS = 0.05  # between two lines that no one typed
 _QUIET_PIPE_SECONDS = 3.0
 
@@ -57,8 +58,9 @@ def chat(args: argparse.Namespace) -> None:
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 try:
-                    reply = _show(client.chat(asked, **_options(args)))
-                    history = [*asked, {"role": "assistant", "content": reply}]
+                    dimmed = sys.stdout.isatty()  # else thinking stays in the text, with its tags
+                    reply = _show(client.chat(asked, split_reasoning=dimmed, **_options(args)))
+                    history = [*asked, reply]
                 except KeyboardInterrupt:
                     if not interactive:
                         raise
@@ -123,20 +125,25 @@ def _valid_text(text: str) -> str:
     return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def _show(pieces: Generator[pelton.Piece, None, None]) -> str:
-    text, cut_short = "", False
+def _show(pieces: Generator[pelton.Piece, None, None]) -> dict[str, str]:
+    """Return the reply as a message."""
+    text, reasoning, cut_short = "", "", False
     try:
         with closing(pieces):
             for piece in pieces:
-                print(piece.text, end="", flush=True)
+                if piece.reasoning:
+                    print(f"{_DIM}{piece.reasoning}{_BRIGHT}", end="")
+                reasoning += piece.reasoning
+                gap = "\n\n" if reasoning and piece.text and not text else ""
+                print(gap + piece.text, end="", flush=True)
                 text += piece.text
                 cut_short = piece.end.reason == FinishReason.FINISH_REASON_LENGTH
     finally:
-        if text:
+        if text or reasoning:
             print(flush=True)
     if cut_short and sys.stderr.isatty():
         print("(cut short by the limit on tokens)", file=sys.stderr)
-    return text
+    return {"role": "assistant", "content": text, "reasoning": reasoning}
 
 
 def _explain(error: pelton.Error, args: argparse.Namespace) -> str:

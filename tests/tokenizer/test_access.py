@@ -14,6 +14,9 @@ KEY = "open-sesame"
 ROUTES = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "hi"}]},
     "/v1/completions": {"prompt": "hi"},
+    "/v1/responses": {"input": "hi"},
+    "/v1/messages": {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1},
+    "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "hi"}]},
     "/v1/models": None,
     "/v1/models/m": None,
     "/tokenize": {"prompt": "hi"},
@@ -34,6 +37,9 @@ def test_the_key_guards_every_route_but_health(vocabulary_folder):
                 for header in ("", KEY, f"Bearer {KEY[:-1]}", f"Bearer {KEY}x", "Bearer é"):
                     assert fetch(server, path, body, {"authorization": header}).status == 401
                 assert fetch(server, path, body, {"authorization": f"Bearer {KEY}"}).status == 200
+                for key, status in ((KEY, 200), (KEY[:-1], 401), ("é", 401)):
+                    headers = {"authorization": "Bearer other", "x-api-key": key}
+                    assert fetch(server, path, body, headers).status == status
 
             for key in (None, KEY[:-1]):
                 with server.client(api_key=key) as client:

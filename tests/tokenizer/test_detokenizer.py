@@ -1,5 +1,4 @@
 import itertools
-import json
 import tracemalloc
 
 import pytest
@@ -9,13 +8,11 @@ from tokenizers import Tokenizer
 
 from pelton.v1.common_pb2 import FinishReason
 from pelton_tokenizer.text.detokenizer import Detokenizer
-from pelton_tokenizer.text.tool_calls import HermesParser, LlamaParser
 from pelton_tokenizer.text.vocabulary import Vocabulary
 from tests.calls import joined
 from tests.vocabularies import END_ID, save_vocabulary, word_mark_tokenizer
 
 STOP, LENGTH = FinishReason.FINISH_REASON_STOP, FinishReason.FINISH_REASON_LENGTH
-TOOL_CALLS = FinishReason.FINISH_REASON_TOOL_CALLS
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 
@@ -140,75 +137,6 @@ def test_a_stop_string_may_hold_control_tokens(
 def test_stop_strings_wait_for_min_tokens(vocabulary, spell):
     pieces = stream(Detokenizer(vocabulary, ["."], min_tokens=3), spell(*"a.b.c"), ending=LENGTH)
     assert joined(pieces).text == "a.b"
-
-
-def parse_at_every_split(new_parser, text):
-    """Returns the content and the calls, which must be the same however the text arrives."""
-    results = []
-    for parts in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text) + 1))]:
-        parser = new_parser()
-        fed = [parser.feed(part, False) for part in parts] + [parser.feed("", True)]
-        calls = [call for _, found in fed for call in found]
-        assert len({call.id for call in calls}) == len(calls)
-        named = [(call.name, json.loads(call.arguments)) for call in calls]
-        results.append(("".join(content for content, _ in fed), named))
-    assert all(result == results[0] for result in results)
-    return results[0]
-
-
-ARGUMENTS = [
-    {"n": 3},
-    {},
-    {"s": "}é", "o": {"k": [1]}},
-    {"s": '</tool_call> \\" <tool_call>'},
-    {"half": "\ud83c"},
-]
-
-
-@pytest.mark.parametrize("arguments", ARGUMENTS)
-def test_hermes_calls_are_taken_out_of_the_text(arguments):
-    call = f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': arguments})}\n</tool_call>"
-    found = parse_at_every_split(HermesParser, f"a < b {call}\n{call}\n done")
-    assert found == ("a < b done", [("f", arguments)] * 2)
-
-
-@pytest.mark.parametrize("arguments", ARGUMENTS)
-def test_a_llama_reply_that_names_a_tool_is_a_call(arguments):
-    call = json.dumps({"parameters": arguments, "name": "f"})
-    found = parse_at_every_split(lambda: LlamaParser(["f"]), f"\n{call}; {call}")
-    assert found == ("", [("f", arguments)] * 2)
-
-
-def test_a_hermes_call_needs_no_closing_tag_at_the_end():
-    assert parse_at_every_split(HermesParser, '<tool_call>{"name": "f"}') == ("", [("f", {})])
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "plain {text} <tool",
-        '{"name": "Ada", "born": 1815}',
-        '{"name": "f", "parameters": {"a": ',
-        '<tool_call>{"name": "f", "arguments": {"a": "b',
-        '<tool_call>{"name": "f", "arguments": [1]}</tool_call> after',
-        '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>',
-        "<tool_call></tool_call>",
-        "  ",
-    ],
-)
-@pytest.mark.parametrize("new_parser", [HermesParser, lambda: LlamaParser(["f"])])
-def test_what_is_no_call_stays_text(new_parser, text):
-    assert parse_at_every_split(new_parser, text) == (text, [])
-
-
-@pytest.mark.parametrize("single", [False, True])
-def test_a_reply_with_calls_ends_as_tool_calls(vocabulary, spell, single):
-    call = '<tool_call>{"name": "f"}</tool_call>'
-    for cuts in (None, []):
-        detokenizer = Detokenizer(vocabulary, call_parser=HermesParser(), single_call=single)
-        whole = joined(stream(detokenizer, spell(call, call, "</s>"), cuts))
-        assert (len(whole.tool_calls), whole.end.reason) == (1 if single else 2, TOOL_CALLS)
-        assert whole.token_ids == (spell(call) if single else spell(call, call, "</s>"))
 
 
 @pytest.mark.slow

@@ -158,7 +158,6 @@ def test_numbers_that_are_not_finite_are_refused_by_name(server, value):
         (chat, "response_format", {"type": "json_schema"}),
         (chat, "structured_outputs", {"structural_tag": "x"}),
         (chat, "use_beam_search", True),
-        (chat, "continue_final_message", True),
         (complete, "suffix", "end"),
         (complete, "best_of", 2),
         (complete, "prompt", [3, -7]),

@@ -13,6 +13,7 @@ from pelton.v1.tokenizer_pb2 import TokenizeRequest
 Messages = str | Sequence[ChatMessage | Mapping[str, Any]]
 
 _REQUEST_FIELDS = frozenset(GenerateRequest.DESCRIPTOR.fields_by_name)
+_CHAT_FIELDS = frozenset(Chat.DESCRIPTOR.fields_by_name)
 _TOOL_CHOICES = {
     "auto": ToolChoice.TOOL_CHOICE_UNSPECIFIED,
     "none": ToolChoice.TOOL_CHOICE_NONE,
@@ -52,10 +53,15 @@ class Options(TypedDict, total=False):
 
 
 class ChatOptions(Options, total=False):
-    tools: Sequence[Mapping[str, Any]] | None  # each with name, description and parameters
+    tools: Sequence[Mapping[str, Any]] | None  # each with the fields of Tool
     tool_choice: str | None  # "auto", "none", "required" or a tool's name
     single_tool_call: bool | None
+    allowed_tools: Sequence[str] | None
     template_variables: Mapping[str, Any] | None
+    split_reasoning: bool | None  # thinking comes in a piece's `reasoning`, not in its `text`
+    reasoning_effort: str | None
+    reasoning_budget: int | None
+    continue_final_message: bool | None
 
 
 def prompt_request(prompt: str | Sequence[int], options: Options) -> GenerateRequest:
@@ -74,14 +80,16 @@ def chat_request(messages: Messages, options: ChatOptions) -> GenerateRequest:
             name=function["name"],
             description=function.get("description"),
             parameters=_json_text(function.get("parameters") or ""),
+            strict=function.get("strict"),
+            input_grammar=function.get("input_grammar"),
         )
     choice = fields.pop("tool_choice", "auto")
     if choice in _TOOL_CHOICES:
         chat.tool_choice = _TOOL_CHOICES[choice]
     else:
         chat.forced_tool = choice
-    chat.single_tool_call = fields.pop("single_tool_call", False)
     chat.template_variables = _json_text(fields.pop("template_variables", ""))
+    chat.MergeFrom(Chat(**{name: fields.pop(name) for name in fields.keys() & _CHAT_FIELDS}))
     return _request(fields, chat=chat)
 
 

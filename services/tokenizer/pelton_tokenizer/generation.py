@@ -39,12 +39,12 @@ class Completion:
         self.job = job
         self.scores = scores  # until its first piece has carried them
         self._detokenizer = detokenizer
-        self._cached_tokens: int | None = None
+        self.cached_tokens: int | None = None
 
     def piece(self, output: Output, record: CallRecord) -> GenerateResponse:
-        if self._cached_tokens is None:
-            self._cached_tokens = output.cached_tokens or output.end.usage.cached_tokens
-            record.started(len(self.job.prompt_ids), self._cached_tokens, output.queue_seconds)
+        if self.cached_tokens is None:
+            self.cached_tokens = output.cached_tokens or output.end.usage.cached_tokens
+            record.started(len(self.job.prompt_ids), self.cached_tokens, output.queue_seconds)
         ending = output.end.reason if output.HasField("end") else None
         piece = self._detokenizer.push(output.token_ids[:], ending)
         piece.index = self.index
@@ -60,7 +60,8 @@ class Completion:
             piece.end.seed = self.job.seed
             piece.end.usage.prompt_tokens = len(self.job.prompt_ids)
             piece.end.usage.completion_tokens = self._detokenizer.tokens
-            piece.end.usage.cached_tokens = self._cached_tokens
+            piece.end.usage.reasoning_tokens = self._detokenizer.reasoning_tokens
+            piece.end.usage.cached_tokens = self.cached_tokens
         return piece
 
 
@@ -69,6 +70,7 @@ class Generation:
 
     def __init__(self, link: EngineLink, vocabulary: Vocabulary, record: CallRecord) -> None:
         self.prompts: list[Prompt] = []  # of each completion
+        self.cached_tokens: dict[int, int] = {}  # of each completion that has begun
         self.fingerprint = ""  # of the engine's weights and settings, if it reports one
         self._link = link
         self._vocabulary = vocabulary
@@ -88,8 +90,8 @@ class Generation:
         for prompt in prompts:
             params = SamplingParams()
             params.CopyFrom(request.params)
-            if prompt.grammar is not None:
-                params.lark_grammar = prompt.grammar
+            if prompt.reply.grammar is not None:
+                params.lark_grammar = prompt.reply.grammar.lark
             if most_tokens is not None:
                 params.max_tokens = min(most_tokens, context - len(prompt.ids))
             self._start_completions(request, prompt, params, call)
@@ -107,14 +109,16 @@ class Generation:
     async def whole(self) -> list[GenerateResponse]:
         """Each completion as one piece. They are joined as they come, which takes least memory."""
         joined = [GenerateResponse() for _ in self.prompts]
-        texts = [io.StringIO() for _ in self.prompts]
+        texts = [(io.StringIO(), io.StringIO()) for _ in self.prompts]
         async for pieces in self:
             for piece in pieces:
-                texts[piece.index].write(piece.text)
-                piece.ClearField("text")
-                joined[piece.index].MergeFrom(piece)
+                whole, (text, reasoning) = joined[piece.index], texts[piece.index]
+                text.write(piece.text)
+                reasoning.write(piece.reasoning)
+                piece.text = piece.reasoning = ""
+                whole.MergeFrom(piece)
                 if piece.HasField("end"):
-                    joined[piece.index].text = texts[piece.index].getvalue()
+                    whole.text, whole.reasoning = text.getvalue(), reasoning.getvalue()
         return joined
 
     def __aiter__(self) -> "Generation":
@@ -144,7 +148,7 @@ class Generation:
                 self._vocabulary,
                 stops,
                 params.min_tokens,
-                prompt.new_call_parser() if prompt.new_call_parser else None,
+                prompt.reply.new_splitter() if prompt.reply.new_splitter else None,
                 request.chat.single_tool_call,
                 keep_stop=request.keep_stop,
                 keep_special=request.keep_special_tokens,
@@ -175,9 +179,15 @@ class Generation:
                 return None
             for other in scores.completions[1:]:
                 self._wake(other)
-        if (output := completion.job.take()) is None:
+        try:
+            output = completion.job.take()
+        except RequestError as error:
+            grammar = self.prompts[completion.index].reply.grammar
+            raise grammar.explain(error) if grammar else error from None
+        if output is None:
             return None
         piece = completion.piece(output, self._record)
+        self.cached_tokens[completion.index] = completion.cached_tokens or 0
         if piece.HasField("end"):
             del self._unfinished[completion.index]
             self._link.cancel(completion.job)  # still running, after a stop string

@@ -10,6 +10,7 @@ class TokenizerOptions:
     model: str  # a folder or a Hugging Face name
     served_name: str | None = None  # None serves it under `model`
     chat_template: str | None = None  # a Jinja file that replaces the checkpoint's template
+    reasoning_format: str = "auto"  # "none": over HTTP, thinking stays in the text
     host: str = "127.0.0.1"
     port: int = 50051
     http_port: int = 8000

@@ -217,18 +217,22 @@ class Usage(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     completion_tokens: builtins.int
     cached_tokens: builtins.int
     """The prompt tokens that came from the prefix cache."""
+    reasoning_tokens: builtins.int
+    """The completion tokens between the markers of thinking. Only TextService sets it."""
     def __init__(
         self,
         *,
         prompt_tokens: builtins.int = ...,
         completion_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]) -> None: ...
 
 global___Usage = Usage
 
@@ -268,8 +272,11 @@ class End(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
     reason: global___FinishReason.ValueType
     seed: builtins.int
+    stop: builtins.str
+    """The stop string that ended the text, if one did. Only TextService sets it."""
     @property
     def usage(self) -> global___Usage: ...
     @property
@@ -283,8 +290,9 @@ class End(google.protobuf.message.Message):
         usage: global___Usage | None = ...,
         seed: builtins.int = ...,
         error: global___Error | None = ...,
+        stop: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "reason", b"reason", "seed", b"seed", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "reason", b"reason", "seed", b"seed", "stop", b"stop", "usage", b"usage"]) -> None: ...
 
 global___End = End

@@ -113,6 +113,11 @@ class Chat(google.protobuf.message.Message):
     FORCED_TOOL_FIELD_NUMBER: builtins.int
     SINGLE_TOOL_CALL_FIELD_NUMBER: builtins.int
     TEMPLATE_VARIABLES_FIELD_NUMBER: builtins.int
+    ALLOWED_TOOLS_FIELD_NUMBER: builtins.int
+    SPLIT_REASONING_FIELD_NUMBER: builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: builtins.int
+    REASONING_BUDGET_FIELD_NUMBER: builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: builtins.int
     tool_choice: global___ToolChoice.ValueType
     forced_tool: builtins.str
     """Set: the reply is one call of this tool, whatever tool_choice says."""
@@ -120,11 +125,27 @@ class Chat(google.protobuf.message.Message):
     """The reply ends after its first call."""
     template_variables: builtins.str
     """A JSON object of further template variables, such as {"enable_thinking": false}."""
+    split_reasoning: builtins.bool
+    """True: thinking comes in GenerateResponse.reasoning, and a constraint holds
+    only the answer after it. Otherwise it stays in `text`.
+    """
+    reasoning_effort: builtins.str
+    """"none", "minimal", "low", "medium", "high", "xhigh" or "max", mapped to what
+    the template understands; "auto" turns thinking on at the template's own level.
+    """
+    reasoning_budget: builtins.int
+    """After this many tokens of thinking it is closed, and the answer follows."""
+    continue_final_message: builtins.bool
+    """The reply continues the last message, which is an assistant's."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]: ...
     @property
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
         """Functions that the model may call."""
+
+    @property
+    def allowed_tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Not empty: the model sees all the tools, but may call only these."""
 
     def __init__(
         self,
@@ -135,8 +156,18 @@ class Chat(google.protobuf.message.Message):
         forced_tool: builtins.str = ...,
         single_tool_call: builtins.bool = ...,
         template_variables: builtins.str = ...,
+        allowed_tools: collections.abc.Iterable[builtins.str] | None = ...,
+        split_reasoning: builtins.bool | None = ...,
+        reasoning_effort: builtins.str = ...,
+        reasoning_budget: builtins.int | None = ...,
+        continue_final_message: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["forced_tool", b"forced_tool", "messages", b"messages", "single_tool_call", b"single_tool_call", "template_variables", b"template_variables", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_reasoning_budget", b"_reasoning_budget", "_split_reasoning", b"_split_reasoning", "reasoning_budget", b"reasoning_budget", "split_reasoning", b"split_reasoning"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_reasoning_budget", b"_reasoning_budget", "_split_reasoning", b"_split_reasoning", "allowed_tools", b"allowed_tools", "continue_final_message", b"continue_final_message", "forced_tool", b"forced_tool", "messages", b"messages", "reasoning_budget", b"reasoning_budget", "reasoning_effort", b"reasoning_effort", "single_tool_call", b"single_tool_call", "split_reasoning", b"split_reasoning", "template_variables", b"template_variables", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_reasoning_budget", b"_reasoning_budget"]) -> typing.Literal["reasoning_budget"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_split_reasoning", b"_split_reasoning"]) -> typing.Literal["split_reasoning"] | None: ...
 
 global___Chat = Chat
 
@@ -149,12 +180,15 @@ class ChatMessage(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"system", "user", "assistant" or "tool"."""
     content: builtins.str
     tool_call_id: builtins.str
     """The call that a tool message answers."""
     name: builtins.str
+    reasoning: builtins.str
+    """The thinking that came before an assistant message."""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """The calls that an assistant message made."""
@@ -167,8 +201,9 @@ class ChatMessage(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
         name: builtins.str = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___ChatMessage = ChatMessage
 
@@ -179,18 +214,30 @@ class Tool(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     DESCRIPTION_FIELD_NUMBER: builtins.int
     PARAMETERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
+    INPUT_GRAMMAR_FIELD_NUMBER: builtins.int
     name: builtins.str
     description: builtins.str
     parameters: builtins.str
     """The JSON Schema of the arguments. Empty: the tool takes none."""
+    strict: builtins.bool
+    """Every call's arguments fit the schema, and a schema that cannot be enforced
+    is refused. Otherwise only a required call's do, as far as they can be held.
+    """
+    input_grammar: builtins.str
+    """In place of `parameters`: the one argument is the string "input", which
+    follows this Lark grammar.
+    """
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         description: builtins.str = ...,
         parameters: builtins.str = ...,
+        strict: builtins.bool = ...,
+        input_grammar: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "input_grammar", b"input_grammar", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
 
 global___Tool = Tool
 
@@ -245,10 +292,13 @@ class GenerateResponse(google.protobuf.message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     index: builtins.int
     """Which of the n completions."""
     text: builtins.str
     """Whole characters only; the pieces joined are the completion."""
+    reasoning: builtins.str
+    """With Chat.split_reasoning: the thinking, without its markers."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Through the end token, or the token that completes a stop string."""
@@ -273,8 +323,9 @@ class GenerateResponse(google.protobuf.message.Message):
         prompt_logprobs: collections.abc.Iterable[pelton.v1.common_pb2.TokenLogprobs] | None = ...,
         end: pelton.v1.common_pb2.End | None = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["end", b"end"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["end", b"end", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse

@@ -7,7 +7,14 @@ from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic_core
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from pelton_tokenizer.http.exchange import HttpError
 from pelton_tokenizer.limits import MAX_FIELDS, MAX_JSON_NODES, check_json
@@ -55,6 +62,32 @@ def at_most(limit: int) -> BeforeValidator:
     return BeforeValidator(partial(_check_count, limit))
 
 
+def only(*kinds: str, why: str = "") -> AfterValidator:
+    """For a `type`, of which the API has more than pelton serves."""
+
+    def check(kind: str) -> str:
+        if kind not in kinds:
+            raise ValueError(f"that is not supported: {why or 'use one of ' + ', '.join(kinds)}")
+        return kind
+
+    return AfterValidator(check)
+
+
+def joined_text(content: Any, kinds: tuple[str, ...]) -> Any:
+    """Text, or a list of parts of these kinds as text."""
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in kinds:
+            raise ValueError(f"a part of type {str(kind)[:40]} is not supported: only text is")
+        texts.append(part.get("refusal" if kind == "refusal" else "text"))
+        if not isinstance(texts[-1], str):
+            raise ValueError("a text part needs a string in `text`")
+    return "\n".join(texts)
+
+
 def _check_count(limit: int, value: Any) -> Any:
     if isinstance(value, dict) and len(value) > limit:
         raise ValueError(f"has {len(value)} entries, but the limit is {limit}")
@@ -62,7 +95,10 @@ def _check_count(limit: int, value: Any) -> Any:
 
 
 def _explain(error: ValidationError) -> HttpError:
-    problem = error.errors(include_url=False)[0]
+    problems = error.errors(include_url=False)
+    # Of a union's members, the one that came furthest is the one that was meant.
+    of_first_field = (each for each in problems if each["loc"][:1] == problems[0]["loc"][:1])
+    problem = max(of_first_field, key=lambda each: len(each["loc"]))
     path = "".join(
         f"[{part}]" if isinstance(part, int) else f".{part[:40]}"
         for part in problem["loc"]

@@ -1,8 +1,9 @@
-"""One HTTP request and its reply: the size limit, hang-ups, events, and errors as OpenAI's."""
+"""One HTTP request and its reply: the size limit, hang-ups, events and errors."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
@@ -27,6 +28,7 @@ _STATUS_AND_TYPE = {
     Code.RESOURCE_EXHAUSTED: (429, "rate_limit_error"),
     Code.UNAVAILABLE: (503, "server_error"),
 }
+_SERVER_ERROR = (500, "server_error")
 
 
 class HttpError(RequestError):
@@ -45,28 +47,47 @@ class HttpError(RequestError):
         self.status = status
 
 
+def status_of(error: RequestError) -> int:
+    own = error.status if isinstance(error, HttpError) else None
+    return own or _STATUS_AND_TYPE.get(error.code, _SERVER_ERROR)[0]
+
+
 def describe_error(error: RequestError) -> tuple[int, dict[str, Any]]:
     """The status and the body that OpenAI's clients expect."""
-    status, kind = _STATUS_AND_TYPE.get(error.code, (500, "server_error"))
+    status, kind = status_of(error), _STATUS_AND_TYPE.get(error.code, _SERVER_ERROR)[1]
     message, param, code = error.message, None, error.code.name.lower()
     if isinstance(error, HttpError):
-        status, param = error.status or status, error.param
+        param = error.param
     elif isinstance(error, ContextOverflow):
         message = f"This model's maximum context length is {error.context} tokens, and {message}"
         code = "context_length_exceeded"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+class Style(NamedTuple):
+    """How a dialect words errors and frames events."""
+
+    describe_error: Callable[[RequestError], tuple[int, dict[str, Any]]] = describe_error
+    typed_events: bool = False  # each is named for its `type`; if not, [DONE] ends the stream
+
+
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, style: Style) -> None:
         self.headers = Headers(scope=scope)
         self.id = request_id(self.headers.get("x-request-id", ""))
         self.path_params: dict[str, str] = scope.get("path_params", {})
         self.path: str = scope["path"]
+        self.failure_events: Callable[[RequestError, Any], Iterable[Any]] | None = None
+        self._style = style
+        self._written_at = time.monotonic()
         self._receive = receive
         self._send = send
         self._streaming = self._started = False
         self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def quiet_seconds(self) -> float:
+        return time.monotonic() - self._written_at
 
     async def handle(self, handler: Callable[["Exchange"], Awaitable[None]]) -> None:
         try:
@@ -116,7 +137,7 @@ class Exchange:
         if not self._streaming:
             self._streaming = True
             await self._start(200, _EVENT_HEADERS)
-        for block, last_block in _blocks(_event_parts(events, last)):
+        for block, last_block in _blocks(_event_parts(events, last, self._style.typed_events)):
             await self._write(block, last=last and last_block)
             if not last_block:
                 await asyncio.sleep(0)
@@ -127,9 +148,9 @@ class Exchange:
             handler.cancel()
 
     async def _send_error(self, error: RequestError) -> None:
-        status, body = describe_error(error)
-        if self._streaming:
-            await self.send_events([body], last=True)
+        status, body = self._style.describe_error(error)
+        if self._streaming and self.failure_events:
+            await self.send_events(self.failure_events(error, body), last=True)
         elif not self._started:  # else the reply stays unfinished, which the client sees
             await self.send_json(body, status)
 
@@ -144,15 +165,17 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
 
     async def _write(self, body: bytes, *, last: bool) -> None:
+        if body:
+            self._written_at = time.monotonic()
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
-def _event_parts(events: Iterable[Any], last: bool) -> Iterator[str]:
+def _event_parts(events: Iterable[Any], last: bool, typed: bool) -> Iterator[str]:
     for event in events:
-        yield "data: "
+        yield f"event: {event['type']}\ndata: " if typed else "data: "
         yield from json_parts(event)
         yield "\n\n"
-    if last:
+    if last and not typed:
         yield "data: [DONE]\n\n"
 
 

@@ -7,21 +7,27 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import TypeVar
 
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.access import Access
 from pelton_common.errors import Code, RequestError
 from pelton_common.tracing import Tracer
 from pelton_tokenizer import metrics
 from pelton_tokenizer.http.body import Body, JsonObject
-from pelton_tokenizer.http.exchange import Exchange, HttpError
-from pelton_tokenizer.http.openai.body import GenerationBody
+from pelton_tokenizer.http.dialect import CallBody, Reply
+from pelton_tokenizer.http.exchange import Exchange, HttpError, Style
+from pelton_tokenizer.http.messages.body import CountBody, MessagesBody
+from pelton_tokenizer.http.messages.errors import ANTHROPIC
+from pelton_tokenizer.http.messages.reply import MessagesReply
 from pelton_tokenizer.http.openai.chat import ChatBody, ChatReply
 from pelton_tokenizer.http.openai.completions import CompletionBody, CompletionReply
-from pelton_tokenizer.http.openai.reply import Reply
 from pelton_tokenizer.http.openai.tokens import DetokenizeBody, TokenizeBody
+from pelton_tokenizer.http.responses.body import ResponsesBody
+from pelton_tokenizer.http.responses.reply import ResponsesReply
 from pelton_tokenizer.options import TokenizerOptions
 from pelton_tokenizer.pipeline import Pipeline
 from pelton_tokenizer.record import CallRecord
@@ -29,12 +35,23 @@ from pelton_tokenizer.record import CallRecord
 B = TypeVar("B", bound=Body)
 Handler = Callable[[Exchange], Awaitable[None]]
 
+_KEEP_ALIVE_SECONDS = 2.0  # a call is held until it is whole, and proxies drop a quiet stream
+_STYLES = {
+    "/v1/responses": Style(typed_events=True),
+    "/v1/messages": ANTHROPIC,
+    "/v1/messages/count_tokens": ANTHROPIC,
+}
+_OPENAI = Style()
+
 
 def create_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) -> ASGIApp:
-    api = _Api(pipeline, tracer, options.served_name or options.model)
+    api = _Api(pipeline, tracer, options)
     guarded = [
         ("POST", "/v1/chat/completions", api.chat),
         ("POST", "/v1/completions", api.complete),
+        ("POST", "/v1/responses", api.respond),
+        ("POST", "/v1/messages", api.message),
+        ("POST", "/v1/messages/count_tokens", api.count_tokens),
         ("GET", "/v1/models", api.list_models),
         ("GET", "/v1/models/{name:path}", api.show_model),
         ("POST", "/tokenize", api.tokenize),
@@ -72,12 +89,20 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def check_and_handle(exchange: Exchange) -> None:
-            self.access.check(exchange.headers.get("authorization", "").encode("latin-1"))
+            self._check_key(exchange.headers)
             if self.method not in (None, scope["method"].replace("HEAD", "GET")):
                 raise HttpError(f"this route takes {self.method}", status=405)
             await self.handler(exchange)
 
-        await Exchange(scope, receive, send).handle(check_and_handle)
+        style = _STYLES.get(scope["path"], _OPENAI)
+        await Exchange(scope, receive, send, style).handle(check_and_handle)
+
+    def _check_key(self, headers: Headers) -> None:
+        """Anthropic's clients send it in x-api-key, some with another key as a bearer's."""
+        try:
+            self.access.check(headers.get("authorization", "").encode("latin-1"))
+        except RequestError:
+            self.access.check(f"Bearer {headers.get('x-api-key', '')}".encode("latin-1"))
 
 
 async def _no_route(exchange: Exchange) -> None:
@@ -88,10 +113,11 @@ async def _no_route(exchange: Exchange) -> None:
 
 
 class _Api:
-    def __init__(self, pipeline: Pipeline, tracer: Tracer, model: str) -> None:
+    def __init__(self, pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) -> None:
         self._pipeline = pipeline
         self._tracer = tracer
-        self._model = model
+        self._model = options.served_name or options.model
+        self._splits_reasoning = options.reasoning_format != "none"
         self._started = int(time.time())
 
     async def chat(self, exchange: Exchange) -> None:
@@ -99,6 +125,19 @@ class _Api:
 
     async def complete(self, exchange: Exchange) -> None:
         await self._generate(exchange, CompletionBody, CompletionReply)
+
+    async def respond(self, exchange: Exchange) -> None:
+        await self._generate(exchange, ResponsesBody, ResponsesReply)
+
+    async def message(self, exchange: Exchange) -> None:
+        await self._generate(exchange, MessagesBody, MessagesReply)
+
+    async def count_tokens(self, exchange: Exchange) -> None:
+        body, size = await self._read(exchange, CountBody)
+        self._check_model(body.model or self._model)
+        chat = await self._pipeline.parse(size, body.chat)
+        ids = await self._pipeline.tokenize(GenerateRequest(chat=chat))
+        await exchange.send_json({"input_tokens": len(ids)})
 
     async def list_models(self, exchange: Exchange) -> None:
         await exchange.send_json({"object": "list", "data": [self._model_card()]})
@@ -137,7 +176,7 @@ class _Api:
         await exchange.send(text, "text/plain; version=0.0.4; charset=utf-8")
 
     async def _generate(
-        self, exchange: Exchange, body_type: type[GenerationBody], reply_type: type[Reply]
+        self, exchange: Exchange, body_type: type[CallBody], reply_type: type[Reply]
     ) -> None:
         pipeline = self._pipeline
         traceparent = exchange.headers.get("traceparent", "")
@@ -145,11 +184,16 @@ class _Api:
             body, size = await self._read(exchange, body_type)
             self._check_model(body.model or self._model)
             requests = await pipeline.parse(size, body.requests)
+            if requests[0].HasField("chat") and not requests[0].chat.HasField("split_reasoning"):
+                requests[0].chat.split_reasoning = self._splits_reasoning
             async with pipeline.generate(requests, record) as generation:
                 reply = reply_type(body, exchange.id, self._model, pipeline.vocabulary, generation)
                 if body.stream:
+                    exchange.failure_events = reply.failure_chunks
                     async for pieces in generation:
                         await exchange.send_events(reply.chunks(pieces))
+                        if exchange.quiet_seconds > _KEEP_ALIVE_SECONDS:
+                            await exchange.send_events([reply.idle_chunk(pieces[0].index)])
                     await exchange.send_events(reply.last_chunks(), last=True)
                 else:
                     await exchange.send_json(reply.whole(await generation.whole()))

@@ -1,4 +1,4 @@
-"""The one path from generated IDs to text: bytes, characters, stop strings, tool calls.
+"""The one path from generated IDs to text: bytes, characters, stop strings, the splitter.
 
 What comes out does not depend on how the IDs were grouped on their way in.
 """
@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from pelton.v1.common_pb2 import FinishReason
 from pelton.v1.text_pb2 import GenerateResponse
+from pelton_tokenizer.text.splitter import Splitter
 from pelton_tokenizer.text.stops import StopScanner
-from pelton_tokenizer.text.tool_calls import HermesParser, LlamaParser
 from pelton_tokenizer.text.vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -21,21 +21,24 @@ class Detokenizer:
         vocabulary: Vocabulary,
         stops: Sequence[str] = (),
         min_tokens: int = 0,
-        call_parser: HermesParser | LlamaParser | None = None,
+        splitter: Splitter | None = None,
         single_call: bool = False,
         *,
         keep_stop: bool = False,
         keep_special: bool = False,
     ) -> None:
         self.tokens = 0  # passed on so far
+        self.reasoning_tokens = 0
         self._text_bytes = vocabulary.all_bytes if keep_special else vocabulary.text_bytes
         self._decode = _Utf8Decoder("replace").decode
         self._stops = StopScanner(vocabulary, stops, keep_stop) if stops else None
         self._keep_stop = keep_stop
         self._min_tokens = min_tokens
-        self._call_parser = call_parser
+        self._splitter = splitter
+        self._stand_ins = splitter.markers.stand_ins if splitter else {}
         self._single_call = single_call
         self._called = False
+        self._reasoning: list[str] = []  # for the next piece
 
     def push(self, ids: list[int], ending: FinishReason.ValueType | None) -> GenerateResponse:
         """Return the piece that these IDs make. `ending` is the engine's, if they are its last.
@@ -47,11 +50,12 @@ class Detokenizer:
         spoken = ids[:-1] if stopped and not self._keep_stop else ids
         piece = GenerateResponse()
         texts = []
-        if self._stops is None and self._call_parser is None:
+        if self._stops is None and self._splitter is None:
             texts.append(self._decode(self._text_bytes(spoken), ending is not None))
         else:
             for count, id in enumerate(spoken, 1):
-                text = self._decode(self._text_bytes((id,)))
+                # No character goes on across a marker.
+                text = self._decode(self._text_bytes((id,)), id in self._stand_ins)
                 texts.append(self._filter(id, text, self.tokens + count, False, piece))
                 if piece.HasField("end"):
                     ids, ending = ids[:count], None
@@ -62,6 +66,8 @@ class Detokenizer:
         self.tokens += len(ids)
         piece.token_ids.extend(ids)
         piece.text = "".join(texts)
+        if self._reasoning:
+            piece.reasoning, self._reasoning = "".join(self._reasoning), []
         if ending is not None and not piece.HasField("end"):
             piece.end.reason = ending
         if self._called and piece.end.reason == FinishReason.FINISH_REASON_STOP:
@@ -72,15 +78,26 @@ class Detokenizer:
         self, id: int | None, text: str, count: int, final: bool, piece: GenerateResponse
     ) -> str:
         """Pass on the text of token number `count`, noting calls and a stop in `piece`."""
-        if self._stops is not None and (final or count >= self._min_tokens):
-            text, stopped = self._stops.split(id, text, final)
+        splitter, marker = self._splitter, self._stand_ins.get(id)
+        if self._stops is not None and splitter and splitter.thinking and splitter.apart:
+            text = self._stops.split(None, "", True)[0] + text  # stops are for the answer
+        elif self._stops is not None and (final or count >= self._min_tokens):
+            text, stopped = self._stops.split(id, text, final or marker is not None)
             if stopped:
-                piece.end.reason, final = FinishReason.FINISH_REASON_STOP, True
-        if self._call_parser is not None:
-            text, calls = self._call_parser.feed(text, final)
-            if calls:
-                self._called = True
-                piece.tool_calls.extend(calls[:1] if self._single_call else calls)
-                if self._single_call:
-                    piece.end.reason = FinishReason.FINISH_REASON_STOP
-        return text
+                piece.end.reason, final, marker = FinishReason.FINISH_REASON_STOP, True, None
+                piece.end.stop = self._stops.found
+        if marker and id is not None:
+            text = text.removesuffix(self._text_bytes((id,)).decode()) + marker
+        return self._split(splitter, text, final, piece) if splitter else text
+
+    def _split(self, splitter: Splitter, text: str, final: bool, piece: GenerateResponse) -> str:
+        was_thinking = splitter.thinking
+        parts = splitter.feed(text, final)
+        self.reasoning_tokens += was_thinking and splitter.thinking and not final
+        self._reasoning.append(parts.reasoning)
+        if parts.calls:
+            self._called = True
+            piece.tool_calls.extend(parts.calls[:1] if self._single_call else parts.calls)
+            if self._single_call:
+                piece.end.reason = FinishReason.FINISH_REASON_STOP
+        return parts.text

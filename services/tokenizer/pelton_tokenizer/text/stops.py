@@ -17,6 +17,7 @@ class StopScanner:
     def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], keep: bool) -> None:
         """With `keep`, the text ends after the stop string and not before it."""
         self._keep = keep
+        self.found = ""  # the stop string that was met
         markers, self._stand_ins, self._spelled = _with_stand_ins(vocabulary, tuple(stops))
         self._scanner = MarkerScanner(markers)
 
@@ -25,8 +26,9 @@ class StopScanner:
         text, after_stop = self._scanner.split(text or self._stand_ins.get(id, ""), final)
         if self._spelled and not text.isascii():
             text = "".join(char for char in text if ord(char) not in _SURROGATES)
-        if after_stop is not None and self._keep:
-            text += self._scanner.found.translate(self._spelled)
+        if after_stop is not None:
+            self.found = self._scanner.found.translate(self._spelled)
+            text += self.found * self._keep
         return text, after_stop is not None
 
 

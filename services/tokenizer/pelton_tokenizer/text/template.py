@@ -15,7 +15,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pelton_common.checkpoint import read_json, read_text
 from pelton_common.errors import CheckpointError, RequestError
-from pelton_tokenizer.text.tool_calls import OPEN_TAG, CallForm
 
 NO_TEMPLATE = (
     "this model has no chat template: send a plain prompt, "
@@ -38,10 +37,16 @@ class ChatTemplate:
                 f"{origin}: line {error.lineno} of the chat template is invalid "
                 f"({error.message}): fix it, or give --chat-template FILE"
             ) from None
-        self.call_form = self._find_call_form()
 
-    def render(self, messages: list[Any], tools: list[Any], variables: Mapping[str, Any]) -> str:
-        fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
+    def render(
+        self,
+        messages: list[Any],
+        tools: list[Any],
+        variables: Mapping[str, Any],
+        prompting: bool = True,
+    ) -> str:
+        """When `prompting`, the text ends with the start of the assistant's turn."""
+        fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompting}
         try:
             text = self._template.render({"documents": None, **variables, **fixed})
             text.encode()  # JSON escapes can hold half a character
@@ -56,21 +61,6 @@ class ChatTemplate:
             with suppress(RequestError):
                 texts.append(self.render([{"role": r, "content": "a"} for r in roles], [], {}))
         return "\n".join(texts)
-
-    def _find_call_form(self) -> CallForm | None:
-        """How the template tells the model to call tools, if it shows them at all."""
-        tool = {"name": "pelton_probe", "description": "", "parameters": {"properties": {}}}
-        try:
-            text = self.render(
-                [{"role": "user", "content": "hi"}], [{"type": "function", "function": tool}], {}
-            )
-        except RequestError:
-            return None
-        if "pelton_probe" not in text:
-            return None
-        if OPEN_TAG in text:
-            return None if "<function=" in text else CallForm.HERMES  # the tag can also wrap XML
-        return CallForm.LLAMA if '"parameters"' in self.source else None
 
 
 def load_templates(

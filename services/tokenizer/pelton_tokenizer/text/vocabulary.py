@@ -12,9 +12,9 @@ from pelton_common.checkpoint import read_json
 from pelton_common.errors import RequestError
 from pelton_tokenizer.limits import MAX_TEXT_BYTES, check_limit
 from pelton_tokenizer.text.tokenizer_files import load_tokenizer
-from pelton_tokenizer.text.tool_calls import CLOSE_TAG, OPEN_TAG
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SPOKEN_TAGS = ("<tool_call>", "</tool_call>")  # text, even where they are control tokens
 _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
 # Byte-level BPE spells the visible Latin-1 bytes as themselves, and the rest from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -30,9 +30,7 @@ class Vocabulary:
         named = set(self.named_tokens.values())
         control = {id: t for id, t in self._added.items() if t.special or t.content in named}
         self.control_tokens = {id: token.content for id, token in control.items()}
-        self._silent_ids = {
-            id for id, t in control.items() if t.content not in (OPEN_TAG, CLOSE_TAG)
-        }
+        self._silent_ids = {id for id, t in control.items() if t.content not in _SPOKEN_TAGS}
 
         # Reserved tokens are matched before normalizing, so one with this mark inside it is not
         # matched. The normalizer then drops the mark, which leaves the same text, as plain text.

@@ -3,22 +3,22 @@
 import re
 from typing import Annotated, Any, Literal
 
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 from pydantic import BeforeValidator, Field
 
-from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import GenerateRequest
 from pelton_tokenizer.http.body import Body, Float32, Ids, JsonText, Uint32, at_most
+from pelton_tokenizer.http.choices import output_schema
+from pelton_tokenizer.http.dialect import CallBody
 from pelton_tokenizer.http.exchange import HttpError
-from pelton_tokenizer.limits import MAX_ALTERNATIVES, MAX_BIAS_ENTRIES, MAX_STOPS
+from pelton_tokenizer.limits import MAX_ALTERNATIVES, MAX_BIAS_ENTRIES, MAX_STOPS, check_limit
 
 FOREIGN_FIELDS: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
-    "continue_final_message": (False,),
     "documents": ([],),
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
@@ -42,7 +42,6 @@ FOREIGN_FIELDS: dict[str, tuple[Any, ...]] = {
     "no_stop_trim": (False,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
-    "reasoning_effort": ("none",),
     "regex": (),
     "repeat_penalty": (1,),
     "stop_regex": ([],),
@@ -58,9 +57,10 @@ FOREIGN_FIELDS: dict[str, tuple[Any, ...]] = {
     "xtc_probability": (0,),
 }
 _COPIED_PARAMS = {
-    *("temperature", "top_p", "min_p", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "priority"),
+    *("min_p", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 }
+_MAX_GBNF_CHARS = 64 << 10  # its converter is Python
 
 
 def _listed(value: Any) -> Any:
@@ -74,23 +74,18 @@ Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 
 class NamedSchema(Body):
     content: JsonText = Field(alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    content: JsonText | None = Field(
-        default=None, alias="schema"
-    )  # as llama.cpp and others take it
+    content: JsonText | None = Field(default=None, alias="schema")  # as llama.cpp takes it
 
     def schema_text(self) -> str | None:
-        if self.type == "text":
-            return None
-        if schema := self.json_schema.content if self.json_schema else self.content:
-            return schema
-        if self.type == "json_schema":
-            raise HttpError("response_format.json_schema is missing", param="response_format")
-        return '{"type": "object"}'
+        named = self.json_schema
+        schema, strict = (named.content, named.strict) if named else (self.content, False)
+        return output_schema(self.type, schema, strict, "response_format.json_schema")
 
 
 class StructuredOutputs(Body, extra="forbid"):
@@ -105,27 +100,19 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Body):
+class GenerationBody(CallBody):
     unsupported = FOREIGN_FIELDS
 
-    model: str = ""
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[Uint32, Field(ge=1)] = 1
     stop: Annotated[list[str], BeforeValidator(_listed), Field(max_length=MAX_STOPS)] = []
-    cache_salt: str = ""
-    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     max_tokens: MaxTokens = None
     min_tokens: Uint32 | None = None
-    temperature: Float32 | None = None
-    top_p: Float32 | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**32)] | None = None
     min_p: Float32 | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     repetition_penalty: Float32 | None = None
     presence_penalty: Float32 | None = None
     frequency_penalty: Float32 | None = None
@@ -139,22 +126,12 @@ class GenerationBody(Body):
     guided_choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
     guided_grammar: str | None = None
 
-    def requests(self) -> list[GenerateRequest]:
-        raise NotImplementedError
-
     def _request(self, **prompt: Any) -> GenerateRequest:
-        params = SamplingParams(
-            max_tokens=self.max_tokens,
-            top_k=None if self.top_k is None else max(0, self.top_k),
-            seed=None if self.seed is None else self.seed % 2**64,
-            **{name: getattr(self, name) for name in _COPIED_PARAMS},
-            **self._constraint(),
-        )
-        return GenerateRequest(
-            params=params,
+        params = {name: getattr(self, name) for name in _COPIED_PARAMS}
+        return self._new_request(
+            {"max_tokens": self.max_tokens, **params, **self._constraint()},
             stop=self.stop,
             n=self.n,
-            cache_salt=self.cache_salt,
             keep_stop=self.include_stop_str_in_output,
             keep_special_tokens=not self.skip_special_tokens,
             **prompt,
@@ -170,13 +147,24 @@ class GenerationBody(Body):
             ("regex", self.guided_regex),
             ("regex", _one_of(structured.choice)),
             ("regex", _one_of(self.guided_choice)),
-            ("lark_grammar", structured.grammar),
-            ("lark_grammar", self.guided_grammar),
+            ("lark_grammar", _as_lark(structured.grammar)),
+            ("lark_grammar", _as_lark(self.guided_grammar)),
         ]
         given = [(kind, text) for kind, text in candidates if text is not None]
         if len(given) > 1:
             raise HttpError("give only one of response_format, structured_outputs and guided_*")
         return dict(given)
+
+
+def _as_lark(grammar: str | None) -> str | None:
+    """llama.cpp's GBNF is taken too, as vLLM takes it."""
+    if grammar is None or "::=" not in grammar or is_lark_syntax(grammar):
+        return grammar
+    check_limit("the length of a GBNF grammar", len(grammar), _MAX_GBNF_CHARS)
+    try:
+        return gbnf_to_lark(grammar)
+    except Exception as error:  # the converter raises nothing narrower
+        raise HttpError(f"the grammar is not valid GBNF: {str(error)[:200]}") from None
 
 
 def _one_of(choices: list[str] | None) -> str | None:

@@ -1,22 +1,37 @@
 """/v1/chat/completions."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from pelton.v1.common_pb2 import TokenLogprobs
-from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse, ToolChoice
-from pelton_tokenizer.http.body import JsonObject
+from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
+from pelton_tokenizer.http.body import Body, JsonObject
+from pelton_tokenizer.http.choices import Mode, choose_tools, force_tool
 from pelton_tokenizer.http.exchange import HttpError
 from pelton_tokenizer.http.openai.body import Alternatives, GenerationBody, MaxTokens
 from pelton_tokenizer.http.openai.conversation import Conversation, FunctionEntry
-from pelton_tokenizer.http.openai.reply import Reply, floored
+from pelton_tokenizer.http.openai.reply import ChoicesReply, floored
+from pelton_tokenizer.limits import MAX_TOOLS
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[FunctionEntry], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class ChatBody(GenerationBody, Conversation):
     max_completion_tokens: MaxTokens = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tool_choice: Literal["auto", "none", "required"] | FunctionEntry = "auto"
+    tool_choice: Mode | FunctionEntry | AllowedChoice = "auto"
+    reasoning_format: Literal["auto", "deepseek", "parsed", "none", "raw"] | None = None
     parallel_tool_calls: bool = True
     echo: Literal[False] = False
     add_special_tokens: Literal[False] = False
@@ -24,12 +39,15 @@ class ChatBody(GenerationBody, Conversation):
     def requests(self) -> list[GenerateRequest]:
         chat = self.chat()
         chat.single_tool_call = not self.parallel_tool_calls
-        if isinstance(self.tool_choice, FunctionEntry):
-            if not self.tool_choice.function.name:
-                raise HttpError("tool_choice.function.name is empty", param="tool_choice")
-            chat.forced_tool = self.tool_choice.function.name
-        elif self.tool_choice != "auto":
-            chat.tool_choice = ToolChoice.Value(f"TOOL_CHOICE_{self.tool_choice.upper()}")
+        if self.reasoning_format is not None:
+            chat.split_reasoning = self.reasoning_format not in ("none", "raw")
+        match self.tool_choice:
+            case FunctionEntry(function=function):
+                force_tool(chat, function.name, "tool_choice.function.name")
+            case AllowedChoice(allowed_tools=allowed):
+                choose_tools(chat, allowed.mode, [tool.function.name for tool in allowed.tools])
+            case mode:
+                choose_tools(chat, mode)
         request = self._request(chat=chat)
         if self.max_completion_tokens is not None:
             request.params.max_tokens = self.max_completion_tokens
@@ -40,7 +58,7 @@ class ChatBody(GenerationBody, Conversation):
         return [request]
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _body: ChatBody
 
@@ -64,6 +82,8 @@ class ChatReply(Reply):
         message: JsonObject = {"role": "assistant"} if first else {}
         if first or piece.text:
             message["content"] = piece.text or (None if piece.tool_calls else "")
+        if piece.reasoning:
+            message["reasoning_content"] = piece.reasoning
         for call in piece.tool_calls:
             function = {"name": call.name, "arguments": call.arguments}
             entry: JsonObject = {"id": call.id, "type": "function", "function": function}

@@ -12,7 +12,7 @@ from pelton.v1.common_pb2 import TokenLogprobs
 from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse, TokenIds
 from pelton_tokenizer.http.body import JsonObject
 from pelton_tokenizer.http.openai.body import Alternatives, GenerationBody, MaxTokens
-from pelton_tokenizer.http.openai.reply import Reply, floored
+from pelton_tokenizer.http.openai.reply import ChoicesReply, floored
 from pelton_tokenizer.limits import MAX_COMPLETIONS, check_request
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -60,7 +60,7 @@ class CompletionBody(GenerationBody):
         return requests
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     _body: CompletionBody
 

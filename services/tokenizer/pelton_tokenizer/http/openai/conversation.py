@@ -1,33 +1,22 @@
 """OpenAI's messages and tools, as a Chat."""
 
-from typing import Annotated, Any, Literal, Self
+from functools import partial
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from pelton.v1.text_pb2 import Chat
-from pelton_tokenizer.http.body import Body, JsonText
-from pelton_tokenizer.limits import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-)
-
-
-def _joined_text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind != "text":
-            raise ValueError(f"a part of type {str(kind)[:40]} is not supported: only text is")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("a text part needs a string in `text`")
-    return "\n".join(part["text"] for part in content)
+from pelton_tokenizer.http.body import Body, JsonText, joined_text
+from pelton_tokenizer.http.exchange import HttpError
+from pelton_tokenizer.http.openai.body import MaxTokens
+from pelton_tokenizer.limits import MAX_MESSAGES, MAX_TOOLS
 
 
 class Function(Body):
     name: str
     description: str = ""
     parameters: JsonText = ""
+    strict: bool = False
     arguments: JsonText = ""
 
 
@@ -41,7 +30,8 @@ class FunctionEntry(Body):
 
 class Message(Body):
     role: str
-    content: Annotated[str, BeforeValidator(_joined_text)] = ""
+    content: Annotated[str, BeforeValidator(partial(joined_text, kinds=("text", "refusal")))] = ""
+    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     name: str = ""
     tool_calls: Annotated[list[FunctionEntry], Field(fail_fast=True)] = []
     tool_call_id: str = ""
@@ -57,13 +47,28 @@ class Conversation(Body):
     messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     tools: Annotated[list[FunctionEntry], Field(max_length=MAX_TOOLS)] = []
     chat_template_kwargs: JsonText = ""
+    reasoning_effort: str = ""
+    reasoning_budget: MaxTokens = Field(
+        None, validation_alias=AliasChoices("reasoning_budget", "thinking_token_budget")
+    )
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
     def chat(self) -> Chat:
-        chat = Chat(template_variables=self.chat_template_kwargs)
+        if not (self.add_generation_prompt or self.continue_final_message):
+            problem = "add_generation_prompt can be false only with continue_final_message"
+            raise HttpError(problem, param="add_generation_prompt")
+        chat = Chat(
+            template_variables=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            reasoning_budget=self.reasoning_budget,
+            continue_final_message=self.continue_final_message,
+        )
         for message in self.messages:
             added = chat.messages.add(
                 role="system" if message.role == "developer" else message.role,
                 content=message.content,
+                reasoning=message.reasoning,
                 name=message.name,
                 tool_call_id=message.tool_call_id,
             )

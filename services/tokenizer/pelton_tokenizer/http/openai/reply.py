@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from pelton.v1.common_pb2 import FinishReason
 from pelton.v1.text_pb2 import GenerateResponse
-from pelton_tokenizer.generation import Generation
 from pelton_tokenizer.http.body import JsonObject
+from pelton_tokenizer.http.dialect import Reply
 from pelton_tokenizer.http.openai.body import GenerationBody
-from pelton_tokenizer.text.vocabulary import Vocabulary
 
 _LOGPROB_FLOOR = -9999.0  # JSON has no minus infinity
 _FINISH_REASONS = {
@@ -18,45 +18,43 @@ _FINISH_REASONS = {
 }
 
 
-class Reply:
+class ChoicesReply(Reply):
     """What chat and text completions share: the envelope and the usage."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
+    _body: GenerationBody
 
-    def __init__(
-        self,
-        body: GenerationBody,
-        id: str,
-        model: str,
-        vocabulary: Vocabulary,
-        generation: Generation,
-    ) -> None:
-        self._body = body
-        self._vocabulary = vocabulary
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        body, generation = self._body, self._generation
         self._prompts = generation.prompts  # of each choice
         self._envelope = {
-            "id": f"{self.id_prefix}-{id}",
+            "id": f"{self.id_prefix}-{self._id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model,
+            "model": self._model,
         }
         if generation.fingerprint:
             self._envelope["system_fingerprint"] = generation.fingerprint
         self._prompt_tokens = sum(len(prompt.ids) for prompt in self._prompts[:: body.n])
-        self._completion_tokens = self._cached_tokens = 0
+        self._completion_tokens = self._cached_tokens = self._reasoning_tokens = 0
         self._begun: set[int] = set()
 
     def chunks(self, pieces: list[GenerateResponse]) -> Iterator[JsonObject]:
         for piece in pieces:
             self._count(piece)
-            has_news = piece.text or piece.logprobs or piece.tool_calls or piece.HasField("end")
+            said = piece.text or piece.reasoning or piece.tool_calls
+            has_news = said or piece.logprobs or piece.HasField("end")
             if has_news or self._body.return_token_ids or piece.index not in self._begun:
                 chunk = {**self._envelope, "choices": [self._choice(piece)]}
                 if self._body.stream_options.continuous_usage_stats:
                     chunk["usage"] = self._usage()
                 yield chunk
+
+    def idle_chunk(self, index: int) -> JsonObject:
+        return {**self._envelope, "choices": [self._choice(GenerateResponse(index=index))]}
 
     def last_chunks(self) -> Iterator[JsonObject]:
         if self._body.stream_options.include_usage:
@@ -73,6 +71,7 @@ class Reply:
 
     def _count(self, piece: GenerateResponse) -> None:
         self._completion_tokens += len(piece.token_ids)
+        self._reasoning_tokens += piece.end.usage.reasoning_tokens
         if piece.index % self._body.n == 0:
             self._cached_tokens += piece.end.usage.cached_tokens
 
@@ -90,11 +89,13 @@ class Reply:
         return {"prompt_token_ids": iter(self._prompts[index].ids)} if wanted else {}
 
     def _usage(self) -> JsonObject:
+        details = {"completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens}}
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            **(details if self._reasoning_tokens else {}),
         }
 
     def _token_name(self, id: int) -> str:

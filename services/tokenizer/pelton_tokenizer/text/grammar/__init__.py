@@ -1,0 +1,1 @@
+"""Writes the Lark grammar that holds a reply. The engine compiles it."""
