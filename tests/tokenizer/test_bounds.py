@@ -1,25 +1,29 @@
 """Whatever multiplies has a limit, which is checked before the work."""
 
 import json
+import random
 import tracemalloc
 
+import grpc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pelton
-from pelton.requests import prompt_request
+from pelton.requests import chat_request, prompt_request
+from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.errors import RequestError
 from pelton_tokenizer import limits
 from pelton_tokenizer.http.json_parts import json_parts
 from pelton_tokenizer.text import prompts
+from pelton_tokenizer.wire_count import count_fields
 from tests.calls import chat, complete, fetch, refusal
 from tests.vocabularies import END_ID
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 awkward_text = st.text('[]{},:"\\aé', max_size=6)
 json_values = st.recursive(
-    st.none() | st.integers() | awkward_text,
+    st.none() | st.booleans() | st.just(0.5) | st.integers() | awkward_text,
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(awkward_text, inner, max_size=4),
 )
 
@@ -74,10 +78,35 @@ def test_counts_are_checked_before_entries(server, body, limit):
     assert f"the limit is {limit}" in chat(server, **body).refusal
 
 
+def test_a_grpc_message_is_counted_before_it_is_parsed(scripted_server):
+    raw = b"\x2a\x00" * (limits.MAX_MESSAGE_FIELDS + 1)  # empty stop strings
+    with (
+        grpc.insecure_channel(scripted_server.address) as channel,
+        pytest.raises(grpc.RpcError, match=f"limit of {limits.MAX_MESSAGE_FIELDS} fields"),
+    ):
+        next(channel.unary_stream("/pelton.v1.TextService/Generate")(raw))
+
+
+def test_fields_are_counted_at_every_depth_and_in_any_bytes():
+    history = [{"role": "assistant", "tool_calls": [{"name": "f" * 300}, {}]}]
+    options = {"temperature": 1, "seed": 2**63, "stop_token_ids": [1, 2], "stop": ["a", "b"]}
+    raw = chat_request(history, options).SerializeToString()
+    assert count_fields(raw, GenerateRequest, 99) == 6 + 4 + 2
+    assert count_fields(raw, GenerateRequest, 5) == 6
+    draw = random.Random(0)
+    for _ in range(2000):
+        broken = raw[: draw.randrange(20)] + draw.randbytes(20)
+        assert count_fields(broken, GenerateRequest, 99) <= len(broken)
+
+
 def nodes_in(value):
     if isinstance(value, dict):
         return 1 + len(value) + sum(map(nodes_in, value.values()))
-    return 1 + sum(map(nodes_in, value)) if isinstance(value, list) else int(isinstance(value, str))
+    return (
+        1 + sum(map(nodes_in, value))
+        if isinstance(value, list)
+        else int(isinstance(value, str | bool | float))
+    )
 
 
 @quick

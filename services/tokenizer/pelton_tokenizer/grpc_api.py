@@ -18,8 +18,10 @@ from pelton.v1.tokenizer_pb2 import (
 from pelton_common.errors import RequestError
 from pelton_common.serving import abort
 from pelton_common.tracing import Tracer
+from pelton_tokenizer.limits import MAX_MESSAGE_FIELDS
 from pelton_tokenizer.pipeline import Pipeline
 from pelton_tokenizer.record import CallRecord, request_id
+from pelton_tokenizer.wire_count import count_fields
 
 M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[bytes, bytes]
@@ -53,23 +55,27 @@ class _Api:
         id = request_id(headers.get("x-request-id", ""))
         context.set_trailing_metadata((("x-request-id", id),))
         with CallRecord("grpc", id, headers.get("traceparent", ""), self._tracer) as record:
-            async with self._pipeline.generate(
-                [_parse(GenerateRequest, raw)], record
-            ) as generation:
+            request = await self._read(GenerateRequest, raw)
+            async with self._pipeline.generate([request], record) as generation:
                 async for pieces in generation:
                     await _write(context, pieces)
 
     async def tokenize(self, raw: bytes, context: Context) -> bytes:
-        request = _parse(TokenizeRequest, raw)
+        request = await self._read(TokenizeRequest, raw)
         if (field := request.WhichOneof("input")) is None:
             raise RequestError("the request has no input: set prompt or chat")
         ids = await self._pipeline.tokenize(GenerateRequest(**{field: getattr(request, field)}))
         return TokenizeResponse(token_ids=ids).SerializeToString()
 
     async def detokenize(self, raw: bytes, context: Context) -> bytes:
-        request = _parse(DetokenizeRequest, raw)
+        request = await self._read(DetokenizeRequest, raw)
         text = await self._pipeline.detokenize(request.token_ids, request.keep_special_tokens)
         return DetokenizeResponse(text=text).SerializeToString()
+
+    async def _read(self, message_type: type[M], raw: bytes) -> M:
+        if len(raw) <= MAX_MESSAGE_FIELDS:
+            return _parse(message_type, raw)
+        return await self._pipeline.compute(len(raw), lambda: _count_and_parse(message_type, raw))
 
 
 async def _with_status(
@@ -79,6 +85,13 @@ async def _with_status(
         return await handler(raw, context)
     except RequestError as error:
         await abort(context, error)
+
+
+def _count_and_parse(message_type: type[M], raw: bytes) -> M:
+    """The parser holds the GIL, and takes some 100 bytes for a field of two."""
+    if count_fields(raw, message_type, MAX_MESSAGE_FIELDS) > MAX_MESSAGE_FIELDS:
+        raise RequestError(f"the message has more than the limit of {MAX_MESSAGE_FIELDS} fields")
+    return _parse(message_type, raw)
 
 
 def _parse(message_type: type[M], raw: bytes) -> M:

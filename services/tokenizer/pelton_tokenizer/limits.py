@@ -10,8 +10,9 @@ MAX_HEADER_BYTES = 64 << 10  # an HTTP request's first line and headers
 MAX_READ_SECONDS = 30.0  # for those to arrive, and for a pause in the body
 MAX_PIPELINED = 32  # HTTP requests behind the one that is being answered
 MAX_REQUEST_BYTES = 8 << 20
-MAX_JSON_NODES = 1 << 18  # objects, arrays and strings, keys included
+MAX_JSON_NODES = 1 << 18  # keys, and values other than integers and nulls
 MAX_JSON_VALUES = 1 << 21
+MAX_MESSAGE_FIELDS = 1 << 18  # in a gRPC message, where a list of numbers is one
 MAX_FIELDS = 1024  # of one object that the API defines
 MAX_TEXT_BYTES = 16 << 20  # of a rendered chat, and of what is detokenized
 MAX_TOKENIZED = 1 << 20  # tokens in a call that only tokenizes or detokenizes
@@ -97,13 +98,13 @@ def fit_logprobs(
 def check_json(what: str, texts: Iterable[bytes]) -> None:
     """Count what parsing would build, since a parser holds the GIL from start to end."""
     nodes = values = 0
-    what_nodes = f"the number of objects, arrays and strings in {what}"
+    what_nodes = f"the number of keys, and of values other than integers and nulls, in {what}"
     for text in texts:
         unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
         nodes += unescaped.count(b'"') // 2
         check_limit(what_nodes, nodes, MAX_JSON_NODES)
         structure = b"".join(unescaped.split(b'"')[::2])
-        nodes += structure.count(b"[") + structure.count(b"{")
+        nodes += sum(map(structure.count, b"[{.eE"))  # true and false have an e too
         values += structure.count(b",") + 1
     check_limit(what_nodes, nodes, MAX_JSON_NODES)
     check_limit(f"the number of values in {what}", values, MAX_JSON_VALUES)

@@ -1,9 +1,11 @@
 """What the gRPC and HTTP adapters call: check, tokenize, generate, detokenize."""
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from itertools import takewhile
 from typing import TypeVar
 
 from pelton.v1.text_pb2 import GenerateRequest
@@ -18,6 +20,7 @@ T = TypeVar("T")
 
 _INLINE_BYTES = 1024  # about a millisecond of work: less than a thread would add under load
 _HUGE_BYTES = 256 << 10
+_COLLECT_SECONDS = 0.5
 
 
 class Pipeline:
@@ -32,6 +35,7 @@ class Pipeline:
         # Huge inputs queue apart, so that ordinary ones never wait behind them.
         self._threads, self._huge_thread = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
         self._backlog_bytes = 0
+        self._collection: asyncio.TimerHandle | None = None
 
     @property
     def ready(self) -> bool:
@@ -50,9 +54,10 @@ class Pipeline:
         self._open.add(generation)
         try:
             engine = await self.link.wait_ready()
+            wanted = takewhile(lambda _: generation in self._open, requests)  # until a cancel
             prompts = await self.compute(
                 sum(len(request.prompt) or request.chat.ByteSize() for request in requests),
-                lambda: [self.prompts.build(request, engine.max_context) for request in requests],
+                lambda: [self.prompts.build(request, engine.max_context) for request in wanted],
             )
             generation.start(first, prompts, engine)
             yield generation
@@ -91,6 +96,8 @@ class Pipeline:
             return await asyncio.get_running_loop().run_in_executor(threads, work)
         finally:
             self._backlog_bytes -= size
+            if size > _HUGE_BYTES:
+                self._collect_soon()
 
     async def drain(self, seconds: float) -> None:
         """Refuse new calls, give the open ones this long to finish, then end them UNAVAILABLE."""
@@ -100,6 +107,12 @@ class Pipeline:
                 await asyncio.wait_for(self._idle.wait(), seconds)
         for generation in self._open:
             generation.fail(_shutting_down())
+
+    def _collect_soon(self) -> None:
+        """A refusal's traceback holds its input in a cycle, which an idle worker never collects."""
+        if self._collection is not None:
+            self._collection.cancel()
+        self._collection = asyncio.get_running_loop().call_later(_COLLECT_SECONDS, gc.collect)
 
 
 def _shutting_down() -> RequestError:
