@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 
 from pelton_common.access import Access
+from pelton_engine.core.keywords import suggesting_keywords
 
 
+@suggesting_keywords
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a folder or a Hugging Face name

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 
+from pelton_engine.core.keywords import suggesting_keywords
 from pelton_engine.core.request import Constraint, Request, Sampling
 
 MAX_TOP_LOGPROBS = 20
@@ -22,6 +23,7 @@ class InvalidRequest(ValueError):
     """The message names the field, the value given and the limit."""
 
 
+@suggesting_keywords
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
     """What a caller asks for, as in the protocol. None takes the checkpoint's default."""
