@@ -89,6 +89,14 @@ def test_regexes_and_lark_grammars_are_followed(engine, tokenizer):
         assert text in ("(" * depth + word + ")" * depth for word in ("true", "false"))
 
 
+@pytest.mark.parametrize("kind", ["json_schema", "lark_grammar", "regex"])
+def test_a_digit_in_a_pattern_is_from_0_to_9(engine, tokenizer, kind):
+    schema = json.dumps({"type": "string", "pattern": r"^\d{4}$"})
+    text = {"json_schema": schema, "lark_grammar": f"start: %json {schema}", "regex": r'"\d{4}"'}
+    params = [SamplingParams(seed=seed, **{kind: text[kind]}) for seed in range(8)]
+    assert all(re.fullmatch('"[0-9]{4}"', each) for each in texts(engine, tokenizer, params))
+
+
 def test_a_grammar_that_is_used_again_starts_afresh(engine, tokenizer):
     params = [SamplingParams(seed=seed, json_schema=json.dumps(SCHEMAS[1])) for seed in range(4)]
     first = texts(engine, tokenizer, params)
@@ -184,7 +192,8 @@ def engine_and_lanes(folder, device, **options):
     engine.generate([[3]], greedy(1))
     assert set(psutil.Process().children()) <= before, "they start only when they are needed"
     engine.generate([[3]] * LANES, greedy(1, regex="a"))
-    lanes = set(psutil.Process().children(recursive=True)) - before
+    started = set(psutil.Process().children(recursive=True)) - before
+    lanes = [each for each in started if "pelton_engine.grammar.process" in each.cmdline()]
     assert len(lanes) == LANES
     return engine, sorted(lanes, key=lambda lane: lane.ppid() != os.getpid())
 
@@ -240,7 +249,7 @@ def test_losing_a_grammar_process_fails_only_constrained_requests_and_only_once(
         ends, _ = ends_and_tokens([*before, *steps])
     assert ends.pop(0).reason == FinishReason.LENGTH
     failed = [end for end in ends.values() if end.reason != FinishReason.LENGTH]
-    assert failed and all(e.reason == FinishReason.ERROR for e in failed)
+    assert failed and all(e.reason == FinishReason.ERROR and e.transient for e in failed)
     assert "grammar process" in failed[0].error
     wait_for(lambda: all(map(is_gone, lanes)))
     assert engine.generate([[3]], greedy(3, regex="a+"))[0].end.reason == FinishReason.LENGTH

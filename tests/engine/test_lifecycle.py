@@ -108,10 +108,10 @@ def test_a_taken_port_or_a_bad_checkpoint_fails_with_one_line(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_loop_and_its_grammar_process_both_die_with_the_front(tiny_model):
+def test_the_loop_and_its_grammar_processes_all_die_with_the_front(tiny_model):
     with Service({"model": str(tiny_model), "device": "cpu"}) as service:
         service.ready().call(start(0, [3], regex="a{9000}")).read_tokens(0, 1)
         descendants = psutil.Process(service.process.pid).children(recursive=True)
-        assert len(descendants) == 2
+        assert len(descendants) == 3, "the loop, a lane and its trial"
         service.process.kill()
         wait_for(lambda: all(map(is_gone, descendants)))

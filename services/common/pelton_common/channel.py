@@ -47,7 +47,7 @@ class Channel:
         self._chunk = memoryview(bytearray(_READ_BYTES))
         self._unpacker = Unpacker()
         self._sending = threading.Lock()
-        self._unsent = bytearray()
+        self.unsent = bytearray()
 
     def fileno(self) -> int:
         return self.socket.fileno()
@@ -59,13 +59,13 @@ class Channel:
 
     def post(self, message: object) -> None:
         """Never waits. What finds no room is kept for a later `post` or `flush`."""
-        self._unsent += pack(message)
+        self.unsent += pack(message)
         self.flush()
 
     def flush(self) -> None:
         with suppress(BlockingIOError, ConnectionError):  # the next read finds out
-            while self._unsent:
-                del self._unsent[: self.socket.send(self._unsent, socket.MSG_DONTWAIT)]
+            while self.unsent:
+                del self.unsent[: self.socket.send(self.unsent, socket.MSG_DONTWAIT)]
 
     def receive(self, timeout: float | None = None) -> list[Any]:
         """The messages that one read completes, which may be none."""

@@ -36,6 +36,11 @@ class KeptProcess:
         weakref.finalize(self, ours.close)
         self._silent_beats = 0
 
+    @property
+    def status(self) -> int | None:
+        """None while it runs; less than 0 if a signal ended it."""
+        return self._process.poll()
+
     def receive(self) -> list[Any]:
         """What the child has sent, less its beats. Raises ConnectionError once it has ended."""
         messages = self.channel.receive(0)

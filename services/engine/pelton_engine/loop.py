@@ -83,11 +83,12 @@ class Loop:
         if end := self._scheduler.add(request):
             self._end_between_steps(end)
 
-    def _stop(self, request_id: int, reason: FinishReason, error: str = "") -> None:
-        if request := self._compiling.pop(request_id, None):
-            self._end_between_steps(Output(request_id, end=Sequence(request).end(reason, error)))
-        elif end := self._scheduler.cancel(request_id, reason, error):
-            self._end_between_steps(end)
+    def _stop(
+        self, request_id: int, reason: FinishReason, error: str = "", transient: bool = False
+    ) -> None:
+        request = self._compiling.pop(request_id, None)
+        if sequence := Sequence(request) if request else self._scheduler.cancel(request_id):
+            self._end_between_steps(Output(request_id, end=sequence.end(reason, error, transient)))
 
     def _end_between_steps(self, output: Output) -> None:
         self._grammars.release(output.request_id)

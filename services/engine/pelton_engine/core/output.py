@@ -13,7 +13,7 @@ class FinishReason(Enum):
     LENGTH = "length"
     CANCELLED = "cancelled"
     REFUSED = "refused"  # the request is at fault
-    ERROR = "error"  # the model is
+    ERROR = "error"  # the model or the engine is
 
 
 class End(NamedTuple):
@@ -25,6 +25,7 @@ class End(NamedTuple):
     cached_tokens: int = 0
     seed: int = 0
     error: str = ""
+    transient: bool = False  # of an error: the same request may succeed if it is sent again
 
 
 class Output(NamedTuple):

@@ -73,15 +73,11 @@ class Scheduler:
         insort(self._waiting, sequence, key=_rank)
         return None
 
-    def cancel(
-        self, request_id: int, reason: FinishReason = FinishReason.CANCELLED, error: str = ""
-    ) -> Output | None:
-        """Returns the request's end, unless it has already had one."""
-        sequence = self._unfinished.get(request_id)
-        if sequence is None:
-            return None
-        self._remove(sequence)
-        return Output(request_id, end=sequence.end(reason, error))
+    def cancel(self, request_id: int) -> Sequence | None:
+        """Returns the request's sequence, for the caller to `end`, unless it has already ended."""
+        if sequence := self._unfinished.get(request_id):
+            self._remove(sequence)
+        return sequence
 
     def abandon(self) -> list[int]:
         """Drops every request, whose IDs it returns, and every uncommitted step."""

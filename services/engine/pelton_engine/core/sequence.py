@@ -74,7 +74,7 @@ class Sequence:
             return FinishReason.STOP
         return FinishReason.LENGTH if len(self.tokens) > self.final_position else None
 
-    def end(self, reason: FinishReason, error: str = "") -> End:
+    def end(self, reason: FinishReason, error: str = "", transient: bool = False) -> End:
         self.ended = True
         prompt_tokens = len(self.request.prompt_ids)
         return End(
@@ -84,4 +84,5 @@ class Sequence:
             cached_tokens=self.cached_tokens,
             seed=self.request.sampling.seed,
             error=error,
+            transient=transient,
         )

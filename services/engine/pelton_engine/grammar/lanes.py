@@ -6,21 +6,15 @@ time than handing the GIL over.
 
 import select
 import socket
+import threading
 
 from pelton_common.channel import Channel
 from pelton_common.keeper import KeptProcess
 from pelton_engine.grammar.board import Board
-from pelton_engine.grammar.messages import (
-    Advance,
-    Compile,
-    Compiled,
-    Place,
-    Rejected,
-    Release,
-    VocabularySource,
-)
+from pelton_engine.grammar.messages import Compiled, Ping, Rejected, ToLane, VocabularySource
 
 _MAX_LANES = 8
+_LOADING_PINGS = 100  # more that may go unanswered at first, while the vocabulary loads
 
 
 def lane_count(cores: int) -> int:
@@ -40,17 +34,37 @@ class Lanes:
         self._first.channel.post((vocabulary, len(board.masks), *descriptors))
         for end in theirs:
             end.close()
+        self._unanswered = [-_LOADING_PINGS] * count
 
-    def send(self, lane: int, message: Compile | Place | Advance | Release) -> None:
+    @property
+    def has_backlog(self) -> bool:
+        return any(channel.unsent for channel in self._channels)
+
+    def send(self, lane: int, message: ToLane) -> None:
+        """Never waits, even for a lane that is frozen."""
         self._channels[lane].post(message)
+
+    def ping(self) -> int:
+        """Returns the most pings in a row that a lane has left unanswered."""
+        for lane, channel in enumerate(self._channels):
+            channel.post(Ping())
+            self._unanswered[lane] += 1
+        return max(self._unanswered) - 1
 
     def receive(self, timeout: float) -> list[Compiled | Rejected]:
         """Raises ConnectionError if any lane has ended."""
         for channel in self._channels:
-            channel.flush()
-        if not self._poll.poll(timeout * 1000):
-            return []
-        return [message for channel in self._channels for message in channel.receive(0)]
+            if channel.unsent:
+                channel.flush()
+        answers = []
+        for lane, channel in enumerate(self._channels if self._poll.poll(timeout * 1000) else ()):
+            for message in channel.receive(0):
+                self._unanswered[lane] = 0
+                if not isinstance(message, Ping):
+                    answers.append(message)
+        return answers
 
     def stop(self) -> None:
-        self._first.end()
+        threading.Thread(target=self._first.end).start()  # a large process takes a while to go
+        for channel in self._channels:
+            channel.socket.close()

@@ -2,22 +2,27 @@
 
 import json
 import threading
+import time
 from collections import deque
 from dataclasses import dataclass
-from functools import lru_cache
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
+from pelton_common import heap
 from pelton_common.checkpoint import read_json
 from pelton_common.json_text import parse_json
 from pelton_engine.core.request import Constraint
-from pelton_engine.grammar.messages import Compile, VocabularySource
-from pelton_engine.grammar.trial import check_cost
+from pelton_engine.grammar.messages import Begin, VocabularySource
+from pelton_engine.grammar.trial import Outline, Trials
 
 MAX_SCHEMA_DEPTH = 100
+TOKEN_SECONDS = 0.025  # of CPU that a call's masks may take on average; most take under 0.0001
+BURST_SECONDS = 2.0  # by which they may run ahead of that
+_SLOW_MASK_SECONDS = 0.001
 _ERROR_LENGTH = 300
 _SPARES = 64
 _SPARE_TOKENS = 4096  # a lexer only grows, and llguidance limits its size
+_SPARE_STRAIN = 0.5  # in which a lexer takes about 25 MiB
 # Unbounded, a model that favours whitespace would never reach the next value.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 # Sets of tokens that a mask can allow at a stroke. llguidance's own have only the lengths 10 and
@@ -31,93 +36,116 @@ _SLICES = [
 
 
 @dataclass(slots=True, eq=False)
-class _Compiled:
-    """Copies of a state share its lexer, which gets quicker with use but is behind a lock.
+class Grammar:
+    """Copies of a state share its lexer, which gets quicker with use, and only grows.
 
-    So it serves one request at a time, and is then kept for the next with the same constraint.
+    So it serves one call at a time, and is then kept for the next with the same constraint.
     """
 
     constraint: Constraint
     first_state: LLMatcher
+    strain: float  # seconds of compiling and of slow masks, which is when memory is taken
     tokens: int = 0  # that it has served
+    credit: float = BURST_SECONDS
+    is_spoilt: bool = False
+
+    def charge(self, seconds: float) -> str:
+        """Counts the time of one mask. Returns the reason, if that has spent the budget."""
+        self.credit = min(BURST_SECONDS, self.credit + TOKEN_SECONDS) - seconds
+        if seconds > _SLOW_MASK_SECONDS:
+            self.strain += seconds
+        if self.credit < 0:
+            return f"it takes over {TOKEN_SECONDS * 1000:g} ms of CPU a token, which is the limit"
+        return ""
 
 
-@dataclass(slots=True)
 class Matcher:
-    compiled: _Compiled
-    state: LLMatcher
-    position: int  # of the next token
-    may_end_from: int  # the first position that min_tokens allows an end token at
-    end_ids: frozenset[int]
+    def __init__(self, grammar: Grammar, begin: Begin) -> None:
+        self.state = grammar.first_state.deep_copy()
+        self.position = begin.prompt_tokens  # of the next token
+        self._grammar = grammar
+        self._may_end_from = begin.prompt_tokens + begin.min_tokens
+        self._end_ids = begin.end_ids
 
-    def consume(self, token: int) -> None:
-        self.state.consume_token(token)
-        self.position += 1
-        self.compiled.tokens += 1
+    def consume(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self.state.consume_token(token)
+        self.position += len(tokens)
+        self._grammar.tokens += len(tokens)
 
     def next_mask(self) -> bytes:
         """A bit per token. Raises ValueError if none can follow."""
         mask = self.state.compute_bitmask()
         if self.state.is_error():
+            self._grammar.is_spoilt = True
             raise ValueError(_reason(self.state))
-        if self.position < self.may_end_from:
-            return _forbid_unless_forced(mask, self.end_ids)
+        if self.position < self._may_end_from:
+            return _forbid_unless_forced(mask, self._end_ids)
         return mask
 
 
-class Matchers:
+class Compiler:
     def __init__(self, source: VocabularySource) -> None:
         if not source.end_ids:
             raise ValueError("the checkpoint declares no end token")
         saved = read_json(source.folder / "tokenizer.json") | {"padding": None, "truncation": None}
         end_ids = sorted(source.end_ids)
         self._tokenizer = LLTokenizer(json.dumps(saved), source.size, end_ids, _SLICES)
-        self._spares: deque[_Compiled] = deque(maxlen=_SPARES)
+        added = {each["id"]: each["content"].encode() for each in saved.get("added_tokens") or ()}
+        self._trials = Trials(Outline(self._tokenizer.vocab_size, added, end_ids[0]))
+        self._spares: deque[Grammar] = deque(maxlen=_SPARES)
         self._lending = threading.Lock()
+        self._dropped_strain = 0.0
 
-    def start(self, request: Compile) -> Matcher:
-        """Raises ValueError with the reason. It may take a second, mostly without the GIL."""
-        compiled = self._take_spare(request.constraint) or self._compile(request.constraint)
-        state = compiled.first_state.deep_copy()
-        if request.output_ids and not state.consume_tokens(list(request.output_ids)):
-            raise ValueError("output_ids do not match it")
-        compiled.tokens += len(request.output_ids)
-        position = request.prompt_tokens + len(request.output_ids)
-        may_end_from = request.prompt_tokens + request.min_tokens
-        return Matcher(compiled, state, position, may_end_from, request.end_ids)
+    def compile(self, constraint: Constraint, dropped: threading.Event) -> Grammar:
+        """Raises ValueError with the reason. It may take seconds, mostly without the GIL."""
+        if spare := self._take_spare(constraint):
+            spare.credit = BURST_SECONDS
+            return spare
+        source = _source(constraint)
+        self._trials.check(source, dropped)
+        start, limits = time.thread_time(), LLParserLimits(verbose_errors=False)
+        state = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        state.compute_bitmask()  # which fails if nothing at all matches
+        if state.is_error():
+            raise ValueError(_reason(state))
+        return Grammar(constraint, state, time.thread_time() - start)
 
-    def finish(self, matcher: Matcher) -> None:
-        if matcher.compiled.tokens < _SPARE_TOKENS and not matcher.state.is_error():
+    def give_back(self, grammar: Grammar) -> None:
+        if grammar.is_spoilt or grammar.tokens >= _SPARE_TOKENS or grammar.strain > _SPARE_STRAIN:
+            self._dropped_strain += grammar.strain
+        else:
             with self._lending:
-                self._spares.appendleft(matcher.compiled)
+                self._spares.appendleft(grammar)
 
-    def _take_spare(self, constraint: Constraint) -> _Compiled | None:
+    def drop_spares(self) -> bool:
+        """Whether there were any."""
+        with self._lending:
+            spares, self._spares = self._spares, deque(maxlen=_SPARES)
+        return bool(spares)
+
+    def tidy(self) -> None:
+        """Hands back the memory of what is no longer used."""
+        self._trials.shrink()
+        if self._dropped_strain > _SPARE_STRAIN:
+            self._dropped_strain = 0.0
+            heap.release()
+
+    def _take_spare(self, constraint: Constraint) -> Grammar | None:
         with self._lending:
             spare = next((each for each in self._spares if each.constraint == constraint), None)
             if spare:
                 self._spares.remove(spare)
             return spare
 
-    def _compile(self, constraint: Constraint) -> _Compiled:
-        limits = LLParserLimits(verbose_errors=False)
-        state = LLMatcher(self._tokenizer, _grammar(constraint), log_level=0, limits=limits)
-        state.compute_bitmask()  # which fails if nothing at all matches
-        if state.is_error():
-            raise ValueError(_reason(state))
-        return _Compiled(constraint, state)
 
-
-@lru_cache(maxsize=32)
-def _grammar(constraint: Constraint) -> str:
+def _source(constraint: Constraint) -> str:
     if constraint.kind == "json_schema":
         schema = _checked_schema(constraint.text)
-        grammar = LLMatcher.grammar_from_json_schema(schema, {"whitespace_pattern": _WHITESPACE})
-    elif constraint.kind == "regex":
-        grammar = LLMatcher.grammar_from_regex(constraint.text)
-    else:
-        grammar = LLMatcher.grammar_from_lark(constraint.text)
-    check_cost(grammar)
-    return grammar
+        return LLMatcher.grammar_from_json_schema(schema, {"whitespace_pattern": _WHITESPACE})
+    if constraint.kind == "regex":  # its \d is 0 to 9, as in a schema
+        return LLMatcher.grammar_from_regex(regex_to_lark(constraint.text, use_ascii="d"))
+    return LLMatcher.grammar_from_lark(constraint.text)
 
 
 def _checked_schema(text: str) -> str:

@@ -1,4 +1,7 @@
-"""What the loop and a grammar process say to each other. A ticket names one request's matcher."""
+"""What the loop and a grammar process say to each other.
+
+A ticket names one request. A call is the requests that share one compiled grammar.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,9 +16,12 @@ class VocabularySource(NamedTuple):
     end_ids: frozenset[int]
 
 
-class Compile(NamedTuple):
+class Begin(NamedTuple):
+    """It is answered with Compiled or Rejected."""
+
     ticket: int
-    constraint: Constraint
+    call: int
+    constraint: Constraint | None  # only with the first request of a call
     prompt_tokens: int
     output_ids: Sequence[int]
     min_tokens: int
@@ -23,7 +29,7 @@ class Compile(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Post this matcher's masks in a row of the board, from its next one on."""
+    """Post this request's masks in a row of the board, from its next one on."""
 
     ticket: int
     row: int
@@ -35,7 +41,13 @@ class Advance(NamedTuple):
 
 
 class Release(NamedTuple):
+    """With a call's last request goes all work on its grammar."""
+
     ticket: int
+
+
+class Ping(NamedTuple):
+    """A lane sends it back."""
 
 
 class Compiled(NamedTuple):
@@ -43,7 +55,11 @@ class Compiled(NamedTuple):
 
 
 class Rejected(NamedTuple):
-    """The grammar does not compile, or can go no further."""
+    """The grammar does not compile, can go no further, or has spent its budget."""
 
     ticket: int
     error: str
+    transient: bool = False  # the grammar is not at fault: its trial's process was lost
+
+
+ToLane = Begin | Place | Advance | Release | Ping

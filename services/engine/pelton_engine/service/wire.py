@@ -40,7 +40,10 @@ def logprobs_message(entry: TokenLogprobs) -> common_pb2.TokenLogprobs:
 
 
 def end_message(end: End) -> common_pb2.End:
-    if end.reason in _CODES:
+    if end.transient:
+        message = error_message(RequestError(end.error, Code.UNAVAILABLE))
+        message.error.still_serving = True
+    elif end.reason in _CODES:
         message = error_message(RequestError(end.error, _CODES[end.reason]))
     else:
         message = common_pb2.End(reason=_REASONS[end.reason])
