@@ -1,5 +1,6 @@
 import http.client
 import ssl
+from contextlib import closing
 
 import grpc
 import pytest
@@ -51,6 +52,28 @@ def test_the_key_guards_every_route_but_health(vocabulary_folder):
             with server.client(api_key=KEY) as client:
                 assert joined(client.generate("hi"))
             assert KEY[:-1] not in server.output
+
+
+def test_only_pages_from_the_named_origins_may_read_replies(vocabulary_folder, scripted_server):
+    def readers(server, origin):
+        """Whom the preflight admits, which has no key, and whom the reply does."""
+        asking = {"access-control-request-method": "POST", "origin": origin}
+        asking["access-control-request-headers"] = "authorization"
+        with closing(http.client.HTTPConnection("127.0.0.1", server.ports[1])) as connection:
+            connection.request("OPTIONS", "/tokenize", headers=asking)
+            preflight = connection.getresponse()
+        reply = fetch(server, "/tokenize", {"prompt": "hi"}, {"origin": origin})
+        return {each.headers["access-control-allow-origin"] for each in (preflight, reply)}
+
+    page = "https://app.example"
+    flags = ["--model", vocabulary_folder, "--workers", 1, "--api-key", KEY, "--cors-origins", page]
+    with (
+        ScriptedEngine() as engine,
+        Server(*flags, "--engine", engine.address, command="tokenizer").ready() as server,
+    ):
+        assert readers(server, page) == {page}
+        assert readers(server, "https://other.example") == {None}
+    assert readers(scripted_server, page) == {None}
 
 
 @pytest.mark.slow

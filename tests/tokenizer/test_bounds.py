@@ -177,6 +177,27 @@ def test_a_prompt_past_the_context_gets_the_error_that_clients_know(server, scri
     assert str(context) in refusal(scripted_client.generate("hi", max_tokens=context))
 
 
+@pytest.mark.slow
+def test_litellm_and_langchain_raise_their_own_overflow_errors(server, monkeypatch):
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    litellm, langchain = map(pytest.importorskip, ("litellm", "langchain_openai"))
+    from langchain_core.exceptions import ContextOverflowError
+
+    options = {"base_url": f"{server.url}/v1", "api_key": "unused"}
+    options["max_tokens"] = server.engine.info.max_context
+    with pytest.raises(litellm.ContextWindowExceededError):
+        litellm.completion("openai/m", [{"role": "user", "content": "hi"}], **options)
+    with pytest.raises(ContextOverflowError):
+        langchain.ChatOpenAI(model="m", **options).invoke("hi")
+
+
+def test_a_grammar_made_from_tools_cannot_multiply_without_bound(server):
+    parameters = {"properties": {"a": {"const": "a" * 300_000}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    reply = chat(server, tools=tools, tool_choice="required", n=128)
+    assert f"the limit is {limits.MAX_COPIED_BYTES}" in reply.refusal
+
+
 def test_a_body_that_is_too_large_is_no_rate_limit(server):
     reply = fetch(server, "/tokenize", b" " * (limits.MAX_REQUEST_BYTES + 1))
     assert (reply.status, reply.json["error"]["type"]) == (413, "invalid_request_error")

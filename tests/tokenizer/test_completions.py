@@ -143,3 +143,27 @@ def test_other_servers_words_for_off_and_no_limit_are_understood(server, spell):
     [start] = script.starts
     assert choice["logprobs"] is None and start.prompt_ids == [START_ID, *spell("hi")]
     assert [field.name for field, _ in start.params.ListFields()] == ["seed"]
+
+
+@pytest.mark.parametrize("allowed", [[70], [300, 72, 70, 71, 70], [70, END_ID]])
+def test_only_allowed_tokens_are_sampled_and_with_their_own_odds(tiny_server, allowed):
+    body = {"max_tokens": 24, "n": 4, "seed": 0, "return_token_ids": True, "min_tokens": 2}
+    # Any other token is then e^100 times less likely, and the odds among these are as they were.
+    biased = complete(tiny_server, logit_bias=dict.fromkeys(allowed, 100), **body).json["choices"]
+    choices = complete(tiny_server, allowed_token_ids=allowed, **body).json["choices"]
+    assert choices == biased
+    assert {id for choice in choices for id in choice["token_ids"]} == set(allowed)
+
+
+def test_allowed_tokens_that_cannot_be_honoured_are_refused_by_name(server):
+    for body in ({"allowed_token_ids": []}, {"allowed_token_ids": [512]}, {"guided_regex": "a"}):
+        reply = chat(server, **{"allowed_token_ids": [5]} | body)
+        assert reply.refusal.startswith("allowed_token_ids")
+
+
+def test_completions_that_share_a_scoring_equal_those_that_have_their_own(tiny_server):
+    for max_tokens in (0, 3):
+        body = {"prompt": [*range(60, 100)], "echo": True, "logprobs": 2, "max_tokens": max_tokens}
+        together = complete(tiny_server, n=3, seed=5, **body).json["choices"]
+        alone = [complete(tiny_server, seed=5 + i, **body).json["choices"][0] for i in range(3)]
+        assert [choice | {"index": 0} for choice in together] == alone

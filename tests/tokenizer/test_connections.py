@@ -11,7 +11,7 @@ import pytest
 import uvloop
 
 from pelton_tokenizer import limits
-from pelton_tokenizer.http.exchange import Exchange
+from pelton_tokenizer.http.exchange import Exchange, Style
 from pelton_tokenizer.http.server import HttpServer
 from pelton_tokenizer.options import TokenizerOptions
 from tests.server import TIMEOUT, free_port, wait_for
@@ -146,7 +146,7 @@ def test_headers_and_a_pause_in_the_body_have_a_deadline(monkeypatch, pieces, st
         await exchange.send_json({})
 
     async def app(scope, receive, send):
-        await Exchange(scope, receive, send).handle(answer_slowly)
+        await Exchange(scope, receive, send, Style()).handle(answer_slowly)
 
     async def talk():
         options = TokenizerOptions("", http_port=free_port())

@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     lark_grammar: str | None
     priority: int | None
     stop: Sequence[str] | str | None
+    allowed_token_ids: Sequence[int] | None
     keep_stop: bool | None
     keep_special_tokens: bool | None
     no_start_token: bool | None

@@ -14,7 +14,7 @@ from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
 from pelton_common.errors import RequestError
 from pelton_tokenizer.engine_link import EngineLink
 from pelton_tokenizer.job import Call, Job
-from pelton_tokenizer.limits import fit_logprobs
+from pelton_tokenizer.limits import check_copies, fit_logprobs
 from pelton_tokenizer.record import CallRecord
 from pelton_tokenizer.text.detokenizer import Detokenizer
 from pelton_tokenizer.text.prompts import Prompt
@@ -92,6 +92,8 @@ class Generation:
             params.CopyFrom(request.params)
             if prompt.reply.grammar is not None:
                 params.lark_grammar = prompt.reply.grammar.lark
+            if params.HasField("lark_grammar"):  # which may be newly made
+                check_copies(params, 0, len(prompts) * (request.n or 1))
             if most_tokens is not None:
                 params.max_tokens = min(most_tokens, context - len(prompt.ids))
             self._start_completions(request, prompt, params, call)

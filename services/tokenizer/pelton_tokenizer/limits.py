@@ -22,6 +22,8 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 256
 MAX_TOOL_CALLS = 16_384  # in all the messages of a chat
 MAX_BIAS_ENTRIES = 4096
+MAX_STOP_TOKENS = 1024
+MAX_ALLOWED_TOKENS = 1 << 18
 MAX_ALTERNATIVES = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
@@ -63,9 +65,17 @@ def check_request(request: GenerateRequest, prompts: int) -> None:
     check_limit("the number of logit_bias entries", len(params.logit_bias), MAX_BIAS_ENTRIES)
     check_limit("logprobs", params.logprobs, MAX_ALTERNATIVES)
     check_limit("prompt_logprobs", params.prompt_logprobs, MAX_ALTERNATIVES)
+    check_limit(
+        "the number of allowed_token_ids", len(request.allowed_token_ids), MAX_ALLOWED_TOKENS
+    )
+    allowed = 4 * len(request.allowed_token_ids)
+    check_copies(params, allowed + sum(map(len, request.stop)), completions)
+
+
+def check_copies(params: SamplingParams, other_bytes: int, completions: int) -> None:
     size = params.ByteSize()
     check_limit("the size of params in bytes", size, MAX_PARAMS_BYTES)
-    copied = completions * (size + sum(map(len, request.stop)))
+    copied = completions * (size + other_bytes)
     check_limit("the size of params and stop times the completions", copied, MAX_COPIED_BYTES)
 
 
@@ -95,7 +105,7 @@ def fit_logprobs(
     return affordable if affordable < context - min(prompt_tokens) else None
 
 
-def check_json(what: str, texts: Iterable[bytes]) -> None:
+def check_json(what: str, texts: Iterable[bytes], max_values: int = MAX_JSON_VALUES) -> None:
     """Count what parsing would build, since a parser holds the GIL from start to end."""
     nodes = values = 0
     what_nodes = f"the number of keys, and of values other than integers and nulls, in {what}"
@@ -107,7 +117,7 @@ def check_json(what: str, texts: Iterable[bytes]) -> None:
         nodes += sum(map(structure.count, b"[{.eE"))  # true and false have an e too
         values += structure.count(b",") + 1
     check_limit(what_nodes, nodes, MAX_JSON_NODES)
-    check_limit(f"the number of values in {what}", values, MAX_JSON_VALUES)
+    check_limit(f"the number of values in {what}", values, max_values)
 
 
 def check_chat(chat: Chat) -> None:
@@ -120,7 +130,9 @@ def check_chat(chat: Chat) -> None:
     if chat.ByteSize() > MAX_JSON_NODES:
         texts = [chat.template_variables, *(tool.parameters for tool in chat.tools)]
         texts += [call.arguments for message in chat.messages for call in message.tool_calls]
-        check_json("the chat's tools, arguments and variables", map(str.encode, texts))
+        check_json(
+            "the chat's tools, arguments and variables", map(str.encode, texts), MAX_JSON_NODES
+        )
     for index, message in enumerate(chat.messages):
         if message.role not in _ROLES:
             raise RequestError(

@@ -5,6 +5,7 @@ import gc
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from itertools import takewhile
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ from pelton_tokenizer.engine_link import EngineLink
 from pelton_tokenizer.generation import Generation
 from pelton_tokenizer.limits import MAX_BACKLOG_BYTES, MAX_TOKENIZED, check_limit, check_request
 from pelton_tokenizer.record import CallRecord
+from pelton_tokenizer.text.grammar.allowed_tokens import allowed_tokens_grammar
 from pelton_tokenizer.text.prompts import PromptBuilder
 
 T = TypeVar("T")
@@ -59,6 +61,14 @@ class Pipeline:
                 sum(len(request.prompt) or request.chat.ByteSize() for request in requests),
                 lambda: [self.prompts.build(request, engine.max_context) for request in wanted],
             )
+            if ids := first.allowed_token_ids:
+                if first.params.WhichOneof("constraint") or prompts[0].reply.grammar:
+                    raise RequestError(
+                        "allowed_token_ids cannot be combined with a constraint, a forced or "
+                        "strict tool, or a budget of reasoning"
+                    )
+                write = partial(allowed_tokens_grammar, ids, engine.vocab_size)
+                first.params.lark_grammar = await self.compute(len(ids), write)
             generation.start(first, prompts, engine)
             yield generation
         finally:

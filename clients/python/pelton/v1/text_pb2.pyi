@@ -57,6 +57,7 @@ class GenerateRequest(google.protobuf.message.Message):
     NO_START_TOKEN_FIELD_NUMBER: builtins.int
     KEEP_STOP_FIELD_NUMBER: builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Continued as it is, after the tokenizer's own start token."""
     n: builtins.int
@@ -83,6 +84,12 @@ class GenerateRequest(google.protobuf.message.Message):
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The text ends before the first of these; none of it is sent."""
 
+    @property
+    def allowed_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Not empty: only these are sampled, so list any end token that may come. It
+        counts as the request's one constraint.
+        """
+
     def __init__(
         self,
         *,
@@ -96,9 +103,10 @@ class GenerateRequest(google.protobuf.message.Message):
         no_start_token: builtins.bool = ...,
         keep_stop: builtins.bool = ...,
         keep_special_tokens: builtins.bool = ...,
+        allowed_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chat", b"chat", "input", b"input", "params", b"params", "prompt", b"prompt", "token_ids", b"token_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "keep_special_tokens", b"keep_special_tokens", "keep_stop", b"keep_stop", "n", b"n", "no_start_token", b"no_start_token", "params", b"params", "prompt", b"prompt", "stop", b"stop", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed_token_ids", b"allowed_token_ids", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "keep_special_tokens", b"keep_special_tokens", "keep_stop", b"keep_stop", "n", b"n", "no_start_token", b"no_start_token", "params", b"params", "prompt", b"prompt", "stop", b"stop", "token_ids", b"token_ids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "chat", "token_ids"] | None: ...
 
 global___GenerateRequest = GenerateRequest

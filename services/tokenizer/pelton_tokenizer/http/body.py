@@ -43,8 +43,8 @@ class Body(BaseModel):
     def parse(cls, raw: bytes) -> Self:
         if len(raw) > MAX_JSON_NODES:
             check_json("the body", [raw])
-        try:
-            fields = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8))
+        try:  # cached strings would each keep a block of a large body's memory
+            fields = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), cache_strings=False)
         except ValueError as error:
             raise HttpError(f"the body is not valid JSON in UTF-8: {error}") from None
         try:

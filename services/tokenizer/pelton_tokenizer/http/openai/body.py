@@ -4,17 +4,23 @@ import re
 from typing import Annotated, Any, Literal
 
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from pelton.v1.text_pb2 import GenerateRequest
 from pelton_tokenizer.http.body import Body, Float32, Ids, JsonText, Uint32, at_most
 from pelton_tokenizer.http.choices import output_schema
 from pelton_tokenizer.http.dialect import CallBody
 from pelton_tokenizer.http.exchange import HttpError
-from pelton_tokenizer.limits import MAX_ALTERNATIVES, MAX_BIAS_ENTRIES, MAX_STOPS, check_limit
+from pelton_tokenizer.limits import (
+    MAX_ALLOWED_TOKENS,
+    MAX_ALTERNATIVES,
+    MAX_BIAS_ENTRIES,
+    MAX_STOP_TOKENS,
+    MAX_STOPS,
+    check_limit,
+)
 
 FOREIGN_FIELDS: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
     "best_of": (1,),
@@ -77,7 +83,11 @@ class NamedSchema(Body):
     strict: bool = False
 
 
-class ResponseFormat(Body):
+class _Shared(Body):
+    model_config = ConfigDict(frozen=True)  # or pydantic would copy a default for every request
+
+
+class ResponseFormat(_Shared):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     content: JsonText | None = Field(default=None, alias="schema")  # as llama.cpp takes it
@@ -88,14 +98,14 @@ class ResponseFormat(Body):
         return output_schema(self.type, schema, strict, "response_format.json_schema")
 
 
-class StructuredOutputs(Body, extra="forbid"):
+class StructuredOutputs(_Shared, extra="forbid"):
     json_schema: JsonText | None = Field(None, alias="json")
     regex: str | None = None
     choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
     grammar: str | None = None
 
 
-class StreamOptions(Body):
+class StreamOptions(_Shared):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -117,7 +127,10 @@ class GenerationBody(CallBody):
     presence_penalty: Float32 | None = None
     frequency_penalty: Float32 | None = None
     logit_bias: Annotated[dict[Uint32, Float32], at_most(MAX_BIAS_ENTRIES)] | None = None
-    stop_token_ids: Ids | None = None
+    stop_token_ids: Annotated[Ids, Field(max_length=MAX_STOP_TOKENS)] | None = None
+    allowed_token_ids: Annotated[Ids, Field(min_length=1, max_length=MAX_ALLOWED_TOKENS)] | None = (
+        None
+    )
     ignore_eos: bool | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
@@ -132,6 +145,7 @@ class GenerationBody(CallBody):
             {"max_tokens": self.max_tokens, **params, **self._constraint()},
             stop=self.stop,
             n=self.n,
+            allowed_token_ids=self.allowed_token_ids,
             keep_stop=self.include_stop_str_in_output,
             keep_special_tokens=not self.skip_special_tokens,
             **prompt,
