@@ -45,7 +45,7 @@ def assert_same_under_pressure(folder, ranks, prompts, logits, **options):
         engine = make_engine(folder, tensor_parallel=size, **TIGHT, **options)
         completions = engine.generate(prompts, params)
         assert engine.preemptions and any(c.end.cached_tokens for c in completions)
-        assert engine.runner.repeatable == (size == 1)
+        assert engine.runner.repeatable
         results.append(([c.token_ids for c in completions], torch.cat(logits)))
         logits.clear()
     (alone, expected), (split, found) = results

@@ -20,21 +20,37 @@ _ORIGINAL_CURE = "use the model's bf16, fp16 or fp32 original"
 
 class _Stored(NamedTuple):
     path: Path
-    file: Any
     name: str  # as the file spells it
+    dtype: str
+    shape: tuple[int, ...]
 
-    def read(self) -> torch.Tensor:
-        tensor: torch.Tensor = self.file.get_tensor(self.name)
+
+class _Reader:
+    """Maps the files afresh every so many values, since a mapping keeps every page it has read."""
+
+    def __init__(self, most_values: int) -> None:
+        self._most_values = most_values
+        self._values = 0
+        self._files: dict[Path, Any] = {}
+
+    def __call__(self, stored: _Stored) -> torch.Tensor:
+        if self._values > self._most_values:
+            self._files, self._values = {}, 0
+        if stored.path not in self._files:
+            self._files[stored.path] = _open(stored.path)
+        tensor: torch.Tensor = self._files[stored.path].get_tensor(stored.name)
+        self._values += tensor.numel()
         return tensor
 
 
 class Checkpoint:
-    """The safetensors files of one folder, mapped into memory."""
+    """The safetensors files of one folder, of which about one layer is in memory at a time."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.spec = read_spec(folder)
         self.notes: list[str] = []
+        self._read = _Reader(self.spec.stored_parameters // len(self.spec.layers))
         self._stored = self._find_tensors()
         self._check_dtypes()
         self.table = list_parameters(self.spec)
@@ -47,8 +63,9 @@ class Checkpoint:
     def read(self, piece: Piece, device: torch.device) -> torch.Tensor:
         """A view of the mapped file, unless experts have to be stacked."""
         if piece.name not in self._stored:
-            return torch.stack([self._stored[n].read().to(device) for n in piece.names_apart()])
-        stored = self._stored[piece.name].read()
+            experts = (self._read(self._stored[name]) for name in piece.names_apart())
+            return torch.stack([matrix.to(device) for matrix in experts])
+        stored = self._read(self._stored[piece.name])
         return stored.narrow(piece.row_axis, piece.rows.start, len(piece.rows))
 
     def _find_tensors(self) -> dict[str, _Stored]:
@@ -64,7 +81,9 @@ class Checkpoint:
                     name = name.replace(spelling, meaning)
                 # Older checkpoints store RoPE's frequencies, which are constants.
                 if not towers and not name.endswith("rotary_emb.inv_freq"):
-                    found[name] = _Stored(path, file, stored_name)
+                    header = file.get_slice(stored_name)
+                    shape = tuple(header.get_shape())
+                    found[name] = _Stored(path, stored_name, header.get_dtype(), shape)
         if skipped:
             self.notes.append(f"only text is served: skipped {', '.join(sorted(skipped))}")
         return found
@@ -75,12 +94,12 @@ class Checkpoint:
         stored = [self._stored[name] for name in names if name in self._stored]
         if len(stored) == 1:
             self._stored |= dict.fromkeys(names, stored[0])
-        elif stored and not stored[0].read().equal(stored[1].read()):
+        elif stored and not self._read(stored[0]).equal(self._read(stored[1])):
             self.spec = replace(self.spec, tied_embeddings=False)
 
     def _check_dtypes(self) -> None:
-        for path, file, name in self._stored.values():
-            if (dtype := file.get_slice(name).get_dtype()) not in STORED_DTYPES:
+        for path, name, dtype, _ in self._stored.values():
+            if dtype not in STORED_DTYPES:
                 raise CheckpointError(
                     f"{path}: {name} is pre-quantized to {dtype}; {_ORIGINAL_CURE}"
                 )
@@ -95,8 +114,8 @@ class Checkpoint:
                     f"{self.folder}: the weights lack {name}, which config.json calls for; "
                     f"{_MISMATCH_CURE}"
                 )
-        for name, (path, file, stored_name) in self._stored.items():
-            if (shape := tuple(file.get_slice(stored_name).get_shape())) != shapes.get(name):
+        for name, (path, stored_name, _, shape) in self._stored.items():
+            if shape != shapes.get(name):
                 raise CheckpointError(
                     f"{path}: {stored_name} has shape {shape}, but config.json calls for "
                     f"{shapes.get(name, 'no such tensor')}; {_MISMATCH_CURE}"

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from pelton_engine.model.layers import AttentionPart, load_feed_forward, stream_eps
+from pelton_engine.model.progress import loading_layers
 from pelton_engine.model.rope import TurnTables
 from pelton_engine.model.step import StepInputs
 from pelton_engine.model.weights import Loader
@@ -18,7 +19,7 @@ class Decoder:
         self._embedding_scale = spec.embedding_scale / spec.residual_scale  # see stream_eps
         self._layers = [
             (AttentionPart(load, index, turns), load_feed_forward(load, index))
-            for index in range(len(spec.layers))
+            for index in loading_layers(len(spec.layers))
         ]
         self._final_norm = load.norm("final_norm", stream_eps(spec), spec.logit_scale)
         self._head = self._embedding if spec.tied_embeddings else load.matrix("head")

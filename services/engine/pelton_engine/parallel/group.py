@@ -4,7 +4,7 @@ The group is not torch's default one, which a program that embeds the engine may
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 _distributed: Any = torch.distributed  # its backends' classes are not fully typed
 _TIMEOUT = timedelta(minutes=10)  # the first collective waits for the slowest rank's weights
+_SPARE_BYTES = 2**20  # the traffic that one collective fewer is worth
 
 
 class Group:
@@ -27,9 +28,18 @@ class Group:
         self._backend = (_nccl if backend == "nccl" else _gloo)(store, rank, size)
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """Replaces the tensor with its sum over the ranks."""
-        _run(self._backend.allreduce, [tensor])
-        return tensor
+        """The sum over the ranks: in float32, in order of rank, and rounded once.
+
+        An all-reduce would add in an order that depends on a row's place in its batch.
+        """
+        if (self.size - 2) * tensor.nbytes <= _SPARE_BYTES:
+            return _add_in_order(self.gather(tensor))
+        # Each rank adds up a share, which takes one more collective and far less traffic.
+        values = torch.nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % self.size))
+        shares = torch.empty_like(values)
+        _run(self._backend.alltoall_base, shares, values, [], [])
+        sums = self.gather(_add_in_order(shares.chunk(self.size)))
+        return torch.cat(sums)[: tensor.numel()].view_as(tensor)
 
     def copy_from_leader(self, tensor: Tensor) -> Tensor:
         _run(self._backend.broadcast, tensor, 0)
@@ -47,6 +57,13 @@ class Group:
     def abort(self) -> None:
         """NCCL would wait on the device for a rank that is gone. Any thread may call this."""
         self._backend.abort()
+
+
+def _add_in_order(parts: Sequence[Tensor]) -> Tensor:
+    total = parts[0].float()
+    for part in parts[1:]:
+        total += part
+    return total.to(parts[0].dtype)
 
 
 def _run(collective: Callable[..., Any], *arguments: object) -> None:

@@ -1,6 +1,5 @@
 """The ops whose result needs every rank."""
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -38,10 +37,6 @@ class _JoinedOps:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
-
-    def is_repeatable(self, weights: Sequence[Weight], most_rows: int) -> bool:
-        """The order in which an all-reduce adds depends on a row's place in its batch."""
-        return False
 
     def begin_step(
         self, tokens: Tensor, last_tokens: Tensor, table: Weight, scale: float, batch: Batch
