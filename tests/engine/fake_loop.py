@@ -4,6 +4,7 @@ The model's name is the JSON of this module's settings.
 """
 
 import json
+import logging
 import time
 
 from pelton_engine.core.checker import RequestChecker
@@ -24,6 +25,8 @@ class PacedRunner(FakeRunner):
 
 def load(options, on_failure):
     settings = json.loads(options.model)
+    if warning := settings.pop("warning", None):
+        logging.getLogger("pelton_engine.model").warning("%s", warning)
     time.sleep(settings.pop("load_seconds", 0))
     PacedRunner.step_seconds = settings.pop("step_seconds", 0)
     runner = PacedRunner(**settings)

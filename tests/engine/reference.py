@@ -82,6 +82,16 @@ def assert_scores_as_reference(engine, folder, prompt):
         assert errors.mean() <= 1.5 * (scores(torch.bfloat16) - expected).abs().mean()
 
 
+def assert_same_bits_alone_and_together(engine, vocab_size=512):
+    prompts = [random_prompt(n, n, vocab_size) for n in (70, 33, 9, 2, 1)]
+
+    def answers(prompts):
+        return [(c.token_ids, c.logprobs) for c in engine.generate(prompts, greedy(4, logprobs=3))]
+
+    assert engine.runner.repeatable
+    assert answers(prompts) == [answers([prompt])[0] for prompt in prompts]
+
+
 def edit_json(path, drop=(), **changes):
     content = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: content[key] for key in content if key not in drop}))

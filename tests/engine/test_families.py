@@ -9,6 +9,7 @@ from pelton_engine.model.families import FAMILIES as DESCRIBED
 from pelton_engine.parallel import leader
 from tests.engine.reference import (
     assert_greedy_as_reference,
+    assert_same_bits_alone_and_together,
     assert_scores_as_reference,
     greedy,
     make_engine,
@@ -63,7 +64,8 @@ def test_it_has_the_same_bits_under_any_strain(folder, device):
 
 
 @pytest.mark.slow
-def test_two_ranks_match_transformers(folder, device, monkeypatch):
+def test_two_ranks_match_transformers_and_repeat_themselves(folder, device, monkeypatch):
     monkeypatch.setattr(leader, "choose_backend", lambda _: "gloo")  # NCCL refuses a shared card
-    engine = make_engine(folder, device, tensor_parallel=2)
+    engine = make_engine(folder, device, tensor_parallel=2, prefix_cache=False)
     assert_scores_as_reference(engine, folder, random_prompt(300))
+    assert_same_bits_alone_and_together(engine)

@@ -19,6 +19,7 @@ LARGE = pytest.mark.skipif(
 )
 MODELS = [
     "ibm-granite/granite-4.0-350m",
+    pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=LARGE),
     pytest.param("HuggingFaceTB/SmolLM3-3B", marks=LARGE),
 ]
 

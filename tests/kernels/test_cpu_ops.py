@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import pelton_kernels
-from pelton_kernels.cpu import CpuOps, instruction_sets
+from pelton_kernels.cpu import CpuOps
 from pelton_kernels.reference import ReferenceOps
 from pelton_kernels.types import PAGE_TOKENS, Batch, Heads, Norm, Residual
 from pelton_kernels.weights import Format, Weight
@@ -16,24 +16,6 @@ from pelton_kernels.weights import Format, Weight
 REFERENCE = ReferenceOps()
 NO_WORK = torch.zeros(0, dtype=torch.int32)
 ARM_COMPILER = "aarch64-linux-gnu-g++"
-
-
-@pytest.fixture(params=["portable", "avx2", "avx512", "avx512_bf16"])
-def instruction_set(request):
-    if request.param not in instruction_sets():
-        pytest.skip(f"this processor has no {request.param}")
-    torch.manual_seed(0)
-    return request.param
-
-
-@pytest.fixture(params=[torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
-def dtype(request):
-    return request.param
-
-
-@pytest.fixture
-def ops(instruction_set, dtype):
-    return CpuOps(dtype, threads=3, instruction_set=instruction_set)
 
 
 def assert_close(actual, expected):

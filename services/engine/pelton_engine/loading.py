@@ -72,8 +72,7 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
 
 
 def _check_ranks(spec: ModelSpec, ranks: int) -> None:
-    heads = spec.attention
-    sizes = [size for size in range(1, heads.kv_heads + 1) if heads.kv_heads % size == 0]
+    heads, sizes = spec.attention, spec.rank_counts
     if ranks not in sizes:
         raise StartupError(
             f"--tensor-parallel {ranks} does not divide the model's {heads.query_heads} query "
@@ -92,9 +91,12 @@ def _load_runner(folder: Path, options: EngineOptions, on_failure: OnFailure) ->
 
             return Leader(folder, options, followers)
 
+    from pelton_engine.runtime.room import check_room
     from pelton_engine.runtime.startup import Peers, open_source, start_runner
 
-    return start_runner(open_source(folder, options), options, Peers())
+    source = open_source(folder, options)
+    check_room(source.spec, options)
+    return start_runner(source, options, Peers())
 
 
 def _load_drafter(options: EngineOptions, spec: ModelSpec) -> Drafter | None:

@@ -27,6 +27,8 @@ LLAMA3 = {
 }
 SCALED = {"rope": Rope(250_000, 24, (Blend(32, 1, 4, 8192),))}
 GRANITE4 = {"model_type": "granitemoehybrid", "num_local_experts": 0}
+QWEN3_MOE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
+QWEN3_MOE |= {"moe_intermediate_size": 32}
 MISTRAL, QWEN2 = ({"architectures": [f"{name}ForCausalLM"]} for name in ("Mistral", "Qwen2"))
 
 
@@ -67,6 +69,16 @@ def test_every_spelling_of_a_setting_is_understood(tmp_path, given, expected):
     assert read_spec(write(tmp_path, config=CONFIG | given)) == PLAIN.with_mixers(**expected)
 
 
+@pytest.mark.parametrize("key", ["num_experts", "num_local_experts"])
+def test_qwen3_30b_a3b_has_the_parameters_that_it_is_named_for(tmp_path, key):
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 48, "vocab_size": 151_936}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    experts = {key: 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    spec = read_spec(write(tmp_path, config=CONFIG | {"model_type": "qwen3_moe"} | sizes | experts))
+    assert round(spec.stored_parameters / 1e9, 1) == 30.5
+    assert round(spec.step_parameters / 1e9) == 3
+
+
 def test_a_byte_order_mark_and_crlf_are_ignored(tmp_path):
     text = json.dumps(CONFIG, indent=2)
     (tmp_path / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
@@ -90,6 +102,9 @@ def test_a_byte_order_mark_and_crlf_are_ignored(tmp_path):
             "not supported",
         ),
         (GRANITE4 | {"layer_types": ["mamba", "attention"]}, "layer_types 'mamba'"),
+        (QWEN3_MOE | {"num_experts_per_tok": 5}, "is 5, but num_experts is only 4"),
+        (QWEN3_MOE | {"mlp_only_layers": "0,1"}, "list of whole numbers"),
+        (QWEN3_MOE | {"moe_intermediate_size": None}, "moe_intermediate_size is missing"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "list of 2 items"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -8,7 +8,12 @@ from pelton_common.checkpoint import find_checkpoint
 from pelton_engine.engine import SamplingParams
 from pelton_engine.runtime.forward import Forward
 from tests.checkpoints import save_checkpoint
-from tests.engine.reference import greedy, make_engine, random_prompt
+from tests.engine.reference import (
+    assert_same_bits_alone_and_together,
+    greedy,
+    make_engine,
+    random_prompt,
+)
 from tests.server import SMOLLM
 
 pytestmark = pytest.mark.slow
@@ -45,7 +50,6 @@ def assert_same_under_pressure(folder, ranks, prompts, logits, **options):
         engine = make_engine(folder, tensor_parallel=size, **TIGHT, **options)
         completions = engine.generate(prompts, params)
         assert engine.preemptions and any(c.end.cached_tokens for c in completions)
-        assert engine.runner.repeatable
         results.append(([c.token_ids for c in completions], torch.cat(logits)))
         logits.clear()
     (alone, expected), (split, found) = results
@@ -53,6 +57,7 @@ def assert_same_under_pressure(folder, ranks, prompts, logits, **options):
     error = (found - expected).abs().max()
     print(f"{ranks} ranks: logits differ by at most {error:.1e}")
     assert error <= 1e-4
+    return engine
 
 
 @pytest.mark.parametrize(
@@ -65,7 +70,8 @@ def test_ranks_match_one_on_a_random_checkpoint(
     save_checkpoint(tmp_path, architecture, tie_word_embeddings=tied, **UNEVEN)
     shared = random_prompt(35, vocab_size=451)
     prompts = [[*shared, 0], [*shared, 450], [127, 128, 255, 256], random_prompt(45, 1, 451)]
-    assert_same_under_pressure(tmp_path, ranks, prompts, logits, overlaps=overlaps)
+    engine = assert_same_under_pressure(tmp_path, ranks, prompts, logits, overlaps=overlaps)
+    assert_same_bits_alone_and_together(engine, 451)
 
 
 def test_three_ranks_match_one_on_a_real_model(logits):

@@ -173,6 +173,12 @@ class ModelSpec:
         """Every layer's heads have these sizes, since the layers share one KV pool."""
         return self.layers[0].mixer
 
+    @property
+    def rank_counts(self) -> list[int]:
+        """Into which its heads can be split."""
+        heads = self.attention.kv_heads
+        return [ranks for ranks in range(1, heads + 1) if heads % ranks == 0]
+
     def with_layers(self, layers: Iterable[Layer]) -> Self:
         return replace(self, layers=tuple(layers))
 

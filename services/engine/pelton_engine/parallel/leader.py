@@ -13,6 +13,7 @@ from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.processes import Followers
 from pelton_engine.parallel.rank import Setup
 from pelton_engine.runtime.device import choose_device
+from pelton_engine.runtime.room import check_room
 from pelton_engine.runtime.startup import open_source
 
 
@@ -20,7 +21,8 @@ class Leader:
     def __init__(self, folder: Path, options: EngineOptions, followers: Followers) -> None:
         self._followers = followers
         weakref.finalize(self, followers.stop)
-        open_source(folder, options)  # a bad one is reported once, before any rank starts on it
+        # A bad or oversized model is reported once, before any rank starts on it.
+        check_room(open_source(folder, options).spec, options)
         setup = Setup(folder, options, choose_backend(options))
         followers.start(setup)
         group = setup.join(followers.rendezvous, 0)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,11 +35,10 @@ def pool_pages(
 ) -> int:
     """Call this once everything else is allocated and the largest step has run."""
     token_bytes = len(spec.layers) * math.prod(_page_shape(spec)) // PAGE_TOKENS * dtype.itemsize
+    free = free_bytes(device)
     if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
         share = int(free * options.memory_fraction)
     else:
-        free = _available_host_bytes()
         share = min(_CPU_POOL_BYTES, free // 4) // options.tensor_parallel
     if options.kv_cache_tokens is None:
         pages = share // (token_bytes * PAGE_TOKENS)
@@ -59,13 +59,17 @@ def release_freed_host_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _available_host_bytes()
+
+
 def _page_shape(spec: ModelSpec) -> tuple[int, ...]:
     return spec.attention.kv_heads, 2, PAGE_TOKENS, spec.attention.head_size
 
 
 def _available_host_bytes() -> int:
     """What the system has available, within the container's limit."""
-    limits = [4 * _CPU_POOL_BYTES] if not Path("/proc/meminfo").exists() else []
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for line in _read("/proc/meminfo").splitlines():
         if line.startswith("MemAvailable:"):
             limits.append(int(line.split()[1]) * 1024)

@@ -1,8 +1,11 @@
 """The loop's own process, where no gRPC work competes with it for the GIL."""
 
 import gc
+import logging
 from collections.abc import Callable
 from contextlib import suppress
+from logging.handlers import QueueHandler
+from types import SimpleNamespace
 
 from pelton_common.channel import Channel
 from pelton_common.errors import EngineFailure, StartupError
@@ -16,6 +19,8 @@ from pelton_engine.service.pipe import StepReport
 
 def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> None:
     front = attach()
+    logging.getLogger().addHandler(QueueHandler(SimpleNamespace(put_nowait=front.send)))
+    logging.getLogger("pelton_engine").setLevel(logging.INFO)  # the front has the real level
     with suppress(ConnectionError, EngineFailure, StartupError):  # the front knows of these
         options = next(iter(front))
         gc.disable()  # importing torch goes faster without it

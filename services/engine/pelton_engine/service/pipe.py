@@ -2,7 +2,7 @@
 
 The front sends EngineOptions, then lists of commands. The loop answers with a Description or a
 StartupError, then a StepReport for every step, and one every beat while it is idle.
-If it loses a tensor-parallel rank, it sends an EngineFailure.
+If it loses a tensor-parallel rank, it sends an EngineFailure. What it logs travels as LogRecords.
 """
 
 from typing import NamedTuple

@@ -129,6 +129,8 @@ class _Front(asyncio.Protocol):
                 self._changed.set()
             elif isinstance(message, StartupError | EngineFailure):
                 self._stop(message)
+            elif isinstance(message, logging.LogRecord):
+                logging.getLogger(message.name).log(message.levelno, "%s", message.getMessage())
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self._stopped:
