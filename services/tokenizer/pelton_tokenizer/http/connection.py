@@ -16,7 +16,7 @@ from uvicorn.protocols.http.httptools_impl import (
 
 from pelton_tokenizer import limits
 from pelton_tokenizer.http.exchange import HttpError, describe_error
-from pelton_tokenizer.http.json_parts import JSON
+from pelton_tokenizer.http.json_parts import json_parts
 
 _LINGER_SECONDS = 5.0  # closing with data unread would reset the connection, and lose the refusal
 
@@ -123,7 +123,7 @@ class Connection(HttpToolsProtocol):
         if any(cycle.response_started or not cycle.more_body for cycle in waiting):
             self.transport.abort()  # a reply now would be taken for an earlier request's
             return
-        body = JSON.encode(describe_error(HttpError(problem, status=status))[1]).encode()
+        body = "".join(json_parts(describe_error(HttpError(problem, status=status))[1])).encode()
         headers = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d"
         self.transport.write(STATUS_LINE[status] + headers % len(body) + b"\r\n\r\n" + body)
         if self.transport.can_write_eof():

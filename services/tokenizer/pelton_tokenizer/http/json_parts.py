@@ -3,31 +3,39 @@
 import json
 import secrets
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain, islice
 from typing import Any
-
-# ASCII only: some clients also end a line at U+2028, which would let text forge an event.
-_new_encoder = partial(json.JSONEncoder, separators=(",", ":"), allow_nan=False, ensure_ascii=True)
-JSON = _new_encoder()
 
 _SHORT = 8  # items of an array that is written in one go
 _PART_CHARS = 16 << 10
 _GAP = secrets.token_hex(16)  # stands where a long array belongs, and is never sent
 
 
-def json_parts(value: Any) -> Iterator[str]:
-    """An iterator in `value` is an array, whose items are made only as they are written."""
-    long_arrays: list[Iterator[Any]] = []
+class _Encoder(json.JSONEncoder):
+    """Writes a short iterator as an array, and leaves a gap for a long one."""
 
-    def array_or_gap(items: Iterator[Any]) -> list[Any] | str:
+    def __init__(self) -> None:
+        # ASCII only: some clients also end a line at U+2028, which would let text forge an event.
+        super().__init__(separators=(",", ":"), allow_nan=False, check_circular=False)
+        self.long_arrays: list[Iterator[Any]] = []
+
+    def default(self, items: Iterator[Any]) -> list[Any] | str:
         head = list(islice(items, _SHORT + 1))
         if len(head) <= _SHORT:
             return head
-        long_arrays.append(chain(head, items))
+        self.long_arrays.append(chain(head, items))
         return _GAP
 
-    text = _new_encoder(default=array_or_gap).encode(value)
+
+_encoder = _Encoder()  # one serves the event loop's thread; making it costs as much as a chunk
+
+
+def json_parts(value: Any) -> Iterator[str]:
+    """An iterator in `value` is an array, whose items are made only as they are written."""
+    try:
+        text = _encoder.encode(value)
+    finally:
+        long_arrays, _encoder.long_arrays = _encoder.long_arrays, []
     return _with_gaps_filled(text, long_arrays) if long_arrays else iter((text,))
 
 

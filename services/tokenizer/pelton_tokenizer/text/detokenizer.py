@@ -45,7 +45,8 @@ class Detokenizer:
 
         The piece has `end.reason` set if the completion is over, and then may omit some IDs.
         """
-        stopped = ending == FinishReason.FINISH_REASON_STOP
+        # Looking an enum's value up is slow.
+        stopped = ending is not None and ending == FinishReason.FINISH_REASON_STOP
         # The token that stopped the engine is not text, even if it is no control token.
         spoken = ids[:-1] if stopped and not self._keep_stop else ids
         piece = GenerateResponse()

@@ -108,6 +108,9 @@ class Vocabulary:
         return b"".join(map(self.token_bytes, ids))
 
     def token_bytes(self, id: int) -> bytes:
+        return (self._spoken[id] if id < self.size else b"") or self._look_up(id)
+
+    def _look_up(self, id: int) -> bytes:
         token: str | None = self._tokenizer.model.id_to_token(id)
         if id in self._added and (token is None or id in self.control_tokens):
             return str(self._added[id].content).encode()  # plain text, which no decoder may read
@@ -125,7 +128,7 @@ class Vocabulary:
         return (decoder.decode(["a", token])[1:] if decoder else f" {token}").encode()
 
     def _spell(self, id: int) -> bytes:
-        return b"" if id in self._silent_ids else self.token_bytes(id)
+        return b"" if id in self._silent_ids else self._look_up(id)
 
     def _reserve(self, tokens: Collection[AddedToken]) -> None:
         self._tokenizer.add_special_tokens(

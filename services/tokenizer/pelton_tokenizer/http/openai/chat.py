@@ -1,6 +1,7 @@
 """/v1/chat/completions."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -67,13 +68,18 @@ class ChatReply(ChoicesReply):
         self._calls_sent = [0] * len(self._prompts)
 
     def chunks(self, pieces: list[GenerateResponse]) -> Iterator[JsonObject]:
+        chunks = super().chunks(pieces)
+        return (
+            chunks if len(self._begun) == len(self._prompts) else chain(self._roles(pieces), chunks)
+        )
+
+    def _roles(self, pieces: list[GenerateResponse]) -> Iterator[JsonObject]:
+        """A role goes alone: OpenAI's SDK counts a first chunk's log probabilities twice."""
         for piece in pieces:
-            # The role goes alone: OpenAI's SDK counts a first chunk's log probabilities twice.
             if piece.index not in self._begun:
-                first = not self._begun
+                ids = {} if self._begun else self._prompt_token_ids(0)
                 [opening] = super().chunks([GenerateResponse(index=piece.index)])
-                yield opening | self._prompt_token_ids(0) if first else opening
-            yield from super().chunks([piece])
+                yield opening | ids
 
     def whole(self, completions: list[GenerateResponse]) -> JsonObject:
         return super().whole(completions) | self._prompt_token_ids(0)

@@ -71,14 +71,15 @@ class ChoicesReply(Reply):
 
     def _count(self, piece: GenerateResponse) -> None:
         self._completion_tokens += len(piece.token_ids)
-        self._reasoning_tokens += piece.end.usage.reasoning_tokens
-        if piece.index % self._body.n == 0:
-            self._cached_tokens += piece.end.usage.cached_tokens
+        if piece.HasField("end"):
+            self._reasoning_tokens += piece.end.usage.reasoning_tokens
+            if piece.index % self._body.n == 0:
+                self._cached_tokens += piece.end.usage.cached_tokens
 
     def _choice(self, piece: GenerateResponse) -> JsonObject:
         first = piece.index not in self._begun
         self._begun.add(piece.index)
-        reason = _FINISH_REASONS.get(piece.end.reason)
+        reason = _FINISH_REASONS.get(piece.end.reason) if piece.HasField("end") else None
         choice = {"index": piece.index, **self._content(piece, first), "finish_reason": reason}
         if self._body.return_token_ids:
             choice["token_ids"] = iter(piece.token_ids)
