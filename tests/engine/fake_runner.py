@@ -49,10 +49,20 @@ def expected_tokens(request):
 class FakeRunner:
     """Stores tokens where a model stores KV, and reads each history back through the pages."""
 
-    def __init__(self, pages=64, slots=8, step_tokens=64, shared_step_tokens=32, overlaps=True):
+    def __init__(
+        self,
+        pages=64,
+        slots=8,
+        step_tokens=64,
+        shared_step_tokens=32,
+        overlaps=True,
+        token_depth=None,
+    ):
         budgets = (step_tokens, shared_step_tokens)
         context = pages * PAGE_TOKENS
-        self.capacity = Capacity(pages, slots, context, *budgets, overlaps, 2 * slots, 0.05)
+        self.capacity = Capacity(
+            pages, slots, context, *budgets, overlaps, 2 * slots, 0.05, token_depth
+        )
         self.grammars = Grammars(Path("no-checkpoint"), VOCAB_SIZE, slots)
         self.plans = []
         self.is_late = lambda request: False

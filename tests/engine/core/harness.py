@@ -115,6 +115,7 @@ def check_random_mix(seed, drafter=None):
         step_tokens=step_tokens,
         shared_step_tokens=rng.randint(1, step_tokens),
         overlaps=rng.random() < 0.7,
+        token_depth=rng.choice([None, 20]),
     )
     late_share = rng.choice([0, 0.1, 0.6])
     harness.runner.is_late = lambda request: request.id % 2 and rng.random() < late_share

@@ -100,6 +100,14 @@ def test_a_long_prompt_keeps_half_of_each_step_under_a_flood_of_short_ones():
     assert 0 in harness.ends and len(harness.ends) > 40
 
 
+def test_chunks_shorten_deep_in_a_prompt_but_never_below_a_page():
+    harness = Harness(pages=64, step_tokens=96, token_depth=100)
+    harness.run(request := Request(0, prompt(800), 1))
+    sizes = [len(plan.spans[0].tokens) for plan in harness.runner.plans]
+    assert sizes[:5] == [96, 96, 48, 32, 32] and set(sizes[-9:-1]) == {PAGE_TOKENS}
+    assert harness.tokens[0] == expected_tokens(request)
+
+
 def test_prompts_of_one_length_are_finished_in_turn_and_not_all_at_the_end():
     harness = Harness(pages=256)
     harness.run(*(Request(index, prompt(128, index), 1) for index in range(3)))

@@ -39,6 +39,7 @@ class StepPlan:
     step: int
     spans: Sequence[Span]  # one per slot at most; lengths sum to at most the token budget
     admissions: Sequence[Admission] = ()
+    drafted: Sequence[Span] = ()  # those of `spans` whose tokens after the first are guesses
 
 
 class TokenLogprobs(NamedTuple):
@@ -69,6 +70,7 @@ class Capacity:
     overlaps: bool = True  # False if a launch returns only once its step has run
     sampled_rows: int | None = None  # the most in a step; None is one per slot
     row_cost: float = 0.0  # the time that a token adds to a step, as a share of an empty one
+    token_depth: int | None = None  # a prompt token counts once more for each so many before it
 
 
 class LaunchedStep(Protocol):

@@ -110,7 +110,8 @@ class Scheduler:
             speculator.add_drafts(step)
         uncommitted.append(step)
         self._steps += 1
-        return StepPlan(self._steps, step.spans, step.admissions)
+        drafted = [step.spans[index] for index in step.drafted]
+        return StepPlan(self._steps, step.spans, step.admissions, drafted)
 
     def commit(self, result: StepResult) -> StepOutputs:
         """Takes the result of the oldest uncommitted step."""
@@ -209,15 +210,16 @@ class Scheduler:
                 self._plan_chunk(step, sequence, step.budget - kept, pages)
 
     def _plan_chunk(
-        self, step: PlannedStep, sequence: Sequence, tokens: int, new_pages: Iterable[int]
+        self, step: PlannedStep, sequence: Sequence, budget: int, new_pages: Iterable[int]
     ) -> None:
-        start = sequence.computed
-        end = min(sequence.computable, start + tokens)
+        start, depth = sequence.computed, self._capacity.token_depth
+        weight = 1 + start // depth if depth else 1  # attention takes longer deep in a prompt
+        end = min(sequence.computable, start + max(budget // weight, min(budget, PAGE_TOKENS)))
         logit_rows = max(0, end - max(start, sequence.first_logit_row))
         chunk = sequence.tokens[start:end]
         step.spans.append(Span(sequence.slot, start, chunk, list(new_pages), logit_rows))
         step.sequences.append(sequence)
-        step.budget -= end - start
+        step.budget -= min(budget, (end - start) * weight)
         sequence.computed = end
         sequence.scored = max(sequence.scored, end)
 
