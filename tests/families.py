@@ -56,6 +56,7 @@ FAMILIES = {
         "llama", {"attention_bias": True, "mlp_bias": True, **rope("linear", factor=3.0)}
     ),
     "mistral": Family("mistral", {"intermediate_size": 300, "tie_word_embeddings": True}),
+    "mixtral": Family("mixtral", experts(2, 8)),
     "qwen2": Family("qwen2", heads(26, 2, 64, 128) | rope("yarn", factor=32.0, **ORIGINAL)),
     "qwen3": Family("qwen3", heads(14, 2, 128, 192)),
     "qwen3_moe": Family(

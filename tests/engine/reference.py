@@ -1,5 +1,6 @@
 """Makes engines for tests, and judges their output against transformers in float32."""
 
+import gc
 import json
 import random
 from functools import lru_cache
@@ -42,15 +43,20 @@ def random_prompt(length, seed=0, vocab_size=512):
     return random.Random(seed).choices(range(3, vocab_size), k=length)
 
 
+def forget_references():
+    _reference.cache_clear()
+    gc.collect()
+
+
 @torch.no_grad()
 def reference_logits(folder, token_ids, dtype=torch.float32):
     """Row i holds the logits for the token after token_ids[i]."""
     return _reference(folder, dtype)(torch.tensor([token_ids])).logits[0].float()
 
 
-def assert_greedy(engine, logits, token_ids):
+def assert_greedy(dtype_name, logits, token_ids):
     """In float32 each token is the reference's; in bfloat16 it is, or nearly ties with it."""
-    if engine.runner.dtype_name == "float32":
+    if dtype_name == "float32":
         assert token_ids == logits.argmax(1).tolist()
     else:
         chosen = logits.gather(1, torch.tensor(token_ids)[:, None])[:, 0]
@@ -59,7 +65,7 @@ def assert_greedy(engine, logits, token_ids):
 
 def assert_greedy_as_reference(engine, folder, prompt, completion):
     logits = reference_logits(folder, prompt + completion.token_ids)
-    assert_greedy(engine, logits[len(prompt) - 1 : -1], completion.token_ids)
+    assert_greedy(engine.runner.dtype_name, logits[len(prompt) - 1 : -1], completion.token_ids)
 
 
 def prompt_scores(engine, prompt):
@@ -68,6 +74,10 @@ def prompt_scores(engine, prompt):
 
 
 def assert_scores_as_reference(engine, folder, prompt):
+    assert_scores(engine.runner.dtype_name, prompt_scores(engine, prompt), folder, prompt)
+
+
+def assert_scores(dtype_name, found, folder, prompt):
     """In bfloat16 the error may be 1.5 times that of transformers' own bfloat16."""
 
     def scores(dtype):
@@ -75,8 +85,8 @@ def assert_scores_as_reference(engine, folder, prompt):
         return logprobs.gather(1, torch.tensor(prompt[1:])[:, None])[:, 0]
 
     expected = scores(torch.float32)
-    errors = (prompt_scores(engine, prompt) - expected).abs()
-    if engine.runner.dtype_name == "float32":
+    errors = (found - expected).abs()
+    if dtype_name == "float32":
         assert errors.max() < 1e-3
     else:
         assert errors.mean() <= 1.5 * (scores(torch.bfloat16) - expected).abs().mean()

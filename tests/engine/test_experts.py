@@ -74,6 +74,7 @@ def test_a_tie_goes_to_the_lowest_expert(tmp_path, family, device):
     assert_as_reference(engine, save_steered(tmp_path / "other", family, 3, decided, listens=False))
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "granite_moe", "mixtral"])
 def test_each_way_of_storing_experts_gives_the_same_bits(tmp_path, family):
     published = save_family(tmp_path / "published", family)
     in_memory = shutil.copytree(published, tmp_path / "in_memory")

@@ -8,10 +8,13 @@ from tokenizers import Tokenizer
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from tests.engine.reference import (
     STORY,
-    assert_greedy_as_reference,
-    assert_scores_as_reference,
+    assert_greedy,
+    assert_scores,
+    forget_references,
     greedy,
     make_engine,
+    prompt_scores,
+    reference_logits,
 )
 
 LARGE = pytest.mark.skipif(
@@ -30,5 +33,11 @@ def test_it_matches_transformers(model, device):
     folder = find_checkpoint(model, TOKENIZER_FILES, weights=True)
     prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(STORY).ids
     engine = make_engine(folder, device, kv_cache_tokens=256)
-    assert_scores_as_reference(engine, folder, prompt)
-    assert_greedy_as_reference(engine, folder, prompt, *engine.generate([prompt], greedy(8)))
+    dtype_name, scores = engine.runner.dtype_name, prompt_scores(engine, prompt)
+    tokens = engine.generate([prompt], greedy(8))[0].token_ids
+    del engine
+    forget_references()  # memory has to hold only one model at a time
+    assert_scores(dtype_name, scores, folder, prompt)
+    logits = reference_logits(folder, prompt + tokens)
+    assert_greedy(dtype_name, logits[len(prompt) - 1 : -1], tokens)
+    forget_references()

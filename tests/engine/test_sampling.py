@@ -135,7 +135,9 @@ def test_each_request_of_a_batch_gets_its_own_penalties_and_bias(engine, tiny_mo
     steered, plain = engine.generate(prompts, params), engine.generate(prompts, greedy(30))
     for prompt, own, completion, other in zip(prompts, params, steered, plain, strict=True):
         tokens = completion.token_ids
-        assert_greedy(engine, steered_logits(tiny_model, prompt, tokens, own), tokens)
+        assert_greedy(
+            engine.runner.dtype_name, steered_logits(tiny_model, prompt, tokens, own), tokens
+        )
         assert (tokens[:30] == other.token_ids) == (own is params[0])
 
 

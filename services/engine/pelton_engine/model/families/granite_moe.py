@@ -5,17 +5,22 @@ from dataclasses import replace
 from pelton_engine.model.families import granite
 from pelton_engine.model.mixture_settings import read_mixture
 from pelton_engine.model.settings import Settings
-from pelton_engine.model.spec import Gated, ModelSpec
+from pelton_engine.model.spec import Gated, MixtureNames, ModelSpec
 
+_NAMES = MixtureNames(
+    router="block_sparse_moe.router.layer",
+    gate_up="block_sparse_moe.input_linear.weight",
+    down="block_sparse_moe.output_linear.weight",
+    expert="block_sparse_moe.experts.{}",
+)
 _RESPELT = (
-    ("block_sparse_moe.input_linear.weight", "mlp.experts.gate_up_proj"),
-    ("block_sparse_moe.output_linear.weight", "mlp.experts.down_proj"),
-    ("block_sparse_moe.router.layer.", "mlp.gate."),
-    ("block_sparse_moe.router.", "mlp.gate."),
-    ("block_sparse_moe.", "mlp."),
+    ("router.weight", "router.layer.weight"),
+    ("experts.gate_up_proj", "input_linear.weight"),
+    ("experts.down_proj", "output_linear.weight"),
 )
 
 
 def describe(config: Settings, shared: Gated | None = None) -> ModelSpec:
     mixture = replace(read_mixture(config, "intermediate_size", renormalizes=True), shared=shared)
-    return granite.describe(config).with_feed_forward(mixture).with_names(respelt=_RESPELT)
+    spec = granite.describe(config).with_feed_forward(mixture)
+    return spec.with_names(mixture=_NAMES, respelt=_RESPELT)

@@ -1,0 +1,21 @@
+"""Mixtral: Mistral, with experts in every layer."""
+
+from pelton_engine.model.families import mistral
+from pelton_engine.model.mixture_settings import read_mixture
+from pelton_engine.model.settings import Settings
+from pelton_engine.model.spec import MixtureNames, ModelSpec
+
+_NAMES = MixtureNames(
+    router="block_sparse_moe.gate",
+    gate_up="block_sparse_moe.experts.gate_up_proj",
+    down="block_sparse_moe.experts.down_proj",
+    expert="block_sparse_moe.experts.{}",
+    apart=("w1", "w3", "w2"),
+)
+
+
+def describe(config: Settings) -> ModelSpec:
+    config = config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, sliding_window=None)
+    mixture = read_mixture(config, "intermediate_size", renormalizes=True)
+    spec = mistral.describe(config).with_feed_forward(mixture)
+    return spec.with_names(mixture=_NAMES, respelt=((".mlp.", ".block_sparse_moe."),))
