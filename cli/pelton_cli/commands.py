@@ -58,6 +58,11 @@ def _archs(parser: argparse.ArgumentParser) -> None:
 
 
 _ENGINE = [*flags.MODEL, *flags.REVISION, *flags.ENGINE, *flags.ENGINE_SERVICE]
+_CHECKED = [
+    *flags.named(flags.ENGINE, "device", "dtype", "quantize", "kv_dtype", "tensor_parallel"),
+    *flags.named(flags.ENGINE, "max_context", "kv_cache_tokens", "memory_fraction"),
+    *flags.named(flags.TOKENIZER, "chat_template"),
+]
 
 COMMANDS = {
     "serve": Command(
@@ -83,6 +88,14 @@ COMMANDS = {
         "[MODEL]",
         _model,
         extra="tokenizer",
+    ),
+    "check": Command(
+        "check",
+        "say whether a model can be served here, without reading its weights",
+        [*flags.MODEL, *flags.REVISION, *_CHECKED],
+        "[MODEL]",
+        _model,
+        extra="server",
     ),
     "generate": Command(
         "talk", "stream one reply from a running server", flags.CLIENT, "[PROMPT]", _prompt

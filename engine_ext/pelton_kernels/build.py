@@ -56,6 +56,11 @@ def load(device: str) -> None:
     torch.ops.load_library(str(build(device)))  # type: ignore[no-untyped-call]
 
 
+def builds_for_hopper() -> bool:
+    """Whether the GPU gets Hopper's own kernels. Refuses one that can run none."""
+    return _cuda_targets(()) == [_HOPPER]
+
+
 def nvcc_flags(targets: Sequence[str]) -> list[str]:
     """The portable kernels are one PTX, written for Ampere, which each card's code is made from."""
     flags = list(_NVCC_FLAGS)

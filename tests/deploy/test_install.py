@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+from tests.checkpoints import save_checkpoint
 from tests.deploy.images import ROOT, clean_environment, lend_torch
+from tests.families import FAMILIES
 from tests.server import Server
 
 pytestmark = pytest.mark.slow
@@ -41,6 +43,12 @@ def server_venv(tmp_path_factory):
     return venv
 
 
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    model_type, config = FAMILIES["qwen3_moe"]
+    return save_checkpoint(tmp_path_factory.mktemp("mixture"), model_type, **config)
+
+
 def kernel_sources(package):
     folder = package / "csrc"
     return {path.relative_to(folder) for path in folder.rglob("*.*")}
@@ -57,7 +65,9 @@ def test_the_plain_install_is_a_small_client(wheel, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_server_extra_brings_its_kernels_and_serves(source, wheel, server_venv, tiny_model):
+def test_the_server_extra_brings_its_kernels_and_serves(
+    source, wheel, server_venv, tiny_model, mixture
+):
     """The kernel cache goes by the sources' bytes. The engine's image compiles from an install."""
     url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     server_venv.pip("uninstall", "--yes", "pelton")
@@ -65,7 +75,7 @@ def test_the_server_extra_brings_its_kernels_and_serves(source, wheel, server_ve
     pelton = server_venv.bin / "pelton"
     (installed,) = server_venv.folder.glob("venv/lib/*/site-packages/pelton_kernels")
     assert kernel_sources(installed) == kernel_sources(ROOT / "engine_ext/pelton_kernels")
-    env = {"PYTHONPATH": ""}
-    with Server("--model", tiny_model, program=[pelton], env=env).ready() as server:
-        command = ["generate", f"--address={server.address}", "--max-tokens=8", "--seed=1", "Hi"]
-        assert server_venv.run(pelton, *command).strip()
+    for model in (tiny_model, mixture):
+        with Server(model, program=[pelton], env={"PYTHONPATH": ""}).ready() as server:
+            flags = [f"--address={server.address}", "--max-tokens=8", "--seed=1"]
+            assert server_venv.run(pelton, "generate", *flags, "Hi").strip()

@@ -16,7 +16,15 @@ from tests.server import free_port, metric, wait_for
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-PAGES = ("api.md", "batches.md", "clients.md", "deploy.md", "loadtest.md", "scaling.md")
+PAGES = (
+    "api.md",
+    "batches.md",
+    "clients.md",
+    "deploy.md",
+    "loadtest.md",
+    "options.md",
+    "scaling.md",
+)
 BLOCK = re.compile(r"^(<!-- not run.*\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 
 

@@ -53,7 +53,7 @@ class Loaded:
 def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Loaded:
     """`on_failure` hears of a lost rank at once, in any thread. A step would raise the same."""
     spec = read_spec(find_checkpoint(options.model))  # before gigabytes are downloaded
-    _check_ranks(spec, options.tensor_parallel)
+    check_ranks(spec, options.tensor_parallel)
     folder = find_checkpoint(options.model, TOKENIZER_FILES, weights=not options.random_weights)
     generation = read_generation_config(folder)
     drafter = _load_drafter(options, spec)  # first, as the KV pool takes what memory is left
@@ -71,7 +71,7 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
     return Loaded(description, runner, Loop(runner, runner.grammars, options.prefix_cache, drafter))
 
 
-def _check_ranks(spec: ModelSpec, ranks: int) -> None:
+def check_ranks(spec: ModelSpec, ranks: int) -> None:
     heads, sizes = spec.attention, spec.rank_counts
     if ranks not in sizes:
         raise StartupError(

@@ -1,11 +1,14 @@
 """Chooses the device, the dtype and the ops that go with them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from pelton_common.errors import StartupError
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.options import EngineOptions
-from pelton_kernels.build import KernelError
+from pelton_kernels.build import KernelError, builds_for_hopper
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.cpu.threads import default_threads
 from pelton_kernels.cuda import CudaOps, check_sizes
@@ -58,22 +61,37 @@ def describe_dtypes(options: EngineOptions, dtype: torch.dtype) -> str:
     return f"{name} with {' and '.join(shrunk)}" if shrunk else name
 
 
+def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device) -> None:
+    """Refuses what the device's kernels cannot run, without building them."""
+    if device.type == "cpu":
+        _refuse_fp8(options, "the CPU")
+        return
+    with _as_startup_error():
+        check_sizes(spec.hidden_size, *_heads(spec), spec.attention.head_norms)
+        if not builds_for_hopper():
+            _refuse_fp8(options, f"the portable kernels that {torch.cuda.get_device_name()} runs")
+
+
 def load_ops(
     spec: ModelSpec, options: EngineOptions, device: torch.device, dtype: torch.dtype
 ) -> Ops:
-    try:
+    check_support(spec, options, device)
+    with _as_startup_error():
         if device.type == "cpu":
-            _refuse_fp8(options, "the CPU")
             return CpuOps(dtype, threads=_cpu_threads(options))
-        attention = spec.attention
-        heads = (attention.query_heads, attention.kv_heads, attention.head_size)
-        check_sizes(spec.hidden_size, *heads, attention.head_norms)
-        ops = CudaOps(*heads)
+        return CudaOps(*_heads(spec))
+
+
+@contextmanager
+def _as_startup_error() -> Iterator[None]:
+    try:
+        yield
     except KernelError as error:
         raise StartupError(str(error)) from None
-    if not ops.card.hopper:
-        _refuse_fp8(options, f"the portable kernels that {torch.cuda.get_device_name()} runs")
-    return ops
+
+
+def _heads(spec: ModelSpec) -> tuple[int, int, int]:
+    return spec.attention.query_heads, spec.attention.kv_heads, spec.attention.head_size
 
 
 def _refuse_fp8(options: EngineOptions, where: str) -> None:

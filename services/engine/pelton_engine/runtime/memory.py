@@ -31,26 +31,33 @@ def allocate_pool(
 
 
 def pool_pages(
-    spec: ModelSpec, options: EngineOptions, dtype: torch.dtype, device: torch.device
+    spec: ModelSpec,
+    options: EngineOptions,
+    dtype: torch.dtype,
+    device: torch.device,
+    pending: int = 0,
 ) -> int:
-    """Call this once everything else is allocated and the largest step has run."""
-    token_bytes = len(spec.layers) * math.prod(_page_shape(spec)) // PAGE_TOKENS * dtype.itemsize
-    free = free_bytes(device)
+    """Call this once the largest step has run and all is allocated but `pending` bytes."""
+    each, free = token_bytes(spec, dtype), free_bytes(device) - pending
     if device.type == "cuda":
         share = int(free * options.memory_fraction)
     else:
         share = min(_CPU_POOL_BYTES, free // 4) // options.tensor_parallel
     if options.kv_cache_tokens is None:
-        pages = share // (token_bytes * PAGE_TOKENS)
+        pages = share // (each * PAGE_TOKENS)
     else:
         pages = pages_for(options.kv_cache_tokens)
-    if pages < 1 or pages * PAGE_TOKENS * token_bytes > free:
+    if pages < 1 or pages * PAGE_TOKENS * each > free:
         raise StartupError(
-            f"a KV cache of {max(pages, 1) * PAGE_TOKENS:,} tokens at {token_bytes:,} bytes each "
+            f"a KV cache of {max(pages, 1) * PAGE_TOKENS:,} tokens at {each:,} bytes each "
             f"does not fit in the {free / 1e9:.1f} GB free on the {device.type} device; "
             "free some memory or lower --kv-cache-tokens"
         )
     return pages
+
+
+def token_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
+    return len(spec.layers) * math.prod(_page_shape(spec)) // PAGE_TOKENS * dtype.itemsize
 
 
 def release_freed_host_memory() -> None:
