@@ -13,6 +13,7 @@ from pelton_engine.core.ngram import NgramDrafter
 from pelton_engine.core.plan import Capacity, StepRunner
 from pelton_engine.core.speculation import MAX_DRAFTING, Drafter
 from pelton_engine.draft_model import ModelDrafter
+from pelton_engine.fingerprint import take_fingerprint
 from pelton_engine.loop import Loop
 from pelton_engine.model.families import read_spec
 from pelton_engine.model.generation import read_generation_config
@@ -40,6 +41,7 @@ class Description:
     repeatable: bool
     capacity: Capacity
     checker: RequestChecker
+    fingerprint: str = ""
     notes: tuple[str, ...] = ()  # for the log: what a user would not expect
 
 
@@ -59,13 +61,17 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
     drafter = _load_drafter(options, spec)  # first, as the KV pool takes what memory is left
     runner = _load_runner(folder, options, on_failure)
     context = runner.capacity.max_context
+    checker = RequestChecker(spec.vocab_size, context, generation.end_ids, generation.sampling)
     description = Description(
         model=options.model,
         device=runner.device_name,
         dtype=runner.dtype_name,
         repeatable=runner.repeatable,
         capacity=runner.capacity,
-        checker=RequestChecker(spec.vocab_size, context, generation.end_ids, generation.sampling),
+        checker=checker,
+        fingerprint=take_fingerprint(
+            folder, options, checker, runner.device_name, runner.dtype_name
+        ),
         notes=(*runner.notes, *model_notes(spec, generation, options.max_context)),
     )
     return Loaded(description, runner, Loop(runner, runner.grammars, options.prefix_cache, drafter))
@@ -100,7 +106,7 @@ def _load_runner(folder: Path, options: EngineOptions, on_failure: OnFailure) ->
 
 
 def _load_drafter(options: EngineOptions, spec: ModelSpec) -> Drafter | None:
-    if options.speculate is None:
+    if options.speculate is None or options.speculate == "off":
         return None
     if options.speculate == "ngram":
         return NgramDrafter()

@@ -67,6 +67,7 @@ class Dispatcher:
             drafted_tokens=self._load.drafted_tokens,
             accepted_draft_tokens=self._load.accepted_draft_tokens,
             repeatable=description.repeatable,
+            fingerprint=description.fingerprint,
         )
 
     def apply(self, stream: Stream, commands: Iterable[engine_pb2.Command]) -> None:
