@@ -1,5 +1,6 @@
 """Drives a runner with the scheduler, launching each step before the last is read back."""
 
+from pelton_engine.core.drafts import BestDrafter
 from pelton_engine.core.output import FinishReason, Load, Output, StepOutputs
 from pelton_engine.core.plan import LaunchedStep, StepRunner
 from pelton_engine.core.request import Request
@@ -21,6 +22,8 @@ class Loop:
     ) -> None:
         self._runner = runner
         self._grammars = grammars
+        self._speculates = drafter is not None
+        drafter = drafter and BestDrafter(drafter, grammars.forced)
         self._scheduler = Scheduler(runner.capacity, prefix_cache, drafter)
         self._in_flight: LaunchedStep | None = None
         self._compiling: dict[int, Request] = {}
@@ -37,7 +40,7 @@ class Loop:
     def add(self, request: Request) -> None:
         if request.constraint:
             self._compiling[request.id] = request
-            self._grammars.compile(request)
+            self._grammars.compile(request, tell_forced=self._speculates)
         else:
             self._schedule(request)
 

@@ -47,6 +47,7 @@ class SamplingParams:
     regex: str | None = None
     lark_grammar: str | None = None
     priority: int = 0
+    predicted_token_ids: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +70,7 @@ class RequestChecker:
         _check_size("output_ids", output_ids, max_tokens)
         _check_size("cache_salt", cache_salt, MAX_SALT_LENGTH)
         _check_size("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS)
+        _check_size("predicted_token_ids", params.predicted_token_ids, self.max_context)
         end_ids = frozenset(self._token_ids("stop_token_ids", params.stop_token_ids))
         if not params.ignore_eos:
             end_ids |= self.end_ids
@@ -84,6 +86,7 @@ class RequestChecker:
             output_ids=self._token_ids("output_ids", output_ids),
             constraint=_constraint(params, self.end_ids),
             priority=_whole("priority", params.priority, 2**63 - 1, low=-(2**63)),
+            predicted_ids=self._token_ids("predicted_token_ids", params.predicted_token_ids),
         )
 
     def _max_tokens(self, prompt_tokens: int, wanted: int | None) -> int:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Mapping
-from itertools import count
+from itertools import chain, count
 from weakref import WeakKeyDictionary
 
 from pelton_engine.core.sequence import Sequence
@@ -16,15 +16,23 @@ _BULK_TOKENS = 2048  # at a time, so that a long prompt holds up no step
 
 
 class _Copier:
-    def __init__(self) -> None:
+    def __init__(self, sequence: Sequence) -> None:
+        prompt, predicted = sequence.request.prompt_ids, sequence.request.predicted_ids
+        self.text = sequence.tokens  # what it copies from, which ends as the sequence does
+        if predicted:  # it stands where the output would, and so is what a copy starts with
+            self.text = array("i", chain(prompt, predicted, prompt[-max(_SIZES) :]))
+        self._inserted = len(self.text) - len(prompt) if predicted else 0
         self.seen = 0
         self.source = 0  # the position that the next token would be copied from
         self.matched = 0  # how many tokens before it equal the last ones seen
         self.rates = list(_FIRST_RATES)
         self._followers: dict[tuple[int, ...], int] = {}  # the position after each n-gram
 
-    def catch_up(self, tokens: "array[int]") -> bool:
+    def catch_up(self, sequence: Sequence) -> bool:
         """Whether it has now seen every token."""
+        tokens = self.text
+        if self._inserted:
+            tokens += sequence.tokens[len(tokens) - self._inserted :]
         if len(tokens) - self.seen > _FOLLOWED_TOKENS + 1:
             self._index(tokens, min(len(tokens) - _FOLLOWED_TOKENS, self.seen + _BULK_TOKENS))
             if len(tokens) - self.seen > _FOLLOWED_TOKENS:
@@ -62,17 +70,17 @@ class NgramDrafter:
         self._copiers: WeakKeyDictionary[Sequence, _Copier] = WeakKeyDictionary()
 
     def chances(self, sequence: Sequence) -> Iterator[float]:
-        copier = self._copiers.get(sequence) or self._copiers.setdefault(sequence, _Copier())
-        if copier.catch_up(sequence.tokens) and copier.matched:
+        copier = self._copiers.get(sequence) or self._copiers.setdefault(
+            sequence, _Copier(sequence)
+        )
+        if copier.catch_up(sequence) and copier.matched:
             for matched in count(copier.matched):
                 yield copier.rates[min(matched, len(copier.rates) - 1)]
 
     def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         drafts = {}
         for sequence, length in lengths.items():
-            source = self._copiers[sequence].source
-            # A copy that reaches the end of the sequence goes on to copy itself.
-            drafts[sequence] = (sequence.tokens[source : source + length].tolist() * length)[
-                :length
-            ]
+            copier = self._copiers[sequence]
+            copy = copier.text[copier.source : copier.source + length].tolist()
+            drafts[sequence] = (copy * length)[:length]  # at the end, it goes on to copy itself
         return drafts

@@ -44,4 +44,5 @@ class Request:
     output_ids: Sequence[int] = ()  # already generated, when the request is resumed
     constraint: Constraint | None = None  # the loop compiles it before the scheduler sees it
     priority: int = 0  # lower runs first
+    predicted_ids: Sequence[int] = ()  # what the caller expects the output to resemble
     call: Hashable = None  # if set, the same for the completions of one call

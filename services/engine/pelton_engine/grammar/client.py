@@ -1,7 +1,7 @@
 """The loop's side of structured output. The grammar processes start when first needed."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -15,6 +15,8 @@ from pelton_engine.grammar.lanes import Lanes, lane_count
 from pelton_engine.grammar.messages import (
     Advance,
     Begin,
+    Forced,
+    Foresee,
     Place,
     Rejected,
     Release,
@@ -23,6 +25,7 @@ from pelton_engine.grammar.messages import (
 
 MASK_TIMEOUT = 20.0  # seconds that a lane may be silent; llguidance keeps a mask far below it
 _PINGS = 20  # in that time
+_DRAFT_ROWS = 64  # of the board, for each lane: the masks that follow guessed tokens
 
 
 class Failure(NamedTuple):
@@ -51,6 +54,7 @@ class _Entry:
     request_id: int
     ticket: int  # unlike a request's ID, it is never used again
     shared: _SharedGrammar
+    forced: Forced | None = None
 
 
 class Grammars:
@@ -61,6 +65,7 @@ class Grammars:
 
     def __init__(self, folder: Path, vocab_size: int, slots: int, cores: int = 1) -> None:
         self._folder, self._vocab_size, self._slots = folder, vocab_size, slots
+        self._lane_rows = slots + _DRAFT_ROWS
         self._lanes: Lanes | None = None
         self._lane_loads = [0] * lane_count(cores)
         self._serials = count()
@@ -73,13 +78,13 @@ class Grammars:
     @cached_property
     def board(self) -> Board:
         """Each lane has its own row for each slot, so no two write to one. The last is spare."""
-        return Board(len(self._lane_loads) * self._slots + 1, self._vocab_size)
+        return Board(len(self._lane_loads) * self._lane_rows + 1, self._vocab_size)
 
     @property
     def in_use(self) -> bool:
         return bool(self._entries or (self._lanes and self._lanes.has_backlog))
 
-    def compile(self, request: Request) -> None:
+    def compile(self, request: Request, tell_forced: bool = False) -> None:
         assert request.constraint is not None
         self._receive(0)  # in case a lane has died since it was last needed
         if self._lanes is None:
@@ -94,9 +99,17 @@ class Grammars:
         shared.users += 1
         self._lane_loads[shared.lane] += 1
         self._entries[request.id] = self._by_ticket[ticket] = _Entry(request.id, ticket, shared)
-        progress = (len(request.prompt_ids), request.output_ids)
-        ending = (request.sampling.min_tokens, request.end_ids)
-        self._lanes.send(shared.lane, Begin(ticket, shared.id, constraint, *progress, *ending))
+        begin = Begin(
+            ticket,
+            shared.id,
+            constraint,
+            len(request.prompt_ids),
+            request.output_ids,
+            request.sampling.min_tokens,
+            request.end_ids,
+            tell_forced,
+        )
+        self._lanes.send(shared.lane, begin)
 
     def news(self, timeout: float) -> dict[int, Failure | None]:
         """By request ID: None for a grammar that is now compiled, or why its request must end."""
@@ -112,7 +125,7 @@ class Grammars:
         """Returns the row in which the request's masks will be, and their stamps' `placing`."""
         assert self._lanes is not None
         entry = self._entries[request_id]
-        row, placing = entry.shared.lane * self._slots + slot, next(self._serials) % 2**31
+        row, placing = entry.shared.lane * self._lane_rows + slot, next(self._serials) % 2**31
         self._lanes.send(entry.shared.lane, Place(entry.ticket, row, placing))
         return row, placing
 
@@ -127,6 +140,34 @@ class Grammars:
         for lane, sampled in by_lane.items():
             assert self._lanes is not None
             self._lanes.send(lane, Advance(sampled))
+
+    def foresee(self, drafts: Mapping[int, Sequence[int]]) -> dict[int, tuple[int, int]]:
+        """Asks for the masks that follow guesses, as far as there are rows for them.
+
+        By request ID, it returns the first of their rows and their stamps' `placing`.
+        """
+        assert self._lanes is not None
+        placing, found = next(self._serials) % 2**31, {}
+        by_lane: dict[int, list[tuple[int, Sequence[int], int]]] = {}
+        taken = [self._slots] * len(self._lane_loads)
+        for request_id, guesses in drafts.items():
+            entry = self._entries[request_id]
+            lane = entry.shared.lane
+            if taken[lane] + len(guesses) <= self._lane_rows:
+                row = lane * self._lane_rows + taken[lane]
+                taken[lane] += len(guesses)
+                found[request_id] = (row, placing)
+                by_lane.setdefault(lane, []).append((entry.ticket, guesses, row))
+        for lane, own in by_lane.items():
+            self._lanes.send(lane, Foresee(own, placing))
+        return found
+
+    def forced(self, request_id: int, position: int) -> list[int]:
+        """The tokens that the request's grammar is known to force from this position on."""
+        entry = self._entries.get(request_id)
+        if entry and entry.forced and entry.forced.position <= position:
+            return entry.forced.tokens[position - entry.forced.position :]
+        return []
 
     def release(self, request_id: int) -> None:
         """Forgets a request that has ended."""
@@ -143,7 +184,11 @@ class Grammars:
     def _receive(self, timeout: float) -> None:
         try:
             for message in self._lanes.receive(timeout) if self._lanes else ():
-                if entry := self._by_ticket.get(message.ticket):  # else it has ended meanwhile
+                if not (entry := self._by_ticket.get(message.ticket)):
+                    continue  # it has ended meanwhile
+                if isinstance(message, Forced):
+                    entry.forced = message
+                else:
                     rejected = isinstance(message, Rejected) and _refusal(entry, message)
                     self._news[entry.request_id] = rejected or None
         except ConnectionError:

@@ -5,6 +5,7 @@ import select
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
@@ -21,6 +22,8 @@ from pelton_engine.grammar.messages import (
     Advance,
     Begin,
     Compiled,
+    Forced,
+    Foresee,
     Ping,
     Place,
     Rejected,
@@ -54,6 +57,8 @@ class _Member:
     unread: list[int]  # tokens that its matcher has yet to consume
     matcher: Matcher | None = None
     place: Place | None = None
+    mask: bytes = b""  # the next one, once it is posted
+    draft: tuple[Sequence[int], int, int] | None = None  # guesses, their first row, its placing
     is_due: bool = False
     is_announced: bool = False
 
@@ -77,6 +82,7 @@ class Lane:
         self._owners: dict[int, int] = {}  # tickets, by row of the board
         self._turns: list[tuple[float, int, _Call]] = []  # a heap of the calls with members due
         self._clock = 0.0
+        self._placing_of_drafts = -1  # older ones' rows have been given to these
         self._process = psutil.Process()
         self._memory_limit = self._process.memory_info().rss + MEMORY_BYTES
 
@@ -113,9 +119,15 @@ class Lane:
                 for ticket, token in sampled:
                     member = self._members[ticket]
                     member.unread.append(token)
+                    member.mask, member.draft = b"", None
                     self._make_due(member)
             case Place(ticket):
                 self._place(self._members[ticket], message)
+            case Foresee(drafts, placing):
+                self._placing_of_drafts = placing
+                for ticket, guesses, row in drafts:
+                    self._members[ticket].draft = (guesses, row, placing)
+                    self._make_due(self._members[ticket])
             case Begin():
                 self._begin(message)
             case Release(ticket):
@@ -159,7 +171,7 @@ class Lane:
         last = self._members.get(self._owners.get(place.row, -1))
         if last and last.place and last.place.row == place.row:
             last.place = None
-        member.place, self._owners[place.row] = place, place.ticket
+        member.place, member.mask, self._owners[place.row] = place, b"", place.ticket
         self._make_due(member)
 
     def _release(self, member: _Member) -> None:
@@ -206,13 +218,27 @@ class Lane:
         if member.unread:
             return
         if member.place:
-            stamp = Stamp(member.place.placing, matcher.position)
-            self._board.post(member.place.row, stamp, matcher.next_mask())
+            self._post(member, matcher, member.place)
         elif not member.is_announced:
             if matcher.state.is_error():
                 raise ValueError("output_ids do not match it")
             member.is_announced = True
             self._channel.send(Compiled(member.begin.ticket))
+
+    def _post(self, member: _Member, matcher: Matcher, place: Place) -> None:
+        if not member.mask:
+            member.mask = matcher.next_mask()
+            self._board.post(place.row, Stamp(place.placing, matcher.position), member.mask)
+            # The first is being sampled already, so only a longer run can give a guess.
+            if member.begin.tell_forced and len(forced := matcher.state.compute_ff_tokens()) > 1:
+                self._channel.send(Forced(place.ticket, matcher.position, forced))
+        if member.draft:
+            (guesses, row, placing), member.draft = member.draft, None
+            if placing == self._placing_of_drafts:
+                for index, mask in enumerate(matcher.masks_after(guesses, member.mask)):
+                    self._board.post(
+                        row + index, Stamp(placing, matcher.position + index + 1), mask
+                    )
 
     def _fail(self, call: _Call, error: str, transient: bool = False) -> None:
         if call.grammar:

@@ -11,7 +11,7 @@ import threading
 from pelton_common.channel import Channel
 from pelton_common.keeper import KeptProcess
 from pelton_engine.grammar.board import Board
-from pelton_engine.grammar.messages import Compiled, Ping, Rejected, ToLane, VocabularySource
+from pelton_engine.grammar.messages import FromLane, Ping, ToLane, VocabularySource
 
 _MAX_LANES = 8
 _LOADING_PINGS = 100  # more that may go unanswered at first, while the vocabulary loads
@@ -51,7 +51,7 @@ class Lanes:
             self._unanswered[lane] += 1
         return max(self._unanswered) - 1
 
-    def receive(self, timeout: float) -> list[Compiled | Rejected]:
+    def receive(self, timeout: float) -> list[FromLane]:
         """Raises ConnectionError if any lane has ended."""
         for channel in self._channels:
             if channel.unsent:

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -79,9 +80,21 @@ class Matcher:
         if self.state.is_error():
             self._grammar.is_spoilt = True
             raise ValueError(_reason(self.state))
-        if self.position < self._may_end_from:
-            return _forbid_unless_forced(mask, self._end_ids)
-        return mask
+        return self._hold_back_end(mask, self.position)
+
+    def masks_after(self, guesses: Sequence[int], mask: bytes) -> Iterator[bytes]:
+        """`mask` is the next one. Past a guess that cannot be kept, any mask will do."""
+        state, is_possible = self.state.deep_copy(), True
+        for position, guess in enumerate(guesses, self.position + 1):
+            if is_possible := is_possible and bool(mask[guess // 8] >> guess % 8 & 1):
+                state.consume_token(guess)
+                mask = self._hold_back_end(state.compute_bitmask(), position)
+                if state.is_error():  # it is for `next_mask` to report, if it comes to that
+                    return
+            yield mask
+
+    def _hold_back_end(self, mask: bytes, position: int) -> bytes:
+        return _forbid_unless_forced(mask, self._end_ids) if position < self._may_end_from else mask
 
 
 class Compiler:

@@ -26,6 +26,7 @@ class Begin(NamedTuple):
     output_ids: Sequence[int]
     min_tokens: int
     end_ids: frozenset[int]
+    tell_forced: bool = False
 
 
 class Place(NamedTuple):
@@ -38,6 +39,13 @@ class Place(NamedTuple):
 
 class Advance(NamedTuple):
     sampled: Sequence[tuple[int, int]]  # (ticket, token) to consume, before posting the next mask
+
+
+class Foresee(NamedTuple):
+    """Also post the mask that would follow each guessed token. It voids the last such message."""
+
+    drafts: Sequence[tuple[int, Sequence[int], int]]  # a ticket, its guesses, their first row
+    placing: int  # for their stamps
 
 
 class Release(NamedTuple):
@@ -54,6 +62,14 @@ class Compiled(NamedTuple):
     ticket: int
 
 
+class Forced(NamedTuple):
+    """The grammar allows nothing but these tokens from this position on."""
+
+    ticket: int
+    position: int
+    tokens: list[int]
+
+
 class Rejected(NamedTuple):
     """The grammar does not compile, can go no further, or has spent its budget."""
 
@@ -62,4 +78,5 @@ class Rejected(NamedTuple):
     transient: bool = False  # the grammar is not at fault: its trial's process was lost
 
 
-ToLane = Begin | Place | Advance | Release | Ping
+ToLane = Begin | Place | Advance | Foresee | Release | Ping
+FromLane = Compiled | Forced | Rejected
