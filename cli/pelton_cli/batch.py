@@ -41,6 +41,8 @@ def batch(args: argparse.Namespace) -> None:
     except OSError as error:
         raise StartupError(f"{error.filename or target}: {error.strerror}") from None
     summary = f"{survey.rows:,} rows are in {target}"
+    if survey.missing < survey.rows:
+        summary += f", {survey.rows - survey.missing:,} of them from an earlier run"
     if results.failed:
         summary += f"; {results.failed:,} failed, first {results.first_failure}"
     print(summary, file=sys.stderr)

@@ -74,6 +74,7 @@ def test_each_row_gets_its_routes_reply_and_a_bad_one_fails_alone(
     before = files.output.read_bytes()
     assert main(files.words("--model", "never started")) == 0
     assert files.output.read_bytes() == before
+    assert "10 of them from an earlier run" in capsys.readouterr().err
 
 
 def test_wherever_the_results_are_torn_a_second_run_does_only_the_rest(files, scripted_server):
