@@ -20,6 +20,7 @@ import pelton
 
 TIMEOUT = 180  # for things that take a second on an idle machine
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 PELTON = [sys.executable, "-P", "-m", "pelton_cli"]
 
 

@@ -18,6 +18,16 @@ from pydantic import TypeAdapter
 from pelton.v1.common_pb2 import Error
 from pelton_common.errors import Code
 from tests.calls import chat, fetch, joined
+from tests.dialects import (
+    ANTHROPIC_WEATHER,
+    BODIES,
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    USER,
+    next_turn,
+    with_history,
+)
 from tests.fixtures import serve_scripted
 from tests.replies import Model
 from tests.server import PELTON, TIMEOUT
@@ -29,15 +39,7 @@ from tests.vocabularies import (
     thinking_tokenizer,
 )
 
-CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
-USER = {"role": "user", "content": "hi"}
 OSLO = {"city": "Oslo", "warm": False}
-ANTHROPIC_WEATHER = {"name": "weather", "input_schema": WEATHER["parameters"]}
-BODIES = {
-    CHAT: {"messages": [USER], "tools": [{"type": "function", "function": WEATHER}]},
-    RESPONSES: {"input": [USER], "tools": [{"type": "function", **WEATHER}]},
-    MESSAGES: {"messages": [USER], "tools": [ANTHROPIC_WEATHER], "max_tokens": 999},
-}
 TYPES = {
     CHAT: (ChatCompletion, TypeAdapter(ChatCompletionChunk)),
     RESPONSES: (Response, TypeAdapter(ResponseStreamEvent)),
@@ -235,29 +237,11 @@ def test_the_billing_header_is_dropped_and_a_later_system_message_keeps_its_plac
     assert prompt.split("\n</s>\n")[:3] == ["<s>\nsystem: Rules.", "user: hi", "system: Late."]
 
 
-def next_turn(path, reply):
-    """What an agent adds to its history."""
-    if path == CHAT:
-        message = reply["choices"][0]["message"]
-        ids = [each["id"] for each in message["tool_calls"]]
-        return [message, *({"role": "tool", "tool_call_id": id, "content": "2"} for id in ids)]
-    if path == RESPONSES:
-        ids = [item["call_id"] for item in reply["output"] if "call_id" in item]
-        results = [{"type": "function_call_output", "call_id": id, "output": "2"} for id in ids]
-        return reply["output"] + results
-    ids = [block["id"] for block in reply["content"] if "id" in block]
-    results = [{"type": "tool_result", "tool_use_id": id, "content": "2"} for id in ids]
-    return [
-        {"role": "assistant", "content": reply["content"]},
-        {"role": "user", "content": results},
-    ]
-
-
 @pytest.mark.parametrize("path", BODIES)
 def test_each_turn_of_a_tool_loop_starts_with_the_last_prompt_and_its_reply(server, path):
     played, history = script(server, SAID, per_step=999), [USER]
     for _ in range(10):
-        body = {"input" if path == RESPONSES else "messages": history}
+        body = with_history(path, history)
         history = history + next_turn(path, ask(server, path, played, **body))
     prompts = [server.model.tokenizer.decode(start.prompt_ids, False) for start in played.starts]
     assert all(now.startswith(last + SAID) for last, now in itertools.pairwise(prompts))

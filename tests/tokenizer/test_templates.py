@@ -17,6 +17,7 @@ from pelton_common.errors import RequestError
 from tests.calls import chat
 from tests.fixtures import serve_scripted
 from tests.replies import Model, parts
+from tests.server import GRANITE
 from tests.vocabularies import END_ID, byte_level_tokenizer, save_vocabulary
 
 trl = find_spec("trl")  # importing it would take many seconds
@@ -24,7 +25,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not trl, reason="needs the co
 FILES = Path(trl.origin).with_name("chat_templates").glob("*.jinja") if trl else []
 SOURCES = {path.stem: path.read_text() for path in sorted(FILES)}
 
-GRANITE, SMOLLM3 = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM3-3B"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 # What a turn can hold: reasoning, text beside calls, and how many calls.
 NAMED = {
     "qwen2_5": (False, True, 3),
