@@ -7,6 +7,7 @@ import anthropic
 import pytest
 from pydantic import BaseModel
 
+from pelton_engine.core.plan import PAGE_TOKENS
 from tests.calls import fetch
 from tests.dialects import BODIES, CHAT, MESSAGES, RESPONSES, next_turn, with_history
 from tests.server import GRANITE, Server
@@ -14,16 +15,17 @@ from tests.server import GRANITE, Server
 pytestmark = pytest.mark.slow
 
 TASK = "What is the temperature in Oslo? Answer in one short sentence."
-PAGE_TOKENS = 16
 
 
 @pytest.fixture(scope="module")
 def server():
-    with Server("--model", GRANITE, "--served-name", "m", "--max-context", 4096).ready() as server:
+    """So small a model is reliable only when greedy."""
+    flags = ["--served-name", "m", "--max-context", 4096, "--default-temperature", 0]
+    with Server("--model", GRANITE, *flags).ready() as server:
         yield server
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def environment(server, monkeypatch):
     """All that the clients are told: where pelton is, and to call no one else."""
     for name, value in {
@@ -39,7 +41,7 @@ def environment(server, monkeypatch):
 
 
 @pytest.fixture
-def tool():
+def tool(environment):
     """Its result cannot be guessed, and it must have been asked about Oslo."""
     asked = []
 
@@ -60,13 +62,13 @@ def test_openai_agents(tool):
     agents = pytest.importorskip("agents")
     agent = agents.Agent(name="assistant", model="m", tools=[agents.function_tool(tool)])
 
-    async def streamed(agent):
-        run = agents.Runner.run_streamed(agent, TASK)
+    async def run_whole_and_streamed():
+        assert "37" in (await agents.Runner.run(agent, TASK)).final_output
+        run = agents.Runner.run_streamed(agent.clone(output_type=Reading), TASK)
         assert [event async for event in run.stream_events()]
-        return run.final_output
+        assert run.final_output == Reading(degrees=37)
 
-    assert "37" in asyncio.run(agents.Runner.run(agent, TASK)).final_output
-    assert asyncio.run(streamed(agent.clone(output_type=Reading))) == Reading(degrees=37)
+    asyncio.run(run_whole_and_streamed())
 
 
 def test_pydantic_ai(tool):
@@ -106,6 +108,13 @@ def test_anthropic(tool):
     assert "37" in runner.until_done().content[0].text
 
 
+@pytest.fixture(scope="module")
+def random_server(tiny_folder):
+    """Thirty turns of a real model would take minutes."""
+    with Server("--model", tiny_folder, "--device", "cpu").ready() as server:
+        yield server
+
+
 @pytest.mark.parametrize(
     ("path", "forced"),
     [
@@ -115,11 +124,11 @@ def test_anthropic(tool):
     ],
     ids=["chat", "responses", "messages"],
 )
-def test_every_turn_of_a_tool_loop_finds_the_last_prompt_in_the_cache(server, path, forced):
+def test_every_turn_of_a_tool_loop_finds_the_last_prompt_in_the_cache(random_server, path, forced):
     history, last = [{"role": "user", "content": "Is it warm?"}], 0
     for _ in range(10):
         body = BODIES[path] | with_history(path, history) | {"tool_choice": forced}
-        reply = fetch(server, path, body | {"cache_salt": path}).json
+        reply = fetch(random_server, path, body | {"cache_salt": path, "max_tokens": 100}).json
         history += next_turn(path, reply)
         match reply["usage"]:
             case {"input_tokens": new, "cache_read_input_tokens": cached}:

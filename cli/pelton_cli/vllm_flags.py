@@ -125,9 +125,9 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
         "weights are read from safetensors; for dummy, use --random-weights",
     ),
     "--generation-config": Needless(
-        "sampling defaults always come from the checkpoint",
+        "sampling defaults come from the checkpoint",
         ("auto",),
-        "send the sampling fields with each request",
+        "use --default-temperature, or send the sampling fields with each request",
     ),
     "--task": Needless(
         "the only task is to generate", ("auto", "generate"), "pelton only generates"

@@ -138,12 +138,15 @@ def test_grpc_splits_only_when_asked_and_chat_dims_it_on_a_terminal(server, monk
     assert "<think>a</think>b" in server.model.tokenizer.decode(played.starts[-1].prompt_ids)
 
 
-def test_the_flag_leaves_reasoning_in_unless_a_request_asks(folder):
-    with serve_scripted(folder, "--reasoning-format", "none") as server:
+def test_the_servers_defaults_hold_unless_a_request_has_its_own(folder):
+    flags = ["--reasoning-format", "none", "--default-temperature", 0.25]
+    with serve_scripted(folder, *flags) as server:
         server.model = Model(folder)
         played = script(server, "<think>a</think>b")
         for body, content in (({}, "<think>a</think>b"), ({"reasoning_format": "auto"}, "b")):
             assert ask(server, CHAT, played, **body)["choices"][0]["message"]["content"] == content
+        given = [sent(server, CHAT, temperature=each)[1].temperature for each in (None, 0)]
+        assert given == [0.25, 0]
 
 
 def test_a_response_has_the_same_items_streamed_and_whole(server):
@@ -318,10 +321,11 @@ def test_each_dialects_fields_reach_the_prompt_and_the_grammar(
         (RESPONSES, {"tool_choice": {"type": "file_search"}}, "file_search"),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         (MESSAGES, {"messages": [USER | {"content": [{"type": "image"}]}]}, "image"),
+        (MESSAGES, {"thread": {"type": "create"}}, "keeps no state"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
         (MESSAGES, {"max_tokens": 2**31}, "prompt is too long"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_is_not_served_is_refused_by_name(server, path, body, named):
     reply = fetch(server, path, BODIES[path] | body)

@@ -197,6 +197,8 @@ def test_with_tools_and_a_schema_a_reply_is_a_call_or_fits(hermes, llama):
         assert turn.allows(made) and parts(turn.read(made)) == ("", "", [("f", {})])
         assert turn.allows('{"name": "Ada"}') and turn.read('{"name": "Ada"}').text
         assert not turn.allows("Ada") and not turn.allows('{"name": "Bo"}')
+        forced = model.ask(tools=F, json_schema=schema, tool_choice="required")
+        assert forced.allows(made) and not forced.allows('{"name": "Ada"}')
 
 
 class Cat(BaseModel):
@@ -244,6 +246,7 @@ def test_a_message_is_continued_in_its_answer_or_its_thinking(hermes):
     for turn in (continued(reasoning="Let"), continued(content="<think>\nLet")):
         assert turn.prompt.endswith("assistant: <think>\nLet")
         assert parts(turn.read(" me</think>b")) == (" me", "b", [])
+    assert continued(content="<think></think>").prompt.endswith("<think>\n\n</think>\n\n")
     assert continued().ids == hermes.ask().ids
     with pytest.raises(RequestError, match="without tool calls"):
         continued(tool_calls=[{"name": "f"}])

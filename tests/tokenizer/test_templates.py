@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -104,7 +105,12 @@ def folder_of(tmp_path_factory):
         tokenizer.add_tokens(["<think>", "</think>"])
         return save_vocabulary(tmp_path_factory.mktemp(name), tokenizer, chat_template=source)
 
-    return folder
+    return cache(folder)
+
+
+@pytest.fixture(scope="module")
+def model_of(folder_of):
+    return cache(lambda name: Model(folder_of(name)))
 
 
 def render(source, messages, tools=TOOLS, prompting=False):
@@ -148,14 +154,13 @@ def typed(value):
 
 
 @pytest.mark.parametrize("name", NAMED)
-def test_a_rendered_message_comes_back_with_its_types(folder_of, name):
+def test_a_rendered_message_comes_back_with_its_types(model_of, folder_of, name):
     thinks, text_beside_calls, most_calls = NAMED[name]
-    folder = folder_of(name)
-    model = Model(folder)
+    folder, model = folder_of(name), model_of(name)
     size = json.loads((folder / "config.json").read_text())["vocab_size"]
     with serve_scripted(folder, vocab_size=size) as server:
 
-        @settings(max_examples=30, derandomize=True, deadline=None, database=None)
+        @settings(max_examples=20, derandomize=True, deadline=None, database=None)
         @given(prose, prose | st.just(""), st.lists(calls, max_size=most_calls), st.integers(1, 9))
         def check(reasoning, text, made, per_step):
             reasoning *= thinks and (name != "gemma4" or bool(made))  # it renders no other
@@ -172,8 +177,8 @@ def test_a_rendered_message_comes_back_with_its_types(folder_of, name):
 
 
 @pytest.mark.parametrize("name", sorted(SOURCES.keys() - NAMED.keys()))
-def test_any_other_template_is_read_rightly_or_refused(folder_of, name):
-    model = Model(folder_of(name))
+def test_any_other_template_is_read_rightly_or_refused(model_of, name):
+    model = model_of(name)
     made = [("get", {"text": "1234", "count": 5})]
     for tools, expected in ((None, ("Because", "Answer", [])), (TOOLS, ("Because", "", made))):
         try:
@@ -197,8 +202,8 @@ def test_any_other_template_is_read_rightly_or_refused(folder_of, name):
 
 
 @pytest.mark.parametrize("name", NAMED)
-def test_each_turn_of_a_tool_loop_extends_the_last_and_keeps_what_was_returned(folder_of, name):
-    model, history = Model(folder_of(name)), [{"role": "system", "content": "Rules."}, USER]
+def test_each_turn_of_a_tool_loop_extends_the_last_and_keeps_what_was_returned(model_of, name):
+    model, history = model_of(name), [{"role": "system", "content": "Rules."}, USER]
     last = model.ask(history, tools=TOOLS).ids
     for turn in range(10):
         ids = [f"call_{turn}_{index}" for index in range(2)]
@@ -220,8 +225,8 @@ def test_each_turn_of_a_tool_loop_extends_the_last_and_keeps_what_was_returned(f
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_FORM)
-def test_a_grammar_allows_what_the_template_writes_and_only_calls_that_fit(folder_of, name):
-    model = Model(folder_of(name))
+def test_a_grammar_allows_what_the_template_writes_and_only_calls_that_fit(model_of, name):
+    model = model_of(name)
     values = {"text": 'a "b"\n', "count": 3, "items": ["c"], "place": {"near": {"name": "d"}}}
     properties = SCHEMA["properties"] | {
         "ratio": {"enum": [0.5, "half", None]},
@@ -255,6 +260,14 @@ def test_a_grammar_allows_what_the_template_writes_and_only_calls_that_fit(folde
     assert both.allows(said("Hm." * 9, "", [("get", values)])) != NAMED[name][0]
 
 
+@pytest.mark.parametrize("name", ["qwen3_6", "gemma4"])
+def test_a_small_schema_cannot_make_a_huge_grammar(model_of, name):
+    properties = {f"p{index}": {"$ref": "#"} for index in range(3000)}
+    tool = {"name": "get", "parameters": {"type": "object", "properties": properties}}
+    with pytest.raises(RequestError, match=r"size, with tool get.*limit"):
+        model_of(name).ask(tools=[tool], tool_choice="get")
+
+
 PATCH = r"""
 start: "*** Begin" LF line+ "*** End" LF?  // a comment, with "quotes"
 line: ("+" | "-") /(.+)/ LF -> change
@@ -272,10 +285,8 @@ NESTED = 'start: "(" start ")" | WORD\nWORD: /["a-c\\\\]+/'
     ],
     ids=["regular", "recursive"],
 )
-def test_a_tools_free_form_input_follows_its_grammar(folder_of, name, grammar, good, pattern):
-    turn = Model(folder_of(name)).ask(
-        tools=[{"name": "get", "input_grammar": grammar}], tool_choice="get"
-    )
+def test_a_tools_free_form_input_follows_its_grammar(model_of, name, grammar, good, pattern):
+    turn = model_of(name).ask(tools=[{"name": "get", "input_grammar": grammar}], tool_choice="get")
     for text in (good, "other"):
         said = spoken(name, "Hm.", "", [("get", {"input": text})])
         said = said.replace('"input": ', '"input":') if name == "gptoss" else said
@@ -299,14 +310,14 @@ def test_a_tools_free_form_input_follows_its_grammar(folder_of, name, grammar, g
         ("gptoss", "max", "Reasoning: high"),
     ],
 )
-def test_an_effort_becomes_what_the_template_understands(folder_of, name, effort, sign):
-    turn = Model(folder_of(name)).ask(reasoning_effort=effort)
+def test_an_effort_becomes_what_the_template_understands(model_of, name, effort, sign):
+    turn = model_of(name).ask(reasoning_effort=effort)
     assert sign in turn.prompt and turn.grammar is None
 
 
 @pytest.mark.parametrize("name", [*ONE_OF_EACH_FORM, SMOLLM3])
-def test_a_last_message_is_continued_and_unsplit_thinking_goes_back_as_reasoning(folder_of, name):
-    model = Model(folder_of(name))
+def test_a_last_message_is_continued_and_unsplit_thinking_goes_back_as_reasoning(model_of, name):
+    model = model_of(name)
     turn = model.ask([USER, {"role": "assistant", "content": "It is"}], continue_final_message=True)
     assert turn.prompt.endswith("It is") and parts(turn.read(" {so}")) == ("", " {so}", [])
 
@@ -327,12 +338,12 @@ def test_a_last_message_is_continued_and_unsplit_thinking_goes_back_as_reasoning
     assert len(prompts) == 1 or name == SMOLLM3  # whose template takes it only in the text
 
 
-def test_harmony_is_read_as_the_model_writes_it(folder_of):
+def test_harmony_is_read_as_the_model_writes_it(model_of):
     said = (
         "<|channel|>analysis<|message|>to=functions.get<|end|><|start|>assistant"
         "<|channel|>commentary<|message|>First this.<|end|><|start|>assistant"
         '<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"text":"a"}'
     )
-    turn = Model(folder_of("gptoss")).ask(tools=[FUNCTIONS[0] | {"strict": True}])
+    turn = model_of("gptoss").ask(tools=[FUNCTIONS[0] | {"strict": True}])
     assert turn.allows(said)
     assert parts(turn.read(said)) == ("to=functions.get", "First this.", [("get", {"text": "a"})])

@@ -21,6 +21,7 @@ MAX_COPIED_BYTES = 32 << 20  # params and stop strings are copied for each compl
 MAX_MESSAGES = 4096
 MAX_TOOLS = 256
 MAX_TOOL_CALLS = 16_384  # in all the messages of a chat
+MAX_CONVERTED_CHARS = 64 << 10  # of a grammar that Python rewrites: GBNF, or a tool's input
 MAX_BIAS_ENTRIES = 4096
 MAX_STOP_TOKENS = 1024
 MAX_ALLOWED_TOKENS = 1 << 18

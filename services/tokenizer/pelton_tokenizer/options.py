@@ -10,7 +10,6 @@ class TokenizerOptions:
     model: str  # a folder or a Hugging Face name
     served_name: str | None = None  # None serves it under `model`
     chat_template: str | None = None  # a Jinja file that replaces the checkpoint's template
-    reasoning_format: str = "auto"  # "none": over HTTP, thinking stays in the text
     host: str = "127.0.0.1"
     port: int = 50051
     http_port: int = 8000
@@ -21,3 +20,5 @@ class TokenizerOptions:
     resume_timeout: float = 30.0
     drain_delay: float = 0.0  # from SIGTERM, new calls are still taken for this long
     drain_timeout: float = 30.0
+    reasoning_format: str = "auto"  # "none": over HTTP, thinking stays in the text
+    default_temperature: float | None = None  # None: the checkpoint's

@@ -26,11 +26,14 @@ _COLLECT_SECONDS = 0.5
 
 
 class Pipeline:
-    def __init__(self, prompts: PromptBuilder, link: EngineLink) -> None:
+    def __init__(
+        self, prompts: PromptBuilder, link: EngineLink, default_temperature: float | None = None
+    ) -> None:
         self.prompts = prompts
         self.vocabulary = prompts.vocabulary
         self.link = link
         self.leaving = False  # set: not ready, though calls are taken until `drain`
+        self._default_temperature = default_temperature
         self._draining = False
         self._open: set[Generation] = set()
         self._idle = asyncio.Event()
@@ -52,6 +55,8 @@ class Pipeline:
             raise _shutting_down()
         first = requests[0]
         check_request(first, len(requests))
+        if self._default_temperature is not None and not first.params.HasField("temperature"):
+            first.params.temperature = self._default_temperature
         generation = Generation(self.link, self.vocabulary, record)
         self._open.add(generation)
         try:

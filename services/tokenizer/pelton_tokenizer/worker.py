@@ -43,7 +43,7 @@ def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
 
 async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: OnStatus) -> None:
     link = EngineLink(options, prompts.vocabulary.embedding_rows)
-    pipeline = Pipeline(prompts, link)
+    pipeline = Pipeline(prompts, link, options.default_temperature)
     tracer = Tracer("pelton-tokenizer")
     http = HttpServer(create_app(pipeline, tracer, options), options)
     grpc = GrpcServer(

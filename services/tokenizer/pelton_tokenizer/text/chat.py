@@ -97,10 +97,15 @@ class ChatFormat:
             return text if rest.startswith(" ") else text.rstrip(), Start.MID_ANSWER
         text = render(earlier, True)
         start = self._start_after(text)
-        if thinking is None or not reasoning or start is Start.ANSWER:
+        if thinking is None or not (reasoning or last.content) or start is Start.ANSWER:
             return text, start
-        opening = "" if start is Start.THINKING else thinking.opening + thinking.padding
-        return text + opening + self._vocabulary.as_plain_text(reasoning), Start.THINKING
+        if start is Start.MAY_THINK:
+            text += thinking.opening + thinking.padding
+        text += self._vocabulary.as_plain_text(reasoning)
+        if thinking.closing not in last.content:
+            return text, Start.THINKING
+        padding = thinking.padding
+        return f"{text}{padding}{thinking.closing}{thinking.resuming}{padding * 2}", Start.ANSWER
 
     def _start_after(self, prompt: str) -> Start:
         thinking, ending = self._form.thinking, prompt[-256:].rstrip()

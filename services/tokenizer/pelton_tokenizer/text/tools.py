@@ -9,6 +9,7 @@ from typing import Any
 from pelton.v1.text_pb2 import Chat, Tool, ToolCall, ToolChoice
 from pelton_common.errors import RequestError
 from pelton_common.json_text import parse_json
+from pelton_tokenizer.limits import MAX_CONVERTED_CHARS, check_limit
 
 Schema = dict[str, Any]
 
@@ -103,6 +104,8 @@ def parse_object(text: str, field: str, max_depth: int = 64) -> dict[str, Any]:
 def _function(tool: Tool, index: int, required: bool) -> Function:
     if tool.input_grammar and tool.parameters:
         raise RequestError(f"tools[{index}] has both parameters and input_grammar: give one")
+    what = f"the length of tools[{index}].input_grammar"
+    check_limit(what, len(tool.input_grammar), MAX_CONVERTED_CHARS)
     given = parse_object(tool.parameters, f"tools[{index}].parameters")
     parameters = INPUT_SCHEMA if tool.input_grammar else given
     held = required or tool.strict or bool(tool.input_grammar)

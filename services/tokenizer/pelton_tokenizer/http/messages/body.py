@@ -10,6 +10,7 @@ from pelton.v1.text_pb2 import Chat, GenerateRequest
 from pelton_tokenizer.http.body import Body, JsonText, Uint32, joined_text, only
 from pelton_tokenizer.http.choices import choose_tools, force_tool
 from pelton_tokenizer.http.dialect import CallBody
+from pelton_tokenizer.http.messages.errors import ThreadRefusal
 from pelton_tokenizer.limits import MAX_MESSAGES, MAX_STOPS, MAX_TOOL_CALLS, MAX_TOOLS
 
 _BILLING_HEADER = "x-anthropic-billing-header"  # new in every call, so no prefix would ever match
@@ -91,7 +92,7 @@ class OutputOptions(Body):
 
 
 class CountBody(CallBody):
-    unsupported = {"container": (), "mcp_servers": ([],)}
+    unsupported = {"compaction": (), "container": (), "mcp_servers": ([],)}
 
     messages: Annotated[list[Turn], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     system: Blocks = []
@@ -100,8 +101,11 @@ class CountBody(CallBody):
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions = OutputOptions()
     chat_template_kwargs: JsonText = ""
+    thread: Any = None
 
     def chat(self) -> Chat:
+        if self.thread:
+            raise ThreadRefusal
         choice = self.tool_choice
         chat = Chat(
             single_tool_call=choice.disable_parallel_tool_use,

@@ -16,9 +16,18 @@ _TYPES = {
 }
 
 
+class ThreadRefusal(RequestError):
+    """The SDK's tool runner asks for a thread by default, and on this error goes on without."""
+
+    def __init__(self) -> None:
+        super().__init__("thread is not supported: pelton keeps no state, so send every message")
+
+
 def _describe(error: RequestError) -> tuple[int, dict[str, Any]]:
     status = status_of(error)
-    problem = {"type": _TYPES.get(status, "api_error"), "message": error.message}
+    problem: dict[str, Any] = {"type": _TYPES.get(status, "api_error"), "message": error.message}
+    if isinstance(error, ThreadRefusal):
+        problem["details"] = {"error_code": "thread_unsupported_request"}
     return status, {"type": "error", "error": problem}
 
 

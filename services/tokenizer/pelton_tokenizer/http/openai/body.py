@@ -15,6 +15,7 @@ from pelton_tokenizer.limits import (
     MAX_ALLOWED_TOKENS,
     MAX_ALTERNATIVES,
     MAX_BIAS_ENTRIES,
+    MAX_CONVERTED_CHARS,
     MAX_STOP_TOKENS,
     MAX_STOPS,
     check_limit,
@@ -66,7 +67,6 @@ _COPIED_PARAMS = {
     *("min_p", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 }
-_MAX_GBNF_CHARS = 64 << 10  # its converter is Python
 
 
 def _listed(value: Any) -> Any:
@@ -174,7 +174,7 @@ def _as_lark(grammar: str | None) -> str | None:
     """llama.cpp's GBNF is taken too, as vLLM takes it."""
     if grammar is None or "::=" not in grammar or is_lark_syntax(grammar):
         return grammar
-    check_limit("the length of a GBNF grammar", len(grammar), _MAX_GBNF_CHARS)
+    check_limit("the length of a GBNF grammar", len(grammar), MAX_CONVERTED_CHARS)
     try:
         return gbnf_to_lark(grammar)
     except Exception as error:  # the converter raises nothing narrower

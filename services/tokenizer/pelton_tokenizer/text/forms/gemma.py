@@ -37,7 +37,7 @@ class Gemma(TaggedForm):
         if not (call := _CALL.fullmatch(body.strip())):
             raise ValueError("not a call")
         quote = re.escape(reply.markers.seen(_QUOTE))
-        token = rf"""{quote}(?P<text>.*?){quote} | "(?:\\.|[^"\\])*"
+        token = rf"""{quote}(?P<text>.*?){quote} | "(?:\\.|[^"\\])*+"?
             | (?<=[{{,])\s*+(?P<key>(?:(?!{quote})[^:{{}}\[\],"])++): | (?P<none>None)"""
 
         def to_json(found: re.Match[str]) -> str:

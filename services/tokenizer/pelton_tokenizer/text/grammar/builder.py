@@ -58,13 +58,13 @@ class Grammar:
         return RequestError(f"{subject} cannot be used: {refusal[2]}", error.code)
 
     def rule(self, body: str, options: str = "") -> str:
+        self._size += len(body)  # also of a repeat, so that the limit bounds the work
+        check_limit(f"the grammar's size, with {self._subject},", self._size, MAX_PARAMS_BYTES)
         if (options, body) not in self._rules:
             name = self._rules[options, body] = f"rule{len(self._rules)}"
             lines = f"{name}{options}: {body}".split("\n")
             self._lines += lines
             self._subjects += [self._subject] * len(lines)
-            self._size += len(body)
-            check_limit(f"the grammar's size, with {self._subject},", self._size, MAX_PARAMS_BYTES)
         return self._rules[options, body]
 
     def choice(self, expressions: Iterable[str]) -> str:
@@ -112,7 +112,7 @@ def string(text: str) -> str:
 
 
 def regex(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, '')}/" if pattern else '""'
+    return f"/{regex_to_lark(pattern, use_ascii='d')}/" if pattern else '""'
 
 
 def _any_token_but(ids: set[int]) -> str:

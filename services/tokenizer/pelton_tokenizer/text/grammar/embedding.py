@@ -6,12 +6,13 @@ from graphlib import CycleError, TopologicalSorter
 
 from pelton_tokenizer.text.grammar.builder import string
 
+# Closing quotes and brackets are optional, so that a missing one costs no second pass.
 _TOKEN = re.compile(
     r"""(?P<comment>(?://|\#)[^\n]*|->\s*\w+)
     |%import\s+common\.(?P<common>\w+)(?![ \t]*->|\w)
     |"(?P<low>(?:\\.|[^"\\\n])+)"\.\."(?P<high>(?:\\.|[^"\\\n])+)"
-    |(?P<string>"(?:\\.|[^"\\\n])*")(?P<any_case>i\b)?
-    |/(?P<regex>(?:\\.|[^/\\\n])+)/(?P<flags>[imslux]*)
+    |(?P<string>"(?:\\.|[^"\\\n])*+"?)(?P<any_case>i\b)?
+    |/(?P<regex>(?:\\.|[^/\\\n])++)/?(?P<flags>[imslux]*)
     |%[^\n"/]*
     |(?P<defined>^[ \t]*[?!]?)?\b(?P<rule>_?[a-z][a-z0-9_]*)\b(?P<colon>[ \t]*:)?
     """,
@@ -19,8 +20,8 @@ _TOKEN = re.compile(
 )
 _ATOM = re.compile(
     r"""(?P<syntax>\(\?P?<\w+>|\(\?[a-z-]*[:)]|\{[\d, ]*\}|[()|*+?^$])
-    |\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]
-    |\\[pPxuU]\{[^}]*\}|\\[pP].|\\x..|\\u....|\\?.""",
+    |\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*+\]?
+    |\\[pPxuU]\{[^}]*\}?|\\[pP].|\\x..|\\u....|\\?.""",
     re.VERBOSE,
 )
 # The terminals of Lark's `common` that can match a character which JSON escapes.

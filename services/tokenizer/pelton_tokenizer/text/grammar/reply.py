@@ -21,7 +21,9 @@ def reply_grammar(
     thinking = form.thinking if start in (Start.MAY_THINK, Start.THINKING) else None
     kind = params.WhichOneof("constraint")
     if kind and offer.required:
-        raise RequestError(f"{kind} cannot be combined with a forced tool call")
+        if kind != "json_schema":  # agents send their answer's schema with every turn
+            raise RequestError(f"{kind} cannot be combined with a forced tool call")
+        kind = None
     framed = form.frames_answers and start is not Start.MID_ANSWER
     has_company = thinking or offer.callable or framed
     if not (offer.needs_grammar or (kind and has_company) or (thinking and budget is not None)):

@@ -8,6 +8,7 @@ from typing import Any
 from pelton_tokenizer.text.tools import Schema, parse_object
 
 _MAX_DEPTH = 100  # as the engine has it
+_MAX_OPTIONS = 1024  # a longer union or list is not looked into, but left to llguidance
 _ANNOTATIONS = {
     *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
     *("discriminator", "$comment", "$schema", "$id", "$defs", "definitions"),
@@ -44,8 +45,11 @@ def loosened(schema: Schema) -> Schema:
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
     """The schemas that a value may fit, without references, unions or annotations."""
-    found, waiting, followed = [], [schema], set()
+    found: list[Schema] = []
+    waiting, followed = [schema], set()
     for entry in waiting:  # which grows
+        if len(waiting) + len(found) > _MAX_OPTIONS:
+            return [{"allOf": [schema]}]
         entry = entry if isinstance(entry, dict) else {}
         entry = {keyword: v for keyword, v in entry.items() if keyword not in _ANNOTATIONS}
         match entry:
@@ -83,8 +87,8 @@ def listed_values(schema: Schema) -> list[Any] | None:
     match schema:
         case {"const": value, **rest} if rest.keys() <= {"type"}:
             return [value]
-        case {"enum": [*values], **rest} if values and rest.keys() <= {"type"}:
-            return values
+        case {"enum": [*values], **rest} if rest.keys() <= {"type"}:
+            return values if 0 < len(values) <= _MAX_OPTIONS else None
     return None
 
 
