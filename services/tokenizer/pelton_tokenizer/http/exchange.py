@@ -14,6 +14,8 @@ from pelton_tokenizer.limits import MAX_REQUEST_BYTES, ContextOverflow
 from pelton_tokenizer.record import request_id
 
 _BLOCK_CHARS = 64 << 10  # a few milliseconds of rendering
+# Between blocks. A loop that never sleeps keeps the GIL from gRPC's thread, and so stalls streams.
+_PAUSE_SECONDS = 0.001
 _EVENT_HEADERS = {
     "content-type": "text/event-stream",
     "cache-control": "no-cache",
@@ -130,7 +132,7 @@ class Exchange:
                 await self._start(status, {"content-type": "application/json", **length})
             await self._write(block, last=last)
             if not last:
-                await asyncio.sleep(0)
+                await asyncio.sleep(_PAUSE_SECONDS)
 
     async def send_events(self, events: Iterable[Any], *, last: bool = False) -> None:
         """The status line goes with the first event, so a refusal before it is an HTTP error."""
@@ -140,7 +142,7 @@ class Exchange:
         for block, last_block in _blocks(_event_parts(events, last, self._style.typed_events)):
             await self._write(block, last=last and last_block)
             if not last_block:
-                await asyncio.sleep(0)
+                await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _cancel_on_hang_up(self, handler: asyncio.Task[Any] | None) -> None:
         await self._receive()  # after the body, the only message left is the disconnect
