@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import sys
 from collections.abc import Callable
 
 import uvloop
@@ -37,6 +38,9 @@ def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the pipeline has its own threads
     heap.keep_little()
     prompts = PromptBuilder(find_checkpoint(options.model, TOKENIZER_FILES), options.chat_template)
+    # A thread asks for the GIL only once another has held it this long without a break. A busy
+    # loop breaks every few milliseconds, so at the default of 5 gRPC's thread could wait seconds.
+    sys.setswitchinterval(0.0005)
     gc.freeze()  # a full collection would otherwise walk every import, and stall the streams
     uvloop.run(_serve(options, prompts, on_status))
 
