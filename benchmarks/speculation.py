@@ -6,10 +6,10 @@ python -m benchmarks.speculation [--speculate ngram|MODEL] [other engine flags]
 import argparse
 import time
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
@@ -20,8 +20,13 @@ from pelton_engine.options import EngineOptions
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 
-def prompt_sets() -> dict[str, tuple[list[str], int]]:
-    """By name: the prompts, and how many of them run at once."""
+class PromptSet(NamedTuple):
+    texts: list[str]
+    at_once: int = 1
+    settings: Mapping[str, Any] = {}  # of SamplingParams
+
+
+def prompt_sets() -> dict[str, PromptSet]:
     prompts = tomllib.loads(Path(__file__).with_name("speculation_prompts.toml").read_text())
     editing = [
         f"{task}\n\n{passage}"
@@ -29,8 +34,16 @@ def prompt_sets() -> dict[str, tuple[list[str], int]]:
         for passage in prompts[kind]["passages"]
         for task in prompts[kind]["tasks"]
     ]
-    chat = prompts["chat"]
-    return {"editing": (editing, 1), "chat": (chat, 1), "load": (editing + chat, 60)}
+    chat, extraction = prompts["chat"], prompts["extraction"]
+    notes = [f"{extraction['task']}\n\n{passage}" for passage in extraction["passages"]]
+    return {
+        "editing": PromptSet(editing),
+        "editing8": PromptSet(editing[:12] + editing[-12:], 8),
+        "penalties": PromptSet(editing[::3], settings={"repetition_penalty": 1.05}),
+        "extraction": PromptSet(notes, settings={"json_schema": extraction["schema"]}),
+        "chat": PromptSet(chat),
+        "load": PromptSet(editing + chat, 60),
+    }
 
 
 def compare(
@@ -74,9 +87,10 @@ def main() -> None:
     options = flags.options_from(args, EngineOptions)
     engines = Engine(replace(options, speculate=None)), Engine(options)
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
-    params = SamplingParams(max_tokens=args.max_tokens, temperature=args.temperature, seed=0)
+    plain = SamplingParams(max_tokens=args.max_tokens, temperature=args.temperature, seed=0)
     for name in args.sets:
-        texts, size = sets[name]
+        texts, size, settings = sets[name]
+        params = replace(plain, **settings)
         chats = [[{"role": "user", "content": text}] for text in texts]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
         for engine in engines:

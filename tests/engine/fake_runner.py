@@ -114,6 +114,7 @@ class FakeRunner:
             if request.sampling.logprobs is not None:
                 entry = score(history[:length], token, request.sampling.logprobs)
                 result.logprobs.setdefault(index, []).append(entry)
-        if len(result.tokens[index]) == 1 and self.is_late(request):  # a grammar gets no drafts
-            self.last_tokens[span.slot] = (token + 1) % POISON
-            result.tokens[index] = [LATE]
+        for row, token in enumerate(result.tokens[index]):
+            if self.is_late(request):
+                self.last_tokens[span.slot] = (token + 1) % POISON
+                result.tokens[index][row] = LATE

@@ -1,10 +1,13 @@
 """Speculation on a real model changes no token and no log probability."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from pelton_common.errors import StartupError
+from pelton_engine.engine import SamplingParams
 from tests.checkpoints import save_checkpoint
 from tests.engine.reference import edit_weights, greedy, make_engine, random_prompt
 
@@ -64,6 +67,50 @@ def test_outputs_are_exactly_equal_alone_together_preempted_and_after_cancels(
     accepted, drafted = engine.drafts
     assert 0 < accepted < drafted
     assert engine.preemptions > 0
+
+
+@pytest.fixture(scope="module")
+def copying(model, device):
+    return make_engine(model, device, speculate="ngram")
+
+
+@pytest.mark.parametrize(
+    "steering",
+    [
+        {"frequency_penalty": 1.5, "presence_penalty": 1, "repetition_penalty": 1.3},
+        {"regex": "([a-f] [0-9]{2},)+"},
+        {"regex": "[a-z]{3,}", "min_tokens": 30, "frequency_penalty": 1, "logit_bias": {2: 50}},
+    ],
+)
+def test_guesses_are_checked_under_penalties_and_grammars(model, device, copying, steering):
+    params = SamplingParams(max_tokens=60, seed=1, logprobs=1, **steering)
+    [expected] = make_engine(model, device).generate(PROMPTS[:1], params)
+    predicted = [5 if index % 13 == 12 else t for index, t in enumerate(expected.token_ids)]
+    before, _ = copying.drafts
+    for completion in copying.generate(
+        PROMPTS[:1] * 4, replace(params, predicted_token_ids=predicted)
+    ):
+        assert (completion.token_ids, completion.logprobs) == (
+            expected.token_ids,
+            expected.logprobs,
+        )
+    assert copying.drafts[0] > before
+
+
+def test_tokens_that_a_grammar_forces_are_guessed(model, device, copying):
+    text = "".join(map(chr, range(ord("A"), ord("Z") + 1))) + "0123456789"  # nothing to copy
+    params = greedy(36, regex=f"[#%]{text}", logprobs=1)
+    [expected] = make_engine(model, device).generate([[3]], params)
+    before, _ = copying.drafts
+    [completion] = copying.generate([[3]], params)
+    assert (completion.token_ids, completion.logprobs) == (expected.token_ids, expected.logprobs)
+    assert copying.drafts[0] > before
+
+
+def test_off_guesses_nothing(model):
+    engine = make_engine(model, speculate="off")
+    engine.generate(PROMPTS[:1], PARAMS[0])
+    assert engine.drafts == (0, 0)
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):

@@ -1,15 +1,16 @@
 import random
+from dataclasses import replace
 from itertools import islice, repeat
 
 import pytest
 
 from pelton_engine.core.ngram import NgramDrafter
 from pelton_engine.core.plan import PENDING
-from pelton_engine.core.request import Request, Sampling
+from pelton_engine.core.request import Request
 from pelton_engine.core.sequence import Sequence
 from pelton_engine.core.speculation import MAX_DRAFT_TOKENS
 from tests.engine.core.harness import Harness, check_random_mix, prompt
-from tests.engine.fake_runner import POISON, next_token
+from tests.engine.fake_runner import POISON, expected_tokens, next_token
 
 
 class Oracle:
@@ -64,15 +65,22 @@ def test_drafts_shorten_as_their_chances_fall_and_as_the_load_grows():
 
     assert MAX_DRAFT_TOKENS == longest_draft(0.9, 1) > longest_draft(0.5, 1) > 0
     assert longest_draft(0.5, 1) > longest_draft(0.5, 12) > longest_draft(0.5, 20) == 0
-    assert longest_draft(0.02, 1) == 0
+    assert longest_draft(0.02, 1) == 0 < longest_draft(0.9, 24)
 
 
-@pytest.mark.parametrize(
-    ("accuracy", "sampling"), [(0.2, Sampling()), (1, Sampling(frequency_penalty=0.5))]
-)
-def test_steps_keep_overlapping_when_no_draft_is_worth_the_wait(accuracy, sampling):
-    harness = Harness(drafter=Oracle(accuracy))
-    harness.run(Request(0, prompt(5), 20, sampling))
+@pytest.mark.parametrize("drafter", [NgramDrafter(), Oracle(accuracy=0)])
+def test_a_prediction_is_copied_from_its_start_and_found_again_after_an_edit(drafter):
+    request = Request(0, prompt(20), 60)
+    tokens = expected_tokens(request)
+    harness = Harness(drafter=drafter, overlaps=False)
+    harness.run(replace(request, predicted_ids=[*tokens[:25], 1, 2, 3, 4, *tokens[30:]]))
+    assert harness.tokens[0] == tokens
+    assert span_lengths(harness)[1][0] > 1 and harness.loop.load.accepted_draft_tokens > 35
+
+
+def test_steps_keep_overlapping_when_no_draft_is_worth_the_wait():
+    harness = Harness(drafter=Oracle(0.2))
+    harness.run(Request(0, prompt(5), 20))
     assert {plan.spans[0].tokens for plan in harness.runner.plans[1:]} == {(PENDING,)}
 
 

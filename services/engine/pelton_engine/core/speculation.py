@@ -11,12 +11,12 @@ from operator import itemgetter, mul
 from typing import Protocol
 
 from pelton_engine.core.pages import PagePool, pages_for
-from pelton_engine.core.plan import FAILED, Capacity, Span, StepResult
+from pelton_engine.core.plan import FAILED, LATE, Capacity, Span, StepResult
 from pelton_engine.core.sequence import Sequence
 from pelton_engine.core.step import PlannedStep
 
 MAX_DRAFT_TOKENS = 7  # decode attention takes spans of up to 8
-MAX_DRAFTING = 16  # with more rows than this in a step, it is busy enough as it is
+MAX_DRAFTING = 64  # past so many rows in a step, a guess gains less than weighing it costs
 _LOST_OVERLAP = 0.25  # of a step: the device idles while the host plans
 
 
@@ -95,10 +95,6 @@ class Speculator:
 
     def _chances(self, sequence: Sequence) -> Iterable[float]:
         """That a draft is right up to each of its tokens."""
-        request = sequence.request
-        # Penalties and masks are worked out one position at a time.
-        if request.constraint or request.sampling.has_penalties:
-            return ()
         room = max(0, min(MAX_DRAFT_TOKENS, sequence.final_position - len(sequence.tokens)))
         return accumulate(islice(self._drafter.chances(sequence), room), mul)
 
@@ -107,7 +103,7 @@ def _count_kept(draft: Iterable[int], sampled: list[int], end_ids: frozenset[int
     """How many of a span's samples a run with no draft would have drawn."""
     count = 1
     for guess in draft:
-        if sampled[count - 1] != guess or guess in end_ids or sampled[count] == FAILED:
+        if sampled[count - 1] != guess or guess in end_ids or sampled[count] in (FAILED, LATE):
             break
         count += 1
     return count

@@ -16,6 +16,7 @@ from pelton_kernels.ops import Ops
 from pelton_kernels.weights import FP8, Format
 
 _CPU_STEP_MULTIPLY_ADDS = 2**36  # for each thread: about half a second on a fast core
+_CPU_ATTENTION_MULTIPLY_ADDS = 2**33  # for each thread: about a tenth of a second
 
 
 def choose_device(options: EngineOptions) -> tuple[torch.device, torch.dtype]:
@@ -107,6 +108,17 @@ def token_budgets(spec: ModelSpec, options: EngineOptions, device: torch.device)
     affordable = _CPU_STEP_MULTIPLY_ADDS * _cpu_threads(options) // spec.projection_parameters
     tokens = min(max(affordable, 128), 512)
     return tokens, tokens // 2
+
+
+def token_depth(
+    spec: ModelSpec, options: EngineOptions, device: torch.device, tokens: int
+) -> int | None:
+    """The context at which attention has made a step of so many tokens noticeably longer."""
+    if device.type == "cuda":
+        return None
+    per_key = sum(2 * layer.mixer.query_heads * layer.mixer.head_size for layer in spec.layers)
+    affordable = _CPU_ATTENTION_MULTIPLY_ADDS * _cpu_threads(options) // tokens
+    return max(spec.projection_parameters, affordable) // per_key
 
 
 def _cpu_threads(options: EngineOptions) -> int:

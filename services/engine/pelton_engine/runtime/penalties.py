@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pelton_engine.core.plan import Admission
+from pelton_engine.core.plan import Admission, Span
 from pelton_engine.runtime.transfer import overwrite, upload
 from pelton_kernels.types import Ints
 
@@ -34,6 +34,12 @@ class Penalties:
                 np.asarray(ids, np.int32) for ids in (request.prompt_ids, admission.output_ids)
             ]
             overwrite(self._histories[slot], parts)
+
+    def guess(self, span: Span) -> None:
+        """`record` then writes the samples over them, which is the same where they were right."""
+        if self.wanted[span.slot]:
+            guesses = np.asarray(span.tokens[1:], np.int32)
+            overwrite(self._histories[span.slot, span.start + 1 :], [guesses])
 
     def apply(self, logits: Tensor, slots: Ints, positions: Ints) -> None:
         """`logits` is float32, with a row for the token at each of `positions`."""

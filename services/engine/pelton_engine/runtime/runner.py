@@ -52,6 +52,7 @@ class Runner:
         for admission in plan.admissions:
             self._sampler.admit(admission)
             self._steering.admit(admission)
+        self._steering.expect(plan.drafted)
         rows = self.tables.lay_out(plan)
         indices, wanted = rows.wanted()
         scored = self._sampler.is_scored(wanted)

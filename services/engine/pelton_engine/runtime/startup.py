@@ -88,6 +88,7 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
         overlaps=device.type == "cuda",
         sampled_rows=sampled_rows,
         row_cost=_ROW_COST[device.type],
+        token_depth=devices.token_depth(spec, options, device, shared_step_tokens),
     )
     return runner
 

@@ -4,14 +4,14 @@ The plain sample is part of the recorded step, so a step without such rows pays 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pelton_engine.core.plan import LATE, Admission
+from pelton_engine.core.plan import LATE, Admission, Span
 from pelton_engine.grammar.client import Grammars
 from pelton_engine.runtime.penalties import Penalties
 from pelton_engine.runtime.transfer import upload
@@ -48,6 +48,8 @@ class Steering:
         self._biases: dict[int, _Bias] = {}
         self._has_grammar = np.zeros(slots, np.bool_)
         self._masks = np.zeros((slots, 3), np.int32)  # a row of the board, and a stamp
+        self._request_ids = [0] * slots
+        self._foreseen: dict[int, tuple[int, int, int]] = {}  # by slot: a position, row and placing
         self._steered_until = np.zeros(slots, np.int32)  # a position
         self._max_context = max_context
         board = grammars.board
@@ -60,6 +62,7 @@ class Steering:
         slot, request, sampling = admission.slot, admission.request, admission.request.sampling
         self._penalties.admit(admission)
         self._has_grammar[slot] = request.constraint is not None
+        self._request_ids[slot] = request.id
         self._masks[slot] = self._open_mask
         if request.constraint:
             self._masks[slot, :2] = self._grammars.place(request.id, slot)
@@ -73,6 +76,16 @@ class Steering:
         always = sampling.has_penalties or sampling.logit_bias or request.constraint
         self._steered_until[slot] = self._max_context if always else late_from
 
+    def expect(self, drafted: Sequence[Span]) -> None:
+        """A row that follows guessed tokens is steered as if they had been sampled."""
+        self._foreseen.clear()
+        for span in drafted:
+            self._penalties.guess(span)
+        if spans := {self._request_ids[s.slot]: s for s in drafted if self._has_grammar[s.slot]}:
+            found = self._grammars.foresee({key: span.tokens[1:] for key, span in spans.items()})
+            for key, (row, placing) in found.items():
+                self._foreseen[spans[key].slot] = (spans[key].start + 2, row, placing)
+
     def resample(self, logits: Tensor, slots: Ints, settings: Ints, chosen: Tensor) -> None:
         """Replaces `chosen` where needed. `logits`, which may be padded, is left as it is."""
         positions = settings.view(SAMPLING_ROW)["position"][:, 0]
@@ -83,6 +96,9 @@ class Steering:
         slots, positions = slots[rows], positions[rows]
         masks, has_grammar = self._masks[slots], self._has_grammar[slots]
         masks[has_grammar, 2] = positions[has_grammar]
+        for slot, (first, row, placing) in self._foreseen.items():  # any others will be LATE
+            guessed = (slots == slot) & (positions >= first)
+            masks[guessed, 0], masks[guessed, 1] = row + positions[guessed] - first, placing
         device_rows, device_settings, wanted = upload([rows, settings[rows], masks], logits.device)
         is_subset, patience = len(rows) < len(logits), _MASK_WAIT_SECONDS / len(logits)
         logits = self._adjust(logits[device_rows] if is_subset else logits, slots, positions)
