@@ -189,7 +189,8 @@ def test_no_http_request_breaks_the_server(tiny_server, path):
         assert reply.status in (200, 400, 404), reply.text
         streamed = reply.headers["content-type"] == "text/event-stream"
         for content in reply.events if streamed else [reply.json]:
-            assert ("error" in content) == (reply.status != 200), content
+            failed = bool(content.get("error")) or content.get("type") == "error"
+            assert failed == (reply.status != 200), content
         statuses.add(reply.status)
 
     check()

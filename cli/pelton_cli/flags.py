@@ -181,6 +181,7 @@ BATCH = [
 LAUNCHED = [
     *ENGINE,
     *named(TOKENIZER, "served_name", "chat_template", "resume_timeout", "workers"),
+    *named(TOKENIZER, "reasoning_format", "default_temperature"),
     *named(ENGINE_SERVICE, "stall_timeout"),
     *named(SERVER, "api_key"),
 ]

@@ -315,7 +315,7 @@ def test_an_effort_becomes_what_the_template_understands(model_of, name, effort,
     assert sign in turn.prompt and turn.grammar is None
 
 
-@pytest.mark.parametrize("name", [*ONE_OF_EACH_FORM, SMOLLM3])
+@pytest.mark.parametrize("name", [*ONE_OF_EACH_FORM, "qwen3_8", SMOLLM3])
 def test_a_last_message_is_continued_and_unsplit_thinking_goes_back_as_reasoning(model_of, name):
     model = model_of(name)
     turn = model.ask([USER, {"role": "assistant", "content": "It is"}], continue_final_message=True)

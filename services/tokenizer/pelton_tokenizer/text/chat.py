@@ -86,7 +86,7 @@ class ChatFormat:
                 "without tool calls and after another message"
             )
         thinking = self._form.thinking
-        reasoning, answer = reasoning_and_text(last, thinking)
+        reasoning, answer = reasoning_and_text(last, self._habits)
         if answer:
             # As in transformers, a template that trims messages trims this one too.
             marked = ChatMessage(role=last.role, content=f"{last.content}{_CUT} ")
@@ -126,6 +126,8 @@ class ChatFormat:
         grammar = Grammar(self._vocabulary, form.markers)
         held = reply_grammar(grammar, form, start, offer, params, budget)
         markers = self._markers[held is not None]
+        if not (apart or held or offer.callable or markers.stand_ins):
+            return ReplyPlan()  # a splitter would change nothing, and doubles the cost of a token
         return ReplyPlan(partial(Splitter, form.read, markers, start, offer.callable, apart), held)
 
     def _shown(self, function: Function) -> dict[str, Any]:

@@ -32,6 +32,8 @@ class Habits:
         shared = len(commonprefix([answer, call]))  # noqa: RUF071 (by character, as is meant)
         turn = call[shared:] * self.keeps_calls
         self.form = recognise(Sample(template.source, prompt, turn))
+        thinking = self.form.thinking
+        self.opens_thinking = thinking is not None and prompt.rstrip().endswith(thinking.opening)
         self.takes_tools = PROBE_TOOL in prompt and type(self.form) is not Form
         self.needs_descriptions = not self._render([_USER], _BARE_TOOL)
         self.keeps_several_calls = _SIGN in self._render([_USER, _calls("a", _SIGN)], _TOOL, False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pelton.v1.text_pb2 import ChatMessage
 from pelton_common.errors import RequestError
-from pelton_tokenizer.text.forms.form import Form, Message, Thinking
+from pelton_tokenizer.text.forms.form import Form, Message
 from pelton_tokenizer.text.habits import REASONING_KEYS, Habits
 from pelton_tokenizer.text.tools import parse_object
 
@@ -14,8 +14,7 @@ from pelton_tokenizer.text.tools import parse_object
 def template_messages(
     history: Sequence[ChatMessage], habits: Habits, as_plain_text: Callable[[Any], Any]
 ) -> list[Message]:
-    thinking = habits.form.thinking if habits.keeps_reasoning else None
-    messages = [as_plain_text(_message(message, thinking)) for message in history]
+    messages = [as_plain_text(_message(message, habits)) for message in history]
     if not habits.keeps_later_system:
         messages = _without_later_system(messages, habits.keeps_first_system)
     if not habits.takes_empty_turns:
@@ -27,17 +26,18 @@ def template_messages(
     return list(map(habits.form.adapt, messages))
 
 
-def reasoning_and_text(message: ChatMessage, thinking: Thinking | None) -> tuple[str, str]:
+def reasoning_and_text(message: ChatMessage, habits: Habits) -> tuple[str, str]:
     """A reply whose reasoning was left in its text comes back that way."""
-    text = message.content
-    if thinking and not message.reasoning and text.lstrip().startswith(thinking.opening):
-        thought = text.lstrip().removeprefix(thinking.opening)
-        reasoning, closed, text = thought.partition(thinking.closing)
-        return reasoning.strip("\n") if closed else reasoning.lstrip("\n"), text.lstrip("\n")
-    return message.reasoning, text
+    thinking, text = habits.form.thinking, message.content.lstrip()
+    if thinking is None or message.reasoning:
+        return message.reasoning, message.content
+    reasoning, closed, answer = text.removeprefix(thinking.opening).partition(thinking.closing)
+    if text.startswith(thinking.opening) or (closed and habits.opens_thinking):
+        return reasoning.strip("\n") if closed else reasoning.lstrip("\n"), answer.lstrip("\n")
+    return "", message.content
 
 
-def _message(message: ChatMessage, thinking: Thinking | None) -> Message:
+def _message(message: ChatMessage, habits: Habits) -> Message:
     """Templates test whether a key is present, so the unused ones are left out."""
     calls = [
         {
@@ -47,7 +47,9 @@ def _message(message: ChatMessage, thinking: Thinking | None) -> Message:
         }
         for call in message.tool_calls
     ]
-    reasoning, text = reasoning_and_text(message, thinking if message.role == "assistant" else None)
+    reasoning, text = message.reasoning, message.content
+    if message.role == "assistant" and habits.keeps_reasoning:
+        reasoning, text = reasoning_and_text(message, habits)
     extras = {"name": message.name, "tool_calls": calls, "tool_call_id": message.tool_call_id}
     extras |= dict.fromkeys(REASONING_KEYS, reasoning)
     return {"role": message.role, "content": text} | {k: v for k, v in extras.items() if v}

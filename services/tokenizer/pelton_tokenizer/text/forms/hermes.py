@@ -20,7 +20,7 @@ class Hermes(TaggedForm):
     @staticmethod
     def is_in(sample: Sample) -> bool:
         if sample.call:
-            return bool(re.match(r"\s*<tool_call>\s*\{", sample.call))
+            return bool(re.search(r"<tool_call>\s*\{", sample.call))
         return "<tool_call>" in sample.prompt and not re.search("<function=|<arg_", sample.prompt)
 
     def parse(self, body: str, reply: Splitter) -> list[ToolCall]:
