@@ -130,6 +130,17 @@ def test_fields_become_sampling_parameters(server, body, params):
     assert start.params == SamplingParams(**{"seed": 0} | params)
 
 
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_a_prediction_reaches_the_engine_as_tokens_however_long_it_is(server, in_parts):
+    parts = [{"type": "text", "text": "the quick"}, {"type": "text", "text": " fox" * 100_000}]
+    content = parts if in_parts else "".join(part["text"] for part in parts)
+    start = sent_to_engine(server, chat, prediction={"type": "content", "content": content})
+    text = fetch(server, "/detokenize", {"tokens": start.params.predicted_token_ids[:]}).json[
+        "prompt"
+    ]
+    assert text.startswith("the quick fox fox fox")
+
+
 FLOATS = ["temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty"]
 
 

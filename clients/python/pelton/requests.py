@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
     regex: str | None
     lark_grammar: str | None
     priority: int | None
+    prediction: str | None
     stop: Sequence[str] | str | None
     allowed_token_ids: Sequence[int] | None
     keep_stop: bool | None

@@ -13,7 +13,14 @@ from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.errors import Code, RequestError
 from pelton_tokenizer.engine_link import EngineLink
 from pelton_tokenizer.generation import Generation
-from pelton_tokenizer.limits import MAX_BACKLOG_BYTES, MAX_TOKENIZED, check_limit, check_request
+from pelton_tokenizer.limits import (
+    MAX_BACKLOG_BYTES,
+    MAX_PREDICTED_TOKENS,
+    MAX_PREDICTION_CHARS,
+    MAX_TOKENIZED,
+    check_limit,
+    check_request,
+)
 from pelton_tokenizer.record import CallRecord
 from pelton_tokenizer.text.grammar.allowed_tokens import allowed_tokens_grammar
 from pelton_tokenizer.text.prompts import PromptBuilder
@@ -74,6 +81,8 @@ class Pipeline:
                     )
                 write = partial(allowed_tokens_grammar, ids, engine.vocab_size)
                 first.params.lark_grammar = await self.compute(len(ids), write)
+            if first.prediction:
+                await self._tokenize_prediction(first, len(requests), engine.max_context)
             generation.start(first, prompts, engine)
             yield generation
         finally:
@@ -122,6 +131,15 @@ class Pipeline:
                 await asyncio.wait_for(self._idle.wait(), seconds)
         for generation in self._open:
             generation.fail(_shutting_down())
+
+    async def _tokenize_prediction(
+        self, request: GenerateRequest, prompts: int, max_context: int
+    ) -> None:
+        """It is only a hint, so what is too much is left out and not refused."""
+        text = request.prediction[:MAX_PREDICTION_CHARS]
+        ids = await self.compute(len(text), partial(self.vocabulary.encode, text, add_start=False))
+        share = MAX_PREDICTED_TOKENS // (prompts * (request.n or 1))
+        request.params.predicted_token_ids[:] = ids[: min(share, max_context)]
 
     def _collect_soon(self) -> None:
         """A refusal's traceback holds its input in a cycle, which an idle worker never collects."""

@@ -27,6 +27,18 @@ class AllowedChoice(Body):
     allowed_tools: AllowedTools
 
 
+class PredictedPart(Body):
+    text: str
+
+
+class Prediction(Body):
+    content: str | Annotated[list[PredictedPart], Field(fail_fast=True)]
+
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class ChatBody(GenerationBody, Conversation):
     max_completion_tokens: MaxTokens = None
     logprobs: bool = False
@@ -34,6 +46,7 @@ class ChatBody(GenerationBody, Conversation):
     tool_choice: Mode | FunctionEntry | AllowedChoice = "auto"
     reasoning_format: Literal["auto", "deepseek", "parsed", "none", "raw"] | None = None
     parallel_tool_calls: bool = True
+    prediction: Prediction | None = None
     echo: Literal[False] = False
     add_special_tokens: Literal[False] = False
 
@@ -52,6 +65,8 @@ class ChatBody(GenerationBody, Conversation):
         request = self._request(chat=chat)
         if self.max_completion_tokens is not None:
             request.params.max_tokens = self.max_completion_tokens
+        if self.prediction:
+            request.prediction = self.prediction.text()
         if self.logprobs:
             request.params.logprobs = self.top_logprobs
         elif self.top_logprobs:
