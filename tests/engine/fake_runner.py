@@ -29,7 +29,7 @@ def next_token(history, seed):
 
 
 def score(history, token, count=0):
-    return TokenLogprobs(token, -float(digest(history) % 1000), range(count), [-1.0] * count)
+    return TokenLogprobs(token, -float(digest(history) % 1000), [*range(count)], [-1.0] * count)
 
 
 def expected_tokens(request):
@@ -114,6 +114,8 @@ class FakeRunner:
             if request.sampling.logprobs is not None:
                 entry = score(history[:length], token, request.sampling.logprobs)
                 result.logprobs.setdefault(index, []).append(entry)
+        if request.sampling.logprobs == 0 and len(result.tokens[index]) == 1:
+            result.lone_logprobs[index] = result.logprobs.pop(index)[0].logprob
         for row, token in enumerate(result.tokens[index]):
             if self.is_late(request):
                 self.last_tokens[span.slot] = (token + 1) % POISON

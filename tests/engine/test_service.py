@@ -9,7 +9,7 @@ import pytest
 from pelton.v1 import common_pb2, engine_pb2
 from pelton_common.errors import Code
 from pelton_engine.core.request import Request, Sampling
-from tests.engine.fake_runner import POISON, VOCAB_SIZE, expected_tokens
+from tests.engine.fake_runner import POISON, VOCAB_SIZE, expected_tokens, score
 from tests.engine.service import Service, cancel, fake_model, start
 from tests.server import wait_for
 
@@ -59,6 +59,16 @@ def test_the_first_output_tells_of_the_queue_and_the_prefix_cache(service):
     first = next(service.call(start(0, [5] * 40, max_tokens=1)).rpc).outputs[0]
     assert first.HasField("queue_seconds")
     assert first.cached_tokens == first.end.usage.cached_tokens == 32
+
+
+@pytest.mark.parametrize("alternatives", [0, 2])
+def test_each_token_comes_with_its_log_probability(service, alternatives):
+    commands = start(0, [1, 2], max_tokens=9, logprobs=alternatives), start(1, [1], max_tokens=9)
+    outputs = service.call(*commands).finish()
+    history = [1, 2, *outputs[0].token_ids]
+    expected = [score(history[:i], history[i], alternatives) for i in range(2, 11)]
+    got = [(e.token_id, e.logprob, e.top_token_ids, e.top_logprobs) for e in outputs[0].logprobs]
+    assert got == expected and not outputs[1].logprobs
 
 
 def test_a_stop_token_is_sent_with_the_end(service):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pelton_common.errors import EngineFailure
 from pelton_engine.core.checker import InvalidRequest, SamplingParams
 from pelton_engine.core.output import End, FinishReason, Output, StepOutputs
-from pelton_engine.core.plan import TokenLogprobs
+from pelton_engine.core.plan import TokenLogprobs, lone_entry
 from pelton_engine.core.request import Request
 from pelton_engine.loading import load
 from pelton_engine.options import EngineOptions
@@ -66,6 +66,8 @@ class Engine:
             for outputs in steps:
                 for index, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
                     token_ids[index].append(token)
+                for index, logprob in outputs.logprobs.items():
+                    logprobs[index].append(lone_entry(token_ids[index][-1], logprob))
                 for output in outputs.others:
                     token_ids[output.request_id] += output.token_ids
                     logprobs[output.request_id] += output.logprobs

@@ -152,11 +152,19 @@ def test_an_urgent_request_does_not_wait_for_a_prefix_that_a_lesser_one_is_compu
     assert list(harness.ends) == [2, 1, 0]
 
 
-def test_the_completions_of_a_prompt_hash_it_once():
-    harness, pages = Harness(pages=256, slots=32), 50
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("own_tokens", [0, 20])
+def test_requests_hash_the_prefix_that_they_share_once(is_cached, own_tokens):
+    harness, pages, count = Harness(pages=256, slots=32), 100, 16
+    prefix = prompt(pages * PAGE_TOKENS + 1)
+    if is_cached:
+        harness.run(Request(99, prefix, 1))
+    requests = [Request(index, prefix + prompt(own_tokens, index + 1), 2) for index in range(count)]
     with patch.object(prefix_cache, "sha256", wraps=prefix_cache.sha256) as hashes:
-        harness.run(*(Request(index, prompt(pages * PAGE_TOKENS + 1), 2) for index in range(32)))
-    assert pages <= hashes.call_count <= pages + 2
+        ends = harness.run(*requests)
+    assert pages <= hashes.call_count <= pages + 5 * count
+    assert {end.cached_tokens for end in ends[1:]} == {pages * PAGE_TOKENS}
+    assert all(harness.tokens[request.id] == expected_tokens(request) for request in requests)
 
 
 def test_a_step_shares_a_bounded_number_of_cached_pages():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from pelton_engine.core.plan import TokenLogprobs
+from pelton_engine.core.plan import TokenLogprobs, lone_entry
 
 
 class FinishReason(Enum):
@@ -48,16 +48,20 @@ class Started(NamedTuple):
 
 @dataclass(slots=True)
 class StepOutputs:
-    """The outputs of one step. Most are one bare token, and two flat lists carry those cheaply."""
+    """The outputs of one step. Most are one bare token, and flat columns carry those cheaply."""
 
     request_ids: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
+    logprobs: dict[int, float] = field(default_factory=dict)  # by request ID, of those tokens
     others: list[Output] = field(default_factory=list)
     started: list[Started] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Output]:
         for request_id, token in zip(self.request_ids, self.token_ids, strict=True):
-            yield Output(request_id, (token,))
+            if request_id in self.logprobs:
+                yield Output(request_id, (token,), [lone_entry(token, self.logprobs[request_id])])
+            else:
+                yield Output(request_id, (token,))
         yield from self.others
 
 

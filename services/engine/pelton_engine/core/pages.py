@@ -1,7 +1,8 @@
 """The one ledger of KV pages. No operation looks at more pages than it is given or returns."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from pelton_engine.core.plan import PAGE_TOKENS
 
@@ -37,7 +38,7 @@ class PagePool:
         return pages
 
     def share(self, pages: Sequence[int]) -> None:
-        """Adds a holder to pages that `find` returned."""
+        """Adds a holder to pages that were found."""
         for page in pages:
             if not self._holders[page]:
                 del self._idle[page]
@@ -59,6 +60,13 @@ class PagePool:
 
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
+
+    def find_run(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages with these keys, up to the first that there is none for."""
+        pages: list[int] = []
+        with suppress(KeyError):
+            pages.extend(map(self._page_of.__getitem__, keys))  # it keeps what it got so far
+        return pages
 
     def set_key(self, page: int, key: bytes) -> None:
         """Makes a held page findable, unless another with the same content already is."""

@@ -49,13 +49,19 @@ class TokenLogprobs(NamedTuple):
     top_logprobs: Sequence[float]
 
 
+def lone_entry(token_id: int, logprob: float) -> TokenLogprobs:
+    return TokenLogprobs(token_id, logprob, [], [])
+
+
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    """What a step produced. All three are indexed by a span's place in its plan."""
+    """What a step produced. All are indexed by a span's place in its plan."""
 
     tokens: Sequence[Sequence[int]]  # one per sampled row
     logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)
     prompt_logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)
+    # In place of `logprobs`, for a span that samples one token and wants no alternatives.
+    lone_logprobs: Mapping[int, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

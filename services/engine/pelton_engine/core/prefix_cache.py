@@ -1,10 +1,11 @@
 """Finds pages that already hold a prefix, by a hash chained over its salt and its tokens."""
 
+from bisect import bisect_left
 from hashlib import sha256
+from weakref import WeakValueDictionary
 
 from pelton_engine.core.pages import PagePool
 from pelton_engine.core.plan import PAGE_TOKENS
-from pelton_engine.core.request import Request
 from pelton_engine.core.sequence import Sequence
 
 
@@ -17,27 +18,19 @@ class PrefixCache:
         # Each running sequence claims the next page it will publish. That is the very page at
         # which another sequence with the same prefix first misses.
         self._claims: dict[bytes, Sequence] = {}
-        self._newest: tuple[Request, list[bytes]] | None = None  # and its prompt's keys
-
-    def share_keys(self, sequence: Sequence) -> None:
-        """A call's completions arrive in a row, and then hash their prompt once between them."""
-        request = sequence.request
-        if self._newest and _have_one_prompt(self._newest[0], request):
-            sequence.keys = self._newest[1]
-        self._newest = (request, sequence.keys)
+        # By its first key: the sequence that last hashed a prefix, whose keys others may borrow.
+        self._lenders: WeakValueDictionary[bytes, Sequence] = WeakValueDictionary()
 
     def match(self, sequence: Sequence, ahead: Sequence | None = None) -> list[int] | None:
         """The pages that a waiting sequence can reuse, or None if more are being computed.
 
-        So they are if the one `ahead` of it, which is about to start, has the same prompt.
+        So they are if the one `ahead` of it, which is about to start, lacks the same page.
         """
-        last_looked_at = len(sequence.keys) - 1  # so that waiting does not walk the whole prefix
-        if last_looked_at > 0 and self._walk(sequence, last_looked_at) is None:
-            return None
-        pages = self._walk(sequence, 0)
-        if pages is not None and ahead and ahead.keys is sequence.keys:
-            return pages if len(pages) == self._reusable(sequence) else None
-        return pages
+        reusable = sequence.first_logit_row // PAGE_TOKENS if self._enabled else 0
+        # It goes on from where it last looked, so that waiting does not walk the whole prefix.
+        first = max(0, len(sequence.keys) - 1)
+        pages = self._walk(sequence, first, reusable, ahead)
+        return self._walk(sequence, 0, reusable, ahead) if first and pages is not None else pages
 
     def publish(self, sequence: Sequence, written: int) -> None:
         """Keys the full pages among the first `written` positions, and claims the next."""
@@ -47,6 +40,8 @@ class PrefixCache:
         sequence.published = count * PAGE_TOKENS
         if not self._enabled:
             return
+        if count and not first:
+            self._lenders.setdefault(_key(sequence, 0), sequence)
         for index in range(first, count):
             self._pool.set_key(sequence.pages[index], _key(sequence, index))
         if sequence.published + PAGE_TOKENS <= sequence.computable:
@@ -57,32 +52,46 @@ class PrefixCache:
         if index < len(sequence.keys) and self._claims.get(sequence.keys[index]) is sequence:
             del self._claims[sequence.keys[index]]
 
-    def _reusable(self, sequence: Sequence) -> int:
-        return sequence.first_logit_row // PAGE_TOKENS if self._enabled else 0
-
-    def _walk(self, sequence: Sequence, first: int) -> list[int] | None:
+    def _walk(
+        self, sequence: Sequence, first: int, end: int, ahead: Sequence | None
+    ) -> list[int] | None:
         pages: list[int] = []
-        keys, find = sequence.keys, self._pool.find
-        for index in range(first, self._reusable(sequence)):
-            key = keys[index] if index < len(keys) else _key(sequence, index)
-            page = find(key)
-            if page is None:
-                claimant = self._claims.get(key)  # a less urgent one may not get to it soon
-                return None if claimant and claimant.priority <= sequence.priority else pages
-            pages.append(page)
+        if first < end and self._pool.find(_key(sequence, first)) is not None:
+            keys = sequence.keys
+            keys += _common_keys(sequence, self._lenders.get(keys[0], sequence))
+            pages = self._pool.find_run(keys[first:end])
+            if first + len(pages) == len(keys) < end:  # it is about to hash further
+                self._lenders[keys[0]] = sequence
+        for index in range(first + len(pages), end):
+            key = _key(sequence, index)
+            if (page := self._pool.find(key)) is not None:
+                pages.append(page)
+                continue
+            claimant = self._claims.get(key)
+            if ahead and not claimant and key in ahead.keys[index : index + 1]:
+                claimant = ahead
+            # A less urgent one may not get to it soon.
+            return None if claimant and claimant.priority <= sequence.priority else pages
         return pages
 
 
-def _have_one_prompt(one: Request, other: Request) -> bool:
-    return one.cache_salt == other.cache_salt and one.prompt_ids == other.prompt_ids
+def _common_keys(sequence: Sequence, lender: Sequence) -> list[bytes]:
+    """The lender's keys that come next for the sequence. Comparing is far quicker than hashing."""
+    known = len(sequence.keys)
+    if len(lender.keys) <= known or lender.keys[known - 1] != sequence.keys[-1]:
+        return []
+
+    def differs(page: int) -> bool:
+        tokens = slice(known * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)
+        return sequence.tokens[tokens] != lender.tokens[tokens]
+
+    return lender.keys[known : bisect_left(range(len(lender.keys)), True, known, key=differs)]
 
 
 def _key(sequence: Sequence, index: int) -> bytes:
     """The key of a full page. Those of the pages before it must have been asked for."""
     keys = sequence.keys
     if index == len(keys):
-        if index == len(sequence.request.prompt_ids) // PAGE_TOKENS:
-            keys = sequence.keys = keys.copy()  # from here on, they are its own
         # Two hashes of the salt: no salt can then pose as the key and tokens of another's page.
         parent = keys[-1] if keys else _hash(_hash(sequence.request.cache_salt.encode()))
         start = index * PAGE_TOKENS

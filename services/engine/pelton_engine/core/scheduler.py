@@ -23,6 +23,7 @@ from pelton_engine.core.plan import (
     Span,
     StepPlan,
     StepResult,
+    lone_entry,
 )
 from pelton_engine.core.prefix_cache import PrefixCache
 from pelton_engine.core.request import Request
@@ -69,7 +70,6 @@ class Scheduler:
         if reason and sequence.first_logit_row == len(sequence.tokens) - 1:
             return Output(request.id, end=sequence.end(reason))
         self._unfinished[request.id] = sequence
-        self._cache.share_keys(sequence)
         insort(self._waiting, sequence, key=_rank)
         return None
 
@@ -120,6 +120,7 @@ class Scheduler:
             result = self._speculator.drop_rejected(step, result)
         outputs = StepOutputs(started=step.started)
         detailed = result.logprobs.keys() | result.prompt_logprobs.keys()
+        lone = result.lone_logprobs
         rows = zip(step.sequences, step.spans, result.tokens, strict=True)
         for index, (sequence, span, sampled) in enumerate(rows):
             # Since this step was planned, it may have ended, or its PENDING token been late.
@@ -137,10 +138,14 @@ class Scheduler:
                     sequence.tokens.append(token)
                     outputs.request_ids.append(request.id)
                     outputs.token_ids.append(token)
+                    if index in lone:
+                        outputs.logprobs[request.id] = lone[index]
                     continue
             scores = result.prompt_logprobs.get(index, ())
             if sampled or scores:
                 logprobs = result.logprobs.get(index, ())[: len(sampled)]
+                if sampled and index in lone:
+                    logprobs = [lone_entry(sampled[0], lone[index])]
                 output = Output(sequence.request.id, sampled, logprobs, scores)
                 outputs.others.append(self._commit_rows(sequence, written, output))
         return outputs

@@ -6,6 +6,7 @@ the sample equals it. So guesses change the speed and nothing else.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import accumulate, islice
 from operator import itemgetter, mul
 from typing import Protocol
@@ -74,7 +75,7 @@ class Speculator:
             tokens[index] = tokens[index][:kept]
             if index in logprobs:
                 logprobs[index] = logprobs[index][:kept]
-        return StepResult(tokens, logprobs, result.prompt_logprobs)
+        return replace(result, tokens=tokens, logprobs=logprobs)
 
     def _lengths(self, sequences: list[Sequence], rows: int) -> Mapping[Sequence, int]:
         """The drafts that give a step of `rows` tokens the most tokens per unit of time."""

@@ -11,6 +11,9 @@ from pelton_engine.core.plan import StepResult, TokenLogprobs
 from pelton_engine.runtime.sampler import LogprobReport
 from pelton_engine.runtime.transfer import Download
 
+# A span, how many alternatives it wants, a token, its log probability, and the likeliest.
+_Row = tuple[int, int, int, float, list[int], list[float]]
+
 
 class Launched:
     def __init__(
@@ -35,19 +38,29 @@ class Launched:
         lists = iter(self._download.wait())
         tokens = next(lists)
         ends = accumulate(self._counts)
+        rows, counts = _rows(self._reports, lists), self._counts
+        lone = {
+            span: value for span, count, _, value, _, _ in rows if not count and counts[span] == 1
+        }
         return StepResult(
-            [tokens[end - count : end] for count, end in zip(self._counts, ends, strict=True)],
-            _by_span(self._reports, lists),
-            _by_span(self._prompt_reports, lists),
+            [tokens[end - count : end] for count, end in zip(counts, ends, strict=True)],
+            _by_span([row for row in rows if row[0] not in lone]),
+            _by_span(_rows(self._prompt_reports, lists)),
+            lone,
         )
 
 
-def _by_span(reports: list[LogprobReport], lists: Iterator[Any]) -> dict[int, list[TokenLogprobs]]:
-    found: dict[int, list[TokenLogprobs]] = {}
+def _rows(reports: list[LogprobReport], lists: Iterator[Any]) -> list[_Row]:
+    rows: list[_Row] = []
     for report in reports:
-        rows = zip(report.spans, report.alternatives, *islice(lists, 4), strict=True)
-        for span, count, token, value, top_ids, top_values in rows:
-            if count >= 0:
-                entry = TokenLogprobs(token, value, top_ids[:count], top_values[:count])
-                found.setdefault(span, []).append(entry)
+        rows += zip(report.spans, report.alternatives, *islice(lists, 4), strict=True)
+    return rows
+
+
+def _by_span(rows: list[_Row]) -> dict[int, list[TokenLogprobs]]:
+    found: dict[int, list[TokenLogprobs]] = {}
+    for span, count, token, value, top_ids, top_values in rows:
+        if count >= 0:
+            entry = TokenLogprobs(token, value, top_ids[:count], top_values[:count])
+            found.setdefault(span, []).append(entry)
     return found

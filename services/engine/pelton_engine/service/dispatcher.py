@@ -16,6 +16,7 @@ from pelton_engine.service.pipe import Command, StepReport
 from pelton_engine.service.stream import Stream
 
 _END_TOKENS = 64  # an End weighs about as much as this many tokens
+_ENTRY_TOKENS = 2  # and a log probability with no alternatives, this many
 _CALL_COMPLETIONS = 512  # that a full queue still takes, once it has taken the first
 
 
@@ -94,12 +95,18 @@ class Dispatcher:
 
     def deliver(self, report: StepReport) -> None:
         outputs, self._load = report
-        routes = self._routes
+        routes, logprobs = self._routes, outputs.logprobs
         for started in outputs.started:
             if started.request_id in routes:
                 routes[started.request_id].started = started
         for request_id, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
-            self._output(routes[request_id], 1).token_ids.append(token)
+            if request_id in logprobs:
+                message = self._output(routes[request_id], 1 + _ENTRY_TOKENS)
+                message.token_ids.append(token)
+                entry = message.logprobs.add()
+                entry.token_id, entry.logprob = token, logprobs[request_id]
+            else:
+                self._output(routes[request_id], 1).token_ids.append(token)
         for output in outputs.others:
             self._deliver(output)
 
@@ -172,4 +179,4 @@ class Dispatcher:
 
 
 def _weight(entry: TokenLogprobs) -> int:
-    return 2 + len(entry.top_token_ids)
+    return _ENTRY_TOKENS + len(entry.top_token_ids)
