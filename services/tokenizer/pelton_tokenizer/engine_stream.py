@@ -103,7 +103,7 @@ class EngineStream:
                 continue  # cancelled, and the engine has yet to hear of it
             if output.HasField("end"):
                 self._end(job, output)
-            elif len(job.unread.token_ids) > MAX_UNREAD_TOKENS:
+            elif len(job.generated) - job.read_tokens > MAX_UNREAD_TOKENS:
                 self._abandon(job)
             else:
                 if job.generated:

@@ -50,7 +50,8 @@ class Completion:
         piece.index = self.index
         record.generated(len(piece.token_ids))
         if output.logprobs:
-            piece.logprobs.extend(output.logprobs[: len(piece.token_ids)])
+            piece.logprobs.MergeFrom(output.logprobs)
+            del piece.logprobs[len(piece.token_ids) :]  # those after a stop string
         if self.scores is not None:
             if self.scores.known is None:
                 self.scores.known = GenerateResponse(prompt_logprobs=output.prompt_logprobs)

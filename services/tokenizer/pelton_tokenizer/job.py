@@ -46,6 +46,7 @@ class Job:
         self.wake = wake  # tells the reader that there is news
         self.unread = Output()
         self.generated = array("I")  # every token received, read or not
+        self.read_tokens = 0
         self.error: RequestError | None = None
         self.resumed = False
         self._params = params
@@ -68,7 +69,7 @@ class Job:
 
     def receive(self, output: Output) -> None:
         self.unread.MergeFrom(output)
-        self.generated.extend(output.token_ids)
+        self.generated.fromlist(output.token_ids[:])  # protobuf slices faster than it iterates
 
     def fail(self, error: RequestError) -> None:
         self.error = error
@@ -78,6 +79,7 @@ class Job:
         """All that is unread, once that includes a token or the end; then the error, if any."""
         if self.unread.token_ids or self.unread.HasField("end"):
             output, self.unread = self.unread, Output()
+            self.read_tokens = len(self.generated)
             if self.error is not None:
                 self.wake()
             return output
