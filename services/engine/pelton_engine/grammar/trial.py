@@ -54,7 +54,11 @@ class Trials:
         """Raises ValueError if it costs too much; ChildProcessError if `dropped`, or on a kill."""
         key = sha256(grammar.encode(errors="surrogatepass")).digest()
         if (passed := self._verdicts.get(key)) is None:
-            passed = self._run(grammar, dropped)
+            try:
+                passed = self._run(grammar, dropped)
+            finally:
+                if not self._idle:  # so that the next grammar need not wait for one to start
+                    self._idle.append(self._start_process())
             with self._lock:
                 self._verdicts[key] = passed
                 if len(self._verdicts) > _VERDICTS:
@@ -90,8 +94,12 @@ class Trials:
             while (process := self._idle.pop()).status is not None:
                 process.end()
             return process
+        return self._start_process()
+
+    def _start_process(self) -> KeptProcess:
         process = KeptProcess("a grammar's trial", "pelton_engine.grammar.trial")
-        process.channel.send(self._outline)
+        with suppress(ConnectionError):  # its first trial finds out
+            process.channel.send(self._outline)
         return process
 
 

@@ -16,7 +16,7 @@ from pelton_kernels.ops import Ops
 from pelton_kernels.weights import FP8, Format
 
 _CPU_STEP_MULTIPLY_ADDS = 2**36  # for each thread: about half a second on a fast core
-_CPU_ATTENTION_MULTIPLY_ADDS = 2**33  # for each thread: about a tenth of a second
+_CPU_ATTENTION_MULTIPLY_ADDS = 2**32  # for each thread: about a twentieth of a second
 
 
 def choose_device(options: EngineOptions) -> tuple[torch.device, torch.dtype]:
