@@ -3,6 +3,8 @@
 Valid and invalid requests, cancels, deadlines and stalled readers share a pool that is too small,
 while processes are killed. Every request must end once, and what it got must be what it gets
 alone. The second half kills nothing, so that memory and descriptors can be watched.
+
+With --inputs it sends costly inputs instead, one at a time, and reports what they cost others.
 """
 
 import argparse
@@ -20,6 +22,7 @@ import psutil
 
 import pelton
 from pelton.v1 import engine_pb2, engine_pb2_grpc
+from tests import costly_inputs
 from tests.server import TIMEOUT, Server, metric, wait_for
 
 ACTIONS = {"grpc": 8, "http": 2, "sse": 2, "invalid": 2, "cancel": 2, "deadline": 2, "stall": 1}
@@ -239,8 +242,13 @@ def main(argv=None):
     parser.add_argument("--cases", type=int, default=200, help="distinct valid requests")
     parser.add_argument("--kills", type=int, choices=range(len(VICTIMS) + 1), default=len(VICTIMS))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--inputs", nargs="?", const="", help="all, or those with this in the name")
+    parser.add_argument("--scale", type=float, default=1, help="of the longest of those inputs")
     args, server_flags = parser.parse_known_args(argv)
     with tempfile.TemporaryDirectory() as folder:
+        if args.inputs is not None:
+            model = args.model or costly_inputs.save_model(folder)
+            return costly_inputs.run(model, args.scale, args.inputs, server_flags)
         if not args.model:
             from tests.checkpoints import save_checkpoint
 

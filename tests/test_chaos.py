@@ -1,6 +1,6 @@
 import pytest
 
-from tests import chaos
+from tests import chaos, costly_inputs
 
 
 @pytest.mark.slow
@@ -11,3 +11,13 @@ def test_every_request_ends_once_and_right_through_a_storm(tiny_folder, monkeypa
     report = chaos.main([*flags, "--device", "cpu"])
     assert {"OK", "CANCELLED", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED"} <= report["outcomes"].keys()
     assert report["resumed"] and report["preemptions_in_last_engine"]
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_each_costly_input_gets_its_answer_and_leaves_no_memory_behind():
+    rows = chaos.main(["--inputs", "--scale", "0.1", "--device", "cpu"])
+    assert rows.keys() == costly_inputs.INPUTS.keys()
+    for name, row in rows.items():
+        before, after = row["mib_before_after"]
+        assert after < 1.1 * before, name

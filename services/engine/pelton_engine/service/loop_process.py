@@ -7,6 +7,7 @@ from contextlib import suppress
 from logging.handlers import QueueHandler
 from types import SimpleNamespace
 
+from pelton_common import heap
 from pelton_common.channel import Channel
 from pelton_common.errors import EngineFailure, StartupError
 from pelton_common.keeper import BEAT_SECONDS, attach
@@ -39,8 +40,13 @@ def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> No
 
 
 def run(loop: Loop, front: Channel) -> None:
+    has_worked = False
     while True:
-        for commands in front.receive(BEAT_SECONDS if loop.idle else 0):
+        batches = front.receive(BEAT_SECONDS if loop.idle else 0)
+        if has_worked and loop.idle and not batches:  # after a beat with nothing to do
+            heap.release()
+        has_worked = bool(batches) or not loop.idle
+        for commands in batches:
             for command in commands:
                 if isinstance(command, Request):
                     loop.add(command)
