@@ -106,7 +106,7 @@ ENGINE = _flags(
     ("dtype", one_of("auto", "bfloat16", "float32"), "the type of weights and activations"),
     ("quantize", one_of("int8", "fp8"), "shrink the weights at load: int8 on a CPU, fp8 on Hopper"),
     ("kv_dtype", one_of("auto", "fp8"), "the type of the KV cache; fp8 halves it, on Hopper"),
-    ("speculate", Kind("ngram|M"), "guess tokens ahead, by copying or with a small model"),
+    ("speculate", Kind("off|ngram|M"), "guess tokens ahead, by copying or with a small model"),
     ("tensor_parallel", COUNT, "split the model over this many GPUs, or CPU processes"),
     ("max_context", COUNT, "the most tokens in a prompt plus its output; unset: all that fit"),
     ("kv_cache_tokens", COUNT, "the size of the KV cache; unset: by the memory that is free"),
