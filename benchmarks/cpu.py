@@ -95,7 +95,9 @@ def run_llama_cpp(folder: Path, gguf: Path, threads: int, count: int) -> tuple[f
     flags |= {"-npp": PROMPT_TOKENS, "-ntg": DECODE_STEPS, "-npl": count}
     command = [str(folder / "llama-batched-bench"), "--output-format", "jsonl"]
     command += [str(word) for flag in flags.items() for word in flag]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    # Mapped, an expert's weights would be read from the disk while the clock runs.
+    environment = os.environ | {"LLAMA_ARG_LOAD_MODE": "none"}
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
     found = re.search(r'\{.*"speed_tg".*\}', done.stdout + done.stderr)
     if not found:
         raise SystemExit(f"llama.cpp gave no result for {gguf}:\n{done.stderr[-2000:]}")

@@ -13,6 +13,8 @@ namespace {
 constexpr int kTileRows = kSums / 2;  // by two vectors of outputs
 constexpr int kBlockRows = 264;
 constexpr int kPrefetchBytes = 8192;
+constexpr int kStreams = 8;  // a core reads memory faster from several places than from one
+constexpr int kLongRun = 8;  // of tasks, after which a thread can afford to fetch a panel in vain
 
 // Rows that meet the same panels: as many as `out` is wide, from `first_panel` on.
 struct Block {
@@ -38,10 +40,12 @@ void stage_tile(const Matrix& x, const int* sources, int first, int rows, int in
   }
 }
 
-// Memory to ask for while a tile computes: `step` more bytes with each pair of inputs.
+// Memory to ask for while a tile computes: `step` more bytes with each pair of inputs. The
+// pairs take turns among kStreams places that lie `gap` bytes apart.
 struct Prefetch {
   const char* next;
   int step;
+  int64_t gap = 0;
 };
 
 template <int kRows, class X, class W>
@@ -57,8 +61,9 @@ __attribute__((noinline)) void multiply_tile(const X* staged, const W* panel, in
     const W* pair = panel + panel_index<W>(0, output, kPanel);
     for (const X* x = staged; x < staged + inputs * kRows; x += kRows * kPanel) {
       _Pragma("GCC unroll 1") for (int input = 0; input < kPanel; input += 2) {
+        const char* wanted = prefetch.next + unsigned(input) / 2 % kStreams * prefetch.gap;
         PELTON_UNROLL for (size_t line = 0; line < sizeof(W); ++line) {
-          __builtin_prefetch(prefetch.next + 64 * line, 0, 2);
+          __builtin_prefetch(wanted + 64 * line, 0, 2);
         }
         multiply_pair<kPanel>(sums, x + input, kPanel,
                               [&](int v) { return pair + panel_index<W>(0, v * kLanes, kPanel); });
@@ -144,10 +149,16 @@ void multiply_as(const Linear& op, const std::vector<Block>& blocks, const int* 
     const bool is_staged = staged_block[thread] == block;
     if (!is_staged) staged_block[thread] = block;
 
-    // One tile streams its panel. Several fetch a share each of the thread's next panel.
+    // The tiles fetch a share each of the thread's next panel. In a short run of tasks, a lone tile
+    // streams its own.
     const char* data = panel_of(task);
-    Prefetch prefetch{tiles.parts == 1 ? data + kPrefetchBytes : panel_of((task + 1) % tasks),
-                      divide_up(2 * kPanel * sizeof(W), tiles.parts)};
+    constexpr int kPairBytes = 2 * kPanel * sizeof(W);
+    Prefetch prefetch{panel_of((task + 1) % tasks), divide_up(kPairBytes, tiles.parts)};
+    if (tiles.parts == 1 && tasks >= kLongRun * pool.threads()) {
+      prefetch = {prefetch.next, kPairBytes / kStreams, op.weights.panel_bytes / kStreams};
+    } else if (tiles.parts == 1) {
+      prefetch.next = data + kPrefetchBytes;
+    }
     for (int tile = 0; tile < tiles.parts; ++tile) {
       const int row = tiles.begin(tile), count = tiles.size(tile);
       X* x = staged + int64_t(row) * inputs;
