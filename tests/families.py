@@ -65,7 +65,7 @@ FAMILIES = {
     "qwen3_moe with dense layers": Family(
         "qwen3_moe",
         experts(2, 6)
-        | {"moe_intermediate_size": 100, "norm_topk_prob": False}
+        | {"moe_intermediate_size": 104, "norm_topk_prob": False}
         | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
     ),
     "qwen3_vl": Family(

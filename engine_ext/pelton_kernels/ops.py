@@ -17,6 +17,7 @@ from pelton_kernels.types import (
     LogProbabilities,
     MaskBoard,
     Norm,
+    Prefixes,
     Residual,
     Spans,
     StepShape,
@@ -86,8 +87,8 @@ class ExpertOps(Protocol):
 
 
 class AttentionOps(Protocol):
-    def plan_attention(self, spans: Spans) -> AttentionPlan:
-        """Divide a step's attention into work, on the host."""
+    def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
+        """Divide a step's attention into work, on the host. `prefixes` change no bit."""
 
     def attention_room(self, rows: int) -> int:
         """The most words that a plan for this many rows has. All zeros is a plan for no work."""

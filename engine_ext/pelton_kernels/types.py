@@ -36,6 +36,13 @@ class Spans(NamedTuple):
     lengths: Ints
 
 
+class Prefixes(NamedTuple):
+    """By slot. Those of one group have the same pages for their first `keys` positions."""
+
+    groups: Ints
+    keys: Ints
+
+
 class AttentionPlan(NamedTuple):
     """Both fields mean something only to the back end that made them."""
 
@@ -61,6 +68,7 @@ class Batch:
     block_tables: Tensor  # [slots, pages per sequence]
     attention_work: Tensor  # an `AttentionPlan`'s words
     attention_kernels: int = 0
+    padding_slot: int = -1  # its rows only pad the step, and an op may skip them
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,10 +36,10 @@ def test_it_matches_transformers(folder, device):
 
 def test_it_has_the_same_bits_under_any_strain(folder, device):
     prompts = [random_prompt(n, seed=n) for n in (150, 33, 1)]
-    prompts.append([7, 8, 9] * 9)
+    prompts.append([7] * 27)
     sampled = SamplingParams(max_tokens=24, seed=3, temperature=1, logprobs=3, ignore_eos=True)
-    # The bias keeps the last one going round, so that drafts are made and often right.
-    params = [sampled] * 3 + [replace(sampled, logit_bias=dict.fromkeys((7, 8, 9), 30))]
+    # The bias makes the last one repeat itself, so that it is drafted for.
+    params = [sampled] * 3 + [replace(sampled, logit_bias={7: 100})]
 
     def start(**options):
         return make_engine(folder, device, dtype="bfloat16", max_context=256, **options)

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from pelton_common.checkpoint import find_checkpoint
 from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.model import rope
 from pelton_engine.options import EngineOptions
+from pelton_kernels.cuda import CudaOps
+from pelton_kernels.cuda.attention_plans import AttentionPlanner
 from tests.checkpoints import load_reference, save_checkpoint, save_shape
 
 pytestmark = pytest.mark.gpu
@@ -126,6 +129,22 @@ def check_same_bits(folder, **dtypes):
     engine = start(folder, kv_cache_tokens=2880, step_tokens=97, **dtypes)
     assert answers(engine.generate(prompts, params)) == alone
     assert engine.preemptions > 0
+
+
+@pytest.mark.parametrize("model", ["llama_1b", "wide_heads"])
+@pytest.mark.parametrize("options", [{}, {"graphs": False}], ids=str)
+def test_requests_that_share_prefixes_have_the_bits_of_those_that_do_not(model, options, request):
+    folder = request.getfixturevalue(model)
+    long, short, *own = random_prompts(folder, [4200, 700, *range(1, 81)])
+    prompts = [(long if n % 4 else short) + tokens for n, tokens in enumerate(own)]
+    params = [
+        SamplingParams(max_tokens=5 + n, ignore_eos=True, seed=n, logprobs=2) for n in range(80)
+    ]
+    apart = answers(start(folder, prefix_cache=False, max_running=16).generate(prompts, params))
+    with patch.object(CudaOps, "_prefix_items", autospec=True) as sharing:
+        sharing.side_effect = AttentionPlanner._prefix_items
+        assert answers(start(folder, **options).generate(prompts, params)) == apart
+    assert sharing.call_count > 40
 
 
 def test_the_whole_context_is_usable_and_keeps_its_bits(llama_1b):

@@ -7,7 +7,7 @@ import pytest
 from pelton_engine.engine import SamplingParams
 from pelton_engine.runtime import device
 from pelton_kernels.cpu import CpuOps
-from pelton_kernels.cuda.attention_plans import AttentionPlanner
+from pelton_kernels.cuda.attention_plans import AttentionPlanner, ItemLimits
 from pelton_kernels.cuda.recording import STEP_SHAPES
 from tests.engine.reference import make_engine, random_prompt
 
@@ -19,7 +19,7 @@ class RecordedAsOnGpu(AttentionPlanner, CpuOps):
 
     def __init__(self, dtype, threads):
         CpuOps.__init__(self, dtype, threads=threads)
-        AttentionPlanner.__init__(self, group=2, item_pairs=128)
+        AttentionPlanner.__init__(self, 2, ItemLimits(128, 64, 16), least_saving=0)
         self.replayed = Counter()
 
     def record(self, step):

@@ -9,8 +9,10 @@ from pelton_kernels.cuda.projection_plans import (
     Product,
     TilePlan,
     fuses_norm,
+    plan_experts,
     plan_projection,
 )
+from pelton_kernels.cuda.tunings import MAX_FP8_TOKENS
 
 # Hidden size, MLP size, and the width of q, k and v together.
 MODELS = [(2048, 8192, 3072), (3072, 8192, 5120), (4096, 14336, 6144), (8192, 28672, 10240)]
@@ -26,7 +28,9 @@ MODELS += [
 @pytest.mark.parametrize("card", [Card(132, True), Card(114, True), Card(78, True)])
 @pytest.mark.parametrize("fp8", [False, True])
 def test_every_plan_fits_the_kernel_and_its_shared_memory(card, fp8):
-    for (hidden, mlp, qkv), tokens in product(MODELS, [*range(1, 70), 127, 129, 256, 257, 8192]):
+    for (hidden, mlp, qkv), tokens in product(
+        MODELS, [*range(1, 70), 127, 129, 256, 257, 700, 2048, 8192]
+    ):
         shapes = [
             (qkv, hidden),
             (hidden, hidden),
@@ -36,15 +40,35 @@ def test_every_plan_fits_the_kernel_and_its_shared_memory(card, fp8):
         ]
         for (outputs, inputs), wants_norm in product(shapes, (False, True)):
             normed = wants_norm and fuses_norm(card, tokens, inputs)
-            plan = plan_projection(card, Product(tokens, outputs, inputs, normed, fp8))
-            if plan is None:
-                assert tokens > 64
-                continue
-            assert isinstance(plan, TilePlan)
-            assert plan.blocks <= card.multiprocessors and plan.blocks % plan.cluster == 0
-            assert inputs % (64 * plan.stage_panels) == 0 and plan.tile_tokens <= 128
-            assert bool(plan.fp8_stages) == fp8
-            x = 0 if normed else -(-plan.stage_panels * plan.tile_tokens // 8) * 1024
-            weights = plan.stage_panels * plan.tile_outputs * 128
-            rings = plan.stages * (x + weights) + plan.fp8_stages * weights // 2
-            assert rings + normed * 2 * inputs <= plan.shared_bytes <= 225 * 1024, plan
+            each = Product(tokens, outputs, inputs, normed, fp8 and tokens <= MAX_FP8_TOKENS)
+            assert_fits(card, each, plan_projection(card, each))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("hidden", "width", "count", "chosen"),
+    [(2048, 768, 128, 8), (1024, 512, 32, 8), (4096, 14336, 8, 2), (64, 64, 3, 1)],
+)
+def test_the_experts_plans_fit_too_and_have_room_for_any_routing(hidden, width, count, chosen, fp8):
+    card = Card(132, True)
+    for tokens in [*range(1, 70), 127, 256, 600, 2048, 8192]:
+        gate_up = Product(tokens, 2 * width, hidden, fuses_norm(card, tokens, hidden), fp8)
+        plans = plan_experts(card, gate_up, count, chosen)
+        assert_fits(card, gate_up, plans.gate_up)
+        assert_fits(card, Product(tokens, hidden, width, False, fp8), plans.down)
+        for plan in (plans.gate_up, plans.down):
+            assert plan.tile_tokens * plan.cluster == plans.tile_rows
+        busy = min(count, tokens * chosen)  # each takes one row of a tile, and the rest fill more
+        assert busy + (tokens * chosen - busy) // plans.tile_rows <= plans.most_tiles
+
+
+def assert_fits(card, product, plan):
+    assert isinstance(plan, TilePlan)
+    assert plan.blocks <= card.multiprocessors and plan.blocks % plan.cluster == 0
+    assert product.inputs % (64 * plan.stage_panels) == 0 and plan.tile_tokens <= 128
+    assert bool(plan.fp8_stages) == product.fp8
+    assert not product.normed or plan.tile_outputs <= 64
+    x = 0 if product.normed else -(-plan.stage_panels * plan.tile_tokens // 8) * 1024
+    weights = plan.stage_panels * plan.tile_outputs * 128
+    rings = plan.stages * (x + weights) + plan.fp8_stages * weights // 2
+    assert rings + product.normed * 2 * product.inputs <= plan.shared_bytes <= 225 * 1024, plan

@@ -3,7 +3,6 @@
 from pelton_kernels import build
 from pelton_kernels.cuda.attention import CudaAttention
 from pelton_kernels.cuda.experts import CudaExperts
-from pelton_kernels.cuda.projections import CudaProjections
 from pelton_kernels.cuda.recording import CudaRecording
 from pelton_kernels.cuda.sampling import CudaSampling
 
@@ -13,12 +12,12 @@ _MAX_GROUP = 16
 _WIDTH_MULTIPLE = 64
 
 
-class CudaOps(CudaProjections, CudaExperts, CudaAttention, CudaSampling, CudaRecording):
+class CudaOps(CudaExperts, CudaAttention, CudaSampling, CudaRecording):
     def __init__(self, query_heads: int, kv_heads: int, head_size: int) -> None:
         build.load("cuda")
-        CudaProjections.__init__(self)
+        CudaExperts.__init__(self)
         CudaAttention.__init__(self, query_heads, kv_heads, head_size)
-        CudaRecording.__init__(self)
+        CudaRecording.__init__(self, rehearses=not self.card.hopper)
 
 
 def check_sizes(

@@ -1,64 +1,161 @@
 """Divides a step's attention between the kernels. `AttentionWork` in launchers.h is the layout."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from pelton_kernels.types import AttentionPlan, Flags, Ints, Spans, count_up
+from pelton_kernels.types import AttentionPlan, Flags, Ints, Prefixes, Spans, count_up
 
-DECODE, PROMPT = 1, 2  # the kernels
+DECODE, PROMPT, PREFIX = 1, 2, 4  # the kernels
 
 # These mirror the kernels' constants.
+TILE_KEYS = 64
 STRANDS = 4
-SEGMENT_KEYS = 2048
-HEADER_WORDS = 3
-DECODE_ITEM_WORDS = 6
+SEGMENT_TILES = 32
+GROUP_PAIRS = 64
+HEADER_WORDS = 6
+DECODE_ITEM_WORDS = 7
 PROMPT_ITEM_WORDS = 5
+PREFIX_ITEM_WORDS = 7
+SHARER_WORDS = 3
 
 MAX_DECODE_SPAN = 8  # longer spans suit the prompt kernel
-MAX_DECODE_ITEMS = 2048  # bounds the workspace; past it the prompt kernel takes the rows
+MAX_PARTIALS = 2048  # a row's segments, over all rows; past it the prompt kernel takes them
+_UNIT_START_TILES = 3  # what starting on a unit costs
+_NOTHING = np.zeros((0, 0), np.int32)
+
+
+class ItemLimits(NamedTuple):
+    prompt_pairs: int
+    prefix_pairs: int
+    prefix_items_at_once: int
+
+
+class _DecodeRows(NamedTuple):
+    """An entry for each row that the decode kernel takes."""
+
+    rows: Ints
+    slots: Ints
+    positions: Ints
+    span_starts: Ints
+    segments: Ints
+    first_partials: Ints
 
 
 class AttentionPlanner:
-    def __init__(self, group: int, item_pairs: int) -> None:
-        """A prompt item has up to `item_pairs` pairs of a token and one of `group` query heads."""
-        self._group = group
-        self._item_pairs = item_pairs
+    def __init__(self, group: int, limits: ItemLimits, least_saving: int) -> None:
+        """An item has pairs of a token and one of `group` query heads.
 
-    def plan_attention(self, spans: Spans) -> AttentionPlan:
+        Prefixes are read together if that saves reading `least_saving` tiles.
+        """
+        self._group = group
+        self._prompt_pairs, self._prefix_pairs, self._items_at_once = limits
+        self.least_saving = least_saving
+
+    def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
         decodes = spans.lengths <= MAX_DECODE_SPAN
-        decode = _decode_items(spans, decodes)
-        if len(decode) > MAX_DECODE_ITEMS:
-            decode, decodes = decode[:0], np.zeros_like(decodes)
-        prompt = decode[:0] if decodes.all() else self._prompt_items(spans, ~decodes)
-        header = [len(decode), len(prompt), HEADER_WORDS + decode.size]
-        words = np.concatenate([header, decode, prompt], axis=None, dtype=np.int32)
-        return AttentionPlan(words, DECODE * bool(len(decode)) | PROMPT * bool(len(prompt)))
+        rows = _decode_rows(spans, decodes)
+        if rows.segments.sum() > MAX_PARTIALS:
+            decodes = np.zeros_like(decodes)
+            rows = _decode_rows(spans, decodes)
+        shared_tiles, prefix, sharers = np.zeros_like(rows.slots), _NOTHING, _NOTHING
+        if prefixes and len(rows.slots):
+            groups, tiles = prefixes.groups[rows.slots], prefixes.keys[rows.slots] // TILE_KEYS
+            sizes = np.bincount(groups)[groups]
+            if (tiles - tiles / sizes).sum() > self.least_saving:
+                shared_tiles = tiles * (sizes > 1)
+                prefix, sharers = self._prefix_items(rows, groups, shared_tiles)
+        decode = _decode_items(rows, shared_tiles)
+        prompt = _NOTHING if decodes.all() else self._prompt_items(spans, ~decodes)
+
+        prompt_at = HEADER_WORDS + decode.size
+        prefix_at = prompt_at + prompt.size
+        header = [
+            len(decode),
+            len(prompt),
+            prompt_at,
+            len(prefix),
+            prefix_at,
+            prefix_at + prefix.size,
+        ]
+        words = np.concatenate([header, decode, prompt, prefix, sharers], axis=None, dtype=np.int32)
+        work = ((DECODE, decode), (PROMPT, prompt), (PREFIX, prefix))
+        return AttentionPlan(words, sum(kernel for kernel, items in work if len(items)))
 
     def attention_room(self, rows: int) -> int:
-        # An item has the pairs of at least one row, so there are no more of them than rows.
-        return HEADER_WORDS + MAX_DECODE_ITEMS * DECODE_ITEM_WORDS + rows * PROMPT_ITEM_WORDS
+        # An item has the pairs of at least one row. Prefix items are split only while few.
+        prefix_items = MAX_PARTIALS + STRANDS * self._items_at_once
+        room = HEADER_WORDS + MAX_PARTIALS * DECODE_ITEM_WORDS + prefix_items * PREFIX_ITEM_WORDS
+        return room + rows * (PROMPT_ITEM_WORDS + SHARER_WORDS)
 
     def _prompt_items(self, spans: Spans, taken: Flags) -> Ints:
         """A `PromptItem` per block of the spans that are taken, heaviest first."""
         slots, starts, lengths = spans
-        blocks = (-(-lengths * self._group // self._item_pairs) * taken).astype(np.int32)
+        blocks = _ceil_div(lengths * self._group, self._prompt_pairs) * taken
         first_rows = lengths.cumsum(dtype=np.int32) - lengths
-        first_pairs = count_up(np.zeros_like(blocks), blocks) * self._item_pairs
+        first_pairs = count_up(np.zeros_like(blocks), blocks) * self._prompt_pairs
         per_span = np.array([first_rows, slots, starts, lengths]).repeat(blocks, axis=1)
         items: Ints = np.vstack([per_span, first_pairs]).T
         return items[(-items[:, 2] * self._group - first_pairs).argsort()]
 
+    def _prefix_items(self, rows: _DecodeRows, groups: Ints, tiles: Ints) -> tuple[Ints, Ints]:
+        """The `PrefixItem`s, heaviest first, and the `Sharer`s that they point into."""
+        sharing = np.flatnonzero(tiles)
+        sharing = sharing[groups[sharing].argsort(kind="stable")]
+        sharers = np.array([rows.rows, rows.first_partials, rows.segments]).T[sharing]
+        _, firsts, sizes = np.unique(groups[sharing], return_index=True, return_counts=True)
+        slots, tiles = rows.slots[sharing[firsts]], tiles[sharing[firsts]]
 
-def _decode_items(spans: Spans, taken: Flags) -> Ints:
-    """A `DecodeItem` per row and segment of the spans that are taken."""
+        pairs = sizes.astype(np.int32) * self._group
+        blocks, segments = _ceil_div(pairs, self._prefix_pairs), _ceil_div(tiles, SEGMENT_TILES)
+        block_pairs = _ceil_div(pairs, blocks * GROUP_PAIRS) * GROUP_PAIRS
+        split = self._strand_split(int((blocks * segments).sum()), min(tiles.max(), SEGMENT_TILES))
+        counts, strands = blocks * segments * split, STRANDS // split
+        per_prefix = np.array([firsts, slots, pairs, blocks, block_pairs, tiles], np.int32)
+        first, slot, pairs, blocks, block_pairs, tiles = per_prefix.repeat(counts, axis=1)
+        part, block = np.divmod(count_up(np.zeros_like(counts), counts), blocks)
+        segment, strand = part // split * SEGMENT_TILES, part % split * strands
+        stop = segment + np.where(strand + strands < STRANDS, strand + strands, SEGMENT_TILES)
+        first_pair = block * block_pairs
+        end_pair = np.minimum(pairs, first_pair + block_pairs)
+        items = np.array([first, slot, first_pair, end_pair, segment + strand, stop, tiles]).T
+        order = np.maximum(segment - tiles, -SEGMENT_TILES).argsort(kind="stable")
+        return items[order[(segment + strand < tiles)[order]]], sharers
+
+    def _strand_split(self, items: int, tiles: int) -> int:
+        """Into how many items to cut each segment, so that the last is done soonest."""
+
+        def duration(split: int) -> float:
+            rounds = -(-items * split // self._items_at_once)
+            return rounds * (tiles / split + _UNIT_START_TILES)
+
+        return min(1, 2, STRANDS, key=duration) if items <= self._items_at_once else 1
+
+
+def _decode_rows(spans: Spans, taken: Flags) -> _DecodeRows:
     slots, starts, lengths = spans
-    first_rows = lengths.cumsum(dtype=np.int32) - lengths
     counts = lengths * taken
-    rows, positions = count_up(first_rows, counts), count_up(starts, counts)
-    segments = positions // SEGMENT_KEYS + 1
-    first_items = segments.cumsum(dtype=np.int32) - segments
-    slots, starts = slots.repeat(counts), starts.repeat(counts)
-    per_row = np.array([rows, slots, positions, first_items, first_items, starts])
-    items: Ints = per_row.repeat(segments, axis=1).T
-    items[:, 3] = np.arange(len(items)) - items[:, 3]
+    rows = count_up(lengths.cumsum(dtype=np.int32) - lengths, counts)
+    positions = count_up(starts, counts)
+    segments = positions // (SEGMENT_TILES * TILE_KEYS) + 1
+    first_partials = segments.cumsum(dtype=np.int32) - segments
+    return _DecodeRows(
+        rows, slots.repeat(counts), positions, starts.repeat(counts), segments, first_partials
+    )
+
+
+def _decode_items(rows: _DecodeRows, shared_tiles: Ints) -> Ints:
+    """A `DecodeItem` per row and segment that is not all shared."""
+    first_segments = shared_tiles // SEGMENT_TILES
+    counts = rows.segments - first_segments
+    place = (rows.rows, rows.slots, rows.positions, first_segments, rows.first_partials)
+    items: Ints = np.array([*place, rows.span_starts, shared_tiles]).repeat(counts, axis=1).T
+    items[:, 3] = count_up(first_segments, counts)
     # The longest go first, so that short ones fill in at the end.
-    return items[(items[:, 3] * SEGMENT_KEYS - items[:, 2]).argsort()]
+    first_tiles = np.maximum(items[:, 3] * SEGMENT_TILES, items[:, 6])
+    order: Ints = (first_tiles * TILE_KEYS - items[:, 2]).argsort()
+    return items.take(order, axis=0)
+
+
+def _ceil_div(a: Ints, b: Ints | int) -> Ints:
+    return -(-a // b)

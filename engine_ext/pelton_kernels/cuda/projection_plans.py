@@ -1,13 +1,28 @@
 """How a matrix product is divided on the GPU. No choice here changes a bit of its result."""
 
+import itertools
+from collections.abc import Iterator
 from functools import lru_cache
-from math import inf
 from typing import NamedTuple
 
+from pelton_kernels.cuda.tunings import Ring, Tuning, find_tuning
+
+MAX_PORTABLE_TOKENS = 32
+WIDE = 128  # outputs, from which a tile has one panel to a stage
+_WIDTHS = (16, 32, 64, 128, 256)
 _PANEL = 64  # inputs; eight rows of a panel take 1 KiB
 _MAX_STAGES = 16
-_MAX_PORTABLE_TOKENS = 32
-MAX_FP8_TOKENS = 256  # past it, widening the weights once beats widening them for every tile
+_GROUP_TOKENS = 64  # of one warpgroup; a block has up to two
+
+# For `_cycles`, fitted to an H100.
+_LINE_BYTES = 32  # of a token or an output, in one step of 16 inputs
+_SHARED_BYTES_PER_CYCLE = 128
+_L2_BYTES_PER_CYCLE = 52  # into one multiprocessor, while all of them load
+_STAGE_CYCLES = 420  # at least
+_WRITE_CYCLES_PER_COLUMN = 3  # for each warpgroup
+_CLUSTER_CYCLES = 300
+_CLUSTER_CLOCK = 1.02  # sharing loads saves power, which is what holds busy tensor cores back
+_CROWDING_CYCLES = 3200  # with over half the multiprocessors busy, the next kernel starts later
 
 
 class Card(NamedTuple):
@@ -21,6 +36,12 @@ class Product(NamedTuple):
     inputs: int
     normed: bool  # by the kernel itself
     fp8: bool
+
+
+class Tiling(NamedTuple):
+    tile_tokens: int
+    tile_outputs: int
+    cluster: int = 1
 
 
 class TilePlan(NamedTuple):
@@ -37,72 +58,11 @@ class TilePlan(NamedTuple):
     fp8_stages: int
 
 
-class _Tuning(NamedTuple):
-    most_tokens: int  # of a tile
-    most_outputs: int
-    cluster: int
-    stage_kib: int
-    shared_kib: int  # a block of 112 has room beside it for one of 110, but not for its twin
-    flight_kib: int
-    fp8_kib: int = 0  # of shared_kib, for FP8 weights that wait to be widened
-
-
-# By a product's proportions, then by the most tokens that each tuning serves. Past the last one,
-# cuBLAS is as fast. Chosen by timing whole steps of the 1B shape on an H100.
-_TUNINGS: dict[str, dict[float, _Tuning]] = {
-    "qkv": {
-        1: _Tuning(64, 64, 1, 34, 150, 32),
-        8: _Tuning(64, 64, 1, 25, 220, 220),
-        64: _Tuning(64, 64, 2, 34, 220, 48),
-        256: _Tuning(64, 128, 2, 34, 220, 220),
-    },
-    "output": {
-        8: _Tuning(64, 64, 1, 25, 112, 32),
-        48: _Tuning(64, 64, 2, 25, 112, 48),
-        64: _Tuning(64, 64, 2, 25, 150, 220),
-    },
-    "gate_up": {
-        1: _Tuning(64, 64, 1, 9, 110, 48),
-        8: _Tuning(64, 64, 1, 18, 135, 48),
-        48: _Tuning(64, 128, 1, 9, 220, 220),
-        128: _Tuning(64, 256, 2, 9, 220, 220),
-        inf: _Tuning(128, 256, 2, 9, 222, 222),
-    },
-    "down": {
-        1: _Tuning(64, 64, 1, 34, 150, 220),
-        8: _Tuning(64, 64, 1, 25, 150, 32),
-        64: _Tuning(64, 64, 2, 25, 150, 48),
-    },
-    "head": {
-        16: _Tuning(64, 64, 1, 34, 200, 200),
-        48: _Tuning(64, 64, 2, 25, 150, 220),
-        128: _Tuning(64, 256, 2, 9, 220, 220),
-        inf: _Tuning(128, 256, 2, 9, 222, 222),
-    },
-}
-_FP8_TUNINGS: dict[str, dict[float, _Tuning]] = {
-    "qkv": {
-        8: _Tuning(64, 64, 1, 20, 110, 32, 32),
-        MAX_FP8_TOKENS: _Tuning(64, 128, 2, 50, 220, 64, 48),
-    },
-    "output": {
-        8: _Tuning(64, 64, 1, 34, 112, 32, 32),
-        MAX_FP8_TOKENS: _Tuning(64, 64, 2, 50, 220, 48, 32),
-    },
-    "gate_up": {
-        8: _Tuning(64, 64, 1, 36, 110, 48, 32),
-        MAX_FP8_TOKENS: _Tuning(128, 128, 1, 18, 220, 64, 64),
-    },
-    "down": {
-        1: _Tuning(64, 64, 1, 18, 112, 16, 16),
-        8: _Tuning(64, 64, 1, 34, 112, 32, 32),
-        MAX_FP8_TOKENS: _Tuning(64, 64, 2, 50, 220, 48, 32),
-    },
-    "head": {
-        8: _Tuning(64, 64, 1, 36, 200, 128, 64),
-        inf: _Tuning(128, 128, 1, 18, 220, 64, 64),
-    },
-}
+class ExpertPlans(NamedTuple):
+    tile_rows: int  # the most that one entry of the routing's list of tiles has
+    most_tiles: int
+    gate_up: tuple[int, ...]
+    down: tuple[int, ...]
 
 
 def fuses_norm(card: Card, tokens: int, inputs: int) -> bool:
@@ -114,50 +74,128 @@ def fuses_norm(card: Card, tokens: int, inputs: int) -> bool:
 def plan_projection(card: Card, product: Product) -> tuple[int, ...] | None:
     """A `TilePlan`; nothing for the portable kernel; None leaves the product to cuBLAS."""
     if not card.hopper:
-        return () if product.tokens <= _MAX_PORTABLE_TOKENS else None
-    tunings = _FP8_TUNINGS if product.fp8 else _TUNINGS
-    for most_tokens, tuning in tunings[_proportions(product.outputs, product.inputs)].items():
-        if product.tokens <= most_tokens:
-            return _plan_tiles(card, product, tuning)
-    return None
+        return () if product.tokens <= MAX_PORTABLE_TOKENS else None
+    if tuning := find_tuning(product.tokens, product.outputs, product.inputs, product.fp8):
+        return plan_tiles(card, product, _tuned_tiling(card, product, tuning), tuning.ring)
+    tiling = min(tilings(product), key=lambda each: _cycles(card, product, each))
+    return plan_tiles(card, product, tiling, Ring())
 
 
-def _proportions(outputs: int, inputs: int) -> str:
-    least_ratios = {"head": 16, "gate_up": 4, "qkv": 1.1, "output": 0.45, "down": 0}
-    return next(name for name, ratio in least_ratios.items() if outputs >= ratio * inputs)
+@lru_cache(maxsize=4096)
+def plan_experts(card: Card, gate_up: Product, count: int, chosen: int) -> ExpertPlans:
+    """`gate_up` is one expert's, with all of the step's tokens."""
+    tokens, pairs = gate_up.tokens, gate_up.tokens * chosen
+    down = Product(tokens, gate_up.inputs, gate_up.outputs // 2, False, gate_up.fp8)
+    # Few experts get three deviations more than an even share. One that does takes two tiles.
+    share = pairs / count
+    rows = min(tokens, _round_up(int(share + 3 * share**0.5) + 8, 8))
+    if rows <= _GROUP_TOKENS // 2:
+        tiling = Tiling(rows, WIDE // 2)
+    elif rows <= _GROUP_TOKENS or gate_up.fp8:
+        tiling = Tiling(min(rows, 2 * _GROUP_TOKENS), WIDE)
+    else:
+        cluster = 1 if rows <= 2 * _GROUP_TOKENS else 2
+        tiling = Tiling(min(_round_up(rows // cluster, 8), 2 * _GROUP_TOKENS), 2 * WIDE, cluster)
+    tile_rows = tiling.tile_tokens * tiling.cluster if card.hopper else MAX_PORTABLE_TOKENS
+    most_tiles = min(pairs, count + pairs // tile_rows)
+    if not card.hopper:
+        return ExpertPlans(tile_rows, most_tiles, (), ())
+    # Its chains are short, so `down` is better off with fewer and wider tiles.
+    down_tiling = tiling._replace(tile_outputs=max(WIDE, tiling.tile_outputs))
+    ring = Ring(flight_kib=64) if 1 < rows <= _GROUP_TOKENS // 2 else Ring()
+    return ExpertPlans(
+        tile_rows,
+        most_tiles,
+        plan_tiles(card, gate_up, tiling, ring, most_tiles),
+        plan_tiles(card, down, down_tiling, ring, most_tiles),
+    )
 
 
-def _plan_tiles(card: Card, product: Product, tuning: _Tuning) -> TilePlan:
-    tokens, outputs, inputs, normed, fp8 = product
-    # The narrowest tiles that leave no multiprocessor two of them.
-    rows, width = _ceil_div(tokens, tuning.most_tokens), 16
-    widest = min(tuning.most_outputs, 64) if normed else tuning.most_outputs
-    while width < widest and rows * _ceil_div(outputs, width) > card.multiprocessors:
+def _tuned_tiling(card: Card, product: Product, tuning: Tuning) -> Tiling:
+    """The narrowest tiles that leave no multiprocessor two of them."""
+    rows, width = _ceil_div(product.tokens, tuning.tile_tokens), tuning.narrowest
+    widest = min(tuning.widest, WIDE // 2) if product.normed else tuning.widest
+    while width < widest and rows * _ceil_div(product.outputs, width) > card.multiprocessors:
         width *= 2
-    wide, panels = width >= 128, inputs // _PANEL
-    can_share = not fp8 if wide else panels % tuning.cluster == 0
-    cluster = tuning.cluster if can_share else 1
-    token_blocks, output_blocks = (cluster, 1) if wide else (1, cluster)
-    rows = _ceil_div(rows, token_blocks)
-    tile_tokens = tokens if tokens < 8 else _ceil_div(tokens, rows * token_blocks * 8) * 8
-    tiles = rows * _ceil_div(outputs, width * output_blocks)
-    rounds = _ceil_div(tiles, card.multiprocessors // cluster)
-    tiling = (_ceil_div(tiles, rounds) * cluster, tile_tokens, width, cluster)
+    return _evened_out(product, Tiling(tuning.tile_tokens, width))
 
-    lines = width + (0 if normed else tile_tokens)
-    most_panels = 1 if wide else max(cluster, tuning.stage_kib * 8 // lines)
-    stage_panels = max(n for n in range(1, most_panels + 1) if panels % n == n % output_blocks == 0)
+
+def tilings(product: Product) -> Iterator[Tiling]:
+    sizes = (_GROUP_TOKENS, 2 * _GROUP_TOKENS)
+    for tokens, width, cluster in itertools.product(sizes, _WIDTHS, (1, 2)):
+        if width >= WIDE or product.inputs // _PANEL % cluster == 0:
+            yield _evened_out(product, Tiling(tokens, width, cluster))
+
+
+def _evened_out(product: Product, most: Tiling) -> Tiling:
+    """As many tiles, with the tokens shared out evenly."""
+    blocks = _round_up(_ceil_div(product.tokens, most.tile_tokens), most.cluster)
+    even = _round_up(_ceil_div(product.tokens, blocks), 8)
+    return most._replace(tile_tokens=product.tokens if product.tokens < 8 else even)
+
+
+def _cycles(card: Card, product: Product, tiling: Tiling) -> float:
+    """Each step of 16 inputs waits for the tensor cores, shared memory, L2 or its stage."""
+    tokens, width, cluster = tiling
+    groups, tiles = _ceil_div(tokens, _GROUP_TOKENS), _count_tiles(product, tiling)
+    shared_lines = groups * (_GROUP_TOKENS + width) + tokens + width  # read, and written
+    step = max(
+        groups * width / 2 / (_CLUSTER_CLOCK if cluster > 1 else 1),
+        shared_lines * _LINE_BYTES / _SHARED_BYTES_PER_CYCLE,
+        (tokens + width / cluster) * _LINE_BYTES / _L2_BYTES_PER_CYCLE,
+        _STAGE_CYCLES / (4 * _stage_panels(product, tiling, Ring())),
+    )
+    tile = product.inputs / 16 * step + _WRITE_CYCLES_PER_COLUMN * groups * width
+    start = _CLUSTER_CYCLES * (cluster > 1)
+    start += _CROWDING_CYCLES * (2 * tiles * cluster > card.multiprocessors)
+    return start + tile * _ceil_div(tiles, card.multiprocessors // cluster)
+
+
+def plan_tiles(
+    card: Card, product: Product, tiling: Tiling, ring: Ring, listed_rows: int | None = None
+) -> TilePlan:
+    """`listed_rows` is the room in a list of row tiles, if the kernel goes by one."""
+    tiles, room = _count_tiles(product, tiling, listed_rows), card.multiprocessors // tiling.cluster
+    rounds = _ceil_div(tiles, room)
+    # A list may be shorter than its room, so every block takes part.
+    clusters = min(tiles, room) if listed_rows else _ceil_div(tiles, rounds)
+
+    panels, stage_panels = product.inputs // _PANEL, _stage_panels(product, tiling, ring)
     most_stages = min(_MAX_STAGES, rounds * panels // stage_panels)
-    widened_kib = stage_panels * width // 8
-    weight_kib = widened_kib // 2 if fp8 else widened_kib
-    fp8_stages = min(most_stages, tuning.fp8_kib // weight_kib)
+    widened_kib = stage_panels * tiling.tile_outputs // 8
+    weight_kib = widened_kib // 2 if product.fp8 else widened_kib
+    fp8_stages = min(most_stages, ring.fp8_kib // weight_kib) if product.fp8 else 0
     overhang_kib = max(0, 8 - widened_kib)  # wgmma reads 64 rows of x, however few there are
-    other_kib = overhang_kib + fp8_stages * weight_kib + (_ceil_div(panels, 8) if normed else 0)
-    fitting = (tuning.shared_kib - other_kib) // _ceil_div(stage_panels * lines, 8)
+    normed_kib = _ceil_div(panels, 8) if product.normed else 0
+    left_kib = ring.shared_kib - overhang_kib - fp8_stages * weight_kib - normed_kib
+    fitting = left_kib // _ceil_div(stage_panels * _lines(product, tiling), 8)
     stages = max(2, min(most_stages, fitting))
-    in_flight = max(1, min(fp8_stages or stages, tuning.flight_kib // weight_kib))
-    return TilePlan(*tiling, stage_panels, stages, in_flight, tuning.shared_kib * 1024, fp8_stages)
+    in_flight = max(1, min(fp8_stages or stages, ring.flight_kib // weight_kib))
+    sizes = (stage_panels, stages, in_flight, ring.shared_kib * 1024, fp8_stages)
+    return TilePlan(clusters * tiling.cluster, *tiling, *sizes)
+
+
+def _stage_panels(product: Product, tiling: Tiling, ring: Ring) -> int:
+    if tiling.tile_outputs >= WIDE:
+        return 1
+    most = max(tiling.cluster, ring.stage_kib * 8 // _lines(product, tiling))
+    counts = range(tiling.cluster, most + 1, tiling.cluster)
+    return max(count for count in counts if product.inputs // _PANEL % count == 0)
+
+
+def _lines(product: Product, tiling: Tiling) -> int:
+    """The rows of a panel in the ring."""
+    return tiling.tile_outputs + (0 if product.normed else tiling.tile_tokens)
+
+
+def _count_tiles(product: Product, tiling: Tiling, rows: int | None = None) -> int:
+    rows = rows or _ceil_div(product.tokens, tiling.tile_tokens * tiling.cluster)
+    return rows * _ceil_div(product.outputs, tiling.tile_outputs)
 
 
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def _round_up(a: int, multiple: int) -> int:
+    return _ceil_div(a, multiple) * multiple

@@ -1,52 +1,54 @@
 """Matrix products, fused with what comes before and after them wherever a kernel takes them."""
 
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pelton_kernels.cuda.native import empty, kernels
+from pelton_kernels.cuda import cublas
+from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
 from pelton_kernels.cuda.projection_plans import (
-    MAX_FP8_TOKENS,
+    MAX_PORTABLE_TOKENS,
+    WIDE,
     Card,
     Product,
+    TilePlan,
     fuses_norm,
     plan_projection,
 )
+from pelton_kernels.cuda.tunings import MAX_FP8_TOKENS
 from pelton_kernels.types import Batch, Heads, Norm, Residual
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Format, Weight
 
-_NO_NORM = (None, 0.0, 1.0)
-
-
-class _Epilogue(IntEnum):
-    STORE = 0
-    ADD = 1
-    GATE = 2
-
 
 class CudaProjections(Unfused):
     def __init__(self) -> None:
-        # Without split-K, cuBLASLt sums in the same order as our kernels.
-        kernels.prefer_cublaslt()
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
         multiprocessors = torch.cuda.get_device_properties().multi_processor_count
         self.card = Card(multiprocessors, kernels.has_tile_projection())
+        if not self.card.hopper:
+            cublas.forbid_split_sums()
 
     def pack(self, weight: Weight) -> Weight:
         return weight
 
     def is_repeatable(self, weights: Sequence[Weight], most_rows: int) -> bool:
         """Our kernels agree by construction. Whether cuBLAS agrees with them has to be tried."""
+        if self.card.hopper:
+            return True
+        counts = sorted({cublas.padded_rows(n) for n in range(MAX_PORTABLE_TOKENS, most_rows + 1)})
         generator = torch.Generator("cuda").manual_seed(0)
         for weight in weights:
-            x = empty(512, weight.values.shape[1]).normal_(generator=generator)
-            few = self.linear(x[:16], weight)
-            if not all(self.linear(x[:n], weight)[:16].equal(few) for n in (33, 64, 128, 256, 512)):
-                return False
+            few = empty(MAX_PORTABLE_TOKENS, weight.values.shape[1]).normal_(generator=generator)
+            ours, x = (
+                self.linear(few, weight),
+                few.repeat(max(counts, default=0) // len(few) + 1, 1),
+            )
+            for count in counts:
+                theirs = self.linear(x[:count], weight)
+                if not theirs.equal(ours.repeat(count // len(few) + 1, 1)[:count]):
+                    return False
         return True
 
     def begin_step(
@@ -60,14 +62,14 @@ class CudaProjections(Unfused):
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
         out = empty(x.shape[0], weight.values.shape[0]) if out is None else out
         if operands := self._operands(x, weight):
-            kernels.project(*operands, _Epilogue.STORE, out)
+            kernels.project(*operands, Epilogue.STORE, out)
         else:
-            torch.mm(x, _widened(weight).T, out=out)
+            cublas.multiply(x, weight.values, out)
         return out if weight.bias is None else out.add_(weight.bias)
 
     def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
         out = torch.empty_like(stream.values)
-        kernels.add_rms_norm(stream.values, stream.pending, norm.weight, norm.eps, norm.gain, out)
+        kernels.add_rms_norm(stream.values, stream.pending, *norm_fields(norm), out)
         stream.pending = None
         return out
 
@@ -80,20 +82,22 @@ class CudaProjections(Unfused):
         return out
 
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
-        norms: tuple[Any, ...] = (None, None, 0.0)
-        if heads.query_norm is not None and heads.key_norm is not None:
-            norms = (heads.query_norm.weight, heads.key_norm.weight, heads.query_norm.eps)
         q, destination = _heads_destination(qkv.shape[1], heads, kv, batch)
-        kernels.rope_and_cache(qkv, *norms, q, *destination)
+        kernels.rope_and_cache(qkv, q, *destination)
         return q
 
     def project_qkv(
         self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
     ) -> Tensor:
-        # A head's norm needs the whole head, which no thread of a projection holds.
-        if heads.query_norm is not None or not (fused := self._fuse(stream, norm, weight)):
+        if not (fused := self._fuse(stream, norm, weight)):
             return super().project_qkv(stream, norm, weight, heads, kv, batch)
-        q, destination = _heads_destination(weight.values.shape[0], heads, kv, batch)
+        width, plan = weight.values.shape[0], fused[-1]
+        # A head's norm needs the whole head, which only the lanes of a wide tile hold.
+        wide = isinstance(plan, TilePlan) and plan.tile_outputs >= WIDE
+        if heads.query_norm is not None and not (wide and heads.bias is None):
+            kernels.project(*fused, Epilogue.STORE, qkv := empty(stream.values.shape[0], width))
+            return self.rope_and_cache(qkv, heads, kv, batch)
+        q, destination = _heads_destination(width, heads, kv, batch)
         kernels.project_heads(*fused, q, *destination)
         return q
 
@@ -101,18 +105,18 @@ class CudaProjections(Unfused):
         if not (fused := self._fuse(stream, norm, weight)):
             return super().project_gated(stream, norm, weight)
         out = empty(stream.values.shape[0], weight.values.shape[0] // 2)
-        kernels.project(*fused, _Epilogue.GATE, out)
+        kernels.project(*fused, Epilogue.GATE, out)
         return out
 
     def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
         if weight.bias is not None or not (operands := self._operands(x, weight)):
             return super().project_into(stream, x, weight)
-        kernels.project(*operands, _Epilogue.ADD, stream.values)
+        kernels.project(*operands, Epilogue.ADD, stream.values)
 
     def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
         if not (fused := self._fuse(stream, norm, weight)):
             return super().project_logits(stream, norm, weight, out)
-        kernels.project(*fused, _Epilogue.STORE, out)
+        kernels.project(*fused, Epilogue.STORE, out)
 
     def _plan(self, x: Tensor, weight: Weight, normed: bool) -> tuple[int, ...] | None:
         outputs, inputs = weight.values.shape
@@ -125,7 +129,7 @@ class CudaProjections(Unfused):
             return ()
         streamed = _streams_fp8(x, weight)
         matrix = (weight.values, weight.scales) if streamed else (_widened(weight), None)
-        return x, *matrix, *((norm.weight, norm.eps, norm.gain) if norm else _NO_NORM), plan
+        return x, *matrix, *norm_fields(norm), plan
 
     def _fuse(self, stream: Residual, norm: Norm, weight: Weight) -> tuple[Any, ...]:
         """`_operands` for the stream's norm; empty if the passes must stay separate."""
@@ -151,8 +155,10 @@ def _widened(weight: Weight) -> Tensor:
 
 def _heads_destination(
     width: int, heads: Heads, kv: Tensor, batch: Batch
-) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+) -> tuple[Tensor, tuple[Any, ...]]:
     _, kv_heads, _, _, head_size = kv.shape
     q = empty(batch.positions.shape[0], width // head_size - 2 * kv_heads, head_size)
     turns = (heads.query_turns, heads.key_turns)
-    return q, (kv, heads.bias, *turns, batch.positions, batch.cache_rows)
+    (query_norm, eps, _), (key_norm, *_) = map(norm_fields, (heads.query_norm, heads.key_norm))
+    rows = (batch.positions, batch.cache_rows)
+    return q, (kv, heads.bias, *turns, *rows, query_norm, key_norm, eps)

@@ -4,22 +4,27 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from pelton_kernels.cuda.attention_plans import DECODE, PROMPT
+from pelton_kernels.cuda.attention_plans import DECODE, PREFIX, PROMPT
 from pelton_kernels.types import StepShape
 
 _DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16), 320, 384, 448, 512)
+# A launch that finds no work still takes time, so steps that share nothing have graphs without it.
+_SHARING_ROWS = (8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
 # Launched op by op, a step of under 2,000 tokens would take the host longer than the device.
 _PROMPT_ROWS = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 2049, 128))
 STEP_SHAPES = (
     *(StepShape(rows, DECODE) for rows in _DECODE_ROWS),
-    *(StepShape(rows, DECODE | PROMPT, narrows=True) for rows in _PROMPT_ROWS),
+    *(StepShape(rows, DECODE | PREFIX) for rows in _SHARING_ROWS),
+    *(StepShape(rows, DECODE | PREFIX | PROMPT, narrows=True) for rows in _PROMPT_ROWS),
 )
 
 
 class CudaRecording:
     step_shapes: Sequence[StepShape] = STEP_SHAPES
 
-    def __init__(self) -> None:
+    def __init__(self, rehearses: bool) -> None:
+        """cuBLAS sets itself up for each new shape, which no graph can hold."""
+        self._rehearses = rehearses
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._first_graph: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
         self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
@@ -28,7 +33,8 @@ class CudaRecording:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._capture_stream):
-            step()  # cuBLAS and the driver set themselves up on first use, which no graph can hold
+            if self._rehearses or not self._first_graph:
+                step()
             graph.capture_begin(self._graph_pool)
             step()
             graph.capture_end()

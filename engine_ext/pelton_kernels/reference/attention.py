@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from pelton_kernels.types import PAGE_TOKENS, AttentionPlan, Batch, Spans
+from pelton_kernels.types import PAGE_TOKENS, AttentionPlan, Batch, Prefixes, Spans
 
 
 class ReferenceAttention:
-    def plan_attention(self, spans: Spans) -> AttentionPlan:
+    def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
         return AttentionPlan()
 
     def attention_room(self, rows: int) -> int:

@@ -76,12 +76,12 @@ class Pool:
         self.kv[rows // PAGE_TOKENS, :, :, rows % PAGE_TOKENS] = values
         return self
 
-    def batch(self, ops, spans):
+    def batch(self, ops, spans, prefixes=None):
         """`spans` holds (slot, start, length)."""
         spans = Spans(*np.array(spans, np.int32).T)
         positions, slots = count_up(spans.starts, spans.lengths), spans.slots.repeat(spans.lengths)
         pages = self.tables[slots, positions // PAGE_TOKENS]
         cache_rows = pages * PAGE_TOKENS + positions % PAGE_TOKENS
-        words, kernels = (ops or REFERENCE).plan_attention(spans)
+        words, kernels = (ops or REFERENCE).plan_attention(spans, prefixes)
         columns = map(ints, (positions, slots, cache_rows, self.tables))
         return Batch(*columns, ints(words), kernels)

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from pelton_kernels.cuda.attention_plans import DECODE, MAX_DECODE_ITEMS, PROMPT
+from pelton_kernels.cuda.attention_plans import DECODE, MAX_PARTIALS, PREFIX, PROMPT
+from pelton_kernels.types import Prefixes
+from pelton_kernels.weights import FP8
 from tests.kernels.cuda.inputs import (
     REFERENCE,
     Pool,
@@ -84,10 +86,55 @@ def test_work_that_is_written_over_a_blank_as_for_a_graph_gives_those_bits_too(s
     batch, q = pool.batch(ops, spans), torch.cat([queries[s][a : a + n] for s, a, n in spans])
     work = ints([10**9] * ops.attention_room(768))  # what an earlier step left must not be read
     work[: len(batch.attention_work)] = batch.attention_work
-    batch = replace(batch, attention_work=work, attention_kernels=DECODE | PROMPT)
+    batch = replace(batch, attention_work=work, attention_kernels=DECODE | PREFIX | PROMPT)
     padded = torch.cat([q, randn(768 - len(q), *q.shape[1:])])
     recorded = ops.attention(padded, pool.kv, batch)
     assert same_bits(recorded[: len(q)], attend(ops, pool, queries, spans))
+
+
+# In keys: inside a tile, at the ends of a round of strands and of a segment, and inside each.
+PREFIXES = [64, 100, 256, 400, 1990, 2048, 2130, 4096, 4400]
+
+
+def attend_in_groups(ops, heads, sizes, prefix_keys, monkeypatch, kv_dtype=torch.bfloat16):
+    """Rows' results with their prefixes read together, and with each row reading its own."""
+    group, kv_heads, head_size = heads
+    groups = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
+    keys = np.array(prefix_keys, np.int32)[groups] // 16 * 16
+    starts = [int(k) + (0, 1, 47, 300, 2100)[n % 5] for n, k in enumerate(keys)]
+    spans = [(slot, start, (1, 1, 1, 3, 1, 1, 20)[slot % 7]) for slot, start in enumerate(starts)]
+    pool = Pool([start + length for _, start, length in spans], kv_heads, head_size).fill()
+    for slot, first in enumerate(np.searchsorted(groups, groups)):
+        pool.tables[slot, : keys[slot] // 16] = pool.tables[first, : keys[slot] // 16]
+    q = randn(sum(length for *_, length in spans), group * kv_heads, head_size, scale=2)
+    monkeypatch.setattr(ops, "least_saving", 0)
+    batch, kv = pool.batch(ops, spans, Prefixes(groups, keys)), pool.kv.to(kv_dtype)
+    assert batch.attention_kernels & PREFIX
+    return ops.attention(q, kv, batch), ops.attention(q, kv, pool.batch(ops, spans))
+
+
+@pytest.mark.parametrize("heads", HEADS)
+def test_a_row_has_the_same_bits_alone_and_sharing_a_prefix_that_ends_anywhere(heads, monkeypatch):
+    ops = cuda_ops(heads[0] * heads[1], *heads[1:])
+    mixed = ([2, 1, 5, 17, 3, 9, 2, 30, 4], PREFIXES)
+    for sizes, keys in [mixed, *(([6], [keys]) for keys in PREFIXES)]:
+        together, alone = attend_in_groups(ops, heads, sizes, keys, monkeypatch)
+        assert together.isfinite().all() and same_bits(together, alone), keys
+
+
+@pytest.mark.parametrize("heads", [(4, 1, 64), (3, 1, 128)])
+def test_a_row_has_the_same_bits_in_a_group_of_any_size(heads, monkeypatch):
+    ops = cuda_ops(heads[0] * heads[1], *heads[1:])
+    for size in (*range(2, 67), 96, 97, 128, 129, 256):
+        keys = PREFIXES[size % len(PREFIXES)]
+        assert same_bits(*attend_in_groups(ops, heads, [size], [keys], monkeypatch)), size
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("heads", [(4, 8, 64), (4, 2, 128)])
+def test_a_shared_prefix_in_fp8_keeps_those_bits(heads, monkeypatch):
+    ops = cuda_ops(heads[0] * heads[1], *heads[1:])
+    assert same_bits(*attend_in_groups(ops, heads, [7, 20], [400, 2130], monkeypatch, FP8))
 
 
 def test_a_split_that_depends_on_the_batch_would_change_those_bits():
@@ -117,7 +164,7 @@ def test_a_long_context_folds_more_strands_than_shared_memory_holds():
 
 def test_more_decode_work_than_the_workspace_holds_keeps_its_bits():
     ops, pool, queries = make((2, 1, 64), [9000])
-    many = attend(ops, pool, queries, [(0, 8992, 8)] * (MAX_DECODE_ITEMS // 40 + 1))
+    many = attend(ops, pool, queries, [(0, 8992, 8)] * (MAX_PARTIALS // 40 + 1))
     assert same_bits(many[-8:], attend(ops, pool, queries, [(0, 8992, 8)]))
 
 

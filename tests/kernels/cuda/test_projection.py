@@ -4,6 +4,7 @@ import torch
 from pelton_kernels.types import Residual
 from pelton_kernels.unfused import Unfused
 from tests.kernels.cuda.inputs import (
+    REFERENCE,
     Pool,
     assert_close,
     cuda_ops,
@@ -31,9 +32,20 @@ def test_linear_is_right_and_has_the_same_bits_for_any_number_of_tokens(outputs,
         assert same_bits(cuda_ops().linear(x[-tokens:], weight), whole[-tokens:]), tokens
 
 
+@pytest.mark.parametrize("tokens", [1, 40, 300, 2100])
+def test_a_bias_is_added_before_the_gate_and_before_the_stream(tokens):
+    x, norm = randn(tokens, 576), random_norm(576)
+    gate_up, down = random_weight(2 * 1536, 576, bias=True), random_weight(576, 1536, bias=True)
+    results = []
+    for ops in (cuda_ops(), REFERENCE):
+        stream = Residual(x.clone())
+        ops.project_into(stream, ops.project_gated(stream, norm, gate_up), down)
+        results.append(ops.add_rms_norm(stream, norm))
+    assert_close(*results, 3)
+
+
 def test_plain_cublas_would_change_those_bits():
     """The test above could fail: on its inputs, cuBLAS splits the sum when tokens are few."""
-    cuda_ops()
     x, weight = randn(max(TOKENS), 8192), randn(2048, 8192, scale=8192**-0.5)
     settings = torch.backends.cuda.matmul
     settings.allow_bf16_reduced_precision_reduction = True
@@ -54,14 +66,15 @@ MODELS = [
 
 
 @pytest.mark.parametrize(("hidden", "mlp", "query_heads", "kv_heads", "head_size"), MODELS)
-@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("extra", [None, "bias", "norms"])
 def test_fused_projections_have_the_bits_of_the_ops_they_replace(
-    hidden, mlp, query_heads, kv_heads, head_size, bias
+    hidden, mlp, query_heads, kv_heads, head_size, extra
 ):
+    bias, norms = extra == "bias", extra == "norms" and head_size != 96
     ops, width = cuda_ops(), (query_heads + 2 * kv_heads) * head_size
     norm, heads = (
         random_norm(hidden, gain=0.3),
-        random_heads(width, head_size, max(TOKENS) + 5, bias),
+        random_heads(width, head_size, max(TOKENS) + 5, bias, norms),
     )
     qkv, gate_up, down, head = (
         random_weight(outputs, inputs)

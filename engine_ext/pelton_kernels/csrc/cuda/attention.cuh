@@ -1,4 +1,4 @@
-// The arithmetic that prompt and decode attention share, so that a row has the same bits in both.
+// The arithmetic that the attention kernels share, so that a row has the same bits in each.
 //
 // Keys are cut at fixed positions: into tiles of 64, and those into segments of 2,048 keys. Within
 // a segment, tile i belongs to strand i % 4. Each strand runs an online softmax over its tiles,
@@ -36,6 +36,23 @@ struct Softmax {
   float peak = kNoPeak;
   float total = 0;
 };
+
+// One query head's share of a strand, as far as it has been run.
+template <int kHeadSize>
+struct alignas(16) Partial {
+  float out[kHeadSize];
+  float lane_totals[4];  // to go on from
+  Softmax softmax;       // if it ends here
+};
+
+// The workspace holds a row's partials by KV head, segment, strand and query head.
+template <int kHeadSize>
+__device__ inline Partial<kHeadSize>* head_partials(const Attention& attention, float* workspace,
+                                                    int first_partial, int segments, int head) {
+  const int64_t first_segment = first_partial * attention.kv.heads + head * segments;
+  return reinterpret_cast<Partial<kHeadSize>*>(workspace) +
+         first_segment * kStrands * attention.group;
+}
 
 // Calls visit(key of the tile, offset in the key, source, valid) for this thread's share of a
 // panel, kRun values at a time. A key past `last_key` is not valid: its slot may hold anything,
@@ -83,16 +100,6 @@ void with_kv_types(const KvCache& kv, Use use) {
     use(std::integral_constant<int, 128>(), element);
   };
   kv.is_fp8 ? sized(fp8()) : sized(bf16());
-}
-
-// Fills one half of the fragments with a query row; `q` points at the start of its head.
-template <int kHeadSize, int kSteps>
-__device__ inline void load_query(Fragment (&fragments)[kSteps], int half, const bf16* q) {
-#pragma unroll
-  for (int i = 0; i < 2 * kSteps; ++i) {
-    fragments[i / 2][i % 2 * 2 + half] =
-        i * 8 < kHeadSize ? load_pair(q + i * 8 + threadIdx.x % 4 * 2) : 0;
-  }
 }
 
 __device__ inline void clear(Sums& sums) {
@@ -184,6 +191,34 @@ __device__ inline void rescale(Sums& out, int half, float factor) {
 
 __device__ inline Softmax end_strand(Softmax softmax) {
   return {softmax.peak, sum_lanes(softmax.total, 4)};
+}
+
+template <int kHeadSize, int kPanels>
+__device__ inline void save_strand(Partial<kHeadSize>* partial, Softmax softmax,
+                                   const Sums (&out)[kPanels], int half) {
+  const Softmax ended = end_strand(softmax);
+  const int lane = threadIdx.x % 4;
+  if (lane == 0) partial->softmax = ended;
+  partial->lane_totals[lane] = softmax.total;
+#pragma unroll
+  for (int i = 0; i < kHeadSize / 8; ++i) {
+    const float* values = out[i / 8][i % 8] + 2 * half;
+    *reinterpret_cast<float2*>(partial->out + i * 8 + lane * 2) = {values[0], values[1]};
+  }
+}
+
+// From the workspace.
+template <int kHeadSize, int kPanels>
+__device__ inline void resume_strand(const Partial<kHeadSize>* partial, Softmax& softmax,
+                                     Sums (&out)[kPanels], int half) {
+  const int lane = threadIdx.x % 4;
+  softmax = {__ldcg(&partial->softmax.peak), __ldcg(partial->lane_totals + lane)};
+#pragma unroll
+  for (int i = 0; i < kHeadSize / 8; ++i) {
+    const float2 values = __ldcg(reinterpret_cast<const float2*>(partial->out + i * 8 + lane * 2));
+    out[i / 8][i % 8][2 * half] = values.x;
+    out[i / 8][i % 8][2 * half + 1] = values.y;
+  }
 }
 
 // Folds a finished strand into the ones before it: first the softmax, then each output value.

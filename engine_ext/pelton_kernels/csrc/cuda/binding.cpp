@@ -50,7 +50,8 @@ KvCache kv_of(const Tensor& kv) {
 
 Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
                const Tensor& query_turns, const Tensor& key_turns, const Tensor& positions,
-               const Tensor& cache_rows) {
+               const Tensor& cache_rows, const MaybeTensor& query_norm, const MaybeTensor& key_norm,
+               double eps) {
   return {values(q),
           size(q, 1),
           kv_of(kv),
@@ -59,14 +60,16 @@ Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
           data<float2>(query_turns, at::kFloat),
           data<float2>(key_turns, at::kFloat),
           ints(positions),
-          ints(cache_rows)};
+          ints(cache_rows),
+          norm_of(query_norm, eps),
+          norm_of(key_norm, eps)};
 }
 
 // `plan` holds the fields of a TilePlan, or nothing for the portable kernel.
 void project(const Tensor& x, const Matrix& weight, Norm norm, at::IntArrayRef plan,
-             const Output& output) {
+             const Output& output, Groups groups = {}, int experts = 1) {
   TORCH_CHECK(x.size(1) == weight.columns);
-  const Projection projection = {matrix_of(x), weight};
+  const Projection projection = {matrix_of(x), weight, weight.rows / experts, groups};
   const auto at = [&](int i) { return int(plan.at(i)); };
   if (plan.empty()) {
     TORCH_CHECK(!norm.weight && !weight.scales);
@@ -75,6 +78,10 @@ void project(const Tensor& x, const Matrix& weight, Norm norm, at::IntArrayRef p
     tile_projection(projection, norm, output,
                     {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8)}, stream());
   }
+}
+
+Routing routing_of(const Tensor& choices, const Tensor& starts) {
+  return {data<Choice>(choices, at::kInt), size(choices, 1), ints(starts)};
 }
 
 Attention attention_of(const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out) {
@@ -115,15 +122,16 @@ TORCH_LIBRARY(pelton_cuda, library) {
   library.def("silu_mul", [](const Tensor& gate_up, const Tensor& out) {
     silu_mul(values(gate_up), values(out), out.numel(), stream());
   });
-  library.def(
-      "rope_and_cache",
-      [](const Tensor& qkv, const MaybeTensor& query_norm, const MaybeTensor& key_norm, double eps,
-         const Tensor& q, const Tensor& kv, const MaybeTensor& bias, const Tensor& query_turns,
-         const Tensor& key_turns, const Tensor& positions, const Tensor& cache_rows) {
-        rope_and_cache(values(qkv),
-                       heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows),
-                       norm_of(query_norm, eps), norm_of(key_norm, eps), size(qkv, 0), stream());
-      });
+  library.def("rope_and_cache",
+              [](const Tensor& qkv, const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
+                 const Tensor& query_turns, const Tensor& key_turns, const Tensor& positions,
+                 const Tensor& cache_rows, const MaybeTensor& query_norm,
+                 const MaybeTensor& key_norm, double head_eps) {
+                rope_and_cache(values(qkv),
+                               heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows,
+                                        query_norm, key_norm, head_eps),
+                               size(qkv, 0), stream());
+              });
   library.def("project", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
                             const MaybeTensor& norm, double eps, double gain, at::IntArrayRef plan,
                             int64_t kind, const Tensor& out) {
@@ -135,11 +143,41 @@ TORCH_LIBRARY(pelton_cuda, library) {
       [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& norm,
          double eps, double gain, at::IntArrayRef plan, const Tensor& q, const Tensor& kv,
          const MaybeTensor& bias, const Tensor& query_turns, const Tensor& key_turns,
-         const Tensor& positions, const Tensor& cache_rows) {
+         const Tensor& positions, const Tensor& cache_rows, const MaybeTensor& query_norm,
+         const MaybeTensor& key_norm, double head_eps) {
         project(x, matrix_of(weight, scales), norm_of(norm, eps, gain), plan,
                 {Output::kHeads, nullptr,
-                 heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows)});
+                 heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows, query_norm,
+                          key_norm, head_eps)});
       });
+  library.def(
+      "project_groups",
+      [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& norm,
+         double eps, double gain, at::IntArrayRef plan, int64_t kind, const Tensor& out,
+         const Tensor& tiles, bool settled, const MaybeTensor& sources, int64_t experts) {
+        project(x, matrix_of(weight, scales), norm_of(norm, eps, gain), plan,
+                {Output::Kind(kind), values(out)},
+                {data<RowTile>(tiles, at::kInt), size(tiles, 0), settled,
+                 sources ? ints(*sources) : nullptr},
+                int(experts));
+      });
+  library.def("route_rows", [](const Tensor& choices, const Tensor& starts, const Tensor& logits,
+                               bool renormalizes, const Tensor& slots, int64_t padding_slot,
+                               const Tensor& tallies, const Tensor& tiles, int64_t tile_rows) {
+    TORCH_CHECK(tallies.numel() > kMaxExperts);
+    const Router router = {values(logits), size(logits, 1),   size(starts, 0), renormalizes,
+                           ints(slots),    int(padding_slot), ints(tallies)};
+    route_rows(router, routing_of(choices, starts), size(logits, 0), data<RowTile>(tiles, at::kInt),
+               int(tile_rows), size(tiles, 0), stream());
+  });
+  library.def("place_rows", [](const Tensor& choices, const Tensor& starts, const Tensor& sources) {
+    place_rows(routing_of(choices, starts), ints(sources), size(choices, 0), stream());
+  });
+  library.def("combine_rows", [](const Tensor& choices, const Tensor& starts, const Tensor& y,
+                                 const MaybeTensor& extra, bool adds, const Tensor& out) {
+    combine_rows(routing_of(choices, starts), values(y), values(extra), adds, values(out),
+                 size(out, 0), size(out, 1), stream());
+  });
   library.def("widen", [](const Tensor& matrix, const Tensor& scales, const Tensor& out) {
     widen(matrix_of(matrix, scales), values(out), stream());
   });
@@ -152,19 +190,30 @@ TORCH_LIBRARY(pelton_cuda, library) {
     at::globalContext().setBlasPreferredBackend(at::BlasBackend::Cublaslt);
   });
   library.def("has_tile_projection", [] { return has_tile_projection(); });
-  library.def("decode_attention", [](const Tensor& q, const Tensor& kv, const Tensor& tables,
-                                     const Tensor& out, const Tensor& work, int64_t expected_items,
-                                     const Tensor& partials, const Tensor& arrivals) {
-    decode_attention(attention_of(q, kv, tables, out), data<AttentionWork>(work, at::kInt),
-                     int(expected_items), floats(partials), ints(arrivals), stream());
-  });
+  library.def("decode_attention",
+              [](const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
+                 const Tensor& work, int64_t expected_items, bool after_prefixes,
+                 const Tensor& partials, const Tensor& arrivals) {
+                decode_attention(attention_of(q, kv, tables, out),
+                                 data<AttentionWork>(work, at::kInt), int(expected_items),
+                                 after_prefixes, floats(partials), ints(arrivals), stream());
+              });
   library.def("prompt_attention", [](const Tensor& q, const Tensor& kv, const Tensor& tables,
                                      const Tensor& out, const Tensor& work) {
     prompt_attention(attention_of(q, kv, tables, out), data<AttentionWork>(work, at::kInt),
                      size(q, 0), stream());
   });
-  library.def("prompt_item_pairs",
-              [](int64_t head_size) { return int64_t(prompt_item_pairs(int(head_size))); });
+  library.def("prefix_attention",
+              [](const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
+                 const Tensor& work, const Tensor& partials) {
+                prefix_attention(attention_of(q, kv, tables, out),
+                                 data<AttentionWork>(work, at::kInt), floats(partials), stream());
+              });
+  library.def("item_limits", [](int64_t head_size) {
+    const KvCache kv = {nullptr, 0, int(head_size), false};  // FP8 has the same pairs
+    const ItemLimits prompt = prompt_limits(kv), prefix = prefix_limits(kv);
+    return std::vector<int64_t>{prompt.pairs, prefix.pairs, prefix.units_at_once};
+  });
   library.def("pin", [](const Tensor& memory) { pin(memory.data_ptr(), memory.nbytes()); });
   library.def("unpin", [](const Tensor& memory) { unpin(memory.data_ptr()); });
   library.def("fetch_masks", [](const Tensor& stamps, const Tensor& masks, const Tensor& wanted,

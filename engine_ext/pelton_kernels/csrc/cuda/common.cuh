@@ -138,6 +138,21 @@ __device__ inline float max_lanes(float value, int lanes = 32) {
   return value;
 }
 
+// By whole blocks. In the last of them, what the others have written can be read.
+__device__ inline bool is_last_to_arrive(int* arrivals, int blocks) {
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    unsigned earlier;  // the count wraps to zero, ready for the next launch
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(arrivals), "r"(blocks - 1)
+                 : "memory");
+    last = earlier == blocks - 1;
+  }
+  return __syncthreads_or(last);
+}
+
 __device__ inline int64_t kv_offset(const KvCache& kv, int page, int head) {
   return (int64_t(page) * kv.heads + head) * (2 * kPageTokens * kv.head_size);
 }

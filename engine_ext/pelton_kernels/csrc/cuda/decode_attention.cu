@@ -2,7 +2,8 @@
 // Shapes: head size 64, 96 or 128; up to 16 query heads per KV head.
 // Layout: a block takes one row, one KV head and one segment, and reads those keys once for the
 //         whole query group. Each of its warps streams one strand through a ring of its own. If
-//         the row has several segments, the last block to finish folds them.
+//         the row has several segments, the last block to finish folds them. Strands go on from
+//         where prefix_attention left them, and segments that it finished have no block.
 // Sum:    see attention.cuh.
 // Bound:  reading the keys and values once; latency for short contexts.
 #include "attention.cuh"
@@ -16,34 +17,40 @@ constexpr int kStrandTiles = kSegmentTiles / kStrands;
 static_assert(kStrandTiles * kTilePages <= 32, "each lane holds one of the strand's pages");
 
 // A warp's shared memory. FP8 panels take half the room, behind one that they are widened into.
-template <class Element>
+template <class Stored, int kDepth>
 struct WarpRing {
+  using Element = Stored;
   static constexpr bool kWidens = sizeof(Element) < sizeof(bf16);
-  static constexpr int kStages = kWidens ? 2 : 3;
+  static constexpr int kStages = kDepth;
   static constexpr int kStageBytes = kTileKeys * kPanelWidth * sizeof(Element);
   static constexpr int kFirstStage = kWidens ? kKvPanelBytes : 0;
   static constexpr int kBytes = kFirstStage + kStages * kStageBytes;
 };
 
-// One query head's share of a finished strand.
-template <int kHeadSize>
-struct alignas(16) Partial {
-  float out[kHeadSize];
-  Softmax softmax;
-};
+// Fills one half of the fragments with a query row; `q` points at the start of its head.
+template <int kHeadSize, int kSteps>
+__device__ void load_query(Fragment (&fragments)[kSteps], int half, const bf16* q) {
+#pragma unroll
+  for (int i = 0; i < kHeadSize / 8; ++i) {
+    fragments[i / 2][i % 2 * 2 + half] = load_pair(q + i * 8 + threadIdx.x % 4 * 2);
+  }
+}
 
 // Runs this warp's strand, and leaves a Partial per query head at the start of its ring.
-template <int kHeadSize, class Element>
+// `saved` is the segment's place in the workspace. Calls meanwhile() once its loads are under way.
+template <int kHeadSize, int kHalves, class Ring, class Meanwhile>
 __device__ void attend_strand(const Attention& attention, const DecodeItem& item, int head,
-                              uint32_t ring) {
+                              uint32_t ring, const Partial<kHeadSize>* saved, Meanwhile meanwhile) {
   constexpr int kPanels = head_panels(kHeadSize);
-  using Ring = WarpRing<Element>;
+  using Element = typename Ring::Element;
   constexpr int kStages = Ring::kStages, kStageBytes = Ring::kStageBytes;
   const uint32_t stages = ring + Ring::kFirstStage;
   const int lane = threadIdx.x % 32;
-  const int first_tile = item.segment * kSegmentTiles + threadIdx.x / 32;
+  const int strand = threadIdx.x / 32, strand_start = item.segment * kSegmentTiles + strand;
+  const int shared = max(0, item.shared_tiles - strand_start + kStrands - 1) / kStrands;
+  const int first_tile = strand_start + shared * kStrands;
   const int tiles =
-      min(kStrandTiles, (item.position / kTileKeys - first_tile + kStrands) / kStrands);
+      min(kStrandTiles - shared, (item.position / kTileKeys - first_tile + kStrands) / kStrands);
   const int page_index =
       (first_tile + lane / kTilePages * kStrands) * kTilePages + lane % kTilePages;
   const bool has_page = lane / kTilePages < tiles && page_index * kPageTokens <= item.position;
@@ -70,18 +77,22 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
       attention.q + (int64_t(item.row) * kv.heads + head) * attention.group * kHeadSize;
   const auto for_each_half = [&](auto visit) {
     visit(0);
-    if (attention.group > kHalfRows) visit(1);
+    if constexpr (kHalves == 2) visit(1);
   };
   int loaded = 0;
   for (; loaded < kStages && (tile_of(loaded) + 1) * kTileKeys <= item.span_start; ++loaded) {
     load(loaded, loaded);
   }
+  Softmax softmax[2];
+  Sums out[kPanels] = {};
   wait_for_inputs();
   for_each_half([&](int half) {
     const int query = min(half * kHalfRows + lane / 4, attention.group - 1);
     load_query<kHeadSize>(q, half, queries + query * kHeadSize);
+    if (shared) resume_strand(saved + strand * attention.group + query, softmax[half], out, half);
   });
   for (; loaded < kStages; ++loaded) load(loaded, loaded);
+  meanwhile();
 
   RingCursor place;
   const auto with_next_panel = [&](auto use) {
@@ -103,8 +114,6 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
     if constexpr (!Ring::kWidens) load(loaded++, place.stage);
     place.advance(kStages);
   };
-  Softmax softmax[2];
-  Sums out[kPanels] = {};
   for (int i = 0; i < tiles; ++i) {
     Sums scores = {};
 #pragma unroll
@@ -126,48 +135,35 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
   }
 
   for_each_half([&](int half) {
-    const Softmax ended = end_strand(softmax[half]);
-    auto& partial = shared_pointer<Partial<kHeadSize>>(ring)[half * kHalfRows + lane / 4];
-    if (lane % 4 == 0) partial.softmax = ended;
-#pragma unroll
-    for (int i = 0; i < kHeadSize / 8; ++i) {
-      const float* values = out[i / 8][i % 8] + 2 * half;
-      *reinterpret_cast<float2*>(partial.out + i * 8 + lane % 4 * 2) = {values[0], values[1]};
-    }
+    Partial<kHeadSize>* partials = shared_pointer<Partial<kHeadSize>>(ring);
+    save_strand(partials + half * kHalfRows + lane / 4, softmax[half], out, half);
   });
 }
 
 // Folds strands for the values that one thread owns: four neighbours in each panel, of a query head
 // in each half of the group.
-template <int kHeadSize>
+template <int kHeadSize, int kHalves>
 class RowFold {
  public:
   __device__ explicit RowFold(int group) : group_(group) {}
 
-  __device__ void add(uint32_t partials, int stride, int strands) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (query(half) >= group_) return;
-#pragma unroll 4
-      for (int strand = 0; strand < strands; ++strand) {
-        const auto& partial =
-            shared_pointer<Partial<kHeadSize>>(partials + strand * stride)[query(half)];
-        const Fold fold(softmax_[half], partial.softmax);
-#pragma unroll
-        for (int p = 0; p < kPanels; ++p) {
-          if (column(p) >= kHeadSize) continue;
-          const float4 next = *reinterpret_cast<const float4*>(partial.out + column(p));
-          float4& out = out_[half][p];
-          out = {fold(out.x, next.x), fold(out.y, next.y), fold(out.z, next.z),
-                 fold(out.w, next.w)};
-        }
-      }
-    }
+  // Each strand's partials lie `stride` bytes after those of the one before.
+  __device__ void add_from_shared(uint32_t partials, int stride, int strands) {
+    add(
+        strands,
+        [&](int strand) { return shared_pointer<Partial<kHeadSize>>(partials + strand * stride); },
+        [](auto* value) { return *value; });
+  }
+
+  __device__ void add_from_workspace(const Partial<kHeadSize>* partials, int strands) {
+    add(
+        strands, [&](int strand) { return partials + strand * group_; },
+        [](auto* value) { return __ldcg(value); });
   }
 
   __device__ void write(bf16* group_out) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kPanels; ++i) {
+    for (int i = 0; i < kHalves * kPanels; ++i) {
       const int half = i / kPanels, p = i % kPanels;
       if (query(half) >= group_ || column(p) >= kHeadSize) continue;
       const float4& out = out_[half][p];
@@ -183,9 +179,43 @@ class RowFold {
   __device__ static int query(int half) { return half * kHalfRows + threadIdx.x / 16; }
   __device__ static int column(int panel) { return panel * kPanelWidth + threadIdx.x % 16 * 4; }
 
+  // Four strands at a time, so that their loads overlap.
+  template <class Locate, class Read>
+  __device__ void add(int strands, Locate locate, Read read) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      if (query(half) >= group_) return;
+#pragma unroll 1
+      for (int first = 0; first < strands; first += kStrands) {
+        float2 ends[kStrands];
+        float4 next[kStrands][kPanels];
+#pragma unroll
+        for (int i = 0; i < kStrands; ++i) {
+          const Partial<kHeadSize>* partial = locate(first + i) + query(half);
+          ends[i] = read(reinterpret_cast<const float2*>(&partial->softmax));
+#pragma unroll
+          for (int p = 0; p < kPanels; ++p) {
+            next[i][p] =
+                read(reinterpret_cast<const float4*>(partial->out + min(column(p), kHeadSize - 4)));
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < kStrands; ++i) {
+          const Fold fold(softmax_[half], {ends[i].x, ends[i].y});
+#pragma unroll
+          for (int p = 0; p < kPanels; ++p) {
+            const auto& [x, y, z, w] = next[i][p];
+            float4& out = out_[half][p];
+            out = {fold(out.x, x), fold(out.y, y), fold(out.z, z), fold(out.w, w)};
+          }
+        }
+      }
+    }
+  }
+
   int group_;
-  Softmax softmax_[2];
-  float4 out_[2][kPanels] = {};
+  Softmax softmax_[kHalves];
+  float4 out_[kHalves][kPanels] = {};
 };
 
 // Publishes this block's strands. True in the block that is the last of its row and head to do so.
@@ -194,27 +224,16 @@ __device__ bool publish(float4* target, uint32_t ring, int strand_bytes, int* ar
   for (int i = threadIdx.x % 32; i < strand_bytes / 16; i += 32) {
     target[threadIdx.x / 32 * strand_bytes / 16 + i] = shared_pointer<float4>(ring)[i];
   }
-  __syncthreads();
-  bool last = false;
-  if (threadIdx.x == 0) {
-    unsigned earlier;  // the count wraps to zero, ready for the next launch
-    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier)
-                 : "l"(arrivals), "r"(segments - 1)
-                 : "memory");
-    last = earlier == segments - 1;
-  }
-  return __syncthreads_or(last);
+  return is_last_to_arrive(arrivals, segments);
 }
 
-template <int kHeadSize, class Element>
+template <int kHeadSize, int kHalves, class Ring>
 __global__ void __launch_bounds__(kThreads)
     decode_attention_kernel(const Attention attention, const AttentionWork* work, float* partials,
                             int* arrivals) {
-  constexpr int kWarpBytes = WarpRing<Element>::kBytes;
   let_next_kernel_start();
   const int heads = attention.kv.heads, units = work->decode_items * heads;
-  const uint32_t memory = dynamic_shared_memory(), ring = memory + threadIdx.x / 32 * kWarpBytes;
+  const uint32_t memory = dynamic_shared_memory(), ring = memory + threadIdx.x / 32 * Ring::kBytes;
   const int strand_bytes = attention.group * sizeof(Partial<kHeadSize>);
   if (units == 0) wait_for_inputs();  // kernels must still finish in order
 
@@ -222,28 +241,31 @@ __global__ void __launch_bounds__(kThreads)
     const DecodeItem item = reinterpret_cast<const DecodeItem*>(work + 1)[unit / heads];
     const int head = unit % heads, segments = item.position / kSegmentKeys + 1;
     bf16* out = attention.out + (int64_t(item.row) * heads + head) * attention.group * kHeadSize;
-    attend_strand<kHeadSize, Element>(attention, item, head, ring);
+    const int shared_segments = item.shared_tiles / kSegmentTiles, own = segments - shared_segments;
+    auto* meeting =
+        head_partials<kHeadSize>(attention, partials, item.first_partial, segments, head);
+    const auto segment = [&](int index) { return meeting + index * kStrands * attention.group; };
+    RowFold<kHeadSize, kHalves> fold(attention.group);
+    attend_strand<kHeadSize, kHalves, Ring>(
+        attention, item, head, ring, segment(item.segment),
+        [&] { fold.add_from_workspace(meeting, shared_segments * kStrands); });
     __syncthreads();
 
-    RowFold<kHeadSize> fold(attention.group);
-    const int first = item.first_partial * heads + head * segments;
-    float4* meeting =
-        reinterpret_cast<float4*>(partials) + int64_t(first) * kStrands * strand_bytes / 16;
-    if (segments == 1) {
-      fold.add(memory, kWarpBytes, kStrands);
+    if (own == 1) {
+      fold.add_from_shared(memory, Ring::kBytes, kStrands);
       fold.write(out);
-    } else if (publish(meeting + item.segment * kStrands * strand_bytes / 16, ring, strand_bytes,
-                       arrivals + first, segments)) {
-      const int capacity = kStrands * kWarpBytes / strand_bytes;
-      for (int done = 0; done < segments * kStrands; done += capacity) {
-        const int strands = min(capacity, segments * kStrands - done);
+    } else if (publish(reinterpret_cast<float4*>(segment(item.segment)), ring, strand_bytes,
+                       arrivals + item.first_partial * heads + head, own)) {
+      const int capacity = Ring::kBytes / strand_bytes;  // in segments
+      for (int done = shared_segments; done < segments; done += capacity) {
+        const int strands = min(capacity, segments - done) * kStrands;
         for (int i = threadIdx.x; i < strands * strand_bytes / 16; i += kThreads) {
-          copy_async(memory + i * 16, meeting + done * strand_bytes / 16 + i);
+          copy_async(memory + i * 16, reinterpret_cast<const float4*>(segment(done)) + i);
         }
         commit_copies();
         wait_for_copies<0>();
         __syncthreads();
-        fold.add(memory, strand_bytes, strands);
+        fold.add_from_shared(memory, strand_bytes, strands);
         __syncthreads();
       }
       fold.write(out);
@@ -255,12 +277,22 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void decode_attention(const Attention& attention, const AttentionWork* work, int expected_items,
-                      float* partials, int* arrivals, cudaStream_t stream) {
+                      bool after_prefixes, float* partials, int* arrivals, cudaStream_t stream) {
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
-    const Grid grid = {dim3(expected_items * attention.kv.heads), kThreads,
-                       kSwizzleSpan + kStrands * WarpRing<decltype(element)>::kBytes};
-    launch<decode_attention_kernel<head_size(), decltype(element)>>(grid, stream, attention, work,
-                                                                    partials, arrivals);
+    constexpr int kHeadSize = decltype(head_size)::value;
+    using Element = decltype(element);
+    using Ring = WarpRing<Element, sizeof(Element) < sizeof(bf16) ? 2 : 3>;
+    // What is left after a prefix is short, and gains more from a third block than a third stage.
+    using RingAfterPrefixes = std::conditional_t<kHeadSize == 64, WarpRing<Element, 2>, Ring>;
+    const auto run = [&](auto halves, auto ring) {
+      const Grid grid = {dim3(expected_items * attention.kv.heads), kThreads,
+                         kSwizzleSpan + kStrands * ring.kBytes};
+      launch<decode_attention_kernel<kHeadSize, halves(), decltype(ring)>>(
+          grid, stream, attention, work, partials, arrivals);
+    };
+    constexpr std::integral_constant<int, 1> kOneHalf;
+    if (attention.group > kHalfRows) return run(std::integral_constant<int, 2>(), Ring());
+    after_prefixes ? run(kOneHalf, RingAfterPrefixes()) : run(kOneHalf, Ring());
   });
 }
 

@@ -86,8 +86,7 @@ __global__ void silu_mul_kernel(const bf16* gate_up, bf16* out, int64_t outputs)
 }
 
 // One thread per 8 columns, so a head with a norm lies in 8 or 16 neighbouring lanes.
-__global__ void rope_and_cache_kernel(const bf16* qkv, Heads heads, Norm query_norm, Norm key_norm,
-                                      int width) {
+__global__ void rope_and_cache_kernel(const bf16* qkv, Heads heads, int width) {
   let_next_kernel_start();
   const int row = blockIdx.x, wanted = (blockIdx.y * blockDim.x + threadIdx.x) * 8;
   const int column = min(wanted, width - 8);  // idle lanes still take part in the shuffles
@@ -95,8 +94,7 @@ __global__ void rope_and_cache_kernel(const bf16* qkv, Heads heads, Norm query_n
   const int position = heads.positions[row], cache_row = heads.cache_rows[row];
   const Pack bias = heads.bias ? load_pack(heads.bias + column) : Pack{};
   float2 turns[4], values[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) turns[i] = place.turn(heads, position, i);
+  place.load_turns(heads, position, turns);
   wait_for_inputs();
   Pack bits = load_pack(qkv + int64_t(row) * width + column);
   float squares = 0;
@@ -105,10 +103,10 @@ __global__ void rope_and_cache_kernel(const bf16* qkv, Heads heads, Norm query_n
     values[i] = add_unrounded(bits.pairs[i], bias.pairs[i]);
     squares = add_squares(squares, values[i]);
   }
-  if (query_norm.weight) {
+  if (heads.query_norm.weight) {
     squares = sum_lanes(squares, heads.kv.head_size / 8);
     if (!place.is_value(heads)) {
-      const Norm norm = place.is_query(heads) ? query_norm : key_norm;
+      const Norm norm = place.norm(heads);
       const float scale = inverse_rms(squares, heads.kv.head_size, norm);
       const Pack weights = load_pack(norm.weight + place.index);
 #pragma unroll
@@ -146,12 +144,11 @@ void silu_mul(const bf16* gate_up, bf16* out, int64_t outputs, cudaStream_t stre
   launch<silu_mul_kernel>({blocks, kThreads}, stream, gate_up, out, outputs);
 }
 
-void rope_and_cache(const bf16* qkv, const Heads& heads, Norm query_norm, Norm key_norm, int rows,
-                    cudaStream_t stream) {
+void rope_and_cache(const bf16* qkv, const Heads& heads, int rows, cudaStream_t stream) {
   constexpr int kRopeThreads = 128;
   const int width = (heads.query_heads + 2 * heads.kv.heads) * heads.kv.head_size;
   launch<rope_and_cache_kernel>({dim3(rows, ceil_div(width / 8, kRopeThreads)), kRopeThreads},
-                                stream, qkv, heads, query_norm, key_norm, width);
+                                stream, qkv, heads, width);
 }
 
 }  // namespace pelton

@@ -2,6 +2,7 @@
 // would, and hands runs of neighbouring columns to one of these:
 //
 //   row(token)                            safe before the kernel waits for its inputs
+//   prefetch(row, column)                 brings what fetch will load closer
 //   fetch(row, column, fetched)           starts the loads, so that the kernel can hide them
 //   finish(row, column, fetched, values)
 #pragma once
@@ -19,6 +20,8 @@ struct StoreEpilogue {
 
   __device__ bf16* row(int token) const { return out + int64_t(token) * width; }
 
+  __device__ void prefetch(bf16*, int) const {}
+
   template <int kCount>
   __device__ void fetch(bf16*, int, Fetched<kCount>&) const {}
 
@@ -28,22 +31,30 @@ struct StoreEpilogue {
   }
 };
 
+// Wide tiles have no registers to load the residual into, so they leave the sum to L2. Each value
+// is added to once, and rounded as `add` rounds it.
 struct AddEpilogue : StoreEpilogue {
   template <int kCount>
-  using Fetched = Pairs<kCount>;
+  using Fetched = std::conditional_t<kCount == 1, Pairs<1>, StoreEpilogue::Fetched<kCount>>;
 
-  template <int kCount>
-  __device__ void fetch(bf16* row, int column, Pairs<kCount>& residual) const {
+  using StoreEpilogue::fetch;
+
+  __device__ void fetch(bf16* row, int column, Pairs<1>& residual) const {
     load(residual, row + column);
   }
 
-  template <int kCount>
-  __device__ void finish(bf16* row, int column, Pairs<kCount> residual,
-                         Pairs<kCount> values) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values.pairs[i] = add(residual.pairs[i], values.pairs[i]);
-    store(row + column, values);
+  __device__ void finish(bf16* row, int column, Pairs<1> residual, Pairs<1> values) const {
+    store(row + column, add(residual.pairs[0], values.pairs[0]));
   }
+
+#if PELTON_HOPPER
+  __device__ void finish(bf16* row, int column, Fetched<4>, Pack values) const {
+    const auto& [a, b, c, d] = values.pairs;
+    asm volatile("red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4};" ::"l"(row + column),
+                 "r"(a), "r"(b), "r"(c), "r"(d)
+                 : "memory");
+  }
+#endif
 };
 
 struct GateEpilogue : StoreEpilogue {
@@ -65,7 +76,7 @@ struct HeadsEpilogue {
   template <int kCount>
   struct Fetched {
     float2 turns[kCount];
-    Pairs<kCount> bias;
+    Pairs<kCount> learnt;  // the bias, or with head norms their weights
   };
 
   Heads heads;
@@ -74,14 +85,19 @@ struct HeadsEpilogue {
     return {token, heads.positions[token], heads.cache_rows[token]};
   }
 
+  __device__ void prefetch(Row row, int column) const {
+    constexpr int kLineColumns = 128 / sizeof(float2) * 2;
+    const int offset = threadIdx.x % 4 * kLineColumns;  // the lanes of a row take a line each
+    if (offset >= heads.kv.head_size) return;
+    const float2* turns = HeadColumn(heads, column).turns(heads, row.position);
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(turns + offset / 2));
+  }
+
   template <int kCount>
   __device__ void fetch(Row row, int column, Fetched<kCount>& fetched) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      fetched.turns[i] = HeadColumn(heads, column).turn(heads, row.position, i);
-    }
-    fetched.bias = {};
-    if (heads.bias) load(fetched.bias, heads.bias + column);
+    HeadColumn(heads, column).load_turns(heads, row.position, fetched.turns);
+    fetched.learnt = {};
+    if (heads.bias) load(fetched.learnt, heads.bias + column);
   }
 
   template <int kCount>
@@ -89,10 +105,55 @@ struct HeadsEpilogue {
                          Pairs<kCount> values) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float2 biased = add_unrounded(values.pairs[i], fetched.bias.pairs[i]);
+      const float2 biased = add_unrounded(values.pairs[i], fetched.learnt.pairs[i]);
       values.pairs[i] = rotate(biased, fetched.turns[i]);
     }
     HeadColumn(heads, column).write(heads, row.token, row.cache_row, values);
+  }
+};
+
+// For wide tiles, where four lanes hold 128 columns of a row: one head or two.
+struct NormedHeadsEpilogue : HeadsEpilogue {
+  static constexpr int kRunStride = 32;
+
+  __device__ void fetch(Row row, int column, Fetched<4>& fetched) const {
+    const HeadColumn place(heads, column);
+    place.load_turns(heads, row.position, fetched.turns);
+    const uint4 bits =
+        __ldg(reinterpret_cast<const uint4*>(place.norm(heads).weight + place.index));
+    fetched.learnt = {{bits.x, bits.y, bits.z, bits.w}};
+  }
+
+  // The squares meet in the order of rope_and_cache's tree, whose lanes hold a run each.
+  __device__ void finish_heads(Row row, int first_column, int columns,
+                               const Fetched<4> (&fetched)[4], const Pack* runs) const {
+    float squares[4] = {};
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      squares[i / 4] = add_squares(squares[i / 4], unpack(runs[i / 4].pairs[i % 4]));
+    float sums[] = {__fadd_rn(squares[0], squares[1]), __fadd_rn(squares[2], squares[3])};
+    if (heads.kv.head_size == 128) {
+      sums[0] = sums[1] =
+          __fadd_rn(__fadd_rn(squares[0], squares[2]), __fadd_rn(squares[1], squares[3]));
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      sums[i / 2] = __fadd_rn(sums[i / 2], __shfl_xor_sync(kAllLanes, sums[i / 2], 2 - i % 2));
+#pragma unroll
+    for (int run = 0; run < 4; ++run) {
+      const int column = first_column + run * kRunStride;
+      const HeadColumn place(heads, column);
+      const float scale = inverse_rms(sums[run / 2], heads.kv.head_size, place.norm(heads));
+      Pack values;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 plain = add_unrounded(runs[run].pairs[i], 0);
+        const float2 normed =
+            place.is_value(heads) ? plain : normalize(plain, scale, fetched[run].learnt.pairs[i]);
+        values.pairs[i] = rotate(normed, fetched[run].turns[i]);
+      }
+      if (column < columns) place.write(heads, row.token, row.cache_row, values);
+    }
   }
 };
 

@@ -45,6 +45,7 @@ struct Heads {
   const float2 *query_turns, *key_turns;  // [positions, head_size / 2] cosine and sine
   const int* positions;
   const int* cache_rows;
+  Norm query_norm, key_norm;  // over each head, after the bias
 };
 
 struct BlockTables {
@@ -70,8 +71,7 @@ void begin_step(const StepStart& step, int rows, cudaStream_t stream);
 void add_rms_norm(bf16* residual, const bf16* pending, Norm norm, bf16* out, int rows, int width,
                   cudaStream_t stream);
 void silu_mul(const bf16* gate_up, bf16* out, int64_t outputs, cudaStream_t stream);
-void rope_and_cache(const bf16* qkv, const Heads& heads, Norm query_norm, Norm key_norm, int rows,
-                    cudaStream_t stream);
+void rope_and_cache(const bf16* qkv, const Heads& heads, int rows, cudaStream_t stream);
 
 // widen.cu
 
@@ -79,16 +79,32 @@ void widen(const Matrix& matrix, bf16* out, cudaStream_t stream);
 
 // stream_projection.cu and tile_projection.cu
 
+// Consecutive rows of x that take the same expert.
+struct alignas(8) RowTile {
+  int first_row;
+  uint16_t rows;  // 0 in the tiles that follow the last
+  uint16_t expert;
+};
+
+struct Groups {
+  const RowTile* tiles;  // null: every row takes the one matrix
+  int most_tiles;
+  bool settled;        // whether the kernel before has itself waited for the tiles
+  const int* sources;  // the row of x that each row of a tile stands for; null: itself
+};
+
 struct Projection {
   Matrix x;       // [tokens, inputs]
-  Matrix weight;  // [outputs, inputs]
+  Matrix weight;  // [outputs, inputs] for each expert in turn
+  int outputs;
+  Groups groups;
 };
 
 struct TilePlan {
   int blocks;
   int tile_tokens;   // up to 128
   int tile_outputs;  // 16, 32, 64, 128 or 256
-  int cluster;       // blocks that share their loads
+  int cluster;       // 1 or 2 blocks, with tokens of their own and the same weights
   int stage_panels;  // 64-input panels in one stage of the ring
   int stages;
   int stages_in_flight;  // of weights, asked for and not yet arrived
@@ -107,7 +123,40 @@ void tile_projection(const Projection& projection, Norm norm, const Output& outp
                      const TilePlan& plan, cudaStream_t stream);
 bool has_tile_projection();
 
-// decode_attention.cu and prompt_attention.cu
+// experts.cu
+
+constexpr int kMaxExperts = 512;
+constexpr int kNoExpert = -1;  // of a row that only pads its step
+
+struct Router {
+  const bf16* logits;
+  int stride;
+  int count;
+  bool renormalizes;
+  const int* slots;
+  int padding_slot;
+  int* tallies;  // kMaxExperts + 1 zeros, which a launch leaves as zeros
+};
+
+struct Choice {
+  int expert;
+  int rank;  // among the rows that take it
+  float weight;
+};
+
+struct Routing {
+  Choice* choices;  // [rows, chosen] in order of expert
+  int chosen;
+  int* starts;  // each expert's first pair
+};
+
+void route_rows(const Router& router, const Routing& routing, int rows, RowTile* tiles,
+                int tile_rows, int most_tiles, cudaStream_t stream);
+void place_rows(const Routing& routing, int* sources, int rows, cudaStream_t stream);
+void combine_rows(const Routing& routing, const bf16* y, const bf16* extra, bool adds, bf16* out,
+                  int rows, int width, cudaStream_t stream);
+
+// decode_attention.cu, prompt_attention.cu and prefix_attention.cu
 
 constexpr int kTileKeys = 64;
 constexpr int kStrands = 4;
@@ -128,8 +177,9 @@ struct DecodeItem {
   int slot;
   int position;
   int segment;
-  int first_partial;  // where the row's segments meet in the workspace, if it has several
+  int first_partial;  // where the row's segments meet in the workspace
   int span_start;     // keys before it may be read before the previous kernel ends
+  int shared_tiles;   // that prefix_attention has been through
 };
 
 // One block of a span's (token, query head of the group) pairs.
@@ -141,17 +191,43 @@ struct PromptItem {
   int first_pair;
 };
 
+// A row that shares its first keys with others.
+struct Sharer {
+  int row;
+  int first_partial;
+  int segments;
+};
+
+// One block of the (sharer, query head) pairs of a prefix, against some strands of one segment.
+struct PrefixItem {
+  int first_sharer;
+  int slot;  // of any of them
+  int first_pair, end_pair;
+  int first_tile, stop_tile;  // the first of its own strands, and of the next item's
+  int shared_tiles;
+};
+
 // A step's items follow this, kind by kind. Offsets are in words, from its start.
 struct AttentionWork {
   int decode_items;
   int prompt_items, prompt_offset;
+  int prefix_items, prefix_offset, sharer_offset;
 };
 
 void decode_attention(const Attention& attention, const AttentionWork* work, int expected_items,
-                      float* partials, int* arrivals, cudaStream_t stream);
+                      bool after_prefixes, float* partials, int* arrivals, cudaStream_t stream);
 void prompt_attention(const Attention& attention, const AttentionWork* work, int most_items,
                       cudaStream_t stream);
-int prompt_item_pairs(int head_size);
+void prefix_attention(const Attention& attention, const AttentionWork* work, float* partials,
+                      cudaStream_t stream);
+
+struct ItemLimits {
+  int pairs;
+  int units_at_once;  // a unit is an item for one KV head
+};
+
+ItemLimits prompt_limits(const KvCache& kv);
+ItemLimits prefix_limits(const KvCache& kv);
 
 // fetch_masks.cu
 

@@ -91,6 +91,13 @@ struct Barrier {
     }
   }
 
+  // Where both have passed, this takes no longer than one.
+  __device__ void wait_with(Barrier other, int parity) const {
+    if (__builtin_expect(passed(parity) & other.passed(parity), true)) return;
+    wait(parity);
+    other.wait(parity);
+  }
+
  private:
   __device__ static uint32_t coarse_clock() { return uint32_t(clock64() >> 32); }
 

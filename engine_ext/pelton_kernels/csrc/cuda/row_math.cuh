@@ -66,7 +66,8 @@ struct HeadColumn {
   int index;
 
   __device__ HeadColumn(const Heads& heads, int column)
-      : head(__umulhi(column, heads.per_head_size)), index(column - head * heads.kv.head_size) {}
+      : head(uint64_t(unsigned(column)) * heads.per_head_size >> 32),
+        index(column - head * heads.kv.head_size) {}
 
   __device__ bool is_query(const Heads& heads) const { return head < heads.query_heads; }
 
@@ -74,12 +75,29 @@ struct HeadColumn {
     return head >= heads.query_heads + heads.kv.heads;
   }
 
-  // Values are not rotated: theirs is the turn by zero.
-  __device__ float2 turn(const Heads& heads, int position, int pair = 0) const {
+  __device__ Norm norm(const Heads& heads) const {
+    return is_query(heads) ? heads.query_norm : heads.key_norm;
+  }
+
+  __device__ const float2* turns(const Heads& heads, int position) const {
     const float2* table = is_query(heads) ? heads.query_turns : heads.key_turns;
-    const float2* turns = table + int64_t(position) * (heads.kv.head_size / 2);
-    const float2 turn = __ldg(turns + (index >> 1) + pair);
-    return is_value(heads) ? float2{1.0f, 0.0f} : turn;
+    return table + int64_t(position) * (heads.kv.head_size / 2);
+  }
+
+  // Of the pairs from this column on. Values are not rotated: theirs is the turn by zero.
+  template <int kCount>
+  __device__ void load_turns(const Heads& heads, int position, float2 (&out)[kCount]) const {
+    const float2* first = turns(heads, position) + (index >> 1);
+    if constexpr (kCount == 1) {
+      out[0] = is_value(heads) ? float2{1.0f, 0.0f} : __ldg(first);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) {
+        const float4 two = is_value(heads) ? float4{1.0f, 0.0f, 1.0f, 0.0f}
+                                           : __ldg(reinterpret_cast<const float4*>(first + i));
+        out[i] = {two.x, two.y}, out[i + 1] = {two.z, two.w};
+      }
+    }
   }
 
   template <int kCount>

@@ -1,9 +1,12 @@
-// stream_projection: epilogue(x @ weight.T) for up to 32 tokens, on cards other than Hopper.
+// stream_projection: epilogue(x @ weight.T) on cards other than Hopper, for up to 32 tokens or
+// for any number of tiles of that many, each with an expert's weights.
 // Shapes: x [T, K], weight [N, K], bf16; K % 64 == 0, N % 16 == 0.
 // Layout: a block takes 16 rows of the weight, and streams them and x through a ring in shared
 //         memory. Each warp multiplies 8 of the rows by 16 of the tokens.
 // Sum:    each output is one chain of mma over K, in order: the bits of cuBLASLt without split-K.
 // Bound:  reading the weight once.
+#include <algorithm>
+
 #include "epilogues.cuh"
 #include "tensor_core.cuh"
 
@@ -24,10 +27,17 @@ __host__ __device__ int panel_bytes(int tokens) {
 template <class Epilogue>
 __global__ void __launch_bounds__(kThreads)
     stream_projection_kernel(const Projection projection, const Epilogue epilogue) {
+  const RowTile* tiles = projection.groups.tiles;
+  const RowTile tile = tiles ? tiles[blockIdx.y] : RowTile{0, uint16_t(projection.x.rows), 0};
+  const int tokens = tile.rows, inputs = projection.x.columns, panels = inputs / kPanelWidth;
+  if (!tokens) return;
   const auto* x = static_cast<const bf16*>(projection.x.data);
-  const auto* weight = static_cast<const bf16*>(projection.weight.data);
-  const int tokens = projection.x.rows, inputs = projection.x.columns,
-            panels = inputs / kPanelWidth;
+  const auto x_row = [&](int token) {
+    const int* sources = projection.groups.sources;
+    return x + int64_t(sources ? sources[tile.first_row + token] : tile.first_row + token) * inputs;
+  };
+  const auto* weight = static_cast<const bf16*>(projection.weight.data) +
+                       int64_t(tile.expert) * projection.outputs * inputs;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const uint32_t ring = dynamic_shared_memory();
   const auto address = [&](int panel, int line, int piece) {
@@ -38,7 +48,7 @@ __global__ void __launch_bounds__(kThreads)
     const int piece = threadIdx.x % 8;
     for (int line = threadIdx.x / 8; line < kRows + tokens; line += kThreads / 8) {
       const bf16* row = line < kRows ? weight + (int64_t(blockIdx.x) * kRows + line) * inputs
-                                     : x + (line - kRows) * inputs;
+                                     : x_row(line - kRows);
 #pragma unroll
       for (int panel = first_panel; panel < first_panel + kStagePanels; ++panel) {
         if (panel >= panels) break;
@@ -80,7 +90,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int half = 0; half < 2; ++half) {
     const int token = first_token + half * 8 + lane / 4;
     if (token >= tokens) return;
-    const auto row = epilogue.row(token);
+    const auto row = epilogue.row(tile.first_row + token);
     typename Epilogue::template Fetched<1> fetched;
     epilogue.fetch(row, column, fetched);
     epilogue.finish(row, column, fetched, Pairs<1>{pack(sums[2 * half], sums[2 * half + 1])});
@@ -90,14 +100,17 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void stream_projection(const Projection& projection, const Output& output, cudaStream_t stream) {
-  if (projection.x.rows > kMaxTokens || projection.x.columns % kPanelWidth ||
-      projection.weight.rows % kRows) {
+  const auto& [tiles, most_tiles, settled, sources] = projection.groups;
+  if ((!tiles && projection.x.rows > kMaxTokens) || projection.x.columns % kPanelWidth ||
+      projection.outputs % kRows) {
     throw std::runtime_error("stream_projection: the shapes do not fit");
   }
-  const Grid grid = {dim3(projection.weight.rows / kRows), kThreads,
-                     kSwizzleSpan + kStages * kStagePanels * panel_bytes(projection.x.rows), 1,
-                     /*starts_early=*/false};
-  with_epilogue(output, projection.weight.rows, [&](auto epilogue) {
+  const Grid grid = {
+      dim3(projection.outputs / kRows, tiles ? most_tiles : 1), kThreads,
+      kSwizzleSpan + kStages * kStagePanels * panel_bytes(std::min(projection.x.rows, kMaxTokens)),
+      1,
+      /*starts_early=*/false};
+  with_epilogue(output, projection.outputs, [&](auto epilogue) {
     launch<stream_projection_kernel<decltype(epilogue)>>(grid, stream, projection, epilogue);
   });
 }

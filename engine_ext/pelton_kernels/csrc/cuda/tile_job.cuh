@@ -15,6 +15,11 @@ constexpr int kNormPacks = 4;  // of x, per thread
 // Wide tiles have one panel per stage, and shuffled rows so that their stores are wide too.
 __host__ __device__ constexpr bool is_wide(int tile_outputs) { return tile_outputs >= 128; }
 
+// Rows of a tile whose sources one warp has the registers for.
+__host__ __device__ constexpr int most_gathered(int tile_outputs) {
+  return is_wide(tile_outputs) ? 2 * kGroupTokens : kGroupTokens / 2;
+}
+
 // Warpgroups that widen FP8 weights. Wide tiles leave the registers for only one.
 __host__ __device__ constexpr int widening_groups(int tile_outputs) {
   return is_wide(tile_outputs) ? 1 : 2;
@@ -25,37 +30,42 @@ struct Job {
   Projection projection;
   Norm norm;
   TilePlan plan;
-  int cluster_tokens, cluster_outputs;  // what a cluster covers at a time
-  int normed_bytes;                     // they come before the ring
-  int x_bytes;                          // of a stage; its weights follow
+  int cluster_tokens;
+  int rows, columns, clusters;  // of tiles; and how many share them out
+  int normed_bytes;             // they come before the ring
+  int x_bytes;                  // of a stage; its weights follow
   int stage_bytes;
   int fp8_stage_bytes;  // that ring comes after the other
 };
 
 inline Job make_job(const Projection& projection, Norm norm, const TilePlan& plan) {
-  const auto& [x, weight] = projection;
-  const int inputs = weight.columns, outputs = weight.rows;
+  const auto& [x, weight, outputs, groups] = projection;
+  const int inputs = weight.columns;
   const bool wide = is_wide(plan.tile_outputs);
+  // The blocks of a cluster split a wide tile's weights by rows, and a narrow one's by panels.
+  const bool splits = wide ? plan.stage_panels == 1 : plan.stage_panels % plan.cluster == 0;
   if (inputs % (plan.stage_panels * kPanelWidth) || outputs % 32 || plan.blocks % plan.cluster ||
-      plan.tile_tokens > 2 * kGroupTokens || plan.stages < 2 || plan.stages > kMaxStages ||
-      plan.fp8_stages > kMaxStages || !plan.fp8_stages != !weight.scales ||
+      !splits || plan.tile_tokens > 2 * kGroupTokens || plan.stages < 2 ||
+      plan.stages > kMaxStages || plan.fp8_stages > kMaxStages ||
+      !plan.fp8_stages != !weight.scales ||
       plan.stages_in_flight > (weight.scales ? plan.fp8_stages : plan.stages) ||
-      plan.stage_panels % (wide ? 1 : plan.cluster) ||
-      (wide && (plan.stage_panels > 1 || (weight.scales && plan.cluster > 1))) ||
+      (weight.scales && plan.cluster > 1) ||
+      (groups.sources && plan.tile_tokens > most_gathered(plan.tile_outputs)) ||
       (norm.weight && (wide || plan.tile_tokens > 1 || inputs > kNormPacks * kGroupThreads * 8))) {
     throw std::runtime_error("tile_projection: the plan does not fit the shapes");
   }
   const auto aligned = [](int bytes) { return ceil_div(bytes, kSwizzleSpan) * kSwizzleSpan; };
   Job job = {.projection = projection, .norm = norm, .plan = plan};
   job.weight_map = wide ? shuffled_panel_map(weight, plan.tile_outputs / plan.cluster)
-                        : panel_map(weight, plan.tile_outputs, plan.stage_panels);
-  job.cluster_tokens = plan.tile_tokens * (wide ? plan.cluster : 1);
-  job.cluster_outputs = plan.tile_outputs * (wide ? 1 : plan.cluster);
+                        : panel_map(weight, plan.tile_outputs, plan.stage_panels / plan.cluster);
+  job.cluster_tokens = plan.tile_tokens * plan.cluster;
+  job.rows = groups.tiles ? groups.most_tiles : ceil_div(x.rows, job.cluster_tokens);
+  job.columns = ceil_div(outputs, plan.tile_outputs);
+  job.clusters = plan.blocks / plan.cluster;
   if (norm.weight) {
     job.normed_bytes = aligned(inputs * sizeof(bf16));
   } else {
-    const int box_panels = wide ? 1 : plan.stage_panels / plan.cluster;
-    job.x_map = panel_map(x, plan.tile_tokens, box_panels);
+    job.x_map = panel_map(x, plan.tile_tokens, plan.stage_panels);
     job.x_bytes = aligned(plan.stage_panels * plan.tile_tokens * kPanelRowBytes);
   }
   job.stage_bytes = job.x_bytes + plan.stage_panels * plan.tile_outputs * kPanelRowBytes;
@@ -79,24 +89,59 @@ struct Ring {
   uint32_t buffers;
 };
 
-// Calls visit(first token, first output) for each of this block's tiles.
-template <int kOutputs, class Visit>
-__device__ void for_each_tile(const Job& job, Visit visit) {
+// A block's part of what its cluster covers.
+struct Tile {
+  int first_token, end_token;
+  int output;
+  int weight_row;  // of that output
+};
+
+__device__ inline int cluster_rank(const TilePlan& plan) { return blockIdx.x & (plan.cluster - 1); }
+
+template <int kOutputs>
+__device__ Tile own_part(const Job& job, int first_token, int tokens, int column, int expert) {
   const TilePlan& plan = job.plan;
-  const int rows = ceil_div(job.projection.x.rows, job.cluster_tokens);
-  const int columns = ceil_div(job.projection.weight.rows, job.cluster_outputs);
-  const int band_rows = kBandTokens / job.cluster_tokens, rank = blockIdx.x % plan.cluster;
+  const int output = column * kOutputs;
+  // With few tokens, each block leaves a warpgroup idle, and is done sooner.
+  const int share =
+      tokens > plan.cluster * kGroupTokens ? plan.tile_tokens : min(plan.tile_tokens, kGroupTokens);
+  const int skipped = cluster_rank(plan) * share;
+  return {first_token + skipped, first_token + min(tokens, skipped + share), output,
+          expert * job.projection.outputs + output};
+}
+
+// Calls visit(tile) for each of this block's tiles.
+template <int kOutputs, bool kWholeWarps = false, class Visit>
+__device__ void for_each_tile(const Job& job, Visit visit) {
+  const auto& [x, weight, outputs, groups] = job.projection;
+  const int rows = job.rows, columns = job.columns, clusters = job.clusters;
+  const auto fetch = [&](int i) {
+    const bool listed = job.projection.groups.tiles && i < rows * columns;
+    return listed
+               ? __ldcg(reinterpret_cast<const uint2*>(job.projection.groups.tiles + i / columns))
+               : uint2{};
+  };
+  int i = blockIdx.x >> (job.plan.cluster - 1);
 #pragma unroll 1
-  for (int i = blockIdx.x / plan.cluster; i < rows * columns; i += plan.blocks / plan.cluster) {
-    int row = 0, column = i;
-    if (rows > 1) {
-      const int band_start = i / (band_rows * columns) * band_rows;
-      const int within = i - band_start * columns, height = min(band_rows, rows - band_start);
-      row = band_start + within % height;
-      column = within / height;
+  for (uint2 listed = fetch(i); i < rows * columns; i += clusters) {
+    int first_token = 0, tokens, column = i, expert = 0;
+    if (groups.tiles) {
+      if (kWholeWarps) listed = {uniform(listed.x), uniform(listed.y)};
+      first_token = listed.x, tokens = listed.y & 0xffff, expert = listed.y >> 16;
+      if (!tokens) return;
+      column = i % columns;
+      listed = fetch(i + clusters);
+    } else {
+      if (rows > 1) {
+        const int band_rows = kBandTokens / job.cluster_tokens;
+        const int band_start = i / (band_rows * columns) * band_rows;
+        const int within = i - band_start * columns, height = min(band_rows, rows - band_start);
+        first_token = (band_start + within % height) * job.cluster_tokens;
+        column = within / height;
+      }
+      tokens = min(job.cluster_tokens, x.rows - first_token);
     }
-    visit(row * job.cluster_tokens + (is_wide(kOutputs) ? rank * plan.tile_tokens : 0),
-          column * job.cluster_outputs + (is_wide(kOutputs) ? 0 : rank * kOutputs));
+    visit(own_part<kOutputs>(job, first_token, tokens, column, expert));
   }
 }
 

@@ -30,13 +30,14 @@ template <int kOutputs>
 __device__ void produce_weights(const Job& job, const Inlet& inlet) {
   const TilePlan& plan = job.plan;
   const int panels = job.projection.x.columns / kPanelWidth;
-  const int sharers = is_wide(kOutputs) ? plan.cluster : 1;
-  const int share = blockIdx.x % sharers * kOutputs / sharers;
-  const bool read_once = job.projection.x.rows <= job.cluster_tokens;
-  const uint64_t policy = read_once ? evict_first() : evict_normally();
+  const int rows_before = is_wide(kOutputs) ? cluster_rank(plan) * kOutputs / 2 : 0;
+  const int panels_before = is_wide(kOutputs) ? 0 : cluster_rank(plan) * plan.stage_panels / 2;
+  const int share = (panels_before * kOutputs + rows_before) * kPanelRowBytes;
+  const bool read_once =
+      job.projection.groups.tiles ? plan.tile_tokens <= kGroupTokens : job.rows == 1;
   RingCursor place, oldest;
   int in_flight = 0;
-  for_each_tile<kOutputs>(job, [&](int, int output) {
+  for_each_tile<kOutputs>(job, [&](const Tile& tile) {
 #pragma unroll 1
     for (int panel = 0; panel < panels; panel += plan.stage_panels, place.advance(inlet.stages)) {
       // Asking for more than keeps memory busy only lengthens the queue that x must wait in.
@@ -50,11 +51,11 @@ __device__ void produce_weights(const Job& job, const Inlet& inlet) {
       const Barrier full = inlet.full[place.stage];
       const uint32_t target = inlet.buffers + place.stage * inlet.stride;
       full.arrive_expecting(inlet.bytes);
+      const Delivery to = {target + share, full, plan.cluster, read_once};
       if constexpr (is_wide(kOutputs)) {
-        load_shuffled_box(target + share * kPanelRowBytes, job.weight_map, output + share, panel,
-                          full, policy, sharers);
+        load_shuffled_box(to, job.weight_map, tile.weight_row + rows_before, panel);
       } else {
-        load_box(target, job.weight_map, output, panel, full, policy, 1);
+        load_box(to, job.weight_map, tile.weight_row + rows_before, panel + panels_before);
       }
     }
   });
@@ -69,14 +70,16 @@ __device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inl
   const int line = thread / 4, runs = inlet.bytes / 16;
   const int row = is_wide(kOutputs) ? line % 8 / 2 * 8 + line / 8 * 2 + line % 2 : line;
   RingCursor from, to;
-  for_each_tile<kOutputs>(job, [&](int, int output) {
+  for_each_tile<kOutputs>(job, [&](const Tile& tile) {
     Fp8Scale scales[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      scales[i] = Fp8Scale(weight.scales +
-                           min(output + (row + kThreads / 4 * i) % kOutputs, weight.rows - 1));
+      scales[i] =
+          Fp8Scale(weight.scales +
+                   min(tile.weight_row + (row + kThreads / 4 * i) % kOutputs, weight.rows - 1));
     }
-    const int next_row = min(output + job.plan.blocks * kOutputs + row % kOutputs, weight.rows - 1);
+    const int next_row =
+        min(tile.weight_row + job.plan.blocks * kOutputs + row % kOutputs, weight.rows - 1);
     asm volatile("prefetch.global.L1 [%0];" ::"l"(weight.scales + next_row));
 #pragma unroll 1
     for (int column = 0; column < weight.columns; column += job.plan.stage_panels * kPanelWidth) {
@@ -114,28 +117,74 @@ __device__ void produce_x(const Job& job, const Ring& ring) {
   const TilePlan& plan = job.plan;
   const int panels = job.projection.x.columns / kPanelWidth;
   const int panel_bytes = plan.tile_tokens * kPanelRowBytes;
-  const int sharers = is_wide(kOutputs) ? 1 : plan.cluster;
-  const int share = blockIdx.x % sharers * plan.stage_panels / sharers;
-  const uint64_t policy = evict_normally();
   RingCursor place;
   prefetch_map(job.x_map);
-  for_each_tile<kOutputs>(job, [&](int token, int) {
+  for_each_tile<kOutputs>(job, [&](const Tile& tile) {
     wait_for_inputs();
 #pragma unroll 1
     for (int panel = 0; panel < panels; panel += plan.stage_panels, place.advance(plan.stages)) {
       ring.empty[place.stage].wait(place.lap ^ 1);
       ring.x_full[place.stage].arrive_expecting(plan.stage_panels * panel_bytes);
-      load_box(ring.buffers + place.stage * job.stage_bytes + share * panel_bytes, job.x_map, token,
-               panel + share, ring.x_full[place.stage], policy, sharers);
+      load_box({ring.buffers + place.stage * job.stage_bytes, ring.x_full[place.stage]}, job.x_map,
+               tile.first_token, panel);
     }
   });
+}
+
+// By a whole warp, since TMA takes only rows that lie together.
+template <int kOutputs>
+__device__ void gather_x(const Job& job, const Ring& ring) {
+  constexpr int kRowsAtOnce = 4, kTurns = most_gathered(kOutputs) / kRowsAtOnce;
+  const TilePlan& plan = job.plan;
+  const Matrix& x = job.projection.x;
+  const int line = threadIdx.x % 32 / 8, piece = threadIdx.x % 8;
+  RingCursor place;
+  for_each_tile<kOutputs>(job, [&](const Tile& tile) {
+    const int rows = tile.end_token - tile.first_token - line;
+    uint32_t offsets[kTurns];  // in pieces
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i) {
+      const int* source = job.projection.groups.sources + tile.first_token + line + i * kRowsAtOnce;
+      offsets[i] = i * kRowsAtOnce < rows ? __ldcg(source) * (x.columns / 8) : 0;
+    }
+    const Pack* source = static_cast<const Pack*>(x.data) + piece;
+#pragma unroll 1
+    for (int column = 0; column < x.columns;
+         column += plan.stage_panels * kPanelWidth, place.advance(plan.stages)) {
+      uint32_t target =
+          ring.buffers + place.stage * job.stage_bytes + line * kPanelRowBytes + piece * 16;
+      ring.empty[place.stage].wait(place.lap ^ 1);
+#pragma unroll 1
+      for (int panel = 0; panel < plan.stage_panels; ++panel) {
+        const uint32_t targets[] = {swizzle(target),
+                                    swizzle(target + kRowsAtOnce * kPanelRowBytes)};
+#pragma unroll
+        for (int i = 0; i < kTurns; ++i) {
+          if (i * kRowsAtOnce < rows)
+            copy_async(targets[i % 2] + i / 2 * kSwizzleSpan, source + offsets[i]);
+        }
+        target += plan.tile_tokens * kPanelRowBytes;
+        source += kPanelWidth / 8;
+      }
+      ring.x_full[place.stage].arrive_after_copies();
+    }
+  });
+  commit_copies();
+  wait_for_copies<0>();
+}
+
+__device__ inline void sync_group(int group) {
+  if (group == 0) {
+    asm volatile("bar.sync 1, %0;" ::"n"(kGroupThreads) : "memory");
+  } else {
+    asm volatile("bar.sync 2, %0;" ::"n"(kGroupThreads) : "memory");
+  }
 }
 
 // Leaves rms_norm(x) at `normed` as panels of one row, by one warpgroup.
 __device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
   __shared__ float chunk_sums[kNormPacks * kGroupThreads / 32];
   const int inputs = job.projection.x.columns;
-  const auto sync_group = [] { asm volatile("bar.sync 1, %0;" ::"n"(kGroupThreads) : "memory"); };
   const auto for_each_pack = [&](auto visit) {
 #pragma unroll
     for (int i = 0; i < kNormPacks; ++i) {
@@ -156,7 +205,7 @@ __device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
   for (int i = 0; i < kNormPacks; ++i) {
     chunk_sums[(i * kGroupThreads + threadIdx.x) / 32] = sum_chunk_squares(values[i]);
   }
-  sync_group();
+  sync_group(0);
   float squares = 0;
 #pragma unroll
   for (float sum : chunk_sums) squares = __fadd_rn(squares, sum);
@@ -164,7 +213,7 @@ __device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
   for_each_pack(
       [&](int i, int column) { slot(column) = normalize(values[i], scale, slot(column)); });
   fence_async_proxy();
-  sync_group();
+  sync_group(0);
 }
 
 }  // namespace pelton::tile

@@ -25,41 +25,45 @@ __device__ inline bool elect_one() {
   return elected;
 }
 
+// Where a box goes. It and its count of bytes arrive in this block, or in the whole cluster.
+struct Delivery {
+  uint32_t target;
+  Barrier full;
+  int blocks = 1;
+  // Any cache hint, even the default one, keeps the requests of several multiprocessors for a line
+  // from being merged. That costs a quarter of L2's bandwidth.
+  bool read_once = false;
+};
+
 __device__ inline uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
-__device__ inline uint64_t evict_normally() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-// The box and its count of bytes arrive in `blocks` blocks: this one, or the whole cluster.
 // clang-format off
-#define PELTON_LOAD_BOX(rank, coordinates, first, second, multicast, mask)                        \
+#define PELTON_LOAD_BOX(rank, coordinates, first, second, options, operands)                       \
   asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" \
-               multicast ".L2::cache_hint [%0], [%1, " coordinates "], [%4]," mask " %5;"         \
-               :: "r"(target), "l"(&map), "r"(first), "r"(second), "r"(full.address),             \
-               "l"(policy), "h"(uint16_t((1 << blocks) - 1)) : "memory")
-#define PELTON_LOAD_BOX_TO_BLOCKS(...)                            \
-  if (blocks > 1) {                                               \
-    PELTON_LOAD_BOX(__VA_ARGS__, ".multicast::cluster", " %6,");  \
+               options " [%0], [%1, " coordinates "], [%4]" operands ";"                           \
+               :: "r"(to.target), "l"(&map), "r"(first), "r"(second), "r"(to.full.address),        \
+               "l"(evict_first()), "h"(uint16_t((1 << to.blocks) - 1)) : "memory")
+#define PELTON_DELIVER_BOX(...)                                   \
+  if (to.blocks > 1) {                                            \
+    PELTON_LOAD_BOX(__VA_ARGS__, ".multicast::cluster", ", %6");  \
+  } else if (to.read_once) {                                      \
+    PELTON_LOAD_BOX(__VA_ARGS__, ".L2::cache_hint", ", %5");      \
   } else {                                                        \
     PELTON_LOAD_BOX(__VA_ARGS__, "", "");                         \
   }
 // clang-format on
 
-__device__ inline void load_box(uint32_t target, const CUtensorMap& map, int row, int panel,
-                                Barrier full, uint64_t policy, int blocks) {
-  PELTON_LOAD_BOX_TO_BLOCKS("3d", "{0, %2, %3}", row, panel);
+__device__ inline void load_box(const Delivery& to, const CUtensorMap& map, int row, int panel) {
+  PELTON_DELIVER_BOX("3d", "{0, %2, %3}", row, panel);
 }
 
-__device__ inline void load_shuffled_box(uint32_t target, const CUtensorMap& map, int row,
-                                         int panel, Barrier full, uint64_t policy, int blocks) {
-  PELTON_LOAD_BOX_TO_BLOCKS("5d", "{%2, 0, 0, 0, %3}", panel * kPanelWidth, row / 32);
+__device__ inline void load_shuffled_box(const Delivery& to, const CUtensorMap& map, int row,
+                                         int panel) {
+  PELTON_DELIVER_BOX("5d", "{%2, 0, 0, 0, %3}", panel * kPanelWidth, row / 32);
 }
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {

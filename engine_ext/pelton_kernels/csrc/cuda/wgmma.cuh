@@ -19,6 +19,22 @@ class Operand {
     return moved;
   }
 
+  // Keeps it in a register, where the compiler would work it out again inside a loop.
+  __device__ Operand settled() const {
+    Operand same = *this;
+    same.low_ = uniform(low_);
+    return same;
+  }
+
+  // `step` is what `step_of` gave.
+  __device__ Operand stepped(uint32_t step) const {
+    Operand moved = *this;
+    moved.low_ += step;
+    return moved;
+  }
+
+  __device__ static uint32_t step_of(int bytes) { return uniform(bytes >> 4); }
+
   __device__ uint64_t descriptor() const {
     uint64_t both;
     asm("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(low_), "n"(kGroupStride | kSwizzled));

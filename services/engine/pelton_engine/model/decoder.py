@@ -8,7 +8,6 @@ from pelton_engine.model.rope import TurnTables
 from pelton_engine.model.step import StepInputs
 from pelton_engine.model.weights import Loader
 from pelton_kernels.types import Residual
-from pelton_kernels.weights import Weight
 
 
 class Decoder:
@@ -36,6 +35,8 @@ class Decoder:
     def logits(self, stream: Residual, out: Tensor) -> None:
         self._ops.project_logits(stream, self._final_norm, self._head, out)
 
-    def one_matrix_of_each_shape(self) -> list[Weight]:
+    def is_repeatable(self, most_rows: int, most_logit_rows: int) -> bool:
         matrices = (matrix for layer in self._layers for part in layer for matrix in part.matrices)
-        return list({matrix.values.shape: matrix for matrix in (*matrices, self._head)}.values())
+        one_of_each_shape = {matrix.values.shape: matrix for matrix in matrices}
+        layers_are = self._ops.is_repeatable(list(one_of_each_shape.values()), most_rows)
+        return layers_are and self._ops.is_repeatable([self._head], most_logit_rows)

@@ -104,7 +104,8 @@ def _refuse_fp8(options: EngineOptions, where: str) -> None:
 def token_budgets(spec: ModelSpec, options: EngineOptions, device: torch.device) -> tuple[int, int]:
     """Of a step: alone, and beside decoding sequences, which wait for the whole step."""
     if device.type == "cuda":
-        return 8192, 2048
+        # An expert gets only a few of the tokens, and would fill its tiles badly with fewer.
+        return 16_384 if spec.stored_parameters > 4 * spec.step_parameters else 8192, 2048
     affordable = _CPU_STEP_MULTIPLY_ADDS * _cpu_threads(options) // spec.projection_parameters
     tokens = min(max(affordable, 128), 512)
     return tokens, tokens // 2

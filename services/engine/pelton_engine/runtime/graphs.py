@@ -36,7 +36,9 @@ class _Inputs:
         arrays = [self._padding, extra, np.zeros(ops.attention_room(size), np.int32)]
         columns, self.extra, work = upload(arrays, scratch.block_tables.device)
         self.tokens, positions, slots, cache_rows = columns
-        self.batch = Batch(positions, slots, cache_rows, scratch.block_tables, work, kernels)
+        self.batch = Batch(
+            positions, slots, cache_rows, scratch.block_tables, work, kernels, scratch.slot
+        )
         self._words = columns.as_strided((sum(array.size for array in arrays),), (1,))
 
     def write(self, rows: Rows, extra: Ints, plan: AttentionPlan) -> None:
@@ -74,9 +76,9 @@ class Graphs:
 
     def replay(self, rows: Rows, indices: Ints | None, sampled: Rows, settings: Ints) -> bool:
         """Runs the step if a recording fits it. `sampled` are its rows at `indices`, or all."""
-        plan = sampled_plan = self._ops.plan_attention(rows.spans)
+        plan = sampled_plan = self._ops.plan_attention(rows.spans, rows.prefixes)
         if indices is not None:
-            sampled_plan = self._ops.plan_attention(sampled.spans)
+            sampled_plan = self._ops.plan_attention(sampled.spans, rows.prefixes)
         needs = StepShape(
             len(rows.tokens), plan.kernels | sampled_plan.kernels, indices is not None
         )

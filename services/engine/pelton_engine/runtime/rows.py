@@ -8,8 +8,9 @@ import torch
 
 from pelton_engine.core.pages import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS, StepPlan
+from pelton_engine.runtime.prefixes import SHORTEST_SHARED, group_by_prefix
 from pelton_engine.runtime.transfer import overwrite
-from pelton_kernels.types import Ints, Spans, count_up
+from pelton_kernels.types import Ints, Prefixes, Spans, count_up
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class Rows:
     positions: Ints
     slots: Ints
     cache_rows: Ints
+    prefixes: Prefixes | None
 
     def columns(self) -> tuple[Ints, Ints, Ints, Ints]:
         return self.tokens, self.positions, self.slots, self.cache_rows
@@ -44,7 +46,8 @@ class Rows:
         slots, starts, lengths = self.spans
         indices = count_up(lengths.cumsum(dtype=np.int32) - counts, counts)
         spans = Spans(slots, starts + lengths - counts, counts)
-        return indices, Rows(spans, counts, *(column[indices] for column in self.columns()))
+        tokens, positions, slots, cache_rows = (column[indices] for column in self.columns())
+        return indices, Rows(spans, counts, tokens, positions, slots, cache_rows, self.prefixes)
 
 
 class BlockTables:
@@ -58,12 +61,16 @@ class BlockTables:
         shape = (slots, pages_for(max_context))
         self._pages = np.zeros(shape, np.int32)
         self._lengths = [0] * slots
+        self._prefixes: Prefixes | None = None
         self.on_device = torch.zeros(shape, dtype=torch.int32, device=device)
 
     def lay_out(self, plan: StepPlan) -> Rows:
         for admission in plan.admissions:
             self._lengths[admission.slot] = 0
-        tokens = array("i")
+            if self._prefixes:
+                self._prefixes.groups[admission.slot] = admission.slot
+                self._prefixes.keys[admission.slot] = 0
+        tokens, has_new_sharer = array("i"), False
         for slot, start, span_tokens, new_pages, _ in plan.spans:
             tokens.extend(span_tokens)
             if new_pages:
@@ -72,8 +79,11 @@ class BlockTables:
                 self._pages[slot, held : held + len(new_pages)] = new_pages
                 if start and not held:
                     overwrite(self.on_device[slot], [self._pages[slot, : len(new_pages)]])
+                    has_new_sharer |= start >= SHORTEST_SHARED
         slots, starts, token_runs, _, logit_rows = zip(*plan.spans, strict=True)
         spans = Spans(*np.array([slots, starts, list(map(len, token_runs))], np.int32))
+        if has_new_sharer:  # groups stay right as their members end
+            self._prefixes = group_by_prefix(self._pages, spans.slots, spans.starts)
         positions = count_up(spans.starts, spans.lengths)
         row_slots = spans.slots.repeat(spans.lengths)
         page_index, offsets = np.divmod(positions, PAGE_TOKENS)
@@ -84,4 +94,5 @@ class BlockTables:
             positions,
             row_slots,
             self._pages[row_slots, page_index] * PAGE_TOKENS + offsets,
+            self._prefixes,
         )

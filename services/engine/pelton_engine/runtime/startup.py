@@ -62,7 +62,7 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     facts = Facts(
         device_name=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         dtype_name=devices.describe_dtypes(options, dtype),
-        repeatable=ops.is_repeatable(forward.decoder.one_matrix_of_each_shape(), step_tokens),
+        repeatable=forward.decoder.is_repeatable(max(step_tokens, rows), rows),
         notes=[*source.notes, *devices.idle_options(options, device)],
     )
     grammars = Grammars(source.folder, spec.vocab_size, slots, usable_cores())

@@ -34,7 +34,7 @@ class Unrecorded:
         return reports
 
     def _batch(self, rows: Rows, extra: Ints) -> tuple[Tensor, Batch]:
-        words, kernels = self._forward.ops.plan_attention(rows.spans)
+        words, kernels = self._forward.ops.plan_attention(rows.spans, rows.prefixes)
         uploaded = self._upload(extra, rows.positions, rows.slots, rows.cache_rows, words)
         device_extra, positions, slots, cache_rows, work = uploaded
         return device_extra, Batch(positions, slots, cache_rows, self._block_tables, work, kernels)

@@ -1,0 +1,105 @@
+"""Tiles and rings for products of few tokens.
+
+There, what counts is how a kernel hands over to the next, which only timing whole steps shows.
+These were timed on an H100, and go by a product's proportions.
+"""
+
+from math import inf
+from typing import NamedTuple
+
+MAX_FP8_TOKENS = 256  # past it, widening the weights once beats widening them for every tile
+
+
+class Ring(NamedTuple):
+    """The shared memory that operands stream through."""
+
+    stage_kib: int = 34
+    shared_kib: int = 222  # a block of 112 has room beside it for one of 110, but not for its twin
+    flight_kib: int = 222  # of weights that are asked for and have not yet arrived
+    fp8_kib: int = 64  # of shared_kib, for FP8 weights that wait to be widened
+
+
+class Tuning(NamedTuple):
+    up_to_tokens: float
+    ring: Ring
+    narrowest: int = 16
+    widest: int = 64
+    tile_tokens: int = 64  # at most
+
+
+# Outputs per input, from which a product counts as one of these.
+_LEAST_RATIOS = {
+    "head": 16,
+    "gate_up": 4,
+    "wide_qkv": 2,
+    "qkv": 1.1,
+    "output": 0.45,
+    "down": 0.12,
+    "router": 0,
+}
+
+_PACED = Ring(stage_kib=50, flight_kib=64)
+_SHARING = Ring(stage_kib=18, shared_kib=110)
+_TUNINGS = {
+    "qkv": (
+        Tuning(up_to_tokens=1, ring=Ring(stage_kib=34, shared_kib=150, flight_kib=32)),
+        Tuning(up_to_tokens=8, ring=Ring(stage_kib=25, shared_kib=220)),
+        Tuning(up_to_tokens=64, ring=_PACED),
+    ),
+    "wide_qkv": (Tuning(up_to_tokens=64, ring=Ring()),),
+    "output": (
+        Tuning(up_to_tokens=8, ring=Ring(stage_kib=25, shared_kib=112, flight_kib=32)),
+        Tuning(up_to_tokens=48, ring=_SHARING, narrowest=32),
+        Tuning(up_to_tokens=64, ring=Ring(), narrowest=32),
+    ),
+    "gate_up": (
+        Tuning(up_to_tokens=1, ring=Ring(stage_kib=9, shared_kib=110, flight_kib=48)),
+        Tuning(up_to_tokens=8, ring=Ring(stage_kib=18, shared_kib=135, flight_kib=48)),
+        Tuning(up_to_tokens=64, ring=_PACED, widest=128),
+    ),
+    "down": (
+        Tuning(up_to_tokens=1, ring=Ring(stage_kib=34, shared_kib=150)),
+        Tuning(up_to_tokens=8, ring=Ring(stage_kib=25, shared_kib=150, flight_kib=32)),
+        Tuning(up_to_tokens=64, ring=_PACED),
+    ),
+    "router": (Tuning(up_to_tokens=64, ring=_SHARING),),
+    "head": (
+        Tuning(up_to_tokens=16, ring=Ring(stage_kib=34, shared_kib=200)),
+        Tuning(up_to_tokens=48, ring=Ring(stage_kib=25, shared_kib=150)),
+        Tuning(up_to_tokens=64, ring=Ring(), widest=128),
+    ),
+}
+
+_FP8_SMALL = Ring(stage_kib=34, shared_kib=112, flight_kib=32, fp8_kib=32)
+_FP8_NARROW = Tuning(up_to_tokens=inf, ring=Ring(stage_kib=50, flight_kib=48, fp8_kib=32))
+_FP8_WIDE = Tuning(up_to_tokens=inf, ring=Ring(flight_kib=64), widest=128, tile_tokens=128)
+_FP8_QKV = (
+    Tuning(up_to_tokens=8, ring=_FP8_SMALL._replace(stage_kib=20, shared_kib=110)),
+    Tuning(up_to_tokens=inf, ring=Ring(stage_kib=50, flight_kib=64, fp8_kib=48), widest=128),
+)
+_FP8_DOWN = (
+    Tuning(up_to_tokens=1, ring=Ring(stage_kib=18, shared_kib=112, flight_kib=16, fp8_kib=16)),
+    Tuning(up_to_tokens=8, ring=_FP8_SMALL),
+    _FP8_NARROW,
+)
+_FP8_TUNINGS = {
+    "qkv": _FP8_QKV,
+    "wide_qkv": _FP8_QKV,
+    "output": (Tuning(up_to_tokens=8, ring=_FP8_SMALL), _FP8_NARROW),
+    "gate_up": (
+        Tuning(up_to_tokens=8, ring=Ring(stage_kib=36, shared_kib=110, flight_kib=48, fp8_kib=32)),
+        _FP8_WIDE,
+    ),
+    "down": _FP8_DOWN,
+    "router": _FP8_DOWN,
+    "head": (
+        Tuning(up_to_tokens=8, ring=Ring(stage_kib=36, shared_kib=200, flight_kib=128)),
+        _FP8_WIDE,
+    ),
+}
+
+
+def find_tuning(tokens: int, outputs: int, inputs: int, fp8: bool) -> Tuning | None:
+    kind = next(name for name, ratio in _LEAST_RATIOS.items() if outputs >= ratio * inputs)
+    tunings = (_FP8_TUNINGS if fp8 else _TUNINGS)[kind]
+    return next((tuning for tuning in tunings if tokens <= tuning.up_to_tokens), None)

@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pelton_kernels.types import Batch, Experts, Residual
+from pelton_kernels.unfused import Unfused
+from pelton_kernels.weights import Format, Weight
+from tests.kernels.cuda.inputs import (
+    REFERENCE,
+    assert_close,
+    cuda_ops,
+    ints,
+    randn,
+    random_norm,
+    random_weight,
+    same_bits,
+)
+
+pytestmark = pytest.mark.gpu
+
+TOKENS = [1, 2, 7, 16, 17, 40, 130, 300, 700, 2100]
+# Hidden size, width, experts, chosen.
+SHAPES = [(2048, 768, 128, 8), (1024, 512, 32, 8), (192, 64, 5, 2), (320, 192, 300, 11)]
+
+
+def make(hidden, width, count, chosen, renormalizes=True):
+    """The router's sums are exact, so that the reference makes the same choices."""
+    router = torch.randint(-2, 3, (-(-count // 64) * 64, hidden), device="cuda").bfloat16() / 16
+    matrices = random_weight(count * 2 * width, hidden), random_weight(count * hidden, width)
+    x = torch.randint(-2, 3, (max(TOKENS), hidden), device="cuda").bfloat16() / 2
+    return x, Experts(Weight(router), *matrices, count, chosen, renormalizes)
+
+
+def batch_of(x, padding=()):
+    slots = ints([int(row in padding) for row in range(len(x))])
+    return Batch(slots, slots, slots, slots, slots, padding_slot=1)
+
+
+def mix(ops, x, experts, extra=None):
+    return ops.mix_experts(x, experts, batch_of(x), extra)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("renormalizes", [False, True])
+def test_the_mix_is_right_and_has_the_same_bits_for_any_number_of_tokens(shape, renormalizes):
+    x, experts = make(*shape, renormalizes)
+    extra = randn(*x.shape, scale=0.1) if renormalizes else None
+    whole = mix(cuda_ops(), x, experts, extra)
+    assert_close(whole, mix(REFERENCE, x, experts, extra), 2)
+    for tokens in TOKENS:
+        last = None if extra is None else extra[-tokens:]
+        assert same_bits(mix(cuda_ops(), x[-tokens:], experts, last), whole[-tokens:]), tokens
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 2100])
+def test_a_tie_sends_every_token_to_the_lowest_experts(tokens):
+    x, experts = make(*SHAPES[1])
+    experts.router.values.zero_()
+    expected = mix(REFERENCE, x[:tokens], experts)
+    experts.down.values[experts.chosen * x.shape[1] :] = torch.nan
+    assert_close(mix(cuda_ops(), x[:tokens], experts), expected, 2)
+
+
+def test_rows_that_pad_or_are_not_finite_harm_no_other():
+    x, experts = make(*SHAPES[1])
+    x = x[:50]
+    expected, spoilt = mix(cuda_ops(), x, experts), x.clone()
+    spoilt[3], spoilt[20, 5], spoilt[40:] = torch.nan, torch.inf, torch.nan
+    found = cuda_ops().mix_experts(spoilt, experts, batch_of(x, padding=range(40, 50)))
+    healthy = [row for row in range(40) if row not in (3, 20)]
+    assert same_bits(found[healthy], expected[healthy])
+    assert found[[3, 20]].isnan().all() and not found[40:].any()
+
+
+@pytest.mark.parametrize("shape", SHAPES[:3], ids=str)
+def test_adding_to_the_stream_has_the_bits_of_the_ops_it_replaces(shape):
+    (x, experts), ops, norm = make(*shape), cuda_ops(), random_norm(shape[0])
+    for tokens in (1, 2, 40):
+        fused, plain = Residual(x[:tokens].clone()), Residual(x[:tokens].clone())
+        ops.project_experts(fused, norm, experts, batch_of(x[:tokens]))
+        Unfused.project_experts(ops, plain, norm, experts, batch_of(x[:tokens]))
+        assert same_bits(fused.values, plain.values + plain.pending), tokens
+
+
+@pytest.mark.usefixtures("hopper")
+def test_fp8_experts_have_the_bits_of_their_widened_twins():
+    x, experts = make(*SHAPES[1])
+    narrow = {k: getattr(experts, k).rounded_to(Format.FP8) for k in ("gate_up", "down")}
+    wide = {k: Weight(weight.widened(torch.bfloat16)) for k, weight in narrow.items()}
+    norm = random_norm(x.shape[1])
+    for tokens in TOKENS:
+        streams = Residual(x[:tokens].clone()), Residual(x[:tokens].clone())
+        for stream, matrices in zip(streams, (narrow, wide), strict=True):
+            batch = batch_of(stream.values)
+            cuda_ops().project_experts(stream, norm, replace(experts, **matrices), batch)
+        assert same_bits(*(stream.values for stream in streams)), tokens

@@ -1,0 +1,93 @@
+"""A plan, walked as launchers.h describes it, takes every row through each of its tiles once."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from pelton_kernels.cuda.attention_plans import DECODE, PREFIX, PROMPT, AttentionPlanner, ItemLimits
+from pelton_kernels.types import Prefixes, Spans
+
+
+def items(words, start, count, width):
+    return words[start : start + count * width].reshape(count, width).tolist()
+
+
+def walk(words, group, item_pairs):
+    """Counts visits to (row, query head, tile), and says which row each partial belongs to."""
+    decodes, prompts, prompt_at, prefixes, prefix_at, sharer_at = words[:6].tolist()
+    visits, owners = Counter(), {}
+
+    def own(row, first, count):
+        assert all(owners.setdefault(first + n, row) == row for n in range(count))
+
+    for row, _, position, segment, first, _, shared in items(words, 6, decodes, 7):
+        tiles = range(max(32 * segment, shared), min(32 * segment + 32, position // 64 + 1))
+        visits.update((row, head, tile) for head in range(group) for tile in tiles)
+        own(row, first, position // 2048 + 1)
+    for first_row, _, start, length, first in items(words, prompt_at, prompts, 5):
+        for pair in range(first, min(first + item_pairs, length * group)):
+            token, head = divmod(pair, group)
+            visits.update((first_row + token, head, t) for t in range((start + token) // 64 + 1))
+    for sharer, _, first, end, tile, stop, shared in items(words, prefix_at, prefixes, 7):
+        assert 0 < end - first <= item_pairs - 64 and tile < shared
+        strands = range(tile % 4, stop % 4 or 4)
+        tiles = [t for t in range(tile, min(shared, tile // 32 * 32 + 32)) if t % 4 in strands]
+        for pair in range(first, end):
+            [(row, partial, segments)] = items(
+                words, sharer_at + 3 * (sharer + pair // group), 1, 3
+            )
+            visits.update((row, pair % group, t) for t in tiles)
+            own(row, partial, segments)
+    return visits, owners
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_row_and_head_meets_each_of_its_tiles_once(seed):
+    random = np.random.default_rng(seed)
+    group, item_pairs = int(random.choice([1, 3, 4, 16])), int(random.choice([128, 192]))
+    count = int(random.integers(1, 40))
+    groups = random.integers(0, 4, count, np.int32)
+    keys = random.choice([0, 256, 320, 2048, 2112, 4500], 4).astype(np.int32)[groups]
+    lengths = random.choice([1, 1, 1, 3, 8, 9, 70], count)
+    starts = keys + random.choice([0, 1, 63, 200, 2100], count)
+    spans = Spans(*np.array([np.arange(count), starts, lengths], np.int32))
+    planner = AttentionPlanner(
+        group,
+        ItemLimits(item_pairs, item_pairs - 64, int(random.choice([4, 16, 132]))),
+        least_saving=0,
+    )
+    plan = planner.plan_attention(spans, Prefixes(groups, keys))
+
+    positions = [
+        p for start, n in zip(starts, lengths, strict=True) for p in range(start, start + n)
+    ]
+    expected = Counter(
+        (row, head, tile)
+        for row, position in enumerate(positions)
+        for head in range(group)
+        for tile in range(position // 64 + 1)
+    )
+    visits, owners = walk(plan.words, group, item_pairs)
+    assert visits == expected
+    assert max(owners, default=0) < 2048
+    assert len(plan.words) <= planner.attention_room(len(positions))
+    counts = zip((DECODE, PROMPT, PREFIX), plan.words[[0, 1, 3]], strict=True)
+    assert plan.kernels == sum(kernel for kernel, count in counts if count)
+
+
+def decoding(count, position):
+    return Spans(*np.array([range(count), [position] * count, [1] * count], np.int32))
+
+
+@pytest.mark.parametrize(("count", "kernels"), [(1, DECODE), (3, DECODE), (4, DECODE | PREFIX)])
+def test_a_prefix_is_read_together_only_where_that_saves_enough(count, kernels):
+    prefixes = Prefixes(np.zeros(4, np.int32), np.full(4, 64 * 50, np.int32))
+    planner = AttentionPlanner(4, ItemLimits(192, 64, 48), least_saving=120)
+    assert planner.plan_attention(decoding(count, 4000), prefixes).kernels == kernels
+
+
+def test_rows_that_would_overflow_the_workspace_go_to_the_prompt_kernel():
+    planner = AttentionPlanner(4, ItemLimits(192, 64, 48), least_saving=0)
+    assert planner.plan_attention(decoding(256, 2048 * 8 - 1)).kernels == DECODE
+    assert planner.plan_attention(decoding(256, 2048 * 8)).kernels == PROMPT
