@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pelton_engine.model.families import describe
 from pelton_engine.model.settings import Settings
-from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.spec import Mixture, ModelSpec
 
 BF16_BYTES = 2
 
@@ -33,7 +33,13 @@ class Shape:
 
     def step_bytes(self, tokens: int = 1) -> float:
         """The weights that a step of this many tokens reads: the projections and the head."""
-        return BF16_BYTES * self.spec.step_parameters
+        spec = self.spec
+        parameters: float = spec.step_parameters
+        for part in (layer.feed_forward for layer in spec.layers):
+            if isinstance(part, Mixture):  # under an even spread
+                untouched = (1 - part.chosen / part.count) ** (tokens - 1)
+                parameters += part.idle_parameters(spec.hidden_size) * (1 - untouched)
+        return BF16_BYTES * parameters
 
     def prompt_flops(self, tokens: int) -> int:
         spec = self.spec
@@ -71,10 +77,18 @@ _QWEN3 = {
     "max_position_embeddings": 40_960,
     "rope_theta": 1_000_000.0,
 }
+_QWEN3_MOE = _QWEN3 | {
+    "model_type": "qwen3_moe",
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
 SHAPES = {
     "0.6B": _shape(_QWEN3, 28, 1024, 3072, 16, 8, 128, tied=True),
     "1B": _shape(_LLAMA, 16, 2048, 8192, 32, 8, 64, tied=True),
     "3B": _shape(_LLAMA, 28, 3072, 8192, 24, 8, 128, tied=True),
     "8B": _shape(_LLAMA, 32, 4096, 14336, 32, 8, 128, tied=False),
+    "30B-A3B": _shape(_QWEN3_MOE, 48, 2048, 6144, 32, 4, 128, tied=False),
     "tiny": _shape(_LLAMA, 2, 128, 256, 2, 1, 64, tied=True),  # tests the benchmark on a CPU
 }

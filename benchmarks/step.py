@@ -6,49 +6,79 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from itertools import count, islice, pairwise
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from pelton_cli import flags
+from pelton_common.checkpoint import find_checkpoint
+from pelton_engine.core.pages import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS, Admission, Span, StepPlan
 from pelton_engine.core.request import Request, Sampling
 from pelton_engine.engine import Engine
+from pelton_engine.model.families import read_spec
+from pelton_engine.model.spec import Mixture, ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime.runner import Runner
 
-# Each sequence's cached tokens, its new ones, and the temperature.
+
+class StepCase(NamedTuple):
+    contexts: list[int]  # each sequence's cached tokens
+    new: int = 1
+    temperature: float = 0.0
+    shared: int = 0  # of the cached tokens, among each run of `sharers` sequences
+    sharers: int = 1
+
+
 STEPS = {
-    "1 sequence": ([96], 1, 0.0),
-    "1 sequence, 4 drafts": ([96], 5, 0.0),
-    "1 at 32,768 tokens": ([32_768], 1, 0.0),
-    "32 sequences": ([640] * 32, 1, 0.0),
-    "256 sequences": ([380 + 367 * i % 925 for i in range(256)], 1, 0.6),
-    "4 prompts of 2,048": ([0] * 4, 2048, 0.0),
+    "1 sequence": StepCase([96]),
+    "1 sequence, 4 drafts": StepCase([96], new=5),
+    "1 at 32,768 tokens": StepCase([32_768]),
+    "32 sequences": StepCase([640] * 32),
+    "256 sequences": StepCase([380 + 367 * i % 925 for i in range(256)], temperature=0.6),
+    "256 rollouts": StepCase([1280] * 256, temperature=1, shared=1024, sharers=16),
+    "64 agents": StepCase([8384] * 64, temperature=0.6, shared=8192, sharers=64),
+    "4 prompts of 2,048": StepCase([0] * 4, new=2048),
 }
 # By the kernel that starts it: a part runs until the next one starts.
 PARTS = {
     "begin_step": "other",
+    "PrefixWork": "prefixes",
     "attention": "attention",
     "add_rms_norm": "norms",
+    "_rows_kernel": "routing",
     "race_slices": "sampling",
     "Mem": "other",
 }
-PROJECTIONS = ("qkv", "output", "gate_up", "down")
+LAYER_COLUMNS = ("qkv", "prefixes", "attention", "output", "routing", "gate_up", "down", "norms")
+COLUMNS = (*LAYER_COLUMNS, "head", "sampling", "other")
 
 
-def plan_step(contexts: list[int], new: int, temperature: float) -> StepPlan:
+def plan_step(case: StepCase) -> StepPlan:
     pages, spans, admissions = count(), [], []
-    for slot, context in enumerate(contexts):
-        owned = list(islice(pages, -(-(context + new) // PAGE_TOKENS)))
-        logit_rows = new if context else 1
-        tokens = torch.randint(1000, (new,)).tolist()
+    for slot, context in enumerate(case.contexts):
+        if slot % case.sharers == 0:
+            prefix = list(islice(pages, case.shared // PAGE_TOKENS))
+        owned = prefix + list(islice(pages, pages_for(context + case.new) - len(prefix)))
+        logit_rows = case.new if context else 1
+        tokens = torch.randint(1000, (case.new,)).tolist()
         spans.append(Span(slot, context, tokens, owned, logit_rows))
-        prompt = [0] * (context + new - logit_rows + 1)
-        admissions.append(Admission(slot, Request(slot, prompt, 8, Sampling(temperature)), ()))
+        prompt = [0] * (context + case.new - logit_rows + 1)
+        request = Request(slot, prompt, 8, Sampling(case.temperature))
+        admissions.append(Admission(slot, request, ()))
     return StepPlan(0, spans, admissions)
+
+
+def list_products(spec: ModelSpec) -> list[str]:
+    """The part that each of a step's products belongs to."""
+    products = []
+    for layer in spec.layers:
+        router = ["routing"] * isinstance(layer.feed_forward, Mixture)
+        products += ["qkv", "output", *router, "gate_up", "down"]
+    return [*products, "head"]
 
 
 def seconds_per_step(launch: Callable[[], object], repeats: int = 20) -> float:
@@ -61,7 +91,7 @@ def seconds_per_step(launch: Callable[[], object], repeats: int = 20) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def microseconds_by_part(launch: Callable[[], object], layers: int) -> dict[str, float]:
+def microseconds_by_part(launch: Callable[[], object], spec: ModelSpec) -> dict[str, float]:
     """Kernels overlap, so each is charged from the end of the one before it to its own end."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for _ in range(3):  # by the last, the host is ahead of the device
@@ -74,7 +104,7 @@ def microseconds_by_part(launch: Callable[[], object], layers: int) -> dict[str,
     )
     last_step = max(i for i, (_, name) in enumerate(kernels) if "begin_step" in name)
     parts: dict[str, float] = defaultdict(float)
-    products = iter([*PROJECTIONS * layers, "head"])
+    products = iter(list_products(spec))
     part = "other"
     for (before, _), (end, name) in pairwise(kernels[last_step - 1 :]):
         if re.search("projection|nvjet|gemm", name):
@@ -92,35 +122,27 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
     warnings.filterwarnings("ignore", module="torch.profiler")
-    runner = cast(Runner, Engine(options).runner)
-    pool = runner.kv
-    for layer in pool:
+    profile_steps(Engine(options), read_spec(find_checkpoint(options.model)))
+
+
+def profile_steps(engine: Engine, spec: ModelSpec) -> None:
+    runner = cast(Runner, engine.runner)
+    for layer in runner.kv:
         used = layer[:16_384]
         used.copy_(torch.randn(used.shape, dtype=torch.bfloat16, device="cuda"))
 
-    columns = [
-        "qkv",
-        "attention",
-        "output",
-        "gate_up",
-        "down",
-        "norms",
-        "head",
-        "sampling",
-        "other",
-    ]
-    print("| µs | Step |", " | ".join(columns), "|\n|---|---|" + "---|" * len(columns))
-    for name, step in STEPS.items():
-        first = plan_step(*step)
+    print("| µs | Step |", " | ".join(COLUMNS), "|\n|---|---|" + "---|" * len(COLUMNS))
+    for name, case in STEPS.items():
+        first = plan_step(case)
+        if first.spans[-1].new_pages[-1] >= runner.capacity.pages:
+            continue
         runner.launch(first).wait()
-        again = StepPlan(1, [span._replace(new_pages=()) for span in first.spans])
-
-        def launch(plan: StepPlan = again) -> object:
-            return runner.launch(plan)
-
-        total, parts = seconds_per_step(launch), microseconds_by_part(launch, len(pool))
-        cells = " | ".join(f"{parts[column]:,.0f}" for column in columns)
-        print(f"| {name} | {total * 1e6:,.0f} | {cells} |")
+        launch = partial(
+            runner.launch, StepPlan(1, [s._replace(new_pages=()) for s in first.spans])
+        )
+        total, parts = seconds_per_step(launch), microseconds_by_part(launch, spec)
+        cells = " | ".join(f"{parts[column]:,.0f}" for column in COLUMNS)
+        print(f"| {name} | {total * 1e6:,.0f} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
