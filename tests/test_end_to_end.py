@@ -166,9 +166,14 @@ def test_four_thousand_calls_at_once_are_each_answered_or_refused(tiny_folder):
     with Server(*flags).ready() as server:
         outcomes = asyncio.run(burst(server.address))
         assert outcomes.keys() == {4, grpc.StatusCode.RESOURCE_EXHAUSTED}, outcomes
-        reply = complete(server, ["hi"] * 200)
-        assert (reply.status, reply.headers["retry-after"]) == (429, "1")
-        assert is_serving(server.address) and complete(server).status == 200
+        assert complete(server, ["hi"] * 200).status == 200  # a call that finds room is taken whole
+        with pelton.Client(server.address) as client:
+            queued = client.generate("hi", n=128, max_tokens=1000, ignore_eos=True)
+            next(iter(queued))
+            reply = complete(server)
+            assert (reply.status, reply.headers["retry-after"]) == (429, "1")
+        wait_for(lambda: complete(server).status == 200)
+        assert is_serving(server.address)
 
 
 @pytest.mark.slow

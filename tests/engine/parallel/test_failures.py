@@ -11,7 +11,7 @@ import pytest
 
 from pelton_common.errors import StartupError
 from pelton_engine.engine import EngineFailure
-from pelton_engine.runtime import runner
+from pelton_engine.runtime import startup
 from tests.checkpoints import save_checkpoint
 from tests.engine.reference import greedy, make_engine
 from tests.engine.service import Service, start
@@ -90,7 +90,7 @@ def test_an_embedded_engine_names_the_rank_that_died_and_ends_the_others(
 def test_the_ranks_take_the_smallest_pool_and_end_with_their_engine(
     tiny_model, new_followers, monkeypatch
 ):
-    monkeypatch.setattr(runner, "pool_pages", lambda *_: 1000)  # on this rank alone
+    monkeypatch.setattr(startup, "pool_pages", lambda *_: 1000)  # on this rank alone
     engine = make_engine(tiny_model, tensor_parallel=2, kv_cache_tokens=64)
     assert engine.capacity.pages == 4
     assert new_followers()
@@ -100,7 +100,7 @@ def test_the_ranks_take_the_smallest_pool_and_end_with_their_engine(
 
 
 def test_a_rank_that_cannot_load_says_why(tiny_model, new_followers, monkeypatch):
-    monkeypatch.setattr(runner, "pool_pages", lambda *_: 4)
+    monkeypatch.setattr(startup, "pool_pages", lambda *_: 4)
     with pytest.raises(StartupError, match=r"rank 1: a KV cache of .* does not fit"):
         make_engine(tiny_model, tensor_parallel=2, kv_cache_tokens=10**12)
     assert not new_followers()
