@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pelton_kernels.cuda.rounding import ceil_div
 from pelton_kernels.types import AttentionPlan, Flags, Ints, Prefixes, Spans, count_up
 
 DECODE, PROMPT, PREFIX = 1, 2, 4  # the kernels
@@ -91,7 +92,7 @@ class AttentionPlanner:
     def _prompt_items(self, spans: Spans, taken: Flags) -> Ints:
         """A `PromptItem` per block of the spans that are taken, heaviest first."""
         slots, starts, lengths = spans
-        blocks = _ceil_div(lengths * self._group, self._prompt_pairs) * taken
+        blocks = ceil_div(lengths * self._group, self._prompt_pairs) * taken
         first_rows = lengths.cumsum(dtype=np.int32) - lengths
         first_pairs = count_up(np.zeros_like(blocks), blocks) * self._prompt_pairs
         per_span = np.array([first_rows, slots, starts, lengths]).repeat(blocks, axis=1)
@@ -107,8 +108,8 @@ class AttentionPlanner:
         slots, tiles = rows.slots[sharing[firsts]], tiles[sharing[firsts]]
 
         pairs = sizes.astype(np.int32) * self._group
-        blocks, segments = _ceil_div(pairs, self._prefix_pairs), _ceil_div(tiles, SEGMENT_TILES)
-        block_pairs = _ceil_div(pairs, blocks * GROUP_PAIRS) * GROUP_PAIRS
+        blocks, segments = ceil_div(pairs, self._prefix_pairs), ceil_div(tiles, SEGMENT_TILES)
+        block_pairs = ceil_div(pairs, blocks * GROUP_PAIRS) * GROUP_PAIRS
         split = self._strand_split(int((blocks * segments).sum()), min(tiles.max(), SEGMENT_TILES))
         counts, strands = blocks * segments * split, STRANDS // split
         per_prefix = np.array([firsts, slots, pairs, blocks, block_pairs, tiles], np.int32)
@@ -126,7 +127,7 @@ class AttentionPlanner:
         """Into how many items to cut each segment, so that the last is done soonest."""
 
         def duration(split: int) -> float:
-            rounds = -(-items * split // self._items_at_once)
+            rounds = ceil_div(items * split, self._items_at_once)
             return rounds * (tiles / split + _UNIT_START_TILES)
 
         return min(1, 2, STRANDS, key=duration) if items <= self._items_at_once else 1
@@ -155,7 +156,3 @@ def _decode_items(rows: _DecodeRows, shared_tiles: Ints) -> Ints:
     first_tiles = np.maximum(items[:, 3] * SEGMENT_TILES, items[:, 6])
     order: Ints = (first_tiles * TILE_KEYS - items[:, 2]).argsort()
     return items.take(order, axis=0)
-
-
-def _ceil_div(a: Ints, b: Ints | int) -> Ints:
-    return -(-a // b)

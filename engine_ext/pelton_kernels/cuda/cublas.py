@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pelton_kernels.cuda.native import empty, kernels
 from pelton_kernels.cuda.recording import STEP_SHAPES
+from pelton_kernels.cuda.rounding import round_up
 
 _RECORDED_ROWS = sorted({shape.rows for shape in STEP_SHAPES})
 _LARGE_MULTIPLE = 512
@@ -24,7 +25,7 @@ def forbid_split_sums() -> None:
 
 def padded_rows(rows: int) -> int:
     if rows > _RECORDED_ROWS[-1]:
-        return -(-rows // _LARGE_MULTIPLE) * _LARGE_MULTIPLE
+        return round_up(rows, _LARGE_MULTIPLE)
     return _RECORDED_ROWS[bisect_left(_RECORDED_ROWS, rows)]
 
 

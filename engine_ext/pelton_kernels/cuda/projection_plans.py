@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from pelton_kernels.cuda.rounding import ceil_div, round_up
 from pelton_kernels.cuda.tunings import Ring, Tuning, find_tuning
 
 MAX_PORTABLE_TOKENS = 32
@@ -88,14 +89,14 @@ def plan_experts(card: Card, gate_up: Product, count: int, chosen: int) -> Exper
     down = Product(tokens, gate_up.inputs, gate_up.outputs // 2, False, gate_up.fp8)
     # Few experts get three deviations more than an even share. One that does takes two tiles.
     share = pairs / count
-    rows = min(tokens, _round_up(int(share + 3 * share**0.5) + 8, 8))
+    rows = min(tokens, round_up(int(share + 3 * share**0.5) + 8, 8))
     if rows <= _GROUP_TOKENS // 2:
         tiling = Tiling(rows, WIDE // 2)
     elif rows <= _GROUP_TOKENS or gate_up.fp8:
         tiling = Tiling(min(rows, 2 * _GROUP_TOKENS), WIDE)
     else:
         cluster = 1 if rows <= 2 * _GROUP_TOKENS else 2
-        tiling = Tiling(min(_round_up(rows // cluster, 8), 2 * _GROUP_TOKENS), 2 * WIDE, cluster)
+        tiling = Tiling(min(round_up(rows // cluster, 8), 2 * _GROUP_TOKENS), 2 * WIDE, cluster)
     tile_rows = tiling.tile_tokens * tiling.cluster if card.hopper else MAX_PORTABLE_TOKENS
     most_tiles = min(pairs, count + pairs // tile_rows)
     if not card.hopper:
@@ -113,9 +114,9 @@ def plan_experts(card: Card, gate_up: Product, count: int, chosen: int) -> Exper
 
 def _tuned_tiling(card: Card, product: Product, tuning: Tuning) -> Tiling:
     """The narrowest tiles that leave no multiprocessor two of them."""
-    rows, width = _ceil_div(product.tokens, tuning.tile_tokens), tuning.narrowest
+    rows, width = ceil_div(product.tokens, tuning.tile_tokens), tuning.narrowest
     widest = min(tuning.widest, WIDE // 2) if product.normed else tuning.widest
-    while width < widest and rows * _ceil_div(product.outputs, width) > card.multiprocessors:
+    while width < widest and rows * ceil_div(product.outputs, width) > card.multiprocessors:
         width *= 2
     return _evened_out(product, Tiling(tuning.tile_tokens, width))
 
@@ -129,15 +130,15 @@ def tilings(product: Product) -> Iterator[Tiling]:
 
 def _evened_out(product: Product, most: Tiling) -> Tiling:
     """As many tiles, with the tokens shared out evenly."""
-    blocks = _round_up(_ceil_div(product.tokens, most.tile_tokens), most.cluster)
-    even = _round_up(_ceil_div(product.tokens, blocks), 8)
+    blocks = round_up(ceil_div(product.tokens, most.tile_tokens), most.cluster)
+    even = round_up(ceil_div(product.tokens, blocks), 8)
     return most._replace(tile_tokens=product.tokens if product.tokens < 8 else even)
 
 
 def _cycles(card: Card, product: Product, tiling: Tiling) -> float:
     """Each step of 16 inputs waits for the tensor cores, shared memory, L2 or its stage."""
     tokens, width, cluster = tiling
-    groups, tiles = _ceil_div(tokens, _GROUP_TOKENS), _count_tiles(product, tiling)
+    groups, tiles = ceil_div(tokens, _GROUP_TOKENS), _count_tiles(product, tiling)
     shared_lines = groups * (_GROUP_TOKENS + width) + tokens + width  # read, and written
     step = max(
         groups * width / 2 / (_CLUSTER_CLOCK if cluster > 1 else 1),
@@ -148,7 +149,7 @@ def _cycles(card: Card, product: Product, tiling: Tiling) -> float:
     tile = product.inputs / 16 * step + _WRITE_CYCLES_PER_COLUMN * groups * width
     start = _CLUSTER_CYCLES * (cluster > 1)
     start += _CROWDING_CYCLES * (2 * tiles * cluster > card.multiprocessors)
-    return start + tile * _ceil_div(tiles, card.multiprocessors // cluster)
+    return start + tile * ceil_div(tiles, card.multiprocessors // cluster)
 
 
 def plan_tiles(
@@ -156,9 +157,9 @@ def plan_tiles(
 ) -> TilePlan:
     """`listed_rows` is the room in a list of row tiles, if the kernel goes by one."""
     tiles, room = _count_tiles(product, tiling, listed_rows), card.multiprocessors // tiling.cluster
-    rounds = _ceil_div(tiles, room)
+    rounds = ceil_div(tiles, room)
     # A list may be shorter than its room, so every block takes part.
-    clusters = min(tiles, room) if listed_rows else _ceil_div(tiles, rounds)
+    clusters = min(tiles, room) if listed_rows else ceil_div(tiles, rounds)
 
     panels, stage_panels = product.inputs // _PANEL, _stage_panels(product, tiling, ring)
     most_stages = min(_MAX_STAGES, rounds * panels // stage_panels)
@@ -166,9 +167,9 @@ def plan_tiles(
     weight_kib = widened_kib // 2 if product.fp8 else widened_kib
     fp8_stages = min(most_stages, ring.fp8_kib // weight_kib) if product.fp8 else 0
     overhang_kib = max(0, 8 - widened_kib)  # wgmma reads 64 rows of x, however few there are
-    normed_kib = _ceil_div(panels, 8) if product.normed else 0
+    normed_kib = ceil_div(panels, 8) if product.normed else 0
     left_kib = ring.shared_kib - overhang_kib - fp8_stages * weight_kib - normed_kib
-    fitting = left_kib // _ceil_div(stage_panels * _lines(product, tiling), 8)
+    fitting = left_kib // ceil_div(stage_panels * _lines(product, tiling), 8)
     stages = max(2, min(most_stages, fitting))
     in_flight = max(1, min(fp8_stages or stages, ring.flight_kib // weight_kib))
     sizes = (stage_panels, stages, in_flight, ring.shared_kib * 1024, fp8_stages)
@@ -189,13 +190,5 @@ def _lines(product: Product, tiling: Tiling) -> int:
 
 
 def _count_tiles(product: Product, tiling: Tiling, rows: int | None = None) -> int:
-    rows = rows or _ceil_div(product.tokens, tiling.tile_tokens * tiling.cluster)
-    return rows * _ceil_div(product.outputs, tiling.tile_outputs)
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _round_up(a: int, multiple: int) -> int:
-    return _ceil_div(a, multiple) * multiple
+    rows = rows or ceil_div(product.tokens, tiling.tile_tokens * tiling.cluster)
+    return rows * ceil_div(product.outputs, tiling.tile_outputs)
