@@ -7,11 +7,46 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import pelton.v1.common_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _PauseMode:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _PauseModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_PauseMode.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    PAUSE_MODE_UNSPECIFIED: _PauseMode.ValueType  # 0
+    """As PAUSE_MODE_KEEP."""
+    PAUSE_MODE_KEEP: _PauseMode.ValueType  # 1
+    """They stand still."""
+    PAUSE_MODE_WAIT: _PauseMode.ValueType  # 2
+    """The call returns once they have finished."""
+    PAUSE_MODE_ABORT: _PauseMode.ValueType  # 3
+    """They end as cancelled."""
+
+class PauseMode(_PauseMode, metaclass=_PauseModeEnumTypeWrapper):
+    """What becomes of the requests that the engine already has."""
+
+PAUSE_MODE_UNSPECIFIED: PauseMode.ValueType  # 0
+"""As PAUSE_MODE_KEEP."""
+PAUSE_MODE_KEEP: PauseMode.ValueType  # 1
+"""They stand still."""
+PAUSE_MODE_WAIT: PauseMode.ValueType  # 2
+"""The call returns once they have finished."""
+PAUSE_MODE_ABORT: PauseMode.ValueType  # 3
+"""They end as cancelled."""
+global___PauseMode = PauseMode
 
 @typing.final
 class GenerateTokensRequest(google.protobuf.message.Message):
@@ -67,6 +102,8 @@ class Start(google.protobuf.message.Message):
     OUTPUT_IDS_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
     cache_salt: builtins.str
     """Requests share cached prefixes only with requests of the same salt."""
     traceparent: builtins.str
@@ -74,6 +111,14 @@ class Start(google.protobuf.message.Message):
     call_id: builtins.int
     """Not 0: the same for all the completions of one call, on this stream. While
     one of them is in the engine, a full queue refuses no other, up to 512.
+    """
+    adapter: builtins.str
+    """The name of a loaded adapter, or the request ends NOT_FOUND. Empty: the
+    model as it was given.
+    """
+    fingerprint: builtins.str
+    """To resume a request: the `Output.fingerprint` that it began with. It ends
+    UNAVAILABLE if it would now have another.
     """
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -94,9 +139,11 @@ class Start(google.protobuf.message.Message):
         output_ids: collections.abc.Iterable[builtins.int] | None = ...,
         traceparent: builtins.str = ...,
         call_id: builtins.int = ...,
+        adapter: builtins.str = ...,
+        fingerprint: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["params", b"params"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "call_id", b"call_id", "output_ids", b"output_ids", "params", b"params", "prompt_ids", b"prompt_ids", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "call_id", b"call_id", "fingerprint", b"fingerprint", "output_ids", b"output_ids", "params", b"params", "prompt_ids", b"prompt_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___Start = Start
 
@@ -119,14 +166,21 @@ class GenerateTokensResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OUTPUTS_FIELD_NUMBER: builtins.int
+    INFO_FIELD_NUMBER: builtins.int
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Output]: ...
+    @property
+    def info(self) -> global___GetEngineInfoResponse:
+        """Set when the weights, the adapters or `paused` have changed."""
+
     def __init__(
         self,
         *,
         outputs: collections.abc.Iterable[global___Output] | None = ...,
+        info: global___GetEngineInfoResponse | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outputs", b"outputs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info", "outputs", b"outputs"]) -> None: ...
 
 global___GenerateTokensResponse = GenerateTokensResponse
 
@@ -141,12 +195,19 @@ class Output(google.protobuf.message.Message):
     END_FIELD_NUMBER: builtins.int
     QUEUE_SECONDS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     queue_seconds: builtins.float
     """In the first Output of a request that has run: how long it waited to be
     scheduled, and how many prompt tokens came from the prefix cache.
     """
     cached_tokens: builtins.int
+    weights_version: builtins.int
+    """In the first Output of a request that was accepted: what computes all of
+    it. The fingerprint is the engine's, or another if an adapter applies.
+    """
+    fingerprint: builtins.str
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """An end token that stops the request is included."""
@@ -167,10 +228,15 @@ class Output(google.protobuf.message.Message):
         end: pelton.v1.common_pb2.End | None = ...,
         queue_seconds: builtins.float | None = ...,
         cached_tokens: builtins.int = ...,
+        weights_version: builtins.int | None = ...,
+        fingerprint: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "end", b"end", "queue_seconds", b"queue_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "cached_tokens", b"cached_tokens", "end", b"end", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "end", b"end", "queue_seconds", b"queue_seconds", "weights_version", b"weights_version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "cached_tokens", b"cached_tokens", "end", b"end", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "token_ids", b"token_ids", "weights_version", b"weights_version"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_queue_seconds", b"_queue_seconds"]) -> typing.Literal["queue_seconds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_weights_version", b"_weights_version"]) -> typing.Literal["weights_version"] | None: ...
 
 global___Output = Output
 
@@ -203,6 +269,13 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
+    MAX_ADAPTERS_FIELD_NUMBER: builtins.int
+    MAX_ADAPTER_RANK_FIELD_NUMBER: builtins.int
+    PAUSED_FIELD_NUMBER: builtins.int
+    TAKES_UPDATES_FIELD_NUMBER: builtins.int
+    NOT_RESTORED_FIELD_NUMBER: builtins.int
     model: builtins.str
     device: builtins.str
     dtype: builtins.str
@@ -224,6 +297,20 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     """Of the weights and of the settings that change results. Resume a request
     only on an engine with the same one. Empty: the engine reports none.
     """
+    weights_version: builtins.int
+    """0 for the weights that the engine was started on."""
+    max_adapters: builtins.int
+    """How many adapters may be loaded at a time, and their largest rank."""
+    max_adapter_rank: builtins.int
+    paused: builtins.bool
+    takes_updates: builtins.bool
+    """Whether it has --weights-root."""
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]: ...
+    @property
+    def not_restored(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A line for each thing that it had before a restart, and could not load again."""
+
     def __init__(
         self,
         *,
@@ -242,7 +329,207 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
         drafted_tokens: builtins.int = ...,
         accepted_draft_tokens: builtins.int = ...,
         fingerprint: builtins.str = ...,
+        weights_version: builtins.int = ...,
+        adapters: collections.abc.Iterable[global___Adapter] | None = ...,
+        max_adapters: builtins.int = ...,
+        max_adapter_rank: builtins.int = ...,
+        paused: builtins.bool = ...,
+        takes_updates: builtins.bool = ...,
+        not_restored: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "max_context", b"max_context", "model", b"model", "page_tokens", b"page_tokens", "preemptions", b"preemptions", "repeatable", b"repeatable", "running", b"running", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "repeatable", b"repeatable", "running", b"running", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
 
 global___GetEngineInfoResponse = GetEngineInfoResponse
+
+@typing.final
+class Adapter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    folder: builtins.str
+    rank: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        folder: builtins.str = ...,
+        rank: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["folder", b"folder", "name", b"name", "rank", b"rank"]) -> None: ...
+
+global___Adapter = Adapter
+
+@typing.final
+class UpdateWeightsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WEIGHT_DIR_FIELD_NUMBER: builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
+    weight_dir: builtins.str
+    """A whole checkpoint of the same model, in safetensors."""
+    weights_version: builtins.int
+    """Unset: one more than the last."""
+    def __init__(
+        self,
+        *,
+        weight_dir: builtins.str = ...,
+        weights_version: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_weights_version", b"_weights_version", "weights_version", b"weights_version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_weights_version", b"_weights_version", "weight_dir", b"weight_dir", "weights_version", b"weights_version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_weights_version", b"_weights_version"]) -> typing.Literal["weights_version"] | None: ...
+
+global___UpdateWeightsRequest = UpdateWeightsRequest
+
+@typing.final
+class UpdateWeightsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: builtins.int
+    @property
+    def info(self) -> global___GetEngineInfoResponse: ...
+    def __init__(
+        self,
+        *,
+        info: global___GetEngineInfoResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
+
+global___UpdateWeightsResponse = UpdateWeightsResponse
+
+@typing.final
+class LoadAdapterRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    REPLACE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    folder: builtins.str
+    """As peft saves it."""
+    replace: builtins.bool
+    """Without this, a name that is in use fails with INVALID_ARGUMENT."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        folder: builtins.str = ...,
+        replace: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["folder", b"folder", "name", b"name", "replace", b"replace"]) -> None: ...
+
+global___LoadAdapterRequest = LoadAdapterRequest
+
+@typing.final
+class LoadAdapterResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: builtins.int
+    @property
+    def info(self) -> global___GetEngineInfoResponse: ...
+    def __init__(
+        self,
+        *,
+        info: global___GetEngineInfoResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
+
+global___LoadAdapterResponse = LoadAdapterResponse
+
+@typing.final
+class UnloadAdapterRequest(google.protobuf.message.Message):
+    """An unknown name fails with NOT_FOUND."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___UnloadAdapterRequest = UnloadAdapterRequest
+
+@typing.final
+class UnloadAdapterResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: builtins.int
+    @property
+    def info(self) -> global___GetEngineInfoResponse: ...
+    def __init__(
+        self,
+        *,
+        info: global___GetEngineInfoResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
+
+global___UnloadAdapterResponse = UnloadAdapterResponse
+
+@typing.final
+class PauseRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: builtins.int
+    mode: global___PauseMode.ValueType
+    def __init__(
+        self,
+        *,
+        mode: global___PauseMode.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mode", b"mode"]) -> None: ...
+
+global___PauseRequest = PauseRequest
+
+@typing.final
+class PauseResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: builtins.int
+    @property
+    def info(self) -> global___GetEngineInfoResponse: ...
+    def __init__(
+        self,
+        *,
+        info: global___GetEngineInfoResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
+
+global___PauseResponse = PauseResponse
+
+@typing.final
+class ResumeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ResumeRequest = ResumeRequest
+
+@typing.final
+class ResumeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: builtins.int
+    @property
+    def info(self) -> global___GetEngineInfoResponse: ...
+    def __init__(
+        self,
+        *,
+        info: global___GetEngineInfoResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
+
+global___ResumeResponse = ResumeResponse

@@ -45,6 +45,31 @@ class EngineServiceStub(object):
                 request_serializer=pelton_dot_v1_dot_engine__pb2.GetEngineInfoRequest.SerializeToString,
                 response_deserializer=pelton_dot_v1_dot_engine__pb2.GetEngineInfoResponse.FromString,
                 _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/pelton.v1.EngineService/UpdateWeights',
+                request_serializer=pelton_dot_v1_dot_engine__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=pelton_dot_v1_dot_engine__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/pelton.v1.EngineService/LoadAdapter',
+                request_serializer=pelton_dot_v1_dot_engine__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=pelton_dot_v1_dot_engine__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/pelton.v1.EngineService/UnloadAdapter',
+                request_serializer=pelton_dot_v1_dot_engine__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=pelton_dot_v1_dot_engine__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/pelton.v1.EngineService/Pause',
+                request_serializer=pelton_dot_v1_dot_engine__pb2.PauseRequest.SerializeToString,
+                response_deserializer=pelton_dot_v1_dot_engine__pb2.PauseResponse.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/pelton.v1.EngineService/Resume',
+                request_serializer=pelton_dot_v1_dot_engine__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=pelton_dot_v1_dot_engine__pb2.ResumeResponse.FromString,
+                _registered_method=True)
 
 
 class EngineServiceServicer(object):
@@ -66,6 +91,45 @@ class EngineServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeights(self, request, context):
+        """The calls below fail with FAILED_PRECONDITION unless the engine has
+        --weights-root. They take effect one at a time, even if the caller goes
+        away, and one that fails changes nothing. A folder must lie below that
+        root; a relative one starts from it.
+
+        Requests that the engine already has finish on the old weights first, even
+        while it is paused. Those that arrive meanwhile wait for the new ones.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadAdapter(self, request, context):
+        """Requests that began on an adapter finish on it, if it is replaced or unloaded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pause(self, request, context):
+        """New requests wait until Resume.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EngineServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +142,31 @@ def add_EngineServiceServicer_to_server(servicer, server):
                     servicer.GetEngineInfo,
                     request_deserializer=pelton_dot_v1_dot_engine__pb2.GetEngineInfoRequest.FromString,
                     response_serializer=pelton_dot_v1_dot_engine__pb2.GetEngineInfoResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=pelton_dot_v1_dot_engine__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=pelton_dot_v1_dot_engine__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=pelton_dot_v1_dot_engine__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=pelton_dot_v1_dot_engine__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=pelton_dot_v1_dot_engine__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=pelton_dot_v1_dot_engine__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=pelton_dot_v1_dot_engine__pb2.PauseRequest.FromString,
+                    response_serializer=pelton_dot_v1_dot_engine__pb2.PauseResponse.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=pelton_dot_v1_dot_engine__pb2.ResumeRequest.FromString,
+                    response_serializer=pelton_dot_v1_dot_engine__pb2.ResumeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +224,141 @@ class EngineService(object):
             '/pelton.v1.EngineService/GetEngineInfo',
             pelton_dot_v1_dot_engine__pb2.GetEngineInfoRequest.SerializeToString,
             pelton_dot_v1_dot_engine__pb2.GetEngineInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pelton.v1.EngineService/UpdateWeights',
+            pelton_dot_v1_dot_engine__pb2.UpdateWeightsRequest.SerializeToString,
+            pelton_dot_v1_dot_engine__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pelton.v1.EngineService/LoadAdapter',
+            pelton_dot_v1_dot_engine__pb2.LoadAdapterRequest.SerializeToString,
+            pelton_dot_v1_dot_engine__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pelton.v1.EngineService/UnloadAdapter',
+            pelton_dot_v1_dot_engine__pb2.UnloadAdapterRequest.SerializeToString,
+            pelton_dot_v1_dot_engine__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pelton.v1.EngineService/Pause',
+            pelton_dot_v1_dot_engine__pb2.PauseRequest.SerializeToString,
+            pelton_dot_v1_dot_engine__pb2.PauseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pelton.v1.EngineService/Resume',
+            pelton_dot_v1_dot_engine__pb2.ResumeRequest.SerializeToString,
+            pelton_dot_v1_dot_engine__pb2.ResumeResponse.FromString,
             options,
             channel_credentials,
             insecure,

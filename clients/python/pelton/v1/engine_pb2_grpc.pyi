@@ -35,6 +35,41 @@ class EngineServiceStub:
         pelton.v1.engine_pb2.GetEngineInfoResponse,
     ]
 
+    UpdateWeights: grpc.UnaryUnaryMultiCallable[
+        pelton.v1.engine_pb2.UpdateWeightsRequest,
+        pelton.v1.engine_pb2.UpdateWeightsResponse,
+    ]
+    """The calls below fail with FAILED_PRECONDITION unless the engine has
+    --weights-root. They take effect one at a time, even if the caller goes
+    away, and one that fails changes nothing. A folder must lie below that
+    root; a relative one starts from it.
+
+    Requests that the engine already has finish on the old weights first, even
+    while it is paused. Those that arrive meanwhile wait for the new ones.
+    """
+
+    LoadAdapter: grpc.UnaryUnaryMultiCallable[
+        pelton.v1.engine_pb2.LoadAdapterRequest,
+        pelton.v1.engine_pb2.LoadAdapterResponse,
+    ]
+    """Requests that began on an adapter finish on it, if it is replaced or unloaded."""
+
+    UnloadAdapter: grpc.UnaryUnaryMultiCallable[
+        pelton.v1.engine_pb2.UnloadAdapterRequest,
+        pelton.v1.engine_pb2.UnloadAdapterResponse,
+    ]
+
+    Pause: grpc.UnaryUnaryMultiCallable[
+        pelton.v1.engine_pb2.PauseRequest,
+        pelton.v1.engine_pb2.PauseResponse,
+    ]
+    """New requests wait until Resume."""
+
+    Resume: grpc.UnaryUnaryMultiCallable[
+        pelton.v1.engine_pb2.ResumeRequest,
+        pelton.v1.engine_pb2.ResumeResponse,
+    ]
+
 class EngineServiceAsyncStub:
     """Token IDs in, token IDs out."""
 
@@ -50,6 +85,41 @@ class EngineServiceAsyncStub:
     GetEngineInfo: grpc.aio.UnaryUnaryMultiCallable[
         pelton.v1.engine_pb2.GetEngineInfoRequest,
         pelton.v1.engine_pb2.GetEngineInfoResponse,
+    ]
+
+    UpdateWeights: grpc.aio.UnaryUnaryMultiCallable[
+        pelton.v1.engine_pb2.UpdateWeightsRequest,
+        pelton.v1.engine_pb2.UpdateWeightsResponse,
+    ]
+    """The calls below fail with FAILED_PRECONDITION unless the engine has
+    --weights-root. They take effect one at a time, even if the caller goes
+    away, and one that fails changes nothing. A folder must lie below that
+    root; a relative one starts from it.
+
+    Requests that the engine already has finish on the old weights first, even
+    while it is paused. Those that arrive meanwhile wait for the new ones.
+    """
+
+    LoadAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        pelton.v1.engine_pb2.LoadAdapterRequest,
+        pelton.v1.engine_pb2.LoadAdapterResponse,
+    ]
+    """Requests that began on an adapter finish on it, if it is replaced or unloaded."""
+
+    UnloadAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        pelton.v1.engine_pb2.UnloadAdapterRequest,
+        pelton.v1.engine_pb2.UnloadAdapterResponse,
+    ]
+
+    Pause: grpc.aio.UnaryUnaryMultiCallable[
+        pelton.v1.engine_pb2.PauseRequest,
+        pelton.v1.engine_pb2.PauseResponse,
+    ]
+    """New requests wait until Resume."""
+
+    Resume: grpc.aio.UnaryUnaryMultiCallable[
+        pelton.v1.engine_pb2.ResumeRequest,
+        pelton.v1.engine_pb2.ResumeResponse,
     ]
 
 class EngineServiceServicer(metaclass=abc.ABCMeta):
@@ -72,5 +142,50 @@ class EngineServiceServicer(metaclass=abc.ABCMeta):
         request: pelton.v1.engine_pb2.GetEngineInfoRequest,
         context: _ServicerContext,
     ) -> typing.Union[pelton.v1.engine_pb2.GetEngineInfoResponse, collections.abc.Awaitable[pelton.v1.engine_pb2.GetEngineInfoResponse]]: ...
+
+    @abc.abstractmethod
+    def UpdateWeights(
+        self,
+        request: pelton.v1.engine_pb2.UpdateWeightsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[pelton.v1.engine_pb2.UpdateWeightsResponse, collections.abc.Awaitable[pelton.v1.engine_pb2.UpdateWeightsResponse]]:
+        """The calls below fail with FAILED_PRECONDITION unless the engine has
+        --weights-root. They take effect one at a time, even if the caller goes
+        away, and one that fails changes nothing. A folder must lie below that
+        root; a relative one starts from it.
+
+        Requests that the engine already has finish on the old weights first, even
+        while it is paused. Those that arrive meanwhile wait for the new ones.
+        """
+
+    @abc.abstractmethod
+    def LoadAdapter(
+        self,
+        request: pelton.v1.engine_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[pelton.v1.engine_pb2.LoadAdapterResponse, collections.abc.Awaitable[pelton.v1.engine_pb2.LoadAdapterResponse]]:
+        """Requests that began on an adapter finish on it, if it is replaced or unloaded."""
+
+    @abc.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: pelton.v1.engine_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[pelton.v1.engine_pb2.UnloadAdapterResponse, collections.abc.Awaitable[pelton.v1.engine_pb2.UnloadAdapterResponse]]: ...
+
+    @abc.abstractmethod
+    def Pause(
+        self,
+        request: pelton.v1.engine_pb2.PauseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[pelton.v1.engine_pb2.PauseResponse, collections.abc.Awaitable[pelton.v1.engine_pb2.PauseResponse]]:
+        """New requests wait until Resume."""
+
+    @abc.abstractmethod
+    def Resume(
+        self,
+        request: pelton.v1.engine_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[pelton.v1.engine_pb2.ResumeResponse, collections.abc.Awaitable[pelton.v1.engine_pb2.ResumeResponse]]: ...
 
 def add_EngineServiceServicer_to_server(servicer: EngineServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -44,7 +44,7 @@ class _Front(asyncio.Protocol):
         self._on_ready = on_ready
         self._unpacker = Unpacker()
         self._tracer = Tracer("pelton-engine")
-        self._service = EngineService(options)
+        self._service = EngineService(options)  # type: ignore[abstract]
         self._dispatcher: Dispatcher | None = None
         self._draining = False
         self._changed = asyncio.Event()
