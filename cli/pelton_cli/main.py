@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import select
 import signal
 import sys
 from importlib.util import find_spec
@@ -20,6 +21,7 @@ _NEEDS["server"] = (*_NEEDS["engine"], *_NEEDS["tokenizer"])
 def main(argv: list[str] | None = None) -> int:
     try:
         run(parse(sys.argv[1:] if argv is None else argv))
+        print(end="", flush=True)
     except UsageError as error:
         print(f"{error.usage}pelton: {error}", file=sys.stderr)
         raise SystemExit(2) from None
@@ -28,10 +30,19 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # as in `pelton generate | head`
+    except BrokenPipeError:
+        if not _has_lost_its_reader():
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return 0
+
+
+def _has_lost_its_reader() -> bool:
+    """Whether it is standard output that is broken, as in `pelton generate | head`."""
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def run(args: argparse.Namespace, **more: Any) -> None:

@@ -33,10 +33,11 @@ class Child:
 
     def start(self, log_format: str) -> None:
         self.process = KeptProcess(self.name, "pelton_cli.child")
-        self.process.channel.send((self._target, log_format))
+        self.process.send((self._target, log_format))
         self.start_at = None
         self._up_since: float | None = None
         self._failure = ""
+        self._has_spoken = False
 
     def fileno(self) -> int:
         return self._running.channel.fileno()
@@ -47,6 +48,7 @@ class Child:
             messages = self._running.receive()
         except ConnectionError:
             return False
+        self._has_spoken = True
         for message in messages:
             if isinstance(message, StartupError):
                 self._failure = str(message)
@@ -57,10 +59,11 @@ class Child:
     def count_beat(self) -> None:
         if self._running.count_beat() >= _FROZEN_SECONDS:
             self._failure = f"{self.name} is frozen"
-            self.signal(signal.SIGKILL)
+            self._running.signal(signal.SIGKILL)
 
-    def signal(self, number: int) -> None:
-        self._running.signal(number)
+    def ask_to_stop(self, number: int) -> None:
+        """One that is still starting Python has nothing to finish, and would print a traceback."""
+        self._running.signal(number if self._has_spoken else signal.SIGKILL)
 
     def reap(self) -> str:
         """End the process and all that it started, and return why it ended."""
@@ -130,7 +133,7 @@ class Supervisor:
         deadline = time.monotonic() + (self._grace if draining else _INTERRUPT_SECONDS)
         for tier in reversed(self._tiers):
             for child in _running(tier):
-                child.signal(signal.SIGTERM if draining else signal.SIGINT)
+                child.ask_to_stop(signal.SIGTERM if draining else signal.SIGINT)
             while _running(tier) and time.monotonic() < deadline and not self._hurried():
                 for child in self._wait(deadline):
                     child.reap()

@@ -41,6 +41,11 @@ class KeptProcess:
         """None while it runs; less than 0 if a signal ended it."""
         return self._process.poll()
 
+    def send(self, message: object) -> None:
+        """Waits for room. If the child has died, it is the next read that says so."""
+        with suppress(ConnectionError):
+            self.channel.send(message)
+
     def receive(self) -> list[Any]:
         """What the child has sent, less its beats. Raises ConnectionError once it has ended."""
         messages = self.channel.receive(0)

@@ -74,8 +74,8 @@ class Trials:
 
     def _run(self, grammar: str, dropped: threading.Event) -> bool:
         process = self._take_process()
+        process.send(grammar)
         with suppress(ConnectionError):
-            process.channel.send(grammar)
             while not (seconds := process.channel.receive(BEAT_SECONDS)):
                 if dropped.is_set() or process.count_beat() > _PATIENCE_SECONDS:
                     break
@@ -98,8 +98,7 @@ class Trials:
 
     def _start_process(self) -> KeptProcess:
         process = KeptProcess("a grammar's trial", "pelton_engine.grammar.trial")
-        with suppress(ConnectionError):  # its first trial finds out
-            process.channel.send(self._outline)
+        process.send(self._outline)
         return process
 
 

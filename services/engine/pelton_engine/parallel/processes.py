@@ -22,7 +22,7 @@ _RUNNING_SECONDS = 15.0
 def _start_follower(rank: int, rendezvous: int) -> KeptProcess:
     name = f"tensor-parallel rank {rank}"
     follower = KeptProcess(name, "pelton_engine.parallel.follower", [rendezvous])
-    follower.channel.send((rendezvous, rank))
+    follower.send((rendezvous, rank))
     return follower
 
 

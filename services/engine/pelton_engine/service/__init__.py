@@ -23,7 +23,7 @@ def serve(
     """
     child = KeptProcess("the engine's loop", LOOP_MODULE)
     try:
-        child.channel.send(options)
+        child.send(options)
         from pelton_engine.service.server import run  # while the child imports torch
 
         run(child, service, on_ready)
