@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
+GROUP_MULTIPLE = 32
+_E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 _LARGEST_FP8 = 448.0
 _FP8_EXPONENTS = (-100, 7)  # of a scale: what the kernels' widening can apply
 _ROWS_AT_ONCE = 1024  # bounds the float32 copy that rounding to int8 makes
@@ -15,29 +17,99 @@ _ROWS_AT_ONCE = 1024  # bounds the float32 copy that rounding to int8 makes
 
 class Format(Enum):
     PLAIN = "plain"  # the dtype of the activations
-    FP8 = "fp8"  # e4m3, and a bf16 power of two for each output, so that widening is exact
-    INT8 = "int8"  # and a float32 for each output
+
+    # What pelton rounds a plain matrix to. There is one scale for each output.
+    FP8 = "fp8"  # e4m3; a scale is a bf16 power of two, so that widening is exact
+    INT8 = "int8"  # float32 scales
+
+    # What checkpoints store. Each output has a scale for each group of its inputs.
+    INT4_GROUPS = "4-bit integers"  # unsigned codes; scales in the dtype of the activations
+    INT8_GROUPS = "8-bit integers"  # likewise
+    FP8_GROUPS = "8-bit floats"  # e4m3; float32 scales
+    MXFP4 = "4-bit floats"  # e2m1, in groups of 32; a scale is a byte e that means 2^(e - 127)
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 2 if self in (Format.INT4_GROUPS, Format.MXFP4) else 1
+
+    @property
+    def middle(self) -> int:
+        """The zero point of a matrix that stores none."""
+        return {Format.INT4_GROUPS: 8, Format.INT8_GROUPS: 128}.get(self, 0)
 
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """Once `pack` has laid it out, only that back end can read it."""
+    """A weight is (its code - its zero point) * its scale, in float32.
 
-    values: Tensor  # [outputs, inputs]
+    A back end that widens it rounds that once, to the dtype of the activations. One that does not
+    scales each group's sum instead. Once `pack` has laid it out, only that back end can read it.
+    """
+
+    values: Tensor  # [outputs, columns]; in groups, uint8, with an even column in the low nibble
     format: Format = Format.PLAIN
-    scales: Tensor | None = None  # [outputs]
+    scales: Tensor | None = None  # [outputs], or [outputs, groups]
     bias: Tensor | None = None  # [outputs]
+    group: int = 0  # its columns, a multiple of GROUP_MULTIPLE; a row's last group may be short
+    zeros: Tensor | None = None  # [outputs, groups] uint8
+    # [experts or 1, columns] int32: the input that each column multiplies, or -1 for none. Only
+    # a matrix whose groups are not runs of inputs has one.
+    order: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), self.values.shape[1] * self.format.codes_per_byte
+
+    def expert(self, index: int, count: int) -> "Weight":
+        """One of `count` matrices whose rows follow one another."""
+        height = len(self.values) // count
+        order = None if self.order is None else self.order[index : index + 1]
+        own = self.with_rows(lambda rows: rows[index * height : (index + 1) * height])
+        return replace(own, order=order)
+
+    def with_rows(self, change: Callable[[Tensor], Tensor]) -> "Weight":
+        """Changes everything that has an entry for each output."""
+        scales, bias, zeros = (
+            None if part is None else change(part) for part in (self.scales, self.bias, self.zeros)
+        )
+        return replace(self, values=change(self.values), scales=scales, bias=bias, zeros=zeros)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """The inputs, as the columns take them."""
+        return x if self.order is None else torch.nn.functional.pad(x, (0, 1))[:, self.order[0]]
 
     def widened(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:
             return self.values
-        return (self.values.float() * self.scales.float()[:, None]).to(dtype)
+        if not self.group:
+            return (self.values.float() * self.scales.float()[:, None]).to(dtype)
+        codes = split_nibbles(self.values) if self.format.codes_per_byte == 2 else self.values
+        groups = torch.arange(codes.shape[1], device=codes.device) // self.group
+        scales = self.scales.float()
+        if self.format is Format.MXFP4:
+            numbers, scales = scales.new_tensor(_E2M1)[codes.int()], (scales - 127).exp2()
+        elif self.format is Format.FP8_GROUPS:
+            numbers = codes.view(FP8).float()
+        else:
+            zeros = self.format.middle if self.zeros is None else self.zeros[:, groups]
+            numbers = codes.float() - zeros
+        return (numbers * scales[:, groups]).to(dtype)
 
     def rounded_to(self, format: Format) -> "Weight":
-        if format is self.format:
+        """A matrix that is not plain stays as it is."""
+        if format is Format.PLAIN or self.format is not Format.PLAIN:
             return self
         values, scales = _ROUNDINGS[format](self.values)
         return replace(self, values=values, format=format, scales=scales)
+
+
+def split_nibbles(pairs: Tensor) -> Tensor:
+    """Each byte along the last axis becomes two, the low half first."""
+    return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
+
+
+def join_nibbles(codes: Tensor) -> Tensor:
+    return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
 def to_fp8(values: Tensor) -> Tensor:
