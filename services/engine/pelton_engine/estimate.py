@@ -14,6 +14,7 @@ from pelton_engine.model.notes import model_notes
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
 from pelton_engine.runtime import memory
+from pelton_engine.runtime.groups import open_stores, read_limits
 from pelton_engine.runtime.room import check_room
 
 
@@ -43,16 +44,24 @@ def estimate(options: EngineOptions) -> Estimate:
 
     gpus = ranks if device.type == "cuda" else 1
     weight_bytes = spec.stored_parameters * (1 if options.quantize else dtype.itemsize) // gpus
-    kv_dtype = devices.choose_kv_dtype(options, dtype)
-    of_a_rank = spec.with_mixers(kv_heads=spec.attention.kv_heads // ranks)
-    pages = memory.pool_pages(of_a_rank, options, kv_dtype, device, pending=weight_bytes)
+    of_a_rank = spec.share(ranks)
+    limits, budget = (
+        read_limits(of_a_rank, options),
+        memory.pool_budget(options, device, weight_bytes),
+    )
+    units = {store: store.units_within(budget) for store in open_stores(of_a_rank, limits)}
+    taken = sum(store.bytes_for(count) for store, count in units.items())
+    pages = memory.pool_pages(of_a_rank, options, limits.kv_dtype, device, weight_bytes, taken)
     return Estimate(
         device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         dtype=devices.describe_dtypes(options, dtype),
         weight_bytes=weight_bytes,
         free_bytes=memory.free_bytes(device),
-        token_bytes=memory.token_bytes(spec, kv_dtype) // gpus,
+        token_bytes=memory.token_bytes(memory.full_layers(spec), limits.kv_dtype) // gpus,
         cache_tokens=pages * PAGE_TOKENS,
-        context=min(spec.max_context, options.max_context or spec.max_context),
-        notes=tuple(model_notes(spec, read_generation_config(folder), options.max_context)),
+        context=limits.context,
+        notes=(
+            *(store.explain(count) for store, count in units.items()),
+            *model_notes(spec, read_generation_config(folder), options.max_context),
+        ),
     )

@@ -47,7 +47,7 @@ class Harness:
         held = Counter(page for sequence in scheduler._running for page in sequence.pages)
         assert pool._holders == [held[page] for page in range(pool.total)]
         assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.total))
-        assert set(scheduler._cache._claims.values()) <= set(scheduler._running)
+        assert set(scheduler._cache._prefixes._claims.values()) <= set(scheduler._running)
 
     def computed_tokens(self):
         return sum(len(span.tokens) for plan in self.runner.plans for span in plan.spans)

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from pelton_engine.core.request import Request
+
+if TYPE_CHECKING:
+    from pelton_engine.core.groups import CacheGroup
 
 PAGE_TOKENS = 16
 PENDING = -1  # in a span: the slot's latest sample, which is still on the device
@@ -40,6 +43,7 @@ class StepPlan:
     spans: Sequence[Span]  # one per slot at most; lengths sum to at most the token budget
     admissions: Sequence[Admission] = ()
     drafted: Sequence[Span] = ()  # those of `spans` whose tokens after the first are guesses
+    groups: Sequence[object] = ()  # what each of the capacity's groups laid out
 
 
 class TokenLogprobs(NamedTuple):
@@ -64,6 +68,12 @@ class StepResult:
     lone_logprobs: Mapping[int, float] = field(default_factory=dict)
 
 
+class GroupSize(Protocol):
+    """What a runner allocated for a cache group, as plain data."""
+
+    def open(self, capacity: "Capacity", reuses_prefixes: bool) -> "CacheGroup": ...
+
+
 @dataclass(frozen=True, slots=True)
 class Capacity:
     """What a runner allocated, which the scheduler must stay within."""
@@ -77,6 +87,7 @@ class Capacity:
     sampled_rows: int | None = None  # the most in a step; None is one per slot
     row_cost: float = 0.0  # the time that a token adds to a step, as a share of an empty one
     token_depth: int | None = None  # a prompt token counts once more for each so many before it
+    groups: Sequence[GroupSize] = ()  # beside the full pages
 
 
 class LaunchedStep(Protocol):

@@ -1,6 +1,7 @@
 """Finds pages that already hold a prefix, by a hash chained over its salt and its tokens."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from hashlib import sha256
 from weakref import WeakValueDictionary
 
@@ -12,7 +13,11 @@ from pelton_engine.core.sequence import Sequence
 class PrefixCache:
     """Pages are hashed one at a time as they are needed, so a cold prompt starts after one hash."""
 
-    def __init__(self, pool: PagePool, enabled: bool) -> None:
+    def __init__(
+        self, pool: PagePool, enabled: bool, on_wait: Callable[[Sequence, Sequence], None]
+    ) -> None:
+        """`on_wait` hears of a sequence, and of the one whose pages it waits for."""
+        self._on_wait = on_wait
         self._pool = pool
         self._enabled = enabled
         # Each running sequence claims the next page it will publish. That is the very page at
@@ -70,8 +75,10 @@ class PrefixCache:
             claimant = self._claims.get(key)
             if ahead and not claimant and key in ahead.keys[index : index + 1]:
                 claimant = ahead
-            # A less urgent one may not get to it soon.
-            return None if claimant and claimant.priority <= sequence.priority else pages
+            if not claimant or claimant.priority > sequence.priority:  # it may not get to it soon
+                return pages
+            self._on_wait(sequence, claimant)
+            return None
         return pages
 
 

@@ -11,8 +11,9 @@ from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
 
+from pelton_engine.core.cache import Cache, Hit
 from pelton_engine.core.output import FinishReason, Load, Output, Started, StepOutputs
-from pelton_engine.core.pages import PagePool, pages_for
+from pelton_engine.core.pages import pages_for
 from pelton_engine.core.plan import (
     FAILED,
     LATE,
@@ -25,7 +26,6 @@ from pelton_engine.core.plan import (
     StepResult,
     lone_entry,
 )
-from pelton_engine.core.prefix_cache import PrefixCache
 from pelton_engine.core.request import Request
 from pelton_engine.core.sequence import NO_SLOT, Sequence
 from pelton_engine.core.speculation import Drafter, Speculator
@@ -42,8 +42,8 @@ class Scheduler:
         self, capacity: Capacity, prefix_cache: bool = True, drafter: Drafter | None = None
     ) -> None:
         self._capacity = capacity
-        self._pool = PagePool(capacity.pages)
-        self._cache = PrefixCache(self._pool, prefix_cache)
+        self._cache = Cache(capacity, prefix_cache)
+        self._pool = self._cache.pool
         self._speculator = Speculator(drafter, capacity, self._pool) if drafter else None
         # No more run than the smaller budget has tokens, so every step has room for each.
         self._free_slots = list(reversed(range(min(capacity.slots, capacity.shared_step_tokens))))
@@ -61,7 +61,7 @@ class Scheduler:
     @property
     def load(self) -> Load:
         drafts = (self._speculator.drafted, self._speculator.accepted) if self._speculator else ()
-        return Load(len(self._running), self._pool.used, self._preemptions, *drafts)
+        return Load(len(self._running), self._cache.used_pages, self._preemptions, *drafts)
 
     def add(self, request: Request) -> Output | None:
         """Queues a request, or returns its end if it leaves nothing to compute."""
@@ -81,6 +81,7 @@ class Scheduler:
 
     def abandon(self) -> list[int]:
         """Drops every request, whose IDs it returns, and every uncommitted step."""
+        self._cache.abandon()
         request_ids = list(self._unfinished)
         for request_id in reversed(request_ids):  # the queue shortens from its end
             self.cancel(request_id)
@@ -111,7 +112,9 @@ class Scheduler:
         uncommitted.append(step)
         self._steps += 1
         drafted = [step.spans[index] for index in step.drafted]
-        return StepPlan(self._steps, step.spans, step.admissions, drafted)
+        return StepPlan(
+            self._steps, step.spans, step.admissions, drafted, self._cache.lay_out(step)
+        )
 
     def commit(self, result: StepResult) -> StepOutputs:
         """Takes the result of the oldest uncommitted step."""
@@ -148,15 +151,16 @@ class Scheduler:
                     logprobs = [lone_entry(sampled[0], lone[index])]
                 output = Output(sequence.request.id, sampled, logprobs, scores)
                 outputs.others.append(self._commit_rows(sequence, written, output))
+        self._cache.commit(step)
         return outputs
 
     def _make_way(self, step: PlannedStep) -> None:
         """Preempts less urgent sequences until the head of the queue has room."""
         waiting, running = self._waiting, self._running
         if waiting and running and waiting[0].priority < running[-1].priority:
-            head, hits = waiting[0], self._cache.match(waiting[0])
-            while hits is not None and running and head.priority < running[-1].priority:
-                if self._free_slots and self._pages_to_admit(head, hits) <= self._spare_pages:
+            head, hit = waiting[0], self._cache.match(waiting[0])
+            while hit is not None and running and head.priority < running[-1].priority:
+                if self._free_slots and self._fits(head, hit):
                     break
                 self._preempt(step)
 
@@ -186,18 +190,17 @@ class Scheduler:
         Only a sequence whose prefix another is computing, or is about to, is passed over.
         """
         found: dict[Sequence, int] = {}
-        room, allowance, look_ahead = self._spare_pages, _HITS_PER_STEP, _LOOK_AHEAD
-        ahead = None
+        room, allowance = self._cache.room(len(self._running)), _HITS_PER_STEP
+        look_ahead, ahead = _LOOK_AHEAD, None
         for sequence in self._waiting:
             if len(found) == len(self._free_slots) or allowance <= 0 or not look_ahead:
                 break
-            if (hits := self._cache.match(sequence, ahead)) is None:
+            if (hit := self._cache.match(sequence, ahead)) is None:
                 continue
-            room -= self._pages_to_admit(sequence, hits)
-            if room < 0:
+            if not self._cache.take_room(room, sequence, hit):
                 break
-            found[sequence] = sequence.computable - len(hits) * PAGE_TOKENS
-            room, allowance, ahead = room - 1, allowance - len(hits), sequence
+            found[sequence] = sequence.computable - len(hit.pages) * PAGE_TOKENS
+            allowance, ahead = allowance - hit.found, sequence
             look_ahead -= budget <= 0
             budget -= found[sequence]
         return found
@@ -228,29 +231,21 @@ class Scheduler:
         sequence.computed = end
         sequence.scored = max(sequence.scored, end)
 
-    @property
-    def _spare_pages(self) -> int:
-        """A page kept for each running sequence saves a newcomer from being preempted at once."""
-        return self._pool.available - len(self._running)
-
-    def _pages_to_admit(self, sequence: Sequence, hits: list[int]) -> int:
-        return pages_for(sequence.computable) - len(hits) + self._pool.count_idle(hits)
+    def _fits(self, sequence: Sequence, hit: Hit) -> bool:
+        return self._cache.take_room(self._cache.room(len(self._running)), sequence, hit)
 
     def _admit(self, step: PlannedStep, sequence: Sequence) -> list[int] | None:
         """Returns the pages for its whole prompt, or None if it must wait after all."""
-        hits = self._cache.match(sequence)  # another admission may have claimed or evicted some
-        if hits is None or self._pages_to_admit(sequence, hits) > self._spare_pages:
+        hit = self._cache.match(sequence)  # another admission may have claimed or evicted some
+        if hit is None or not self._fits(sequence, hit):
             return None
-        self._pool.share(hits)
-        sequence.pages = hits + self._pool.take(pages_for(sequence.computable) - len(hits))
-        sequence.computed = sequence.published = len(hits) * PAGE_TOKENS
-        self._cache.publish(sequence, sequence.computed)
+        sequence.slot = self._free_slots.pop()
+        self._cache.admit(sequence, hit)
         if not sequence.started:
             sequence.started = True
             sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt_ids))
             waited = time.monotonic() - sequence.arrived_at
             step.started.append(Started(sequence.request.id, waited, sequence.cached_tokens))
-        sequence.slot = self._free_slots.pop()
         self._leave_queue(sequence)
         insort(self._running, sequence, key=_rank)
         step.admissions.append(Admission(sequence.slot, sequence.request, sequence.output_ids))
@@ -298,7 +293,6 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         """The one way out of running, for every ending and for preemption."""
         self._running.remove(sequence)
-        self._cache.drop_claim(sequence)
-        self._pool.release(sequence.pages)
+        self._cache.release(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.pages = NO_SLOT, []
+        sequence.slot = NO_SLOT

@@ -43,7 +43,7 @@ class AttentionPart:
         ops, kv, batch = self._ops, step.kv[self._index], step.batch
         q = ops.project_qkv(stream, self._norm, self._qkv, self._heads, kv, batch)
         if self._is_last and step.wanted:  # its KV is all that any other row is computed for
-            indices, batch = step.wanted
+            indices, batch, _ = step.wanted
             stream.keep(indices)
             q = q.index_select(0, indices)
         ops.project_into(stream, ops.attention(q, kv, batch), self._output)

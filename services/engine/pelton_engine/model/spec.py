@@ -55,6 +55,12 @@ class Attention:
     def parameters(self, hidden_size: int) -> int:
         return 2 * (self.query_heads + self.kv_heads) * self.head_size * hidden_size
 
+    def splits_into(self, ranks: int) -> bool:
+        return self.kv_heads % ranks == 0
+
+    def share(self, ranks: int) -> Self:
+        return replace(self, query_heads=self.query_heads // ranks, kv_heads=self.kv_heads // ranks)
+
 
 @dataclass(frozen=True, slots=True)
 class Gated:
@@ -169,15 +175,24 @@ class ModelSpec:
         return self.step_parameters + idle + embedding
 
     @property
+    def attentions(self) -> dict[int, Attention]:
+        """By the layer's index."""
+        return dict(enumerate(layer.mixer for layer in self.layers))
+
+    @property
     def attention(self) -> Attention:
-        """Every layer's heads have these sizes, since the layers share one KV pool."""
-        return self.layers[0].mixer
+        """The first layer's that attends. A step's own attention plan is for heads like these."""
+        return next(iter(self.attentions.values()))
 
     @property
     def rank_counts(self) -> list[int]:
         """Into which its heads can be split."""
-        heads = self.attention.kv_heads
-        return [ranks for ranks in range(1, heads + 1) if heads % ranks == 0]
+        counts, mixers = range(1, self.attention.kv_heads + 1), {each.mixer for each in self.layers}
+        return [ranks for ranks in counts if all(mixer.splits_into(ranks) for mixer in mixers)]
+
+    def share(self, ranks: int) -> Self:
+        """With the heads of one rank."""
+        return self.with_layers(replace(e, mixer=e.mixer.share(ranks)) for e in self.layers)
 
     def with_layers(self, layers: Iterable[Layer]) -> Self:
         return replace(self, layers=tuple(layers))

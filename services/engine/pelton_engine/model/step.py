@@ -1,7 +1,7 @@
 """What the decoder is given for one step."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,13 +13,15 @@ class Wanted(NamedTuple):
 
     indices: Tensor
     batch: Batch
+    groups: Mapping[str, Any]
 
 
 class StepInputs(NamedTuple):
     tokens: Tensor  # a negative one stands for its slot's entry in `last_tokens`
     last_tokens: Tensor
     batch: Batch
-    kv: Sequence[Tensor]  # a pool per layer
+    groups: Mapping[str, Any]  # by name: the inputs of each cache group beside the full pages
+    kv: Sequence[Any]  # per layer: its pool of pages, or what its cache group keeps instead
     wanted: Wanted | None = None
 
     @property

@@ -14,10 +14,7 @@ class Shard:
     def __init__(self, whole: WeightSource, rank: int, ranks: int) -> None:
         self._whole, self._rank, self._ranks = whole, rank, ranks
         self.folder, self.table, self.notes = whole.folder, whole.table, whole.notes
-        attention = whole.spec.attention
-        self.spec = whole.spec.with_mixers(
-            query_heads=attention.query_heads // ranks, kv_heads=attention.kv_heads // ranks
-        )
+        self.spec = whole.spec.share(ranks)
 
     def read(self, piece: Piece, device: torch.device) -> Tensor:
         """A view of this rank's slice. Past the tensor's end, a copy that is filled with zeros."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from pelton_common.errors import StartupError
-from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.spec import Attention, ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_kernels.build import KernelError, builds_for_hopper
 from pelton_kernels.cpu import CpuOps
@@ -68,7 +68,8 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
         _refuse_fp8(options, "the CPU")
         return
     with _as_startup_error():
-        check_sizes(spec.hidden_size, *_heads(spec), spec.attention.head_norms)
+        for attention in spec.attentions.values():
+            check_sizes(spec.hidden_size, *_heads(attention), attention.head_norms)
         if not builds_for_hopper():
             _refuse_fp8(options, f"the portable kernels that {torch.cuda.get_device_name()} runs")
 
@@ -80,7 +81,7 @@ def load_ops(
     with _as_startup_error():
         if device.type == "cpu":
             return CpuOps(dtype, threads=_cpu_threads(options))
-        return CudaOps(*_heads(spec))
+        return CudaOps(*_heads(spec.attention))
 
 
 @contextmanager
@@ -91,8 +92,8 @@ def _as_startup_error() -> Iterator[None]:
         raise StartupError(str(error)) from None
 
 
-def _heads(spec: ModelSpec) -> tuple[int, int, int]:
-    return spec.attention.query_heads, spec.attention.kv_heads, spec.attention.head_size
+def _heads(attention: Attention) -> tuple[int, int, int]:
+    return attention.query_heads, attention.kv_heads, attention.head_size
 
 
 def _refuse_fp8(options: EngineOptions, where: str) -> None:
@@ -117,7 +118,7 @@ def token_depth(
     """The context at which attention has made a step of so many tokens noticeably longer."""
     if device.type == "cuda":
         return None
-    per_key = sum(2 * layer.mixer.query_heads * layer.mixer.head_size for layer in spec.layers)
+    per_key = sum(2 * heads.query_heads * heads.head_size for heads in spec.attentions.values())
     affordable = _CPU_ATTENTION_MULTIPLY_ADDS * _cpu_threads(options) // tokens
     return max(spec.projection_parameters, affordable) // per_key
 

@@ -1,5 +1,8 @@
 """The decoder with the memory that it works on: from a step's inputs to its logits and samples."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,14 +20,17 @@ class Forward:
         self.decoder = Decoder(load, context)
         self.vocab_size = load.source.spec.vocab_size
         self.spelt_tokens = spelt
-        self.kv: list[Tensor] = []  # allocated last, from the memory that is left
+        self.kv: list[Any] = []  # allocated last, from the memory that is left
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=load.device)
         self.chosen = self.last_tokens.new_zeros(rows)
         width = VOCABULARY.share(self.vocab_size)
         self.logits = torch.empty(rows, width, dtype=load.dtype, device=load.device)
 
-    def decode(self, tokens: Tensor, batch: Batch, wanted: Wanted | None) -> Residual:
-        return self.decoder.forward(StepInputs(tokens, self.last_tokens, batch, self.kv, wanted))
+    def decode(
+        self, tokens: Tensor, batch: Batch, groups: Mapping[str, Any], wanted: Wanted | None
+    ) -> Residual:
+        step = StepInputs(tokens, self.last_tokens, batch, groups, self.kv, wanted)
+        return self.decoder.forward(step)
 
     def project(self, stream: Residual) -> Tensor:
         logits = self.logits[: len(stream.values)]

@@ -13,6 +13,7 @@ from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.model.step import Wanted
 from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.rows import Rows
+from pelton_engine.runtime.stores import Store, bind_all
 from pelton_engine.runtime.transfer import overwrite, upload
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import SAMPLING_ROW, AttentionPlan, Batch, Ints, StepShape
@@ -24,28 +25,35 @@ class Scratch(NamedTuple):
     block_tables: Tensor
     slot: int
     page: int
+    stores: Sequence[Store]  # each pads its own inputs
 
 
 class _Inputs:
     """One run of words on the device: some rows, an array that goes with them, and their work."""
 
-    def __init__(self, ops: Ops, size: int, kernels: int, extra: Ints, scratch: Scratch) -> None:
+    def __init__(self, ops: Ops, shape: StepShape, extra: Ints, scratch: Scratch) -> None:
+        """If `shape` narrows, these are the rows that it narrows to."""
+        (size, kernels, narrowed), self._stores = shape, scratch.stores
+        self._sized = size, narrowed
         padding = [[0], [0], [scratch.slot], [scratch.page * PAGE_TOKENS]]
         self._padding = np.array(padding, np.int32).repeat(size, axis=1)
         self._padding_extra = extra
-        arrays = [self._padding, extra, np.zeros(ops.attention_room(size), np.int32)]
-        columns, self.extra, work = upload(arrays, scratch.block_tables.device)
+        idle = [store.words(None, *self._sized) for store in self._stores]
+        arrays = [self._padding, extra, *idle, np.zeros(ops.attention_room(size), np.int32)]
+        columns, self.extra, *words, work = upload(arrays, scratch.block_tables.device)
         self.tokens, positions, slots, cache_rows = columns
         self.batch = Batch(
             positions, slots, cache_rows, scratch.block_tables, work, kernels, scratch.slot
         )
+        self.groups = bind_all(self._stores, words, self.batch)
         self._words = columns.as_strided((sum(array.size for array in arrays),), (1,))
 
     def write(self, rows: Rows, extra: Ints, plan: AttentionPlan) -> None:
         columns, padded_extra = self._padding.copy(), self._padding_extra.copy()
         columns[:, : len(rows.tokens)] = rows.columns()
         padded_extra[: len(extra)] = extra
-        overwrite(self._words, [columns, padded_extra, plan.words])
+        words = [store.words(rows, *self._sized) for store in self._stores]
+        overwrite(self._words, [columns, padded_extra, *words, plan.words])
 
 
 class _Recording:
@@ -55,12 +63,14 @@ class _Recording:
         padding["slot"] = scratch.slot
         settings = padding.view(np.int32).reshape(sampled, -1)
         self.shape = shape
-        self.sampled = self.all = _Inputs(ops, sampled, shape.kernels, settings, scratch)
+        self.sampled = self.all = _Inputs(ops, shape._replace(rows=sampled), settings, scratch)
         wanted = None
         if shape.narrows:
-            self.all = _Inputs(ops, shape.rows, shape.kernels, np.zeros(sampled, np.int32), scratch)
-            wanted = Wanted(self.all.extra, self.sampled.batch)
-        inputs, device_settings = (self.all.tokens, self.all.batch, wanted), self.sampled.extra
+            indices = np.zeros(sampled, np.int32)
+            self.all = _Inputs(ops, shape._replace(narrows=False), indices, scratch)
+            wanted = Wanted(self.all.extra, self.sampled.batch, self.sampled.groups)
+        inputs = (self.all.tokens, self.all.batch, self.all.groups, wanted)
+        device_settings = self.sampled.extra
         self.replay = ops.record(lambda: forward.sample(forward.decode(*inputs), device_settings))
 
 

@@ -1,10 +1,12 @@
-"""Sizes and allocates the KV pool."""
+"""Sizes and allocates the memory of the cache, within one budget."""
 
 import ctypes
 import math
 import os
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,22 +14,47 @@ from torch import Tensor
 from pelton_common.errors import StartupError
 from pelton_engine.core.pages import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS
-from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.spec import Attention, ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_kernels.cpu.packing import on_huge_pages
 
 _CPU_POOL_BYTES = 2 * 10**9
 
 
-def allocate_pool(
-    spec: ModelSpec, pages: int, dtype: torch.dtype, device: torch.device
-) -> list[Tensor]:
-    """One tensor per layer. Nothing is written, so a CPU's memory is taken as pages are used."""
-    shape = (len(spec.layers), pages, *_page_shape(spec))
+def full_layers(spec: ModelSpec) -> dict[int, Attention]:
+    """By index: the layers that keep every page."""
+    return spec.attentions
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Nothing is written, so a CPU's memory is taken as it is used."""
     if device.type == "cpu":
         memory = on_huge_pages(math.prod(shape) * dtype.itemsize)
-        return list(torch.frombuffer(memory, dtype=dtype).view(shape))
-    return list(torch.empty(shape, dtype=dtype, device=device))
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def allocate_pages(
+    layers: Mapping[int, Attention], pages: int, dtype: torch.dtype, device: torch.device
+) -> dict[int, Any]:
+    """A pool for each layer, in one piece."""
+    sizes = [pages * _page_values(heads) for heads in layers.values()]
+    pools = allocate([sum(sizes)], dtype, device).split_with_sizes(sizes) if sizes else ()
+    return {
+        index: pool.view(pages, heads.kv_heads, 2, PAGE_TOKENS, heads.head_size)
+        for (index, heads), pool in zip(layers.items(), pools, strict=True)
+    }
+
+
+def pool_budget(options: EngineOptions, device: torch.device, pending: int = 0) -> int:
+    """The bytes that the full pages and the other cache groups share.
+
+    Call this once the largest step has run and all is allocated but `pending` bytes.
+    """
+    free = free_bytes(device) - pending
+    if device.type == "cuda":
+        return int(free * options.memory_fraction)
+    return min(_CPU_POOL_BYTES, free // 4) // options.tensor_parallel
 
 
 def pool_pages(
@@ -36,15 +63,12 @@ def pool_pages(
     dtype: torch.dtype,
     device: torch.device,
     pending: int = 0,
+    taken: int = 0,
 ) -> int:
-    """Call this once the largest step has run and all is allocated but `pending` bytes."""
-    each, free = token_bytes(spec, dtype), free_bytes(device) - pending
-    if device.type == "cuda":
-        share = int(free * options.memory_fraction)
-    else:
-        share = min(_CPU_POOL_BYTES, free // 4) // options.tensor_parallel
+    """The full pages get what the other groups have not `taken` of the budget."""
+    each, free = token_bytes(full_layers(spec), dtype), free_bytes(device) - pending - taken
     if options.kv_cache_tokens is None:
-        pages = share // (each * PAGE_TOKENS)
+        pages = (pool_budget(options, device, pending) - taken) // (each * PAGE_TOKENS)
     else:
         pages = pages_for(options.kv_cache_tokens)
     if pages < 1 or pages * PAGE_TOKENS * each > free:
@@ -56,8 +80,8 @@ def pool_pages(
     return pages
 
 
-def token_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
-    return len(spec.layers) * math.prod(_page_shape(spec)) // PAGE_TOKENS * dtype.itemsize
+def token_bytes(layers: Mapping[int, Attention], dtype: torch.dtype) -> int:
+    return sum(map(_page_values, layers.values())) // PAGE_TOKENS * dtype.itemsize
 
 
 def release_freed_host_memory() -> None:
@@ -70,8 +94,8 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _available_host_bytes()
 
 
-def _page_shape(spec: ModelSpec) -> tuple[int, ...]:
-    return spec.attention.kv_heads, 2, PAGE_TOKENS, spec.attention.head_size
+def _page_values(heads: Attention) -> int:
+    return heads.kv_heads * 2 * PAGE_TOKENS * heads.head_size
 
 
 def _available_host_bytes() -> int:

@@ -1,5 +1,6 @@
 """Runs step plans on the device. Launching a step only enqueues it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from pelton_engine.runtime.launched import Launched
 from pelton_engine.runtime.rows import BlockTables
 from pelton_engine.runtime.sampler import LogprobReport, Sampler
 from pelton_engine.runtime.steering import Steering
+from pelton_engine.runtime.stores import Store
 from pelton_engine.runtime.unrecorded import Unrecorded
 from pelton_kernels.types import Ints
 
@@ -32,7 +34,15 @@ class Runner:
     capacity: Capacity
     graphs: Graphs
 
-    def __init__(self, forward: Forward, context: int, grammars: Grammars, facts: Facts) -> None:
+    def __init__(
+        self,
+        forward: Forward,
+        stores: Sequence[Store],
+        context: int,
+        grammars: Grammars,
+        facts: Facts,
+    ) -> None:
+        self.stores = stores
         self.device_name, self.dtype_name, self.repeatable, self.notes = facts
         self.grammars = grammars
         slots, device = len(forward.last_tokens), forward.last_tokens.device
@@ -42,11 +52,12 @@ class Runner:
         self._steering = Steering(
             forward.ops, grammars, forward.last_tokens, forward.spelt_tokens, context
         )
-        self._unrecorded = Unrecorded(forward, self._sampler, self.tables.on_device)
+        self._unrecorded = Unrecorded(forward, self._sampler, self.tables.on_device, stores)
 
     @property
     def kv(self) -> list[Tensor]:
-        return self._forward.kv
+        """Each layer's pool of pages, if it has one."""
+        return [kept for kept in self._forward.kv if isinstance(kept, Tensor)]
 
     def launch(self, plan: StepPlan) -> Launched:
         for admission in plan.admissions:
@@ -54,6 +65,8 @@ class Runner:
             self._steering.admit(admission)
         self._steering.expect(plan.drafted)
         rows = self.tables.lay_out(plan)
+        for store, laid_out in zip(self.stores, plan.groups, strict=True):
+            store.begin(laid_out, rows)
         indices, wanted = rows.wanted()
         scored = self._sampler.is_scored(wanted)
         slots, spans = wanted.slots[~scored], wanted.span_of_row()[~scored]

@@ -1,6 +1,6 @@
 """Makes a runner: loads the weights, sizes the KV pool from what is left, and records the steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -18,8 +18,16 @@ from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
 from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.graphs import Graphs, Scratch, covering
-from pelton_engine.runtime.memory import allocate_pool, pool_pages, release_freed_host_memory
+from pelton_engine.runtime.groups import open_stores, read_limits
+from pelton_engine.runtime.memory import (
+    allocate_pages,
+    full_layers,
+    pool_budget,
+    pool_pages,
+    release_freed_host_memory,
+)
 from pelton_engine.runtime.runner import Facts, Runner
+from pelton_engine.runtime.stores import Store
 from pelton_kernels.cpu.threads import usable_cores
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import StepShape
@@ -45,12 +53,10 @@ def open_source(folder: Path, options: EngineOptions) -> WeightSource:
 
 
 def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> Runner:
-    spec, slots = source.spec, options.max_running  # one more slot, past these, is scratch
-    device, dtype = devices.choose_device(options)
+    spec, limits = source.spec, read_limits(source.spec, options)
+    slots, context, step_tokens, _, dtype, kv_dtype, device = limits
     ops = peers.join(devices.load_ops(spec, options, device, dtype), spec.vocab_size)
-    context = min(spec.max_context, options.max_context or spec.max_context)
-    step_tokens, shared_step_tokens = devices.token_budgets(spec, options, device)
-    step_tokens = options.step_tokens or step_tokens
+    shared_step_tokens = devices.token_budgets(spec, options, device)[1]
     sampled_rows = max(slots, _DRAFT_ROWS) if options.speculate else slots
     shapes = covering(ops.step_shapes, sampled_rows, step_tokens) if options.graphs else []
 
@@ -66,22 +72,30 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
         notes=[*source.notes, *devices.idle_options(options, device)],
     )
     grammars = Grammars(source.folder, spec.vocab_size, slots, usable_cores())
-    runner = Runner(forward, context, grammars, facts)
-    kv_dtype = devices.choose_kv_dtype(options, dtype)
+    stores = open_stores(spec, limits)
+    runner = Runner(forward, stores, context, grammars, facts)
 
-    def take_pool(pages: int, shapes: Sequence[StepShape]) -> None:
-        forward.kv = allocate_pool(spec, pages + 1, kv_dtype, device)  # the last page is scratch
-        runner.graphs = Graphs(forward, shapes, Scratch(runner.tables.on_device, slots, pages))
+    def take_pools(pages: int, units: Mapping[Store, int], shapes: Sequence[StepShape]) -> None:
+        kept = allocate_pages(full_layers(spec), pages + 1, kv_dtype, device)  # one is scratch
+        for store, count in units.items():
+            kept |= store.allocate(count)
+        forward.kv = [kept.get(index) for index in range(len(spec.layers))]
+        scratch = Scratch(runner.tables.on_device, slots, pages, stores)
+        runner.graphs = Graphs(forward, shapes, scratch)
 
     if device.type == "cuda":
         # Graphs share their memory, so the largest claims it before the pool is sized.
-        take_pool(0, sorted(shapes)[-1:])
+        take_pools(0, dict.fromkeys(stores, 0), sorted(shapes)[-1:])
         _rehearse(runner, step_tokens, context, slots)
-    pages = peers.least(pool_pages(spec, options, kv_dtype, device))
-    take_pool(pages, shapes)
+    budget = pool_budget(options, device)
+    units = {store: peers.least(store.units_within(budget)) for store in stores}
+    taken = sum(store.bytes_for(count) for store, count in units.items())
+    pages = peers.least(pool_pages(spec, options, kv_dtype, device, 0, taken))
+    take_pools(pages, units, shapes)
+    runner.notes += [store.explain(count) for store, count in units.items()]
     runner.capacity = Capacity(
         pages=pages,
-        slots=slots,
+        slots=min([slots, *(store.slots_for(count) for store, count in units.items())]),
         max_context=min(context, pages * PAGE_TOKENS),
         step_tokens=step_tokens,
         shared_step_tokens=min(step_tokens, shared_step_tokens),
@@ -89,6 +103,7 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
         sampled_rows=sampled_rows,
         row_cost=_ROW_COST[device.type],
         token_depth=devices.token_depth(spec, options, device, shared_step_tokens),
+        groups=tuple(store.size(count) for store, count in units.items()),
     )
     return runner
 
@@ -100,6 +115,6 @@ def _rehearse(runner: Runner, step_tokens: int, context: int, slots: int) -> Non
     tokens, pages = [0] * length, [0] * pages_for(length)
     request = Request(0, tokens, 1, Sampling(frequency_penalty=1, logit_bias={0: 1}, logprobs=20))
     spans = [Span(slot, 0, tokens, pages, 1) for slot in range(slots)]
-    runner.launch(
-        StepPlan(0, spans, [Admission(slot, request, ()) for slot in range(slots)])
-    ).wait()
+    admissions = [Admission(slot, request, ()) for slot in range(slots)]
+    groups = [store.rehearsal(spans) for store in runner.stores]
+    runner.launch(StepPlan(0, spans, admissions, (), groups)).wait()

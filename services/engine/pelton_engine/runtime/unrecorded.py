@@ -1,5 +1,8 @@
 """Runs a step op by op: one that no recording fits, or that scores a prompt."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
@@ -7,12 +10,16 @@ from pelton_engine.model.step import Wanted
 from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.rows import Rows
 from pelton_engine.runtime.sampler import LogprobReport, Sampler
+from pelton_engine.runtime.stores import Store, bind_all
 from pelton_engine.runtime.transfer import upload
 from pelton_kernels.types import Batch, Flags, Ints, Residual
 
 
 class Unrecorded:
-    def __init__(self, forward: Forward, sampler: Sampler, block_tables: Tensor) -> None:
+    def __init__(
+        self, forward: Forward, sampler: Sampler, block_tables: Tensor, stores: Sequence[Store]
+    ) -> None:
+        self._stores = stores
         self._forward = forward
         self._sampler = sampler
         self._block_tables = block_tables
@@ -23,9 +30,9 @@ class Unrecorded:
         """Scores the `wanted` rows that are `scored`, and samples the others."""
         if not len(wanted.tokens):  # the ops take at least one row
             indices, wanted = rows.last()
-        tokens, batch = self._batch(rows, rows.tokens)
-        narrowed = None if indices is None else Wanted(*self._batch(wanted, indices))
-        stream, reports = self._forward.decode(tokens, batch, narrowed), []
+        inputs = self._inputs(rows, rows.tokens, False)
+        narrowed = None if indices is None else Wanted(*self._inputs(wanted, indices, True))
+        stream, reports = self._forward.decode(*inputs, narrowed), []
         if scored.any():
             reports = self._score(stream, wanted, _where(scored))
             stream = stream.take(*self._upload(_where(~scored)))
@@ -33,11 +40,15 @@ class Unrecorded:
             self._forward.sample(stream, *self._upload(settings))
         return reports
 
-    def _batch(self, rows: Rows, extra: Ints) -> tuple[Tensor, Batch]:
+    def _inputs(
+        self, rows: Rows, extra: Ints, narrowed: bool
+    ) -> tuple[Tensor, Batch, dict[str, Any]]:
         words, kernels = self._forward.ops.plan_attention(rows.spans, rows.prefixes)
-        uploaded = self._upload(extra, rows.positions, rows.slots, rows.cache_rows, words)
-        device_extra, positions, slots, cache_rows, work = uploaded
-        return device_extra, Batch(positions, slots, cache_rows, self._block_tables, work, kernels)
+        stored = [store.words(rows, len(rows.tokens), narrowed) for store in self._stores]
+        uploaded = self._upload(extra, rows.positions, rows.slots, rows.cache_rows, *stored, words)
+        device_extra, positions, slots, cache_rows, *device_stored, work = uploaded
+        batch = Batch(positions, slots, cache_rows, self._block_tables, work, kernels)
+        return device_extra, batch, bind_all(self._stores, device_stored, batch)
 
     def _score(self, stream: Residual, rows: Rows, scored: Ints) -> list[LogprobReport]:
         """In slices, so that scoring a prompt needs no more logits than a decode step."""

@@ -1,0 +1,48 @@
+"""What the cache asks of layers that keep something other than every page.
+
+A group has a pool of its own. It sets aside at admission all that a sequence will ever hold at
+once, so only the full pages can run dry under a running sequence.
+"""
+
+from typing import Protocol
+
+from pelton_engine.core.sequence import Sequence
+from pelton_engine.core.step import PlannedStep
+
+
+class CacheGroup(Protocol):
+    """Prefixes are counted in pages, and `sequence.keys` has a key for each page of one."""
+
+    total: int  # units in its pool
+
+    @property
+    def used(self) -> int:
+        """Units that sequences or uncommitted steps hold, or that are set aside for them."""
+
+    def restorable(self, sequence: Sequence, pages: int) -> int | None:
+        """The longest prefix, up to `pages`, that it can go on from. None: wait for a longer."""
+
+    def needs(self, sequence: Sequence, pages: int) -> int:
+        """By how much `used` would grow if the sequence were admitted after that prefix."""
+
+    def admit(self, sequence: Sequence, pages: int, found: int) -> None:
+        """It starts after `pages`, though the full pages had `found`. It has its slot."""
+
+    def expect(self, sequence: Sequence, claimant: Sequence) -> None:
+        """The sequence waits for a prefix that the claimant computes. Called in every step."""
+
+    def lay_out(self, step: PlannedStep) -> object:
+        """What the runner needs for the step's spans, which are final, as plain data.
+
+        A span may be followed by one that starts as far back as its sequence's last known token.
+        What the step reads or writes must not be handed to another of its spans.
+        """
+
+    def commit(self, step: PlannedStep) -> None:
+        """The oldest uncommitted step has run, and its sequences' full pages are published."""
+
+    def release(self, sequence: Sequence) -> None:
+        """It stops running. It has no span in a step that is still being planned."""
+
+    def abandon(self) -> None:
+        """The uncommitted steps may never have run. Every sequence is about to be released."""

@@ -1,0 +1,23 @@
+"""Which cache groups a model has beside the full pages."""
+
+from pelton_engine.model.spec import ModelSpec
+from pelton_engine.options import EngineOptions
+from pelton_engine.runtime import device as devices
+from pelton_engine.runtime.stores import Limits, Store
+
+
+def read_limits(spec: ModelSpec, options: EngineOptions) -> Limits:
+    device, dtype = devices.choose_device(options)
+    return Limits(
+        slots=options.max_running,
+        context=min(spec.max_context, options.max_context or spec.max_context),
+        step_tokens=options.step_tokens or devices.token_budgets(spec, options, device)[0],
+        cache_tokens=options.kv_cache_tokens,
+        dtype=dtype,
+        kv_dtype=devices.choose_kv_dtype(options, dtype),
+        device=device,
+    )
+
+
+def open_stores(spec: ModelSpec, limits: Limits) -> list[Store]:
+    return []
