@@ -143,6 +143,11 @@ TOKENIZER = [
         ("cors_origins", ORIGINS, "let web pages from these origins call; * is any"),
         ("reasoning_format", one_of("auto", "none"), "with none, HTTP leaves thinking in the text"),
         ("default_temperature", NUMBER, "for requests that give none; unset: the checkpoint's"),
+        (
+            "default_logprobs",
+            one_of("raw", "after-temperature"),
+            "the log probabilities of generated tokens, for requests that do not say",
+        ),
         ("resume_timeout", SECONDS, "how long open streams wait for a lost engine; 0 is off"),
         ("drain_delay", SECONDS, "how long after SIGTERM new calls are still taken"),
     ),
@@ -181,7 +186,7 @@ BATCH = [
 LAUNCHED = [
     *ENGINE,
     *named(TOKENIZER, "served_name", "chat_template", "resume_timeout", "workers"),
-    *named(TOKENIZER, "reasoning_format", "default_temperature"),
+    *named(TOKENIZER, "reasoning_format", "default_temperature", "default_logprobs"),
     *named(ENGINE_SERVICE, "stall_timeout"),
     *named(SERVER, "api_key"),
 ]

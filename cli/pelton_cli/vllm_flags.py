@@ -71,6 +71,12 @@ def _origins(text: str) -> str:
     return text
 
 
+def _logprobs(text: str) -> str:
+    if text not in ("raw_logprobs", "processed_logprobs"):
+        raise Untranslatable("logits are not reported: use raw_logprobs or processed_logprobs")
+    return "raw" if text == "raw_logprobs" else "after-temperature"
+
+
 def _switch(why: str) -> Needless:
     return Needless(why, takes_value=False)
 
@@ -95,6 +101,9 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--kv-cache-dtype": Alias("--kv-dtype", _kv_dtype),
     "--quantization": Alias("--quantize", _quantization),
     "--speculative-config": Alias("--speculate", _speculation, "only its method or model counts"),
+    "--logprobs-mode": Alias(
+        "--default-logprobs", _logprobs, "of the sampling settings, only temperature applies"
+    ),
     "--enable-prefix-caching": Alias("--prefix-cache"),
     "--no-enable-prefix-caching": Alias("--no-prefix-cache"),
     "--enforce-eager": Alias("--no-graphs"),

@@ -105,6 +105,36 @@ def test_a_bias_can_force_or_forbid_any_token(fixed):
     assert draw(fixed, tokens=3, temperature=0, logit_bias={LIKELIEST: -100}) == [130] * 3
 
 
+@pytest.mark.parametrize("temperature", [0, 0.3, 1, 2.5])
+@pytest.mark.parametrize("named", [(), (90, 511, 10, 90)])
+@pytest.mark.parametrize("after", [False, True])
+def test_log_probabilities_follow_the_temperature_and_the_named_tokens(
+    fixed, temperature, named, after
+):
+    params = {"logprob_token_ids": named, "logprobs_after_temperature": after, "top_k": 3}
+    [done] = fixed.generate([[3]], greedy(4, temperature=temperature, logprobs=2, **params))
+    expected = (LOGITS.double() / ((after and temperature) or 1)).log_softmax(0).tolist()
+    assert [entry.token_id for entry in done.logprobs] == done.token_ids
+    for token, value, top_ids, top_values in done.logprobs:
+        assert top_ids == list(named or (LIKELIEST, 130))
+        wanted = [expected[each] for each in (token, *top_ids)]
+        assert [value, *top_values] == pytest.approx(wanted, rel=1e-5, abs=1e-5)
+
+
+def test_log_probabilities_have_one_value_however_they_are_asked_for(engine):
+    def ask(*settings):
+        each = [greedy(6, **{"temperature": 0.7, "logprobs": 3} | own) for own in settings]
+        return [done.logprobs for done in engine.generate([[5, 6, 7]] * len(each), each)]
+
+    after = {"logprobs_after_temperature": True}
+    for base in ({}, after):
+        [[likeliest, *_]] = ask(base)
+        assert ask(base | {"logprob_token_ids": likeliest.top_token_ids})[0][0] == likeliest
+    settings = [{}, after, after | {"logprobs": 0}, after | {"logprobs": None}]
+    settings += [{"logprob_token_ids": [9]}, after | {"logprob_token_ids": range(128)}]
+    assert ask(*settings) == [ask(each)[0] for each in settings]
+
+
 def steered_logits(folder, prompt, output, params):
     """The reference's logits for each output token, after what the request asks for."""
     rows = reference_logits(folder, prompt + output)[len(prompt) - 1 : -1]

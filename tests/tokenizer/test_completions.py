@@ -167,3 +167,23 @@ def test_completions_that_share_a_scoring_equal_those_that_have_their_own(tiny_s
         together = complete(tiny_server, n=3, seed=5, **body).json["choices"]
         alone = [complete(tiny_server, seed=5 + i, **body).json["choices"][0] for i in range(3)]
         assert [choice | {"index": 0} for choice in together] == alone
+
+
+def test_named_tokens_are_the_alternatives_over_http_and_grpc(tiny_server):
+    body = {"max_tokens": 2, "seed": 1, "temperature": 0.5, "logprob_token_ids": [300, 7]}
+    body |= {"logprobs_after_temperature": True}
+    with tiny_server.client() as client:
+        raw = joined(client.chat("hi", logprobs=0, **body | {"logprobs_after_temperature": False}))
+        tempered = joined(client.chat("hi", logprobs=0, **body))
+    for before, after in zip(raw.logprobs, tempered.logprobs, strict=True):
+        assert after.top_token_ids == [300, 7]
+        gaps = [each.top_logprobs[0] - each.top_logprobs[1] for each in (before, after)]
+        assert gaps[1] == pytest.approx(2 * gaps[0], abs=1e-4)
+    [choice] = chat(tiny_server, logprobs=True, **body).json["choices"]
+    assert [
+        [each["logprob"] for each in position["top_logprobs"]]
+        for position in choice["logprobs"]["content"]
+    ] == [position.top_logprobs for position in tempered.logprobs]
+    assert chat(tiny_server, **body).refusal == "logprob_token_ids needs logprobs to be set"
+    outside = complete(tiny_server, logprobs=0, logprob_token_ids=[512])
+    assert "outside the vocabulary" in outside.refusal

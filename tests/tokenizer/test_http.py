@@ -160,7 +160,7 @@ def test_numbers_that_are_not_finite_are_refused_by_name(server, value):
         (chat, "max_tokens", -2),
         (chat, "top_logprobs", 50),
         (complete, "logprobs", 21),
-        (chat, "logprob_token_ids", [5]),
+        (chat, "logprob_token_ids", [5] * 129),
         (chat, "lora", [{"id": 0, "scale": 1}]),
         (chat, "n", 0),
         (chat, "stop", 5),

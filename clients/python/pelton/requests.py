@@ -38,6 +38,8 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     min_tokens: int | None
     logprobs: int | None
+    logprob_token_ids: Sequence[int] | None
+    logprobs_after_temperature: bool | None
     prompt_logprobs: int | None
     json_schema: Mapping[str, Any] | str | None
     regex: str | None

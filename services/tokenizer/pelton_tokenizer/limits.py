@@ -26,6 +26,7 @@ MAX_BIAS_ENTRIES = 4096
 MAX_STOP_TOKENS = 1024
 MAX_ALLOWED_TOKENS = 1 << 18
 MAX_ALTERNATIVES = 20
+MAX_LOGPROB_TOKENS = 128
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
@@ -67,6 +68,9 @@ def check_request(request: GenerateRequest, prompts: int) -> None:
     params = request.params
     check_limit("the number of logit_bias entries", len(params.logit_bias), MAX_BIAS_ENTRIES)
     check_limit("logprobs", params.logprobs, MAX_ALTERNATIVES)
+    check_limit(
+        "the number of logprob_token_ids", len(params.logprob_token_ids), MAX_LOGPROB_TOKENS
+    )
     check_limit("prompt_logprobs", params.prompt_logprobs, MAX_ALTERNATIVES)
     check_limit(
         "the number of allowed_token_ids", len(request.allowed_token_ids), MAX_ALLOWED_TOKENS
@@ -98,7 +102,8 @@ def fit_logprobs(
     params, n = request.params, request.n or 1
     scored = n * sum(prompt_tokens) * (1 + params.prompt_logprobs)
     scored *= params.HasField("prompt_logprobs")
-    per_token = n * len(prompt_tokens) * (1 + params.logprobs) * params.HasField("logprobs")
+    alternatives = len(params.logprob_token_ids) or params.logprobs
+    per_token = n * len(prompt_tokens) * (1 + alternatives) * params.HasField("logprobs")
     tokens = params.max_tokens if params.HasField("max_tokens") else max(1, params.min_tokens)
     what = "the number of log probabilities, completions times tokens times (1 + alternatives),"
     check_limit(what, scored + tokens * per_token, MAX_LOGPROBS)

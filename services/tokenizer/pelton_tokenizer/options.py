@@ -22,3 +22,8 @@ class TokenizerOptions:
     drain_timeout: float = 30.0
     reasoning_format: str = "auto"  # "none": over HTTP, thinking stays in the text
     default_temperature: float | None = None  # None: the checkpoint's
+    default_logprobs: str = "raw"  # or "after-temperature", for requests that do not say
+
+    @property
+    def model_name(self) -> str:
+        return self.served_name or self.model

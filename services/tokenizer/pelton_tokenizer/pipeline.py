@@ -9,6 +9,7 @@ from functools import partial
 from itertools import takewhile
 from typing import TypeVar
 
+from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.errors import Code, RequestError
 from pelton_tokenizer.engine_link import EngineLink
@@ -21,6 +22,7 @@ from pelton_tokenizer.limits import (
     check_limit,
     check_request,
 )
+from pelton_tokenizer.options import TokenizerOptions
 from pelton_tokenizer.record import CallRecord
 from pelton_tokenizer.text.grammar.allowed_tokens import allowed_tokens_grammar
 from pelton_tokenizer.text.prompts import PromptBuilder
@@ -33,14 +35,12 @@ _COLLECT_SECONDS = 0.5
 
 
 class Pipeline:
-    def __init__(
-        self, prompts: PromptBuilder, link: EngineLink, default_temperature: float | None = None
-    ) -> None:
+    def __init__(self, prompts: PromptBuilder, link: EngineLink, options: TokenizerOptions) -> None:
         self.prompts = prompts
         self.vocabulary = prompts.vocabulary
         self.link = link
         self.leaving = False  # set: not ready, though calls are taken until `drain`
-        self._default_temperature = default_temperature
+        self._options = options
         self._draining = False
         self._open: set[Generation] = set()
         self._idle = asyncio.Event()
@@ -62,8 +62,7 @@ class Pipeline:
             raise _shutting_down()
         first = requests[0]
         check_request(first, len(requests))
-        if self._default_temperature is not None and not first.params.HasField("temperature"):
-            first.params.temperature = self._default_temperature
+        self._fill_in_defaults(first.params)
         generation = Generation(self.link, self.vocabulary, record)
         self._open.add(generation)
         try:
@@ -131,6 +130,13 @@ class Pipeline:
                 await asyncio.wait_for(self._idle.wait(), seconds)
         for generation in self._open:
             generation.fail(_shutting_down())
+
+    def _fill_in_defaults(self, params: SamplingParams) -> None:
+        options = self._options
+        if options.default_temperature is not None and not params.HasField("temperature"):
+            params.temperature = options.default_temperature
+        if options.default_logprobs != "raw" and not params.HasField("logprobs_after_temperature"):
+            params.logprobs_after_temperature = True
 
     async def _tokenize_prediction(
         self, request: GenerateRequest, prompts: int, max_context: int

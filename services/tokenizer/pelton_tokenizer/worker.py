@@ -47,7 +47,7 @@ def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
 
 async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: OnStatus) -> None:
     link = EngineLink(options, prompts.vocabulary.embedding_rows)
-    pipeline = Pipeline(prompts, link, options.default_temperature)
+    pipeline = Pipeline(prompts, link, options)
     tracer = Tracer("pelton-tokenizer")
     http = HttpServer(create_app(pipeline, tracer, options), options)
     grpc = GrpcServer(

@@ -90,6 +90,8 @@ class SamplingParams(google.protobuf.message.Message):
     LARK_GRAMMAR_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     PREDICTED_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    LOGPROB_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    LOGPROBS_AFTER_TEMPERATURE_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """Unset: until an end token or the end of the context, whatever the
     checkpoint says. 0 only scores the prompt.
@@ -119,6 +121,10 @@ class SamplingParams(google.protobuf.message.Message):
     lark_grammar: builtins.str
     priority: builtins.int
     """Lower runs first, and is preempted last. It changes no token. Default 0."""
+    logprobs_after_temperature: builtins.bool
+    """`logprobs` are those of the logits divided by the temperature, unless that
+    is 0. They still ignore penalties, constraints, top_k, top_p and min_p.
+    """
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]: ...
     @property
@@ -129,6 +135,12 @@ class SamplingParams(google.protobuf.message.Message):
     def predicted_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """What the output is expected to resemble, such as a file that is being edited.
         An engine that speculates takes guesses from it. It changes no token.
+        """
+
+    @property
+    def logprob_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Not empty: these are each generated token's alternatives, in this order,
+        in place of the likeliest. It needs `logprobs` to be set.
         """
 
     def __init__(
@@ -154,13 +166,17 @@ class SamplingParams(google.protobuf.message.Message):
         lark_grammar: builtins.str = ...,
         priority: builtins.int = ...,
         predicted_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        logprob_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        logprobs_after_temperature: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "constraint", b"constraint", "frequency_penalty", b"frequency_penalty", "json_schema", b"json_schema", "lark_grammar", b"lark_grammar", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "constraint", b"constraint", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "lark_grammar", b"lark_grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "predicted_token_ids", b"predicted_token_ids", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_logprobs_after_temperature", b"_logprobs_after_temperature", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "constraint", b"constraint", "frequency_penalty", b"frequency_penalty", "json_schema", b"json_schema", "lark_grammar", b"lark_grammar", "logprobs", b"logprobs", "logprobs_after_temperature", b"logprobs_after_temperature", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_logprobs_after_temperature", b"_logprobs_after_temperature", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "constraint", b"constraint", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "lark_grammar", b"lark_grammar", "logit_bias", b"logit_bias", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "logprobs_after_temperature", b"logprobs_after_temperature", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "predicted_token_ids", b"predicted_token_ids", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frequency_penalty", b"_frequency_penalty"]) -> typing.Literal["frequency_penalty"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_logprobs_after_temperature", b"_logprobs_after_temperature"]) -> typing.Literal["logprobs_after_temperature"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
@@ -198,7 +214,7 @@ class TokenLogprobs(google.protobuf.message.Message):
     logprob: builtins.float
     @property
     def top_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Likeliest first."""
+        """Likeliest first, or as `logprob_token_ids` names them."""
 
     @property
     def top_logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
@@ -281,10 +297,17 @@ class End(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
     reason: global___FinishReason.ValueType
     seed: builtins.int
     stop: builtins.str
     """The stop string that ended the text, if one did. Only TextService sets it."""
+    weights_version: builtins.int
+    """What computed all of the completion, as in EngineService's Output. Only
+    TextService sets them.
+    """
+    fingerprint: builtins.str
     @property
     def usage(self) -> global___Usage: ...
     @property
@@ -299,8 +322,11 @@ class End(google.protobuf.message.Message):
         seed: builtins.int = ...,
         error: global___Error | None = ...,
         stop: builtins.str = ...,
+        weights_version: builtins.int | None = ...,
+        fingerprint: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "reason", b"reason", "seed", b"seed", "stop", b"stop", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_weights_version", b"_weights_version", "error", b"error", "usage", b"usage", "weights_version", b"weights_version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_weights_version", b"_weights_version", "error", b"error", "fingerprint", b"fingerprint", "reason", b"reason", "seed", b"seed", "stop", b"stop", "usage", b"usage", "weights_version", b"weights_version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_weights_version", b"_weights_version"]) -> typing.Literal["weights_version"] | None: ...
 
 global___End = End

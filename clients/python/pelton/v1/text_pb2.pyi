@@ -59,6 +59,7 @@ class GenerateRequest(google.protobuf.message.Message):
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: builtins.int
     PREDICTION_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Continued as it is, after the tokenizer's own start token."""
     n: builtins.int
@@ -76,6 +77,10 @@ class GenerateRequest(google.protobuf.message.Message):
     prediction: builtins.str
     """Text that the completion is expected to resemble. It is tokenized into
     params.predicted_token_ids, and changes only the speed.
+    """
+    adapter: builtins.str
+    """The name of a loaded adapter, or the call fails with NOT_FOUND. Empty: the
+    model as it was given.
     """
     @property
     def chat(self) -> global___Chat:
@@ -110,9 +115,10 @@ class GenerateRequest(google.protobuf.message.Message):
         keep_special_tokens: builtins.bool = ...,
         allowed_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         prediction: builtins.str = ...,
+        adapter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chat", b"chat", "input", b"input", "params", b"params", "prompt", b"prompt", "token_ids", b"token_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed_token_ids", b"allowed_token_ids", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "keep_special_tokens", b"keep_special_tokens", "keep_stop", b"keep_stop", "n", b"n", "no_start_token", b"no_start_token", "params", b"params", "prediction", b"prediction", "prompt", b"prompt", "stop", b"stop", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "allowed_token_ids", b"allowed_token_ids", "cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "keep_special_tokens", b"keep_special_tokens", "keep_stop", b"keep_stop", "n", b"n", "no_start_token", b"no_start_token", "params", b"params", "prediction", b"prediction", "prompt", b"prompt", "stop", b"stop", "token_ids", b"token_ids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "chat", "token_ids"] | None: ...
 
 global___GenerateRequest = GenerateRequest

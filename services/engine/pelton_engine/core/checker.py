@@ -10,6 +10,7 @@ from pelton_engine.core.keywords import suggesting_keywords
 from pelton_engine.core.request import Constraint, Request, Sampling
 
 MAX_TOP_LOGPROBS = 20
+MAX_LOGPROB_TOKENS = 128
 MAX_BIAS_ENTRIES = 4096
 MAX_STOP_TOKENS = 1024
 MAX_SALT_LENGTH = 1024
@@ -48,6 +49,8 @@ class SamplingParams:
     lark_grammar: str | None = None
     priority: int = 0
     predicted_token_ids: Sequence[int] = ()
+    logprob_token_ids: Sequence[int] = ()
+    logprobs_after_temperature: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,10 +121,11 @@ class RequestChecker:
             return None if value is None else _whole(name, value, high)
 
         temperature = number("temperature", 0, _MAX_TEMPERATURE)
+        temperature = temperature if temperature >= _GREEDY_BELOW else 0.0
         top_k, seed = whole("top_k", 2**32 - 1), whole("seed", 2**64 - 1)
         top_k = self.defaults.top_k if top_k is None else top_k
         return Sampling(
-            temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
+            temperature=temperature,
             top_k=top_k if top_k < self.vocab_size else 0,
             top_p=number("top_p", 0, 1),
             min_p=number("min_p", 0, 1),
@@ -132,8 +136,17 @@ class RequestChecker:
             logit_bias=self._logit_bias(params.logit_bias),
             min_tokens=_whole("min_tokens", params.min_tokens, max_tokens),
             logprobs=whole("logprobs", min(MAX_TOP_LOGPROBS, self.vocab_size)),
+            logprob_token_ids=self._logprob_token_ids(params),
+            logprobs_temperature=(temperature or 1.0) if params.logprobs_after_temperature else 1.0,
             prompt_logprobs=whole("prompt_logprobs", min(MAX_TOP_LOGPROBS, self.vocab_size)),
         )
+
+    def _logprob_token_ids(self, params: SamplingParams) -> tuple[int, ...]:
+        _check_size("logprob_token_ids", params.logprob_token_ids, MAX_LOGPROB_TOKENS)
+        ids = tuple(self._token_ids("logprob_token_ids", params.logprob_token_ids))
+        if ids and params.logprobs is None:
+            raise InvalidRequest("logprob_token_ids needs logprobs to be set")
+        return ids
 
     def _logit_bias(self, bias: Mapping[int, float]) -> dict[int, float]:
         _check_size("logit_bias", bias, MAX_BIAS_ENTRIES)

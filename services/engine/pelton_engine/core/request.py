@@ -20,6 +20,8 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_tokens: int = 0
     logprobs: int | None = None  # how many alternatives; None reports nothing
+    logprob_token_ids: Sequence[int] = ()  # if any, the alternatives in place of the likeliest
+    logprobs_temperature: float = 1.0  # divides the logits for `logprobs`
     prompt_logprobs: int | None = None
 
     @property

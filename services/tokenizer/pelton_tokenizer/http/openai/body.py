@@ -16,6 +16,7 @@ from pelton_tokenizer.limits import (
     MAX_ALTERNATIVES,
     MAX_BIAS_ENTRIES,
     MAX_CONVERTED_CHARS,
+    MAX_LOGPROB_TOKENS,
     MAX_STOP_TOKENS,
     MAX_STOPS,
     check_limit,
@@ -37,7 +38,6 @@ FOREIGN_FIELDS: dict[str, tuple[Any, ...]] = {
     "json_schema": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
-    "logprob_token_ids": ([],),
     "lora": ([],),
     "lora_path": (),
     "lora_request": (),
@@ -66,6 +66,7 @@ FOREIGN_FIELDS: dict[str, tuple[Any, ...]] = {
 _COPIED_PARAMS = {
     *("min_p", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("logprob_token_ids", "logprobs_after_temperature"),
 }
 
 
@@ -132,6 +133,8 @@ class GenerationBody(CallBody):
         None
     )
     ignore_eos: bool | None = None
+    logprob_token_ids: Annotated[Ids, Field(max_length=MAX_LOGPROB_TOKENS)] | None = None
+    logprobs_after_temperature: bool | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     guided_json: JsonText | None = None
