@@ -27,6 +27,7 @@ class Script:
     step_seconds: float = 0.0
     pause_after: int | None = None  # tokens; it goes on when this is set to None
     error: Error | None = None  # sent after the tokens, in place of the stop
+    reason: int = FinishReason.FINISH_REASON_STOP
     top_logprobs: list | None = None
     starts: list = field(default_factory=list)
     running: int = 0
@@ -41,7 +42,7 @@ class Script:
         )
 
 
-class ScriptedEngine:
+class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
     def __init__(self, vocab_size=512, max_context=1 << 22, api_key=None):
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
@@ -124,13 +125,16 @@ class ScriptedEngine:
         start, params = command.start, command.start.params
         script = self._scripts.get(start.cache_salt) or Script("", [END_ID])
         script.starts.append(start)
-        tokens, end = script.tokens, End(reason=FinishReason.FINISH_REASON_STOP)
+        tokens, end = script.tokens, End(reason=script.reason)
         if script.error:
             end = End(reason=FinishReason.FINISH_REASON_ERROR, error=script.error)
         elif params.HasField("max_tokens") and params.max_tokens < len(tokens):
             tokens, end = tokens[: params.max_tokens], End(reason=FinishReason.FINISH_REASON_LENGTH)
 
         output = engine_pb2.Output(request_id=command.request_id, cached_tokens=CACHED_TOKENS)
+        if self.info.takes_updates:
+            output.weights_version = self.info.weights_version
+            output.fingerprint = self.info.fingerprint + start.adapter
         if params.HasField("prompt_logprobs"):
             scores = [script.score(id, params.prompt_logprobs) for id in start.prompt_ids[1:]]
             output.prompt_logprobs.extend(scores[:1])

@@ -205,6 +205,7 @@ SAMPLING = [
     Flag("presence_penalty", PENALTY, "makes tokens that are in the reply less likely"),
     Flag("frequency_penalty", PENALTY, "the same, for each time that they are in it"),
     Flag("seed", WHOLE, "the same seed gives the same reply"),
+    Flag("adapter", Kind("NAME"), "answer with this one of the server's adapters"),
 ]
 CLIENT = [*_CONNECTION, Flag("system", Kind("TEXT"), "a system message"), *SAMPLING]
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import (
     AsyncGenerator,
     Callable,
+    Coroutine,
     Generator,
     Iterable,
     Iterator,
@@ -15,9 +16,11 @@ from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
+from google.protobuf.message import Message
 
 from pelton import many
 from pelton.addresses import is_local
+from pelton.controls import Controls, Info, info_in
 from pelton.errors import ADDRESS_CURE, translated
 from pelton.errors import Error as Error
 from pelton.requests import (
@@ -29,6 +32,7 @@ from pelton.requests import (
     tokenize_request,
 )
 from pelton.retries import Retries
+from pelton.v1.control_pb2_grpc import ControlServiceStub
 from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
 from pelton.v1.text_pb2_grpc import TextServiceStub
 from pelton.v1.tokenizer_pb2 import DetokenizeRequest
@@ -88,6 +92,7 @@ class _Connection:
         self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         self._text: Any = TextServiceStub(self._channel)
         self._tokenizer: Any = TokenizerServiceStub(self._channel)
+        self._controls: Any = ControlServiceStub(self._channel)
 
     def _call_generate(self, request: GenerateRequest, timeout: float | None) -> Any:
         return self._text.Generate(request, metadata=self._metadata, timeout=timeout)
@@ -98,6 +103,9 @@ class _Connection:
     def _call_detokenize(self, ids: Sequence[int], keep_special_tokens: bool) -> Any:
         request = DetokenizeRequest(token_ids=ids, keep_special_tokens=keep_special_tokens)
         return self._tokenizer.Detokenize(request, metadata=self._metadata)
+
+    def _call_control(self, method: str, request: Message) -> Any:
+        return getattr(self._controls, method)(request, metadata=self._metadata)
 
     def _call_watch(self, timeout: float | None) -> Any:
         watch = self._channel.unary_stream(_WATCH_HEALTH)
@@ -128,7 +136,7 @@ class _Connection:
             return await many.collect(calls, retries, concurrency, progress)
 
 
-class Client(_Connection):
+class Client(_Connection, Controls[Info]):
     """Safe to share between threads. Closing a stream cancels its request."""
 
     _api = grpc
@@ -186,6 +194,10 @@ class Client(_Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _control(self, method: str, request: Message) -> Info:
+        with _translated_errors():
+            return info_in(self._call_control(method, request))
+
     def _stream(
         self, request: GenerateRequest, timeout: float | None
     ) -> Generator[GenerateResponse, None, None]:
@@ -197,7 +209,7 @@ class Client(_Connection):
             call.cancel()
 
 
-class AsyncClient(_Connection):
+class AsyncClient(_Connection, Controls[Coroutine[Any, Any, Info]]):
     """As Client, for asyncio. Create it inside the event loop that uses it."""
 
     _api = grpc.aio
@@ -249,6 +261,10 @@ class AsyncClient(_Connection):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _control(self, method: str, request: Message) -> Info:
+        with _translated_errors():
+            return info_in(await self._call_control(method, request))
 
     async def _stream(
         self, request: GenerateRequest, timeout: float | None

@@ -53,6 +53,7 @@ class Options(TypedDict, total=False):
     no_start_token: bool | None
     n: int | None
     cache_salt: str | None
+    adapter: str | None
     timeout: float | None  # the call's deadline, in seconds
 
 

@@ -7,16 +7,17 @@ from contextlib import suppress
 from typing import Any, cast
 
 import grpc
+from google.protobuf.message import Message
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from pelton.v1 import engine_pb2_grpc
-from pelton.v1.engine_pb2 import GetEngineInfoRequest, GetEngineInfoResponse
+from pelton.v1.engine_pb2 import GetEngineInfoRequest, GetEngineInfoResponse, LoadAdapterRequest
 from pelton_common.errors import Code, RequestError
 from pelton_common.serving import read_pem
 from pelton_tokenizer import metrics
-from pelton_tokenizer.engine_stream import EngineStream
-from pelton_tokenizer.job import Job
+from pelton_tokenizer.engine_stream import EngineStream, reported_error
+from pelton_tokenizer.job import Job, other_weights
 from pelton_tokenizer.options import TokenizerOptions
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,32 @@ class EngineLink:
                 return await self._ask_info(self._stub)
         return None
 
+    async def adapters(self, wanted: str | None = None) -> list[str]:
+        """Their names. If one is `wanted` and known to be there, the engine need not be asked."""
+        info = self.info
+        if info and info.max_adapters and all(each.name != wanted for each in info.adapters):
+            info = await self.fetch_info() or info  # another worker may just have loaded it
+        return [adapter.name for adapter in info.adapters] if info else []
+
+    async def relay(self, request: Message) -> Any:
+        """Make the engine's call that this request is named for, and return its response."""
+        if isinstance(request, LoadAdapterRequest) and request.name == self._options.model_name:
+            raise RequestError("the adapter's name is that of the model: choose another")
+        await self.wait_ready()
+        call = getattr(self._stub, request.DESCRIPTOR.name.removesuffix("Request"))
+        try:
+            return await call(request, metadata=self._metadata)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is not grpc.StatusCode.UNAVAILABLE:
+                raise reported_error(error.code().value[0], error.details() or "") from None
+        except asyncio.CancelledError:  # which a channel that is closed also raises
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+        raise RequestError(
+            "the engine was lost or is shutting down, so this call may not have taken effect",
+            Code.UNAVAILABLE,
+        )
+
     def start(self, job: Job) -> None:
         if self._current is None or self.info is None or not self.ready:
             delay = self._options.resume_timeout
@@ -82,8 +109,7 @@ class EngineLink:
         elif job.call.can_run_on(self.info):
             self._current.start(job)
         else:
-            message = "the engine was replaced, during this request, by one with other weights"
-            job.fail(RequestError(f"{message} or settings", Code.UNAVAILABLE))
+            job.fail(other_weights())
 
     def cancel(self, job: Job) -> None:
         if timer := self._parked.pop(job, None):
@@ -130,7 +156,8 @@ class EngineLink:
             return None
         if self.info is not None or self._complaint:
             log.info("connected to the engine at %s", address)
-        stream = EngineStream(stub.GenerateTokens(metadata=self._metadata), self._resume)
+        call = stub.GenerateTokens(metadata=self._metadata)
+        stream = EngineStream(call, self._resume, self._note_change)
         self.info, self._stub, self._current, self._complaint = info, stub, stream, ""
         self._streams[stream] = asyncio.create_task(self._carry(stream, channel, health))
         return stream
@@ -181,6 +208,9 @@ class EngineLink:
             watcher.cancel()
             del self._streams[stream]
             await channel.close()
+
+    def _note_change(self, info: GetEngineInfoResponse) -> None:
+        self.info = info
 
     def _resume(self, job: Job) -> None:
         # Only once, so that a request which kills engines cannot go on killing them.

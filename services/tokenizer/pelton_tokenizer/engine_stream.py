@@ -14,10 +14,11 @@ from pelton.v1.engine_pb2 import (
     Command,
     GenerateTokensRequest,
     GenerateTokensResponse,
+    GetEngineInfoResponse,
     Output,
 )
 from pelton_common.errors import Code, RequestError
-from pelton_tokenizer.job import Job
+from pelton_tokenizer.job import Job, other_weights
 from pelton_tokenizer.limits import MAX_UNREAD_TOKENS
 
 _BATCH_BYTES = 1 << 20
@@ -27,15 +28,21 @@ _MAX_FLUSH_SECONDS = 0.05
 _CODES = {int(code): code for code in Code}
 
 
+def reported_error(code: int, message: str) -> RequestError:
+    return RequestError(message, _CODES.get(code, Code.INTERNAL))
+
+
 class EngineStream:
     def __init__(
         self,
         call: "grpc.aio.StreamStreamCall[GenerateTokensRequest, GenerateTokensResponse]",
         on_lost: Callable[[Job], None],
+        on_info: Callable[[GetEngineInfoResponse], None],
     ) -> None:
         self.retired = asyncio.Event()  # set: it takes no new jobs, and closes after its last
         self._call = call
         self._on_lost = on_lost
+        self._on_info = on_info
         self._jobs: dict[int, Job] = {}
         self._outbox: deque[Job | Command] = deque()
         self._has_work = asyncio.Event()
@@ -97,11 +104,16 @@ class EngineStream:
         return batch
 
     def _dispatch(self, response: GenerateTokensResponse) -> None:
+        if response.HasField("info") and not self.retired.is_set():
+            self._on_info(response.info)
         for output in response.outputs:
             job = self._jobs.get(output.request_id)
             if job is None:
                 continue  # cancelled, and the engine has yet to hear of it
-            if output.HasField("end"):
+            if output.HasField("weights_version") and not job.call.keeps_to(output):
+                self.cancel(job)
+                job.fail(other_weights())
+            elif output.HasField("end"):
                 self._end(job, output)
             elif len(job.generated) - job.read_tokens > MAX_UNREAD_TOKENS:
                 self._abandon(job)
@@ -136,11 +148,10 @@ class EngineStream:
             job.receive(output)
             job.wake()
             return
-        code = _CODES.get(error.code, Code.INTERNAL)
-        failure = RequestError(error.message, code)
-        going_away = reason == FinishReason.FINISH_REASON_CANCELLED or (
-            code is Code.UNAVAILABLE and not error.still_serving
-        )
+        failure = reported_error(error.code, error.message)
+        going_away = failure.code is Code.UNAVAILABLE and not error.still_serving
+        if reason == FinishReason.FINISH_REASON_CANCELLED:  # by the engine itself
+            failure = RequestError("a pause aborted this request: send it again", Code.UNAVAILABLE)
         output.ClearField("end")
         job.receive(output)
         if going_away:

@@ -13,7 +13,7 @@ from pelton.v1.engine_pb2 import GetEngineInfoResponse, Output
 from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
 from pelton_common.errors import RequestError
 from pelton_tokenizer.engine_link import EngineLink
-from pelton_tokenizer.job import Call, Job
+from pelton_tokenizer.job import Call, Job, Weights
 from pelton_tokenizer.limits import check_copies, fit_logprobs
 from pelton_tokenizer.record import CallRecord
 from pelton_tokenizer.text.detokenizer import Detokenizer
@@ -72,20 +72,26 @@ class Generation:
     def __init__(self, link: EngineLink, vocabulary: Vocabulary, record: CallRecord) -> None:
         self.prompts: list[Prompt] = []  # of each completion
         self.cached_tokens: dict[int, int] = {}  # of each completion that has begun
-        self.fingerprint = ""  # of the engine's weights and settings, if it reports one
         self._link = link
         self._vocabulary = vocabulary
         self._record = record
         self._unfinished: dict[int, Completion] = {}
         self._with_news: dict[int, None] = {}  # indexes, longest waiting first
         self._news = asyncio.Event()
+        self._call: Call | None = None
+
+    @property
+    def weights(self) -> Weights:
+        """Known once there has been a piece."""
+        assert self._call is not None
+        return self._call.weights or Weights(self._call.engine.fingerprint, None)
 
     def start(
         self, request: GenerateRequest, prompts: Sequence[Prompt], engine: GetEngineInfoResponse
     ) -> None:
         """Run `request` on each of the prompts. Completions are numbered in that order."""
-        self.fingerprint = engine.fingerprint
-        call = Call(engine, request.cache_salt, self._record.traceparent)
+        call = Call(engine, request.adapter, request.cache_salt, self._record.traceparent)
+        self._call = call
         context = engine.max_context
         most_tokens = fit_logprobs(request, [len(prompt.ids) for prompt in prompts], context)
         for prompt in prompts:
@@ -192,6 +198,9 @@ class Generation:
         piece = completion.piece(output, self._record)
         self.cached_tokens[completion.index] = completion.cached_tokens or 0
         if piece.HasField("end"):
+            piece.end.fingerprint, version = self.weights
+            if version is not None:
+                piece.end.weights_version = version
             del self._unfinished[completion.index]
             self._link.cancel(completion.job)  # still running, after a stop string
         return piece

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
+from pelton.v1 import control_pb2, engine_pb2
 from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
 from pelton.v1.tokenizer_pb2 import (
     DetokenizeRequest,
@@ -18,7 +19,7 @@ from pelton.v1.tokenizer_pb2 import (
 from pelton_common.errors import RequestError
 from pelton_common.serving import abort
 from pelton_common.tracing import Tracer
-from pelton_tokenizer.limits import MAX_MESSAGE_FIELDS
+from pelton_tokenizer.limits import MAX_CONTROL_BYTES, MAX_MESSAGE_FIELDS, check_limit
 from pelton_tokenizer.pipeline import Pipeline
 from pelton_tokenizer.record import CallRecord, request_id
 from pelton_tokenizer.wire_count import count_fields
@@ -27,6 +28,7 @@ M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 TEXT_SERVICE, TOKENIZER_SERVICE = "pelton.v1.TextService", "pelton.v1.TokenizerService"
+CONTROL_SERVICE = "pelton.v1.ControlService"
 
 
 def add_services(server: grpc.aio.Server, pipeline: Pipeline, tracer: Tracer) -> None:
@@ -38,6 +40,10 @@ def add_services(server: grpc.aio.Server, pipeline: Pipeline, tracer: Tracer) ->
         TOKENIZER_SERVICE: {
             "Tokenize": unary(partial(_with_status, api.tokenize)),
             "Detokenize": unary(partial(_with_status, api.detokenize)),
+        },
+        CONTROL_SERVICE: {
+            name: unary(partial(_with_status, partial(api.control, name)))
+            for name in control_pb2.DESCRIPTOR.services_by_name["ControlService"].methods_by_name
         },
     }
     server.add_generic_rpc_handlers(
@@ -71,6 +77,12 @@ class _Api:
         request = await self._read(DetokenizeRequest, raw)
         text = await self._pipeline.detokenize(request.token_ids, request.keep_special_tokens)
         return DetokenizeResponse(text=text).SerializeToString()
+
+    async def control(self, method: str, raw: bytes, context: Context) -> bytes:
+        check_limit("the size of the message in bytes", len(raw), MAX_CONTROL_BYTES)
+        request = _parse(getattr(engine_pb2, f"{method}Request"), raw)
+        response: Message = await self._pipeline.link.relay(request)
+        return response.SerializeToString()
 
     async def _read(self, message_type: type[M], raw: bytes) -> M:
         if len(raw) <= MAX_MESSAGE_FIELDS:

@@ -4,28 +4,53 @@ import itertools
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.engine_pb2 import Command, GetEngineInfoResponse, Output
-from pelton_common.errors import RequestError
+from pelton_common.errors import Code, RequestError
 
 _ids = itertools.count(1)
 
 
-@dataclass(frozen=True, slots=True)
+class Weights(NamedTuple):
+    """What computes a call."""
+
+    fingerprint: str  # empty if the engine reports none
+    version: int | None  # likewise
+
+
+@dataclass(slots=True)
 class Call:
     """What the jobs of one call share."""
 
     engine: GetEngineInfoResponse  # of the engine that it began on
+    adapter: str
     cache_salt: str
     traceparent: str
     id: int = field(default_factory=_ids.__next__)
+    weights: Weights | None = None  # as its first output named them
 
     def can_run_on(self, engine: GetEngineInfoResponse) -> bool:
         """Another model's tokens must not be spliced into a reply."""
+        if self.adapter and not engine.max_adapters:
+            return False
+        if self.engine.takes_updates and engine.takes_updates:
+            return True  # their fingerprints change, so `keeps_to` judges by the outputs
         if self.engine.fingerprint and engine.fingerprint:
             return self.engine.fingerprint == engine.fingerprint
         return (self.engine.model, self.engine.dtype) == (engine.model, engine.dtype)
+
+    def keeps_to(self, first: Output) -> bool:
+        """Whether a job's first output from an engine comes from the weights of all the others."""
+        named = Weights(first.fingerprint, first.weights_version)
+        self.weights = self.weights or named
+        return self.weights == named
+
+
+def other_weights() -> RequestError:
+    message = "the engine was replaced, during this request, by one with other weights or settings"
+    return RequestError(message, Code.UNAVAILABLE)
 
 
 class Job:
@@ -57,6 +82,7 @@ class Job:
         start.prompt_ids.extend(self.prompt_ids)
         start.params.CopyFrom(self._params)
         start.params.seed = self.seed
+        start.adapter = self.call.adapter
         start.cache_salt = self.call.cache_salt
         start.traceparent = self.call.traceparent
         start.call_id = self.call.id

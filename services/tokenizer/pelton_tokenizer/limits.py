@@ -10,6 +10,7 @@ MAX_HEADER_BYTES = 64 << 10  # an HTTP request's first line and headers
 MAX_READ_SECONDS = 30.0  # for those to arrive, and for a pause in the body
 MAX_PIPELINED = 32  # HTTP requests behind the one that is being answered
 MAX_REQUEST_BYTES = 8 << 20
+MAX_CONTROL_BYTES = 16 << 10  # of a call that changes what is served
 MAX_JSON_NODES = 1 << 18  # keys, and values other than integers and nulls
 MAX_JSON_VALUES = 1 << 21
 MAX_MESSAGE_FIELDS = 1 << 18  # in a gRPC message, where a list of numbers is one

@@ -67,6 +67,9 @@ class Pipeline:
         self._open.add(generation)
         try:
             engine = await self.link.wait_ready()
+            if first.adapter and first.adapter not in await self.link.adapters(first.adapter):
+                message = f"adapter is {first.adapter[:200]!r}, but none of that name is loaded"
+                raise RequestError(message, Code.NOT_FOUND)
             wanted = takewhile(lambda _: generation in self._open, requests)  # until a cancel
             prompts = await self.compute(
                 sum(len(request.prompt) or request.chat.ByteSize() for request in requests),

@@ -16,7 +16,7 @@ from pelton_common.serving import GrpcServer
 from pelton_common.tracing import Tracer
 from pelton_tokenizer import metrics
 from pelton_tokenizer.engine_link import EngineLink
-from pelton_tokenizer.grpc_api import TEXT_SERVICE, TOKENIZER_SERVICE, add_services
+from pelton_tokenizer.grpc_api import CONTROL_SERVICE, TEXT_SERVICE, TOKENIZER_SERVICE, add_services
 from pelton_tokenizer.http.routes import create_app
 from pelton_tokenizer.http.server import HttpServer
 from pelton_tokenizer.limits import MAX_REQUEST_BYTES
@@ -53,7 +53,7 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
     grpc = GrpcServer(
         options.host,
         options.port,
-        [TEXT_SERVICE, TOKENIZER_SERVICE],
+        [TEXT_SERVICE, TOKENIZER_SERVICE, CONTROL_SERVICE],
         options.access,
         max_request_bytes=MAX_REQUEST_BYTES,
         shared_port=True,
@@ -61,7 +61,7 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
     add_services(grpc.server, pipeline, tracer)
 
     async def report_health() -> None:
-        for service in ("", TEXT_SERVICE):
+        for service in ("", TEXT_SERVICE, CONTROL_SERVICE):
             await grpc.set_serving(pipeline.ready, service)
         on_status(prompts.template is not None, link.info)
 

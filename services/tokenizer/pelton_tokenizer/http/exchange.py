@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
 from pelton_common.errors import Code, RequestError
@@ -79,13 +79,19 @@ class Exchange:
         self.id = request_id(self.headers.get("x-request-id", ""))
         self.path_params: dict[str, str] = scope.get("path_params", {})
         self.path: str = scope["path"]
+        self.reply_headers: dict[str, str] = {}
         self.failure_events: Callable[[RequestError, Any], Iterable[Any]] | None = None
+        self._query_string: bytes = scope["query_string"]
         self._style = style
         self._written_at = time.monotonic()
         self._receive = receive
         self._send = send
         self._streaming = self._started = False
         self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def query(self) -> QueryParams:
+        return QueryParams(self._query_string)
 
     @property
     def quiet_seconds(self) -> float:
@@ -105,7 +111,7 @@ class Exchange:
             if self._watcher is not None:
                 self._watcher.cancel()
 
-    async def read_body(self) -> bytes:
+    async def read_body(self, limit: int = MAX_REQUEST_BYTES) -> bytes:
         """From here on, a client that hangs up cancels the handler."""
         body, more = bytearray(), True
         while more:
@@ -114,9 +120,8 @@ class Exchange:
                 raise asyncio.CancelledError
             body += message.get("body", b"")
             more = message.get("more_body", False)
-            if len(body) > MAX_REQUEST_BYTES:
-                problem = f"the body is larger than the limit of {MAX_REQUEST_BYTES} bytes"
-                raise HttpError(problem, status=413)
+            if len(body) > limit:
+                raise HttpError(f"the body is larger than the limit of {limit} bytes", status=413)
         self._watcher = asyncio.create_task(self._cancel_on_hang_up(asyncio.current_task()))
         return bytes(body)
 
@@ -158,7 +163,7 @@ class Exchange:
 
     async def _start(self, status: int, given: dict[str, str]) -> None:
         self._started = True
-        headers = {**given, "x-request-id": self.id}
+        headers = {**given, **self.reply_headers, "x-request-id": self.id}
         if status in (429, 503):
             headers["retry-after"] = "1"
         elif status == 401:

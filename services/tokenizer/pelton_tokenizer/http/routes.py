@@ -17,7 +17,9 @@ from pelton_common.access import Access
 from pelton_common.errors import Code, RequestError
 from pelton_common.tracing import Tracer
 from pelton_tokenizer import metrics
+from pelton_tokenizer.generation import Generation
 from pelton_tokenizer.http.body import Body, JsonObject
+from pelton_tokenizer.http.control import ControlRoutes
 from pelton_tokenizer.http.dialect import CallBody, Reply
 from pelton_tokenizer.http.exchange import Exchange, HttpError, Style
 from pelton_tokenizer.http.messages.body import CountBody, MessagesBody
@@ -45,7 +47,7 @@ _OPENAI = Style()
 
 
 def create_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) -> ASGIApp:
-    api = _Api(pipeline, tracer, options)
+    api, control = _Api(pipeline, tracer, options), ControlRoutes(pipeline.link, options)
     guarded = [
         ("POST", "/v1/chat/completions", api.chat),
         ("POST", "/v1/completions", api.complete),
@@ -59,6 +61,12 @@ def create_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) ->
         ("GET", "/tokenizer_info", api.show_tokenizer),
         ("GET", "/metrics", api.scrape),
         ("GET", "/version", api.show_version),
+        ("GET", "/server_info", control.show_server),
+        ("POST", "/update_weights", control.update_weights),
+        ("POST", "/v1/load_lora_adapter", control.load_adapter),
+        ("POST", "/v1/unload_lora_adapter", control.unload_adapter),
+        ("POST", "/pause", control.pause),
+        ("POST", "/resume", control.resume),
     ]
     routes = [Route(path, _Endpoint(method, h, options.access)) for method, path, h in guarded]
     routes.append(Route("/health", _Endpoint("GET", api.health, Access())))
@@ -77,7 +85,7 @@ def create_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) ->
         allow_origins=options.cors_origins,
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
-        expose_headers=["retry-after", "x-request-id"],
+        expose_headers=["retry-after", "x-request-id", "x-weights-version"],
     )
 
 
@@ -112,11 +120,16 @@ async def _no_route(exchange: Exchange) -> None:
     raise HttpError(f"pelton has no route {path[:200]!r}{hint * misplaced}", Code.NOT_FOUND)
 
 
+def _name_version(exchange: Exchange, generation: Generation) -> None:
+    if (version := generation.weights.version) is not None:
+        exchange.reply_headers["x-weights-version"] = str(version)
+
+
 class _Api:
     def __init__(self, pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) -> None:
         self._pipeline = pipeline
         self._tracer = tracer
-        self._model = options.served_name or options.model
+        self._model = options.model_name
         self._splits_reasoning = options.reasoning_format != "none"
         self._started = int(time.time())
 
@@ -134,17 +147,18 @@ class _Api:
 
     async def count_tokens(self, exchange: Exchange) -> None:
         body, size = await self._read(exchange, CountBody)
-        self._check_model(body.model or self._model)
+        await self._adapter_of(body.model)
         chat = await self._pipeline.parse(size, body.chat)
         ids = await self._pipeline.tokenize(GenerateRequest(chat=chat))
         await exchange.send_json({"input_tokens": len(ids)})
 
     async def list_models(self, exchange: Exchange) -> None:
-        await exchange.send_json({"object": "list", "data": [self._model_card()]})
+        names = [self._model, *await self._pipeline.link.adapters()]
+        await exchange.send_json({"object": "list", "data": list(map(self._model_card, names))})
 
     async def show_model(self, exchange: Exchange) -> None:
-        self._check_model(exchange.path_params["name"])
-        await exchange.send_json(self._model_card())
+        adapter = await self._adapter_of(exchange.path_params["name"])
+        await exchange.send_json(self._model_card(adapter or self._model))
 
     async def tokenize(self, exchange: Exchange) -> None:
         body, size = await self._read(exchange, TokenizeBody)
@@ -182,43 +196,56 @@ class _Api:
         traceparent = exchange.headers.get("traceparent", "")
         with CallRecord("http", exchange.id, traceparent, self._tracer) as record:
             body, size = await self._read(exchange, body_type)
-            self._check_model(body.model or self._model)
+            adapter = await self._adapter_of(body.model)
             requests = await pipeline.parse(size, body.requests)
+            requests[0].adapter, model = adapter, adapter or self._model
             if requests[0].HasField("chat") and not requests[0].chat.HasField("split_reasoning"):
                 requests[0].chat.split_reasoning = self._splits_reasoning
             async with pipeline.generate(requests, record) as generation:
-                reply = reply_type(body, exchange.id, self._model, pipeline.vocabulary, generation)
+                reply = reply_type(body, exchange.id, model, pipeline.vocabulary, generation)
                 if body.stream:
                     exchange.failure_events = reply.failure_chunks
                     async for pieces in generation:
+                        _name_version(exchange, generation)
                         await exchange.send_events(reply.chunks(pieces))
                         if exchange.quiet_seconds > _KEEP_ALIVE_SECONDS:
                             await exchange.send_events([reply.idle_chunk(pieces[0].index)])
                     await exchange.send_events(reply.last_chunks(), last=True)
                 else:
-                    await exchange.send_json(reply.whole(await generation.whole()))
+                    completions = await generation.whole()
+                    _name_version(exchange, generation)
+                    await exchange.send_json(reply.whole(completions))
 
     async def _read(self, exchange: Exchange, body_type: type[B]) -> tuple[B, int]:
         """Return the body and its size."""
         raw = await exchange.read_body()
         return await self._pipeline.parse(len(raw), lambda: body_type.parse(raw)), len(raw)
 
-    def _check_model(self, name: str) -> None:
-        if name != self._model:
-            message = f"model is {name[:200]!r}, but this server has only {self._model!r}"
+    async def _adapter_of(self, model: str) -> str:
+        """An adapter is asked for as a model of its name."""
+        if model in ("", self._model):
+            return ""
+        link = self._pipeline.link
+        if link.info is None:
+            await link.wait_ready()
+        if model not in (adapters := await link.adapters(model)):
+            names = ", ".join(map(repr, [self._model, *adapters]))
+            message = f"model is {model[:200]!r}, but this server has only {names}"
             raise HttpError(message, Code.NOT_FOUND, param="model")
+        return model
 
     @property
     def _context(self) -> int | None:
         info = self._pipeline.link.info
         return info.max_context if info else None
 
-    def _model_card(self) -> JsonObject:
+    def _model_card(self, name: str) -> JsonObject:
         return {
-            "id": self._model,
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "pelton",
             "root": self._model,
+            "parent": None if name == self._model else self._model,
             "max_model_len": self._context,
         }

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from pelton.v1.common_pb2 import FinishReason
@@ -30,17 +31,25 @@ class ChoicesReply(Reply):
         super().__init__(*args)
         body, generation = self._body, self._generation
         self._prompts = generation.prompts  # of each choice
-        self._envelope = {
-            "id": f"{self.id_prefix}-{self._id}",
-            "object": self.chunk_object if body.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": self._model,
-        }
-        if generation.fingerprint:
-            self._envelope["system_fingerprint"] = generation.fingerprint
+        self._created = int(time.time())
         self._prompt_tokens = sum(len(prompt.ids) for prompt in self._prompts[:: body.n])
         self._completion_tokens = self._cached_tokens = self._reasoning_tokens = 0
         self._begun: set[int] = set()
+
+    @cached_property
+    def _envelope(self) -> JsonObject:
+        envelope = {
+            "id": f"{self.id_prefix}-{self._id}",
+            "object": self.chunk_object if self._body.stream else self.whole_object,
+            "created": self._created,
+            "model": self._model,
+        }
+        fingerprint, version = self._generation.weights
+        if fingerprint:
+            envelope["system_fingerprint"] = fingerprint
+        if version is not None:
+            envelope["weights_version"] = version
+        return envelope
 
     def chunks(self, pieces: list[GenerateResponse]) -> Iterator[JsonObject]:
         for piece in pieces:
