@@ -10,6 +10,9 @@ from typing import Protocol
 from torch import Tensor
 
 from pelton_kernels.types import (
+    SILU,
+    Activation,
+    AttentionKind,
     AttentionPlan,
     Batch,
     Experts,
@@ -45,6 +48,12 @@ class ProjectionOps(Protocol):
     def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
         """Add what is pending to the stream, rounding the sum, and return its norm."""
 
+    def settle(self, stream: Residual) -> Tensor:
+        """Add what is pending through its `closing`, and return the stream's own values."""
+
+    def add_up(self, x: Tensor) -> Tensor:
+        """The sum of every rank's `x`. A back end is one rank."""
+
     def project_qkv(
         self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
     ) -> Tensor:
@@ -54,18 +63,36 @@ class ProjectionOps(Protocol):
         the rounded k and v and rounds them again, with a scale of 1.
         """
 
-    def project_gated(self, stream: Residual, norm: Norm, weight: Weight) -> Tensor:
-        """silu(gate) * up of the stream's norm, for outputs that alternate gate, up."""
+    def project_gated(
+        self, stream: Residual, norm: Norm, weight: Weight, activation: Activation = SILU
+    ) -> Tensor:
+        """The activation of the product of the stream's norm, whose outputs alternate gate, up."""
+
+    def gate_input(
+        self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
+    ) -> Tensor:
+        """The activation of `gate`, with norm(projected) + looked_up as its up values.
+
+        Those two may be some columns of wider tensors.
+        """
 
     def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
         """Add the product to the stream."""
 
     def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None: ...
 
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        """Replace each by cap * tanh(logit / cap)."""
+
 
 class ExpertOps(Protocol):
     def mix_experts(
-        self, x: Tensor, experts: Experts, batch: Batch, extra: Tensor | None = None
+        self,
+        x: Tensor,
+        experts: Experts,
+        batch: Batch,
+        extra: Tensor | None = None,
+        routed: Tensor | None = None,
     ) -> Tensor:
         """The weighted sum of each row's experts, plus `extra`, which is a shared expert's result.
 
@@ -73,6 +100,7 @@ class ExpertOps(Protocol):
         Their weights are a float32 softmax. Each expert's two products round as a dense part's
         do, and the results are added in float32, in order of index. A row whose logits are not
         finite harms no other. `batch` is that of these rows, so that padding can be skipped.
+        The router reads `routed` in place of x, if that is given.
         """
 
     def project_experts(
@@ -86,17 +114,33 @@ class ExpertOps(Protocol):
         """Add `mix_experts` of the stream's norm to the stream."""
 
 
-class AttentionOps(Protocol):
+class Planner(Protocol):
     def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
         """Divide a step's attention into work, on the host. `prefixes` change no bit."""
 
     def attention_room(self, rows: int) -> int:
         """The most words that a plan for this many rows has. All zeros is a plan for no work."""
 
-    def attention(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+
+class AttentionOps(Planner, Protocol):
+    def planner(self, kind: AttentionKind) -> Planner:
+        """Asked once for each kind, at start. A layer's batch carries the plan for its kind."""
+
+    def attention(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Each row attends to its sequence's keys up to its own position: [rows, heads * size].
 
-        Scores are divided by the root of the head size.
+        Scores are divided by the root of the head size. With a `window`, a row at position p sees
+        the keys after p - window. A page that lies wholly before the window of a span's first row
+        may be another sequence's, or hold NaN: neither it nor its entry in the table is read.
+        `sinks`, float32 [heads], is one more score for each head's softmax, as it stands, whose
+        value is zero.
         """
 
 

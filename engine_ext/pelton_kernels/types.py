@@ -1,5 +1,6 @@
 """The arguments that ops share."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,6 +44,15 @@ class Prefixes(NamedTuple):
     keys: Ints
 
 
+class AttentionKind(NamedTuple):
+    """Layers of one kind share a step's plan."""
+
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    window: int | None = None  # the keys that a row sees, its own among them
+
+
 class AttentionPlan(NamedTuple):
     """Both fields mean something only to the back end that made them."""
 
@@ -73,9 +83,24 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    weight: Tensor
+    weight: Tensor  # in the dtype of the activations, or float32
     eps: float
     gain: float = 1.0  # on the result, before it is rounded
+
+
+class Activation(NamedTuple):
+    """g * sigmoid(slope * g + cubic * g³) * (u + up_shift), of a gate g and an up value u.
+
+    First g is clamped to `limit` from above, and u from both sides.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    up_shift: float = 0.0
+
+
+SILU = Activation()
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,10 +112,11 @@ class Heads:
     """
 
     query_turns: Tensor  # [positions, head size / 2, 2] float32 cosine and sine
-    key_turns: Tensor
+    key_turns: Tensor | None  # None: the product has only queries, and no KV is written
     bias: Tensor | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +129,15 @@ class Experts:
     count: int
     chosen: int  # by each row
     renormalizes: bool  # whether the softmax is over the chosen alone
+    activation: Activation = SILU
+    gains: Tensor | None = None  # [count] float32, on each expert's weight after the softmax
+
+
+class Closing(NamedTuple):
+    """A part's result joins the stream as (values + norm(pending)) * scale."""
+
+    norm: Norm
+    scale: Tensor | None = None  # [1] float32
 
 
 @dataclass(slots=True)
@@ -111,14 +146,21 @@ class Residual:
 
     values: Tensor
     pending: Tensor | None = None
+    closing: Closing | None = None  # of what is pending
+    beside: tuple[Tensor, ...] = ()  # what else later layers read, with the same rows
 
     def take(self, rows: Tensor) -> "Residual":
         pending = None if self.pending is None else self.pending.index_select(0, rows)
-        return Residual(self.values.index_select(0, rows), pending)
+        beside = tuple(each.index_select(0, rows) for each in self.beside)
+        return Residual(self.values.index_select(0, rows), pending, self.closing, beside)
 
     def keep(self, rows: Tensor) -> None:
         kept = self.take(rows)
-        self.values, self.pending = kept.values, kept.pending
+        self.values, self.pending, self.beside = kept.values, kept.pending, kept.beside
+
+    def pop_pending(self) -> tuple[Tensor | None, Closing | None]:
+        popped, self.pending, self.closing = (self.pending, self.closing), None, None
+        return popped
 
 
 class MaskBoard(NamedTuple):

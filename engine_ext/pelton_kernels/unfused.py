@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from pelton_kernels.types import Batch, Experts, Heads, Norm, Residual
+from pelton_kernels.types import SILU, Activation, Batch, Experts, Heads, Norm, Residual
 from pelton_kernels.weights import Weight
 
 
@@ -16,15 +16,23 @@ class Unfused(ABC):
     def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor: ...
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, weight: Weight) -> Tensor: ...
+    def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor: ...
 
     @abstractmethod
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor: ...
 
     @abstractmethod
     def mix_experts(
-        self, x: Tensor, experts: Experts, batch: Batch, extra: Tensor | None = None
+        self,
+        x: Tensor,
+        experts: Experts,
+        batch: Batch,
+        extra: Tensor | None = None,
+        routed: Tensor | None = None,
     ) -> Tensor: ...
+
+    def add_up(self, x: Tensor) -> Tensor:
+        return x
 
     def project_qkv(
         self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
@@ -32,8 +40,10 @@ class Unfused(ABC):
         qkv = self.linear(self.add_rms_norm(stream, norm), weight)
         return self.rope_and_cache(qkv, heads, kv, batch)
 
-    def project_gated(self, stream: Residual, norm: Norm, weight: Weight) -> Tensor:
-        return self.gated_linear(self.add_rms_norm(stream, norm), weight)
+    def project_gated(
+        self, stream: Residual, norm: Norm, weight: Weight, activation: Activation = SILU
+    ) -> Tensor:
+        return self.gated_linear(self.add_rms_norm(stream, norm), weight, activation)
 
     def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
         stream.pending = self.linear(x, weight)

@@ -7,7 +7,7 @@ import torch
 
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.reference.experts import ReferenceExperts
-from pelton_kernels.types import Experts
+from pelton_kernels.types import Activation, Experts
 from pelton_kernels.weights import Format, Weight
 from tests.kernels.test_cpu_ops import REFERENCE, assert_close, random_weight
 
@@ -34,7 +34,7 @@ class ExpertByExpert:
 
     def __init__(self, ops):
         self.linear = lambda x, weight: ops.linear(x, ops.pack(weight))
-        self.gated_linear = lambda x, weight: ops.gated_linear(x, ops.pack(weight))
+        self.gated_linear = lambda x, weight, gate: ops.gated_linear(x, ops.pack(weight), gate)
 
 
 @pytest.mark.parametrize("format", [Format.PLAIN, Format.INT8])
@@ -50,6 +50,17 @@ def test_it_matches_the_reference(ops, dtype, format, rows, count, chosen, hidde
     assert_close(mixed, ExpertByExpert(ops).mix_experts(x, experts, None, extra))
     if dtype == torch.float32:
         assert_close(mixed, REFERENCE.mix_experts(x, experts, None, extra))
+
+
+def test_biases_gains_another_activation_and_a_routers_own_input(ops, dtype):
+    plain, biased = make_experts(7, 3, 75, dtype), {}
+    for name in ("router", "gate_up", "down"):
+        weight = getattr(plain, name)
+        biased[name] = replace(weight, bias=torch.randn(len(weight.values)).to(dtype))
+    experts = replace(plain, **biased, activation=Activation(1.7, 0, 1, 1), gains=torch.randn(7))
+    x, routed = torch.randn(2, 40, 75).to(dtype)
+    mixed = ops.mix_experts(x, pack(ops, experts), None, routed=routed)
+    assert_close(mixed, ExpertByExpert(ops).mix_experts(x, experts, None, routed=routed))
 
 
 def test_ties_go_to_the_lowest_experts(ops, dtype):

@@ -12,6 +12,13 @@ class CpuAttention(ReferenceAttention):
 
     _native: Native
 
-    def attention(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        attended: Tensor = self._native("attention", q, kv, batch_tensors(batch))
+    def attention(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        attended: Tensor = self._native("attention", q, kv, batch_tensors(batch), window, sinks)
         return attended

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pelton_kernels.cpu.native import Native
+from pelton_kernels.cpu.native import Native, weight_fields
 from pelton_kernels.types import Batch, Experts
 from pelton_kernels.unfused import Unfused
 
@@ -13,10 +13,16 @@ class CpuExperts(Unfused):
     _native: Native
 
     def mix_experts(
-        self, x: Tensor, experts: Experts, batch: Batch, extra: Tensor | None = None
+        self,
+        x: Tensor,
+        experts: Experts,
+        batch: Batch,
+        extra: Tensor | None = None,
+        routed: Tensor | None = None,
     ) -> Tensor:
-        gate_up, down = experts.gate_up, experts.down
-        weights = (experts.router.values, gate_up.values, gate_up.scales, down.values, down.scales)
+        router = (experts.router.values, experts.router.bias)
+        weights = (*router, *weight_fields(experts.gate_up), *weight_fields(experts.down))
         routing = (experts.count, experts.chosen, experts.renormalizes)
-        mixed: Tensor = self._native("mix_experts", x, *weights, *routing, extra)
+        rest = (extra, experts.activation, x if routed is None else routed, experts.gains)
+        mixed: Tensor = self._native("mix_experts", x, *weights, *routing, *rest)
         return mixed

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pelton_kernels.cpu.native import Native, batch_tensors, norm_fields, weight_fields
 from pelton_kernels.cpu.packing import Packer
-from pelton_kernels.types import Batch, Heads, Norm, Residual
+from pelton_kernels.types import SILU, Activation, Batch, Heads, Norm, Residual
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Weight
 
@@ -32,19 +32,33 @@ class CpuProjections(Unfused):
         return self._run("begin_step", *lookup, batch_tensors(batch), self._dtype)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
-        return self._run("linear", x, *weight_fields(weight), False, out)
+        return self._run("linear", x, *weight_fields(weight), None, out)
 
-    def gated_linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._run("linear", x, *weight_fields(weight), True, None)
+    def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
+        return self._run("linear", x, *weight_fields(weight), activation, None)
 
-    def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
-        pending, stream.pending = stream.pending, None
-        return self._run("add_rms_norm", stream.values, pending, *norm_fields(norm))
+    def add_rms_norm(self, stream: Residual, norm: Norm | None) -> Tensor:
+        pending, closing = stream.pop_pending()
+        closing_norm, scale = closing or (None, None)
+        added = (pending, *norm_fields(closing_norm), scale)
+        return self._run("add_rms_norm", stream.values, *added, *norm_fields(norm))
+
+    def settle(self, stream: Residual) -> Tensor:
+        return self.add_rms_norm(stream, None)
+
+    def gate_input(
+        self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
+    ) -> Tensor:
+        return self._run("gate_input", gate, projected, looked_up, *norm_fields(norm), activation)
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        self._native("cap_logits", logits, cap)
 
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
         turns = (heads.query_turns, heads.key_turns)
-        norms = (*norm_fields(heads.query_norm), *norm_fields(heads.key_norm))
-        arguments = (qkv, *turns, heads.bias, *norms, kv, batch_tensors(batch))
+        norms = (heads.query_norm, heads.key_norm, heads.value_norm)
+        fields = (field for norm in norms for field in norm_fields(norm))
+        arguments = (qkv, *turns, heads.bias, *fields, kv, batch_tensors(batch))
         return self._run("rope_and_cache", *arguments)
 
     def _run(self, op: str, *arguments: object) -> Tensor:

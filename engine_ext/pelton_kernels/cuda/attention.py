@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pelton_kernels.build import KernelError
 from pelton_kernels.cuda.attention_plans import (
     DECODE,
     MAX_PARTIALS,
@@ -14,7 +15,8 @@ from pelton_kernels.cuda.attention_plans import (
     ItemLimits,
 )
 from pelton_kernels.cuda.native import empty, kernels
-from pelton_kernels.types import Batch
+from pelton_kernels.ops import Planner
+from pelton_kernels.types import AttentionKind, Batch
 
 _SPARE_DECODE_ITEMS = 16  # a launch has blocks for this many segments beyond one a row
 _MIXED_DECODE_ITEMS = 256  # and for no more than this beside prompts, which have most of the rows
@@ -34,7 +36,19 @@ class CudaAttention(AttentionPlanner):
         self._partials = torch.empty(MAX_PARTIALS, partial_floats, device="cuda")
         self._arrivals = torch.zeros(MAX_PARTIALS, kv_heads, dtype=torch.int32, device="cuda")
 
-    def attention(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def planner(self, kind: AttentionKind) -> Planner:
+        return self
+
+    def attention(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if window or sinks is not None:
+            raise KernelError("the GPU kernels take no window or sinks; use --device cpu")
         rows, heads, head_size = q.shape
         out, launched = empty(rows, heads * head_size), batch.attention_kernels
         job = (q, kv, batch.block_tables, out, batch.attention_work)

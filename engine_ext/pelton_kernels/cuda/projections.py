@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pelton_kernels.cuda import cublas
+from pelton_kernels.cuda import cublas, passes
 from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
 from pelton_kernels.cuda.projection_plans import (
     MAX_PORTABLE_TOKENS,
@@ -18,12 +18,12 @@ from pelton_kernels.cuda.projection_plans import (
     plan_projection,
 )
 from pelton_kernels.cuda.tunings import MAX_FP8_TOKENS
-from pelton_kernels.types import Batch, Heads, Norm, Residual
+from pelton_kernels.types import SILU, Activation, Batch, Heads, Norm, Residual
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Format, Weight
 
 
-class CudaProjections(Unfused):
+class CudaProjections(passes.CudaPasses, Unfused):
     def __init__(self) -> None:
         multiprocessors = torch.cuda.get_device_properties().multi_processor_count
         self.card = Card(multiprocessors, kernels.has_tile_projection())
@@ -69,12 +69,16 @@ class CudaProjections(Unfused):
 
     def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
         out = torch.empty_like(stream.values)
-        kernels.add_rms_norm(stream.values, stream.pending, *norm_fields(norm), out)
-        stream.pending = None
+        if stream.closing or not passes.is_narrow(norm):
+            passes.close_and_norm(stream, norm, out)
+        else:
+            kernels.add_rms_norm(stream.values, stream.pending, *norm_fields(norm), out)
+            stream.pending = None
         return out
 
-    def gated_linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return self.silu_mul(self.linear(x, weight))
+    def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
+        gate_up = self.linear(x, weight)
+        return self.silu_mul(gate_up) if activation == SILU else self.activate(gate_up, activation)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         out = empty(len(gate_up), gate_up.shape[1] // 2)
@@ -82,6 +86,8 @@ class CudaProjections(Unfused):
         return out
 
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
+        if not passes.can_fuse(heads, kv):
+            return passes.norm_heads(qkv, heads, kv, batch)
         q, destination = _heads_destination(qkv.shape[1], heads, kv, batch)
         kernels.rope_and_cache(qkv, q, *destination)
         return q
@@ -94,16 +100,19 @@ class CudaProjections(Unfused):
         width, plan = weight.values.shape[0], fused[-1]
         # A head's norm needs the whole head, which only the lanes of a wide tile hold.
         wide = isinstance(plan, TilePlan) and plan.tile_outputs >= WIDE
-        if heads.query_norm is not None and not (wide and heads.bias is None):
+        fits = heads.query_norm is None or (wide and heads.bias is None)
+        if not (fits and passes.can_fuse(heads, kv)):
             kernels.project(*fused, Epilogue.STORE, qkv := empty(stream.values.shape[0], width))
             return self.rope_and_cache(qkv, heads, kv, batch)
         q, destination = _heads_destination(width, heads, kv, batch)
         kernels.project_heads(*fused, q, *destination)
         return q
 
-    def project_gated(self, stream: Residual, norm: Norm, weight: Weight) -> Tensor:
-        if not (fused := self._fuse(stream, norm, weight)):
-            return super().project_gated(stream, norm, weight)
+    def project_gated(
+        self, stream: Residual, norm: Norm, weight: Weight, activation: Activation = SILU
+    ) -> Tensor:
+        if activation != SILU or not (fused := self._fuse(stream, norm, weight)):
+            return super().project_gated(stream, norm, weight, activation)
         out = empty(stream.values.shape[0], weight.values.shape[0] // 2)
         kernels.project(*fused, Epilogue.GATE, out)
         return out
@@ -135,9 +144,13 @@ class CudaProjections(Unfused):
         """`_operands` for the stream's norm; empty if the passes must stay separate."""
         if weight.bias is not None or self._plan(stream.values, weight, False) is None:
             return ()
-        if stream.pending is None and fuses_norm(self.card, *stream.values.shape):
+        if self._fuses_norm(stream, norm):
             return self._operands(stream.values, weight, norm)
         return self._operands(self.add_rms_norm(stream, norm), weight)
+
+    def _fuses_norm(self, stream: Residual, norm: Norm) -> bool:
+        is_ready = stream.pending is None and passes.is_narrow(norm)
+        return is_ready and fuses_norm(self.card, *stream.values.shape)
 
 
 def _streams_fp8(x: Tensor, weight: Weight) -> bool:

@@ -3,27 +3,46 @@
 import torch
 from torch import Tensor
 
-from pelton_kernels.types import PAGE_TOKENS, AttentionPlan, Batch, Prefixes, Spans
+from pelton_kernels.ops import Planner
+from pelton_kernels.types import PAGE_TOKENS, AttentionKind, AttentionPlan, Batch, Prefixes, Spans
 
 
 class ReferenceAttention:
+    def planner(self, kind: AttentionKind) -> Planner:
+        return self
+
     def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
         return AttentionPlan()
 
     def attention_room(self, rows: int) -> int:
         return 0
 
-    def attention(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        window: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         out = torch.empty_like(q)
         for slot in set(batch.slots.tolist()):
             rows = (batch.slots == slot).nonzero()[:, 0]
             positions = batch.positions[rows]
-            length = int(positions.max()) + 1
-            pages = batch.block_tables[slot, : -(-length // PAGE_TOKENS)]
-            k, v = kv[pages].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length].float()
-            visible = torch.arange(length, device=q.device) <= positions[:, None]
+            end = int(positions.max()) + 1
+            keys = torch.arange(max(int(positions.min()) + 1 - (window or end), 0), end).to(
+                q.device
+            )
+            pages = batch.block_tables[slot, keys // PAGE_TOKENS]
+            k, v = kv[pages, :, :, keys % PAGE_TOKENS].permute(2, 1, 0, 3).float()
+            ages = positions[:, None] - keys
+            mask = torch.where((ages >= 0) & (ages < (window or end)), 0.0, -torch.inf)
+            if sinks is not None:  # a key and a value of zeros, with the sink as its mask
+                k, v = (torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (k, v))
+                mask = torch.nn.functional.pad(mask, (0, 1)).repeat(len(sinks), 1, 1)
+                mask[:, :, -1] = sinks[:, None]
             attended = torch.nn.functional.scaled_dot_product_attention(
-                q[rows].transpose(0, 1).float(), k, v, attn_mask=visible, enable_gqa=True
+                q[rows].transpose(0, 1).float(), k, v, attn_mask=mask, enable_gqa=True
             )
             out[rows] = attended.transpose(0, 1).to(q.dtype)
         return out.flatten(1)

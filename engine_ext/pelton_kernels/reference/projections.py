@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pelton_kernels.types import PAGE_TOKENS, Batch, Heads, Norm, Residual
+from pelton_kernels.types import PAGE_TOKENS, SILU, Activation, Batch, Heads, Norm, Residual
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import FP8, Weight, to_fp8
 
@@ -26,36 +26,66 @@ class ReferenceProjections(Unfused):
         return table.widened(torch.bfloat16)[tokens] * scale
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
-        product = torch.nn.functional.linear(x, weight.widened(x.dtype), weight.bias)
+        product = torch.nn.functional.linear(weight.gather(x), weight.widened(x.dtype), weight.bias)
         return product if out is None else out.copy_(product)
 
     def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
-        if stream.pending is not None:
-            stream.values += stream.pending
-            stream.pending = None
-        return _rms_norm(stream.values.float(), norm).to(stream.values.dtype)
+        return _rms_norm(self.settle(stream).float(), norm).to(stream.values.dtype)
 
-    def gated_linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return self.silu_mul(self.linear(x, weight))
+    def settle(self, stream: Residual) -> Tensor:
+        pending, closing = stream.pop_pending()
+        if pending is None:
+            return stream.values
+        total = stream.values.float() + _rms_norm(
+            pending.float(), closing.norm if closing else None
+        )
+        if closing and closing.scale is not None:
+            total *= closing.scale
+        return stream.values.copy_(total)
+
+    def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
+        return self.activate(self.linear(x, weight), activation)
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        gate, up = gate_up[:, 0::2].float(), gate_up[:, 1::2].float()
+        return _activate(gate, up, activation).to(gate_up.dtype)
+
+    def gate_input(
+        self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
+    ) -> Tensor:
+        up = _rms_norm(projected.float(), norm) + looked_up.float()
+        return _activate(gate.float(), up, activation).to(gate.dtype)
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        logits.copy_(cap * (logits.float() / cap).tanh())
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up[:, 0::2].float(), gate_up[:, 1::2].float()
-        return (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)
+        return self.activate(gate_up, SILU)
 
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
         _, kv_heads, _, _, head_size = kv.shape
         values = qkv.float() if heads.bias is None else qkv.float() + heads.bias
         values = values.view(len(qkv), -1, head_size)
-        q, k, v = values.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
-        if heads.query_norm is not None and heads.key_norm is not None:
-            q, k = _rms_norm(q, heads.query_norm), _rms_norm(k, heads.key_norm)
-        pages, offsets = batch.cache_rows // PAGE_TOKENS, batch.cache_rows % PAGE_TOKENS
-        kept = torch.stack([_rotate(k, heads.key_turns[batch.positions]), v], dim=2).to(qkv.dtype)
-        kv[pages, :, :, offsets] = to_fp8(kept) if kv.dtype == FP8 else kept
+        q = values
+        if heads.key_turns is not None:
+            q, k, v = values.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+            k = _rotate(_rms_norm(k, heads.key_norm), heads.key_turns[batch.positions])
+            kept = torch.stack([k, _rms_norm(v, heads.value_norm)], dim=2).to(qkv.dtype)
+            pages, offsets = batch.cache_rows // PAGE_TOKENS, batch.cache_rows % PAGE_TOKENS
+            kv[pages, :, :, offsets] = to_fp8(kept) if kv.dtype == FP8 else kept
+        q = _rms_norm(q, heads.query_norm)
         return _rotate(q, heads.query_turns[batch.positions]).to(qkv.dtype)
 
 
-def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    slope, cubic, limit, up_shift = activation
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return gate * (gate * (slope + cubic * gate * gate)).sigmoid() * (up + up_shift)
+
+
+def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
     return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.gain * norm.weight
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pelton_kernels.types import Batch, Experts, Residual
+from pelton_kernels.types import Activation, Batch, Experts, Residual
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Format, Weight
 from tests.kernels.cuda.inputs import (
@@ -51,6 +51,28 @@ def test_the_mix_is_right_and_has_the_same_bits_for_any_number_of_tokens(shape, 
     for tokens in TOKENS:
         last = None if extra is None else extra[-tokens:]
         assert same_bits(mix(cuda_ops(), x[-tokens:], experts, last), whole[-tokens:]), tokens
+
+
+@pytest.mark.parametrize("shape", SHAPES[2:], ids=str)
+@pytest.mark.parametrize("biased", [False, True])
+def test_biases_gains_another_activation_and_a_routers_own_input(shape, biased):
+    routed, experts = make(*shape)
+    experts = replace(experts, activation=Activation(1.7, 0.1, 1, 1))
+    if biased:
+        for name in ("router", "gate_up", "down"):
+            weight = getattr(experts, name)
+            bias = (4 * randn(len(weight.values))).round() / 8  # the router's sums stay exact
+            experts = replace(experts, **{name: replace(weight, bias=bias)})
+    else:
+        experts = replace(experts, gains=torch.randn(experts.count, device="cuda"))
+    x, routed = randn(130, shape[0]), routed[:130]
+
+    def last(ops, tokens):
+        return ops.mix_experts(x[-tokens:], experts, batch_of(x[-tokens:]), None, routed[-tokens:])
+
+    whole = last(cuda_ops(), 130)
+    assert_close(whole, last(REFERENCE, 130), 3)
+    assert all(same_bits(last(cuda_ops(), tokens), whole[-tokens:]) for tokens in (1, 17))
 
 
 @pytest.mark.parametrize("tokens", [1, 40, 2100])

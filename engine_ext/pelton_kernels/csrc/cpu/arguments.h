@@ -2,6 +2,7 @@
 // that a recorded step can run on any number of rows.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "pool.h"
@@ -47,6 +48,11 @@ struct Norm {
   float eps, gain;
 };
 
+// `Activation` in types.py. As it stands here, it is silu(gate) * up.
+struct Activation {
+  float slope = 1, cubic = 0, limit = INFINITY, up_shift = 0;
+};
+
 struct SamplingRow {
   uint32_t seed_low, seed_high;
   float temperature, top_p, min_p;
@@ -66,6 +72,7 @@ struct Linear {
   Weights weights;
   bool gated;
   Matrix out;
+  Activation activation = {};
 };
 
 struct MixExperts {
@@ -77,17 +84,33 @@ struct MixExperts {
   Matrix logits;
   Matrix gated, results;  // a row for each choice; `results` has every panel that an expert touches
   Matrix out;
+  Activation activation;
+  Matrix routed, gains;
 };
 
 struct AddRmsNorm {
   Matrix values, pending;
+  Norm closing;
+  Matrix scale;
   Norm norm;
   Matrix out;
 };
 
+struct GateInput {
+  Matrix gate, projected, looked_up;
+  Norm norm;
+  Activation activation;
+  Matrix out;
+};
+
+struct CapLogits {
+  Matrix logits;
+  float cap;
+};
+
 struct RopeAndCache {
   Matrix qkv, bias;
-  Norm query_norm, key_norm;
+  Norm query_norm, key_norm, value_norm;
   const float *query_turns, *key_turns;
   Cache cache;
   Batch batch;
@@ -98,7 +121,8 @@ struct Attention {
   Matrix q;
   Cache cache;
   Batch batch;
-  Matrix out;
+  int window;
+  Matrix sinks, out;
 };
 
 struct Sample {
@@ -126,6 +150,8 @@ struct Kernels {
   Kernel<Linear> linear;
   Kernel<MixExperts> mix_experts;
   Kernel<AddRmsNorm> add_rms_norm;
+  Kernel<GateInput> gate_input;
+  Kernel<CapLogits> cap_logits;
   Kernel<RopeAndCache> rope_and_cache;
   Kernel<Attention> attention;
   Kernel<Sample> sample;

@@ -1,6 +1,7 @@
-// attention: each row attends to its sequence's keys up to its own position.
-// Sum:   online softmax in float32 over blocks of keys at fixed positions. A key past a query's
-//        position has weight zero, so neither the chunk nor the other rows change its bits.
+// attention: each row attends to the last `window` keys of its sequence, up to its own position.
+// Sum:   online softmax in float32 over blocks of keys at fixed positions, from the sink if there
+//        is one. A key that a query cannot see has weight zero, so neither the chunk nor the other
+//        rows change its bits. Pages before the earliest window of a task's rows are not read.
 // Tasks: one KV head for up to kRunRows neighbouring rows of a sequence, which share each block.
 // Bound: memory bandwidth for decoding, multiply-adds for prompts.
 #pragma once
@@ -26,8 +27,17 @@ PELTON_INLINE T* key_page(const Cache& cache, int64_t page, int head) {
 struct Query {
   Floats total;  // of the weights, by lane
   float peak;
-  int length;
+  int begin, end;  // of the positions that it sees
 };
+
+// The positions that any of the queries sees, from the start of a page.
+std::pair<int, int> pages_seen(const Query* queries, int count) {
+  int begin = queries[0].begin, end = queries[0].end;
+  for (int q = 1; q < count; ++q) {
+    begin = std::min(begin, queries[q].begin), end = std::max(end, queries[q].end);
+  }
+  return {begin / kPageTokens * kPageTokens, end};
+}
 
 using Scores = float[kKeyBlock];
 
@@ -56,12 +66,14 @@ void score_keys(const X* queries, int stride, const T* const* pages, int keys, i
   }
 }
 
-// Turns scores into weights, of which the first `visible` count, and rescales the earlier sums.
-void weigh(Query& query, float* scores, int keys, int visible, int size, float* sums) {
+// Turns the scores of the keys from `start` on into weights, and rescales the earlier sums.
+void weigh(Query& query, float* scores, int keys, int start, int size, float* sums) {
   const float scale = 1.f / std::sqrt(float(size));
   Floats peaks = splat(query.peak);
   for (int i = 0; i < keys; i += kLanes) {
-    const Floats score = lane_numbers() + i < visible ? load(scores + i) * scale : splat(-INFINITY);
+    const Words place = Words(lane_numbers() + (start + i - query.begin));
+    const Floats score =
+        place < uint32_t(query.end - query.begin) ? load(scores + i) * scale : splat(-INFINITY);
     store(scores + i, score);
     peaks = larger(score, peaks);
   }
@@ -113,13 +125,15 @@ template <int kQueries, class X, class T>
 __attribute__((noinline)) void attend_block(Query* queries, const X* inputs, float* sums,
                                             const T* const* pages, int start, int size) {
   const int stride = round_up(size, kLanes);
-  int keys = 0;
-  for (int q = 0; q < kQueries; ++q) keys = std::max(keys, queries[q].length - start);
-  keys = std::min(keys, kKeyBlock);
+  const auto [begin, end] = pages_seen(queries, kQueries);
+  const int skipped = std::max(begin - start, 0);
+  const int keys = std::min(end - start, kKeyBlock) - skipped;
+  if (keys <= 0) return;
+  pages += skipped / kPageTokens;
   alignas(64) Scores scores[kQueries];
   score_keys<kQueries>(inputs, stride, pages, keys, size, scores);
   for (int q = 0; q < kQueries; ++q) {
-    weigh(queries[q], scores[q], keys, queries[q].length - start, size, sums + q * stride);
+    weigh(queries[q], scores[q], keys, start + skipped, size, sums + q * stride);
   }
   int column = 0;
   for (; column + kKeyVectors * kLanes <= size; column += kKeyVectors * kLanes) {
@@ -142,18 +156,24 @@ void attend(const Attention& op, int first, int rows, int head, Pool& pool, int 
   float* sums = reinterpret_cast<float*>(queries + count);
   X* inputs = reinterpret_cast<X*>(sums + count * stride);
 
-  int length = 0;
   std::memset(sums, 0, count * stride * sizeof(float));
   for (int q = 0; q < count; ++q) {
-    queries[q] = {Floats{}, -INFINITY, op.batch.positions[first + q / group] + 1};
-    length = std::max(length, queries[q].length);
+    const int end = op.batch.positions[first + q / group] + 1;
+    // The peak starts finite, so that a block in which the query sees nothing changes nothing.
+    queries[q] = {Floats{}, -FLT_MAX, std::max(end - op.window, 0), end};
+    if (op.sinks.data) {
+      queries[q].peak = Row(op.sinks, 0).get(head * group + q % group)[0];
+      queries[q].total[0] = 1;
+    }
     row_of(op.q, q).copy(0, stride, inputs + q * stride);
   }
 
   const int32_t* table = op.batch.block_tables + op.batch.slots[first] * op.batch.table_stride;
-  for (int start = 0; start < length; start += kKeyBlock) {
+  const auto [begin, end] = pages_seen(queries, count);
+  for (int start = begin / kKeyBlock * kKeyBlock; start < end; start += kKeyBlock) {
     const T* pages[kKeyBlock / kPageTokens];
-    for (int key = start; key < std::min(length, start + kKeyBlock); key += kPageTokens) {
+    const int stop = std::min(end, start + kKeyBlock);
+    for (int key = std::max(begin, start); key < stop; key += kPageTokens) {
       pages[(key - start) / kPageTokens] = key_page<T>(op.cache, table[key / kPageTokens], head);
     }
     for (int q = 0; q < count; q += kQueryTile) {

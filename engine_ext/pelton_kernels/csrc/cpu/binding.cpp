@@ -170,6 +170,17 @@ Cache cache(const Tensor& kv, at::ScalarType type) {
   return {kv.data_ptr(), int(kv.size(1)), int(kv.size(4))};
 }
 
+Norm norm(Optional weight, double eps, double gain, int64_t size) {
+  return {matrix(weight, 1, size), float(eps), float(gain)};
+}
+
+using Numbers = at::ArrayRef<double>;
+
+Activation activation(Numbers fields) {
+  TORCH_CHECK(fields.size() == 4, "an activation is four numbers");
+  return {float(fields[0]), float(fields[1]), float(fields[2]), float(fields[3])};
+}
+
 // positions, slots, cache_rows and block_tables.
 Batch batch(at::TensorList tensors, int64_t rows) {
   TORCH_CHECK(tensors.size() == 4, "a batch is four tensors");
@@ -191,22 +202,24 @@ Tensor begin_step(const Tensor& handle, const Tensor& tokens, const Tensor& last
 }
 
 Tensor linear(const Tensor& handle, const Tensor& x, const Tensor& packed, Optional scales,
-              Optional bias, bool gated, Optional into) {
+              Optional bias, std::optional<Numbers> gate, Optional into) {
   Backend& backend = from_handle(handle);
+  const bool gated = gate.has_value();
   const int64_t rows = x.size(0), columns = packed.size(0) / (gated ? 2 : 1);
   check_types(x, packed);
   Tensor out = into ? *into : backend.allocate(rows, columns, x.scalar_type());
   backend.launch(backend.kernels.linear,
                  {matrix(x, rows, packed.size(1)), weights(packed, scales, bias), gated,
-                  matrix(out, rows, columns)},
+                  matrix(out, rows, columns), gated ? activation(*gate) : Activation{}},
                  rows);
   return out;
 }
 
 Tensor mix_experts(const Tensor& handle, const Tensor& x, const Tensor& router,
-                   const Tensor& gate_up, Optional gate_up_scales, const Tensor& down,
-                   Optional down_scales, int64_t count, int64_t chosen, bool renormalizes,
-                   Optional extra) {
+                   Optional router_bias, const Tensor& gate_up, Optional gate_up_scales,
+                   Optional gate_up_bias, const Tensor& down, Optional down_scales,
+                   Optional down_bias, int64_t count, int64_t chosen, bool renormalizes,
+                   Optional extra, Numbers gate, const Tensor& routed, Optional gains) {
   Backend& backend = from_handle(handle);
   const int64_t rows = x.size(0), hidden = router.size(1), width = down.size(1);
   for (const Tensor& packed : {router, gate_up, down}) check_types(x, packed);
@@ -224,32 +237,58 @@ Tensor mix_experts(const Tensor& handle, const Tensor& x, const Tensor& router,
   Tensor out = backend.allocate(rows, hidden, type);
   backend.launch(
       backend.kernels.mix_experts,
-      {matrix(x, rows, hidden), weights(router, {}), weights(gate_up, gate_up_scales),
-       weights(down, down_scales), int(count), int(chosen), renormalizes,
-       matrix(extra, rows, hidden), matrix(logits), matrix(gated), matrix(results), matrix(out)},
+      {matrix(x, rows, hidden), weights(router, {}, router_bias),
+       weights(gate_up, gate_up_scales, gate_up_bias), weights(down, down_scales, down_bias),
+       int(count), int(chosen), renormalizes, matrix(extra, rows, hidden), matrix(logits),
+       matrix(gated), matrix(results), matrix(out), activation(gate), matrix(routed, rows, hidden),
+       matrix(gains, 1, count)},
       rows);
   return out;
 }
 
-Tensor add_rms_norm(const Tensor& handle, const Tensor& values, Optional pending,
-                    const Tensor& weight, double eps, double gain) {
+// With no weight it only adds, and returns the values.
+Tensor add_rms_norm(const Tensor& handle, const Tensor& values, Optional pending, Optional closing,
+                    double closing_eps, double closing_gain, Optional scale, Optional weight,
+                    double eps, double gain) {
   Backend& backend = from_handle(handle);
   const int64_t rows = values.size(0), columns = values.size(1);
-  Tensor out = backend.allocate(rows, columns, values.scalar_type());
-  const Norm norm{matrix(weight, 1, columns), float(eps), float(gain)};
+  TORCH_CHECK(pending || !closing, "nothing is pending for the closing norm");
+  Tensor out = weight ? backend.allocate(rows, columns, values.scalar_type()) : values;
   backend.launch(backend.kernels.add_rms_norm,
-                 {matrix(values), matrix(pending, rows, columns), norm, matrix(out)}, rows);
+                 {matrix(values), matrix(pending, rows, columns),
+                  norm(closing, closing_eps, closing_gain, columns), matrix(scale, 1, 1),
+                  norm(weight, eps, gain, columns), weight ? matrix(out) : Matrix{}},
+                 rows);
   return out;
 }
 
+Tensor gate_input(const Tensor& handle, const Tensor& gate, const Tensor& projected,
+                  const Tensor& looked_up, const Tensor& weight, double eps, double gain,
+                  Numbers fields) {
+  Backend& backend = from_handle(handle);
+  const int64_t rows = gate.size(0), columns = gate.size(1);
+  Tensor out = backend.allocate(rows, columns, gate.scalar_type());
+  backend.launch(backend.kernels.gate_input,
+                 {matrix(gate), matrix(projected, rows, columns), matrix(looked_up, rows, columns),
+                  norm(weight, eps, gain, columns), activation(fields), matrix(out)},
+                 rows);
+  return out;
+}
+
+void cap_logits(const Tensor& handle, const Tensor& logits, double cap) {
+  Backend& backend = from_handle(handle);
+  backend.launch(backend.kernels.cap_logits, {matrix(logits), float(cap)}, logits.size(0));
+}
+
 Tensor rope_and_cache(const Tensor& handle, const Tensor& qkv, const Tensor& query_turns,
-                      const Tensor& key_turns, Optional bias, Optional query_norm, double query_eps,
+                      Optional key_turns, Optional bias, Optional query_norm, double query_eps,
                       double query_gain, Optional key_norm, double key_eps, double key_gain,
-                      const Tensor& kv, at::TensorList step) {
+                      Optional value_norm, double value_eps, double value_gain, const Tensor& kv,
+                      at::TensorList step) {
   Backend& backend = from_handle(handle);
   const Cache pool = cache(kv, qkv.scalar_type());
   const int64_t rows = qkv.size(0), size = pool.head_size;
-  const int64_t heads = qkv.size(1) / size - 2 * pool.heads;
+  const int64_t heads = qkv.size(1) / size - (key_turns ? 2 * pool.heads : 0);
   TORCH_CHECK(heads > 0 && qkv.size(1) % size == 0, "qkv ", qkv.sizes(), " does not fit the pool");
   const auto table = [&](const Tensor& turns) {
     TORCH_CHECK(turns.is_contiguous() && turns.size(1) * 2 == size, "turns ", turns.sizes(),
@@ -257,24 +296,30 @@ Tensor rope_and_cache(const Tensor& handle, const Tensor& qkv, const Tensor& que
     return turns.data_ptr<float>();
   };
   Tensor q = backend.allocate(rows, heads * size, qkv.scalar_type());
-  backend.launch(backend.kernels.rope_and_cache,
-                 {matrix(qkv), matrix(bias, 1, qkv.size(1)),
-                  Norm{matrix(query_norm, 1, size), float(query_eps), float(query_gain)},
-                  Norm{matrix(key_norm, 1, size), float(key_eps), float(key_gain)},
-                  table(query_turns), table(key_turns), pool, batch(step, rows), matrix(q)},
-                 rows);
+  backend.launch(
+      backend.kernels.rope_and_cache,
+      {matrix(qkv), matrix(bias, 1, qkv.size(1)), norm(query_norm, query_eps, query_gain, size),
+       norm(key_norm, key_eps, key_gain, size), norm(value_norm, value_eps, value_gain, size),
+       table(query_turns), key_turns ? table(*key_turns) : nullptr, pool, batch(step, rows),
+       matrix(q)},
+      rows);
   return q.view({rows, heads, size});
 }
 
-Tensor attention(const Tensor& handle, const Tensor& q, const Tensor& kv, at::TensorList step) {
+Tensor attention(const Tensor& handle, const Tensor& q, const Tensor& kv, at::TensorList step,
+                 std::optional<int64_t> window, Optional sinks) {
   Backend& backend = from_handle(handle);
   const Cache pool = cache(kv, q.scalar_type());
   TORCH_CHECK(q.dim() == 3 && q.size(1) % pool.heads == 0 && q.size(2) == pool.head_size,
               "queries ", q.sizes(), " do not fit the pool ", kv.sizes());
   const int64_t rows = q.size(0), columns = q.size(1) * q.size(2);
+  const int64_t keys = std::min<int64_t>(window.value_or(INT32_MAX), INT32_MAX);
+  TORCH_CHECK(keys > 0, "a window holds at least one key, not ", keys);
   Tensor out = backend.allocate(rows, columns, q.scalar_type());
   backend.launch(backend.kernels.attention,
-                 {matrix(q.view({rows, columns})), pool, batch(step, rows), matrix(out)}, rows);
+                 {matrix(q.view({rows, columns})), pool, batch(step, rows), int(keys),
+                  matrix(sinks, 1, q.size(1)), matrix(out)},
+                 rows);
   return out;
 }
 
@@ -316,6 +361,8 @@ TORCH_LIBRARY(pelton_cpu, library) {
   library.def("linear", linear);
   library.def("mix_experts", mix_experts);
   library.def("add_rms_norm", add_rms_norm);
+  library.def("gate_input", gate_input);
+  library.def("cap_logits", cap_logits);
   library.def("rope_and_cache", rope_and_cache);
   library.def("attention", attention);
   library.def("sample", sample);

@@ -34,7 +34,10 @@ void route(const MixExperts& op, int row, float* logits, Choice* choices) {
   for (int i = 0; i < (op.renormalizes ? op.chosen : op.count); ++i) {
     total += logits[op.renormalizes ? choices[i].expert : i];
   }
-  for (int i = 0; i < op.chosen; ++i) choices[i].weight = logits[choices[i].expert] / total;
+  for (int i = 0; i < op.chosen; ++i) {
+    choices[i].weight = logits[choices[i].expert] / total;
+    if (op.gains.data) choices[i].weight *= Row(op.gains, 0).get(choices[i].expert)[0];
+  }
 }
 
 // The choices, sorted by expert.
@@ -77,14 +80,14 @@ void add_results(const MixExperts& op, int row, const Choice* choices) {
 }
 
 void mix_experts(const MixExperts& op, int rows, Pool& pool) {
-  linear({op.x, op.router, false, op.logits}, rows, pool);
+  linear({op.routed, op.router, false, op.logits}, rows, pool);
   std::vector<Choice> choices(size_t(rows) * op.chosen);
   pool.run(rows, [&](int row, int thread) {
     void* logits = pool.scratch(thread, sizeof(float) * round_up(op.count, kLanes));
     route(op, row, static_cast<float*>(logits), &choices[size_t(row) * op.chosen]);
   });
   const Groups groups(choices, op.count, op.chosen);
-  multiply({op.x, op.gate_up, true, op.gated}, groups.blocks(2 * op.gated.columns),
+  multiply({op.x, op.gate_up, true, op.gated, op.activation}, groups.blocks(2 * op.gated.columns),
            groups.sources.data(), pool);
   multiply({op.gated, op.down, false, op.results}, groups.blocks(op.out.columns), nullptr, pool);
   pool.run(rows, [&](int row, int) { add_results(op, row, &choices[size_t(row) * op.chosen]); });

@@ -6,6 +6,7 @@
 
 // Whatever other files share comes first, so that it is compiled for the baseline.
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <type_traits>
@@ -30,13 +31,15 @@ PELTON_PRAGMA(GCC target(PELTON_TARGET))
 
 #include "attention.h"
 #include "experts.h"
+#include "gates.h"
 #include "linear.h"
 #include "norm_rope.h"
 #include "sampling.h"
 
 namespace pelton {
-const Kernels PELTON_KERNELS = {begin_step,     linear,    mix_experts, add_rms_norm,
-                                rope_and_cache, attention, sample,      log_probabilities};
+const Kernels PELTON_KERNELS = {begin_step, linear,           mix_experts,    add_rms_norm,
+                                gate_input, cap_logits,       rope_and_cache, attention,
+                                sample,     log_probabilities};
 }
 
 #if defined(PELTON_TARGET) && defined(__clang__)

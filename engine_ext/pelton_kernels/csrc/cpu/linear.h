@@ -1,10 +1,11 @@
-// linear: out = x times packed weights; if gated, silu(gate) * up of alternating outputs.
+// linear: out = x times packed weights; if gated, the activation of alternating outputs.
 // Sum:    in float32, input by input; with float32 weights, each 32 inputs and then their sums.
 //         Then the scale, then the bias. Gate and up are rounded to `out`'s type before they meet.
 // Tasks:  one panel for one block of rows.
 // Bound:  memory bandwidth for a few rows, multiply-adds for many.
 #pragma once
 
+#include "activation.h"
 #include "tile.h"
 
 namespace pelton {
@@ -87,14 +88,9 @@ __attribute__((noinline)) void multiply_tile(const X* staged, const W* panel, in
   }
 }
 
-PELTON_INLINE Floats silu(Floats x) {
-  const Floats decay = exponential(x < 0 ? x : -x);
-  return (x < 0 ? x * decay : x) / (1.f + decay);
-}
-
-// Leaves silu(gate) * up in the first half of each row.
+// Leaves the activation of each pair in the first half of each row.
 template <class T>
-void gate_tile(int rows, float (*sums)[kPanel]) {
+void gate_tile(int rows, float (*sums)[kPanel], const Activation& activation) {
   alignas(64) T rounded[kTileRows][kPanel];
   for (int r = 0; r < rows; ++r) {
     for (int i = 0; i < kPanel; i += kLanes) store(rounded[r] + i, load(sums[r] + i));
@@ -102,7 +98,7 @@ void gate_tile(int rows, float (*sums)[kPanel]) {
   for (int r = 0; r < rows; ++r) {
     for (int i = 0; i < kPanel / 2; i += kLanes) {
       const T* pairs = rounded[r] + 2 * i;
-      store(sums[r] + i, silu(load_alternate(pairs, 0)) * load_alternate(pairs, 1));
+      store(sums[r] + i, activate(load_alternate(pairs, 0), load_alternate(pairs, 1), activation));
     }
   }
 }
@@ -120,7 +116,8 @@ void write_tile(const Linear& op, int first, int rows, int first_panel, int pane
   };
   apply(op.weights.scales, [](Floats sum, Floats scale) { return sum * scale; });
   apply(op.weights.bias, [](Floats sum, Floats bias) { return sum + bias; });
-  if (op.gated) (op.out.type == Type::bfloat16 ? gate_tile<bf16> : gate_tile<float>)(rows, sums);
+  const auto gate = op.out.type == Type::bfloat16 ? gate_tile<bf16> : gate_tile<float>;
+  if (op.gated) gate(rows, sums, op.activation);
   const int width = op.gated ? kPanel / 2 : kPanel;
   const Matrix out = op.out;
   for (int r = 0; r < rows; ++r) {

@@ -16,26 +16,43 @@ void for_each_row(int rows, Pool& pool, const Body& body) {
   });
 }
 
-void rms_norm(Row x, const Norm& norm, Row out) {
+float inverse_rms(Row x, const Norm& norm) {
   const int size = norm.weight.columns;
-  const Row weight(norm.weight, 0);
   Floats squares = {};
   for (int i = 0; i < size; i += kLanes) squares = multiply_add(x.get(i), x.get(i), squares);
-  const float scale = norm.gain / std::sqrt(sum_of(squares) / size + norm.eps);
-  for (int i = 0; i < size; i += kLanes) out.set(i, x.get(i) * scale * weight.get(i));
+  return norm.gain / std::sqrt(sum_of(squares) / size + norm.eps);
 }
 
-// add_rms_norm: values += pending, rounded; then out = rms_norm(values).
+void rms_norm(Row x, const Norm& norm, Row out) {
+  const Row weight(norm.weight, 0);
+  const float scale = inverse_rms(x, norm);
+  for (int i = 0; i < norm.weight.columns; i += kLanes) {
+    out.set(i, x.get(i) * scale * weight.get(i));
+  }
+}
+
+void add_normed(const AddRmsNorm& op, Row values, Row pending) {
+  const Row weight(op.closing.weight, 0);
+  const float scale = inverse_rms(pending, op.closing);
+  const float of_sum = op.scale.data ? Row(op.scale, 0).get(0)[0] : 1.f;
+  for (int i = 0; i < op.values.columns; i += kLanes) {
+    values.set(i, (values.get(i) + pending.get(i) * scale * weight.get(i)) * of_sum);
+  }
+}
+
+// add_rms_norm: values += pending, or its closing norm, rounded; then out = rms_norm(values).
 void add_rms_norm(const AddRmsNorm& op, int rows, Pool& pool) {
   for_each_row(rows, pool, [&](int row, int) {
     const Row values(op.values, row);
-    if (op.pending.data) {
+    if (op.closing.weight.data) {
+      add_normed(op, values, Row(op.pending, row));
+    } else if (op.pending.data) {
       const Row pending(op.pending, row);
       for (int i = 0; i < op.values.columns; i += kLanes) {
         values.set(i, values.get(i) + pending.get(i));
       }
     }
-    rms_norm(values, op.norm, Row(op.out, row));
+    if (op.out.data) rms_norm(values, op.norm, Row(op.out, row));
   });
 }
 
@@ -69,7 +86,7 @@ void store_head(const Cache& cache, int cache_row, int head, bool is_key, const 
 // rope_and_cache: bias, head norm and RoPE in float32; q goes to `q`, k and v to the cache.
 void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
   const int size = op.cache.head_size, padded = round_up(size, kLanes);
-  const int queries = op.q.columns / size, keys = op.cache.heads;
+  const int queries = op.q.columns / size, keys = op.key_turns ? op.cache.heads : 0;
   const auto keep = op.qkv.type == Type::bfloat16 ? store_head<bf16> : store_head<float>;
   for_each_row(rows, pool, [&](int row, int thread) {
     float* values = static_cast<float*>(pool.scratch(thread, padded * sizeof(float)));
@@ -81,9 +98,9 @@ void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
         store(values + i, projected.get(i) + bias);
       }
       const bool turns = head < queries + keys;
+      const Norm& norm = head < queries ? op.query_norm : turns ? op.key_norm : op.value_norm;
+      if (norm.weight.data) rms_norm(work, norm, work);
       if (turns) {
-        const Norm& norm = head < queries ? op.query_norm : op.key_norm;
-        if (norm.weight.data) rms_norm(work, norm, work);
         const float* table = head < queries ? op.query_turns : op.key_turns;
         rotate(values, table + int64_t(op.batch.positions[row]) * size, size);
       }

@@ -39,13 +39,24 @@ Norm norm_of(const MaybeTensor& weight, double eps, double gain = 1) {
   return {values(weight), float(eps), float(gain)};
 }
 
+AnyNorm any_norm_of(const MaybeTensor& weight, double eps, double gain) {
+  const bool is_float = weight && weight->scalar_type() == at::kFloat;
+  return {is_float ? static_cast<void*>(floats(*weight)) : values(weight), is_float, float(eps),
+          float(gain)};
+}
+
+Activation activation_of(at::ArrayRef<double> fields) {
+  return {float(fields.at(0)), float(fields.at(1)), float(fields.at(2)), float(fields.at(3))};
+}
+
 BlockTables tables_of(const Tensor& tables) { return {ints(tables), size(tables, 1)}; }
 
 KvCache kv_of(const Tensor& kv) {
+  const int head = size(kv, 4);
   TORCH_CHECK(kv.size(3) == kPageTokens &&
-              (kv.size(4) == 64 || kv.size(4) == 96 || kv.size(4) == 128));
+              (head == 64 || head == 96 || head == 128 || head == 256 || head == 512));
   void* pool = data<void>(kv, is_fp8(kv) ? at::kFloat8_e4m3fn : at::kBFloat16);
-  return {pool, size(kv, 1), size(kv, 4), is_fp8(kv)};
+  return {pool, size(kv, 1), head, is_fp8(kv)};
 }
 
 Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
@@ -132,6 +143,46 @@ TORCH_LIBRARY(pelton_cuda, library) {
                                         query_norm, key_norm, head_eps),
                                size(qkv, 0), stream());
               });
+  library.def("close_and_norm",
+              [](const Tensor& residual, const MaybeTensor& pending, const MaybeTensor& closing,
+                 double closing_eps, double closing_gain, const MaybeTensor& scale,
+                 const MaybeTensor& weight, double eps, double gain, const MaybeTensor& out) {
+                close_and_norm(values(residual), values(pending),
+                               {any_norm_of(closing, closing_eps, closing_gain),
+                                scale ? floats(*scale) : nullptr},
+                               any_norm_of(weight, eps, gain), values(out), size(residual, 0),
+                               size(residual, 1), stream());
+              });
+  library.def("norm_heads",
+              [](const Tensor& qkv, const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
+                 const Tensor& query_turns, const Tensor& key_turns, const Tensor& positions,
+                 const Tensor& cache_rows, const MaybeTensor& query_norm, double query_eps,
+                 double query_gain, const MaybeTensor& key_norm, double key_eps, double key_gain,
+                 const MaybeTensor& value_norm, double value_eps, double value_gain) {
+                norm_heads(
+                    values(qkv),
+                    heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows, {}, {}, 0),
+                    {any_norm_of(query_norm, query_eps, query_gain),
+                     any_norm_of(key_norm, key_eps, key_gain),
+                     any_norm_of(value_norm, value_eps, value_gain)},
+                    size(qkv, 0), size(qkv, 1), stream());
+              });
+  library.def(
+      "activate", [](const Tensor& gate_up, at::ArrayRef<double> activation, const Tensor& out) {
+        activate(values(gate_up), activation_of(activation), values(out), out.numel(), stream());
+      });
+  library.def("gate_input", [](const Tensor& gate, const Tensor& projected, const Tensor& looked_up,
+                               const Tensor& weight, double eps, double gain,
+                               at::ArrayRef<double> activation, const Tensor& out) {
+    TORCH_CHECK(projected.strides() == looked_up.strides() && projected.stride(0) % 8 == 0);
+    const LayerInput input = {values(projected.select(0, 0)), values(looked_up.select(0, 0)),
+                              projected.stride(0), any_norm_of(weight, eps, gain)};
+    gate_input(values(gate), input, activation_of(activation), values(out), size(out, 0),
+               size(out, 1), stream());
+  });
+  library.def("cap_logits", [](const Tensor& logits, double cap) {
+    cap_logits(values(logits), float(cap), logits.numel(), stream());
+  });
   library.def("project", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
                             const MaybeTensor& norm, double eps, double gain, at::IntArrayRef plan,
                             int64_t kind, const Tensor& out) {
@@ -173,10 +224,19 @@ TORCH_LIBRARY(pelton_cuda, library) {
   library.def("place_rows", [](const Tensor& choices, const Tensor& starts, const Tensor& sources) {
     place_rows(routing_of(choices, starts), ints(sources), size(choices, 0), stream());
   });
+  library.def("activate_pairs",
+              [](const Tensor& choices, const Tensor& starts, const Tensor& gate_up,
+                 const MaybeTensor& bias, at::ArrayRef<double> activation, const Tensor& out) {
+                activate_pairs(routing_of(choices, starts), values(gate_up), values(bias),
+                               activation_of(activation), values(out), size(choices, 0),
+                               size(out, 1), stream());
+              });
   library.def("combine_rows", [](const Tensor& choices, const Tensor& starts, const Tensor& y,
+                                 const MaybeTensor& bias, const MaybeTensor& gains,
                                  const MaybeTensor& extra, bool adds, const Tensor& out) {
     combine_rows(routing_of(choices, starts), values(y), values(extra), adds, values(out),
-                 size(out, 0), size(out, 1), stream());
+                 size(out, 0), size(out, 1), {values(bias), gains ? floats(*gains) : nullptr},
+                 stream());
   });
   library.def("widen", [](const Tensor& matrix, const Tensor& scales, const Tensor& out) {
     widen(matrix_of(matrix, scales), values(out), stream());

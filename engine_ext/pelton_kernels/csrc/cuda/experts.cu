@@ -1,10 +1,11 @@
-// What stands around the experts' two grouped products: route_rows, place_rows and combine_rows.
+// What stands around the experts' two grouped products: route_rows, place_rows and combine_rows;
+// and activate_pairs, for experts with a bias or an activation that the first product cannot fuse.
 // Shapes: up to 512 experts, of which a row takes up to 32; widths a multiple of 8.
 // Layout: the products' rows are (row, expert) pairs, expert after expert. Atomics decide only a
 //         pair's place among those of its expert, which changes no bit.
 // Sum:    the softmax by a fixed tree over a warp; a row's experts in order of index, in float32.
 // Bound:  launch latency for few rows; memory bandwidth for many.
-#include "row_math.cuh"
+#include "row_values.cuh"
 
 namespace pelton {
 namespace {
@@ -142,14 +143,37 @@ __global__ void place_rows_kernel(const Routing routing, int* sources, int choic
   if (pair >= 0) sources[pair] = index / routing.chosen;
 }
 
+// A row of blocks per choice, and a thread per 8 of its `width` outputs.
+__global__ void activate_pairs_kernel(const Routing routing, const bf16* gate_up, const bf16* bias,
+                                      const Activation activation, bf16* out, int width) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const int64_t pair = pair_of(routing, blockIdx.x);
+  const int column = (blockIdx.y * kRowThreads + threadIdx.x) * 8;
+  if (pair < 0 || column >= width) return;
+  const bf16* sums = gate_up + 2 * (pair * width + column);
+  Values low = load_values(sums), high = load_values(sums + 8);
+  if (bias) {
+    bias += 2 * (int64_t(__ldcg(&routing.choices[blockIdx.x].expert)) * width + column);
+    low = low + load_values(bias), high = high + load_values(bias + 8);
+  }
+  store(out + pair * width + column, activated(low, high, activation));
+}
+
+template <bool kAdjusts>
 __global__ void combine_rows_kernel(const Routing routing, const bf16* y, const bf16* extra,
-                                    bool adds, bf16* out, int width) {
+                                    bool adds, bf16* out, int width,
+                                    const Adjustments adjustments) {
   constexpr int kAtOnce = 8;
   let_next_kernel_start();
   // A lane for each choice. The grouped products have waited for the routing.
   const int choice = blockIdx.x * routing.chosen + min(threadIdx.x % 32, routing.chosen - 1);
   const int pair = pair_of(routing, choice);
-  const float own_weight = __ldcg(&routing.choices[choice].weight);
+  float own_weight = __ldcg(&routing.choices[choice].weight);
+  const int own_expert = kAdjusts ? max(__ldcg(&routing.choices[choice].expert), 0) : 0;
+  if (kAdjusts && adjustments.gains) {
+    own_weight = __fmul_rn(own_weight, adjustments.gains[own_expert]);
+  }
   const int wanted = (blockIdx.y * kRowThreads + threadIdx.x) * 8;
   wait_for_inputs();
   const int column = min(wanted, width - 8), chosen = pair < 0 ? 0 : routing.chosen;
@@ -163,6 +187,11 @@ __global__ void combine_rows_kernel(const Routing routing, const bf16* y, const 
     for (int i = 0; i < kAtOnce; ++i) {
       values[i] = load_pack(
           y + int64_t(__shfl_sync(kAllLanes, pair, min(first + i, chosen - 1))) * width + column);
+      if (kAdjusts && adjustments.bias) {
+        const int64_t expert = __shfl_sync(kAllLanes, own_expert, min(first + i, chosen - 1));
+        const Values bias = load_values(adjustments.bias + expert * width + column);
+        values[i] = (Values::of(values[i]) + bias).rounded();
+      }
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -207,10 +236,23 @@ void place_rows(const Routing& routing, int* sources, int rows, cudaStream_t str
                             sources, choices);
 }
 
+void activate_pairs(const Routing& routing, const bf16* gate_up, const bf16* bias,
+                    Activation activation, bf16* out, int rows, int width, cudaStream_t stream) {
+  const dim3 blocks(rows * routing.chosen, ceil_div(width, kRowThreads * 8));
+  launch<activate_pairs_kernel>({blocks, kRowThreads}, stream, routing, gate_up, bias, activation,
+                                out, width);
+}
+
 void combine_rows(const Routing& routing, const bf16* y, const bf16* extra, bool adds, bf16* out,
-                  int rows, int width, cudaStream_t stream) {
-  launch<combine_rows_kernel>({dim3(rows, ceil_div(width, kRowThreads * 8)), kRowThreads}, stream,
-                              routing, y, extra, adds, out, width);
+                  int rows, int width, Adjustments adjustments, cudaStream_t stream) {
+  const Grid grid = {dim3(rows, ceil_div(width, kRowThreads * 8)), kRowThreads};
+  if (adjustments.bias || adjustments.gains) {
+    launch<combine_rows_kernel<true>>(grid, stream, routing, y, extra, adds, out, width,
+                                      adjustments);
+  } else {
+    launch<combine_rows_kernel<false>>(grid, stream, routing, y, extra, adds, out, width,
+                                       adjustments);
+  }
 }
 
 }  // namespace pelton

@@ -73,6 +73,47 @@ void add_rms_norm(bf16* residual, const bf16* pending, Norm norm, bf16* out, int
 void silu_mul(const bf16* gate_up, bf16* out, int64_t outputs, cudaStream_t stream);
 void rope_and_cache(const bf16* qkv, const Heads& heads, int rows, cudaStream_t stream);
 
+// norms.cu
+
+struct AnyNorm {
+  const void* weight;  // null: no norm
+  bool is_float;       // else bf16
+  float eps, gain;
+};
+
+struct Closing {
+  AnyNorm norm;
+  const float* scale;  // one value, or null
+};
+
+struct HeadNorms {
+  AnyNorm query, key, value;
+};
+
+void close_and_norm(bf16* residual, const bf16* pending, const Closing& closing, AnyNorm norm,
+                    bf16* out, int rows, int width, cudaStream_t stream);
+void norm_heads(const bf16* qkv, const Heads& heads, const HeadNorms& norms, int rows, int width,
+                cudaStream_t stream);
+
+// activations.cu
+
+// `Activation` in types.py.
+struct Activation {
+  float slope, cubic, limit, up_shift;
+};
+
+struct LayerInput {
+  const bf16 *projected, *looked_up;
+  int64_t stride;  // of both
+  AnyNorm norm;
+};
+
+void activate(const bf16* gate_up, Activation activation, bf16* out, int64_t outputs,
+              cudaStream_t stream);
+void gate_input(const bf16* gate, const LayerInput& input, Activation activation, bf16* out,
+                int rows, int width, cudaStream_t stream);
+void cap_logits(bf16* logits, float cap, int64_t count, cudaStream_t stream);
+
 // widen.cu
 
 void widen(const Matrix& matrix, bf16* out, cudaStream_t stream);
@@ -150,11 +191,19 @@ struct Routing {
   int* starts;  // each expert's first pair
 };
 
+// Of each expert's result. Either may be null.
+struct Adjustments {
+  const bf16* bias;    // [experts, width]
+  const float* gains;  // [experts]
+};
+
 void route_rows(const Router& router, const Routing& routing, int rows, RowTile* tiles,
                 int tile_rows, int most_tiles, cudaStream_t stream);
 void place_rows(const Routing& routing, int* sources, int rows, cudaStream_t stream);
+void activate_pairs(const Routing& routing, const bf16* gate_up, const bf16* bias,
+                    Activation activation, bf16* out, int rows, int width, cudaStream_t stream);
 void combine_rows(const Routing& routing, const bf16* y, const bf16* extra, bool adds, bf16* out,
-                  int rows, int width, cudaStream_t stream);
+                  int rows, int width, Adjustments adjustments, cudaStream_t stream);
 
 // decode_attention.cu, prompt_attention.cu and prefix_attention.cu
 

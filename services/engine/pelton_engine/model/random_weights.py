@@ -29,7 +29,7 @@ class RandomWeights:
         """A piece's values depend on its name and the kind of device alone."""
         values = torch.empty(piece.shape, dtype=torch.bfloat16, device=device)
         if values.dim() == 1:
-            return values.fill_(0 if piece.name.endswith("bias") else 1)
+            return values.fill_(0 if piece.name.endswith("bias") else 1 - self.spec.norm_offset)
         seed = zlib.crc32(f"{piece.name} {piece.rows.start}".encode())
         spread = self._gain(piece) / piece.shape[-1] ** 0.5
         return values.normal_(std=spread, generator=torch.Generator(device).manual_seed(seed))

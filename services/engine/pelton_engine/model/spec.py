@@ -146,6 +146,7 @@ class ModelSpec:
     layers: tuple[Layer, ...]
     norm_eps: float
     tied_embeddings: bool
+    norm_offset: float = 0.0  # a norm scales by this plus its weight
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # on what each part adds to the stream
     logit_scale: float = 1.0

@@ -1,6 +1,6 @@
 """Brings parameters to the device, in the layout that the ops take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -45,6 +45,8 @@ class Loader:
         return self.tensor(f"{key}_bias").clone() if f"{key}_bias" in self.source.table else None
 
     def norm(self, key: str, eps: float, gain: float = 1.0) -> Norm:
+        if offset := self.source.spec.norm_offset:  # 16 bits would lose most of a small weight
+            return Norm(replace(self, dtype=torch.float32).tensor(key) + offset, eps, gain)
         return Norm(self.tensor(key).clone(), eps, gain)
 
     def tensor(self, key: str) -> Tensor:

@@ -48,6 +48,9 @@ class _JoinedOps:
         embeddings = self._ops.begin_step(own_rows, last_tokens, table, scale, batch)
         return self._group.add_up(embeddings.masked_fill_((rows != own_rows)[:, None], 0))
 
+    def add_up(self, x: Tensor) -> Tensor:
+        return self._group.add_up(x)
+
     def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
         stream.pending = self._group.add_up(self._ops.linear(x, weight))
 

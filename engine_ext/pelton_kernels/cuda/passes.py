@@ -1,0 +1,59 @@
+"""The passes around a product that no projection kernel fuses: norms.cu and activations.cu."""
+
+import torch
+from torch import Tensor
+
+from pelton_kernels.cuda.native import empty, kernels, norm_fields
+from pelton_kernels.types import Activation, Batch, Heads, Norm, Residual
+
+_WIDEST_FUSED_HEAD = 128
+
+
+class CudaPasses:
+    def settle(self, stream: Residual) -> Tensor:
+        if stream.pending is not None:
+            close_and_norm(stream, None, None)
+        return stream.values
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        out = empty(len(gate_up), gate_up.shape[1] // 2)
+        kernels.activate(gate_up, activation, out)
+        return out
+
+    def gate_input(
+        self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
+    ) -> Tensor:
+        out = torch.empty_like(gate)
+        kernels.gate_input(gate, projected, looked_up, *norm_fields(norm), activation, out)
+        return out
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        kernels.cap_logits(logits, cap)
+
+
+def is_narrow(norm: Norm | None) -> bool:
+    """Whether the kernels that fuse a norm can read its weight."""
+    return norm is None or norm.weight.dtype is torch.bfloat16
+
+
+def can_fuse(heads: Heads, kv: Tensor) -> bool:
+    is_usual = heads.key_turns is not None and heads.value_norm is None
+    return is_usual and is_narrow(heads.query_norm) and kv.shape[4] <= _WIDEST_FUSED_HEAD
+
+
+def close_and_norm(stream: Residual, norm: Norm | None, out: Tensor | None) -> None:
+    pending, closing = stream.pop_pending()
+    closing_norm, scale = closing or (None, None)
+    added = (pending, *norm_fields(closing_norm), scale)
+    kernels.close_and_norm(stream.values, *added, *norm_fields(norm), out)
+
+
+def norm_heads(qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
+    _, kv_heads, _, _, size = kv.shape
+    written = 0 if heads.key_turns is None else 2 * kv_heads
+    q = empty(len(qkv), qkv.shape[1] // size - written, size)
+    turns = (heads.query_turns, heads.key_turns if written else heads.query_turns)
+    norms = (heads.query_norm, heads.key_norm, heads.value_norm)
+    fields = (field for norm in norms for field in norm_fields(norm))
+    kernels.norm_heads(qkv, q, kv, heads.bias, *turns, batch.positions, batch.cache_rows, *fields)
+    return q
