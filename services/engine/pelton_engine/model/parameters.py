@@ -23,10 +23,20 @@ VOCABULARY = Cut(ROWS, WIDTH_MULTIPLE)
 
 
 class Pairing(NamedTuple):
-    """Stored, RoPE turns value i of a head with value i + turned / 2. The ops want neighbours."""
+    """Stored, RoPE turns value i of a head with value i + turned / 2. The ops want neighbours.
+
+    A stored head may also hold another piece's rows, such as a gate's, which are left out.
+    """
 
     head_size: int
     turned: int
+    kept: range | None = None  # of a stored head's rows; None is all
+
+    def order(self, rows: int) -> list[int]:
+        """For each row that the ops take, which of so many stored rows it is."""
+        head, half = list(self.kept or range(self.head_size)), self.turned // 2
+        head[: self.turned] = [head[i // 2 + i % 2 * half] for i in range(self.turned)]
+        return [first + row for first in range(0, rows, self.head_size) for row in head]
 
 
 class Piece(NamedTuple):
@@ -42,7 +52,8 @@ class Piece(NamedTuple):
 
     @property
     def row_axis(self) -> int:
-        return int(len(self.stored_shape) == 3)
+        is_filters = self.stored_shape[1:2] == (1,)  # a convolution's: [channels, 1, taps]
+        return int(len(self.stored_shape) == 3 and not is_filters)
 
     @property
     def shape(self) -> tuple[int, ...]:
