@@ -1,5 +1,6 @@
 """What a model computes and what its tensors are called, as plain data."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
@@ -50,10 +51,15 @@ class Attention:
     head_norms: bool = False  # over each q and k head
     qkv_bias: bool = False
     output_bias: bool = False
-    window: int | None = None  # the context is capped at it, so that every key is in sight
+    window: int | None = None  # the keys that a token sees, its own among them
+    sinks: bool = False  # each head has a learnt score, which takes weight from the keys
+    value_norm: bool = False  # over each v head, with no weight
+    keys_as_values: bool = False  # v is k's projection, before k's norm and RoPE
+    kv_of: int | None = None  # it has only queries, and attends to this earlier layer's KV
 
     def parameters(self, hidden_size: int) -> int:
-        return 2 * (self.query_heads + self.kv_heads) * self.head_size * hidden_size
+        kv_heads = self.kv_heads if self.kv_of is None else 0
+        return 2 * (self.query_heads + kv_heads) * self.head_size * hidden_size
 
     def splits_into(self, ranks: int) -> bool:
         return self.kv_heads % ranks == 0
@@ -63,11 +69,26 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True)
+class Swish:
+    """gate * sigmoid(slope * gate) * (up + up_shift). As it stands, silu(gate) * up."""
+
+    slope: float = 1.0
+    limit: float = math.inf  # gate is first clamped to it from above, and up from both sides
+    up_shift: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Gelu:
+    """gelu(gate) * up, in its form with tanh."""
+
+
+@dataclass(frozen=True, slots=True)
 class Gated:
-    """down(silu(gate(x)) * up(x))"""
+    """down(gating(gate(x), up(x)))"""
 
     width: int
     bias: bool = False
+    gating: Swish | Gelu = Swish()
 
     def parameters(self, hidden_size: int) -> int:
         return 3 * self.width * hidden_size
@@ -82,6 +103,12 @@ class Mixture:
     width: int  # of one expert
     renormalizes: bool  # the chosen weights add up to 1; otherwise those of all experts do
     shared: Gated | None = None  # every token takes it too, with a weight of 1
+    gating: Swish | Gelu = Swish()
+    bias: bool = False  # on the router and on each expert's products
+    gains: bool = False  # a learnt factor on each expert's weight
+    # The router, the experts and the shared part each read a norm of their own, and the experts'
+    # sum and the shared part's result each pass one.
+    own_norms: bool = False
 
     def parameters(self, hidden_size: int) -> int:
         shared = self.shared.parameters(hidden_size) if self.shared else 0
@@ -97,6 +124,9 @@ class Layer:
 
     mixer: Attention
     feed_forward: Gated | Mixture
+    closing_norms: bool = False  # each part's result passes a norm on its way to the stream
+    input_width: int = 0  # of an embedding of its own, which a third part gates by the stream
+    scales_stream: bool = False  # by a learnt factor at its end; only with `closing_norms`
 
     def with_mixer(self, **changes: object) -> Self:
         return replace(self, mixer=replace(self.mixer, **changes))  # type: ignore[arg-type]
@@ -117,6 +147,26 @@ class MixtureNames:
     down: str = "mlp.experts.down_proj"
     expert: str = "mlp.experts.{}"
     apart: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    inputs_first: bool = False  # a stack is [experts, inputs, outputs], with gate and up in turn
+    gains: str = "router.per_expert_scale"
+    router_norm: str = "router.scale"
+    own_norms: tuple[str, str, str] = (
+        "pre_feedforward_layernorm_2",  # before the experts
+        "post_feedforward_layernorm_2",
+        "post_feedforward_layernorm_1",  # after the shared part
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class LayerInputNames:
+    """The first three hold every layer's share, side by side."""
+
+    embedding: str = "model.embed_tokens_per_layer"
+    projection: str = "model.per_layer_model_projection"
+    norm: str = "model.per_layer_projection_norm"
+    gate: str = "per_layer_input_gate"
+    output: str = "per_layer_projection"
+    closing_norm: str = "post_per_layer_input_norm"
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,9 +181,14 @@ class Names:
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one
     head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
     output: str = "self_attn.o_proj"
+    sinks: str = "self_attn.sinks"
     feed_forward_norm: str = "post_attention_layernorm"
     gated: GatedNames = GatedNames(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")  # or shared
     mixture: MixtureNames = MixtureNames()
+    closing_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
+    layer_input: LayerInputNames = LayerInputNames()
+    stream_scale: str = "layer_scalar"
+    unused: tuple[str, ...] = ()  # prefixes, as respelt, of tensors that the model never reads
     respelt: tuple[tuple[str, str], ...] = ()  # a part of a stored name, and what it stands for
     towers: tuple[str, ...] = ()  # prefixes of tensors that text does not need
 
@@ -150,6 +205,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # on what each part adds to the stream
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     names: Names = Names()
 
     @property
@@ -160,7 +216,13 @@ class ModelSpec:
     def projection_parameters(self) -> int:
         """That the layers multiply a token by."""
         parts = (part for layer in self.layers for part in (layer.mixer, layer.feed_forward))
-        return sum(part.parameters(self.hidden_size) for part in parts)
+        of_inputs = 3 * self.input_width * self.hidden_size
+        return sum(part.parameters(self.hidden_size) for part in parts) + of_inputs
+
+    @property
+    def input_width(self) -> int:
+        """Of all the layers' own embeddings."""
+        return sum(layer.input_width for layer in self.layers)
 
     @property
     def step_parameters(self) -> int:
@@ -173,7 +235,7 @@ class ModelSpec:
         parts = (layer.feed_forward for layer in self.layers)
         idle = sum(p.idle_parameters(self.hidden_size) for p in parts if isinstance(p, Mixture))
         embedding = 0 if self.tied_embeddings else self.vocab_size * self.hidden_size
-        return self.step_parameters + idle + embedding
+        return self.step_parameters + idle + embedding + self.vocab_size * self.input_width
 
     @property
     def attentions(self) -> dict[int, Attention]:
@@ -182,8 +244,8 @@ class ModelSpec:
 
     @property
     def attention(self) -> Attention:
-        """The first layer's that attends. A step's own attention plan is for heads like these."""
-        return next(iter(self.attentions.values()))
+        """The first with no window, or else the first. A step's own plan is for such heads."""
+        return min(self.attentions.values(), key=lambda each: each.window is not None)
 
     @property
     def rank_counts(self) -> list[int]:
@@ -194,6 +256,14 @@ class ModelSpec:
     def share(self, ranks: int) -> Self:
         """With the heads of one rank."""
         return self.with_layers(replace(e, mixer=e.mixer.share(ranks)) for e in self.layers)
+
+    def within(self, context: int) -> Self:
+        """Without the windows that so many tokens never fill."""
+        wide = [i for i, each in self.attentions.items() if (each.window or 0) >= context]
+        return self.with_layers(
+            layer.with_mixer(window=None) if index in wide else layer
+            for index, layer in enumerate(self.layers)
+        )
 
     def with_layers(self, layers: Iterable[Layer]) -> Self:
         return replace(self, layers=tuple(layers))

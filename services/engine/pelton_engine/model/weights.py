@@ -1,5 +1,6 @@
 """Brings parameters to the device, in the layout that the ops take."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -7,9 +8,9 @@ from torch import Tensor
 
 from pelton_engine.model.parameters import ROWS, WIDTH_MULTIPLE, Cut, Pairing, Piece
 from pelton_engine.model.source import WeightSource
-from pelton_engine.model.spec import Mixture
+from pelton_engine.model.spec import Gelu, Mixture, Swish
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import Experts, Norm
+from pelton_kernels.types import Activation, Experts, Norm
 from pelton_kernels.weights import Format, Weight
 
 
@@ -32,21 +33,31 @@ class Loader:
     def experts(self, index: int, mixture: Mixture) -> Experts:
         whole_tiles = Cut(ROWS, WIDTH_MULTIPLE)
         router = self.tensor(f"{index}.router")
+        height, bias = whole_tiles.share(mixture.count), self.bias(f"{index}.router")
+        bias = None if bias is None else fill_up(bias, whole_tiles, height)
         return Experts(
-            self.ops.pack(Weight(fill_up(router, whole_tiles, whole_tiles.share(mixture.count)))),
-            self.matrix(f"{index}.experts.gate_up"),
-            self.matrix(f"{index}.experts.down"),
+            self.ops.pack(Weight(fill_up(router, whole_tiles, height), bias=bias)),
+            self.biased_matrix(f"{index}.experts.gate_up"),
+            self.biased_matrix(f"{index}.experts.down"),
             mixture.count,
             mixture.chosen,
             mixture.renormalizes,
+            activation_of(mixture.gating),
+            self.floats(f"{index}.experts.gains") if mixture.gains else None,
         )
 
     def bias(self, key: str) -> Tensor | None:
-        return self.tensor(f"{key}_bias").clone() if f"{key}_bias" in self.source.table else None
+        """Experts' biases follow one another."""
+        has_bias = f"{key}_bias" in self.source.table
+        return self.tensor(f"{key}_bias").flatten().clone() if has_bias else None
+
+    def floats(self, key: str) -> Tensor:
+        """A few values, which stay in float32."""
+        return replace(self, dtype=torch.float32).tensor(key).clone()
 
     def norm(self, key: str, eps: float, gain: float = 1.0) -> Norm:
         if offset := self.source.spec.norm_offset:  # 16 bits would lose most of a small weight
-            return Norm(replace(self, dtype=torch.float32).tensor(key) + offset, eps, gain)
+            return Norm(self.floats(key) + offset, eps, gain)
         return Norm(self.tensor(key).clone(), eps, gain)
 
     def tensor(self, key: str) -> Tensor:
@@ -62,6 +73,13 @@ class Loader:
         if piece.cut:
             values = fill_up(values, piece.cut, piece.cut.share(values.shape[piece.cut.axis]))
         return _pair_up(values, piece.pairing) if piece.pairing else values
+
+
+def activation_of(gating: Swish | Gelu) -> Activation:
+    if isinstance(gating, Swish):
+        return Activation(gating.slope, 0.0, gating.limit, gating.up_shift)
+    slope = math.sqrt(8 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2x)
+    return Activation(slope, 0.044715 * slope)
 
 
 def fill_up(values: Tensor, cut: Cut, length: int) -> Tensor:
