@@ -55,6 +55,10 @@ class PagePool:
             else:
                 self._idle[page] = None
 
+    def evict_first(self, page: int) -> None:
+        if page in self._idle:
+            self._idle.move_to_end(page, last=False)
+
     def count_idle(self, pages: Sequence[int]) -> int:
         return sum(map(self._idle.__contains__, pages))
 
@@ -69,7 +73,14 @@ class PagePool:
         return pages
 
     def set_key(self, page: int, key: bytes) -> None:
-        """Makes a held page findable, unless another with the same content already is."""
+        """Makes a held page findable, unless another held one with the same content already is.
+
+        An idle twin gives way, or its eviction would cut off every page that follows this one.
+        """
+        if (twin := self._page_of.get(key, page)) in self._idle:
+            del self._idle[twin], self._page_of[key]
+            self._key_of[twin] = None
+            self._free.append(twin)
         if self._page_of.setdefault(key, page) == page:
             self._key_of[page] = key
 
