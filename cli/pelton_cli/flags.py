@@ -125,6 +125,12 @@ ENGINE_SERVICE = _flags(
         dataclasses.replace(SECONDS, accepts=lambda s: s > 0),
         "how long a step may take",
     ),
+    ("weights_root", Kind("DIR"), "let callers load weights and adapters from below this folder"),
+    (
+        "weights_journal",
+        Kind("FILE"),
+        "keep their changes across restarts; unset: until serve ends",
+    ),
 )
 ENGINE_PORT = [Flag("engine_port", PORT, "the engine's gRPC port", ServiceOptions().port)]
 ENGINE_OWN_PORT = _flags(ServiceOptions(), ("port", PORT, "the gRPC port"))

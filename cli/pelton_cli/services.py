@@ -7,6 +7,7 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,8 +34,11 @@ def serve(args: argparse.Namespace, on_ready: Callable[[], None] = lambda: None)
     service = options_from(
         args, ServiceOptions, host=_LOOPBACK, port=args.engine_port, access=Access(args.api_key)
     )
-    engine = Child("the engine", partial(_run_engine, options_from(args, EngineOptions), service))
-    _supervise(args, address(_LOOPBACK, args.engine_port), [engine], on_ready)
+    with tempfile.TemporaryDirectory(prefix="pelton-journal-") as folder:
+        journal = service.weights_journal or os.path.join(folder, "changes.json")
+        options = (options_from(args, EngineOptions), replace(service, weights_journal=journal))
+        engine = Child("the engine", partial(_run_engine, *options))
+        _supervise(args, address(_LOOPBACK, args.engine_port), [engine], on_ready)
 
 
 def tokenizer(args: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ from tests.checkpoints import save_checkpoint
 
 def fingerprint_of(folder, **options):
     options = {"device": "cpu", "kv_cache_tokens": 64, "max_running": 2, **options}
-    return load(EngineOptions(str(folder), **options)).description.fingerprint
+    return load(EngineOptions(str(folder), **options)).description.served.fingerprint
 
 
 def edit(path, **settings):

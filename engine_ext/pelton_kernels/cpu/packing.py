@@ -1,6 +1,7 @@
 """Lays out weights for the CPU's matrix products. `Weights` in csrc/cpu/arguments.h reads them."""
 
 import mmap
+import weakref
 from contextlib import suppress
 
 import torch
@@ -17,6 +18,7 @@ class Packer:
 
     def __init__(self) -> None:
         self._free = memoryview(b"")
+        self._taken: list[tuple[weakref.ref[memoryview], memoryview]] = []  # and what was free
 
     def pack(self, weight: Weight) -> Weight:
         """The values keep their shape, but only a kernel can read them."""
@@ -37,9 +39,14 @@ class Packer:
         )
 
     def _allocate(self, size: int) -> Tensor:
+        """The last matrices give their place back once they are dropped, as an update's are."""
+        while self._taken and self._taken[-1][0]() is None:
+            self._free = self._taken.pop()[1]
         if len(self._free) < size:
-            self._free = on_huge_pages(max(size, _SLAB_BYTES))
-        taken, self._free = self._free[:size], self._free[size:]
+            self._free, self._taken = on_huge_pages(max(size, _SLAB_BYTES)), []
+        taken = self._free[:size]
+        self._taken.append((weakref.ref(taken), self._free))
+        self._free = self._free[size:]
         return torch.frombuffer(taken, dtype=torch.int8)
 
 

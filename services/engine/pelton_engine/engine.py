@@ -1,17 +1,30 @@
 """The engine inside the caller's own process: token IDs in, token IDs out, no server."""
 
 import logging
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from os import PathLike, fspath
+from typing import TYPE_CHECKING
 
 from pelton_common.errors import EngineFailure
 from pelton_engine.core.checker import InvalidRequest, SamplingParams
 from pelton_engine.core.output import End, FinishReason, Output, StepOutputs
 from pelton_engine.core.plan import TokenLogprobs, lone_entry
 from pelton_engine.core.request import Request
+from pelton_engine.core.served import (
+    ControlCommand,
+    LoadAdapter,
+    Sleep,
+    UnloadAdapter,
+    UpdateWeights,
+    check_name,
+)
 from pelton_engine.loading import load
 from pelton_engine.options import EngineOptions
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 __all__ = [
     "Completion",
@@ -25,6 +38,7 @@ __all__ = [
 
 Prompts = Sequence[Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams]  # for every prompt, or for each
+Adapters = str | Sequence[str]  # likewise, by name; an empty one is the model as it was given
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +60,8 @@ class Engine:
         self.capacity = loaded.runner.capacity
         self._checker = loaded.description.checker
         self._loop = loaded.loop
+        assert loaded.control
+        self._control = loaded.control
 
     @property
     def preemptions(self) -> int:
@@ -56,13 +72,45 @@ class Engine:
         """How many drafted tokens have been accepted, and how many checked."""
         return self._loop.load.accepted_draft_tokens, self._loop.load.drafted_tokens
 
-    def generate(self, prompts: Prompts, params: Params) -> list[Completion]:
+    @property
+    def weights_version(self) -> int:
+        """How many updates there have been."""
+        return self._control.served.version
+
+    def update_weights(
+        self, named_tensors: "Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]"
+    ) -> None:
+        """Copies in a whole model, such as `model.named_parameters()`, from any device.
+
+        Raises InvalidRequest, with the old weights untouched, if they do not fit or are not finite.
+        """
+        self._apply(UpdateWeights(dict(named_tensors)))
+
+    def load_adapter(self, name: str, folder: str | PathLike[str], replace: bool = False) -> None:
+        """Needs one of the places that `max_loras` keeps."""
+        place = self._control.served.place_for(name, replace)
+        self._apply(LoadAdapter(name, fspath(folder), place))
+
+    def unload_adapter(self, name: str) -> None:
+        check_name(name)
+        self._apply(UnloadAdapter(name))
+
+    def sleep(self) -> None:
+        """Gives up the KV pool's memory, and with it the prefix cache. The weights stay."""
+        self._apply(Sleep(True))
+
+    def wake(self) -> None:
+        self._apply(Sleep(False))
+
+    def generate(
+        self, prompts: Prompts, params: Params, adapter: Adapters = ""
+    ) -> list[Completion]:
         """One completion per prompt. Raises InvalidRequest if any request is refused."""
         token_ids: list[list[int]] = [[] for _ in prompts]
         logprobs: list[list[TokenLogprobs]] = [[] for _ in prompts]
         scores: list[list[TokenLogprobs]] = [[] for _ in prompts]
         ends: dict[int, End] = {}
-        with closing(self._run(self._check(prompts, params))) as steps:
+        with closing(self._run(prompts, params, adapter)) as steps:
             for outputs in steps:
                 for index, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
                     token_ids[index].append(token)
@@ -78,23 +126,46 @@ class Engine:
                         ends[output.request_id] = output.end
         return [Completion(token_ids[i], logprobs[i], scores[i], ends[i]) for i in sorted(ends)]
 
-    def stream(self, prompts: Prompts, params: Params) -> Generator[Iterable[Output], None, None]:
+    def stream(
+        self, prompts: Prompts, params: Params, adapter: Adapters = ""
+    ) -> Generator[Iterable[Output], None, None]:
         """Yields each step's outputs, whose IDs index `prompts`. Closing it cancels the rest."""
-        return self._run(self._check(prompts, params))
+        return self._run(prompts, params, adapter)
 
-    def _check(self, prompts: Prompts, params: Params) -> list[Request]:
+    def _apply(self, command: ControlCommand) -> None:
+        self._check_idle()
+        self._control.apply(command)
+
+    def _check_idle(self) -> None:
+        if not self._loop.idle:
+            raise RuntimeError("another batch is still streaming: finish or close it first")
+
+    def _run(
+        self, prompts: Prompts, params: Params, adapter: Adapters
+    ) -> Generator[StepOutputs, None, None]:
         each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
         if len(each) != len(prompts):
             raise InvalidRequest(f"{len(prompts)} prompts came with {len(each)} SamplingParams")
-        return [self._checker.check(i, prompts[i], each[i]) for i in range(len(prompts))]
+        names = [adapter] * len(prompts) if isinstance(adapter, str) else adapter
+        if len(names) != len(prompts):
+            raise InvalidRequest(f"{len(prompts)} prompts came with {len(names)} adapters")
+        for name in filter(None, set(names)):
+            self._control.served.adapter(name)
+        requests = [self._checker.check(i, prompts[i], each[i]) for i in range(len(prompts))]
+        return self._steps(requests, names)
 
-    def _run(self, requests: list[Request]) -> Generator[StepOutputs, None, None]:
-        loop = self._loop
-        if not loop.idle:
-            raise RuntimeError("another batch is still streaming: finish or close it first")
+    def _steps(
+        self, requests: list[Request], adapters: Sequence[str]
+    ) -> Generator[StepOutputs, None, None]:
+        loop, control = self._loop, self._control
+        self._check_idle()
+        if control.asleep:
+            raise RuntimeError("the engine is asleep: call wake() first")
+        if control.torn:
+            raise RuntimeError("the last update was cut short: call update_weights() again")
         try:
-            for request in requests:
-                loop.add(request)
+            for request, name in zip(requests, adapters, strict=True):
+                loop.add(control.served.bind(request, name))
             while not loop.idle:
                 outputs = loop.step()
                 if outputs.request_ids or outputs.others:

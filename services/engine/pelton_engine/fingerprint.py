@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 from pelton_common.checkpoint import read_json
 from pelton_engine.core.checker import RequestChecker
@@ -21,10 +22,15 @@ _BOOKKEEPING = ("_name_or_path", "transformers_version")
 
 
 def take_fingerprint(
-    folder: Path, options: EngineOptions, checker: RequestChecker, device: str, dtype: str
+    folder: Path,
+    options: EngineOptions,
+    checker: RequestChecker,
+    device: str,
+    dtype: str,
+    usual_config: dict[str, Any] | None = None,
 ) -> str:
-    """Call this once the checkpoint has loaded: it is then known to be sound, and in memory."""
-    config = read_json(folder / "config.json")
+    """Call this once the checkpoint is known to be sound. An update's may have no config.json."""
+    config = read_json(folder / "config.json", optional=True) or usual_config or {}
     facts = [
         {key: value for key, value in config.items() if key not in _BOOKKEEPING},
         "random" if options.random_weights else sorted(_tensor_digests(folder)),

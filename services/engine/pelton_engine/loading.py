@@ -2,15 +2,17 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
+from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint, read_json
 from pelton_common.errors import StartupError
 from pelton_engine.core.checker import RequestChecker
 from pelton_engine.core.ngram import NgramDrafter
 from pelton_engine.core.plan import Capacity, StepRunner
+from pelton_engine.core.served import Served
 from pelton_engine.core.speculation import MAX_DRAFTING, Drafter
 from pelton_engine.draft_model import ModelDrafter
 from pelton_engine.fingerprint import take_fingerprint
@@ -23,6 +25,7 @@ from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.processes import Followers
 
 if TYPE_CHECKING:
+    from pelton_engine.control import Control
     from pelton_engine.parallel.leader import Leader
     from pelton_engine.runtime.runner import Runner
 
@@ -41,7 +44,7 @@ class Description:
     repeatable: bool
     capacity: Capacity
     checker: RequestChecker
-    fingerprint: str = ""
+    served: Served = field(default_factory=Served)  # at the start
     notes: tuple[str, ...] = ()  # for the log: what a user would not expect
 
 
@@ -50,6 +53,7 @@ class Loaded:
     description: Description
     runner: StepRunner
     loop: Loop
+    control: "Control | None" = None
 
 
 def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Loaded:
@@ -62,6 +66,8 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
     runner = _load_runner(folder, options, on_failure)
     context = runner.capacity.max_context
     checker = RequestChecker(spec.vocab_size, context, generation.end_ids, generation.sampling)
+    loop = Loop(runner, runner.grammars, options.prefix_cache, drafter)
+    control = _take_control(folder, options, runner, loop, checker)
     description = Description(
         model=options.model,
         device=runner.device_name,
@@ -69,12 +75,10 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
         repeatable=runner.repeatable,
         capacity=runner.capacity,
         checker=checker,
-        fingerprint=take_fingerprint(
-            folder, options, checker, runner.device_name, runner.dtype_name
-        ),
+        served=control.served,
         notes=(*runner.notes, *model_notes(spec, generation, options.max_context)),
     )
-    return Loaded(description, runner, Loop(runner, runner.grammars, options.prefix_cache, drafter))
+    return Loaded(description, runner, loop, control)
 
 
 def check_ranks(spec: ModelSpec, ranks: int) -> None:
@@ -103,6 +107,28 @@ def _load_runner(folder: Path, options: EngineOptions, on_failure: OnFailure) ->
     source = open_source(folder, options)
     check_room(source.spec, options)
     return start_runner(source, options, Peers())
+
+
+def _take_control(
+    folder: Path,
+    options: EngineOptions,
+    runner: "Runner | Leader",
+    loop: Loop,
+    checker: RequestChecker,
+) -> "Control":
+    from pelton_engine.control import Control
+
+    names = (runner.device_name, runner.dtype_name)
+    fingerprint_of = partial(
+        take_fingerprint,
+        options=replace(options, random_weights=False),
+        checker=checker,
+        device=runner.device_name,
+        dtype=runner.dtype_name,
+        usual_config=read_json(folder / "config.json"),
+    )
+    served = Served(take_fingerprint(folder, options, checker, *names))
+    return Control(loop, runner.upkeep, served, fingerprint_of)
 
 
 def _load_drafter(options: EngineOptions, spec: ModelSpec) -> Drafter | None:

@@ -20,6 +20,7 @@ class Loop:
         prefix_cache: bool = True,
         drafter: Drafter | None = None,
     ) -> None:
+        self.frozen = False  # requests stand still, though they can be cancelled
         self._runner = runner
         self._grammars = grammars
         self._speculates = drafter is not None
@@ -59,7 +60,7 @@ class Loop:
         """Launches step N+1, then waits for step N and returns what is new."""
         if self._grammars.in_use:
             self._take_grammar_news()
-        plan = self._scheduler.plan()
+        plan = None if self.frozen else self._scheduler.plan()
         launched = self._runner.launch(plan) if plan else None
         previous, self._in_flight = self._in_flight, launched
         if not self._runner.capacity.overlaps:  # it has run, so its tokens need not wait a step

@@ -35,3 +35,5 @@ class ServiceOptions:
     max_unread_tokens: int = 1 << 23  # per stream; each log probability counts as one too
     drain_timeout: float = 30.0
     stall_timeout: float = 60.0
+    weights_root: str | None = None  # callers may have weights and adapters loaded from below it
+    weights_journal: str | None = None  # a file that keeps their changes across a restart

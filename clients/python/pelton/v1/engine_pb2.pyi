@@ -103,7 +103,6 @@ class Start(google.protobuf.message.Message):
     TRACEPARENT_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
-    FINGERPRINT_FIELD_NUMBER: builtins.int
     cache_salt: builtins.str
     """Requests share cached prefixes only with requests of the same salt."""
     traceparent: builtins.str
@@ -115,10 +114,6 @@ class Start(google.protobuf.message.Message):
     adapter: builtins.str
     """The name of a loaded adapter, or the request ends NOT_FOUND. Empty: the
     model as it was given.
-    """
-    fingerprint: builtins.str
-    """To resume a request: the `Output.fingerprint` that it began with. It ends
-    UNAVAILABLE if it would now have another.
     """
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -140,10 +135,9 @@ class Start(google.protobuf.message.Message):
         traceparent: builtins.str = ...,
         call_id: builtins.int = ...,
         adapter: builtins.str = ...,
-        fingerprint: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["params", b"params"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "call_id", b"call_id", "fingerprint", b"fingerprint", "output_ids", b"output_ids", "params", b"params", "prompt_ids", b"prompt_ids", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "call_id", b"call_id", "output_ids", b"output_ids", "params", b"params", "prompt_ids", b"prompt_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___Start = Start
 

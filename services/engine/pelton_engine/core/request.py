@@ -48,3 +48,4 @@ class Request:
     priority: int = 0  # lower runs first
     predicted_ids: Sequence[int] = ()  # what the caller expects the output to resemble
     call: Hashable = None  # if set, the same for the completions of one call
+    adapter: int = -1  # its place in the runner's memory; -1 is none

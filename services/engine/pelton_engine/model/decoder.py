@@ -11,8 +11,8 @@ from pelton_kernels.types import Residual
 
 
 class Decoder:
-    def __init__(self, load: Loader, context: int) -> None:
-        spec, turns = load.source.spec, TurnTables(context, load.device)
+    def __init__(self, load: Loader, turns: TurnTables) -> None:
+        spec, self.turns = load.source.spec, turns
         self._ops = load.ops
         self._embedding = load.matrix("embedding")
         self._embedding_scale = spec.embedding_scale / spec.residual_scale  # see stream_eps

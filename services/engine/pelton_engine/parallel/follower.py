@@ -1,4 +1,4 @@
-"""The process of a rank after the first. It launches the plans that it is sent.
+"""The process of a rank after the first. It launches the plans and runs the errands it is sent.
 
 It sends only beats, and a StartupError if it cannot load.
 """
@@ -8,6 +8,7 @@ import time
 
 from pelton_common.errors import StartupError
 from pelton_common.keeper import attach, start_beating
+from pelton_engine.core.plan import StepPlan
 from pelton_engine.parallel.processes import CAUSE_SECONDS
 
 
@@ -23,9 +24,12 @@ def main() -> None:
     try:
         rendezvous, rank = next(messages)
         setup: Setup = next(messages)
-        runner = setup.load(setup.join(rendezvous, rank))
-        for plan in messages:
-            runner.launch(plan)
+        runner, upkeep = setup.load(setup.join(rendezvous, rank))
+        for message in messages:
+            if isinstance(message, StepPlan):
+                runner.launch(message)
+            else:
+                message(upkeep)
     except StartupError as error:
         leader.send(error)
     except ConnectionError:

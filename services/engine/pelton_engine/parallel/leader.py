@@ -12,6 +12,7 @@ from pelton_engine.core.request import Request, Sampling
 from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.processes import Followers
 from pelton_engine.parallel.rank import Setup
+from pelton_engine.parallel.upkeep import LeaderUpkeep
 from pelton_engine.runtime.device import choose_device
 from pelton_engine.runtime.room import check_room
 from pelton_engine.runtime.startup import open_source
@@ -27,7 +28,9 @@ class Leader:
         followers.start(setup)
         group = setup.join(followers.rendezvous, 0)
         followers.on_stop = group.abort
-        self._runner = runner = setup.load(group)
+        runner, upkeep = setup.load(group)
+        self._runner = runner
+        self.upkeep = LeaderUpkeep(upkeep, followers)
         followers.loaded = True
         self.device_name = f"{group.size} x {runner.device_name}"
         self.dtype_name = runner.dtype_name

@@ -9,6 +9,7 @@ from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.group import Group
 from pelton_engine.parallel.joined import Ranks
 from pelton_engine.parallel.shard import Shard
+from pelton_engine.parallel.upkeep import RankUpkeep
 from pelton_engine.runtime.device import choose_device
 from pelton_engine.runtime.runner import Runner
 from pelton_engine.runtime.startup import open_source, start_runner
@@ -25,6 +26,7 @@ class Setup(NamedTuple):
             torch.cuda.set_device(rank % torch.cuda.device_count())
         return Group(self.backend, rendezvous, rank, self.options.tensor_parallel)
 
-    def load(self, group: Group) -> Runner:
-        shard = Shard(open_source(self.folder, self.options), group.rank, group.size)
-        return start_runner(shard, self.options, Ranks(group))
+    def load(self, group: Group) -> tuple[Runner, RankUpkeep]:
+        whole = open_source(self.folder, self.options)
+        runner = start_runner(Shard(whole, group.rank, group.size), self.options, Ranks(group))
+        return runner, RankUpkeep(runner.upkeep, whole, group)

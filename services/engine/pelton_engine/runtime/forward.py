@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pelton_engine.model.decoder import Decoder
 from pelton_engine.model.parameters import VOCABULARY
+from pelton_engine.model.rope import TurnTables
 from pelton_engine.model.step import StepInputs, Wanted
 from pelton_engine.model.weights import Loader
 from pelton_kernels.types import Batch, Residual
@@ -17,7 +18,7 @@ class Forward:
     def __init__(self, load: Loader, context: int, slots: int, rows: int, spelt: int) -> None:
         """Up to `rows` rows have logits at a time. Only the first `spelt` tokens are sampled."""
         self.ops = load.ops
-        self.decoder = Decoder(load, context)
+        self.decoder = Decoder(load, TurnTables(context, load.device))
         self.vocab_size = load.source.spec.vocab_size
         self.spelt_tokens = spelt
         self.kv: list[Any] = []  # allocated last, from the memory that is left

@@ -16,6 +16,7 @@ from pelton_engine.runtime.sampler import LogprobReport, Sampler
 from pelton_engine.runtime.steering import Steering
 from pelton_engine.runtime.stores import Store
 from pelton_engine.runtime.unrecorded import Unrecorded
+from pelton_engine.runtime.upkeep import Upkeep
 from pelton_kernels.types import Ints
 
 
@@ -29,10 +30,11 @@ class Facts(NamedTuple):
 
 
 class Runner:
-    """`startup.start_runner` makes one, and gives it its graphs and capacity."""
+    """`startup.start_runner` makes one, and gives it its graphs, capacity and upkeep."""
 
     capacity: Capacity
     graphs: Graphs
+    upkeep: Upkeep
 
     def __init__(
         self,

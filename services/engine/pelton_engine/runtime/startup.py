@@ -1,5 +1,6 @@
 """Makes a runner: loads the weights, sizes the KV pool from what is left, and records the steps."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from pelton_engine.grammar.client import Grammars
 from pelton_engine.model.checkpoint import Checkpoint
 from pelton_engine.model.generation import count_spelt_tokens
 from pelton_engine.model.random_weights import RandomWeights
+from pelton_engine.model.resident import ResidentLoader
 from pelton_engine.model.source import WeightSource
-from pelton_engine.model.weights import Loader
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
 from pelton_engine.runtime.forward import Forward
@@ -28,6 +29,7 @@ from pelton_engine.runtime.memory import (
 )
 from pelton_engine.runtime.runner import Facts, Runner
 from pelton_engine.runtime.stores import Store
+from pelton_engine.runtime.upkeep import Upkeep
 from pelton_kernels.cpu.threads import usable_cores
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import StepShape
@@ -60,7 +62,7 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     sampled_rows = max(slots, _DRAFT_ROWS) if options.speculate else slots
     shapes = covering(ops.step_shapes, sampled_rows, step_tokens) if options.graphs else []
 
-    load = Loader(source, ops, device, dtype, devices.choose_format(options))
+    load = ResidentLoader(source, ops, device, dtype, devices.choose_format(options))
     rows = max([sampled_rows, *(shape.rows for shape in shapes if not shape.narrows)])
     spelt = count_spelt_tokens(source.folder, spec.vocab_size)
     forward = Forward(load, context, slots + 1, rows, spelt)
@@ -74,14 +76,19 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     grammars = Grammars(source.folder, spec.vocab_size, slots, usable_cores())
     stores = open_stores(spec, limits)
     runner = Runner(forward, stores, context, grammars, facts)
+    made = weakref.proxy(runner)  # for functions that it keeps, so that dropping it frees it
 
     def take_pools(pages: int, units: Mapping[Store, int], shapes: Sequence[StepShape]) -> None:
         kept = allocate_pages(full_layers(spec), pages + 1, kv_dtype, device)  # one is scratch
         for store, count in units.items():
             kept |= store.allocate(count)
         forward.kv = [kept.get(index) for index in range(len(spec.layers))]
-        scratch = Scratch(runner.tables.on_device, slots, pages, stores)
-        runner.graphs = Graphs(forward, shapes, scratch)
+        scratch = Scratch(made.tables.on_device, slots, pages, stores)
+        made.graphs = Graphs(forward, shapes, scratch)
+
+    def hold_pools(held: bool) -> None:
+        """Recorded steps have the pools' addresses, so they go and come with them."""
+        take_pools(*((pages, units, shapes) if held else (0, dict.fromkeys(stores, 0), [])))
 
     if device.type == "cuda":
         # Graphs share their memory, so the largest claims it before the pool is sized.
@@ -91,7 +98,8 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     units = {store: peers.least(store.units_within(budget)) for store in stores}
     taken = sum(store.bytes_for(count) for store, count in units.items())
     pages = peers.least(pool_pages(spec, options, kv_dtype, device, 0, taken))
-    take_pools(pages, units, shapes)
+    hold_pools(True)
+    runner.upkeep = Upkeep(load, forward.decoder, hold_pools)
     runner.notes += [store.explain(count) for store, count in units.items()]
     runner.capacity = Capacity(
         pages=pages,

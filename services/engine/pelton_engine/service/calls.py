@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 import grpc
@@ -13,6 +13,7 @@ from pelton_common.errors import Code, RequestError
 from pelton_common.serving import abort
 from pelton_engine.options import ServiceOptions
 from pelton_engine.service.dispatcher import Dispatcher
+from pelton_engine.service.steward import Steward
 from pelton_engine.service.stream import Stream
 
 # A burst goes to the loop in pieces, so that the device starts while the rest is checked.
@@ -20,6 +21,8 @@ _PIECE_COMMANDS = 32
 _PIECE_TOKENS = 8192
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Info = engine_pb2.GetEngineInfoResponse
+Change = Callable[[Steward], Awaitable[None]]
 log = logging.getLogger(__name__)
 
 
@@ -27,16 +30,25 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
     def __init__(self, options: ServiceOptions) -> None:
         self._options = options
         self._dispatcher: Dispatcher | None = None
+        self._steward: Steward | None = None
+        self._changes: set[asyncio.Task[Info | RequestError]] = set()
         self._why_closed = "the engine is still loading"
         self._streams: set[Stream] = set()
 
-    def open(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def open(self, dispatcher: Dispatcher, steward: Steward | None) -> None:
+        self._dispatcher, self._steward = dispatcher, steward
+
+    def unpause(self) -> None:
+        """So that the requests can finish before a shutdown."""
+        if self._dispatcher and self._steward:
+            self._begin(Steward.resume, self._dispatcher, self._steward)
 
     def close(self, reason: str) -> None:
         self._dispatcher, self._why_closed = None, reason
         for stream in self._streams:
             stream.fail(RequestError(reason, Code.UNAVAILABLE))
+        for task in self._changes:
+            task.cancel()
 
     async def GetEngineInfo(
         self, request: engine_pb2.GetEngineInfoRequest, context: Context
@@ -62,6 +74,72 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
             dispatcher.abandon(stream)
         if stream.error:
             await abort(context, stream.error)
+
+    async def UpdateWeights(
+        self, request: engine_pb2.UpdateWeightsRequest, context: Context
+    ) -> engine_pb2.UpdateWeightsResponse:
+        version = request.weights_version if request.HasField("weights_version") else None
+        info = await self._change(lambda s: s.update_weights(request.weight_dir, version), context)
+        return engine_pb2.UpdateWeightsResponse(info=info)
+
+    async def LoadAdapter(
+        self, request: engine_pb2.LoadAdapterRequest, context: Context
+    ) -> engine_pb2.LoadAdapterResponse:
+        arguments = (request.name, request.folder, request.replace)
+        info = await self._change(lambda steward: steward.load_adapter(*arguments), context)
+        return engine_pb2.LoadAdapterResponse(info=info)
+
+    async def UnloadAdapter(
+        self, request: engine_pb2.UnloadAdapterRequest, context: Context
+    ) -> engine_pb2.UnloadAdapterResponse:
+        info = await self._change(lambda steward: steward.unload_adapter(request.name), context)
+        return engine_pb2.UnloadAdapterResponse(info=info)
+
+    async def Pause(
+        self, request: engine_pb2.PauseRequest, context: Context
+    ) -> engine_pb2.PauseResponse:
+        info = await self._change(lambda steward: steward.pause(request.mode), context)
+        return engine_pb2.PauseResponse(info=info)
+
+    async def Resume(
+        self, request: engine_pb2.ResumeRequest, context: Context
+    ) -> engine_pb2.ResumeResponse:
+        return engine_pb2.ResumeResponse(info=await self._change(Steward.resume, context))
+
+    async def _change(self, change: Change, context: Context) -> Info:
+        dispatcher = await self._ready_dispatcher(context)
+        if self._steward is None:
+            message = "the engine takes no changes: start it with --weights-root DIR"
+            await abort(context, RequestError(message, Code.FAILED_PRECONDITION))
+        if dispatcher.draining:
+            await abort(context, RequestError("the engine is shutting down", Code.UNAVAILABLE))
+        outcome = await asyncio.shield(self._begin(change, dispatcher, self._steward))
+        if isinstance(outcome, RequestError):
+            await abort(context, outcome)
+        return outcome
+
+    def _begin(
+        self, change: Change, dispatcher: Dispatcher, steward: Steward
+    ) -> "asyncio.Task[Info | RequestError]":
+        """A change is a task of its own, so that a caller who leaves cannot cut it short."""
+
+        async def carry_out() -> Info | RequestError:
+            try:
+                async with steward.turn:
+                    await change(steward)
+            except RequestError as error:
+                return error
+            except asyncio.CancelledError:
+                return RequestError(self._why_closed, Code.UNAVAILABLE)
+            info = dispatcher.info()
+            for stream in self._streams:
+                stream.announce(info)
+            return info
+
+        task = asyncio.create_task(carry_out())
+        self._changes.add(task)
+        task.add_done_callback(self._changes.discard)
+        return task
 
     async def _ready_dispatcher(self, context: Context) -> Dispatcher:
         if self._dispatcher is None:

@@ -7,17 +7,17 @@ from itertools import count
 from pelton.v1 import common_pb2, engine_pb2
 from pelton_common.errors import Code, RequestError
 from pelton_common.tracing import Tracer, TraceSpan
-from pelton_engine.core.output import Load, Output, Started
+from pelton_engine.core.output import End, FinishReason, Load, Output, Started
 from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
-from pelton_engine.core.request import Request
 from pelton_engine.loading import Description
+from pelton_engine.options import ServiceOptions
 from pelton_engine.service import wire
+from pelton_engine.service.gate import CALL_COMPLETIONS, Arrival, Gate
 from pelton_engine.service.pipe import Command, StepReport
 from pelton_engine.service.stream import Stream
 
 _END_TOKENS = 64  # an End weighs about as much as this many tokens
 _ENTRY_TOKENS = 2  # and a log probability with no alternatives, this many
-_CALL_COMPLETIONS = 512  # that a full queue still takes, once it has taken the first
 
 
 @dataclass(slots=True)
@@ -27,6 +27,7 @@ class _Route:
     span: TraceSpan | None
     call_id: int
     started: Started | None = None  # until the first output carries it
+    weights: tuple[int, str] | None = None  # their version and fingerprint; likewise
     cancelled: bool = False
 
 
@@ -35,13 +36,15 @@ class Dispatcher:
         self,
         description: Description,
         send: Callable[[Sequence[Command]], None],
-        max_waiting: int,
+        options: ServiceOptions,
         tracer: Tracer,
     ) -> None:
         self.draining = False
+        self.gate = Gate(description.served)
         self._description = description
         self._send = send
-        self._max_waiting = max_waiting
+        self._max_waiting = options.max_waiting
+        self._takes_updates = options.weights_root is not None
         self._tracer = tracer
         self._ids = count()
         self._routes: dict[int, _Route] = {}  # by the engine's ID, until the loop ends it
@@ -52,7 +55,7 @@ class Dispatcher:
         return len(self._routes)
 
     def info(self) -> engine_pb2.GetEngineInfoResponse:
-        description = self._description
+        description, gate, served = self._description, self.gate, self.gate.served
         return engine_pb2.GetEngineInfoResponse(
             model=description.model,
             device=description.device,
@@ -68,7 +71,18 @@ class Dispatcher:
             drafted_tokens=self._load.drafted_tokens,
             accepted_draft_tokens=self._load.accepted_draft_tokens,
             repeatable=description.repeatable,
-            fingerprint=description.fingerprint,
+            fingerprint=served.fingerprint_with(),
+            weights_version=served.version,
+            adapters=[
+                engine_pb2.Adapter(name=name, folder=adapter.folder, rank=adapter.rank)
+                for name, adapter in served.adapters.items()
+                if name
+            ],
+            max_adapters=served.places - ("" in served.adapters),
+            max_adapter_rank=served.max_rank,
+            paused=gate.paused,
+            takes_updates=self._takes_updates,
+            not_restored=filter(None, [gate.lost_weights, *gate.lost_adapters.values()]),
         )
 
     def apply(self, stream: Stream, commands: Iterable[engine_pb2.Command]) -> None:
@@ -78,8 +92,7 @@ class Dispatcher:
             for command in commands:
                 caller_id, kind = command.request_id, command.WhichOneof("kind")
                 if kind == "start":
-                    if request := self._start(stream, caller_id, command.start):
-                        accepted.append(request)
+                    accepted += self._start(stream, caller_id, command.start)
                 elif kind != "cancel":
                     raise RequestError(f"the command for request {caller_id} has no kind")
                 elif caller_id in stream.requests:
@@ -90,8 +103,19 @@ class Dispatcher:
 
     def abandon(self, stream: Stream) -> None:
         """Cancels every request of the stream."""
-        if cancels := self._cancels(stream.requests.values()):
+        self.cancel(stream.requests.values())
+
+    def cancel(self, request_ids: Iterable[int]) -> None:
+        if cancels := self._cancels(request_ids):
             self._send(cancels)
+
+    def release(self) -> None:
+        """Brings the held requests to the gate again."""
+        held = self.gate.held
+        for request_id in list(held):
+            if arrival := held.pop(request_id, None):  # a refusal can make its stream fail
+                for request in self._enter(arrival):
+                    self._send([request])
 
     def deliver(self, report: StepReport) -> None:
         outputs, self._load = report
@@ -110,7 +134,7 @@ class Dispatcher:
         for output in outputs.others:
             self._deliver(output)
 
-    def _start(self, stream: Stream, caller_id: int, start: engine_pb2.Start) -> Request | None:
+    def _start(self, stream: Stream, caller_id: int, start: engine_pb2.Start) -> list[Command]:
         if caller_id in stream.requests:
             raise RequestError(f"request_id {caller_id} was started again before it had ended")
         span = self._tracer.start("engine.generate", start.traceparent)
@@ -120,20 +144,31 @@ class Dispatcher:
             request = wire.check_start(self._description.checker, next(self._ids), start)
         except RequestError as error:
             self._end(route, self._output(route, _END_TOKENS), wire.error_message(error))
-            return None
+            return []
         self._routes[request.id] = route
         stream.requests[caller_id] = request.id
-        if not start.call_id:
-            return request
-        stream.calls[start.call_id] += 1
-        return replace(request, call=(stream.number, start.call_id))
+        if start.call_id:
+            stream.calls[start.call_id] += 1
+            request = replace(request, call=(stream.number, start.call_id))
+        return self._enter(Arrival(request, start.adapter))
+
+    def _enter(self, arrival: Arrival) -> list[Command]:
+        try:
+            passed = self.gate.enter(arrival)
+        except RequestError as error:
+            self._end_outside(arrival.request.id, wire.error_message(error))
+            return []
+        if not passed:
+            return []
+        self._routes[passed.request.id].weights = passed[1:]
+        return [passed.request]
 
     def _check_room(self, siblings: int) -> None:
         """Were a call refused in part, one with more completions than the limit could never run."""
         if self.draining:
             raise RequestError("the engine is shutting down", Code.UNAVAILABLE)
         is_full = self.unfinished - self._load.running >= self._max_waiting
-        if is_full and not 0 < siblings < _CALL_COMPLETIONS:
+        if is_full and not 0 < siblings < CALL_COMPLETIONS:
             raise RequestError(
                 f"the engine is overloaded: {self._max_waiting} requests are waiting, "
                 "which is the limit (--max-waiting)",
@@ -144,7 +179,23 @@ class Dispatcher:
         fresh = [request_id for request_id in request_ids if not self._routes[request_id].cancelled]
         for request_id in fresh:
             self._routes[request_id].cancelled = True
-        return fresh
+        held = {each: self.gate.held.pop(each).request for each in fresh if each in self.gate.held}
+        for request_id, request in held.items():
+            usage = (len(request.prompt_ids), len(request.output_ids))
+            end = End(FinishReason.CANCELLED, *usage, seed=request.sampling.seed)
+            self._end_outside(request_id, wire.end_message(end))
+        return [request_id for request_id in fresh if request_id not in held]
+
+    def _end_outside(self, request_id: int, end: common_pb2.End) -> None:
+        """Of a request that never reached the loop."""
+        route = self._routes[request_id]
+        route.cancelled = True  # in case this output is one too many for its stream
+        self._end(route, self._output(route, _END_TOKENS), end)
+        self._forget(request_id)
+
+    def _forget(self, request_id: int) -> None:
+        route = self._routes.pop(request_id)
+        route.stream.leave_call(route.call_id)
 
     def _deliver(self, output: Output) -> None:
         route = self._routes[output.request_id]
@@ -159,14 +210,17 @@ class Dispatcher:
         message.logprobs.extend(map(wire.logprobs_message, output.logprobs))
         if output.end:
             self._end(route, message, wire.end_message(output.end))
-            del self._routes[output.request_id]
-            route.stream.leave_call(route.call_id)
+            self._forget(output.request_id)
+            self.gate.leave(output.request_id)
 
     def _output(self, route: _Route, tokens: int) -> engine_pb2.Output:
         output = route.stream.output(route.caller_id, tokens)
         if route.started:
             _, output.queue_seconds, output.cached_tokens = route.started
             route.started = None
+        if route.weights:
+            output.weights_version, output.fingerprint = route.weights
+            route.weights = None
         return output
 
     def _end(self, route: _Route, output: engine_pb2.Output, end: common_pb2.End) -> None:

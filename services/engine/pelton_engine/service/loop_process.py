@@ -11,11 +11,12 @@ from pelton_common import heap
 from pelton_common.channel import Channel
 from pelton_common.errors import EngineFailure, StartupError
 from pelton_common.keeper import BEAT_SECONDS, attach
+from pelton_engine.core.checker import InvalidRequest
 from pelton_engine.core.request import Request
+from pelton_engine.core.served import ControlCommand
 from pelton_engine.loading import Loaded, OnFailure, load
-from pelton_engine.loop import Loop
 from pelton_engine.options import EngineOptions
-from pelton_engine.service.pipe import StepReport
+from pelton_engine.service.pipe import Answer, StepReport
 
 
 def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> None:
@@ -36,13 +37,13 @@ def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> No
         gc.set_threshold(20_000)
         gc.enable()
         front.send(loaded.description)
-        run(loaded.loop, front)
+        run(loaded, front)
 
 
-def run(loop: Loop, front: Channel) -> None:
-    has_worked = False
+def run(loaded: Loaded, front: Channel) -> None:
+    loop, has_worked = loaded.loop, False
     while True:
-        batches = front.receive(BEAT_SECONDS if loop.idle else 0)
+        batches = front.receive(BEAT_SECONDS if loop.idle or loop.frozen else 0)
         if has_worked and loop.idle and not batches:  # after a beat with nothing to do
             heap.release()
         has_worked = bool(batches) or not loop.idle
@@ -50,9 +51,20 @@ def run(loop: Loop, front: Channel) -> None:
             for command in commands:
                 if isinstance(command, Request):
                     loop.add(command)
-                else:
+                elif isinstance(command, int):
                     loop.cancel(command)
+                else:
+                    front.send(_answer(loaded, command))
         front.send(StepReport(loop.step(), loop.load))
+
+
+def _answer(loaded: Loaded, command: ControlCommand) -> Answer:
+    """Any other error ends the process, since the weights may be half written."""
+    assert loaded.control
+    try:
+        return Answer(loaded.control.apply(command))
+    except InvalidRequest as error:
+        return Answer(error)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,10 @@ from pelton_engine.loading import Description
 from pelton_engine.options import ServiceOptions
 from pelton_engine.service.calls import EngineService
 from pelton_engine.service.dispatcher import Dispatcher
-from pelton_engine.service.pipe import Command, StepReport
+from pelton_engine.service.journal import Journal
+from pelton_engine.service.pipe import Answer, Command, StepReport
+from pelton_engine.service.steward import Steward
+from pelton_engine.service.weights_root import WeightsRoot
 
 MAX_MESSAGE_BYTES = 64 << 20
 _FLUSH_SECONDS = 1.0  # for the last messages to reach their readers
@@ -44,8 +47,11 @@ class _Front(asyncio.Protocol):
         self._on_ready = on_ready
         self._unpacker = Unpacker()
         self._tracer = Tracer("pelton-engine")
-        self._service = EngineService(options)  # type: ignore[abstract]
+        self._service = EngineService(options)
         self._dispatcher: Dispatcher | None = None
+        self._steward: Steward | None = None
+        self._root = None if options.weights_root is None else WeightsRoot(options.weights_root)
+        self._journal = Journal(options.weights_journal)
         self._draining = False
         self._changed = asyncio.Event()
         self._stopped = False
@@ -68,7 +74,10 @@ class _Front(asyncio.Protocol):
             await loop.create_unix_connection(lambda: self, sock=self._child.channel.socket.dup())
             while not (self._dispatcher or self._stopped):
                 await self._next_beat()
-            if self._dispatcher and not self._stopped:
+            if self._dispatcher and self._root:
+                self._steward = Steward(self._dispatcher, self._send, self._root, self._journal)
+                await self._restore(self._steward)
+            if self._dispatcher and not (self._stopped or self._draining):
                 await self._serve(server, self._dispatcher)
         finally:
             self._stop()
@@ -78,10 +87,18 @@ class _Front(asyncio.Protocol):
         if self._failure:
             raise self._failure
 
+    async def _restore(self, steward: Steward) -> None:
+        task = asyncio.create_task(steward.restore())
+        task.add_done_callback(lambda _: self._changed.set())
+        while not (task.done() or self._stopped or self._draining):
+            await self._next_beat()
+        if not task.cancel():
+            task.result()
+
     async def _serve(self, server: GrpcServer, dispatcher: Dispatcher) -> None:
         gc.collect()
         gc.freeze()
-        self._service.open(dispatcher)
+        self._service.open(dispatcher, self._steward)
         await server.set_serving(True)
         if self._on_ready:
             self._on_ready(dispatcher.info())
@@ -95,6 +112,8 @@ class _Front(asyncio.Protocol):
         with suppress(TimeoutError):
             await asyncio.wait_for(self._changed.wait(), BEAT_SECONDS)
         self._changed.clear()
+        if self._steward and self._steward.is_loading:
+            return
         limit = self._options.stall_timeout
         if self._dispatcher and self._child.count_beat() > limit:
             self._stop(EngineFailure(f"the engine's loop has made no progress for {limit:g} s"))
@@ -104,6 +123,7 @@ class _Front(asyncio.Protocol):
             self._stop()
             return
         self._draining = self._dispatcher.draining = True
+        self._service.unpause()
         asyncio.get_running_loop().call_later(self._options.drain_timeout, self._stop)
         self._changed.set()
 
@@ -120,12 +140,12 @@ class _Front(asyncio.Protocol):
         for message in self._unpacker.feed(data):
             if isinstance(message, StepReport) and self._dispatcher:
                 self._dispatcher.deliver(message)
+            elif isinstance(message, Answer) and self._steward:
+                self._steward.hear(message)
             elif isinstance(message, Description):
                 for note in message.notes:
                     log.warning("%s", note)
-                self._dispatcher = Dispatcher(
-                    message, self._send, self._options.max_waiting, self._tracer
-                )
+                self._dispatcher = Dispatcher(message, self._send, self._options, self._tracer)
                 self._changed.set()
             elif isinstance(message, StartupError | EngineFailure):
                 self._stop(message)

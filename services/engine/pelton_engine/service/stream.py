@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from pelton.v1.engine_pb2 import GenerateTokensResponse, Output
+from pelton.v1.engine_pb2 import GenerateTokensResponse, GetEngineInfoResponse, Output
 from pelton_common.errors import Code, RequestError
 
 _RESPONSE_TOKENS = 100_000  # keeps a message well below the 4 MB that gRPC clients accept
@@ -43,9 +43,7 @@ class Stream:
         if self.error:
             return Output()  # which no one will read
         if not self._unread or self._unread[-1].tokens >= _RESPONSE_TOKENS:
-            self._unread.append(_Unread(GenerateTokensResponse()))
-            self._open_outputs.clear()
-            self._changed.set()
+            self._begin_response()
         newest = self._unread[-1]
         newest.tokens += tokens
         self._unread_tokens += tokens
@@ -54,6 +52,11 @@ class Stream:
             output = newest.response.outputs.add(request_id=request_id)
             self._open_outputs[request_id] = output
         return output
+
+    def announce(self, info: GetEngineInfoResponse) -> None:
+        if not self._unread:
+            self._begin_response()
+        self._unread[-1].response.info.CopyFrom(info)
 
     def end_request(self, request_id: int) -> None:
         """Frees the ID for another request, whose tokens must not join this one's."""
@@ -86,3 +89,8 @@ class Stream:
         oldest = self._unread.popleft()
         self._unread_tokens -= oldest.tokens
         return oldest.response
+
+    def _begin_response(self) -> None:
+        self._unread.append(_Unread(GenerateTokensResponse()))
+        self._open_outputs.clear()
+        self._changed.set()

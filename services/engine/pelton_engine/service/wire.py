@@ -1,7 +1,8 @@
 """Converts between the protocol's messages and the core's plain data."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from pelton_engine.core.checker import InvalidRequest, RequestChecker, SamplingP
 from pelton_engine.core.output import End, FinishReason
 from pelton_engine.core.plan import TokenLogprobs
 from pelton_engine.core.request import Request
+from pelton_engine.core.served import NoPlace, UnknownAdapter
 
 _REASONS = {
     FinishReason.STOP: common_pb2.FINISH_REASON_STOP,
@@ -18,16 +20,23 @@ _REASONS = {
     FinishReason.CANCELLED: common_pb2.FINISH_REASON_CANCELLED,
 }
 _CODES = {FinishReason.REFUSED: Code.INVALID_ARGUMENT, FinishReason.ERROR: Code.INTERNAL}
+_REFUSALS: dict[type, Code] = {UnknownAdapter: Code.NOT_FOUND, NoPlace: Code.RESOURCE_EXHAUSTED}
+
+
+@contextmanager
+def as_request_errors() -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise RequestError(str(error), _REFUSALS.get(type(error), Code.INVALID_ARGUMENT)) from None
 
 
 def check_start(checker: RequestChecker, request_id: int, start: engine_pb2.Start) -> Request:
     params = SamplingParams(**{field.name: value for field, value in start.params.ListFields()})
-    try:
+    with as_request_errors():
         return checker.check(
             request_id, _packed(start.prompt_ids), params, start.cache_salt, start.output_ids
         )
-    except InvalidRequest as error:
-        raise RequestError(str(error)) from None
 
 
 def logprobs_message(entry: TokenLogprobs) -> common_pb2.TokenLogprobs:

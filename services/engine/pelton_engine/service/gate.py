@@ -1,0 +1,90 @@
+"""Holds requests back while the engine is paused or changing, and gives each its weights."""
+
+import asyncio
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pelton_common.errors import Code, RequestError
+from pelton_engine.core.request import Request
+from pelton_engine.core.served import Served
+from pelton_engine.service import wire
+
+CALL_COMPLETIONS = 512  # that are still let in, once the first of their call is
+
+
+class Arrival(NamedTuple):
+    request: Request
+    adapter: str
+
+    @property
+    def call(self) -> Hashable:
+        return (self.request.call, self.adapter) if self.request.call else self.request.id
+
+
+class Passed(NamedTuple):
+    request: Request
+    version: int
+    fingerprint: str
+
+
+@dataclass(slots=True)
+class _Call:
+    """Its later completions follow the first, so that one reply has one version."""
+
+    key: Hashable
+    served: Served
+    passed: int = 0
+    inside: int = 0
+
+
+class Gate:
+    def __init__(self, served: Served) -> None:
+        self.served = served
+        self.paused = self.changing = False
+        self.held: dict[int, Arrival] = {}  # by request ID, in order
+        # Why a restart has lost them. No request may run on anything else in their place.
+        self.lost_weights = ""
+        self.lost_adapters: dict[str, str] = {}
+        self._inside: dict[int, tuple[_Call, int]] = {}  # the loop's requests, and their places
+        self._calls: dict[Hashable, _Call] = {}
+        self._emptied = asyncio.Event()
+
+    @property
+    def inside(self) -> list[int]:
+        return list(self._inside)
+
+    @property
+    def busy_places(self) -> set[int]:
+        return {place for _, place in self._inside.values()}
+
+    def enter(self, arrival: Arrival) -> Passed | None:
+        """None if it is held. Raises RequestError if it cannot run."""
+        request, adapter = arrival
+        call = self._calls.get(arrival.call)
+        if not call or call.passed == CALL_COMPLETIONS:
+            if self.paused or self.changing:
+                self.held[request.id] = arrival
+                return None
+            call = _Call(arrival.call, self.served)
+        if lost := self.lost_weights or self.lost_adapters.get(adapter):
+            raise RequestError(lost, Code.FAILED_PRECONDITION)
+        with wire.as_request_errors():
+            request = call.served.bind(request, adapter)
+        call.passed += 1
+        call.inside += 1
+        self._calls[call.key], self._inside[request.id] = call, (call, request.adapter)
+        return Passed(request, call.served.version, call.served.fingerprint_with(adapter))
+
+    def leave(self, request_id: int) -> None:
+        call, _ = self._inside.pop(request_id)
+        call.inside -= 1
+        if not call.inside and self._calls.get(call.key) is call:
+            del self._calls[call.key]
+        if not self._inside:
+            self._emptied.set()
+
+    async def emptied(self) -> None:
+        while self._inside:
+            self._emptied.clear()
+            await self._emptied.wait()
