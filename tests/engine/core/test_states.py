@@ -163,8 +163,9 @@ def test_no_state_of_an_abandoned_step_is_found_again():
     harness.run(Request(0, prompt(100), 1))
     harness.loop.add(Request(1, prompt(70) + prompt(30, 1), 1))
     harness.step()
-    with patch.object(harness.runner, "launch", side_effect=KeyboardInterrupt):
-        pytest.raises(KeyboardInterrupt, harness.step)
+    interrupted = patch.object(harness.runner, "launch", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        harness.step()
     harness.loop.abandon()
     harness.run(again := Request(2, prompt(70), 4))
     assert harness.tokens[2] == expected_tokens(again)
