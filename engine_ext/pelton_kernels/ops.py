@@ -9,6 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from pelton_kernels.states import DeltaRule, States, StateWork
 from pelton_kernels.types import (
     SILU,
     Activation,
@@ -144,6 +145,26 @@ class AttentionOps(Planner, Protocol):
         """
 
 
+class RecurrenceOps(Protocol):
+    def recur(
+        self, x: Tensor, rates: Tensor, rule: DeltaRule, states: States, work: StateWork
+    ) -> Tensor:
+        """The gated delta rule, position by position: [rows, value heads * value size].
+
+        A row of `x` is q, k, v and a gate; one of `rates` is b and a for each value head, and any
+        filling. q, k and v are SiLU of their causal convolution. A head's k is scaled to length 1,
+        and its q to 1 / sqrt(key size). With decay = exp(-exp(decay log) * softplus(a + bias)):
+
+            correction = (v - decay * k @ S) * sigmoid(b);  S = decay * S + outer(k, correction)
+
+        The result is norm(q @ S, rounded) * silu(gate). S stays in float32, and a row's bits do
+        not depend on where spans are cut, or on the state that its own started from.
+        """
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, per_row: bool = False) -> Tensor:
+        """x * sigmoid(gates). `per_row` takes a row's first gate for all of its values."""
+
+
 class SamplingOps(Protocol):
     def share(self, memory: Tensor) -> Tensor:
         """Let the device read this host memory, for as long as the result lives."""
@@ -184,5 +205,7 @@ class RecordingOps(Protocol):
         """
 
 
-class Ops(ProjectionOps, ExpertOps, AttentionOps, SamplingOps, RecordingOps, Protocol):
+class Ops(
+    ProjectionOps, ExpertOps, AttentionOps, RecurrenceOps, SamplingOps, RecordingOps, Protocol
+):
     pass

@@ -5,11 +5,18 @@ from collections.abc import Callable, Sequence
 from pelton_kernels.reference.attention import ReferenceAttention
 from pelton_kernels.reference.experts import ReferenceExperts
 from pelton_kernels.reference.projections import ReferenceProjections
+from pelton_kernels.reference.recurrence import ReferenceRecurrence
 from pelton_kernels.reference.sampling import ReferenceSampling
 from pelton_kernels.types import StepShape
 
 
-class ReferenceOps(ReferenceProjections, ReferenceExperts, ReferenceAttention, ReferenceSampling):
+class ReferenceOps(
+    ReferenceProjections,
+    ReferenceExperts,
+    ReferenceAttention,
+    ReferenceRecurrence,
+    ReferenceSampling,
+):
     step_shapes: Sequence[StepShape] = ()
 
     def record(self, step: Callable[[], None]) -> Callable[[int], None]:

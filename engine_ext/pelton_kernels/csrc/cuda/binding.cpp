@@ -274,6 +274,41 @@ TORCH_LIBRARY(pelton_cuda, library) {
     const ItemLimits prompt = prompt_limits(kv), prefix = prefix_limits(kv);
     return std::vector<int64_t>{prompt.pairs, prefix.pairs, prefix.units_at_once};
   });
+  library.def("recur", [](const Tensor& x, const Tensor& rates, at::TensorList rule, double eps,
+                          at::TensorList states, at::TensorList work, const Tensor& updates,
+                          const Tensor& out) {
+    const int value_heads = size(states[0], 1),
+              key_heads = (size(x, 1) / 128 - 2 * value_heads) / 2;
+    TORCH_CHECK(states[0].size(2) == 128 && states[0].size(3) == 128 && rule[0].size(2) == 4 &&
+                states[2].size(1) == kRecentRows && rates.size(1) % 2 == 0);
+    recur({key_heads,
+           value_heads,
+           values(x),
+           values(rates),
+           size(rates, 1),
+           floats(rule[0]),
+           floats(rule[1]),
+           floats(rule[2]),
+           floats(rule[3]),
+           float(eps),
+           floats(states[0]),
+           values(states[1]),
+           values(states[2]),
+           floats(states[3]),
+           data<StateSpan>(work[0], at::kInt),
+           size(work[0], 0),
+           data<StateSave>(work[1], at::kInt),
+           ints(work[2]),
+           floats(updates),
+           values(out)},
+          size(x, 0), stream());
+  });
+  library.def("sigmoid_gate",
+              [](const Tensor& x, const Tensor& gates, bool per_row, const Tensor& out) {
+                TORCH_CHECK(x.size(1) % 8 == 0 && gates.size(1) % 8 == 0);
+                sigmoid_gate(values(x), values(gates), size(gates, 1), per_row, values(out),
+                             size(x, 0), size(x, 1), stream());
+              });
   library.def("pin", [](const Tensor& memory) { pin(memory.data_ptr(), memory.nbytes()); });
   library.def("unpin", [](const Tensor& memory) { unpin(memory.data_ptr()); });
   library.def("fetch_masks", [](const Tensor& stamps, const Tensor& masks, const Tensor& wanted,

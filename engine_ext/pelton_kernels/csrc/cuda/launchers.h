@@ -297,6 +297,39 @@ void unpin(void* memory);
 void fetch_masks(MaskBoard board, const WantedMask* wanted, int rows, int patience_ns, int* allowed,
                  bool* late, cudaStream_t stream);
 
+// recurrence.cu. `states.py` describes the spans, the saves and the memory.
+
+constexpr int kRecentRows = 24;
+
+struct StateSpan {
+  int first_row, length, start, base, slot, source, first_save, end_save;
+};
+
+struct StateSave {
+  int position, state;
+};
+
+struct Recurrence {
+  int key_heads, value_heads;
+  const bf16 *x, *rates;
+  int rates_width;
+  const float *filters, *decay_logs, *step_bias, *norm_weight;
+  float norm_eps;
+  float* matrices;
+  bf16 *history, *recent_inputs;
+  float* recent_updates;
+  const StateSpan* spans;
+  int most_spans;
+  const StateSave* saves;
+  const int* row_spans;
+  float* updates;  // a workspace
+  bf16* out;
+};
+
+void recur(const Recurrence& op, int rows, cudaStream_t stream);
+void sigmoid_gate(const bf16* x, const bf16* gates, int gates_width, bool per_row, bf16* out,
+                  int rows, int width, cudaStream_t stream);
+
 // sample.cu and log_probabilities.cu
 
 constexpr int kSampleSlice = 4096;

@@ -1,0 +1,96 @@
+"""Drives a back end's `recur` as the engine does, and works out what it should give."""
+
+import torch
+from torch.nn.functional import conv1d, pad, silu, softplus
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
+
+from pelton_kernels.states import DeltaRule, States, StateWork, work_words
+from pelton_kernels.types import PAGE_TOKENS, Norm, Spans
+
+SLOTS, SNAPSHOT, PADDING = 3, 3, 2
+
+
+class Recurrence:
+    """A sequence of inputs, and the memory in which any slot can run it."""
+
+    def __init__(self, ops, sizes, dtype, device="cpu", length=70):
+        generator = torch.Generator().manual_seed(0)
+
+        def noise(*shape, dtype=torch.float32):
+            return torch.randn(shape, generator=generator).to(device, dtype)
+
+        heads, self.ops = sizes.value_heads, ops
+        norm = Norm(1 + noise(sizes.value_size) / 4, 1e-6)
+        filters = noise(sizes.channels, 1, sizes.taps) / 2
+        self.rule = DeltaRule(sizes, filters, noise(heads) - 3, noise(heads), norm)
+        self.x = noise(length, sizes.channels + sizes.values, dtype=dtype)
+        self.rates = noise(length, 64, dtype=dtype)
+        layout = States.layout(sizes, SLOTS + 1, SLOTS, dtype)
+        self.states = States(*(torch.full(s, torch.nan, dtype=d, device=device) for s, d in layout))
+        self.standing = dict.fromkeys(range(SLOTS), (0, -1))  # a base and a source
+
+    def step(self, *spans, right=None, snapshot_at=None):
+        """Each span is a slot, a start and an end. Of a drafted one, so many rows are `right`."""
+        bases, sources = zip(*(self.standing[slot] for slot, _, _ in spans), strict=True)
+        saves = [(0, snapshot_at, SNAPSHOT)] if snapshot_at else []
+        for index, (slot, start, end) in enumerate(spans):
+            settled = (start if right else end) // PAGE_TOKENS * PAGE_TOKENS
+            if (settled, slot) != self.standing[slot]:
+                saves.append((index, settled, slot))
+                self.standing[slot] = settled, slot
+        positions = torch.cat([torch.arange(start, end) for _, start, end in spans])
+        positions[right or len(positions) :] = 0
+        slots, starts, ends = torch.tensor(spans, dtype=torch.int32).T.numpy()
+        rows = len(positions) + PADDING
+        words = work_words(Spans(slots, starts, ends - starts), bases, sources, saves, rows, SLOTS)
+        work = StateWork.of(torch.from_numpy(words).to(self.x.device), rows, SLOTS)
+        x, rates = (each[pad(positions, (0, PADDING))] for each in (self.x, self.rates))
+        out = self.ops.recur(x, rates, self.rule, self.states, work)
+        return out[:-PADDING].split((ends - starts).tolist())
+
+    def expected(self):
+        rule, sizes = self.rule, self.rule.sizes
+        x, gates = self.x.float().split([sizes.channels, sizes.values], 1)
+        mixed = conv1d(pad(x.T, (sizes.taps - 1, 0)), rule.filters, groups=sizes.channels).T
+        q, k, v = silu(mixed)[None].split([sizes.keys, sizes.keys, sizes.values], 2)
+        q, k = (each.unflatten(2, (sizes.key_heads, -1)) for each in (q, k))
+        b, a = self.rates[None, :, : 2 * sizes.value_heads].float().chunk(2, 2)
+        decays = -rule.decay_logs.exp() * softplus(a + rule.step_bias)
+        v = v.unflatten(2, (sizes.value_heads, -1))
+        out, _ = torch_recurrent_gated_delta_rule(
+            q, k, v, decays, b.sigmoid(), use_qk_l2norm_in_kernel=True
+        )
+        normed = torch.rms_norm(out[0], [sizes.value_size], rule.norm.weight, rule.norm.eps)
+        return normed.flatten(1) * silu(gates)
+
+
+def check_recurrence(ops, sizes, dtype, device="cpu"):
+    """It matches transformers, and a row has the same bits however the sequence came to it."""
+    run = Recurrence(ops, sizes, dtype, device)
+    [whole] = run.step((0, 0, 70), snapshot_at=32)
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-2
+    torch.testing.assert_close(whole.float(), run.expected(), atol=tolerance, rtol=tolerance)
+
+    run.standing[2] = 32, SNAPSHOT
+    first, restored = run.step((1, 0, 2), (2, 32, 33))
+    second, later = run.step((1, 2, 15), (2, 33, 70))
+    assert torch.cat([first, second]).equal(whole[:15]), "in chunks, beside another"
+    assert torch.cat([restored, later]).equal(whole[32:]), "from a snapshot"
+
+    start = 15
+    for right in (8, 1, 7, 1, 3):
+        [drafted] = run.step((1, start, start + 8), right=right)
+        assert drafted[:right].equal(whole[start : start + right]), "after a rejected draft"
+        start += right
+    assert run.step((1, start, 70))[0].equal(whole[start:])
+
+
+def check_sigmoid_gate(ops, dtype, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    x, gates = (4 * torch.randn(2, 5, 1096, generator=generator)).to(device, dtype)
+    gates[0, :2] = torch.tensor([-200.0, 200.0])
+    for found, own in (
+        (ops.sigmoid_gate(x, gates), gates),
+        (ops.sigmoid_gate(x, gates[:, :64].contiguous(), per_row=True), gates[:, :1]),
+    ):
+        torch.testing.assert_close(found, (x.float() * own.float().sigmoid()).to(dtype))
