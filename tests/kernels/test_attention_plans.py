@@ -76,6 +76,21 @@ def test_each_row_and_head_meets_each_of_its_tiles_once(seed):
     assert plan.kernels == sum(kernel for kernel, count in counts if count)
 
 
+@pytest.mark.parametrize("window", [16, 1024, 2048, 2049, 5000])
+def test_a_window_has_work_and_workspace_for_just_the_segments_in_its_sight(window):
+    positions = [0, 2047, 2048, 2047 + window, 2046 + window, 40_000]
+    spans = Spans(*np.array([range(6), positions, [1] * 6], np.int32))
+    planner = AttentionPlanner(4, ItemLimits(192, 64, 48), least_saving=0, window=window)
+    words = planner.plan_attention(spans).words
+    decodes = items(words, 6, words[0], 7)
+    seen = [{key // 2048 for key in range(max(0, p + 1 - window), p + 1)} for p in positions]
+    assert sorted((row, segment) for row, _, _, segment, *_ in decodes) == [
+        (row, segment) for row, segments in enumerate(seen) for segment in sorted(segments)
+    ]
+    places = [first + segment - min(seen[row]) for row, _, _, segment, first, *_ in decodes]
+    assert sorted(places) == list(range(len(decodes)))
+
+
 def decoding(count, position):
     return Spans(*np.array([range(count), [position] * count, [1] * count], np.int32))
 

@@ -7,8 +7,8 @@ from pelton_kernels.cuda.recording import CudaRecording
 from pelton_kernels.cuda.recurrence import CudaRecurrence
 from pelton_kernels.cuda.sampling import CudaSampling
 
-_HEAD_SIZES = (64, 96, 128)
-_NORMED_HEAD_SIZES = (64, 128)  # a head's lanes must be a power of two to sum its squares
+_HEAD_SIZES = (64, 96, 128, 256, 512)
+_NORMED_HEAD_SIZES = (64, 128, 256, 512)  # a head's lanes must be a power of two to sum its squares
 _MAX_GROUP = 16
 _WIDTH_MULTIPLE = 64
 

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from pelton_kernels.build import KernelError
 from pelton_kernels.cuda.attention_plans import (
     DECODE,
     MAX_PARTIALS,
@@ -11,10 +10,12 @@ from pelton_kernels.cuda.attention_plans import (
     PROMPT,
     STRANDS,
     TILE_KEYS,
+    WIDEST_SLICE,
     AttentionPlanner,
     ItemLimits,
 )
 from pelton_kernels.cuda.native import empty, kernels
+from pelton_kernels.cuda.rounding import ceil_div
 from pelton_kernels.ops import Planner
 from pelton_kernels.types import AttentionKind, Batch
 
@@ -24,20 +25,38 @@ _PARTIAL_SOFTMAX_FLOATS = 8
 _WORTH_A_LAUNCH = 24 << 20  # values of keys and values, which take longer to read than a launch
 
 
-class CudaAttention(AttentionPlanner):
-    def __init__(self, query_heads: int, kv_heads: int, head_size: int) -> None:
-        prompt_pairs, prefix_pairs, units_at_once = kernels.item_limits(head_size)
+class _KindPlanner(AttentionPlanner):
+    def __init__(self, kind: AttentionKind) -> None:
+        prompt_pairs, prefix_pairs, units_at_once = kernels.item_limits(kind.head_size)
+        items_at_once = max(1, units_at_once // (kind.kv_heads * _slices(kind)))
         super().__init__(
-            query_heads // kv_heads,
-            ItemLimits(prompt_pairs, prefix_pairs, max(1, units_at_once // kv_heads)),
-            least_saving=_WORTH_A_LAUNCH // (2 * TILE_KEYS * kv_heads * head_size),
+            kind.query_heads // kind.kv_heads,
+            ItemLimits(prompt_pairs, prefix_pairs, items_at_once),
+            least_saving=_WORTH_A_LAUNCH // (2 * TILE_KEYS * kind.kv_heads * kind.head_size),
+            window=kind.window,
         )
-        partial_floats = query_heads * STRANDS * (head_size + _PARTIAL_SOFTMAX_FLOATS)
-        self._partials = torch.empty(MAX_PARTIALS, partial_floats, device="cuda")
-        self._arrivals = torch.zeros(MAX_PARTIALS, kv_heads, dtype=torch.int32, device="cuda")
+
+
+class CudaAttention(_KindPlanner):
+    def __init__(self, query_heads: int, kv_heads: int, head_size: int) -> None:
+        kind = AttentionKind(query_heads, kv_heads, head_size)
+        super().__init__(kind)
+        self._partials = torch.empty(0, device="cuda")
+        self._arrivals = torch.empty(0, dtype=torch.int32, device="cuda")
+        self._make_room(kind)
 
     def planner(self, kind: AttentionKind) -> Planner:
-        return self
+        self._make_room(kind)
+        return _KindPlanner(kind)
+
+    def _make_room(self, kind: AttentionKind) -> None:
+        """Layers run one after another, so all kinds share a workspace."""
+        head_floats = kind.head_size + _slices(kind) * _PARTIAL_SOFTMAX_FLOATS
+        floats = MAX_PARTIALS * kind.query_heads * STRANDS * head_floats
+        if floats > len(self._partials):
+            self._partials = self._partials.new_empty(floats)
+        if (meetings := MAX_PARTIALS * kind.kv_heads * _slices(kind)) > len(self._arrivals):
+            self._arrivals = self._arrivals.new_zeros(meetings)
 
     def attention(
         self,
@@ -47,19 +66,22 @@ class CudaAttention(AttentionPlanner):
         window: int | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if window or sinks is not None:
-            raise KernelError("the GPU kernels take no window or sinks; use --device cpu")
         rows, heads, head_size = q.shape
         out, launched = empty(rows, heads * head_size), batch.attention_kernels
         job = (q, kv, batch.block_tables, out, batch.attention_work)
-        if launched & PREFIX:
+        if launched & PREFIX and not window:
             kernels.prefix_attention(*job, self._partials)
         if launched & DECODE:
             most = _MIXED_DECODE_ITEMS if launched & PROMPT else MAX_PARTIALS
             expected = min(rows + _SPARE_DECODE_ITEMS, most)
+            workspace = (self._partials, self._arrivals)
             kernels.decode_attention(
-                *job, expected, bool(launched & PREFIX), self._partials, self._arrivals
+                *job, window, sinks, expected, bool(launched & PREFIX), *workspace
             )
         if launched & PROMPT:
-            kernels.prompt_attention(*job)
+            kernels.prompt_attention(*job, window, sinks)
         return out
+
+
+def _slices(kind: AttentionKind) -> int:
+    return ceil_div(kind.head_size, WIDEST_SLICE)

@@ -13,6 +13,7 @@ DECODE, PROMPT, PREFIX = 1, 2, 4  # the kernels
 TILE_KEYS = 64
 STRANDS = 4
 SEGMENT_TILES = 32
+WIDEST_SLICE = 128
 GROUP_PAIRS = 64
 HEADER_WORDS = 6
 DECODE_ITEM_WORDS = 7
@@ -22,6 +23,7 @@ SHARER_WORDS = 3
 
 MAX_DECODE_SPAN = 8  # longer spans suit the prompt kernel
 MAX_PARTIALS = 2048  # a row's segments, over all rows; past it the prompt kernel takes them
+_SEGMENT_KEYS = SEGMENT_TILES * TILE_KEYS
 _UNIT_START_TILES = 3  # what starting on a unit costs
 _NOTHING = np.zeros((0, 0), np.int32)
 
@@ -39,28 +41,33 @@ class _DecodeRows(NamedTuple):
     slots: Ints
     positions: Ints
     span_starts: Ints
-    segments: Ints
+    first_segments: Ints | int
+    segments: Ints  # from those on
     first_partials: Ints
 
 
 class AttentionPlanner:
-    def __init__(self, group: int, limits: ItemLimits, least_saving: int) -> None:
+    def __init__(
+        self, group: int, limits: ItemLimits, least_saving: int, window: int | None = None
+    ) -> None:
         """An item has pairs of a token and one of `group` query heads.
 
-        Prefixes are read together if that saves reading `least_saving` tiles.
+        Prefixes are read together if that saves reading `least_saving` tiles, but not within a
+        window, which soon leaves them behind.
         """
         self._group = group
         self._prompt_pairs, self._prefix_pairs, self._items_at_once = limits
         self.least_saving = least_saving
+        self._window = window
 
     def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
         decodes = spans.lengths <= MAX_DECODE_SPAN
-        rows = _decode_rows(spans, decodes)
+        rows = _decode_rows(spans, decodes, self._window)
         if rows.segments.sum() > MAX_PARTIALS:
             decodes = np.zeros_like(decodes)
-            rows = _decode_rows(spans, decodes)
+            rows = _decode_rows(spans, decodes, self._window)
         shared_tiles, prefix, sharers = np.zeros_like(rows.slots), _NOTHING, _NOTHING
-        if prefixes and len(rows.slots):
+        if prefixes and len(rows.slots) and not self._window:
             groups, tiles = prefixes.groups[rows.slots], prefixes.keys[rows.slots] // TILE_KEYS
             sizes = np.bincount(groups)[groups]
             if (tiles - tiles / sizes).sum() > self.least_saving:
@@ -133,25 +140,32 @@ class AttentionPlanner:
         return min(1, 2, STRANDS, key=duration) if items <= self._items_at_once else 1
 
 
-def _decode_rows(spans: Spans, taken: Flags) -> _DecodeRows:
+def _decode_rows(spans: Spans, taken: Flags, window: int | None) -> _DecodeRows:
     slots, starts, lengths = spans
     counts = lengths * taken
     rows = count_up(lengths.cumsum(dtype=np.int32) - lengths, counts)
     positions = count_up(starts, counts)
-    segments = positions // (SEGMENT_TILES * TILE_KEYS) + 1
+    firsts = np.maximum(positions + 1 - window, 0) // _SEGMENT_KEYS if window else 0
+    segments = positions // _SEGMENT_KEYS + (1 - firsts)
     first_partials = segments.cumsum(dtype=np.int32) - segments
     return _DecodeRows(
-        rows, slots.repeat(counts), positions, starts.repeat(counts), segments, first_partials
+        rows,
+        slots.repeat(counts),
+        positions,
+        starts.repeat(counts),
+        firsts,
+        segments,
+        first_partials,
     )
 
 
 def _decode_items(rows: _DecodeRows, shared_tiles: Ints) -> Ints:
-    """A `DecodeItem` per row and segment that is not all shared."""
+    """A `DecodeItem` per row and segment that is in sight, and not all shared."""
     first_segments = shared_tiles // SEGMENT_TILES
     counts = rows.segments - first_segments
     place = (rows.rows, rows.slots, rows.positions, first_segments, rows.first_partials)
     items: Ints = np.array([*place, rows.span_starts, shared_tiles]).repeat(counts, axis=1).T
-    items[:, 3] = count_up(first_segments, counts)
+    items[:, 3] = count_up(first_segments + rows.first_segments, counts)
     # The longest go first, so that short ones fill in at the end.
     first_tiles = np.maximum(items[:, 3] * SEGMENT_TILES, items[:, 6])
     order: Ints = (first_tiles * TILE_KEYS - items[:, 2]).argsort()

@@ -75,7 +75,8 @@ def test_an_fp8_cache_keeps_the_rounded_and_saturated_keys_and_values(tokens):
 
 
 @pytest.mark.parametrize(
-    ("group", "kv_heads", "head_size"), [(4, 8, 64), (3, 3, 64), (3, 2, 128), (10, 2, 96)]
+    ("group", "kv_heads", "head_size"),
+    [(4, 8, 64), (3, 3, 64), (3, 2, 128), (10, 2, 96), (2, 2, 256)],
 )
 def test_attention(group, kv_heads, head_size):
     spans = [(0, 0, 1), (1, 0, 333), (2, 77, 3), (3, 700, 1), (4, 1990, 131), (5, 6500, 2)]

@@ -4,7 +4,11 @@
 // a segment, tile i belongs to strand i % 4. Each strand runs an online softmax over its tiles,
 // from nothing; then the strands are folded together in order, segment by segment. Decode gives
 // each strand its own warp, and a prompt row visits them one after another. A tile or strand whose
-// keys are all masked changes no bit.
+// keys are all masked changes no bit, so a window skips those that it has left behind. A sink is
+// what the fold starts from.
+//
+// The sums for a head wider than 128 would not fit in registers. Its values are cut into slices,
+// and each slice is attended on its own, from the same scores.
 #pragma once
 
 #include "fp8.cuh"
@@ -15,11 +19,41 @@ namespace pelton {
 constexpr int kSegmentTiles = kSegmentKeys / kTileKeys;
 constexpr int kTilePages = kTileKeys / kPageTokens;
 constexpr int kKvPanelBytes = kTileKeys * kPanelRowBytes;
+constexpr int kWidestSlice = 128;
 constexpr float kNoPeak = -1e30f;  // finite, so that differences of it are never NaN
 
-// Panels of a tile's keys; its values have as many. Past the head size, a panel holds zeros.
+// Past the head size, a panel holds zeros.
 __host__ __device__ constexpr int head_panels(int head_size) {
   return ceil_div(head_size, kPanelWidth);
+}
+
+__host__ __device__ constexpr int slice_size(int head_size) {
+  return head_size < kWidestSlice ? head_size : kWidestSlice;
+}
+
+__host__ __device__ constexpr int head_slices(int head_size) {
+  return head_size / slice_size(head_size);
+}
+
+__host__ __device__ constexpr int slice_panels(int head_size) {
+  return head_panels(slice_size(head_size));
+}
+
+// Those of a tile's keys, then those of one slice of its values.
+__host__ __device__ constexpr int tile_panels(int head_size) {
+  return head_panels(head_size) + slice_panels(head_size);
+}
+
+// Where one of those stands among all the panels of the tile's keys and values.
+template <int kHeadSize>
+__device__ inline int cached_panel(int panel, int slice) {
+  if (head_slices(kHeadSize) == 1) return panel;
+  const int within = panel % tile_panels(kHeadSize);
+  return within < head_panels(kHeadSize) ? within : within + slice * slice_panels(kHeadSize);
+}
+
+__device__ inline int first_visible_key(const Attention& attention, int position) {
+  return max(0, position - (attention.window - 1));
 }
 
 template <class Item>
@@ -37,20 +71,27 @@ struct Softmax {
   float total = 0;
 };
 
-// One query head's share of a strand, as far as it has been run.
-template <int kHeadSize>
+__device__ inline Softmax sink_of(const Attention& attention, int query_head) {
+  if (!attention.sinks) return {};
+  return {__fmul_rn(attention.sinks[query_head], kLog2E), 1};
+}
+
+// One query head's share of a strand, for one slice, as far as it has been run.
+template <int kSize>
 struct alignas(16) Partial {
-  float out[kHeadSize];
+  float out[kSize];
   float lane_totals[4];  // to go on from
   Softmax softmax;       // if it ends here
 };
 
-// The workspace holds a row's partials by KV head, segment, strand and query head.
+// The workspace holds a row's partials by KV head, slice, segment, strand and query head.
 template <int kHeadSize>
-__device__ inline Partial<kHeadSize>* head_partials(const Attention& attention, float* workspace,
-                                                    int first_partial, int segments, int head) {
-  const int64_t first_segment = first_partial * attention.kv.heads + head * segments;
-  return reinterpret_cast<Partial<kHeadSize>*>(workspace) +
+__device__ inline auto* slice_partials(const Attention& attention, float* workspace,
+                                       int first_partial, int segments, int head, int slice) {
+  constexpr int kSlices = head_slices(kHeadSize);
+  const int64_t first_segment =
+      first_partial * attention.kv.heads * kSlices + (head * kSlices + slice) * segments;
+  return reinterpret_cast<Partial<slice_size(kHeadSize)>*>(workspace) +
          first_segment * kStrands * attention.group;
 }
 
@@ -97,7 +138,9 @@ void with_kv_types(const KvCache& kv, Use use) {
   const auto sized = [&](auto element) {
     if (kv.head_size == 64) return use(std::integral_constant<int, 64>(), element);
     if (kv.head_size == 96) return use(std::integral_constant<int, 96>(), element);
-    use(std::integral_constant<int, 128>(), element);
+    if (kv.head_size == 128) return use(std::integral_constant<int, 128>(), element);
+    if (kv.head_size == 256) return use(std::integral_constant<int, 256>(), element);
+    use(std::integral_constant<int, 512>(), element);
   };
   kv.is_fp8 ? sized(fp8()) : sized(bf16());
 }
@@ -150,13 +193,24 @@ __device__ inline void mask_future(Sums& scores, int half, int tile, int positio
   }
 }
 
+__device__ inline void mask_past(Sums& scores, int half, int tile, int first_key) {
+  const int first = first_key - tile * kTileKeys - threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    if (i / 2 * 8 + i % 2 < first) scores[i / 2][2 * half + i % 2] = -INFINITY;
+  }
+}
+
+__host__ __device__ constexpr float inverse_root(int head_size) {
+  if (head_size >= 256) return inverse_root(head_size / 4) / 2;
+  return head_size == 64 ? 0.125f : head_size == 96 ? 0.10206207261596575f : 0.08838834764831845f;
+}
+
 // Turns one row's scores into weights, and returns the factor for its earlier output. Until
 // end_strand, `softmax.total` covers only this lane's columns.
 template <int kHeadSize>
 __device__ inline float weigh(Sums& scores, int half, Softmax& softmax) {
-  constexpr float kScale = kLog2E * (kHeadSize == 64   ? 0.125f
-                                     : kHeadSize == 96 ? 0.10206207261596575f
-                                                       : 0.08838834764831845f);
+  constexpr float kScale = kLog2E * inverse_root(kHeadSize);
   float peaks[2] = {scores[0][2 * half], scores[0][2 * half + 1]};
 #pragma unroll
   for (int i = 2; i < 16; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2][2 * half + i % 2]);
@@ -193,28 +247,28 @@ __device__ inline Softmax end_strand(Softmax softmax) {
   return {softmax.peak, sum_lanes(softmax.total, 4)};
 }
 
-template <int kHeadSize, int kPanels>
-__device__ inline void save_strand(Partial<kHeadSize>* partial, Softmax softmax,
+template <int kSize, int kPanels>
+__device__ inline void save_strand(Partial<kSize>* partial, Softmax softmax,
                                    const Sums (&out)[kPanels], int half) {
   const Softmax ended = end_strand(softmax);
   const int lane = threadIdx.x % 4;
   if (lane == 0) partial->softmax = ended;
   partial->lane_totals[lane] = softmax.total;
 #pragma unroll
-  for (int i = 0; i < kHeadSize / 8; ++i) {
+  for (int i = 0; i < kSize / 8; ++i) {
     const float* values = out[i / 8][i % 8] + 2 * half;
     *reinterpret_cast<float2*>(partial->out + i * 8 + lane * 2) = {values[0], values[1]};
   }
 }
 
 // From the workspace.
-template <int kHeadSize, int kPanels>
-__device__ inline void resume_strand(const Partial<kHeadSize>* partial, Softmax& softmax,
+template <int kSize, int kPanels>
+__device__ inline void resume_strand(const Partial<kSize>* partial, Softmax& softmax,
                                      Sums (&out)[kPanels], int half) {
   const int lane = threadIdx.x % 4;
   softmax = {__ldcg(&partial->softmax.peak), __ldcg(partial->lane_totals + lane)};
 #pragma unroll
-  for (int i = 0; i < kHeadSize / 8; ++i) {
+  for (int i = 0; i < kSize / 8; ++i) {
     const float2 values = __ldcg(reinterpret_cast<const float2*>(partial->out + i * 8 + lane * 2));
     out[i / 8][i % 8][2 * half] = values.x;
     out[i / 8][i % 8][2 * half + 1] = values.y;

@@ -95,8 +95,16 @@ Routing routing_of(const Tensor& choices, const Tensor& starts) {
   return {data<Choice>(choices, at::kInt), size(choices, 1), ints(starts)};
 }
 
-Attention attention_of(const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out) {
-  return {values(q), values(out), kv_of(kv), tables_of(tables), size(q, 1) / size(kv, 1)};
+Attention attention_of(const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
+                       std::optional<int64_t> window = {}, const MaybeTensor& sinks = {}) {
+  TORCH_CHECK(!window || *window >= kPageTokens);
+  return {values(q),
+          values(out),
+          kv_of(kv),
+          tables_of(tables),
+          size(q, 1) / size(kv, 1),
+          int(window.value_or(kNoWindow)),
+          sinks ? floats(*sinks) : nullptr};
 }
 
 Logits logits_of(const Tensor& logits, const MaybeTensor& allowed) {
@@ -252,17 +260,19 @@ TORCH_LIBRARY(pelton_cuda, library) {
   library.def("has_tile_projection", [] { return has_tile_projection(); });
   library.def("decode_attention",
               [](const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
-                 const Tensor& work, int64_t expected_items, bool after_prefixes,
-                 const Tensor& partials, const Tensor& arrivals) {
-                decode_attention(attention_of(q, kv, tables, out),
+                 const Tensor& work, std::optional<int64_t> window, const MaybeTensor& sinks,
+                 int64_t expected_items, bool after_prefixes, const Tensor& partials,
+                 const Tensor& arrivals) {
+                decode_attention(attention_of(q, kv, tables, out, window, sinks),
                                  data<AttentionWork>(work, at::kInt), int(expected_items),
                                  after_prefixes, floats(partials), ints(arrivals), stream());
               });
-  library.def("prompt_attention", [](const Tensor& q, const Tensor& kv, const Tensor& tables,
-                                     const Tensor& out, const Tensor& work) {
-    prompt_attention(attention_of(q, kv, tables, out), data<AttentionWork>(work, at::kInt),
-                     size(q, 0), stream());
-  });
+  library.def("prompt_attention",
+              [](const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
+                 const Tensor& work, std::optional<int64_t> window, const MaybeTensor& sinks) {
+                prompt_attention(attention_of(q, kv, tables, out, window, sinks),
+                                 data<AttentionWork>(work, at::kInt), size(q, 0), stream());
+              });
   library.def("prefix_attention",
               [](const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
                  const Tensor& work, const Tensor& partials) {

@@ -1,9 +1,9 @@
 // decode_attention: attention for rows that come one or a few per sequence.
-// Shapes: head size 64, 96 or 128; up to 16 query heads per KV head.
-// Layout: a block takes one row, one KV head and one segment, and reads those keys once for the
-//         whole query group. Each of its warps streams one strand through a ring of its own. If
-//         the row has several segments, the last block to finish folds them. Strands go on from
-//         where prefix_attention left them, and segments that it finished have no block.
+// Shapes: head size 64, 96, 128, 256 or 512; up to 16 query heads per KV head.
+// Layout: a block takes one row, one slice of a KV head and one segment, and reads those keys
+//         once for the whole query group. Each of its warps streams one strand through a ring of
+//         its own. If the row has several segments, the last block to finish folds them. Strands go
+//         on from where prefix_attention left them, and segments that it finished have no block.
 // Sum:    see attention.cuh.
 // Bound:  reading the keys and values once; latency for short contexts.
 #include "attention.cuh"
@@ -40,30 +40,35 @@ __device__ void load_query(Fragment (&fragments)[kSteps], int half, const bf16* 
 // `saved` is the segment's place in the workspace. Calls meanwhile() once its loads are under way.
 template <int kHeadSize, int kHalves, class Ring, class Meanwhile>
 __device__ void attend_strand(const Attention& attention, const DecodeItem& item, int head,
-                              uint32_t ring, const Partial<kHeadSize>* saved, Meanwhile meanwhile) {
-  constexpr int kPanels = head_panels(kHeadSize);
+                              int slice, uint32_t ring, const Partial<slice_size(kHeadSize)>* saved,
+                              Meanwhile meanwhile) {
+  constexpr int kPanels = head_panels(kHeadSize), kTilePanels = tile_panels(kHeadSize);
   using Element = typename Ring::Element;
   constexpr int kStages = Ring::kStages, kStageBytes = Ring::kStageBytes;
   const uint32_t stages = ring + Ring::kFirstStage;
   const int lane = threadIdx.x % 32;
   const int strand = threadIdx.x / 32, strand_start = item.segment * kSegmentTiles + strand;
-  const int shared = max(0, item.shared_tiles - strand_start + kStrands - 1) / kStrands;
-  const int first_tile = strand_start + shared * kStrands;
+  const int first_key = first_visible_key(attention, item.position);
+  const int skipped_tiles = max(item.shared_tiles, first_key / kTileKeys);
+  const int skipped = max(0, skipped_tiles - strand_start + kStrands - 1) / kStrands;
+  const int first_tile = strand_start + skipped * kStrands;
   const int tiles =
-      min(kStrandTiles - shared, (item.position / kTileKeys - first_tile + kStrands) / kStrands);
+      min(kStrandTiles - skipped, (item.position / kTileKeys - first_tile + kStrands) / kStrands);
   const int page_index =
       (first_tile + lane / kTilePages * kStrands) * kTilePages + lane % kTilePages;
   const bool has_page = lane / kTilePages < tiles && page_index * kPageTokens <= item.position;
   const int* table = attention.tables.pages + int64_t(item.slot) * attention.tables.width;
-  const int page = has_page ? __ldcg(table + page_index) : 0;
+  // The window's first page stands in for those before it, which may have been released.
+  const int page = has_page ? __ldcg(table + max(page_index, first_key / kPageTokens)) : 0;
   const KvCache& kv = attention.kv;
 
-  const auto tile_of = [&](int panel) { return first_tile + panel / (2 * kPanels) * kStrands; };
+  const auto tile_of = [&](int panel) { return first_tile + panel / kTilePanels * kStrands; };
   const auto load = [&](int panel, int stage) {
-    if (panel < tiles * 2 * kPanels) {
-      const int first_lane = panel / (2 * kPanels) * kTilePages;
+    if (panel < tiles * kTilePanels) {
+      const int first_lane = panel / kTilePanels * kTilePages;
       copy_kv_panel<kHeadSize, 32>(
-          stages + stage * kStageBytes, tile_of(panel), panel, item.position, [&](int i) {
+          stages + stage * kStageBytes, tile_of(panel), cached_panel<kHeadSize>(panel, slice),
+          item.position, [&](int i) {
             const int its_page = __shfl_sync(kAllLanes, page, first_lane + i);
             return kv_page<Element, kHeadSize>(kv, its_page, head);
           });
@@ -84,12 +89,14 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
     load(loaded, loaded);
   }
   Softmax softmax[2];
-  Sums out[kPanels] = {};
+  Sums out[slice_panels(kHeadSize)] = {};
   wait_for_inputs();
   for_each_half([&](int half) {
     const int query = min(half * kHalfRows + lane / 4, attention.group - 1);
     load_query<kHeadSize>(q, half, queries + query * kHeadSize);
-    if (shared) resume_strand(saved + strand * attention.group + query, softmax[half], out, half);
+    if (item.shared_tiles > strand_start) {
+      resume_strand(saved + strand * attention.group + query, softmax[half], out, half);
+    }
   });
   for (; loaded < kStages; ++loaded) load(loaded, loaded);
   meanwhile();
@@ -123,19 +130,20 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
     Fragment weights[4] = {};
     for_each_half([&](int half) {
       if (i == tiles - 1) mask_future(scores, half, first_tile + i * kStrands, item.position);
+      if (i == 0 && first_key) mask_past(scores, half, first_tile, first_key);
       const float factor = weigh<kHeadSize>(scores, half, softmax[half]);
       round_weights(weights, scores, half);
 #pragma unroll
       for (Sums& panel : out) rescale(panel, half, factor);
     });
 #pragma unroll
-    for (int p = 0; p < kPanels; ++p) {
-      with_next_panel([&](uint32_t values) { multiply_values(out[p], weights, values); });
+    for (Sums& panel : out) {
+      with_next_panel([&](uint32_t values) { multiply_values(panel, weights, values); });
     }
   }
 
   for_each_half([&](int half) {
-    Partial<kHeadSize>* partials = shared_pointer<Partial<kHeadSize>>(ring);
+    auto* partials = shared_pointer<Partial<slice_size(kHeadSize)>>(ring);
     save_strand(partials + half * kHalfRows + lane / 4, softmax[half], out, half);
   });
 }
@@ -144,18 +152,25 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
 // in each half of the group.
 template <int kHeadSize, int kHalves>
 class RowFold {
+  static constexpr int kSize = slice_size(kHeadSize), kPanels = slice_panels(kHeadSize);
+
  public:
-  __device__ explicit RowFold(int group) : group_(group) {}
+  __device__ RowFold(const Attention& attention, int head) : group_(attention.group) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      softmax_[half] = sink_of(attention, head * group_ + min(query(half), group_ - 1));
+    }
+  }
 
   // Each strand's partials lie `stride` bytes after those of the one before.
   __device__ void add_from_shared(uint32_t partials, int stride, int strands) {
     add(
         strands,
-        [&](int strand) { return shared_pointer<Partial<kHeadSize>>(partials + strand * stride); },
+        [&](int strand) { return shared_pointer<Partial<kSize>>(partials + strand * stride); },
         [](auto* value) { return *value; });
   }
 
-  __device__ void add_from_workspace(const Partial<kHeadSize>* partials, int strands) {
+  __device__ void add_from_workspace(const Partial<kSize>* partials, int strands) {
     add(
         strands, [&](int strand) { return partials + strand * group_; },
         [](auto* value) { return __ldcg(value); });
@@ -165,7 +180,7 @@ class RowFold {
 #pragma unroll
     for (int i = 0; i < kHalves * kPanels; ++i) {
       const int half = i / kPanels, p = i % kPanels;
-      if (query(half) >= group_ || column(p) >= kHeadSize) continue;
+      if (query(half) >= group_ || column(p) >= kSize) continue;
       const float4& out = out_[half][p];
       *reinterpret_cast<uint2*>(group_out + query(half) * kHeadSize + column(p)) = {
           attended(out.x, out.y, softmax_[half]), attended(out.z, out.w, softmax_[half])};
@@ -173,7 +188,6 @@ class RowFold {
   }
 
  private:
-  static constexpr int kPanels = head_panels(kHeadSize);
   static_assert(kThreads == kHalfRows * kPanelWidth / 4 && kMaxGroup == 2 * kHalfRows);
 
   __device__ static int query(int half) { return half * kHalfRows + threadIdx.x / 16; }
@@ -191,12 +205,12 @@ class RowFold {
         float4 next[kStrands][kPanels];
 #pragma unroll
         for (int i = 0; i < kStrands; ++i) {
-          const Partial<kHeadSize>* partial = locate(first + i) + query(half);
+          const Partial<kSize>* partial = locate(first + i) + query(half);
           ends[i] = read(reinterpret_cast<const float2*>(&partial->softmax));
 #pragma unroll
           for (int p = 0; p < kPanels; ++p) {
             next[i][p] =
-                read(reinterpret_cast<const float4*>(partial->out + min(column(p), kHeadSize - 4)));
+                read(reinterpret_cast<const float4*>(partial->out + min(column(p), kSize - 4)));
           }
         }
 #pragma unroll
@@ -228,34 +242,41 @@ __device__ bool publish(float4* target, uint32_t ring, int strand_bytes, int* ar
 }
 
 template <int kHeadSize, int kHalves, class Ring>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kHeadSize == 64 && kHalves == 1 ? 3 : 1)
     decode_attention_kernel(const Attention attention, const AttentionWork* work, float* partials,
                             int* arrivals) {
   let_next_kernel_start();
-  const int heads = attention.kv.heads, units = work->decode_items * heads;
+  constexpr int kSize = slice_size(kHeadSize), kSlices = head_slices(kHeadSize);
+  const int heads = attention.kv.heads, slices = heads * kSlices;
+  const int units = work->decode_items * slices;
   const uint32_t memory = dynamic_shared_memory(), ring = memory + threadIdx.x / 32 * Ring::kBytes;
-  const int strand_bytes = attention.group * sizeof(Partial<kHeadSize>);
+  const int strand_bytes = attention.group * sizeof(Partial<kSize>);
   if (units == 0) wait_for_inputs();  // kernels must still finish in order
 
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
-    const DecodeItem item = reinterpret_cast<const DecodeItem*>(work + 1)[unit / heads];
-    const int head = unit % heads, segments = item.position / kSegmentKeys + 1;
-    bf16* out = attention.out + (int64_t(item.row) * heads + head) * attention.group * kHeadSize;
+    const DecodeItem item = reinterpret_cast<const DecodeItem*>(work + 1)[unit / slices];
+    const int head = unit % slices / kSlices, slice = unit % kSlices;
+    // Segments that a window has left behind have no place in the workspace.
+    const int first_segment = first_visible_key(attention, item.position) / kSegmentKeys;
+    const int segments = item.position / kSegmentKeys + 1 - first_segment;
+    bf16* out = attention.out + (int64_t(item.row) * heads + head) * attention.group * kHeadSize +
+                slice * kSize;
     const int shared_segments = item.shared_tiles / kSegmentTiles, own = segments - shared_segments;
     auto* meeting =
-        head_partials<kHeadSize>(attention, partials, item.first_partial, segments, head);
+        slice_partials<kHeadSize>(attention, partials, item.first_partial, segments, head, slice);
     const auto segment = [&](int index) { return meeting + index * kStrands * attention.group; };
-    RowFold<kHeadSize, kHalves> fold(attention.group);
-    attend_strand<kHeadSize, kHalves, Ring>(
-        attention, item, head, ring, segment(item.segment),
-        [&] { fold.add_from_workspace(meeting, shared_segments * kStrands); });
+    auto* own_place = segment(item.segment - first_segment);
+    RowFold<kHeadSize, kHalves> fold(attention, head);
+    attend_strand<kHeadSize, kHalves, Ring>(attention, item, head, slice, ring, own_place, [&] {
+      fold.add_from_workspace(meeting, shared_segments * kStrands);
+    });
     __syncthreads();
 
     if (own == 1) {
       fold.add_from_shared(memory, Ring::kBytes, kStrands);
       fold.write(out);
-    } else if (publish(reinterpret_cast<float4*>(segment(item.segment)), ring, strand_bytes,
-                       arrivals + item.first_partial * heads + head, own)) {
+    } else if (publish(reinterpret_cast<float4*>(own_place), ring, strand_bytes,
+                       arrivals + item.first_partial * slices + unit % slices, own)) {
       const int capacity = Ring::kBytes / strand_bytes;  // in segments
       for (int done = shared_segments; done < segments; done += capacity) {
         const int strands = min(capacity, segments - done) * kStrands;
@@ -285,8 +306,8 @@ void decode_attention(const Attention& attention, const AttentionWork* work, int
     // What is left after a prefix is short, and gains more from a third block than a third stage.
     using RingAfterPrefixes = std::conditional_t<kHeadSize == 64, WarpRing<Element, 2>, Ring>;
     const auto run = [&](auto halves, auto ring) {
-      const Grid grid = {dim3(expected_items * attention.kv.heads), kThreads,
-                         kSwizzleSpan + kStrands * ring.kBytes};
+      const Grid grid = {dim3(expected_items * attention.kv.heads * head_slices(kHeadSize)),
+                         kThreads, kSwizzleSpan + kStrands * ring.kBytes};
       launch<decode_attention_kernel<kHeadSize, halves(), decltype(ring)>>(
           grid, stream, attention, work, partials, arrivals);
     };

@@ -211,6 +211,7 @@ constexpr int kTileKeys = 64;
 constexpr int kStrands = 4;
 constexpr int kSegmentKeys = 2048;
 constexpr int kMaxGroup = 16;  // query heads per KV head
+constexpr int kNoWindow = INT32_MAX;
 
 struct Attention {
   const bf16* q;  // [rows, kv.heads * group, head_size]
@@ -218,6 +219,8 @@ struct Attention {
   KvCache kv;
   BlockTables tables;
   int group;
+  int window;          // the keys that a row sees: at least a page of them
+  const float* sinks;  // one for each query head, or null
 };
 
 // One row against one segment of its keys.
@@ -272,7 +275,7 @@ void prefix_attention(const Attention& attention, const AttentionWork* work, flo
 
 struct ItemLimits {
   int pairs;
-  int units_at_once;  // a unit is an item for one KV head
+  int units_at_once;  // a unit is an item for one slice of a KV head
 };
 
 ItemLimits prompt_limits(const KvCache& kv);

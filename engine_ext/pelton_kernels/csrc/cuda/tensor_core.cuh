@@ -34,6 +34,24 @@ __device__ inline void mma(float (&sums)[4], const Fragment& a, uint32_t b0, uin
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// Among four neighbouring lanes, swaps lane i's pair j with lane j's pair i. That turns 16 bytes of
+// a row into what the tensor cores want, and back.
+__device__ inline Pack transposed(Pack values) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      uint32_t &low = values.pairs[i], &high = values.pairs[i + bit];
+      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
+      low = upper ? received : low;
+      high = upper ? high : received;
+    }
+  }
+  return values;
+}
+
 // The rest orders wgmma, which runs asynchronously for four warps at once. Without it, they do
 // nothing.
 
