@@ -47,6 +47,7 @@ class Harness:
         held = Counter(page for sequence in scheduler._running for page in sequence.pages)
         assert pool._holders == [held[page] for page in range(pool.total)]
         assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.total))
+        assert set(scheduler._cache._scores._scoring) <= set(scheduler._running)
         assert set(scheduler._cache._prefixes._claims.values()) <= set(scheduler._running)
 
     def computed_tokens(self):
@@ -72,7 +73,7 @@ def random_request(rng, request_id, context):
         sampling=Sampling(
             seed=rng.randrange(3),
             logprobs=rng.choice([None, None, 0]),
-            prompt_logprobs=rng.choice([None, None, None, 0]),
+            prompt_logprobs=rng.choice([None, None, None, 0, 0, 2]),
         ),
         end_ids=frozenset(rng.sample(range(POISON), rng.choice([0, 2]))),
         cache_salt=rng.choice(["", "", "tenant"]),
@@ -85,8 +86,9 @@ def check_against_running_alone(harness, request, was_cancelled):
     end, tokens = harness.ends[request.id], harness.tokens[request.id]
     prompt_ids, outputs = request.prompt_ids, [*request.output_ids, *tokens]
     expected = expected_tokens(request)
-    scored = request.sampling.prompt_logprobs is not None and not request.output_ids
-    scores = [score(prompt_ids[:i], prompt_ids[i]) for i in range(1, len(prompt_ids)) if scored]
+    count = request.sampling.prompt_logprobs
+    scored = range(1, len(prompt_ids)) if count is not None and not request.output_ids else ()
+    scores = [score(prompt_ids[:i], prompt_ids[i], count) for i in scored]
     assert (end.prompt_tokens, end.completion_tokens) == (len(prompt_ids), len(outputs))
     if end.reason in (FinishReason.CANCELLED, FinishReason.ERROR):
         assert was_cancelled if end.reason == FinishReason.CANCELLED else POISON in prompt_ids

@@ -205,7 +205,7 @@ def test_pages_are_not_shared_after_a_different_page_or_salt(first_page, salt):
     assert end.cached_tokens == 0
 
 
-def test_nothing_is_reused_with_the_cache_off_or_when_the_prompt_is_scored():
+def test_nothing_is_reused_with_the_cache_off_or_to_score_what_has_not_been():
     scoring = Sampling(prompt_logprobs=0)
     for harness, sampling in [(Harness(prefix_cache=False), Sampling()), (Harness(), scoring)]:
         harness.run(Request(0, prompt(50), 1))

@@ -9,13 +9,17 @@ from typing import NamedTuple
 from pelton_engine.core.pages import PagePool, pages_for
 from pelton_engine.core.plan import PAGE_TOKENS, Capacity
 from pelton_engine.core.prefix_cache import PrefixCache
+from pelton_engine.core.scores import ScoreCache
 from pelton_engine.core.sequence import Sequence
 from pelton_engine.core.step import PlannedStep
+
+_SCORED_PAGE_WORK = 64  # reporting a page's scores takes as long as sharing so many pages
 
 
 class Hit(NamedTuple):
     pages: list[int]  # of the prefix that every group can restore
     found: int  # how many the full pages had
+    work: int  # the time that taking it takes, in pages shared
 
 
 class Cache:
@@ -23,7 +27,8 @@ class Cache:
         self.pool = PagePool(capacity.pages)
         self._groups = [size.open(capacity, reuses_prefixes) for size in capacity.groups]
         self._prefixes = PrefixCache(self.pool, reuses_prefixes, self._expect)
-        self.publish = self._prefixes.publish
+        self._scores = ScoreCache(self.pool, self._expect)
+        self.publish, self.pass_on_scores = self._prefixes.publish, self._scores.pass_on
 
     @property
     def used_pages(self) -> int:
@@ -37,14 +42,17 @@ class Cache:
         """The prefix that a waiting sequence can reuse, or None if more is being computed."""
         if (pages := self._prefixes.match(sequence, ahead)) is None:
             return None
-        found, agreed = len(pages), -1
+        if (found := self._scores.restorable(sequence, len(pages))) is None:
+            return None
+        work, agreed = len(pages), -1
+        del pages[found:]
         while agreed != len(pages):  # a group may lack the shorter prefix that another settles on
             agreed = len(pages)
             for group in self._groups:
                 if (restorable := group.restorable(sequence, len(pages))) is None:
                     return None
                 del pages[restorable:]
-        return Hit(pages, found)
+        return Hit(pages, found, work + len(pages) * _SCORED_PAGE_WORK * sequence.awaits_all_scores)
 
     def room(self, running: int) -> list[int]:
         """In each pool. A page kept for each running sequence saves a newcomer from preemption."""
@@ -64,6 +72,7 @@ class Cache:
         """Gives it the pages for its whole prompt."""
         pages = len(hit.pages)
         self.pool.share(hit.pages)
+        self._scores.admit(sequence, pages)
         sequence.pages = hit.pages + self.pool.take(pages_for(sequence.computable) - pages)
         sequence.computed = sequence.published = pages * PAGE_TOKENS
         self.publish(sequence, sequence.computed)
@@ -80,6 +89,7 @@ class Cache:
     def release(self, sequence: Sequence) -> None:
         for group in self._groups:
             group.release(sequence)
+        self._scores.release(sequence)
         self._prefixes.drop_claim(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []

@@ -31,7 +31,7 @@ class PrefixCache:
 
         So they are if the one `ahead` of it, which is about to start, lacks the same page.
         """
-        reusable = sequence.first_logit_row // PAGE_TOKENS if self._enabled else 0
+        reusable = sequence.reusable // PAGE_TOKENS if self._enabled else 0
         # It goes on from where it last looked, so that waiting does not walk the whole prefix.
         first = max(0, len(sequence.keys) - 1)
         pages = self._walk(sequence, first, reusable, ahead)

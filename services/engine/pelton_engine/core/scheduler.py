@@ -144,7 +144,7 @@ class Scheduler:
                     if index in lone:
                         outputs.logprobs[request.id] = lone[index]
                     continue
-            scores = result.prompt_logprobs.get(index, ())
+            scores = self._cache.pass_on_scores(sequence, result.prompt_logprobs.get(index, ()))
             if sampled or scores:
                 logprobs = result.logprobs.get(index, ())[: len(sampled)]
                 if sampled and index in lone:
@@ -200,7 +200,7 @@ class Scheduler:
             if not self._cache.take_room(room, sequence, hit):
                 break
             found[sequence] = sequence.computable - len(hit.pages) * PAGE_TOKENS
-            allowance, ahead = allowance - hit.found, sequence
+            allowance, ahead = allowance - hit.work, sequence
             look_ahead -= budget <= 0
             budget -= found[sequence]
         return found

@@ -5,6 +5,7 @@ from array import array
 from itertools import count
 
 from pelton_engine.core.output import End, FinishReason
+from pelton_engine.core.plan import TokenLogprobs
 from pelton_engine.core.request import Request
 
 NO_SLOT = -1
@@ -15,6 +16,7 @@ class Sequence:
     __slots__ = (
         "__weakref__",
         "arrived_at",
+        "cached_scores",
         "cached_tokens",
         "computed",
         "ended",
@@ -47,6 +49,7 @@ class Sequence:
         self.keys: list[bytes] = []  # of its first pages, as far as they were needed
         self.published = 0  # positions in pages that the prefix cache has been offered
         self.cached_tokens = 0
+        self.cached_scores: list[TokenLogprobs] = []  # until its first output has carried them
         self.arrived_at = time.monotonic()
         self.started = False
         self.ended = False
@@ -58,10 +61,19 @@ class Sequence:
 
     @property
     def first_logit_row(self) -> int:
-        """The first position whose logits are still needed. No cache hit may reach past it."""
+        """The first position whose logits are still needed."""
         if self.scored < len(self.request.prompt_ids) - 1:
             return self.scored
         return len(self.tokens) - 1
+
+    @property
+    def awaits_all_scores(self) -> bool:
+        return self.scored == 0 < len(self.request.prompt_ids) - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many positions may come from the cache. A row is left to compute, for an output."""
+        return len(self.request.prompt_ids) - 2 if self.awaits_all_scores else self.first_logit_row
 
     @property
     def output_ids(self) -> "array[int]":

@@ -80,7 +80,7 @@ class ControlRoutes:
         return {
             "model_config": {
                 "model": self._options.model_name,
-                "dtype": f"torch.{info.dtype.partition(',')[0]}",
+                "dtype": f"torch.{info.dtype.partition(' ')[0]}",
                 "max_model_len": info.max_context,
                 "logprobs_mode": "raw_logprobs" if is_raw else "processed_logprobs",
             },
