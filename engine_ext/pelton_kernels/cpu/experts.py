@@ -20,8 +20,7 @@ class CpuExperts(Unfused):
         extra: Tensor | None = None,
         routed: Tensor | None = None,
     ) -> Tensor:
-        router = (experts.router.values, experts.router.bias)
-        weights = (*router, *weight_fields(experts.gate_up), *weight_fields(experts.down))
+        weights = map(weight_fields, (experts.router, experts.gate_up, experts.down))
         routing = (experts.count, experts.chosen, experts.renormalizes)
         rest = (extra, experts.activation, x if routed is None else routed, experts.gains)
         mixed: Tensor = self._native("mix_experts", x, *weights, *routing, *rest)

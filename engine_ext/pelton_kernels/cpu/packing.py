@@ -3,14 +3,17 @@
 import mmap
 import weakref
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from pelton_kernels.weights import Weight
+from pelton_kernels.weights import Format, Weight
 
 _PANEL = 32
 _SLAB_BYTES = 2**30
+_IN_WORDS = (Format.INT4_GROUPS, Format.INT8_GROUPS, Format.MXFP4)
 
 
 class Packer:
@@ -22,20 +25,19 @@ class Packer:
 
     def pack(self, weight: Weight) -> Weight:
         """The values keep their shape, but only a kernel can read them."""
-        values = weight.values
-        outputs, inputs = values.shape
-        if outputs % _PANEL or inputs % _PANEL:
-            values = torch.nn.functional.pad(values, (0, -inputs % _PANEL, 0, -outputs % _PANEL))
-        if values.dtype == torch.bfloat16:
-            values = values.contiguous().view(torch.int32)  # which keeps its pairs together
+        values = _filled_up(weight.values, _PANEL // weight.format.codes_per_byte)
+        if values.dtype == torch.bfloat16 or weight.format in _IN_WORDS:
+            values = values.contiguous().view(torch.int32)  # which keeps neighbours together
         packed = self._allocate(values.nbytes).view(values.dtype)
-        panels = values.reshape(-1, _PANEL, values.shape[1]).transpose(1, 2)
-        packed.view(panels.shape).copy_(panels)
-        return Weight(
-            packed.view(weight.values.dtype).as_strided((outputs, inputs), (0, 0)),
-            weight.format,
-            _whole_panels(weight.scales),
-            _whole_panels(weight.bias),
+        packed.view(_panels(values).shape).copy_(_panels(values))
+        order = weight.order
+        return replace(
+            weight,
+            values=packed.view(weight.values.dtype).as_strided(weight.values.shape, (0, 0)),
+            scales=(_by_group if weight.group else _whole_panels)(weight.scales),
+            bias=_whole_panels(weight.bias),
+            zeros=_by_group(weight.zeros),
+            order=order if order is None else pad(order, (0, -order.shape[1] % _PANEL), value=-1),
         )
 
     def _allocate(self, size: int) -> Tensor:
@@ -58,7 +60,21 @@ def on_huge_pages(size: int) -> memoryview:
     return memoryview(memory)
 
 
+def _filled_up(matrix: Tensor, columns: int = 1) -> Tensor:
+    """To whole panels, and a multiple of so many columns."""
+    missing = (0, -matrix.shape[1] % columns, 0, -len(matrix) % _PANEL)
+    return pad(matrix, missing) if any(missing) else matrix
+
+
+def _panels(matrix: Tensor) -> Tensor:
+    return matrix.reshape(-1, _PANEL, matrix.shape[1]).transpose(1, 2)
+
+
+def _by_group(matrix: Tensor | None) -> Tensor | None:
+    return None if matrix is None else _panels(_filled_up(matrix)).contiguous()
+
+
 def _whole_panels(vector: Tensor | None) -> Tensor | None:
     if vector is None:
         return None
-    return torch.nn.functional.pad(vector.float(), (0, -len(vector) % _PANEL))
+    return pad(vector.float(), (0, -len(vector) % _PANEL))

@@ -28,14 +28,14 @@ class CpuProjections(Unfused):
     def begin_step(
         self, tokens: Tensor, last_tokens: Tensor, table: Weight, scale: float, batch: Batch
     ) -> Tensor:
-        lookup = (tokens, last_tokens, table.values, table.scales, scale)
+        lookup = (tokens, last_tokens, weight_fields(table), scale)
         return self._run("begin_step", *lookup, batch_tensors(batch), self._dtype)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
-        return self._run("linear", x, *weight_fields(weight), None, out)
+        return self._run("linear", x, weight_fields(weight), None, out)
 
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
-        return self._run("linear", x, *weight_fields(weight), activation, None)
+        return self._run("linear", x, weight_fields(weight), activation, None)
 
     def add_rms_norm(self, stream: Residual, norm: Norm | None) -> Tensor:
         pending, closing = stream.pop_pending()

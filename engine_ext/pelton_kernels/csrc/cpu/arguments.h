@@ -21,13 +21,26 @@ struct Matrix {
   int columns = 0;
 };
 
-// Panels of kPanel outputs, each [inputs][kPanel]; in bf16, [inputs / 2][kPanel][2].
+// Those of weights.py that have groups.
+enum class Format { int4, int8, fp8, mxfp4 };
+
+struct Grouping {
+  int size = 0;  // 0 for weights that have no groups
+  Format format = {};
+  const void* scales = nullptr;    // [panels][groups][kPanel]
+  const uint8_t* zeros = nullptr;  // the same, or null
+  const int32_t* order = nullptr;  // [experts][inputs], or null
+};
+
+// Panels of kPanel outputs, each [inputs][kPanel]. In bf16, and in groups unless they are FP8, a
+// 32-bit word holds neighbouring inputs: [words][kPanel].
 struct Weights {
   const char* data;
   Type type;
   int outputs, inputs;
   int64_t panel_bytes;
   const float *scales, *bias;  // per output, or null
+  Grouping groups = {};
 };
 
 // [pages][heads][2][kPageTokens * head_size]. Values lie token by token. Keys lie like a panel of

@@ -138,29 +138,50 @@ int32_t* ints(const Tensor& tensor, int64_t count) {
   return tensor.data_ptr<int32_t>();
 }
 
-Weights weights(const Tensor& packed, Optional scales, Optional bias = {}) {
-  const bool quantized = packed.scalar_type() == at::kChar;
-  const int64_t panels = (packed.size(0) + kPanel - 1) / kPanel;
-  const int64_t inputs = (packed.size(1) + kPanel - 1) / kPanel * kPanel;
-  const int64_t panel_bytes = kPanel * inputs * packed.element_size();
-  TORCH_CHECK(packed.stride(0) == 0 && int64_t(packed.storage().nbytes()) == panels * panel_bytes,
-              "the weights have not been packed");
-  const auto per_output = [&](Optional vector) -> const float* {
-    TORCH_CHECK(!vector || vector->numel() == panels * kPanel, "the weights have not been packed");
-    return vector ? vector->data_ptr<float>() : nullptr;
-  };
-  return {static_cast<const char*>(packed.data_ptr()),
-          quantized ? Type::int8 : float_type(packed),
-          int(packed.size(0)),
-          int(packed.size(1)),
-          panel_bytes,
-          per_output(scales),
-          per_output(bias)};
+// A `Weight`: its values, scales, bias, group, `Format` if it has groups, zeros and order.
+using Packed = std::tuple<Tensor, std::optional<Tensor>, std::optional<Tensor>, int64_t, int64_t,
+                          std::optional<Tensor>, std::optional<Tensor>>;
+
+template <class T = void>
+const T* packed_part(Optional part, at::ScalarType type, int64_t count) {
+  if (!part) return nullptr;
+  TORCH_CHECK(part->is_contiguous() && part->scalar_type() == type && part->numel() == count,
+              "the weights have not been packed for these activations");
+  return static_cast<const T*>(part->data_ptr());
 }
 
-void check_types(const Tensor& x, const Tensor& packed) {
-  TORCH_CHECK(packed.scalar_type() == at::kChar || packed.scalar_type() == x.scalar_type(),
-              "cannot multiply ", x.scalar_type(), " by ", packed.scalar_type());
+// For activations of this type.
+Weights weights(const Packed& packed, at::ScalarType type, int64_t experts = 1) {
+  const auto& [values, scales, bias, group, format_number, zeros, order] = packed;
+  const Format format = Format(format_number);
+  const int codes = group && (format == Format::int4 || format == Format::mxfp4) ? 2 : 1;
+  const int64_t outputs = (values.size(0) + kPanel - 1) / kPanel * kPanel;
+  const int64_t columns = values.size(1) * codes, inputs = (columns + kPanel - 1) / kPanel * kPanel;
+  const int64_t row_bytes = inputs * values.element_size() / codes;
+  TORCH_CHECK(values.stride(0) == 0 && int64_t(values.storage().nbytes()) == outputs * row_bytes,
+              "the weights have not been packed");
+  const bool in_bytes = values.scalar_type() == (group ? at::kByte : at::kChar);
+  TORCH_CHECK(in_bytes || (!group && values.scalar_type() == type), "cannot multiply ", type,
+              " by ", values.scalar_type());
+  Weights found{static_cast<const char*>(values.data_ptr()),
+                in_bytes ? Type::int8 : float_type(values),
+                int(values.size(0)),
+                int(columns),
+                kPanel * row_bytes,
+                group ? nullptr : packed_part<float>(scales, at::kFloat, outputs),
+                packed_part<float>(bias, at::kFloat, outputs)};
+  if (!group) return found;
+  TORCH_CHECK(scales && group > 0 && group % kPanel == 0, "cannot take groups of ", group);
+  const int64_t count = outputs * ((columns + group - 1) / group);
+  if (format == Format::fp8 || format == Format::mxfp4) type = codes == 2 ? at::kByte : at::kFloat;
+  found.groups = {int(group), format, packed_part(scales, type, count),
+                  packed_part<uint8_t>(zeros, at::kByte, count),
+                  packed_part<int32_t>(order, at::kInt, experts * inputs)};
+  return found;
+}
+
+bool takes(const Weights& weights, int64_t inputs) {
+  return weights.groups.order || weights.inputs == inputs;
 }
 
 Cache cache(const Tensor& kv, at::ScalarType type) {
@@ -189,59 +210,61 @@ Batch batch(at::TensorList tensors, int64_t rows) {
 }
 
 Tensor begin_step(const Tensor& handle, const Tensor& tokens, const Tensor& last_tokens,
-                  const Tensor& table, Optional scales, double scale, at::TensorList step,
-                  at::ScalarType type) {
+                  const Packed& packed, double scale, at::TensorList step, at::ScalarType type) {
   Backend& backend = from_handle(handle);
   const int64_t rows = tokens.size(0);
-  Tensor out = backend.allocate(rows, table.size(1), type);
+  const Weights table = weights(packed, type);
+  TORCH_CHECK(!table.groups.size, "an embedding cannot have groups");
+  Tensor out = backend.allocate(rows, table.inputs, type);
   backend.launch(backend.kernels.begin_step,
-                 {ints(tokens, rows), ints(last_tokens, 0), weights(table, scales), float(scale),
-                  batch(step, rows), matrix(out)},
+                 {ints(tokens, rows), ints(last_tokens, 0), table, float(scale), batch(step, rows),
+                  matrix(out)},
                  rows);
   return out;
 }
 
-Tensor linear(const Tensor& handle, const Tensor& x, const Tensor& packed, Optional scales,
-              Optional bias, std::optional<Numbers> gate, Optional into) {
+Tensor linear(const Tensor& handle, const Tensor& x, const Packed& packed,
+              std::optional<Numbers> gate, Optional into) {
   Backend& backend = from_handle(handle);
   const bool gated = gate.has_value();
-  const int64_t rows = x.size(0), columns = packed.size(0) / (gated ? 2 : 1);
-  check_types(x, packed);
+  const Weights by = weights(packed, x.scalar_type());
+  const int64_t rows = x.size(0), columns = by.outputs / (gated ? 2 : 1);
+  TORCH_CHECK(takes(by, x.size(1)), "expected rows of ", by.inputs, ", not ", x.sizes());
   Tensor out = into ? *into : backend.allocate(rows, columns, x.scalar_type());
-  backend.launch(backend.kernels.linear,
-                 {matrix(x, rows, packed.size(1)), weights(packed, scales, bias), gated,
-                  matrix(out, rows, columns), gated ? activation(*gate) : Activation{}},
-                 rows);
+  backend.launch(
+      backend.kernels.linear,
+      {matrix(x), by, gated, matrix(out, rows, columns), gated ? activation(*gate) : Activation{}},
+      rows);
   return out;
 }
 
-Tensor mix_experts(const Tensor& handle, const Tensor& x, const Tensor& router,
-                   Optional router_bias, const Tensor& gate_up, Optional gate_up_scales,
-                   Optional gate_up_bias, const Tensor& down, Optional down_scales,
-                   Optional down_bias, int64_t count, int64_t chosen, bool renormalizes,
-                   Optional extra, Numbers gate, const Tensor& routed, Optional gains) {
+Tensor mix_experts(const Tensor& handle, const Tensor& x, const Packed& packed_router,
+                   const Packed& packed_gate_up, const Packed& packed_down, int64_t count,
+                   int64_t chosen, bool renormalizes, Optional extra, Numbers gate,
+                   const Tensor& routed, Optional gains) {
   Backend& backend = from_handle(handle);
-  const int64_t rows = x.size(0), hidden = router.size(1), width = down.size(1);
-  for (const Tensor& packed : {router, gate_up, down}) check_types(x, packed);
-  TORCH_CHECK(0 < chosen && chosen <= count && count <= router.size(0), "cannot choose ", chosen,
-              " of ", count, " experts with a router of ", router.sizes());
-  TORCH_CHECK(2 * width % kPanel == 0 && gate_up.size(0) == count * 2 * width &&
-                  gate_up.size(1) == hidden && down.size(0) == count * hidden,
-              gate_up.sizes(), " and ", down.sizes(), " are not ", count, " experts");
+  const at::ScalarType type = x.scalar_type();
+  const Weights router = weights(packed_router, type);
+  TORCH_CHECK(0 < chosen && chosen <= count && count <= router.outputs, "cannot choose ", chosen,
+              " of ", count, " experts with a router of ", router.outputs);
+  const Weights gate_up = weights(packed_gate_up, type, count);
+  const Weights down = weights(packed_down, type, count);
+  const int64_t rows = x.size(0), hidden = router.inputs, width = gate_up.outputs / count / 2;
+  TORCH_CHECK(2 * width % kPanel == 0 && gate_up.outputs == count * 2 * width &&
+                  takes(gate_up, hidden) && takes(down, width) && down.outputs == count * hidden,
+              "matrices of ", gate_up.outputs, " and ", down.outputs, " rows are not ", count,
+              " experts");
   // An expert's outputs in `down` may start within a panel, at most this far in.
   const int64_t offset = kPanel - std::gcd(hidden, int64_t(kPanel));
-  const at::ScalarType type = x.scalar_type();
   Tensor logits = backend.allocate(rows, count, type);
   Tensor gated = backend.allocate(rows * chosen, width, type);
   Tensor results = backend.allocate(rows * chosen, offset + hidden, type);
   Tensor out = backend.allocate(rows, hidden, type);
   backend.launch(
       backend.kernels.mix_experts,
-      {matrix(x, rows, hidden), weights(router, {}, router_bias),
-       weights(gate_up, gate_up_scales, gate_up_bias), weights(down, down_scales, down_bias),
-       int(count), int(chosen), renormalizes, matrix(extra, rows, hidden), matrix(logits),
-       matrix(gated), matrix(results), matrix(out), activation(gate), matrix(routed, rows, hidden),
-       matrix(gains, 1, count)},
+      {matrix(x, rows, hidden), router, gate_up, down, int(count), int(chosen), renormalizes,
+       matrix(extra, rows, hidden), matrix(logits), matrix(gated), matrix(results), matrix(out),
+       activation(gate), matrix(routed, rows, hidden), matrix(gains, 1, count)},
       rows);
   return out;
 }

@@ -56,7 +56,7 @@ struct Groups {
     std::vector<Block> found;
     for (size_t expert = 0; expert + 1 < starts.size(); ++expert) {
       const int rows = starts[expert + 1] - starts[expert];
-      add_blocks(found, starts[expert], rows, expert * outputs / kPanel);
+      add_blocks(found, {starts[expert], rows, int(expert * outputs / kPanel), int(expert)});
     }
     return found;
   }

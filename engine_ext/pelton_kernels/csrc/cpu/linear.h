@@ -5,29 +5,14 @@
 // Bound:  memory bandwidth for a few rows, multiply-adds for many.
 #pragma once
 
-#include "activation.h"
-#include "tile.h"
+#include "grouped.h"
+#include "panels.h"
 
 namespace pelton {
 namespace {
 
-constexpr int kTileRows = kSums / 2;  // by two vectors of outputs
-constexpr int kBlockRows = 264;
 constexpr int kPrefetchBytes = 8192;
-constexpr int kStreams = 8;  // a core reads memory faster from several places than from one
 constexpr int kLongRun = 8;  // of tasks, after which a thread can afford to fetch a panel in vain
-
-// Rows that meet the same panels: as many as `out` is wide, from `first_panel` on.
-struct Block {
-  int first, rows, first_panel;
-};
-
-void add_blocks(std::vector<Block>& blocks, int first, int rows, int first_panel) {
-  const Parts parts(rows, kBlockRows);
-  for (int part = 0; part < parts.parts; ++part) {
-    blocks.push_back({first + parts.begin(part), parts.size(part), first_panel});
-  }
-}
 
 // A tile's rows are staged as [inputs / kPanel][rows][kPanel], which puts them at constant offsets
 // and keeps long rows from sharing a cache set.
@@ -88,58 +73,15 @@ __attribute__((noinline)) void multiply_tile(const X* staged, const W* panel, in
   }
 }
 
-// Leaves the activation of each pair in the first half of each row.
-template <class T>
-void gate_tile(int rows, float (*sums)[kPanel], const Activation& activation) {
-  alignas(64) T rounded[kTileRows][kPanel];
-  for (int r = 0; r < rows; ++r) {
-    for (int i = 0; i < kPanel; i += kLanes) store(rounded[r] + i, load(sums[r] + i));
-  }
-  for (int r = 0; r < rows; ++r) {
-    for (int i = 0; i < kPanel / 2; i += kLanes) {
-      const T* pairs = rounded[r] + 2 * i;
-      store(sums[r] + i, activate(load_alternate(pairs, 0), load_alternate(pairs, 1), activation));
-    }
-  }
-}
-
-void write_tile(const Linear& op, int first, int rows, int first_panel, int panel,
-                float (*sums)[kPanel]) {
-  const auto apply = [&](const float* per_output, auto combine) {
-    if (!per_output) return;
-    per_output += (first_panel + panel) * kPanel;
-    for (int r = 0; r < rows; ++r) {
-      for (int i = 0; i < kPanel; i += kLanes) {
-        store(sums[r] + i, combine(load(sums[r] + i), load(per_output + i)));
-      }
-    }
-  };
-  apply(op.weights.scales, [](Floats sum, Floats scale) { return sum * scale; });
-  apply(op.weights.bias, [](Floats sum, Floats bias) { return sum + bias; });
-  const auto gate = op.out.type == Type::bfloat16 ? gate_tile<bf16> : gate_tile<float>;
-  if (op.gated) gate(rows, sums, op.activation);
-  const int width = op.gated ? kPanel / 2 : kPanel;
-  const Matrix out = op.out;
-  for (int r = 0; r < rows; ++r) {
-    const Row row(out, first + r);
-    for (int i = 0; i < width; i += kLanes) row.set(panel * width + i, load(sums[r] + i));
-  }
-}
-
 template <class X, class W>
 void multiply_as(const Linear& op, const std::vector<Block>& blocks, const int* sources,
                  Pool& pool) {
   const int inputs = round_up(op.weights.inputs, kPanel);
-  const int panels = divide_up(op.out.columns * (op.gated ? 2 : 1), kPanel);
-  const int tasks = blocks.size() * panels;
-  const auto panel_of = [&](int task) {
-    return op.weights.data +
-           (blocks[task / panels].first_panel + task % panels) * op.weights.panel_bytes;
-  };
+  const PanelTasks tasks(op, blocks);
   std::vector<int> staged_block(pool.threads(), -1);
-  pool.run(tasks, [&](int task, int thread) {
-    const int block = task / panels, panel = task % panels;
-    const auto [first, rows, first_panel] = blocks[block];
+  pool.run(tasks.count, [&](int task, int thread) {
+    const int block = task / tasks.panels, panel = task % tasks.panels;
+    const auto [first, rows, first_panel, expert] = blocks[block];
     if ((first_panel + panel) * kPanel >= op.weights.outputs) return;
     const Parts tiles(rows, kTileRows);
     X* staged = static_cast<X*>(pool.scratch(thread, sizeof(X) * tiles.count * inputs));
@@ -148,10 +90,10 @@ void multiply_as(const Linear& op, const std::vector<Block>& blocks, const int* 
 
     // The tiles fetch a share each of the thread's next panel. In a short run of tasks, a lone tile
     // streams its own.
-    const char* data = panel_of(task);
+    const char* data = tasks.data(task);
     constexpr int kPairBytes = 2 * kPanel * sizeof(W);
-    Prefetch prefetch{panel_of((task + 1) % tasks), divide_up(kPairBytes, tiles.parts)};
-    if (tiles.parts == 1 && tasks >= kLongRun * pool.threads()) {
+    Prefetch prefetch{tasks.data(task + 1), divide_up(kPairBytes, tiles.parts)};
+    if (tiles.parts == 1 && tasks.count >= kLongRun * pool.threads()) {
       prefetch = {prefetch.next, kPairBytes / kStreams, op.weights.panel_bytes / kStreams};
     } else if (tiles.parts == 1) {
       prefetch.next = data + kPrefetchBytes;
@@ -172,6 +114,7 @@ void multiply_as(const Linear& op, const std::vector<Block>& blocks, const int* 
 
 // Row r of `out` is made from row sources[r] of x; with no sources, from row r.
 void multiply(const Linear& op, const std::vector<Block>& blocks, const int* sources, Pool& pool) {
+  if (op.weights.groups.size) return choose_for_groups(op)(op, blocks, sources, pool);
   const auto run = op.weights.type == Type::bfloat16  ? multiply_as<Operand, bf16>
                    : op.weights.type == Type::float32 ? multiply_as<float, float>
                    : op.x.type == Type::bfloat16      ? multiply_as<Operand, int8_t>
@@ -181,7 +124,7 @@ void multiply(const Linear& op, const std::vector<Block>& blocks, const int* sou
 
 void linear(const Linear& op, int rows, Pool& pool) {
   std::vector<Block> blocks;
-  add_blocks(blocks, 0, rows, 0);
+  add_blocks(blocks, {0, rows});
   multiply(op, blocks, nullptr, pool);
 }
 

@@ -1,7 +1,8 @@
 // The vector type that the kernels are written in, and all that differs between instruction sets.
 #pragma once
 
-#define PELTON_INLINE inline __attribute__((always_inline))
+#define PELTON_INLINED __attribute__((always_inline))
+#define PELTON_INLINE inline PELTON_INLINED
 #define PELTON_UNROLL _Pragma("GCC unroll 16")
 
 namespace pelton {
@@ -15,6 +16,7 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
+using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));  // two in each lane
 
 template <class T>
 PELTON_INLINE T read(const void* from) {
@@ -158,6 +160,13 @@ class Row {
   PELTON_INLINE Floats get(int column) const {
     return is_bf16_ ? load(at<bf16>(column), size_ - column)
                     : load(at<float>(column), size_ - column);
+  }
+  // One value, or 0 for a column that is not there.
+  PELTON_INLINE float value(int column) const {
+    if (unsigned(column) >= unsigned(size_)) return 0;
+    const uint32_t bits =
+        is_bf16_ ? *at<bf16>(column) * 0x10000u : read<uint32_t>(at<float>(column));
+    return read<float>(&bits);
   }
   PELTON_INLINE void set(int column, Floats values) const {
     is_bf16_ ? store(at<bf16>(column), values, size_ - column)
