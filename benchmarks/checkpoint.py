@@ -39,5 +39,9 @@ def save_weights(folder: Path) -> None:
     if source.spec.tied_embeddings:
         source.table["head"] = source.table["embedding"]
     pieces = {piece for parameter in source.table.values() for piece in parameter.pieces}
-    tensors = {piece.name: source.read(piece, device).cpu() for piece in pieces}
+    tensors = {}
+    for piece in pieces:  # a quantized matrix is written as the values that it stands for
+        values = source.read(piece, device)
+        plain = values if isinstance(values, torch.Tensor) else values.widened(torch.bfloat16)
+        tensors[piece.name] = plain.cpu()
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -4,6 +4,7 @@ import gc
 import json
 import random
 from functools import lru_cache
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -51,12 +52,14 @@ def forget_references():
 @torch.no_grad()
 def reference_logits(folder, token_ids, dtype=torch.float32):
     """Row i holds the logits for the token after token_ids[i]."""
+    if (widened := Path(folder, "widened")).exists():  # see tests/quantized.py
+        folder = widened
     return _reference(folder, dtype)(torch.tensor([token_ids])).logits[0].float()
 
 
 def assert_greedy(dtype_name, logits, token_ids):
     """In float32 each token is the reference's; in bfloat16 it is, or nearly ties with it."""
-    if dtype_name == "float32":
+    if dtype_name.startswith("float32"):
         assert token_ids == logits.argmax(1).tolist()
     else:
         chosen = logits.gather(1, torch.tensor(token_ids)[:, None])[:, 0]
@@ -86,7 +89,7 @@ def assert_scores(dtype_name, found, folder, prompt):
 
     expected = scores(torch.float32)
     errors = (found - expected).abs()
-    if dtype_name == "float32":
+    if dtype_name.startswith("float32"):
         assert errors.max() < 1e-3
     else:
         assert errors.mean() <= 1.5 * (scores(torch.bfloat16) - expected).abs().mean()

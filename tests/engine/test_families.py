@@ -15,12 +15,16 @@ from tests.engine.reference import (
     make_engine,
     random_prompt,
 )
-from tests.families import FAMILIES, save_family
+from tests.families import FAMILIES
+from tests.quantized import QUANTIZED, save_row
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(
+    scope="module",
+    params=[*FAMILIES, *(pytest.param(name, marks=row.marks) for name, row in QUANTIZED.items())],
+)
 def folder(request, tmp_path_factory):
-    return save_family(tmp_path_factory.mktemp("family"), request.param)
+    return save_row(tmp_path_factory.mktemp("family"), request.param)
 
 
 def test_every_model_type_has_a_row():

@@ -7,15 +7,14 @@ import torch
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.loading import check_ranks
-from pelton_engine.model.checkpoint import refuse_quantized
 from pelton_engine.model.families import read_spec
+from pelton_engine.model.formats import read_quantization
 from pelton_engine.model.generation import read_generation_config
 from pelton_engine.model.notes import model_notes
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
-from pelton_engine.runtime import memory
+from pelton_engine.runtime import memory, room
 from pelton_engine.runtime.groups import open_stores, read_limits
-from pelton_engine.runtime.room import check_room
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +35,15 @@ def estimate(options: EngineOptions) -> Estimate:
     """Raises the StartupError that loading would, unless the fault is in the weights' files."""
     folder = find_checkpoint(options.model, TOKENIZER_FILES)
     spec, ranks = read_spec(folder), options.tensor_parallel
-    refuse_quantized(folder, "use the model's bf16, fp16 or fp32 original")
+    quantization = read_quantization(folder)
     check_ranks(spec, ranks)
     device, dtype = devices.choose_device(options)
     devices.check_support(spec, options, device)
-    check_room(spec, options)
+    devices.check_formats(quantization, device)
+    room.check_room(spec, options, quantization)
 
     gpus = ranks if device.type == "cuda" else 1
-    weight_bytes = spec.stored_parameters * (1 if options.quantize else dtype.itemsize) // gpus
+    weight_bytes = room.weight_bytes(spec, quantization, options) // gpus
     of_a_rank = spec.share(ranks)
     limits, budget = (
         read_limits(of_a_rank, options),
@@ -54,7 +54,7 @@ def estimate(options: EngineOptions) -> Estimate:
     pages = memory.pool_pages(of_a_rank, options, limits.kv_dtype, device, weight_bytes, taken)
     return Estimate(
         device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
-        dtype=devices.describe_dtypes(options, dtype),
+        dtype=devices.describe_dtypes(options, dtype, quantization),
         weight_bytes=weight_bytes,
         free_bytes=memory.free_bytes(device),
         token_bytes=memory.token_bytes(memory.full_layers(spec), limits.kv_dtype) // gpus,

@@ -18,6 +18,7 @@ from pelton_engine.draft_model import ModelDrafter
 from pelton_engine.fingerprint import take_fingerprint
 from pelton_engine.loop import Loop
 from pelton_engine.model.families import read_spec
+from pelton_engine.model.formats import read_quantization
 from pelton_engine.model.generation import read_generation_config
 from pelton_engine.model.notes import model_notes
 from pelton_engine.model.spec import ModelSpec
@@ -58,7 +59,8 @@ class Loaded:
 
 def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Loaded:
     """`on_failure` hears of a lost rank at once, in any thread. A step would raise the same."""
-    spec = read_spec(find_checkpoint(options.model))  # before gigabytes are downloaded
+    small_files = find_checkpoint(options.model)
+    spec, _ = read_spec(small_files), read_quantization(small_files)  # before gigabytes arrive
     check_ranks(spec, options.tensor_parallel)
     folder = find_checkpoint(options.model, TOKENIZER_FILES, weights=not options.random_weights)
     generation = read_generation_config(folder)
@@ -105,7 +107,7 @@ def _load_runner(folder: Path, options: EngineOptions, on_failure: OnFailure) ->
     from pelton_engine.runtime.startup import Peers, open_source, start_runner
 
     source = open_source(folder, options)
-    check_room(source.spec, options)
+    check_room(source.spec, options, source.quantization)
     return start_runner(source, options, Peers())
 
 

@@ -2,45 +2,20 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from pelton_common.checkpoint import check_file
 from pelton_common.errors import CheckpointError
+from pelton_engine.model.coded import Coded, note_widened
 from pelton_engine.model.families import read_spec
+from pelton_engine.model.files import Reader, Stored, open_weights, weight_files
+from pelton_engine.model.formats import WHAT_LOADS, read_quantization
+from pelton_engine.model.formats.scheme import FLOATS, Shape
 from pelton_engine.model.parameters import Piece, list_parameters, stored_shapes
-from pelton_engine.model.settings import Settings
+from pelton_engine.model.quantized import QuantizedMatrices
+from pelton_engine.model.spec import ModelSpec
 
-STORED_DTYPES = ("BF16", "F16", "F32")
 _MISMATCH_CURE = "check that both belong to the same model"
-_ORIGINAL_CURE = "use the model's bf16, fp16 or fp32 original"
-
-
-class _Stored(NamedTuple):
-    path: Path
-    name: str  # as the file spells it
-    dtype: str
-    shape: tuple[int, ...]
-
-
-class _Reader:
-    """Maps the files afresh every so many values, since a mapping keeps every page it has read."""
-
-    def __init__(self, most_values: int) -> None:
-        self._most_values = most_values
-        self._values = 0
-        self._files: dict[Path, Any] = {}
-
-    def __call__(self, stored: _Stored) -> torch.Tensor:
-        if self._values > self._most_values:
-            self._files, self._values = {}, 0
-        if stored.path not in self._files:
-            self._files[stored.path] = _open(stored.path)
-        tensor: torch.Tensor = self._files[stored.path].get_tensor(stored.name)
-        self._values += tensor.numel()
-        return tensor
 
 
 class Checkpoint:
@@ -49,41 +24,61 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.spec = read_spec(folder)
+        self.quantization = read_quantization(folder)
         self.notes: list[str] = []
-        self._read = _Reader(self.spec.stored_parameters // len(self.spec.layers))
+        self._read = Reader(self.spec.stored_parameters // len(self.spec.layers))
         self._stored = self._find_tensors()
-        self._check_dtypes()
         self.table = list_parameters(self.spec)
+        shapes = self._wanted_shapes()
+        self._quantized = QuantizedMatrices(self._read)
+        if self.quantization:
+            self._quantized.take_from(self._stored, shapes, self.quantization)
+        self._check_dtypes()
         if self.spec.tied_embeddings:
             self._tie()
-        self._check_shapes()
+        self._check_shapes(shapes)
         if (adapter := folder / "adapter_model.safetensors").exists():
             self.notes.append(f"{adapter} is not applied; merge it into the weights to use it")
 
-    def read(self, piece: Piece, device: torch.device) -> torch.Tensor:
-        """A view of the mapped file, unless experts have to be stacked."""
-        if piece.name not in self._stored:
-            experts = (self._read(self._stored[name]) for name in piece.names_apart())
-            return torch.stack([matrix.to(device) for matrix in experts])
-        stored = self._read(self._stored[piece.name])
-        return stored.narrow(piece.row_axis, piece.rows.start, len(piece.rows))
+    def read(self, piece: Piece, device: torch.device) -> torch.Tensor | Coded:
+        """A plain tensor is a view of the mapped file, unless experts have to be stacked."""
+        if not self._has(piece.name):
+            return self._stack(piece.names_apart(), device)
+        return self._whole(piece.name, device).narrow(
+            piece.row_axis, piece.rows.start, len(piece.rows)
+        )
 
-    def _find_tensors(self) -> dict[str, _Stored]:
+    def _has(self, name: str) -> bool:
+        return name in self._stored or name in self._quantized.found
+
+    def _whole(self, name: str, device: torch.device) -> torch.Tensor | Coded:
+        if name in self._stored:
+            return self._read(self._stored[name])
+        return self._quantized.read(name, device)
+
+    def _stack(self, names: list[str], device: torch.device) -> torch.Tensor | Coded:
+        """Experts that no one format holds are widened."""
+        if coded := self._quantized.stack(names, device):
+            return coded
+        if any(name in self._quantized.found for name in names):
+            note_widened(self.notes, names[0])
+        experts = (self._whole(name, device).to(device) for name in names)
+        return torch.stack(
+            [e.widened(torch.float32) if isinstance(e, Coded) else e for e in experts]
+        )
+
+    def _find_tensors(self) -> dict[str, Stored]:
         """Those that text needs, by the names of the table."""
         found, skipped = {}, set[str]()
-        for path in _weight_files(self.folder):
-            file = _open(path)
+        for path in weight_files(self.folder):
+            file = open_weights(path)
             for stored_name in file.keys():  # noqa: SIM118 - it is no dict
                 towers = [t for t in self.spec.names.towers if stored_name.startswith(t)]
                 skipped.update(tower.rstrip(".") for tower in towers)
-                name = stored_name
-                for spelling, meaning in self.spec.names.respelt:
-                    name = name.replace(spelling, meaning)
-                # Older checkpoints store RoPE's frequencies, which are constants.
-                if not towers and not name.endswith("rotary_emb.inv_freq"):
+                if name := table_name(stored_name, self.spec):
                     header = file.get_slice(stored_name)
                     shape = tuple(header.get_shape())
-                    found[name] = _Stored(path, stored_name, header.get_dtype(), shape)
+                    found[name] = Stored(path, stored_name, header.get_dtype(), shape)
         if skipped:
             self.notes.append(f"only text is served: skipped {', '.join(sorted(skipped))}")
         return found
@@ -92,24 +87,33 @@ class Checkpoint:
         """As in transformers, either will do, and a head that differs outranks the config."""
         names = [self.table[key].pieces[0].name for key in ("embedding", "head")]
         stored = [self._stored[name] for name in names if name in self._stored]
-        if len(stored) == 1:
+        quantized = [self._quantized.found[name] for name in names if name in self._quantized.found]
+        if len(quantized) == 1 and not stored:
+            self._quantized.found |= dict.fromkeys(names, quantized[0])
+        elif quantized:
+            self.spec = replace(self.spec, tied_embeddings=False)
+        elif len(stored) == 1:
             self._stored |= dict.fromkeys(names, stored[0])
         elif stored and not self._read(stored[0]).equal(self._read(stored[1])):
             self.spec = replace(self.spec, tied_embeddings=False)
 
     def _check_dtypes(self) -> None:
         for path, name, dtype, _ in self._stored.values():
-            if dtype not in STORED_DTYPES:
+            if dtype not in FLOATS:
+                why = "config.json has no quantization_config"
+                if self.quantization:
+                    why = f"is no part of a matrix in {self.quantization.method}, with its scales"
                 raise CheckpointError(
-                    f"{path}: {name} is pre-quantized to {dtype}; {_ORIGINAL_CURE}"
+                    f"{path}: {name} is pre-quantized to {dtype}, but {why}; {WHAT_LOADS}"
                 )
-        refuse_quantized(self.folder, "no tensor is, so delete that key")
 
-    def _check_shapes(self) -> None:
-        stacks = (p.name for row in self.table.values() for p in row.pieces if p.apart)
-        shapes = stored_shapes(self.table, apart=self._stored.keys().isdisjoint(stacks))
+    def _wanted_shapes(self) -> dict[str, Shape]:
+        stacks = tuple({p.name for row in self.table.values() for p in row.pieces if p.apart})
+        return stored_shapes(self.table, not any(name.startswith(stacks) for name in self._stored))
+
+    def _check_shapes(self, shapes: dict[str, Shape]) -> None:
         for name in shapes:
-            if name not in self._stored:
+            if not self._has(name):
                 raise CheckpointError(
                     f"{self.folder}: the weights lack {name}, which config.json calls for; "
                     f"{_MISMATCH_CURE}"
@@ -122,34 +126,10 @@ class Checkpoint:
                 )
 
 
-def refuse_quantized(folder: Path, cure: str) -> None:
-    config = Settings.read(folder / "config.json")
-    for key in ("quantization_config", "quantization"):
-        if config.get(key):
-            raise config.error(f"{key} says that the checkpoint is pre-quantized; {cure}")
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        shards = Settings.read(index).section("weight_map").values.values()
-        return [folder / name for name in sorted(set(map(str, shards)))]
-    for pattern in ("pytorch_model*.bin", "*.pt", "*.pth"):
-        for pickle in folder.glob(pattern):
-            raise CheckpointError(
-                f"{pickle} is a pickle, which can run code when loaded; convert it to safetensors"
-            )
-    missing = index if any(folder.glob("model-*.safetensors")) else single
-    raise CheckpointError(f"{missing} is missing; download the checkpoint again")
-
-
-def _open(path: Path) -> Any:
-    check_file(path)
-    try:
-        return safe_open(path, framework="pt")
-    except SafetensorError as error:
-        raise CheckpointError(
-            f"{path} is truncated or damaged ({error}); download it again"
-        ) from None
+def table_name(stored_name: str, spec: ModelSpec) -> str | None:
+    """None for a tensor that text does not need, such as older checkpoints' RoPE frequencies."""
+    if stored_name.startswith(spec.names.towers) or stored_name.endswith("rotary_emb.inv_freq"):
+        return None
+    for spelling, meaning in spec.names.respelt:
+        stored_name = stored_name.replace(spelling, meaning)
+    return stored_name

@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from pelton_engine.model.coded import Coded
+from pelton_engine.model.formats.scheme import Quantization
 from pelton_engine.model.parameters import Piece, Table
 from pelton_engine.model.spec import ModelSpec
 
@@ -14,7 +16,8 @@ class WeightSource(Protocol):
     folder: Path
     spec: ModelSpec
     table: Table
+    quantization: Quantization | None
     notes: list[str]  # for the start-up lines
 
-    def read(self, piece: Piece, device: torch.device) -> Tensor:
+    def read(self, piece: Piece, device: torch.device) -> Tensor | Coded:
         """In any floating dtype, and on any device: `device` is only where it is going."""

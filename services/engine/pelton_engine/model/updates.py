@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from pelton_common.errors import CheckpointError
-from pelton_engine.model.checkpoint import _open, _weight_files
+from pelton_engine.model.checkpoint import table_name
 from pelton_engine.model.families import read_spec
+from pelton_engine.model.files import open_weights, weight_files
+from pelton_engine.model.formats.scheme import Quantization
 from pelton_engine.model.parameters import Piece, Table, stored_shapes
 from pelton_engine.model.source import WeightSource
 from pelton_engine.model.spec import ModelSpec
@@ -29,6 +31,7 @@ class TensorSource:
     table: Table
     tensors: Mapping[str, Tensor]
     notes: list[str] = field(default_factory=list)
+    quantization: Quantization | None = None
 
     def read(self, piece: Piece, device: torch.device) -> Tensor:
         if piece.name not in self.tensors:
@@ -38,28 +41,24 @@ class TensorSource:
 
 def outline(source: WeightSource) -> TensorSource:
     """With no tensors, so that it keeps no file open."""
-    return TensorSource(source.folder, source.spec, source.table, {})
+    return TensorSource(source.folder, source.spec, source.table, {}, [], source.quantization)
 
 
 def open_update(model: WeightSource, weights: str | Mapping[str, Tensor]) -> WeightSource:
     """From a folder, or from tensors. Raises CheckpointError unless all of it fits `model`."""
+    if model.quantization:
+        raise CheckpointError(
+            "the running model is pre-quantized, and takes no update in place; restart it on the "
+            "new checkpoint"
+        )
     if not isinstance(weights, str):
         return _from_tensors(model, weights, "the update")
     folder = Path(weights)
     if (folder / "config.json").exists():
         _check_same_model(model.spec, folder)
-    files = map(_open, _weight_files(folder))
+    files = map(open_weights, weight_files(folder))
     tensors = {name: file.get_tensor(name) for file in files for name in file.keys()}  # noqa: SIM118
     return _from_tensors(model, tensors, weights)
-
-
-def table_name(stored_name: str, spec: ModelSpec) -> str | None:
-    """None for a tensor that text does not need."""
-    if stored_name.startswith(spec.names.towers) or stored_name.endswith("rotary_emb.inv_freq"):
-        return None
-    for spelling, meaning in spec.names.respelt:
-        stored_name = stored_name.replace(spelling, meaning)
-    return stored_name
 
 
 def _check_same_model(running: ModelSpec, folder: Path) -> None:

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import overload
 
 import torch
 from torch import Tensor
 
-from pelton_engine.model.parameters import ROWS, WIDTH_MULTIPLE, Cut, Pairing, Piece
+from pelton_engine.model.coded import Coded, join_rows, note_widened
+from pelton_engine.model.parameters import ROWS, WIDTH_MULTIPLE, Cut, Parameter, Piece
 from pelton_engine.model.source import WeightSource
 from pelton_engine.model.spec import Gelu, Mixture, Swish
 from pelton_kernels.ops import Ops
@@ -22,21 +25,33 @@ class Loader:
     ops: Ops
     device: torch.device
     dtype: torch.dtype
-    format: Format = Format.PLAIN  # of every matrix but a router
+    format: Format = Format.PLAIN  # of every matrix that is stored plain, but a `plain_matrix`
 
     def matrix(self, key: str, bias: Tensor | None = None) -> Weight:
-        return self.ops.pack(Weight(self.tensor(key), bias=bias).rounded_to(self.format))
+        """It stays quantized as it is stored, unless rows are to be looked up in it."""
+        parts = self._parts(key)
+        coded = [part for part in parts if isinstance(part, Coded)]
+        if len(coded) == len(parts) and "embedding" not in key:
+            fused = join_rows(coded, partial(_join, self.source.table[key]))
+            if fused:
+                return self.ops.pack(replace(fused.weight(self.dtype), bias=bias))
+        if coded:
+            note_widened(self.source.notes, self.source.table[key].pieces[0].name)
+        return self.ops.pack(Weight(self._plain(key, parts), bias=bias).rounded_to(self.format))
 
     def biased_matrix(self, key: str) -> Weight:
         return self.matrix(key, self.bias(key))
 
-    def experts(self, index: int, mixture: Mixture) -> Experts:
-        whole_tiles = Cut(ROWS, WIDTH_MULTIPLE)
-        router = self.tensor(f"{index}.router")
-        height, bias = whole_tiles.share(mixture.count), self.bias(f"{index}.router")
+    def plain_matrix(self, key: str) -> Weight:
+        """A few rows, which are never quantized, filled up with zeros to whole tiles."""
+        whole_tiles, values, bias = Cut(ROWS, WIDTH_MULTIPLE), self.tensor(key), self.bias(key)
+        height = whole_tiles.share(len(values))
         bias = None if bias is None else fill_up(bias, whole_tiles, height)
+        return self.ops.pack(Weight(fill_up(values, whole_tiles, height), bias=bias))
+
+    def experts(self, index: int, mixture: Mixture) -> Experts:
         return Experts(
-            self.ops.pack(Weight(fill_up(router, whole_tiles, height), bias=bias)),
+            self.plain_matrix(f"{index}.router"),
             self.biased_matrix(f"{index}.experts.gate_up"),
             self.biased_matrix(f"{index}.experts.down"),
             mixture.count,
@@ -62,17 +77,28 @@ class Loader:
 
     def tensor(self, key: str) -> Tensor:
         """Experts' rows follow one another. On a CPU it may be a view of a file."""
-        pieces, alternate = self.source.table[key]
-        parts, axis = [self._read(piece) for piece in pieces], pieces[0].row_axis
-        if len(parts) == 1:
-            return parts[0].flatten(0, axis).contiguous()
-        return torch.stack(parts, axis + 1).flatten(0, axis + 1) if alternate else torch.cat(parts)
+        return self._plain(key, self._parts(key))
 
-    def _read(self, piece: Piece) -> Tensor:
-        values = self.source.read(piece, self.device).to(self.device).to(self.dtype)
+    def _plain(self, key: str, parts: list[Tensor | Coded]) -> Tensor:
+        parameter = self.source.table[key]
+        wide = [part.widened(self.dtype) if isinstance(part, Coded) else part for part in parts]
+        return _join(parameter, wide).flatten(0, parameter.pieces[0].row_axis).contiguous()
+
+    def _parts(self, key: str) -> list[Tensor | Coded]:
+        return [self._read(piece) for piece in self.source.table[key].pieces]
+
+    def _read(self, piece: Piece) -> Tensor | Coded:
+        values = self.source.read(piece, self.device).to(self.device)
+        if isinstance(values, Tensor):
+            values = values.to(self.dtype)
         if piece.cut:
             values = fill_up(values, piece.cut, piece.cut.share(values.shape[piece.cut.axis]))
-        return _pair_up(values, piece.pairing) if piece.pairing else values
+        if not piece.pairing:
+            return values
+        order = torch.tensor(piece.pairing.order(values.shape[0]), device=self.device)
+        if isinstance(values, Coded):
+            return values.with_rows(lambda rows: rows[order])
+        return values[order]
 
 
 def activation_of(gating: Swish | Gelu) -> Activation:
@@ -82,14 +108,23 @@ def activation_of(gating: Swish | Gelu) -> Activation:
     return Activation(slope, 0.044715 * slope)
 
 
-def fill_up(values: Tensor, cut: Cut, length: int) -> Tensor:
-    if missing := length - values.shape[cut.axis]:
-        later_axes = values.dim() - 1 - cut.axis
-        return torch.nn.functional.pad(values, (*[0, 0] * later_axes, 0, missing))
-    return values
+@overload
+def fill_up(values: Tensor, cut: Cut, length: int) -> Tensor: ...
+@overload
+def fill_up(values: Coded, cut: Cut, length: int) -> Coded: ...
+def fill_up(values: Tensor | Coded, cut: Cut, length: int) -> Tensor | Coded:
+    if not (missing := length - values.shape[cut.axis]):
+        return values
+    if isinstance(values, Coded):
+        return values.filled_up(cut.axis, missing)
+    later_axes = values.dim() - 1 - cut.axis
+    return torch.nn.functional.pad(values, (*[0, 0] * later_axes, 0, missing))
 
 
-def _pair_up(rows: Tensor, pairing: Pairing) -> Tensor:
-    order = torch.arange(pairing.head_size, device=rows.device)
-    order[: pairing.turned] = order[: pairing.turned].view(2, -1).T.flatten()
-    return rows.reshape(-1, pairing.head_size, *rows.shape[1:])[:, order].flatten(0, 1)
+def _join(parameter: Parameter, parts: list[Tensor]) -> Tensor:
+    axis = parameter.pieces[0].row_axis
+    if len(parts) == 1:
+        return parts[0]
+    if parameter.alternate:
+        return torch.stack(parts, axis + 1).flatten(axis, axis + 1)
+    return torch.cat(parts, axis)

@@ -23,7 +23,8 @@ class Leader:
         self._followers = followers
         weakref.finalize(self, followers.stop)
         # A bad or oversized model is reported once, before any rank starts on it.
-        check_room(open_source(folder, options).spec, options)
+        source = open_source(folder, options)
+        check_room(source.spec, options, source.quantization)
         setup = Setup(folder, options, choose_backend(options))
         followers.start(setup)
         group = setup.join(followers.rendezvous, 0)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pelton_engine.model.coded import Coded
 from pelton_engine.model.parameters import Piece
 from pelton_engine.model.source import WeightSource
 from pelton_engine.model.weights import fill_up
@@ -14,16 +15,17 @@ class Shard:
     def __init__(self, whole: WeightSource, rank: int, ranks: int) -> None:
         self._whole, self._rank, self._ranks = whole, rank, ranks
         self.folder, self.table, self.notes = whole.folder, whole.table, whole.notes
+        self.quantization = whole.quantization
         self.spec = whole.spec.share(ranks)
 
-    def read(self, piece: Piece, device: torch.device) -> Tensor:
+    def read(self, piece: Piece, device: torch.device) -> Tensor | Coded:
         """A view of this rank's slice. Past the tensor's end, a copy that is filled with zeros."""
         whole = self._whole.read(piece, device)
-        if piece.added_once and self._rank:
+        if piece.added_once and self._rank and isinstance(whole, Tensor):
             return torch.zeros_like(whole)
         if piece.cut is None:
             return whole
         axis = piece.cut.axis
         share = piece.cut.share(whole.shape[axis], self._ranks)
-        own = slice(self._rank * share, (self._rank + 1) * share)
-        return fill_up(whole[(*[slice(None)] * axis, own)], piece.cut, share)
+        start, end = (min(rank * share, whole.shape[axis]) for rank in (self._rank, self._rank + 1))
+        return fill_up(whole.narrow(axis, start, end - start), piece.cut, share)

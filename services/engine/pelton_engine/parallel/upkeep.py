@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from pelton_engine.model.coded import Coded
 from pelton_engine.model.parameters import Piece
 from pelton_engine.model.source import WeightSource
 from pelton_engine.model.updates import FLOATS, outline
@@ -59,10 +60,11 @@ class _Broadcast:
     def __init__(self, source: WeightSource, group: Group) -> None:
         self._source, self._group = source, group
         self.folder, self.spec, self.table = source.folder, source.spec, source.table
-        self.notes = source.notes
+        self.notes, self.quantization = source.notes, source.quantization
 
     def read(self, piece: Piece, device: torch.device) -> Tensor:
         own = None if self._group.rank else self._source.read(piece, device)
+        assert not isinstance(own, Coded), "an update is never quantized"
         kind = torch.tensor([0 if own is None else FLOATS.index(own.dtype)], device=device)
         dtype = FLOATS[int(self._group.copy_from_leader(kind))]
         values = torch.empty(piece.shape, dtype=dtype, device=device)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from pelton_common.errors import StartupError
+from pelton_engine.model.formats.scheme import Quantization
 from pelton_engine.model.spec import Attention, ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_kernels.build import KernelError, builds_for_hopper
@@ -55,9 +56,10 @@ def choose_kv_dtype(options: EngineOptions, dtype: torch.dtype) -> torch.dtype:
     return FP8 if options.kv_dtype == "fp8" else dtype
 
 
-def describe_dtypes(options: EngineOptions, dtype: torch.dtype) -> str:
+def describe_dtypes(options: EngineOptions, dtype: torch.dtype, stored: Quantization | None) -> str:
     name = str(dtype).removeprefix("torch.")
-    shrunk = [f"{options.quantize} weights"] * bool(options.quantize)
+    kinds = dict.fromkeys((stored and stored.method, options.quantize))
+    shrunk = [f"{kind} weights" for kind in kinds if kind]
     shrunk += ["fp8 KV"] * (options.kv_dtype == "fp8")
     return f"{name} with {' and '.join(shrunk)}" if shrunk else name
 
@@ -72,6 +74,14 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
             check_sizes(spec.hidden_size, *_heads(attention), attention.head_norms)
         if not builds_for_hopper():
             _refuse_fp8(options, f"the portable kernels that {torch.cuda.get_device_name()} runs")
+
+
+def check_formats(stored: Quantization | None, device: torch.device) -> None:
+    if stored and device.type == "cuda":
+        raise StartupError(
+            f"the GPU kernels do not take weights that are stored in {stored.method}; add "
+            "--device cpu, or use the model's 16-bit original"
+        )
 
 
 def load_ops(

@@ -1,27 +1,35 @@
 """Refuses a model whose weights cannot fit, before any of them is read."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from pelton_common.errors import StartupError
+from pelton_engine.model.formats.scheme import Quantization
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime.device import choose_device
 from pelton_engine.runtime.memory import free_bytes
 
+_Needs = Callable[[EngineOptions, torch.device], float]
 
-def check_room(spec: ModelSpec, options: EngineOptions) -> None:
+
+def check_room(
+    spec: ModelSpec, options: EngineOptions, quantization: Quantization | None = None
+) -> None:
     device = choose_device(options)[0]
     torch.cuda.empty_cache()  # an earlier engine of this process may have left its pool there
-    needed, free = _needed_bytes(spec, options, device), free_bytes(device)
+    needs = partial(_needed_bytes, spec, quantization)
+    needed, free = needs(options, device), free_bytes(device)
     if needed <= free:
         return
     cures = [
         f"{cure} ({size / 1e9:,.1f} GB)"
-        for cure, changed, place in _alternatives(spec, options, device)
-        if (size := _needed_bytes(spec, changed, place)) <= free_bytes(place)
+        for cure, changed, place in _alternatives(spec, options, device, needs)
+        if (size := needs(changed, place)) <= free_bytes(place)
     ]
     where = "on each GPU" if device.type == "cuda" else "of memory"
     raise StartupError(
@@ -30,16 +38,30 @@ def check_room(spec: ModelSpec, options: EngineOptions) -> None:
     )
 
 
-def _needed_bytes(spec: ModelSpec, options: EngineOptions, device: torch.device) -> float:
+def weight_bytes(spec: ModelSpec, quantization: Quantization | None, options: EngineOptions) -> int:
+    """Of all ranks together."""
+    quantized = quantization.matrices(spec) if quantization else []
+    others = spec.stored_parameters - sum(math.prod(shape) for _, shape in quantized)
+    plain = _dtype_bytes(options)
+    kept = sum(scheme.loaded_bytes(shape, plain) for scheme, shape in quantized)
+    return kept + others * (1 if options.quantize else plain)
+
+
+def _needed_bytes(
+    spec: ModelSpec, quantization: Quantization | None, options: EngineOptions, device: torch.device
+) -> float:
     """The weights, and one more layer for the copies that loading makes."""
-    plain = 4 if options.dtype == "float32" else 2
+    layer = spec.stored_parameters * _dtype_bytes(options) / len(spec.layers)
     gpus = options.tensor_parallel if device.type == "cuda" else 1  # a CPU's ranks share memory
-    kept = 1 if options.quantize else plain
-    return spec.stored_parameters * (kept + plain / len(spec.layers)) / gpus
+    return (weight_bytes(spec, quantization, options) + layer) / gpus
+
+
+def _dtype_bytes(options: EngineOptions) -> int:
+    return 4 if options.dtype == "float32" else 2
 
 
 def _alternatives(
-    spec: ModelSpec, options: EngineOptions, device: torch.device
+    spec: ModelSpec, options: EngineOptions, device: torch.device, needs: _Needs
 ) -> Iterator[tuple[str, EngineOptions, torch.device]]:
     if device.type == "cpu":
         yield "drop --dtype float32", replace(options, dtype="auto"), device
@@ -48,7 +70,7 @@ def _alternatives(
     yield "use --quantize fp8 on a Hopper GPU", replace(options, quantize="fp8"), device
     for ranks in spec.rank_counts:
         split = replace(options, tensor_parallel=ranks)
-        if _needed_bytes(spec, split, device) <= free_bytes(device):
+        if needs(split, device) <= free_bytes(device):
             yield f"use --tensor-parallel {ranks}", split, device
             break
     if not options.quantize:

@@ -57,6 +57,7 @@ def open_source(folder: Path, options: EngineOptions) -> WeightSource:
 def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> Runner:
     spec, limits = source.spec, read_limits(source.spec, options)
     slots, context, step_tokens, _, dtype, kv_dtype, device = limits
+    devices.check_formats(source.quantization, device)
     ops = peers.join(devices.load_ops(spec, options, device, dtype), spec.vocab_size)
     shared_step_tokens = devices.token_budgets(spec, options, device)[1]
     sampled_rows = max(slots, _DRAFT_ROWS) if options.speculate else slots
@@ -69,7 +70,7 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     release_freed_host_memory()
     facts = Facts(
         device_name=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
-        dtype_name=devices.describe_dtypes(options, dtype),
+        dtype_name=devices.describe_dtypes(options, dtype, source.quantization),
         repeatable=forward.decoder.is_repeatable(max(step_tokens, rows), rows),
         notes=[*source.notes, *devices.idle_options(options, device)],
     )
