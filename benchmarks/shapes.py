@@ -1,12 +1,13 @@
 """The models that are measured, each as its config.json."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from pelton_engine.model.families import describe
 from pelton_engine.model.settings import Settings
-from pelton_engine.model.spec import Mixture, ModelSpec
+from pelton_engine.model.spec import Attention, Mixture, ModelSpec
 
 BF16_BYTES = 2
 
@@ -25,10 +26,15 @@ class Shape:
 
     @property
     def kv_bytes(self) -> int:
-        """Of one token."""
-        spec = self.spec
-        return (
-            BF16_BYTES * 2 * len(spec.layers) * spec.attention.kv_heads * spec.attention.head_size
+        """Of one token, in the layers that keep every token."""
+        return sum(_token_bytes(each) for each in self.spec.attentions.values() if not each.window)
+
+    def window_bytes(self, prompt: int, output: int) -> int:
+        """What the layers with a window read while one request decodes."""
+        windowed = Counter(each for each in self.spec.attentions.values() if each.window)
+        return sum(
+            layers * _token_bytes(each) * (_keys(each, prompt + output - 1) - _keys(each, prompt))
+            for each, layers in windowed.items()
         )
 
     def step_bytes(self, tokens: int = 1) -> float:
@@ -43,11 +49,22 @@ class Shape:
 
     def prompt_flops(self, tokens: int) -> int:
         spec = self.spec
-        width = spec.attention.query_heads * spec.attention.head_size
-        return 2 * tokens * spec.projection_parameters + 2 * tokens**2 * len(spec.layers) * width
+        scores = sum(
+            a.query_heads * a.head_size * _keys(a, tokens) for a in spec.attentions.values()
+        )
+        return 2 * tokens * spec.projection_parameters + 4 * scores
 
     def with_values(self, **values: object) -> "Shape":
         return Shape({**self.config, **values})
+
+
+def _token_bytes(attention: Attention) -> int:
+    return BF16_BYTES * 2 * attention.kv_heads * attention.head_size
+
+
+def _keys(attention: Attention, tokens: int) -> int:
+    """That a text's tokens see, added up."""
+    return (tokens**2 - max(tokens - (attention.window or tokens), 0) ** 2) // 2
 
 
 def _shape(family: Mapping[str, object], *sizes: int, tied: bool) -> Shape:
@@ -84,11 +101,33 @@ _QWEN3_MOE = _QWEN3 | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+_GEMMA3 = {
+    "model_type": "gemma3_text",
+    "sliding_window": 1024,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_GEMMA4 = {
+    "model_type": "gemma4_unified_text",
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "final_logit_softcapping": 30.0,
+}
+_GPT_OSS = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201_088,
+    "max_position_embeddings": 131_072,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 SHAPES = {
     "0.6B": _shape(_QWEN3, 28, 1024, 3072, 16, 8, 128, tied=True),
     "1B": _shape(_LLAMA, 16, 2048, 8192, 32, 8, 64, tied=True),
     "3B": _shape(_LLAMA, 28, 3072, 8192, 24, 8, 128, tied=True),
     "8B": _shape(_LLAMA, 32, 4096, 14336, 32, 8, 128, tied=False),
     "30B-A3B": _shape(_QWEN3_MOE, 48, 2048, 6144, 32, 4, 128, tied=False),
+    "gemma3-4B": _shape(_GEMMA3, 34, 2560, 10240, 8, 4, 256, tied=True),
+    "gemma4-12B": _shape(_GEMMA4, 48, 3840, 15360, 16, 8, 256, tied=True),
+    "gpt-oss-20b": _shape(_GPT_OSS, 24, 2880, 2880, 64, 8, 64, tied=False),
     "tiny": _shape(_LLAMA, 2, 128, 256, 2, 1, 64, tied=True),  # tests the benchmark on a CPU
 }

@@ -109,9 +109,12 @@ def save_tokenizer(folder, vocab_size):
 @torch.no_grad()
 def _randomize(model, generator):
     """Keeps activations near unit size, with attention sharp enough that positions matter."""
-    for name, parameter in model.named_parameters():
+    scalars = [(name, each) for name, each in model.named_buffers() if "layer_scalar" in name]
+    for name, parameter in [*model.named_parameters(), *scalars]:
         noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name:
+        if name.endswith("sinks"):
+            parameter.copy_(3 + 2 * noise)
+        elif "norm" in name or name.endswith(("scale", "scalar")):
             parameter.copy_(1 + 0.25 * noise)
         elif name.endswith("bias"):
             parameter.copy_(0.5 * noise)

@@ -49,6 +49,17 @@ GRANITE4 = (
     | {"shared_intermediate_size": 192}
 )
 VISION = {"hidden_size": 32, "intermediate_size": 32}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA = TINY | {"sliding_window": 37, "tie_word_embeddings": True, "rms_norm_eps": 0.05}
+GEMMA3 = GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 2, "query_pre_attn_scalar": 24}
+GEMMA4 = GEMMA | {
+    "layer_types": [SLIDING, FULL],
+    "global_head_dim": 128,
+    "pad_token_id": 0,
+    "final_logit_softcapping": 3.0,
+    "hidden_size_per_layer_input": 0,
+}
+KEYS_AS_VALUES = heads(4, 4, 64, 128) | {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
 
 FAMILIES = {
     "llama": Family("llama", heads(6, 2, 64, 192)),
@@ -56,8 +67,12 @@ FAMILIES = {
         "llama", {"attention_bias": True, "mlp_bias": True, **rope("linear", factor=3.0)}
     ),
     "mistral": Family("mistral", {"intermediate_size": 300, "tie_word_embeddings": True}),
+    "mistral with a window": Family("mistral", {"sliding_window": 50}),
     "mixtral": Family("mixtral", experts(2, 8)),
     "qwen2": Family("qwen2", heads(26, 2, 64, 128) | rope("yarn", factor=32.0, **ORIGINAL)),
+    "qwen2 with late windows": Family(
+        "qwen2", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}
+    ),
     "qwen3": Family("qwen3", heads(14, 2, 128, 192)),
     "qwen3_moe": Family(
         "qwen3_moe", experts(8, 72) | {"moe_intermediate_size": 64, "norm_topk_prob": True}
@@ -75,6 +90,45 @@ FAMILIES = {
             | rope("default", mrope_section=[12, 10, 10], mrope_interleaved=True),
             "vision_config": VISION | {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]},
         },
+    ),
+    "gemma3": Family(
+        "gemma3",
+        {
+            "text_config": GEMMA3
+            | {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+            "vision_config": VISION | {"num_hidden_layers": 1, "num_attention_heads": 2},
+        },
+    ),
+    "gemma4 with layer inputs and shared KV": Family(
+        "gemma4",
+        {
+            "text_config": GEMMA4
+            | {"num_hidden_layers": 5, "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL]}
+            | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+            | {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 512},
+            "vision_config": VISION | {"num_hidden_layers": 1, "position_embedding_size": 8},
+        },
+    ),
+    "gemma4 with experts": Family(
+        "gemma4_text",
+        GEMMA4
+        | KEYS_AS_VALUES
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+        | {"moe_intermediate_size": 72},
+    ),
+    "gemma4_unified": Family(
+        "gemma4_unified",
+        {
+            "text_config": GEMMA4
+            | KEYS_AS_VALUES
+            | {"model_type": "gemma4_unified_text", "head_dim": 256, "global_head_dim": 512}
+        },
+    ),
+    "gpt_oss": Family(
+        "gpt_oss",
+        experts(2, 6)
+        | {"sliding_window": 20, "intermediate_size": 96, "swiglu_limit": 1.5}
+        | rope("yarn", factor=32.0, truncate=False, **ORIGINAL),
     ),
     "granite": Family("granite", GRANITE | heads(4, 2, 64)),
     "granite_moe": Family("granitemoe", GRANITE | heads(4, 2, 64) | experts(3, 10)),

@@ -48,7 +48,8 @@ def limit(workload: Workload, shape: Shape, bandwidth: float, flop_rate: float) 
     steps = max(output for _, output in lengths) - 1
     keys = sum((output - 1) * (prompt + output / 2) for prompt, output in lengths)
     keys -= repeats * steps * shared
-    decode = (steps * shape.step_bytes(len(lengths)) + keys * shape.kv_bytes) / bandwidth
+    cache = keys * shape.kv_bytes + sum(shape.window_bytes(*length) for length in lengths)
+    decode = (steps * shape.step_bytes(len(lengths)) + cache) / bandwidth
     return workload.figures_of(prefill, prefill + decode)
 
 

@@ -34,7 +34,7 @@ class Estimate:
 def estimate(options: EngineOptions) -> Estimate:
     """Raises the StartupError that loading would, unless the fault is in the weights' files."""
     folder = find_checkpoint(options.model, TOKENIZER_FILES)
-    spec, ranks = read_spec(folder), options.tensor_parallel
+    spec, ranks = read_spec(folder).within(options.max_context), options.tensor_parallel
     quantization = read_quantization(folder)
     check_ranks(spec, ranks)
     device, dtype = devices.choose_device(options)

@@ -43,7 +43,7 @@ class Harness:
 
     def audit(self):
         scheduler = self.loop._scheduler
-        pool = scheduler._pool
+        pool = scheduler._cache.pool
         held = Counter(page for sequence in scheduler._running for page in sequence.pages)
         assert pool._holders == [held[page] for page in range(pool.total)]
         assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.total))

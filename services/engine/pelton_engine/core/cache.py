@@ -79,6 +79,18 @@ class Cache:
         for group in self._groups:
             group.admit(sequence, pages, hit.found)
 
+    def grow(self, sequence: Sequence, length: int) -> list[int] | None:
+        """Gives it the pages for `length` positions, and returns the new ones. None: no room."""
+        if (count := pages_for(length) - len(sequence.pages)) <= 0:
+            return []
+        if count > self.pool.available:
+            return None
+        if not all(group.grow(sequence, pages_for(length)) for group in self._groups):
+            return None
+        pages = self.pool.take(count)
+        sequence.pages += pages
+        return pages
+
     def lay_out(self, step: PlannedStep) -> list[object]:
         return [group.lay_out(step) for group in self._groups]
 

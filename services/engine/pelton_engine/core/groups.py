@@ -1,7 +1,7 @@
 """What the cache asks of layers that keep something other than every page.
 
-A group has a pool of its own. It sets aside at admission all that a sequence will ever hold at
-once, so only the full pages can run dry under a running sequence.
+A group has a pool of its own. It sets aside what a sequence will hold when that is admitted, and
+whenever its full pages grow, so laying a step out never fails.
 """
 
 from typing import Protocol
@@ -27,6 +27,9 @@ class CacheGroup(Protocol):
 
     def admit(self, sequence: Sequence, pages: int, found: int) -> None:
         """It starts after `pages`, though the full pages had `found`. It has its slot."""
+
+    def grow(self, sequence: Sequence, pages: int) -> bool:
+        """Sets aside what the sequence needs to have so many full pages, if there is room."""
 
     def expect(self, sequence: Sequence, claimant: Sequence) -> None:
         """The sequence waits for a prefix that the claimant computes. Called in every step."""

@@ -13,7 +13,6 @@ from operator import attrgetter
 
 from pelton_engine.core.cache import Cache, Hit
 from pelton_engine.core.output import FinishReason, Load, Output, Started, StepOutputs
-from pelton_engine.core.pages import pages_for
 from pelton_engine.core.plan import (
     FAILED,
     LATE,
@@ -43,8 +42,7 @@ class Scheduler:
     ) -> None:
         self._capacity = capacity
         self._cache = Cache(capacity, prefix_cache)
-        self._pool = self._cache.pool
-        self._speculator = Speculator(drafter, capacity, self._pool) if drafter else None
+        self._speculator = Speculator(drafter, capacity, self._cache) if drafter else None
         # No more run than the smaller budget has tokens, so every step has room for each.
         self._free_slots = list(reversed(range(min(capacity.slots, capacity.shared_step_tokens))))
         self._unfinished: dict[int, Sequence] = {}
@@ -253,12 +251,9 @@ class Scheduler:
 
     def _grow(self, step: PlannedStep, sequence: Sequence, length: int) -> list[int] | None:
         """Takes the pages for `length` positions. None if the sequence itself had to yield."""
-        count = pages_for(length) - len(sequence.pages)
-        while self._pool.available < count:
+        while (pages := self._cache.grow(sequence, length)) is None:
             if self._preempt(step) is sequence:
                 return None
-        pages = self._pool.take(count)
-        sequence.pages += pages
         return pages
 
     def _preempt(self, step: PlannedStep) -> Sequence:

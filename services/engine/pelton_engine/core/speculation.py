@@ -11,7 +11,7 @@ from itertools import accumulate, islice
 from operator import itemgetter, mul
 from typing import Protocol
 
-from pelton_engine.core.pages import PagePool, pages_for
+from pelton_engine.core.cache import Cache
 from pelton_engine.core.plan import FAILED, LATE, Capacity, Span, StepResult
 from pelton_engine.core.sequence import Sequence
 from pelton_engine.core.step import PlannedStep
@@ -31,10 +31,10 @@ class Drafter(Protocol):
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, capacity: Capacity, pool: PagePool) -> None:
+    def __init__(self, drafter: Drafter, capacity: Capacity, cache: Cache) -> None:
         self.drafted = self.accepted = 0  # tokens
         self._drafter = drafter
-        self._pool = pool
+        self._cache = cache
         self._row_cost = capacity.row_cost
         self._fixed_cost = _LOST_OVERLAP if capacity.overlaps else 0.0
         self._max_rows = min(capacity.sampled_rows or capacity.slots, capacity.shared_step_tokens)
@@ -51,11 +51,9 @@ class Speculator:
         }
         lengths = self._lengths(list(places), step.tokens)
         for sequence, draft in self._drafter.draft(lengths).items():
-            needed = pages_for(sequence.computed + len(draft)) - len(sequence.pages)
-            if not draft or needed > self._pool.available:  # a guess preempts no one
+            pages = self._cache.grow(sequence, sequence.computed + len(draft)) if draft else None
+            if pages is None:  # a guess preempts no one
                 continue
-            pages = self._pool.take(needed)
-            sequence.pages += pages
             index = places[sequence]
             slot, start, known, new_pages, _ = step.spans[index]
             tokens = [*known, *draft]

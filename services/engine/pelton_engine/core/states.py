@@ -100,6 +100,9 @@ class States:
             self._partings.setdefault(sequence, set()).add(found)
             self._promises[sequence.keys[found - 1]] = sequence, found
 
+    def grow(self, sequence: Sequence, pages: int) -> bool:
+        return True
+
     def expect(self, sequence: Sequence, claimant: Sequence) -> None:
         if self._awaited.get(sequence) != claimant.rank:
             self._awaited[sequence] = claimant.rank

@@ -32,7 +32,9 @@ class Checkpoint:
         shapes = self._wanted_shapes()
         self._quantized = QuantizedMatrices(self._read)
         if self.quantization:
-            self._quantized.take_from(self._stored, shapes, self.quantization)
+            pieces = (piece for row in self.table.values() for piece in row.pieces)
+            upright = {piece.name: piece.stored_shape for piece in pieces if piece.transposed}
+            self._quantized.take_from(self._stored, shapes | upright, self.quantization)
         self._check_dtypes()
         if self.spec.tied_embeddings:
             self._tie()
@@ -44,9 +46,10 @@ class Checkpoint:
         """A plain tensor is a view of the mapped file, unless experts have to be stacked."""
         if not self._has(piece.name):
             return self._stack(piece.names_apart(), device)
-        return self._whole(piece.name, device).narrow(
-            piece.row_axis, piece.rows.start, len(piece.rows)
-        )
+        whole = self._whole(piece.name, device)
+        if piece.transposed and isinstance(whole, torch.Tensor):
+            whole = whole.mT
+        return whole.narrow(piece.row_axis, piece.rows.start, len(piece.rows))
 
     def _has(self, name: str) -> bool:
         return name in self._stored or name in self._quantized.found
@@ -132,4 +135,4 @@ def table_name(stored_name: str, spec: ModelSpec) -> str | None:
         return None
     for spelling, meaning in spec.names.respelt:
         stored_name = stored_name.replace(spelling, meaning)
-    return stored_name
+    return None if stored_name.startswith(spec.names.unused) else stored_name

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from pelton_engine.model.layers import AttentionPart, load_feed_forward, stream_eps
+from pelton_engine.model.layer_inputs import LayerInputPart, LayerInputs
+from pelton_engine.model.layers import AttentionPart, Part, load_feed_forward, stream_eps
 from pelton_engine.model.progress import loading_layers
 from pelton_engine.model.rope import TurnTables
 from pelton_engine.model.step import StepInputs
@@ -16,27 +17,31 @@ class Decoder:
         self._ops = load.ops
         self._embedding = load.matrix("embedding")
         self._embedding_scale = spec.embedding_scale / spec.residual_scale  # see stream_eps
-        self._layers = [
-            (AttentionPart(load, index, turns), load_feed_forward(load, index))
-            for index in loading_layers(len(spec.layers))
-        ]
+        inputs = LayerInputs(load) if spec.input_width else None
+        self._parts: list[Part] = [inputs] if inputs else []
+        for index in loading_layers(len(spec.layers)):
+            self._parts += AttentionPart(load, index, turns), load_feed_forward(load, index)
+            if inputs:
+                self._parts.append(LayerInputPart(load, index, inputs.norm))
         self._final_norm = load.norm("final_norm", stream_eps(spec), spec.logit_scale)
         self._head = self._embedding if spec.tied_embeddings else load.matrix("head")
+        self._logit_cap = spec.logit_cap
 
     def forward(self, step: StepInputs) -> Residual:
         """Writes every row's KV, and returns the stream of the rows that need logits."""
         lookup = (step.tokens, step.last_tokens, self._embedding, self._embedding_scale)
         stream = Residual(self._ops.begin_step(*lookup, step.batch))
-        for mixer, feed_forward in self._layers:
-            mixer(stream, step)
-            feed_forward(stream, step)
+        for part in self._parts:  # each layer's mixer, and then its feed-forward part
+            part(stream, step)
         return stream
 
     def logits(self, stream: Residual, out: Tensor) -> None:
         self._ops.project_logits(stream, self._final_norm, self._head, out)
+        if self._logit_cap:
+            self._ops.cap_logits(out, self._logit_cap)
 
     def is_repeatable(self, most_rows: int, most_logit_rows: int) -> bool:
-        matrices = (matrix for layer in self._layers for part in layer for matrix in part.matrices)
+        matrices = (matrix for part in self._parts for matrix in part.matrices)
         one_of_each_shape = {matrix.values.shape: matrix for matrix in matrices}
         layers_are = self._ops.is_repeatable(list(one_of_each_shape.values()), most_rows)
         return layers_are and self._ops.is_repeatable([self._head], most_logit_rows)

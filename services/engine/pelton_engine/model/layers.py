@@ -1,15 +1,24 @@
 """The parts of a layer. Each reads a norm of the residual stream, and adds its result to it."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from pelton_engine.model.closings import add_product, load_closing
 from pelton_engine.model.rope import TurnTables
-from pelton_engine.model.spec import Mixture, ModelSpec
-from pelton_engine.model.step import StepInputs
-from pelton_engine.model.weights import Loader
-from pelton_kernels.types import Heads, Residual
+from pelton_engine.model.spec import Attention, Gated, Mixture, ModelSpec
+from pelton_engine.model.step import WINDOWS, StepInputs, Wanted
+from pelton_engine.model.weights import Loader, activation_of
+from pelton_kernels.types import Batch, Closing, Heads, Norm, Residual
 from pelton_kernels.weights import Weight
+
+
+class Part(Protocol):
+    matrices: Sequence[Weight]
+
+    def __call__(self, stream: Residual, step: StepInputs) -> None: ...
 
 
 def stream_eps(spec: ModelSpec) -> float:
@@ -23,67 +32,117 @@ def stream_eps(spec: ModelSpec) -> float:
 class AttentionPart:
     def __init__(self, load: Loader, index: int, turns: TurnTables) -> None:
         spec = load.source.spec
-        attention = spec.layers[index].mixer
-        keys = ("query_norm", "key_norm") if attention.head_norms else ()
+        attention = spec.attentions[index]
         self._ops = load.ops
-        self._index = index
-        self._is_last = index == len(spec.layers) - 1
+        self._kv_index = index if attention.kv_of is None else attention.kv_of
+        self._narrows, self._is_narrowed = index == spec.last_writer, index > spec.last_writer
         self._norm = load.norm(f"{index}.mixer_norm", stream_eps(spec))
         self._qkv = load.matrix(f"{index}.qkv")
-        self._heads = Heads(
-            turns.of_queries(attention),
-            turns.of_keys(attention),
-            load.bias(f"{index}.qkv"),
-            *(load.norm(f"{index}.{key}", spec.norm_eps) for key in keys),
-        )
+        self._heads = _load_heads(load, index, attention, turns)
+        self._window = attention.window
+        self._sinks = load.floats(f"{index}.sinks") if attention.sinks else None
         self._output = load.biased_matrix(f"{index}.output")
+        self._closing = load_closing(load, index, "mixer")
         self.matrices: Sequence[Weight] = (self._qkv, self._output)
 
     def __call__(self, stream: Residual, step: StepInputs) -> None:
-        ops, kv, batch = self._ops, step.kv[self._index], step.batch
+        ops, kv = self._ops, step.kv[self._kv_index]
+        batch = self._batch(step.wanted if self._is_narrowed and step.wanted else step)
         q = ops.project_qkv(stream, self._norm, self._qkv, self._heads, kv, batch)
-        if self._is_last and step.wanted:  # its KV is all that any other row is computed for
-            indices, batch, _ = step.wanted
-            stream.keep(indices)
-            q = q.index_select(0, indices)
-        ops.project_into(stream, ops.attention(q, kv, batch), self._output)
+        if self._narrows and step.wanted:  # its KV is all that any other row is computed for
+            stream.keep(step.wanted.indices)
+            q, batch = q.index_select(0, step.wanted.indices), self._batch(step.wanted)
+        attended = ops.attention(q, kv, batch, self._window, self._sinks)
+        add_product(ops, stream, attended, self._output, self._closing)
+
+    def _batch(self, rows: StepInputs | Wanted) -> Batch:
+        batch: Batch = rows.groups[WINDOWS] if self._window else rows.batch
+        return batch
+
+
+def _load_heads(load: Loader, index: int, attention: Attention, turns: TurnTables) -> Heads:
+    eps, keys = load.source.spec.norm_eps, (f"{index}.query_norm", f"{index}.key_norm")
+    ones = torch.ones(attention.head_size, device=load.device)
+    query_norm, key_norm = (load.norm(k, eps) if k in load.source.table else None for k in keys)
+    return Heads(
+        turns.of_queries(attention),
+        turns.of_keys(attention) if attention.kv_of is None else None,
+        load.bias(f"{index}.qkv"),
+        query_norm,
+        key_norm,
+        Norm(ones, eps) if attention.value_norm else None,
+    )
 
 
 class GatedPart:
-    def __init__(self, load: Loader, index: int) -> None:
+    def __init__(self, load: Loader, index: int, gated: Gated) -> None:
         self._ops = load.ops
         self._norm = load.norm(f"{index}.feed_forward_norm", stream_eps(load.source.spec))
         self._gate_up = load.biased_matrix(f"{index}.gate_up")
+        self._activation = activation_of(gated.gating)
         self._down = load.biased_matrix(f"{index}.down")
+        self.closing = load_closing(load, index, "feed_forward")
         self.matrices: Sequence[Weight] = (self._gate_up, self._down)
 
     def __call__(self, stream: Residual, step: StepInputs) -> None:
-        gated = self._ops.project_gated(stream, self._norm, self._gate_up)
-        self._ops.project_into(stream, gated, self._down)
+        add_product(self._ops, stream, self._gated(stream), self._down, self.closing)
 
     def result(self, stream: Residual) -> Tensor:
-        """What it would add."""
-        gated = self._ops.project_gated(stream, self._norm, self._gate_up)
-        return self._ops.linear(gated, self._down)
+        """This rank's share of what it would add."""
+        return self._ops.linear(self._gated(stream), self._down)
+
+    def _gated(self, stream: Residual) -> Tensor:
+        return self._ops.project_gated(stream, self._norm, self._gate_up, self._activation)
 
 
 class MixturePart:
     def __init__(self, load: Loader, index: int, mixture: Mixture) -> None:
         spec = load.source.spec
         self._ops = load.ops
-        self._is_last = index == len(spec.layers) - 1
+        self._is_narrowed = index >= spec.last_writer
         self._norm = load.norm(f"{index}.feed_forward_norm", stream_eps(spec))
         self._experts = load.experts(index, mixture)
-        self._shared = GatedPart(load, index) if mixture.shared else None
+        self._shared = GatedPart(load, index, mixture.shared) if mixture.shared else None
         shared = self._shared.matrices if self._shared else ()
         self.matrices: Sequence[Weight] = (self._experts.router, *shared)
 
     def __call__(self, stream: Residual, step: StepInputs) -> None:
-        batch = step.last_batch if self._is_last else step.batch
+        batch = step.last_batch if self._is_narrowed else step.batch
         shared = self._shared.result(stream) if self._shared else None
         self._ops.project_experts(stream, self._norm, self._experts, batch, shared)
 
 
-def load_feed_forward(load: Loader, index: int) -> GatedPart | MixturePart:
+class NormedMixturePart:
+    """Experts and a shared part side by side, each between norms of its own."""
+
+    def __init__(self, load: Loader, index: int, mixture: Mixture, shared: Gated) -> None:
+        spec = load.source.spec
+        self._ops = load.ops
+        self._is_narrowed = index >= spec.last_writer
+        self._shared = GatedPart(load, index, shared)
+        self._shared_closing = load.norm(f"{index}.shared_closing", spec.norm_eps)
+        gain = spec.hidden_size**-0.5
+        self._router_norm = load.norm(f"{index}.router_norm", stream_eps(spec), gain)
+        self._norm = load.norm(f"{index}.experts_norm", stream_eps(spec))
+        self._experts = load.experts(index, mixture)
+        self._experts_closing = Closing(load.norm(f"{index}.experts_closing", spec.norm_eps))
+        self.matrices: Sequence[Weight] = (self._experts.router, *self._shared.matrices)
+
+    def __call__(self, stream: Residual, step: StepInputs) -> None:
+        ops, batch = self._ops, step.last_batch if self._is_narrowed else step.batch
+        shared = Residual(ops.add_up(self._shared.result(stream)))
+        routed, x = (ops.add_rms_norm(stream, norm) for norm in (self._router_norm, self._norm))
+        mixed = ops.add_up(ops.mix_experts(x, self._experts, batch, routed=routed))
+        both = Residual(
+            ops.add_rms_norm(shared, self._shared_closing), mixed, self._experts_closing
+        )
+        stream.pending, stream.closing = ops.settle(both), self._shared.closing
+
+
+def load_feed_forward(load: Loader, index: int) -> Part:
     part = load.source.spec.layers[index].feed_forward
-    return MixturePart(load, index, part) if isinstance(part, Mixture) else GatedPart(load, index)
+    if isinstance(part, Gated):
+        return GatedPart(load, index, part)
+    if part.own_norms and part.shared:
+        return NormedMixturePart(load, index, part, part.shared)
+    return MixturePart(load, index, part)

@@ -8,9 +8,7 @@ from pelton_engine.model.spec import ModelSpec, Stretch
 
 def model_notes(spec: ModelSpec, generation: GenerationConfig, asked: int | None) -> Iterator[str]:
     """`asked` is the value of --max-context."""
-    context = min(spec.max_context, asked or spec.max_context)
-    if context == spec.max_context < spec.positions:
-        yield f"the context is capped at the model's window of {context} tokens"
+    context = spec.within(asked).positions
     if asked and asked > context:
         yield f"--max-context {asked} is above the model's context, so {context} is used"
     for scaling in spec.attention.rope.scalings if spec.attention.rope else ():

@@ -3,7 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pelton_engine.model.spec import Attention, Gated, GatedNames, Mixture, ModelSpec, Names
+from pelton_engine.model.spec import (
+    Attention,
+    Gated,
+    GatedNames,
+    Layer,
+    Mixture,
+    MixtureNames,
+    ModelSpec,
+    Names,
+)
 
 ROWS, COLUMNS = 0, 1
 WIDTH_MULTIPLE = 64  # what the GPU's products take; it also keeps every row of logits aligned
@@ -49,6 +58,7 @@ class Piece(NamedTuple):
     pairing: Pairing | None = None
     added_once: bool = False  # the ranks' results are summed, so all but the first have zeros
     apart: str = ""  # what expert {}'s matrix is called, if a checkpoint does not stack them
+    transposed: bool = False  # a plain tensor in a file has its last two axes the other way round
 
     @property
     def row_axis(self) -> int:
@@ -88,9 +98,11 @@ def list_parameters(spec: ModelSpec) -> Table:
             ("feed_forward_norm", _whole(f"{names.feed_forward_norm}.weight", (spec.hidden_size,))),
             *_feed_forward(layer.feed_forward, spec.hidden_size, names),
         )
-        for key, (pieces, alternate) in rows:
+        for key, (pieces, alternate) in (*rows, *_endings(layer, spec.hidden_size, names)):
             named = (piece.under(names.layer.format(index)) for piece in pieces)
             table[f"{index}.{key}"] = Parameter(tuple(named), alternate)
+    if spec.input_width:
+        table |= _layer_inputs(spec)
     table["final_norm"] = _whole(f"{names.final_norm}.weight", (spec.hidden_size,))
     table["head"] = _whole(f"{names.head}.weight", vocabulary, VOCABULARY)
     return table
@@ -102,20 +114,27 @@ def stored_shapes(table: Table, apart: bool = False) -> dict[str, tuple[int, ...
     for piece in (piece for row in table.values() for piece in row.pieces):
         if apart and piece.apart:
             shapes |= dict.fromkeys(piece.names_apart(), piece.shape[1:])
+        elif piece.transposed:
+            shapes[piece.name] = (piece.stored_shape[0], *piece.stored_shape[:0:-1])
         else:
             shapes[piece.name] = piece.stored_shape
     return shapes
 
 
 def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
-    size = attention.head_size
+    size, has_kv = attention.head_size, attention.kv_of is None
     queries, keys = attention.query_heads * size, attention.kv_heads * size
     pairing = Pairing(size, attention.rope.size) if attention.rope else None
     for key, suffix, columns in _tensors("qkv", hidden_size, attention.qkv_bias):
         q, k, v = _fused(names.qkv, suffix, (queries, keys, keys), columns, Cut(ROWS, size))
-        yield key, Parameter((q._replace(pairing=pairing), k._replace(pairing=pairing), v))
+        kept = (k._replace(pairing=pairing), k if attention.keys_as_values else v)
+        yield key, Parameter((q._replace(pairing=pairing), *(kept if has_kv else ())))
+    if attention.sinks:
+        yield "sinks", _whole(names.sinks, (attention.query_heads,), Cut(ROWS, 1))
     if attention.head_norms:
-        for key, name in zip(("query_norm", "key_norm"), names.head_norms, strict=True):
+        for key, name in zip(
+            ("query_norm", "key_norm")[: 1 + has_kv], names.head_norms, strict=False
+        ):
             yield key, Parameter((Piece(f"{name}.weight", (size,), range(size), None, pairing),))
     shape = (hidden_size, queries)
     yield from _summed("output", names.output, shape, size, attention.output_bias)
@@ -135,14 +154,62 @@ def _mixture(mixture: Mixture, hidden_size: int, names: Names) -> _Rows:
     shape, cut = (count, 2 * width, hidden_size), Cut(1 + ROWS, WIDTH_MULTIPLE)
     gates = Piece(named.gate_up, shape, range(width), cut, apart=gate)
     ups = gates._replace(rows=range(width, 2 * width), apart=up)
-    yield "experts.gate_up", Parameter((gates, ups), alternate=True)
+    if named.inputs_first:
+        both = Piece(named.gate_up, shape, range(2 * width), _in_pairs(1 + ROWS), transposed=True)
+        yield "experts.gate_up", Parameter((both,))
+    else:
+        yield "experts.gate_up", Parameter((gates, ups), alternate=True)
     shape, cut = (count, hidden_size, width), Cut(1 + COLUMNS, WIDTH_MULTIPLE)
-    yield (
-        "experts.down",
-        Parameter((Piece(named.down, shape, range(hidden_size), cut, apart=down),)),
-    )
+    downs = Piece(named.down, shape, range(hidden_size), cut, transposed=named.inputs_first)
+    yield "experts.down", Parameter((downs._replace(apart="" if named.inputs_first else down),))
+    yield from _mixture_vectors(mixture, hidden_size, named)
     if mixture.shared:
         yield from _gated(mixture.shared, hidden_size, names.gated)
+
+
+def _mixture_vectors(mixture: Mixture, hidden_size: int, names: MixtureNames) -> _Rows:
+    count = mixture.count
+    if mixture.bias:
+        yield "router_bias", _whole(f"{names.router}.bias", (count,))
+        shape = (count, 2 * mixture.width)
+        yield "experts.gate_up_bias", _whole(f"{names.gate_up}_bias", shape, _in_pairs(COLUMNS))
+        piece = Piece(f"{names.down}_bias", (count, hidden_size), range(count), added_once=True)
+        yield "experts.down_bias", Parameter((piece,))
+    if mixture.gains:
+        yield "experts.gains", _whole(names.gains, (count,))
+    if mixture.own_norms:
+        yield "router_norm", _whole(names.router_norm, (hidden_size,))
+        keys = ("experts_norm", "experts_closing", "shared_closing")
+        for key, name in zip(keys, names.own_norms, strict=True):
+            yield key, _whole(f"{name}.weight", (hidden_size,))
+
+
+def _in_pairs(axis: int) -> Cut:
+    """For gate and up values that are stored in turn."""
+    return Cut(axis, 2 * WIDTH_MULTIPLE)
+
+
+def _endings(layer: Layer, hidden_size: int, names: Names) -> _Rows:
+    """What follows a layer's parts."""
+    if layer.closing_norms:
+        for part, name in zip(("mixer", "feed_forward"), names.closing_norms, strict=True):
+            yield f"{part}_closing", _whole(f"{name}.weight", (hidden_size,))
+    if width := layer.input_width:
+        yield "input_gate", _whole(f"{names.layer_input.gate}.weight", (width, hidden_size))
+        yield "input_output", _whole(f"{names.layer_input.output}.weight", (hidden_size, width))
+        yield "input_closing", _whole(f"{names.layer_input.closing_norm}.weight", (hidden_size,))
+    if layer.scales_stream:
+        yield "stream_scale", _whole(names.stream_scale, (1,))
+
+
+def _layer_inputs(spec: ModelSpec) -> Table:
+    names, width = spec.names.layer_input, spec.input_width
+    embedding = _whole(f"{names.embedding}.weight", (spec.vocab_size, width), VOCABULARY)
+    return {
+        "input_embedding": embedding,
+        "input_projection": _whole(f"{names.projection}.weight", (width, spec.hidden_size)),
+        "input_norm": _whole(f"{names.norm}.weight", (spec.layers[0].input_width,)),
+    }
 
 
 def _gated(gated: Gated, hidden_size: int, names: GatedNames) -> _Rows:

@@ -36,7 +36,7 @@ class RandomWeights:
 
     def read(self, piece: Piece, device: torch.device) -> Tensor | Coded:
         """A piece's values depend on its name and the kind of device alone."""
-        if len(piece.shape) == 1:
+        if len(piece.shape) == 1 or piece.name.endswith("bias"):
             value = 0 if piece.name.endswith("bias") else 1 - self.spec.norm_offset
             return torch.full(piece.shape, value, dtype=torch.bfloat16, device=device)
         seed = zlib.crc32(f"{piece.name} {piece.rows.start}".encode())

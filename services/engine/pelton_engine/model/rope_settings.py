@@ -47,6 +47,15 @@ def _linear(rope: Rope, settings: Settings, _reach: float) -> Rope:
     return replace(rope, scalings=(Stretch((settings.positive("factor"),) * (rope.size // 2)),))
 
 
+def _proportional(rope: Rope, settings: Settings, _reach: float) -> Rope:
+    """The slowest pairs stand still. The others turn as they would in a head that all turn."""
+    settings.require_only(*_COMMON)
+    turning = int(settings.positive("partial_rotary_factor", 1) * rope.size // 2)
+    factor = settings.positive("factor", 1)
+    divisors = (factor if pair < turning else math.inf for pair in range(rope.size // 2))
+    return replace(rope, scalings=(Stretch(tuple(divisors)),))
+
+
 def _llama3(rope: Rope, settings: Settings, _reach: float) -> Rope:
     factors = map(settings.positive, ("factor", "low_freq_factor", "high_freq_factor"))
     factor, fewest, most = factors
@@ -93,6 +102,7 @@ def _longrope(rope: Rope, settings: Settings, reach: float) -> Rope:
 _SCALINGS: dict[str, Callable[[Rope, Settings, float], Rope]] = {
     "default": lambda rope, _settings, _reach: rope,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -209,8 +209,10 @@ class ModelSpec:
     names: Names = Names()
 
     @property
-    def max_context(self) -> int:
-        return min(self.positions, *(layer.mixer.window or self.positions for layer in self.layers))
+    def last_writer(self) -> int:
+        """The last layer that writes to the cache. Only rows that need logits go on from there."""
+        sharers = {index for index, each in self.attentions.items() if each.kv_of is not None}
+        return max(set(range(len(self.layers))) - sharers)
 
     @property
     def projection_parameters(self) -> int:
@@ -257,10 +259,11 @@ class ModelSpec:
         """With the heads of one rank."""
         return self.with_layers(replace(e, mixer=e.mixer.share(ranks)) for e in self.layers)
 
-    def within(self, context: int) -> Self:
-        """Without the windows that so many tokens never fill."""
+    def within(self, context: int | None) -> Self:
+        """For at most so many tokens, and without the windows that they never fill."""
+        context = min(self.positions, context or self.positions)
         wide = [i for i, each in self.attentions.items() if (each.window or 0) >= context]
-        return self.with_layers(
+        return replace(self, positions=context).with_layers(
             layer.with_mixer(window=None) if index in wide else layer
             for index, layer in enumerate(self.layers)
         )

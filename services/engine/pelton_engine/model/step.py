@@ -7,6 +7,8 @@ from torch import Tensor
 
 from pelton_kernels.types import Batch
 
+WINDOWS = "windows"  # the group whose input is the batch of the layers with a sliding window
+
 
 class Wanted(NamedTuple):
     """The rows that need logits, where they are not all of a step's."""

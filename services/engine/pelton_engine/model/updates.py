@@ -36,7 +36,8 @@ class TensorSource:
     def read(self, piece: Piece, device: torch.device) -> Tensor:
         if piece.name not in self.tensors:
             return torch.stack([self.tensors[name].to(device) for name in piece.names_apart()])
-        return self.tensors[piece.name].narrow(piece.row_axis, piece.rows.start, len(piece.rows))
+        stored = self.tensors[piece.name].mT if piece.transposed else self.tensors[piece.name]
+        return stored.narrow(piece.row_axis, piece.rows.start, len(piece.rows))
 
 
 def outline(source: WeightSource) -> TensorSource:
@@ -63,7 +64,7 @@ def open_update(model: WeightSource, weights: str | Mapping[str, Tensor]) -> Wei
 
 def _check_same_model(running: ModelSpec, folder: Path) -> None:
     """Whether the head is tied shows in the tensors."""
-    new = read_spec(folder)
+    new = read_spec(folder).within(running.positions)
     for name in (each.name for each in fields(running) if each.name != "tied_embeddings"):
         if getattr(running, name) != getattr(new, name):
             raise CheckpointError(

@@ -4,13 +4,14 @@ from pelton_engine.model.spec import ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
 from pelton_engine.runtime.stores import Limits, Store
+from pelton_engine.runtime.windows import WindowStore, windowed_layers
 
 
 def read_limits(spec: ModelSpec, options: EngineOptions) -> Limits:
     device, dtype = devices.choose_device(options)
     return Limits(
         slots=options.max_running,
-        context=min(spec.max_context, options.max_context or spec.max_context),
+        context=spec.within(options.max_context).positions,
         step_tokens=options.step_tokens or devices.token_budgets(spec, options, device)[0],
         cache_tokens=options.kv_cache_tokens,
         dtype=dtype,
@@ -20,4 +21,4 @@ def read_limits(spec: ModelSpec, options: EngineOptions) -> Limits:
 
 
 def open_stores(spec: ModelSpec, limits: Limits) -> list[Store]:
-    return []
+    return [WindowStore(spec, limits)] if windowed_layers(spec) else []

@@ -23,7 +23,8 @@ _CPU_POOL_BYTES = 2 * 10**9
 
 def full_layers(spec: ModelSpec) -> dict[int, Attention]:
     """By index: the layers that keep every page."""
-    return spec.attentions
+    layers = spec.attentions.items()
+    return {index: each for index, each in layers if not each.window and each.kv_of is None}
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -67,10 +68,14 @@ def pool_pages(
 ) -> int:
     """The full pages get what the other groups have not `taken` of the budget."""
     each, free = token_bytes(full_layers(spec), dtype), free_bytes(device) - pending - taken
-    if options.kv_cache_tokens is None:
-        pages = (pool_budget(options, device, pending) - taken) // (each * PAGE_TOKENS)
-    else:
+    if options.kv_cache_tokens is not None:
         pages = pages_for(options.kv_cache_tokens)
+    elif each:
+        pages = (pool_budget(options, device, pending) - taken) // (each * PAGE_TOKENS)
+    else:  # every layer has a window: these pages take no memory, and only name prefixes
+        in_windows = taken // token_bytes(spec.attentions, dtype)
+        pages = pages_for(in_windows * spec.positions // (spec.attention.window or 1))
+        pages = max(pages, pages_for(spec.positions))
     if pages < 1 or pages * PAGE_TOKENS * each > free:
         raise StartupError(
             f"a KV cache of {max(pages, 1) * PAGE_TOKENS:,} tokens at {each:,} bytes each "

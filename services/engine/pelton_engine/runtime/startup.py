@@ -51,7 +51,9 @@ class Peers:
 
 
 def open_source(folder: Path, options: EngineOptions) -> WeightSource:
-    return RandomWeights(folder) if options.random_weights else Checkpoint(folder)
+    source = RandomWeights(folder) if options.random_weights else Checkpoint(folder)
+    source.spec = source.spec.within(options.max_context)
+    return source
 
 
 def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> Runner:
@@ -82,7 +84,7 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     def take_pools(pages: int, units: Mapping[Store, int], shapes: Sequence[StepShape]) -> None:
         kept = allocate_pages(full_layers(spec), pages + 1, kv_dtype, device)  # one is scratch
         for store, count in units.items():
-            kept |= store.allocate(count)
+            kept |= store.allocate(count, ops)
         forward.kv = [kept.get(index) for index in range(len(spec.layers))]
         scratch = Scratch(made.tables.on_device, slots, pages, stores)
         made.graphs = Graphs(forward, shapes, scratch)
@@ -102,6 +104,7 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     hold_pools(True)
     runner.upkeep = Upkeep(load, forward.decoder, hold_pools)
     runner.notes += [store.explain(count) for store, count in units.items()]
+    step_tokens = min([step_tokens, *(store.step_tokens_for(n) for store, n in units.items())])
     runner.capacity = Capacity(
         pages=pages,
         slots=min([slots, *(store.slots_for(count) for store, count in units.items())]),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pelton_engine.core.plan import GroupSize, Span
 from pelton_engine.runtime.rows import Rows
+from pelton_kernels.ops import Ops
 from pelton_kernels.types import Batch, Ints
 
 
@@ -36,12 +37,15 @@ class Store(Protocol):
     def slots_for(self, units: int) -> int:
         """How many sequences can run."""
 
+    def step_tokens_for(self, units: int) -> int:
+        """How many tokens a step can have."""
+
     def explain(self, units: int) -> str:
         """For the start-up lines."""
 
     def size(self, units: int) -> GroupSize: ...
 
-    def allocate(self, units: int) -> Mapping[int, Any]:
+    def allocate(self, units: int, ops: Ops) -> Mapping[int, Any]:
         """Each of its layers' memory, by index. With no units, enough for `rehearsal`."""
 
     def rehearsal(self, spans: Sequence[Span]) -> object:

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pelton_engine.model.families import (
+    gemma3,
+    gemma4,
+    gpt_oss,
     granite,
     granite4,
     granite_moe,
@@ -24,6 +27,13 @@ from pelton_engine.model.spec import ModelSpec
 
 # By `model_type`.
 FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
+    "gemma3": gemma3.describe_multimodal,
+    "gemma3_text": gemma3.describe,
+    "gemma4": gemma4.describe_multimodal,
+    "gemma4_text": gemma4.describe,
+    "gemma4_unified": gemma4.describe_unified_multimodal,
+    "gemma4_unified_text": gemma4.describe_unified,
+    "gpt_oss": gpt_oss.describe,
     "granite": granite.describe,
     "granitemoe": granite_moe.describe,
     "granitemoehybrid": granite4.describe,

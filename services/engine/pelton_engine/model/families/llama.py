@@ -5,12 +5,13 @@ from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import Attention, Gated, Layer, ModelSpec
 
 
-def describe(config: Settings, *, turned_share: float = 1, windowed: bool = False) -> ModelSpec:
+def describe(config: Settings, *, turned_share: float = 1) -> ModelSpec:
     """`turned_share` is the part of a head that RoPE turns."""
     config.require("hidden_act", "silu", "swish")
     config.require("rope_interleaved", False)
     config.require("is_causal", True)
-    rope_section(config).require("partial_rotary_factor", turned_share)
+    if (rope := rope_section(config)).get("rope_type") != "proportional":  # which reads it itself
+        rope.require("partial_rotary_factor", turned_share)
     hidden_size, query_heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", query_heads)
     if query_heads % kv_heads:
@@ -18,7 +19,6 @@ def describe(config: Settings, *, turned_share: float = 1, windowed: bool = Fals
             f"num_attention_heads {query_heads} is no multiple of num_key_value_heads {kv_heads}"
         )
     head_size = config.count("head_dim", hidden_size // query_heads)
-    windowed = windowed or config.flag("use_sliding_window")
     attention = Attention(
         query_heads,
         kv_heads,
@@ -26,7 +26,6 @@ def describe(config: Settings, *, turned_share: float = 1, windowed: bool = Fals
         read_rope(config, int(head_size * turned_share)),
         qkv_bias=config.flag("attention_bias"),
         output_bias=config.flag("attention_bias"),
-        window=_window(config) if windowed else None,
     )
     gated = Gated(config.count("intermediate_size"), config.flag("mlp_bias"))
     return ModelSpec(
@@ -37,7 +36,3 @@ def describe(config: Settings, *, turned_share: float = 1, windowed: bool = Fals
         norm_eps=config.positive("rms_norm_eps", 1e-6),
         tied_embeddings=config.flag("tie_word_embeddings"),
     )
-
-
-def _window(config: Settings) -> int | None:
-    return None if config.is_null("sliding_window") else config.count("sliding_window", 4096)

@@ -1,6 +1,6 @@
 """Ministral 3: Llama, with queries that grow with the position. It comes with a vision tower."""
 
-from pelton_engine.model.families import llama, mistral, multimodal
+from pelton_engine.model.families import mistral, multimodal
 from pelton_engine.model.rope_settings import rope_section, without_rope_keys
 from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec, QueryGrowth
@@ -12,7 +12,7 @@ def describe(config: Settings) -> ModelSpec:
     config = config.with_defaults(head_dim=128, rms_norm_eps=1e-5, sliding_window=None)
     rope = rope_section(config)
     growth = QueryGrowth(rope.number(_RATE), rope.count("original_max_position_embeddings"))
-    spec = llama.describe(without_rope_keys(config, _RATE), windowed=True)
+    spec = mistral.describe(without_rope_keys(config, _RATE))
     return spec.with_mixers(query_growth=growth)
 
 

@@ -3,7 +3,8 @@
 from pelton_engine.model.families import llama
 from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.window_settings import with_windows
 
 
 def describe(config: Settings) -> ModelSpec:
-    return llama.describe(config, windowed=True)
+    return with_windows(llama.describe(config), config)

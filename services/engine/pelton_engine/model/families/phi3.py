@@ -4,6 +4,7 @@ from pelton_engine.model.families import llama
 from pelton_engine.model.rope_settings import rope_section
 from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import GatedNames, ModelSpec
+from pelton_engine.model.window_settings import with_windows
 
 
 def describe(config: Settings) -> ModelSpec:
@@ -16,6 +17,6 @@ def describe(config: Settings) -> ModelSpec:
     share = rope.positive("partial_rotary_factor", 1)
     if share > 1:
         raise config.error(f"partial_rotary_factor is {share:g}, but must be at most 1")
-    return llama.describe(config, turned_share=share, windowed=True).with_names(
+    return with_windows(llama.describe(config, turned_share=share), config).with_names(
         qkv=("self_attn.qkv_proj",), gated=GatedNames(("mlp.gate_up_proj",), "mlp.down_proj")
     )

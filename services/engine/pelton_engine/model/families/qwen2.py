@@ -3,7 +3,16 @@
 from pelton_engine.model.families import llama
 from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.window_settings import with_windows
 
 
 def describe(config: Settings) -> ModelSpec:
-    return llama.describe(config).with_mixers(qkv_bias=True, output_bias=False)
+    return with_late_windows(config).with_mixers(qkv_bias=True, output_bias=False)
+
+
+def with_late_windows(config: Settings) -> ModelSpec:
+    """Llama, with windows from some layer on. No published Qwen turns them on."""
+    if not config.flag("use_sliding_window"):
+        return llama.describe(config)
+    first = config.number("max_window_layers", 28)
+    return with_windows(llama.describe(config), config, lambda index: index >= first)

@@ -6,10 +6,13 @@ from pelton_engine.model.families import llama
 from pelton_engine.model.mixture_settings import read_mixture
 from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.window_settings import with_windows
 
 
 def describe(config: Settings) -> ModelSpec:
     spec = llama.describe(config).with_mixers(head_norms=True)
+    if config.flag("use_sliding_window"):
+        spec = with_windows(spec, config)
     mixture = read_mixture(config, "moe_intermediate_size", config.flag("norm_topk_prob"))
     step, dense = config.count("decoder_sparse_step", 1), config.indices("mlp_only_layers")
     return spec.with_layers(

@@ -11,5 +11,5 @@ def describe(config: Settings) -> ModelSpec:
 
 
 def _describe_text(config: Settings) -> ModelSpec:
-    config = config.with_defaults(rope_theta=500_000.0)
+    config = config.with_defaults(rope_theta=500_000.0).with_values(use_sliding_window=False)
     return qwen3.describe(without_rope_keys(config, "mrope_section", "mrope_interleaved"))

@@ -3,6 +3,7 @@
 from pelton_engine.model.families import llama
 from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.window_settings import with_windows
 
 _TURNS = "no_rope_layers"  # despite its name, 1 means that the layer has RoPE
 
@@ -13,6 +14,8 @@ def describe(config: Settings) -> ModelSpec:
     count, interval = len(spec.layers), config.count("no_rope_layer_interval", 4)
     listed = config.get(_TURNS, [min((index + 1) % interval, 1) for index in range(count)])
     turns = config.with_values(**{_TURNS: listed}).each(_TURNS, count)
+    if config.flag("use_sliding_window"):
+        spec = with_windows(spec, config, lambda index: not turns[index].number(_TURNS))
     return spec.with_layers(
         layer if turned.number(_TURNS) else layer.with_mixer(rope=None)
         for layer, turned in zip(spec.layers, turns, strict=True)
