@@ -138,6 +138,37 @@ struct Attention {
   Matrix sinks, out;
 };
 
+// `states.py` describes the spans, the saves and the memory.
+constexpr int kRecentRows = 24;
+
+struct StateSpan {
+  int32_t first_row, length, start, base, slot, source, first_save, end_save;
+};
+
+struct StateSave {
+  int32_t position, state;
+};
+
+struct Recur {
+  int key_heads, value_heads, key_size, value_size, taps;
+  Matrix x, rates;
+  const float *filters, *decay_logs, *step_bias;
+  Norm norm;
+  float* matrices;
+  Matrix history, recent_inputs, recent_updates;
+  const StateSpan* spans;
+  int most_spans;
+  const StateSave* saves;
+  const int32_t* row_spans;
+  Matrix updates, out;
+};
+
+struct SigmoidGate {
+  Matrix x, gates;
+  bool per_row;
+  Matrix out;
+};
+
 struct Sample {
   Matrix logits;
   const SamplingRow* settings;
@@ -169,6 +200,8 @@ struct Kernels {
   Kernel<Attention> attention;
   Kernel<Sample> sample;
   Kernel<LogProbabilities> log_probabilities;
+  Kernel<Recur> recur;
+  Kernel<SigmoidGate> sigmoid_gate;
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;

@@ -346,6 +346,65 @@ Tensor attention(const Tensor& handle, const Tensor& q, const Tensor& kv, at::Te
   return out;
 }
 
+// `rule`, `states` and `work` hold the tensors of the Python types of those names, in order.
+Tensor recur(const Tensor& handle, const Tensor& x, const Tensor& rates, at::TensorList rule,
+             double eps, at::TensorList states, at::TensorList work) {
+  Backend& backend = from_handle(handle);
+  TORCH_CHECK(rule.size() == 4 && states.size() == 4 && work.size() == 3);
+  const int rows = x.size(0), channels = rule[0].size(0), taps = rule[0].size(2);
+  const int heads = states[0].size(1), key_size = states[0].size(2), value_size = states[0].size(3);
+  const int values = heads * value_size, keys = (channels - values) / 2;
+  const int update = keys + values + 4 * heads;
+  TORCH_CHECK(rates.size(1) >= 2 * heads && states[1].size(1) == taps - 1 &&
+                  states[2].size(1) == kRecentRows && heads % (keys / key_size) == 0,
+              "the rates or the states do not fit the filters ", rule[0].sizes());
+  const auto floats = [](const Tensor& tensor, int64_t count) {
+    TORCH_CHECK(tensor.is_contiguous() && tensor.numel() >= count, "expected ", count, " floats");
+    return tensor.data_ptr<float>();
+  };
+  const auto flat = [](const Tensor& tensor, int columns) {
+    const int64_t count = tensor.size(0) * tensor.size(1);
+    return matrix(tensor.view({count, columns}), count, columns);
+  };
+  Tensor updates = backend.allocate(rows, update + keys, at::kFloat);
+  Tensor out = backend.allocate(rows, values, x.scalar_type());
+  backend.launch(backend.kernels.recur,
+                 {keys / key_size,
+                  heads,
+                  key_size,
+                  value_size,
+                  taps,
+                  matrix(x, rows, channels + values),
+                  matrix(rates, rows, rates.size(1)),
+                  floats(rule[0], 0),
+                  floats(rule[1], heads),
+                  floats(rule[2], heads),
+                  Norm{matrix(rule[3], 1, value_size), float(eps), 1},
+                  floats(states[0], 0),
+                  flat(states[1], channels),
+                  flat(states[2], channels),
+                  flat(states[3], update),
+                  reinterpret_cast<const StateSpan*>(ints(work[0], 0)),
+                  int(work[0].size(0)),
+                  reinterpret_cast<const StateSave*>(ints(work[1], 0)),
+                  ints(work[2], rows),
+                  matrix(updates),
+                  matrix(out)},
+                 rows);
+  return out;
+}
+
+Tensor sigmoid_gate(const Tensor& handle, const Tensor& x, const Tensor& gates, bool per_row) {
+  Backend& backend = from_handle(handle);
+  const int64_t rows = x.size(0), columns = x.size(1);
+  Tensor out = backend.allocate(rows, columns, x.scalar_type());
+  backend.launch(
+      backend.kernels.sigmoid_gate,
+      {matrix(x), matrix(gates, rows, per_row ? gates.size(1) : columns), per_row, matrix(out)},
+      rows);
+  return out;
+}
+
 void sample(const Tensor& handle, const Tensor& logits, const Tensor& settings,
             const Tensor& last_tokens, const Tensor& out, Optional allowed) {
   Backend& backend = from_handle(handle);
@@ -388,6 +447,8 @@ TORCH_LIBRARY(pelton_cpu, library) {
   library.def("cap_logits", cap_logits);
   library.def("rope_and_cache", rope_and_cache);
   library.def("attention", attention);
+  library.def("recur", recur);
+  library.def("sigmoid_gate", sigmoid_gate);
   library.def("sample", sample);
   library.def("log_probabilities", log_probabilities);
 }

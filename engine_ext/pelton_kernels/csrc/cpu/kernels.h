@@ -35,12 +35,13 @@ PELTON_PRAGMA(GCC target(PELTON_TARGET))
 #include "gates.h"
 #include "linear.h"
 #include "norm_rope.h"
+#include "recurrence.h"
 #include "sampling.h"
 
 namespace pelton {
-const Kernels PELTON_KERNELS = {begin_step, linear,           mix_experts,    add_rms_norm,
-                                gate_input, cap_logits,       rope_and_cache, attention,
-                                sample,     log_probabilities};
+const Kernels PELTON_KERNELS = {
+    begin_step,     linear,    mix_experts, add_rms_norm,      gate_input, cap_logits,
+    rope_and_cache, attention, sample,      log_probabilities, recur,      sigmoid_gate};
 }
 
 #if defined(PELTON_TARGET) && defined(__clang__)
