@@ -114,6 +114,8 @@ def _randomize(model, generator):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("sinks"):
             parameter.copy_(3 + 2 * noise)
+        elif name.endswith("A_log"):  # so that a state remembers from a few tokens to hundreds
+            parameter.copy_(torch.linspace(-5, -1, len(noise)))
         elif "norm" in name or name.endswith(("scale", "scalar")):
             parameter.copy_(1 + 0.25 * noise)
         elif name.endswith("bias"):

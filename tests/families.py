@@ -60,6 +60,15 @@ GEMMA4 = GEMMA | {
     "hidden_size_per_layer_input": 0,
 }
 KEYS_AS_VALUES = heads(4, 4, 64, 128) | {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
+LINEAR = "linear_attention"
+QWEN3_5 = (
+    TINY
+    | rope("default", partial_rotary_factor=0.25, mrope_section=[4, 2, 2], mrope_interleaved=True)
+    | {"layer_types": [LINEAR, FULL], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+)
+GATED_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2}
+GATED_EXPERTS |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
+QWEN_VISION = VISION | {"depth": 1, "num_heads": 2}
 
 FAMILIES = {
     "llama": Family("llama", heads(6, 2, 64, 192)),
@@ -82,6 +91,29 @@ FAMILIES = {
         experts(2, 6)
         | {"moe_intermediate_size": 104, "norm_topk_prob": False}
         | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
+    ),
+    "qwen3_5": Family(
+        "qwen3_5",
+        {
+            "text_config": QWEN3_5
+            | {"model_type": "qwen3_5_text", "head_dim": 256}
+            | {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR]},
+            "vision_config": QWEN_VISION,
+        },
+    ),
+    "qwen3_5_moe": Family(
+        "qwen3_5_moe",
+        {
+            "text_config": QWEN3_5 | GATED_EXPERTS | {"model_type": "qwen3_5_moe_text"},
+            "vision_config": QWEN_VISION,
+        },
+    ),
+    "qwen3_next": Family(
+        "qwen3_next",
+        QWEN3_5
+        | GATED_EXPERTS
+        | rope("default", partial_rotary_factor=0.25)
+        | {"linear_num_value_heads": 6, "norm_topk_prob": False, "attention_bias": True},
     ),
     "qwen3_vl": Family(
         "qwen3_vl",

@@ -5,10 +5,16 @@ from torch import Tensor
 from pelton_engine.model.layer_inputs import LayerInputPart, LayerInputs
 from pelton_engine.model.layers import AttentionPart, Part, load_feed_forward, stream_eps
 from pelton_engine.model.progress import loading_layers
+from pelton_engine.model.recurrence import RecurrencePart
 from pelton_engine.model.rope import TurnTables
 from pelton_engine.model.step import StepInputs
 from pelton_engine.model.weights import Loader
 from pelton_kernels.types import Residual
+
+
+def _load_mixer(load: Loader, index: int, turns: TurnTables) -> Part:
+    recurs = index in load.source.spec.recurrences
+    return RecurrencePart(load, index) if recurs else AttentionPart(load, index, turns)
 
 
 class Decoder:
@@ -20,7 +26,7 @@ class Decoder:
         inputs = LayerInputs(load) if spec.input_width else None
         self._parts: list[Part] = [inputs] if inputs else []
         for index in loading_layers(len(spec.layers)):
-            self._parts += AttentionPart(load, index, turns), load_feed_forward(load, index)
+            self._parts += _load_mixer(load, index, turns), load_feed_forward(load, index)
             if inputs:
                 self._parts.append(LayerInputPart(load, index, inputs.norm))
         self._final_norm = load.norm("final_norm", stream_eps(spec), spec.logit_scale)

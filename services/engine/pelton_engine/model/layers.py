@@ -43,7 +43,8 @@ class AttentionPart:
         self._sinks = load.floats(f"{index}.sinks") if attention.sinks else None
         self._output = load.biased_matrix(f"{index}.output")
         self._closing = load_closing(load, index, "mixer")
-        self.matrices: Sequence[Weight] = (self._qkv, self._output)
+        self._gate = load.biased_matrix(f"{index}.output_gate") if attention.output_gate else None
+        self.matrices: Sequence[Weight] = [m for m in (self._qkv, self._gate, self._output) if m]
 
     def __call__(self, stream: Residual, step: StepInputs) -> None:
         ops, kv = self._ops, step.kv[self._kv_index]
@@ -53,6 +54,9 @@ class AttentionPart:
             stream.keep(step.wanted.indices)
             q, batch = q.index_select(0, step.wanted.indices), self._batch(step.wanted)
         attended = ops.attention(q, kv, batch, self._window, self._sinks)
+        if self._gate:
+            gates = ops.linear(ops.add_rms_norm(stream, self._norm), self._gate)
+            attended = ops.sigmoid_gate(attended, gates)
         add_product(ops, stream, attended, self._output, self._closing)
 
     def _batch(self, rows: StepInputs | Wanted) -> Batch:
@@ -103,12 +107,16 @@ class MixturePart:
         self._norm = load.norm(f"{index}.feed_forward_norm", stream_eps(spec))
         self._experts = load.experts(index, mixture)
         self._shared = GatedPart(load, index, mixture.shared) if mixture.shared else None
-        shared = self._shared.matrices if self._shared else ()
+        self._gate = load.plain_matrix(f"{index}.shared_gate") if mixture.shared_gate else None
+        shared = [*self._shared.matrices, *filter(None, [self._gate])] if self._shared else []
         self.matrices: Sequence[Weight] = (self._experts.router, *shared)
 
     def __call__(self, stream: Residual, step: StepInputs) -> None:
         batch = step.last_batch if self._is_narrowed else step.batch
         shared = self._shared.result(stream) if self._shared else None
+        if shared is not None and self._gate:
+            gates = self._ops.linear(self._ops.add_rms_norm(stream, self._norm), self._gate)
+            shared = self._ops.sigmoid_gate(shared, gates, per_row=True)
         self._ops.project_experts(stream, self._norm, self._experts, batch, shared)
 
 

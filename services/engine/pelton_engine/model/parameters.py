@@ -1,6 +1,7 @@
 """The one table of a model's parameters. Checking, loading, sharding and random weights read it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 from pelton_engine.model.spec import (
@@ -12,6 +13,8 @@ from pelton_engine.model.spec import (
     MixtureNames,
     ModelSpec,
     Names,
+    Recurrence,
+    RecurrenceNames,
 )
 
 ROWS, COLUMNS = 0, 1
@@ -94,7 +97,7 @@ def list_parameters(spec: ModelSpec) -> Table:
     for index, layer in enumerate(spec.layers):
         rows = (
             ("mixer_norm", _whole(f"{names.mixer_norm}.weight", (spec.hidden_size,))),
-            *_attention(layer.mixer, spec.hidden_size, names),
+            *_mixer(layer.mixer, spec.hidden_size, names),
             ("feed_forward_norm", _whole(f"{names.feed_forward_norm}.weight", (spec.hidden_size,))),
             *_feed_forward(layer.feed_forward, spec.hidden_size, names),
         )
@@ -121,6 +124,32 @@ def stored_shapes(table: Table, apart: bool = False) -> dict[str, tuple[int, ...
     return shapes
 
 
+def _mixer(mixer: Attention | Recurrence, hidden_size: int, names: Names) -> _Rows:
+    if isinstance(mixer, Attention):
+        return _attention(mixer, hidden_size, names)
+    return _recurrence(mixer, hidden_size, names.recurrence)
+
+
+def _recurrence(part: Recurrence, hidden_size: int, names: RecurrenceNames) -> _Rows:
+    heads, columns, cut = part.value_heads, (hidden_size,), Cut(ROWS, 1)
+    keys, values = part.key_heads * part.key_size, heads * part.value_size
+    qkv = (keys, keys, values)
+    if len(names.inputs) == 1:
+        inputs = _by_head(f"{names.inputs[0]}.weight", part.key_heads, (*qkv, values), columns)
+        rates = _by_head(f"{names.rates[0]}.weight", part.key_heads, (heads, heads), columns)
+    else:
+        inputs = _fused(names.inputs[:1], "weight", qkv, columns, cut)
+        inputs += _fused(names.inputs[1:], "weight", (values,), columns, cut)
+        rates = _fused(names.rates, "weight", (heads, heads), columns, cut)
+    yield "recurrence", Parameter(inputs)
+    yield "rates", Parameter(rates)
+    yield "filters", Parameter(_fused([names.convolution], "weight", qkv, (1, part.taps), cut))
+    yield "decay_logs", _whole(names.decay_logs, (heads,), cut)
+    yield "step_bias", _whole(names.step_bias, (heads,), cut)
+    yield "recurrence_norm", _whole(f"{names.norm}.weight", (part.value_size,))
+    yield from _summed("output", names.output, (hidden_size, values), part.value_size, bias=False)
+
+
 def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
     size, has_kv = attention.head_size, attention.kv_of is None
     queries, keys = attention.query_heads * size, attention.kv_heads * size
@@ -128,7 +157,12 @@ def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
     for key, suffix, columns in _tensors("qkv", hidden_size, attention.qkv_bias):
         q, k, v = _fused(names.qkv, suffix, (queries, keys, keys), columns, Cut(ROWS, size))
         kept = (k._replace(pairing=pairing), k if attention.keys_as_values else v)
-        yield key, Parameter((q._replace(pairing=pairing), *(kept if has_kv else ())))
+        q = q._replace(pairing=pairing)
+        if attention.output_gate:
+            q, gate = _by_head(q.name, attention.query_heads, (queries, queries), columns)
+            q = q._replace(pairing=Pairing(2 * size, pairing.turned if pairing else 0, range(size)))
+            yield key.replace("qkv", "output_gate"), Parameter((gate,))
+        yield key, Parameter((q, *(kept if has_kv else ())))
     if attention.sinks:
         yield "sinks", _whole(names.sinks, (attention.query_heads,), Cut(ROWS, 1))
     if attention.head_norms:
@@ -175,6 +209,8 @@ def _mixture_vectors(mixture: Mixture, hidden_size: int, names: MixtureNames) ->
         yield "experts.gate_up_bias", _whole(f"{names.gate_up}_bias", shape, _in_pairs(COLUMNS))
         piece = Piece(f"{names.down}_bias", (count, hidden_size), range(count), added_once=True)
         yield "experts.down_bias", Parameter((piece,))
+    if mixture.shared_gate:
+        yield "shared_gate", _whole(f"{names.shared_gate}.weight", (1, hidden_size))
     if mixture.gains:
         yield "experts.gains", _whole(names.gains, (count,))
     if mixture.own_norms:
@@ -239,6 +275,16 @@ def _fused(
         pieces.append(Piece(f"{module}.{suffix}", (stored, *columns), rows, cut))
         first += height
     return tuple(pieces)
+
+
+def _by_head(
+    name: str, heads: int, heights: Sequence[int], columns: tuple[int, ...]
+) -> tuple[Piece, ...]:
+    """A piece for each height, from a tensor in which each head has its share of all in turn."""
+    rows, ends = sum(heights), list(accumulate(height // heads for height in heights))
+    whole = Piece(name, (rows, *columns), range(rows), Cut(ROWS, ends[-1]))
+    runs = starmap(range, pairwise([0, *ends]))
+    return tuple(whole._replace(pairing=Pairing(ends[-1], 0, run)) for run in runs)
 
 
 def _summed(key: str, module: str, shape: tuple[int, int], multiple: int, bias: bool) -> _Rows:

@@ -37,8 +37,9 @@ class RandomWeights:
     def read(self, piece: Piece, device: torch.device) -> Tensor | Coded:
         """A piece's values depend on its name and the kind of device alone."""
         if len(piece.shape) == 1 or piece.name.endswith("bias"):
-            value = 0 if piece.name.endswith("bias") else 1 - self.spec.norm_offset
-            return torch.full(piece.shape, value, dtype=torch.bfloat16, device=device)
+            return torch.full(
+                piece.shape, self._constant(piece), dtype=torch.bfloat16, device=device
+            )
         seed = zlib.crc32(f"{piece.name} {piece.rows.start}".encode())
         generator = torch.Generator(device).manual_seed(seed)
         spread = self._gain(piece) / piece.shape[-1] ** 0.5
@@ -47,11 +48,21 @@ class RandomWeights:
         values = torch.empty(piece.shape, dtype=torch.bfloat16, device=device)
         return values.normal_(std=spread, generator=generator)
 
+    def _constant(self, piece: Piece) -> float:
+        if piece.name.endswith("bias"):
+            return 0
+        is_recurrent = piece.name.endswith(f"{self.spec.names.recurrence.norm}.weight")
+        return 1 if is_recurrent else 1 - self.spec.norm_offset
+
     def _gain(self, piece: Piece) -> float:
         """Scores and logits spread by about 2, so that both are peaked, as in a real model."""
         if piece in (*self.table["embedding"].pieces, *self.table["head"].pieces):
             return 2.0
-        if self._has_experts and piece.name.endswith(f"{self.spec.names.output}.weight"):
+        outputs = (
+            f"{self.spec.names.output}.weight",
+            f"{self.spec.names.recurrence.output}.weight",
+        )
+        if self._has_experts and piece.name.endswith(outputs):
             return _ATTENTION_BESIDE_EXPERTS
         return 1.5 if piece.pairing else 1.0
 

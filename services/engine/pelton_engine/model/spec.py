@@ -56,16 +56,40 @@ class Attention:
     value_norm: bool = False  # over each v head, with no weight
     keys_as_values: bool = False  # v is k's projection, before k's norm and RoPE
     kv_of: int | None = None  # it has only queries, and attends to this earlier layer's KV
+    output_gate: bool = False  # each value of the result is scaled by a sigmoid, stored after its q
 
     def parameters(self, hidden_size: int) -> int:
         kv_heads = self.kv_heads if self.kv_of is None else 0
-        return 2 * (self.query_heads + kv_heads) * self.head_size * hidden_size
+        heads = (2 + self.output_gate) * self.query_heads + 2 * kv_heads
+        return heads * self.head_size * hidden_size
 
     def splits_into(self, ranks: int) -> bool:
         return self.kv_heads % ranks == 0
 
     def share(self, ranks: int) -> Self:
         return replace(self, query_heads=self.query_heads // ranks, kv_heads=self.kv_heads // ranks)
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """The gated delta rule: each value head keeps a matrix, which every token corrects."""
+
+    key_heads: int  # each serves as many value heads as the next
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the causal convolution over q, k and v
+
+    def parameters(self, hidden_size: int) -> int:
+        of_value_heads = self.value_heads * (3 * self.value_size + 2)
+        return (2 * self.key_heads * self.key_size + of_value_heads) * hidden_size
+
+    def splits_into(self, ranks: int) -> bool:
+        return self.key_heads % ranks == 0
+
+    def share(self, ranks: int) -> Self:
+        keys, values = self.key_heads // ranks, self.value_heads // ranks
+        return replace(self, key_heads=keys, value_heads=values)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +127,7 @@ class Mixture:
     width: int  # of one expert
     renormalizes: bool  # the chosen weights add up to 1; otherwise those of all experts do
     shared: Gated | None = None  # every token takes it too, with a weight of 1
+    shared_gate: bool = False  # or with the sigmoid of a product as its weight
     gating: Swish | Gelu = Swish()
     bias: bool = False  # on the router and on each expert's products
     gains: bool = False  # a learnt factor on each expert's weight
@@ -122,7 +147,7 @@ class Mixture:
 class Layer:
     """Each part reads a norm of the residual stream, and adds its result to the stream."""
 
-    mixer: Attention
+    mixer: Attention | Recurrence
     feed_forward: Gated | Mixture
     closing_norms: bool = False  # each part's result passes a norm on its way to the stream
     input_width: int = 0  # of an embedding of its own, which a third part gates by the stream
@@ -148,6 +173,7 @@ class MixtureNames:
     expert: str = "mlp.experts.{}"
     apart: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     inputs_first: bool = False  # a stack is [experts, inputs, outputs], with gate and up in turn
+    shared_gate: str = "mlp.shared_expert_gate"
     gains: str = "router.per_expert_scale"
     router_norm: str = "router.scale"
     own_norms: tuple[str, str, str] = (
@@ -155,6 +181,19 @@ class MixtureNames:
         "post_feedforward_layernorm_2",
         "post_feedforward_layernorm_1",  # after the shared part
     )
+
+
+@dataclass(frozen=True, slots=True)
+class RecurrenceNames:
+    """One module in place of two holds the rows of both, key head by key head."""
+
+    inputs: tuple[str, ...] = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
+    rates: tuple[str, ...] = ("linear_attn.in_proj_b", "linear_attn.in_proj_a")
+    convolution: str = "linear_attn.conv1d"
+    decay_logs: str = "linear_attn.A_log"
+    step_bias: str = "linear_attn.dt_bias"
+    norm: str = "linear_attn.norm"
+    output: str = "linear_attn.out_proj"
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +221,7 @@ class Names:
     head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
     output: str = "self_attn.o_proj"
     sinks: str = "self_attn.sinks"
+    recurrence: RecurrenceNames = RecurrenceNames()
     feed_forward_norm: str = "post_attention_layernorm"
     gated: GatedNames = GatedNames(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")  # or shared
     mixture: MixtureNames = MixtureNames()
@@ -242,7 +282,13 @@ class ModelSpec:
     @property
     def attentions(self) -> dict[int, Attention]:
         """By the layer's index."""
-        return dict(enumerate(layer.mixer for layer in self.layers))
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {index: mixer for index, mixer in mixers if isinstance(mixer, Attention)}
+
+    @property
+    def recurrences(self) -> dict[int, Recurrence]:
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {index: mixer for index, mixer in mixers if isinstance(mixer, Recurrence)}
 
     @property
     def attention(self) -> Attention:

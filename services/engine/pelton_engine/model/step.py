@@ -8,6 +8,7 @@ from torch import Tensor
 from pelton_kernels.types import Batch
 
 WINDOWS = "windows"  # the group whose input is the batch of the layers with a sliding window
+STATES = "states"  # and that whose input is the work of the recurrent layers
 
 
 class Wanted(NamedTuple):

@@ -3,6 +3,7 @@
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
+from pelton_engine.runtime.states import StateStore
 from pelton_engine.runtime.stores import Limits, Store
 from pelton_engine.runtime.windows import WindowStore, windowed_layers
 
@@ -21,4 +22,5 @@ def read_limits(spec: ModelSpec, options: EngineOptions) -> Limits:
 
 
 def open_stores(spec: ModelSpec, limits: Limits) -> list[Store]:
-    return [WindowStore(spec, limits)] if windowed_layers(spec) else []
+    windows: list[Store] = [WindowStore(spec, limits)] if windowed_layers(spec) else []
+    return [*windows, StateStore(spec, limits)] if spec.recurrences else windows

@@ -18,7 +18,10 @@ from pelton_engine.model.families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
     qwen3_vl,
     smollm3,
 )
@@ -45,7 +48,12 @@ FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "qwen3_5": qwen3_5.describe_multimodal,
+    "qwen3_5_moe": qwen3_5_moe.describe_multimodal,
+    "qwen3_5_moe_text": qwen3_5_moe.describe,
+    "qwen3_5_text": qwen3_5.describe,
     "qwen3_moe": qwen3_moe.describe,
+    "qwen3_next": qwen3_next.describe,
     "qwen3_vl": qwen3_vl.describe,
     "smollm3": smollm3.describe,
 }

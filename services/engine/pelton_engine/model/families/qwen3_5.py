@@ -1,0 +1,67 @@
+"""Qwen3.5: three recurrent layers to one of gated attention, and norms that scale by 1 + w."""
+
+from dataclasses import replace
+
+from pelton_engine.model.families import llama, multimodal
+from pelton_engine.model.rope_settings import rope_section, without_rope_keys
+from pelton_engine.model.settings import Settings
+from pelton_engine.model.spec import ModelSpec, Recurrence
+
+_RECURRENT, _ATTENDING = "linear_attention", "full_attention"
+_TAPS = range(2, 17)  # a state's history lies within the page before it
+
+
+def describe_multimodal(config: Settings) -> ModelSpec:
+    return multimodal.text_model(config, describe, towers=("visual",))
+
+
+def describe(config: Settings) -> ModelSpec:
+    config.require("attn_output_gate", True)
+    config.require("output_gate_type", "swish", "silu")  # of the recurrence's norm
+    config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
+    config = without_rope_keys(config, "mrope_section", "mrope_interleaved")
+    turned_share = rope_section(config).positive("partial_rotary_factor", 1.0)
+    spec = llama.describe(config, turned_share=turned_share)
+    spec = spec.with_mixers(head_norms=True, output_gate=True)
+    recurrence, recurs = _read_recurrence(config), _recurrent_layers(config, len(spec.layers))
+    spec = spec.with_layers(
+        replace(layer, mixer=recurrence) if is_recurrent else layer
+        for layer, is_recurrent in zip(spec.layers, recurs, strict=True)
+    )
+    # transformers saves the text model under its published names or under plain ones.
+    spec = spec.with_names(respelt=(("model.language_model.", "model."),), unused=("mtp.",))
+    return replace(spec, norm_offset=1.0)
+
+
+def _read_recurrence(config: Settings) -> Recurrence:
+    keys, values = (
+        config.count("linear_num_key_heads", 16),
+        config.count("linear_num_value_heads", 32),
+    )
+    if values % keys:
+        raise config.error(
+            f"linear_num_value_heads {values} is no multiple of linear_num_key_heads {keys}"
+        )
+    if config.count("linear_conv_kernel_dim", 4) not in _TAPS:
+        raise config.error(f"linear_conv_kernel_dim must be from {_TAPS[0]} to {_TAPS[-1]}")
+    return Recurrence(
+        key_heads=keys,
+        value_heads=values,
+        key_size=config.count("linear_key_head_dim", 128),
+        value_size=config.count("linear_value_head_dim", 128),
+        taps=config.count("linear_conv_kernel_dim", 4),
+    )
+
+
+def _recurrent_layers(config: Settings, count: int) -> list[bool]:
+    if config.get("layer_types") is None:
+        period = config.count("full_attention_interval", 4)
+        recurs = [bool((index + 1) % period) for index in range(count)]
+    else:
+        layers = config.each("layer_types", count)
+        for layer in layers:
+            layer.require("layer_types", _RECURRENT, _ATTENDING)
+        recurs = [layer.get("layer_types") == _RECURRENT for layer in layers]
+    if all(recurs):
+        raise config.error(f"no layer is {_ATTENDING}; use a model with at least one")
+    return recurs

@@ -1,0 +1,24 @@
+"""Qwen3.5-MoE: Qwen3.5, with experts and a shared one that each token gates."""
+
+from dataclasses import replace
+
+from pelton_engine.model.families import multimodal, qwen3_5
+from pelton_engine.model.mixture_settings import read_mixture
+from pelton_engine.model.settings import Settings
+from pelton_engine.model.spec import Gated, GatedNames, ModelSpec
+
+_SHARED = GatedNames(
+    ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"), "mlp.shared_expert.down_proj"
+)
+
+
+def describe_multimodal(config: Settings) -> ModelSpec:
+    return multimodal.text_model(config, describe, towers=("visual",))
+
+
+def describe(config: Settings, *, renormalizes: bool = True) -> ModelSpec:
+    width = config.count("shared_expert_intermediate_size", 512)
+    spec = qwen3_5.describe(config.with_values(intermediate_size=width))
+    mixture = read_mixture(config, "moe_intermediate_size", renormalizes)
+    mixture = replace(mixture, shared=Gated(width), shared_gate=True)
+    return spec.with_feed_forward(mixture).with_names(gated=_SHARED)
