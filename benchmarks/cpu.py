@@ -1,7 +1,10 @@
-"""Measure pelton on the CPU: embedded, in int8, through gRPC, and beside an installed llama.cpp.
+"""Measure pelton on the CPU: embedded, quantized, through gRPC, and beside an installed llama.cpp.
 
 Each request has a 128-token prompt and 64 decode steps. The engines take turns, run by run, so
 that a change in the machine's speed falls on all of them. Figures are medians, in tokens a second.
+
+A `--format` is measured on the model's shape with random weights: as a checkpoint would store it,
+and again with the rest in int8, since a GGUF file's embedding is quantized too.
 """
 
 import argparse
@@ -14,10 +17,14 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from benchmarks.checkpoint import make_checkpoint
 from benchmarks.clients import Clients
+from benchmarks.formats import FORMATS
 from benchmarks.parts import embedded
 from benchmarks.report import Report
 from benchmarks.server import free_ports, process_tree, running_server
@@ -44,9 +51,8 @@ def main() -> None:
 
     with ExitStack() as stack:
         senders: dict[str, Send] = {}
-        for name, quantize in (("embedded", None), ("int8", "int8")):
-            engine = Engine(EngineOptions(str(settings.checkpoint), "cpu", quantize=quantize))
-            senders[name] = partial(embedded.send, engine)
+        for name, options in embedded_engines(settings, args.format, stack).items():
+            senders[name] = partial(embedded.send, Engine(options))
         server = stack.enter_context(running_server(settings))
         resident = sum(process.memory_info().rss for process in process_tree(server.pid))
         report.add("pelton", "start", server.start_seconds)
@@ -61,6 +67,20 @@ def main() -> None:
             contenders[gguf.stem] = partial(run_llama_cpp, args.llama_cpp, gguf, args.threads)
         compare(contenders, args.requests, settings)
     print(f"\n{processor()}, {args.threads} threads\n{report.table()}\n\nSaved as {report.path}")
+
+
+def embedded_engines(
+    settings: Settings, formats: list[str], stack: ExitStack
+) -> dict[str, EngineOptions]:
+    plain = EngineOptions(str(settings.checkpoint), "cpu")
+    engines = {"embedded": plain, "int8": replace(plain, quantize="int8")}
+    for format in formats:
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        shape = settings.shape.with_values(quantization_config=FORMATS[format])
+        make_checkpoint(folder, shape, settings.tokenizer)
+        engines[format] = replace(plain, model=str(folder), random_weights=True)
+        engines[f"{format}+int8"] = replace(engines[format], quantize="int8")
+    return engines
 
 
 def compare(contenders: dict[str, Contender], requests: list[int], settings: Settings) -> None:
@@ -135,6 +155,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
     add = parser.add_argument
     add("--model", default=EngineOptions().model, help="default: %(default)s")
+    add("--format", nargs="+", choices=FORMATS, default=[], help="quantized formats to add")
     add("--llama-cpp", type=Path, help="the folder that holds llama-batched-bench")
     add("--gguf", type=Path, nargs="+", default=[], help="the same model, converted for llama.cpp")
     add("--threads", type=int, default=2, help="for each engine (default: %(default)s)")

@@ -40,8 +40,6 @@ def main() -> None:
         "--reference", action="store_true", help="use the plain-torch ops: FP8 with no Hopper GPU"
     )
     args = parser.parse_args()
-    if not args.quantize and args.kv_dtype == "auto":
-        parser.error("name what to measure, with --quantize or --kv-dtype")
 
     def measure(options: EngineOptions) -> float:
         reference = patch("pelton_engine.runtime.device.load_ops", return_value=ReferenceOps())
@@ -50,6 +48,8 @@ def main() -> None:
 
     options = EngineOptions(model=args.model)
     plain = measure(options)
+    if not args.quantize and args.kv_dtype == "auto":
+        return print(f"Perplexity {plain:.3f} as stored")
     shrunk = measure(replace(options, quantize=args.quantize, kv_dtype=args.kv_dtype))
     print(f"Perplexity {plain:.3f} as stored, {shrunk:.3f} shrunk: {shrunk / plain - 1:+.2%}")
 

@@ -1,10 +1,13 @@
 """The models that are measured, each as its config.json."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.formats import FORMATS
+from pelton_engine.model import formats
 from pelton_engine.model.families import describe
 from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import Attention, Mixture, ModelSpec
@@ -45,7 +48,19 @@ class Shape:
             if isinstance(part, Mixture):  # under an even spread
                 untouched = (1 - part.chosen / part.count) ** (tokens - 1)
                 parameters += part.idle_parameters(spec.hidden_size) * (1 - untouched)
-        return BF16_BYTES * parameters
+        return BF16_BYTES * parameters - self._saved_bytes(tokens)
+
+    def _saved_bytes(self, tokens: int) -> float:
+        """Of those, by quantized matrices. Only experts' have three axes."""
+        quantization = formats.describe(Settings(Path("config.json"), self.config))
+        parts = (layer.feed_forward for layer in self.spec.layers)
+        mixture = next((part for part in parts if isinstance(part, Mixture)), None)
+        touched = 1 - (1 - mixture.chosen / mixture.count) ** tokens if mixture else 1
+        return sum(
+            (BF16_BYTES * math.prod(shape) - scheme.loaded_bytes(shape, BF16_BYTES))
+            * (touched if len(shape) == 3 else 1)
+            for scheme, shape in (quantization.matrices(self.spec) if quantization else [])
+        )
 
     def prompt_flops(self, tokens: int) -> int:
         spec = self.spec
@@ -118,7 +133,7 @@ _GPT_OSS = {
     "max_position_embeddings": 131_072,
     "num_local_experts": 32,
     "num_experts_per_tok": 4,
-    "quantization_config": {"quant_method": "mxfp4"},
+    "quantization_config": FORMATS["mxfp4"],
 }
 SHAPES = {
     "0.6B": _shape(_QWEN3, 28, 1024, 3072, 16, 8, 128, tied=True),
@@ -130,4 +145,9 @@ SHAPES = {
     "gemma4-12B": _shape(_GEMMA4, 48, 3840, 15360, 16, 8, 256, tied=True),
     "gpt-oss-20b": _shape(_GPT_OSS, 24, 2880, 2880, 64, 8, 64, tied=False),
     "tiny": _shape(_LLAMA, 2, 128, 256, 2, 1, 64, tied=True),  # tests the benchmark on a CPU
+}
+SHAPES |= {
+    f"{name}-{format}": SHAPES[name].with_values(quantization_config=FORMATS[format])
+    for name in ("8B", "30B-A3B")
+    for format in ("awq", "fp8")
 }

@@ -125,6 +125,27 @@ class BlockFp8(NamedTuple):
         return tensors, widened
 
 
+class Mxfp4:
+    """Packed by compressed-tensors, and unpacked by transformers under gpt-oss's names."""
+
+    def config(self):
+        skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+        return {"quant_method": "mxfp4", "modules_to_not_convert": skipped}
+
+    def __call__(self, name, weight):
+        from compressed_tensors.quantization import preset_name_to_scheme
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        upright = weight.mT if weight.dim() == 3 else weight[None]
+        scheme = preset_name_to_scheme("MXFP4A16", ["Linear"])
+        tensors, _ = _compress(upright.flatten(0, 1), scheme, "mxfp4-pack-quantized")
+        blocks = tensors["weight_packed"].view(*upright.shape[:2], -1, 16)
+        scales = tensors["weight_scale"].view(blocks.shape[:3])
+        widened = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        tensors = {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        return tensors, widened if weight.dim() == 3 else widened[0].T
+
+
 class Compressed:
     """`weights` are the library's QuantizationArgs."""
 
@@ -140,26 +161,35 @@ class Compressed:
         return {"quant_method": "compressed-tensors", "format": self.layout, **groups}
 
     def __call__(self, name, weight):
-        from compressed_tensors.compressors import BaseCompressor
         from compressed_tensors.quantization import QuantizationScheme
-        from compressed_tensors.quantization.utils import calculate_qparams
 
         scheme = QuantizationScheme(targets=["Linear"], weights=self.weights)
         order = (
             _shuffled(name, weight.shape[1]) if self.reordered else torch.arange(weight.shape[1])
         )
-        blocks = _blocks(weight[:, order], scheme.weights)
-        scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
-        state = {"weight_scale": scales.bfloat16().float(), "weight_zero_point": zeros}
-        compressor = BaseCompressor.get_value_from_registry(self.layout)
-        tensors = compressor.compress({"weight": weight[:, order], **state}, scheme)
+        tensors, compressor = _compress(weight[:, order], scheme, self.layout)
         widened = compressor.decompress(tensors, scheme)["weight"][:, order.argsort()]
-        tensors["weight_scale"] = scales.bfloat16()
+        tensors["weight_scale"] = tensors["weight_scale"].bfloat16()
         if self.reordered:  # as releases that still had `actorder: group` stored it
             tensors["weight_packed"], tensors["weight_g_idx"] = _put_back(
                 tensors["weight_packed"], order, scheme.weights.num_bits, scheme.weights.group_size
             )
         return _of_module(name, tensors), widened
+
+
+def _compress(weight, scheme, layout):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    blocks = _blocks(weight, scheme.weights)
+    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+    state = {
+        "weight": weight,
+        "weight_scale": scales.bfloat16().float(),
+        "weight_zero_point": zeros,
+    }
+    compressor = BaseCompressor.get_value_from_registry(layout)
+    return compressor.compress(state, scheme), compressor
 
 
 def _blocks(weight, settings):
@@ -245,9 +275,10 @@ class Row(NamedTuple):
 
 # The shared tests run over these as they do over the families.
 QUANTIZED = {
-    "block fp8": Row("qwen3_vl", BlockFp8()),
+    "block fp8": Row("gemma3", BlockFp8((64, 64)), r".*language_model.*_proj\.weight"),
     "block fp8 in stacked experts": Row("granite4 with experts", BlockFp8((64, 64))),
     "fp8 by tensor": Row("ministral3", BlockFp8(None)),
+    "mxfp4": Row("gpt_oss", Mxfp4(), r".*experts.*_proj$"),
     "awq": Row("llama with biases", Awq(128)),
     "awq in experts": Row("qwen3_moe", Awq(32)),
     "gptq": Row("phi3", Gptq(group=128), f"{PROJECTIONS}|lm_head"),

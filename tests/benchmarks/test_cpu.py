@@ -17,10 +17,11 @@ def test_the_cpu_benchmark_sets_pelton_beside_a_peer(tmp_path, tiny_model):
     peer.chmod(0o755)
     gguf.touch()
     command = [sys.executable, "-m", "benchmarks.cpu", f"--model={tiny_model}", "--runs=1"]
+    command += ["--format=gptq32"]
     command += ["--requests=2", f"--llama-cpp={tmp_path}", f"--gguf={gguf}", f"--output={output}"]
     subprocess.run(command, check=True)
 
     figures = json.loads(output.read_text())["figures"]
     assert figures.pop("f16") == {"prefill_2": 1500.5, "decode_2": 100.5}
-    assert figures.keys() == {"pelton", "embedded", "int8"}
+    assert figures.keys() == {"pelton", "embedded", "int8", "gptq32", "gptq32+int8"}
     assert all(min(each["prefill_2"], each["decode_2"]) > 0 for each in figures.values())

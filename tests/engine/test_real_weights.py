@@ -5,7 +5,9 @@ import os
 import pytest
 from tokenizers import Tokenizer
 
+from benchmarks.perplexity import perplexity
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
+from pelton_engine.options import EngineOptions
 from tests.engine.reference import (
     STORY,
     assert_greedy,
@@ -16,6 +18,8 @@ from tests.engine.reference import (
     prompt_scores,
     reference_logits,
 )
+from tests.quantized import integers
+from tests.quantized_smollm2 import library_perplexity, quantized_copy
 
 LARGE = pytest.mark.skipif(
     not os.environ.get("PELTON_TEST_LARGE"), reason="needs PELTON_TEST_LARGE"
@@ -41,3 +45,10 @@ def test_it_matches_transformers(model, device):
     logits = reference_logits(folder, prompt + tokens)
     assert_greedy(dtype_name, logits[len(prompt) - 1 : -1], tokens)
     forget_references()
+
+
+@pytest.mark.slow
+def test_four_bits_give_the_perplexity_that_their_library_does(tmp_path, device):
+    folder = quantized_copy(tmp_path, integers(4, 64, symmetric=False))
+    found = perplexity(EngineOptions(str(folder), device, kv_cache_tokens=8192))
+    assert found == pytest.approx(library_perplexity(folder), rel=0.01)

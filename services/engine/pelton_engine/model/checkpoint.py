@@ -34,7 +34,7 @@ class Checkpoint:
         if self.quantization:
             pieces = (piece for row in self.table.values() for piece in row.pieces)
             upright = {piece.name: piece.stored_shape for piece in pieces if piece.transposed}
-            self._quantized.take_from(self._stored, shapes | upright, self.quantization)
+            self._quantized.take_from(self._stored, shapes, upright, self.quantization)
         self._check_dtypes()
         if self.spec.tied_embeddings:
             self._tie()

@@ -28,13 +28,22 @@ class QuantizedMatrices:
         self.found: dict[str, _Matrix] = {}
 
     def take_from(
-        self, stored: dict[str, Stored], shapes: Mapping[str, Shape], quantization: Quantization
+        self,
+        stored: dict[str, Stored],
+        shapes: Mapping[str, Shape],
+        upright: Mapping[str, Shape],
+        quantization: Quantization,
     ) -> None:
-        """Checks the tensors of each matrix that has scales, and takes them out of `stored`."""
-        for name in list(filter(_UNUSED.search, stored)):
+        """Checks the tensors of each matrix that has scales, and takes them out of `stored`.
+
+        `upright` has the matrices that are transposed when plain. Only MXFP4 is known to turn them.
+        """
+        for name in filter(_UNUSED.search, stored.keys() - shapes.keys()):
             del stored[name]
-        for name, shape in shapes.items():
-            if len(shape) > 1 and (matrix := _take(stored, name, shape, quantization)):
+        for name, shape in {**shapes, **upright}.items():
+            if len(shape) < 2 or (name in upright and quantization.method != "mxfp4"):
+                continue
+            if matrix := _take(stored, name, shape, quantization):
                 self.found[name] = matrix
                 stored.pop(f"{name}_shape", None)
                 bias = f"{module_of(name)}.bias"  # AutoGPTQ gives every module one, of zeros

@@ -1,0 +1,233 @@
+"""Quantized checkpoints as people have them: each loads, or gets one line that says why not."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from benchmarks.formats import FORMATS
+from pelton_common.errors import CheckpointError, StartupError
+from pelton_engine.estimate import estimate
+from pelton_engine.model.checkpoint import Checkpoint
+from pelton_engine.model.formats import describe, read_quantization
+from pelton_engine.model.settings import Settings
+from pelton_engine.model.updates import open_update
+from pelton_engine.model.weights import Loader
+from pelton_engine.options import EngineOptions
+from pelton_kernels.cpu import CpuOps
+from pelton_kernels.weights import Format
+from tests.checkpoints import save_checkpoint
+from tests.engine.model.test_checkpoint import PROMPT, refusal, scores
+from tests.engine.reference import assert_scores_as_reference, edit_json, edit_weights, make_engine
+from tests.families import save_family
+from tests.quantized import PROJECTIONS, BlockFp8, Mixed, floats, integers, quantize
+
+DOWN = "model.layers.1.mlp.down_proj"
+AWQ, GPTQ, FP8 = ({"quant_method": method, "bits": 4} for method in ("awq", "gptq", "fp8"))
+
+
+@pytest.fixture
+def plain(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.fixture
+def folder(plain):
+    return quantize(plain, integers(symmetric=False, reordered=True))
+
+
+def compressed(layout="pack-quantized", **weights):
+    config = integers().config()
+    config["config_groups"]["group_0"]["format"] = layout
+    config["config_groups"]["group_0"]["weights"] |= weights
+    return config
+
+
+def load_matrices(folder, keys, format=Format.PLAIN):
+    load = Loader(
+        Checkpoint(folder), CpuOps(torch.bfloat16), torch.device("cpu"), torch.bfloat16, format
+    )
+    return [load.matrix(key) for key in keys]
+
+
+@pytest.mark.parametrize(
+    ("config", "found", "loads"),
+    [
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'", "awq, compressed-tensors, fp8, gptq"),
+        ({"bits": 4, "group_size": 64}, "no quant_method", "awq, compressed-tensors, fp8, gptq"),
+        ("awq", "'awq'", "must be an object"),
+        (AWQ | {"bits": 8}, "bits 8", "with 4"),
+        (AWQ | {"version": "GEMV"}, "version 'gemv'", "'gemm'"),
+        (AWQ | {"zero_point": False}, "zero_point False", "True"),
+        (AWQ | {"group_size": 16}, "group_size 16", "32, 64, 128"),
+        (AWQ | {"modules_to_not_convert": "gate"}, "'gate'", "a list of names"),
+        (GPTQ | {"bits": 3}, "bits 3", "4 or 8"),
+        (GPTQ | {"dynamic": {"+:.*down": {"bits": 2}}}, "bits 2", "4 or 8"),
+        (GPTQ | {"dynamic": {"-:(": {}}}, "'('", "regular expression"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "'marlin'", "'gptq' or 'gptq_v2'"),
+        (FP8 | {"fmt": "e5m2"}, "'e5m2'", "'e4m3'"),
+        (FP8 | {"weight_block_size": [128, 100]}, "[128, 100]", "[128, 128]"),
+        (compressed(num_bits=2), "num_bits 2", "4 or 8"),
+        (compressed("nvfp4-pack-quantized"), "nvfp4", "'pack-quantized'"),
+        (compressed(strategy="tensor_group"), "'tensor_group'", "'channel'"),
+        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse", "'dense'"),
+        (compressed() | {"transform_config": {"config_groups": {}}}, "transform", "no rotations"),
+    ],
+)
+def test_another_method_width_or_group_is_refused_with_what_loads(plain, config, found, loads):
+    edit_json(plain / "config.json", quantization_config=config)
+    (plain / "model.safetensors").unlink()  # it is refused before any are needed
+    for start in (make_engine, lambda folder: estimate(EngineOptions(str(folder), "cpu"))):
+        with pytest.raises(CheckpointError, match=r"^\S+config\.json: [^\n]+$") as failure:
+            start(plain)
+        assert found in str(failure.value) and loads in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("part", "tensor", "words"),
+    [
+        ("weight_scale", torch.ones(128, 2), "F32 of shape (128, 4) for a matrix of (128, 256)"),
+        ("weight_scale", torch.ones(4, 128), "4-bit integers in groups of 64"),
+        ("weight_scale", None, "is no part of a matrix in compressed-tensors"),
+        ("weight_packed", torch.ones(128, 32), "is F32 of shape (128, 32), but must be I32"),
+        ("weight_zero_point", None, "weight_zero_point is missing"),
+        ("bias", torch.ones(128), "no such tensor"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_its_format_is_named(folder, part, tensor, words):
+    name = f"{DOWN}.{part}"
+    edit_weights(folder, lambda t: t.pop(name) if tensor is None else t.update({name: tensor}))
+    assert f"model.safetensors: {DOWN}." in refusal(folder) and words in refusal(folder)
+
+
+@pytest.mark.parametrize("group", [-1, 4])
+def test_a_column_in_no_group_is_called_damaged(folder, group):
+    edit_weights(folder, lambda tensors: tensors[f"{DOWN}.weight_g_idx"][7].fill_(group))
+    with pytest.raises(CheckpointError, match=f"{DOWN}.weight is damaged.* outside 0 to 3"):
+        make_engine(folder)
+
+
+def test_transposed_experts_in_fp8_are_refused_even_where_their_shapes_would_fit(tmp_path):
+    quantize(save_family(tmp_path, "gpt_oss", intermediate_size=128), BlockFp8(), ".*down_proj$")
+    assert "down_proj is pre-quantized to F8_E4M3" in refusal(tmp_path)
+
+
+def test_quantized_tensors_with_no_config_are_named(folder):
+    edit_json(folder / "config.json", drop=["quantization_config"])
+    assert "config.json has no quantization_config" in refusal(folder)
+
+
+def test_what_tools_leave_beside_the_weights_changes_nothing(folder):
+    expected, config = scores(folder), json.loads((folder / "config.json").read_text())
+    extras = {f"{DOWN}.{name}": torch.ones(1) for name in ("input_scale", "input_zero_point")}
+    extras |= {"model.layers.0.self_attn.k_scale": torch.ones(()), f"{DOWN}.bias": torch.zeros(128)}
+    edit_weights(folder, lambda tensors: tensors.update(extras))
+    older = config["quantization_config"] | {"quant_method": "compressed_tensors"}
+    edit_json(folder / "config.json", quantization_config=None, compression_config=older)
+    assert scores(folder) == expected
+
+
+@pytest.mark.parametrize(
+    ("layout", "word"), [("gptq", 0x7654_3210 - 0x1111_1111), ("gptq_v2", 0x7654_3210)]
+)
+def test_gptq_zero_points_are_stored_less_one_in_the_first_version_only(layout, word):
+    config = {"quantization_config": GPTQ | {"checkpoint_format": layout}}
+    scheme = describe(Settings("config.json", config)).scheme(DOWN)
+    words = {"values": torch.zeros(4, 8).int(), "zeros": torch.tensor([[word]]).int()}
+    coded = scheme.decode(words | {"scales": torch.ones(1, 8)}, (8, 32))
+    assert coded.widened(torch.float32)[:, 0].tolist() == [0, -1, -2, -3, -4, -5, -6, -7]
+
+
+@pytest.mark.parametrize(
+    ("config", "left"),
+    [
+        (AWQ | {"modules_to_not_convert": ["mlp.down_proj"]}, [0, 1, 11]),
+        (FP8 | {"modules_to_not_convert": ["model.language_model.layers.1."]}, [1]),
+        (FP8 | {"ignored_layers": ["model.layers.*.mlp", "layers.0.mlp.down"]}, [0, 1, 11]),
+        (GPTQ | {"dynamic": {r"-:.*\.1\d?\.": {}}}, [1, 11]),
+        (compressed() | {"ignore": [DOWN, r"re:.*\.0\."]}, [0, 1]),
+    ],
+)
+def test_the_config_alone_says_which_layers_stay_in_16_bits(plain, config, left):
+    edit_json(plain / "config.json", quantization_config=config)
+    scheme = read_quantization(plain).scheme
+    assert [i for i in (0, 1, 11) if not scheme(f"model.layers.{i}.mlp.down_proj.weight")] == left
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [BlockFp8(), floats("channel"), integers(4, 32), integers(4, 32, symmetric=False)],
+    ids=["block fp8", "fp8", "4 bits", "4 bits with zeros"],
+)
+def test_weights_take_about_their_stored_size_which_check_foretells(plain, tool):
+    quantize(plain, tool)
+    keys = [f"{i}.{key}" for i in range(2) for key in ("qkv", "output", "gate_up", "down")]
+    parts = (
+        part
+        for weight in load_matrices(plain, [*keys, "embedding", "head"])
+        for part in (weight.values, weight.scales, weight.zeros)
+    )
+    sizes = [part.untyped_storage().nbytes() for part in parts if part is not None]
+    stored = load_file(plain / "model.safetensors")
+    assert sum(sizes[:-2]) <= 1.05 * sum(t.nbytes for name, t in stored.items() if "proj" in name)
+    assert estimate(EngineOptions(str(plain), "cpu")).weight_bytes == sum(sizes)
+
+
+def test_16_bit_layers_stay_so_unless_quantize_is_given(plain, caplog):
+    quantize(plain, Mixed({".*down_proj": None, ".*": integers()}))
+    keys = ["0.qkv", "0.down", "head"]
+    for asked in (Format.PLAIN, Format.INT8):
+        formats = [weight.format for weight in load_matrices(plain, keys, asked)]
+        assert formats == [Format.INT4_GROUPS, asked, asked]
+    described = make_engine(plain, quantize="int8").runner.dtype_name
+    assert described == "float32 with compressed-tensors weights and int8 weights"
+    assert "widened" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("tools", "names", "first"),
+    [
+        ({".*1.self_attn.k_proj": None}, PROJECTIONS, "layers.1.self_attn.q_proj"),
+        ({".*0.mlp.up_proj": floats("channel")}, PROJECTIONS, "layers.0.mlp.gate_proj"),
+        ({}, ".*embed_tokens", "embed_tokens"),
+    ],
+)
+def test_a_matrix_that_has_to_be_widened_is_named(tmp_path, caplog, tools, names, first):
+    save_checkpoint(tmp_path, tie_word_embeddings=True)
+    quantize(tmp_path, Mixed(tools | {".*": integers()}), names)
+    assert_scores_as_reference(make_engine(tmp_path), tmp_path, PROMPT)
+    assert f"takes more memory; the first is model.{first}" in caplog.text
+
+
+def test_a_quantized_head_outranks_a_config_that_ties_it(plain):
+    expected = scores(quantize(plain, integers(), "lm_head"))
+    edit_json(plain / "config.json", tie_word_embeddings=True)
+    assert scores(plain) == expected
+
+
+def test_an_update_in_place_is_refused(folder, tiny_model):
+    with pytest.raises(CheckpointError, match="pre-quantized"):
+        open_update(Checkpoint(folder), str(tiny_model))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_random_weights_take_a_format_and_behave_as_plain_ones(tmp_path, format):
+    def start():
+        found = torch.tensor(scores(tmp_path, random_weights=True, dtype="auto"))
+        return found, estimate(EngineOptions(str(tmp_path), "cpu")).weight_bytes
+
+    (save_family(tmp_path, "qwen3_moe") / "model.safetensors").unlink()
+    plain, plain_bytes = start()
+    edit_json(tmp_path / "config.json", quantization_config=FORMATS[format])
+    (first, size), (second, _) = start(), start()
+    assert first.equal(second) and not first.equal(plain) and size < 0.6 * plain_bytes
+    assert 0.5 < first.std() / plain.std() < 2
+
+
+def test_a_gpu_refuses_what_its_kernels_do_not_take(folder, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("pelton_engine.runtime.device.check_support", lambda *_: None)
+    with pytest.raises(StartupError, match="stored in compressed-tensors; add --device cpu"):
+        estimate(EngineOptions(str(folder)))
