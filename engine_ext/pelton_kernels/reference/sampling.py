@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pelton_kernels.fence import fence
 from pelton_kernels.types import SAMPLING_ROW, LogProbabilities, MaskBoard
 
 _MASK64 = 2**64 - 1
@@ -22,6 +23,7 @@ class ReferenceSampling:
     ) -> tuple[Tensor, Tensor]:
         table = wanted.cpu().numpy()  # in torch, so small a copy would wake its threads
         late = (board.stamps.numpy()[table[:, 0]] != table[:, 1:]).any(axis=1)
+        fence()
         masks = board.masks.numpy()[table[:, 0]]
         return torch.from_numpy(masks).to(wanted.device), torch.from_numpy(late).to(wanted.device)
 

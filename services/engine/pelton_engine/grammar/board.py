@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pelton_kernels.fence import fence
+
 _STAMP_BYTES = 8
 
 
@@ -36,6 +38,7 @@ class Board:
     def post(self, row: int, stamp: Stamp, mask: bytes) -> None:
         mask, start = mask[: self._mask_bytes], row * self._mask_bytes
         self._memory[start : start + len(mask)] = mask
+        fence()
         self.stamps[row] = stamp
 
     def stamp(self, row: int) -> Stamp:
