@@ -24,6 +24,7 @@ PAGES = (
     "loadtest.md",
     "options.md",
     "scaling.md",
+    "training.md",
 )
 BLOCK = re.compile(r"^(<!-- not run.*\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 

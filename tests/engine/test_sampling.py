@@ -135,6 +135,17 @@ def test_log_probabilities_have_one_value_however_they_are_asked_for(engine):
     assert ask(*settings) == [ask(each)[0] for each in settings]
 
 
+def test_scores_from_the_cache_have_the_bits_of_fresh_ones(engine, tiny_model, device):
+    prompts = [random_prompt(70, seed=77) + random_prompt(3, seed) for seed in range(4)]
+    params = [greedy(2, prompt_logprobs=count) for count in (3, 3, 1, 0)]
+    fresh = make_engine(tiny_model, device, prefix_cache=False).generate(prompts, params)
+    cached = engine.generate(prompts, params)
+    assert [done.end.cached_tokens for done in cached] == [0, 64, 64, 64]
+    assert [(done.prompt_logprobs, done.token_ids) for done in cached] == [
+        (done.prompt_logprobs, done.token_ids) for done in fresh
+    ]
+
+
 def steered_logits(folder, prompt, output, params):
     """The reference's logits for each output token, after what the request asks for."""
     rows = reference_logits(folder, prompt + output)[len(prompt) - 1 : -1]
