@@ -178,6 +178,7 @@ def test_templates_know_the_date(tmp_path, monkeypatch):
     monkeypatch.setattr(template, "datetime", Clock)
     folder = save_vocabulary(tmp_path, chat_template="{{ strftime_now('%d.%m.%Y') }}")
     assert rendered(PromptBuilder(folder)) == "09.03.2031"
+    assert rendered(PromptBuilder(folder, day=datetime(2020, 2, 29).date())) == "29.02.2020"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The settings of the tokenizer service."""
 
 from dataclasses import dataclass, field
+from datetime import date
 
 from pelton_common.access import Access
 
@@ -10,6 +11,7 @@ class TokenizerOptions:
     model: str  # a folder or a Hugging Face name
     served_name: str | None = None  # None serves it under `model`
     chat_template: str | None = None  # a Jinja file that replaces the checkpoint's template
+    template_date: date | None = None  # the day that the template sees; None is today
     host: str = "127.0.0.1"
     port: int = 50051
     http_port: int = 8000

@@ -6,6 +6,7 @@ adds any to IDs. Nothing that a chat holds can become a control token.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 
 from pelton.v1.text_pb2 import GenerateRequest
@@ -39,10 +40,12 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, folder: Path, template_file: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, template_file: str | None = None, day: date | None = None
+    ) -> None:
         self.vocabulary = Vocabulary(folder)
         self.template, self._tool_template = load_templates(
-            folder, template_file, self.vocabulary.named_tokens
+            folder, template_file, self.vocabulary.named_tokens, day
         )
         self._formats = {}
         for template in filter(None, {self.template, self._tool_template}):

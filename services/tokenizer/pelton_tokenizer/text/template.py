@@ -3,7 +3,8 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import datetime
+from datetime import date, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,13 +24,17 @@ NO_TEMPLATE = (
 
 
 class ChatTemplate:
-    def __init__(self, source: str, origin: Path, named_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, origin: Path, named_tokens: Mapping[str, str], day: date | None
+    ) -> None:
         self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(named_tokens, raise_exception=_raise, strftime_now=_now)
+        environment.globals.update(
+            named_tokens, raise_exception=_raise, strftime_now=partial(_now, day)
+        )
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -64,9 +69,12 @@ class ChatTemplate:
 
 
 def load_templates(
-    folder: Path, override: str | None, named_tokens: Mapping[str, str]
+    folder: Path, override: str | None, named_tokens: Mapping[str, str], day: date | None = None
 ) -> tuple[ChatTemplate | None, ChatTemplate | None]:
-    """Return the template for plain chats and the one for chats with tools."""
+    """Return the template for plain chats and the one for chats with tools.
+
+    With a `day`, it is always its midnight to them.
+    """
     if override and not Path(override).is_file():
         raise CheckpointError(f"--chat-template {override} is not a file: give a Jinja file")
     named = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
@@ -78,7 +86,7 @@ def load_templates(
         sources = _named_sources(read_json(path, optional=True).get("chat_template"), path)
         files = dict.fromkeys(sources, path)
     plain, with_tools = (
-        ChatTemplate(sources[name], files[name], named_tokens) if sources.get(name) else None
+        ChatTemplate(sources[name], files[name], named_tokens, day) if sources.get(name) else None
         for name in ("default", "tool_use")
     )
     return plain, with_tools or plain
@@ -116,5 +124,5 @@ def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+def _now(day: date | None, pattern: str) -> str:
+    return (day or datetime.now()).strftime(pattern)
