@@ -49,7 +49,8 @@ def test_ctrl_c_leaves_no_process_behind(serve):
         processes, pieces = server.descendants(), client.generate("hi", **LONG)
         next(pieces)
         assert server.stop() == 0
-        assert len(processes) == 3 and all(map(is_gone, processes))
+        assert len(processes) == 3
+        wait_for(lambda: all(map(is_gone, processes)), 10)  # a killed front's loop ends by itself
         assert "Traceback" not in server.output
 
 

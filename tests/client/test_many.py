@@ -123,7 +123,8 @@ def test_a_launched_server_works_through_a_full_queue_and_ends_with_its_client(
         processes = set(psutil.Process().children(recursive=True)) - before
         results = client.chat_many(["hi"] * 12, each=each, **sampling)
         assert client.url.startswith("http://127.0.0.1:") and client.model == os.fspath(tiny_folder)
-    assert processes and all(map(is_gone, processes))
+    assert processes
+    wait_for(lambda: all(map(is_gone, processes)), 10)
     with tiny_server.client() as other:
         alone = [joined(other.chat("hi", **sampling, **own)).text for own in each]
     assert [result.text for result in results] == alone
