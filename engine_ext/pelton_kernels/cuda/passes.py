@@ -37,8 +37,9 @@ def is_narrow(norm: Norm | None) -> bool:
 
 
 def can_fuse(heads: Heads, kv: Tensor) -> bool:
-    is_usual = heads.key_turns is not None and heads.value_norm is None
-    return is_usual and is_narrow(heads.query_norm) and kv.shape[4] <= _WIDEST_FUSED_HEAD
+    norm, is_usual = heads.query_norm, heads.key_turns is not None and heads.value_norm is None
+    takes_norm = norm is None or (is_narrow(norm) and norm.gain == 1)
+    return is_usual and takes_norm and kv.shape[4] <= _WIDEST_FUSED_HEAD
 
 
 def close_and_norm(stream: Residual, norm: Norm | None, out: Tensor | None) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pelton_engine.model.closings import add_product, load_closing
-from pelton_engine.model.rope import TurnTables
+from pelton_engine.model.rope import TurnTables, query_gain
 from pelton_engine.model.spec import Attention, Gated, Mixture, ModelSpec
 from pelton_engine.model.step import WINDOWS, StepInputs, Wanted
 from pelton_engine.model.weights import Loader, activation_of
@@ -65,16 +65,16 @@ class AttentionPart:
 
 
 def _load_heads(load: Loader, index: int, attention: Attention, turns: TurnTables) -> Heads:
-    eps, keys = load.source.spec.norm_eps, (f"{index}.query_norm", f"{index}.key_norm")
-    ones = torch.ones(attention.head_size, device=load.device)
-    query_norm, key_norm = (load.norm(k, eps) if k in load.source.table else None for k in keys)
+    eps, normed, has_kv = load.source.spec.norm_eps, attention.head_norms, attention.kv_of is None
     return Heads(
         turns.of_queries(attention),
-        turns.of_keys(attention) if attention.kv_of is None else None,
+        turns.of_keys(attention) if has_kv else None,
         load.bias(f"{index}.qkv"),
-        query_norm,
-        key_norm,
-        Norm(ones, eps) if attention.value_norm else None,
+        load.norm(f"{index}.query_norm", eps, query_gain(attention)) if normed else None,
+        load.norm(f"{index}.key_norm", eps) if normed and has_kv else None,
+        Norm(torch.ones(attention.head_size, device=load.device), eps)
+        if attention.value_norm
+        else None,
     )
 
 

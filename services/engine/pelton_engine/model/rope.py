@@ -22,6 +22,11 @@ def frequencies(rope: Rope, context: int) -> Tensor:
     return base
 
 
+def query_gain(attention: Attention) -> float:
+    """The ops divide scores by the root of the head size, so any other scale is put on q."""
+    return 1.0 if attention.scale is None else attention.scale * math.sqrt(attention.head_size)
+
+
 class TurnTables:
     """Cosine and sine as [positions, head size / 2, 2], made once for all layers that agree."""
 
@@ -34,8 +39,8 @@ class TurnTables:
         return self._table(attention.head_size, attention.rope, 1.0, None)
 
     def of_queries(self, attention: Attention) -> Tensor:
-        """The ops divide scores by the root of the head size, so any other scale goes in here."""
-        gain = 1.0 if attention.scale is None else attention.scale * math.sqrt(attention.head_size)
+        """A norm over the heads can take their gain, which saves a table."""
+        gain = 1.0 if attention.head_norms else query_gain(attention)
         return self._table(attention.head_size, attention.rope, gain, attention.query_growth)
 
     def _table(
