@@ -1,12 +1,13 @@
-"""A folder for `--random-weights`, made with no download."""
+"""A folder for `--random-weights`, made with no download. As a command, with the weights too."""
 
+import argparse
 import json
 import shutil
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from benchmarks.shapes import Shape
+from benchmarks.shapes import SHAPES, Shape
 
 END_TOKENS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
 CHAT_TEMPLATE = (
@@ -39,9 +40,28 @@ def save_weights(folder: Path) -> None:
     if source.spec.tied_embeddings:
         source.table["head"] = source.table["embedding"]
     pieces = {piece for parameter in source.table.values() for piece in parameter.pieces}
-    tensors = {}
+    runs: dict[str, dict[int, torch.Tensor]] = {}  # of each stored tensor's rows, by the first
     for piece in pieces:  # a quantized matrix is written as the values that it stands for
         values = source.read(piece, device)
         plain = values if isinstance(values, torch.Tensor) else values.widened(torch.bfloat16)
-        tensors[piece.name] = plain.cpu()
+        runs.setdefault(piece.name, {})[piece.rows.start] = plain.cpu()
+    axes = {piece.name: piece.row_axis for piece in pieces}
+    tensors = {
+        name: torch.cat([run for _, run in sorted(runs.pop(name).items())], axis)
+        for name, axis in axes.items()
+    }
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.checkpoint", description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("tokenizer", type=Path, help="a tokenizer.json")
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    make_checkpoint(args.folder, SHAPES[args.shape], args.tokenizer)
+    save_weights(args.folder)
+
+
+if __name__ == "__main__":
+    main()

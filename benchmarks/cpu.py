@@ -96,7 +96,7 @@ def compare(contenders: dict[str, Contender], requests: list[int], settings: Set
 
 
 def run_pelton(send: Send, vocab_size: int, count: int) -> tuple[float, float]:
-    """Decoding is a second pass, which finds all but one token of each prompt in the cache."""
+    """Decoding is a later pass, which finds all but one token of each prompt in the cache."""
     prompts = [random.choices(range(vocab_size), k=PROMPT_TOKENS + 1) for _ in range(count)]
 
     def seconds(prompt_tokens: int, new_tokens: int) -> float:
@@ -107,6 +107,7 @@ def run_pelton(send: Send, vocab_size: int, count: int) -> tuple[float, float]:
         return max(timing.ended for timing in timings) - min(timing.sent for timing in timings)
 
     prefill = count * PROMPT_TOKENS / seconds(PROMPT_TOKENS, 1)
+    seconds(PROMPT_TOKENS + 1, 1)  # a recurrent state is kept only before a prompt's last token
     return prefill, count * DECODE_STEPS / seconds(PROMPT_TOKENS + 1, DECODE_STEPS)
 
 

@@ -40,6 +40,12 @@ class Shape:
             for each, layers in windowed.items()
         )
 
+    @property
+    def state_bytes(self) -> int:
+        """Of one request's recurrent layers, which each of its steps reads."""
+        parts = self.spec.recurrences.values()
+        return sum(4 * each.value_heads * each.key_size * each.value_size for each in parts)
+
     def step_bytes(self, tokens: int = 1) -> float:
         """The weights that a step of this many tokens reads: the projections and the head."""
         spec = self.spec
@@ -135,6 +141,25 @@ _GPT_OSS = {
     "num_experts_per_tok": 4,
     "quantization_config": FORMATS["mxfp4"],
 }
+_QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 248_320,
+    "max_position_embeddings": 262_144,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+}
+
+
+def _hybrid(value_heads: int, *sizes: int, tied: bool) -> Shape:
+    return _shape(_QWEN3_5 | {"linear_num_value_heads": value_heads}, *sizes, tied=tied)
+
+
 SHAPES = {
     "0.6B": _shape(_QWEN3, 28, 1024, 3072, 16, 8, 128, tied=True),
     "1B": _shape(_LLAMA, 16, 2048, 8192, 32, 8, 64, tied=True),
@@ -144,10 +169,13 @@ SHAPES = {
     "gemma3-4B": _shape(_GEMMA3, 34, 2560, 10240, 8, 4, 256, tied=True),
     "gemma4-12B": _shape(_GEMMA4, 48, 3840, 15360, 16, 8, 256, tied=True),
     "gpt-oss-20b": _shape(_GPT_OSS, 24, 2880, 2880, 64, 8, 64, tied=False),
+    "qwen3.5-0.8B": _hybrid(16, 24, 1024, 3584, 8, 2, 256, tied=True),
+    "qwen3.5-4B": _hybrid(32, 32, 2560, 9216, 16, 4, 256, tied=True),
+    "qwen3.5-27B": _hybrid(48, 64, 5120, 17408, 24, 4, 256, tied=False),
     "tiny": _shape(_LLAMA, 2, 128, 256, 2, 1, 64, tied=True),  # tests the benchmark on a CPU
 }
 SHAPES |= {
     f"{name}-{format}": SHAPES[name].with_values(quantization_config=FORMATS[format])
-    for name in ("8B", "30B-A3B")
+    for name in ("8B", "30B-A3B", "qwen3.5-27B")
     for format in ("awq", "fp8")
 }

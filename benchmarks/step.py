@@ -5,7 +5,8 @@ import re
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count, islice, pairwise
 from typing import NamedTuple, cast
@@ -18,9 +19,10 @@ from pelton_common.checkpoint import find_checkpoint
 from pelton_engine.core.pages import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS, Admission, Span, StepPlan
 from pelton_engine.core.request import Request, Sampling
+from pelton_engine.core.states import EMPTY, StateSteps
 from pelton_engine.engine import Engine
 from pelton_engine.model.families import read_spec
-from pelton_engine.model.spec import Mixture, ModelSpec
+from pelton_engine.model.spec import Attention, Mixture, ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime.runner import Runner
 
@@ -48,12 +50,14 @@ PARTS = {
     "begin_step": "other",
     "PrefixWork": "prefixes",
     "attention": "attention",
+    "prepare_kernel": "recurrence",
     "add_rms_norm": "norms",
     "_rows_kernel": "routing",
     "race_slices": "sampling",
     "Mem": "other",
 }
-LAYER_COLUMNS = ("qkv", "prefixes", "attention", "output", "routing", "gate_up", "down", "norms")
+MIXER_COLUMNS = ("qkv", "prefixes", "attention", "recurrence", "output")
+LAYER_COLUMNS = (*MIXER_COLUMNS, "routing", "gate_up", "down", "norms")
 COLUMNS = (*LAYER_COLUMNS, "head", "sampling", "other")
 
 
@@ -72,12 +76,26 @@ def plan_step(case: StepCase) -> StepPlan:
     return StepPlan(0, spans, admissions)
 
 
+def lay_out_states(spans: Sequence[Span]) -> StateSteps:
+    """Each slot has its own state, half a page behind. A prompt saves it, and a decode does not."""
+    bases = [max(0, span.start - PAGE_TOKENS // 2) for span in spans]
+    sources = [span.slot if span.start else EMPTY for span in spans]
+    saves = [(i, len(span.tokens), span.slot) for i, span in enumerate(spans) if not span.start]
+    return StateSteps(bases, sources, saves)
+
+
 def list_products(spec: ModelSpec) -> list[str]:
     """The part that each of a step's products belongs to."""
     products = []
     for layer in spec.layers:
-        router = ["routing"] * isinstance(layer.feed_forward, Mixture)
-        products += ["qkv", "output", *router, "gate_up", "down"]
+        mixer, part = layer.mixer, layer.feed_forward
+        products += ["qkv"] * (1 + (not isinstance(mixer, Attention) or mixer.output_gate))
+        products.append("output")
+        if isinstance(part, Mixture):
+            products += ["gate_up", "down"] * bool(part.shared) + ["routing"] * (
+                1 + part.shared_gate
+            )
+        products += ["gate_up", "down"]
     return [*products, "head"]
 
 
@@ -122,11 +140,15 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
     warnings.filterwarnings("ignore", module="torch.profiler")
-    profile_steps(Engine(options), read_spec(find_checkpoint(options.model)))
+    profile_steps(
+        Engine(options), read_spec(find_checkpoint(options.model)).within(options.max_context)
+    )
 
 
 def profile_steps(engine: Engine, spec: ModelSpec) -> None:
     runner = cast(Runner, engine.runner)
+    if any(attention.window for attention in spec.attentions.values()):
+        raise SystemExit("this benchmark lays out no windows; set --max-context within them")
     for layer in runner.kv:
         used = layer[:16_384]
         used.copy_(torch.randn(used.shape, dtype=torch.bfloat16, device="cuda"))
@@ -136,10 +158,12 @@ def profile_steps(engine: Engine, spec: ModelSpec) -> None:
         first = plan_step(case)
         if first.spans[-1].new_pages[-1] >= runner.capacity.pages:
             continue
+        if len(first.spans) > runner.capacity.slots:
+            continue
+        first = replace(first, groups=[lay_out_states(first.spans)] * bool(spec.recurrences))
         runner.launch(first).wait()
-        launch = partial(
-            runner.launch, StepPlan(1, [s._replace(new_pages=()) for s in first.spans])
-        )
+        spans = [span._replace(new_pages=()) for span in first.spans]
+        launch = partial(runner.launch, StepPlan(1, spans, groups=first.groups))
         total, parts = seconds_per_step(launch), microseconds_by_part(launch, spec)
         cells = " | ".join(f"{parts[column]:,.0f}" for column in COLUMNS)
         print(f"| {name} | {total * 1e6:,.0f} | {cells} |", flush=True)

@@ -49,6 +49,7 @@ def limit(workload: Workload, shape: Shape, bandwidth: float, flop_rate: float) 
     keys = sum((output - 1) * (prompt + output / 2) for prompt, output in lengths)
     keys -= repeats * steps * shared
     cache = keys * shape.kv_bytes + sum(shape.window_bytes(*length) for length in lengths)
+    cache += sum(output - 1 for _, output in lengths) * shape.state_bytes
     decode = (steps * shape.step_bytes(len(lengths)) + cache) / bandwidth
     return workload.figures_of(prefill, prefill + decode)
 

@@ -180,4 +180,4 @@ def _common_pages(sequence: Sequence, other: Sequence) -> int:
         tokens = slice((page + 1) * PAGE_TOKENS)
         return sequence.tokens[tokens] != other.tokens[tokens]
 
-    return bisect_left(range(sequence.first_logit_row // PAGE_TOKENS), True, key=differs)
+    return bisect_left(range(sequence.reusable // PAGE_TOKENS), True, key=differs)

@@ -19,13 +19,13 @@ from pelton_kernels.states import States, StateWork, work_words
 from pelton_kernels.types import Batch, Ints, Spans
 
 _SNAPSHOTS_A_SLOT = 2  # a request leaves one at the end of its prompt, and one after its reply
-_FEWEST_SLOTS = 4  # however small --kv-cache-tokens is
+_FEWEST_STATES = 8  # however small --kv-cache-tokens is
 _NO_SPANS = Spans(*np.zeros((3, 0), np.int32))
 _NO_STEPS = StateSteps([], [], [])
 
 
 class StateStore:
-    """A unit is a state. They take half of the budget at most, and running sequences come first."""
+    """A unit is a state. They take half of the budget at most, and a third stay snapshots."""
 
     name = STATES
 
@@ -38,25 +38,26 @@ class StateStore:
     def units_within(self, budget: int) -> int:
         share, tokens = budget // 2, self._limits.cache_tokens
         if tokens is not None:
-            least = min(share, self.bytes_for(2 * _FEWEST_SLOTS))
+            least = min(share, self.bytes_for(_FEWEST_STATES))
             share = max(tokens * self._token_bytes, least)
-        most = (1 + _SNAPSHOTS_A_SLOT) * max(self._limits.slots, _FEWEST_SLOTS)
+        most = max((1 + _SNAPSHOTS_A_SLOT) * self._limits.slots, _FEWEST_STATES)
         return next((units for units in range(most, 2, -1) if self.bytes_for(units) <= share), 2)
 
     def bytes_for(self, units: int) -> int:
         return self._bytes(units, self.slots_for(units))
 
     def slots_for(self, units: int) -> int:
-        return min(self._limits.slots, max(1, units // 2))
+        return min(self._limits.slots, max(1, 2 * units // 3))
 
     def step_tokens_for(self, units: int) -> int:
         return self._limits.step_tokens
 
     def explain(self, units: int) -> str:
         slots, state = self.slots_for(units), self._bytes(1, 0)
-        capped = "; --kv-cache-tokens makes room for more" * (slots < self._limits.slots)
+        has_room = self._limits.device.type == "cpu" or self._limits.cache_tokens is not None
+        capped = "; --kv-cache-tokens raises both" * (has_room and slots < self._limits.slots)
         return (
-            f"recurrent layers take {self.bytes_for(units) / 1e9:,.2f} GB beside the KV cache: "
+            f"recurrent layers take {self.bytes_for(units) / 1e6:,.0f} MB beside the KV cache: "
             f"{slots} running requests at {self._bytes(1, 1) / 1e6:,.1f} MB, and {units - slots} "
             f"snapshots for the prefix cache at {state / 1e6:,.1f} MB, each as large as "
             f"{state // self._token_bytes:,} tokens of KV{capped}"
