@@ -117,7 +117,7 @@ def _randomize(model, generator):
         elif name.endswith("A_log"):  # so that a state remembers from a few tokens to hundreds
             parameter.copy_(torch.linspace(-5, -1, len(noise)))
         elif "norm" in name or name.endswith(("scale", "scalar")):
-            parameter.copy_(1 + 0.25 * noise)
+            parameter.add_(0.25 * noise)  # it starts at 1, or at 0 if it scales by 1 + w
         elif name.endswith("bias"):
             parameter.copy_(0.5 * noise)
         else:

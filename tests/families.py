@@ -66,7 +66,7 @@ QWEN3_5 = (
     | rope("default", partial_rotary_factor=0.25, mrope_section=[4, 2, 2], mrope_interleaved=True)
     | {"layer_types": [LINEAR, FULL], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 )
-GATED_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2}
+GATED_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 5}
 GATED_EXPERTS |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
 QWEN_VISION = VISION | {"depth": 1, "num_heads": 2}
 

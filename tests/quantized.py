@@ -277,6 +277,7 @@ class Row(NamedTuple):
 QUANTIZED = {
     "block fp8": Row("gemma3", BlockFp8((64, 64)), r".*language_model.*_proj\.weight"),
     "block fp8 in stacked experts": Row("granite4 with experts", BlockFp8((64, 64))),
+    "block fp8 in a hybrid": Row("qwen3_5", BlockFp8()),
     "fp8 by tensor": Row("ministral3", BlockFp8(None)),
     "mxfp4": Row("gpt_oss", Mxfp4(), r".*experts.*_proj$"),
     "awq": Row("llama with biases", Awq(128)),

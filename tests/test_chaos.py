@@ -1,6 +1,7 @@
 import pytest
 
 from tests import chaos, costly_inputs
+from tests.families import save_family
 
 
 @pytest.mark.slow
@@ -11,6 +12,16 @@ def test_every_request_ends_once_and_right_through_a_storm(tiny_folder, monkeypa
     report = chaos.main([*flags, "--device", "cpu"])
     assert {"OK", "CANCELLED", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED"} <= report["outcomes"].keys()
     assert report["resumed"] and report["preemptions_in_last_engine"]
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_a_hybrid_leaks_no_state_through_a_storm(tmp_path, monkeypatch):
+    """The storm ends by waiting for no page to be in use, and states count as pages."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    flags = ["--model", str(save_family(tmp_path, "qwen3_5")), "--requests", "400", "--cases", "30"]
+    report = chaos.main([*flags, "--kills", "1", "--device", "cpu", "--speculate", "ngram"])
+    assert {"OK", "CANCELLED"} <= report["outcomes"].keys()
 
 
 @pytest.mark.slow
