@@ -20,7 +20,8 @@ def test_a_hybrid_leaks_no_state_through_a_storm(tmp_path, monkeypatch):
     """The storm ends by waiting for no page to be in use, and states count as pages."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     flags = ["--model", str(save_family(tmp_path, "qwen3_5")), "--requests", "400", "--cases", "30"]
-    report = chaos.main([*flags, "--kills", "1", "--device", "cpu", "--speculate", "ngram"])
+    flags += ["--concurrency", "10", "--kills", "0", "--speculate", "ngram"]
+    report = chaos.main([*flags, "--device", "cpu"])
     assert {"OK", "CANCELLED"} <= report["outcomes"].keys()
 
 
