@@ -23,6 +23,8 @@ UNITS = {
     "start": "seconds",
     "start_unbuilt": "seconds",
     "worst_gap": "ms",
+    "update": "ms",
+    "sleep_wake": "ms",
     "gpu_outside_pool": "GB",
     "host_memory": "MB",
     "host_memory_growth": "MB",

@@ -6,6 +6,8 @@ parts:
   batch         mixed256 as a file, through `pelton batch` on the running server
   transformers  the workloads that take `transformers` only seconds
   embedded      the workloads on the embedded Engine, with no server
+  adapters      chat32 on the embedded Engine over 8 adapters of rank 16, and with them idle
+  update        the embedded Engine's update_weights, and its sleep and wake
   gap           the worst token gap of 32 streams when an 8,192-token prompt arrives
   gpu-memory    GPU memory outside the KV pool
   host-memory   the server's memory and descriptors over 100,000 short requests
@@ -47,6 +49,8 @@ SERVER_PARTS = {
 TORCH_PARTS = {
     "limit": "benchmarks.parts.card:limits",
     "embedded": "benchmarks.parts.embedded:workloads",
+    "adapters": "benchmarks.parts.training:adapters",
+    "update": "benchmarks.parts.training:update",
     "transformers": "benchmarks.parts.baseline:workloads",
 }
 PARTS = [*SERVER_PARTS, *TORCH_PARTS, "start", "unbuilt"]

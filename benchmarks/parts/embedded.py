@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.settings import Settings
 from benchmarks.workloads import Job, Timing
-from pelton_engine.engine import Engine, SamplingParams
+from pelton_engine.engine import Adapters, Engine, SamplingParams
 
 
 def workloads(settings: Settings) -> None:
@@ -16,13 +16,13 @@ def workloads(settings: Settings) -> None:
             settings.measure("embedded", workload, partial(send, engine))
 
 
-def send(engine: Engine, jobs: Sequence[Job]) -> list[Timing]:
+def send(engine: Engine, jobs: Sequence[Job], adapter: Adapters = "") -> list[Timing]:
     """One timing for all the jobs."""
     prompts = [job.prompt_ids for job in jobs]
     params = [SamplingParams(**job.params) for job in jobs]
     sent = first_token = time.monotonic()
     tokens = 0
-    for outputs in engine.stream(prompts, params):
+    for outputs in engine.stream(prompts, params, adapter):
         if not tokens:
             first_token = time.monotonic()
         tokens += sum(len(output.token_ids) for output in outputs)

@@ -2,8 +2,10 @@
 
 import argparse
 import dataclasses
+import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -42,6 +44,27 @@ def _is_address(text: str) -> bool:
     return text.startswith("dns:") or (bool(host) and "/" not in host and port.isdigit())
 
 
+def _adapters(text: str) -> dict[str, str]:
+    """NAME=PATH, several with commas between them, or JSON: either of vLLM's form or by name."""
+    if text.startswith("{"):
+        given = json.loads(text)
+        return {given["name"]: given["path"]} if {"name", "path"} <= given.keys() else dict(given)
+    pairs = [pair.split("=", 1) for pair in re.split(r",(?=[^,=/]+=)", text)]
+    if len(adapters := dict(pairs)) < len(pairs):
+        raise ValueError(text)
+    return adapters
+
+
+class _Gather(argparse.Action):
+    """For a flag that may be repeated. The first takes the place of the variable's value."""
+
+    def __call__(self, parser: Any, args: Any, more: Any, option: str | None = None) -> None:
+        known = {} if (earlier := getattr(args, self.dest)) is self.default else earlier
+        for name in known.keys() & more.keys():
+            raise argparse.ArgumentError(self, f"the name {name!r} is given twice")
+        setattr(args, self.dest, known | more)
+
+
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True)
 _TRUTH |= dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -65,6 +88,12 @@ ORIGINS = Kind(
     "a list of origins such as http://localhost:3000, or *",
     lambda text: tuple(origin.strip().rstrip("/") for origin in text.split(",")),
     lambda origins: all(origin == "*" or "://" in origin for origin in origins),
+)
+ADAPTERS = Kind(
+    "NAME=PATH",
+    "of the form NAME=PATH, with no name twice",
+    _adapters,
+    lambda adapters: all(isinstance(path, str) and path for path in adapters.values()),
 )
 PENALTY = Kind("X", "a number from -2 to 2", float, lambda x: -2 <= x <= 2)
 WHOLE_32 = dataclasses.replace(WHOLE, accepts=lambda n: 0 <= n < 2**32)
@@ -116,6 +145,9 @@ ENGINE = _flags(
     ("step_tokens", COUNT, "the most tokens in one step; unset: by the device"),
     ("graphs", SWITCH, "replay steps as graphs"),
     ("random_weights", SWITCH, "make seeded weights in place of reading any, for benchmarks"),
+    ("lora", ADAPTERS, "serve a LoRA adapter under this name; repeatable"),
+    ("max_loras", COUNT, "the most adapters that are loaded at a time; unset: those of --lora"),
+    ("max_lora_rank", COUNT, "the largest rank of an adapter; unset: that of --lora, or 16"),
 )
 ENGINE_SERVICE = _flags(
     ServiceOptions(),
@@ -225,14 +257,20 @@ def add_flags(parser: argparse.ArgumentParser, flags: Iterable[Flag]) -> None:
                 default = flag.kind(text)
             except argparse.ArgumentTypeError as error:
                 default = _BadVariable(f"{variable}: {error}")
-        help = flag.help if flag.default in (None, ()) else f"{flag.help} (default: {flag.default})"
+        is_unset = flag.default in (None, (), {})
+        help = flag.help if is_unset else f"{flag.help} (default: {flag.default})"
         if flag.kind is SWITCH:
             parser.add_argument(
                 option, action=argparse.BooleanOptionalAction, default=default, help=help
             )
         else:
             parser.add_argument(
-                option, type=flag.kind, metavar=flag.kind.metavar, default=default, help=help
+                option,
+                action=_Gather if flag.kind is ADAPTERS else "store",
+                type=flag.kind,
+                metavar=flag.kind.metavar,
+                default=default,
+                help=help,
             )
 
 

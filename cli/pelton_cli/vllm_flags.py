@@ -18,6 +18,7 @@ class Alias:
     option: str
     convert: Callable[[str], str | None] = str
     difference: str = ""
+    takes_several: bool = False  # values, of which `option` takes one each time
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +113,9 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--ssl-certfile": Alias("--tls-cert"),
     "--ssl-keyfile": Alias("--tls-key"),
     "--api-server-count": Alias("--workers"),
+    "--lora-modules": Alias("--lora", takes_several=True),
+    "--enable-lora": _switch("--lora or --max-loras makes room for adapters"),
+    "--max-cpu-loras": Needless("every loaded adapter is on the device"),
     "--enable-auto-tool-choice": _switch(_FROM_TEMPLATE),
     "--tool-call-parser": Needless(_FROM_TEMPLATE),
     "--enable-reasoning": _switch(_FROM_TEMPLATE),
@@ -159,8 +163,6 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--hf-token": Unsupported("set HF_TOKEN"),
     "--ssl-ca-certs": Unsupported("use --tls-client-ca, which also requires client certificates"),
     "--config": Unsupported("give its settings as flags or PELTON_ variables"),
-    "--enable-lora": Unsupported("merge the adapter into a copy of the model"),
-    "--lora-modules": Unsupported("merge the adapter into a copy of the model"),
 }
 COMMANDS = {"run-batch": "batch", "complete": "generate"}
 _SHORT = {
@@ -176,7 +178,11 @@ def translate(
 ) -> tuple[list[str], list[str]]:
     """The words in pelton's terms, and lines for the user. `own` are the command's options."""
     translated, notes, rest = [], [], iter(words)
+    entry = None
     for word in rest:
+        if isinstance(entry, Alias) and entry.takes_several and re.match(r"\{|[^-].*=", word):
+            translated.append(f"{entry.option}={word}")
+            continue
         name, equals, value = word.partition("=")
         name = _SHORT.get(name, name.replace("_", "-"))
         entry = FLAGS.get(name)

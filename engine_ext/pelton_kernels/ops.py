@@ -9,6 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from pelton_kernels.low_rank import LowRank, RowAdapters
 from pelton_kernels.states import DeltaRule, States, StateWork
 from pelton_kernels.types import (
     SILU,
@@ -52,6 +53,9 @@ class ProjectionOps(Protocol):
     def settle(self, stream: Residual) -> Tensor:
         """Add what is pending through its `closing`, and return the stream's own values."""
 
+    def narrow(self, stream: Residual, rows: Tensor, batch: Batch) -> None:
+        """Keep only these rows of the stream. The rest of the step is for them, and `batch`."""
+
     def add_up(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x`. A back end is one rank."""
 
@@ -84,6 +88,22 @@ class ProjectionOps(Protocol):
 
     def cap_logits(self, logits: Tensor, cap: float) -> None:
         """Replace each by cap * tanh(logit / cap)."""
+
+
+class AdapterOps(Protocol):
+    """With these, and the passes that the projections are made of, a product can gain something."""
+
+    def add_low_rank(self, product: Tensor, x: Tensor, factors: LowRank, rows: RowAdapters) -> None:
+        """Add (x times `down`, rounded) times `up` to each row of x's product, by its adapter.
+
+        A row with no adapter, or with one of rank 0, is not touched.
+        """
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """What `project_gated` does after its product, with the same bits."""
+
+    def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
+        """What `project_qkv` does after its product, with the same bits."""
 
 
 class ExpertOps(Protocol):
@@ -206,6 +226,13 @@ class RecordingOps(Protocol):
 
 
 class Ops(
-    ProjectionOps, ExpertOps, AttentionOps, RecurrenceOps, SamplingOps, RecordingOps, Protocol
+    ProjectionOps,
+    AdapterOps,
+    ExpertOps,
+    AttentionOps,
+    RecurrenceOps,
+    SamplingOps,
+    RecordingOps,
+    Protocol,
 ):
     pass

@@ -31,6 +31,9 @@ class Unfused(ABC):
         routed: Tensor | None = None,
     ) -> Tensor: ...
 
+    def narrow(self, stream: Residual, rows: Tensor, batch: Batch) -> None:
+        stream.keep(rows)
+
     def add_up(self, x: Tensor) -> Tensor:
         return x
 

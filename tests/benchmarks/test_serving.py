@@ -53,7 +53,7 @@ def test_times_and_rates_are_both_shown_as_a_share_of_the_limit(tmp_path):
 def test_every_part_gives_figures_and_they_can_be_drawn(tmp_path):
     (tmp_path / "peer.json").write_text('{"rival": {"single": 639}}')
     parts = ["limit", "served", "transformers", "embedded", "gap", "host-memory", "start"]
-    parts += ["batch"]
+    parts += ["batch", "adapters", "update"]
     options = ["--scale=0.01", "--workloads=all", "--clients=2", f"--peer={tmp_path}/peer.json"]
     status, results = benchmark(tmp_path, *options, "--parts", *parts)
 
@@ -63,7 +63,8 @@ def test_every_part_gives_figures_and_they_can_be_drawn(tmp_path):
     for name in [*workloads, "mixed256_batch", "worst_gap", "host_memory", "start"]:
         assert figures["pelton"][name] > 0
     assert figures["limit"].keys() >= workloads
-    assert figures["embedded"].keys() == workloads - {"chat32_http"}
+    training = {"chat32_lora", "chat32_lora_idle", "update", "sleep_wake"}
+    assert figures["embedded"].keys() == training | workloads - {"chat32_http"}
     assert figures["transformers"]["single"] > 0
 
     chart = tmp_path / "chart.svg"

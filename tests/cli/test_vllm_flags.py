@@ -53,6 +53,11 @@ def serve(line):
             "--model a/b --cors-origins http://a,http://b",
             [],
         ),
+        (
+            """a/b --enable-lora --lora-modules x=1 y=2,3 '{"name": "z", "path": "4"}' -tp 2""",
+            "--model a/b --lora x=1 --lora y=2,3,z=4 --tensor-parallel 2",
+            ["--enable-lora is not needed"],
+        ),
         ("a/b --revision v2", "--model a/b@v2 --served-name a/b", []),
     ],
 )

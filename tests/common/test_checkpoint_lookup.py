@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint, read_json
+from pelton_common.checkpoint import TOKENIZER_FILES, adapter_given_as, find_checkpoint, read_json
 from pelton_common.errors import CheckpointError
 from tests.server import TIMEOUT, free_port, wait_for
 
@@ -146,14 +146,28 @@ def test_a_stopped_download_leaves_nothing_to_pile_up_and_a_live_one_is_spared(h
     assert find_checkpoint("owner/model") == folder and not partial_files()
 
 
-def test_an_adapter_alone_is_named_with_its_base_and_the_cure(hub, tmp_path, monkeypatch):
-    settings = json.dumps({"base_model_name_or_path": "owner/base"})
+def test_an_adapter_alone_leads_to_its_base(hub, tmp_path, monkeypatch):
+    (base := tmp_path / "base").mkdir()
+    settings = json.dumps({"base_model_name_or_path": str(base)})
     (tmp_path / "adapter_config.json").write_text(settings)
     monkeypatch.delitem(FILES, "config.json")
     monkeypatch.setitem(FILES, "adapter_config.json", settings)
+    monkeypatch.setitem(FILES, "adapter_model.safetensors", "factors")
     for model in (str(tmp_path), "owner/model"):
-        with pytest.raises(CheckpointError, match=r"only an adapter for owner/base.*merge_and_"):
-            find_checkpoint(model)
+        assert find_checkpoint(model, weights=True) == base
+    assert (adapter_given_as("owner/model") / "adapter_model.safetensors").read_text() == "factors"
+    assert adapter_given_as(str(base)) is None
+
+
+@pytest.mark.parametrize(
+    ("base", "message"),
+    [(None, "set its base_model"), ("owner/gone", "adapter for owner/gone, but"), (".", "one too")],
+)
+def test_an_adapter_without_a_base_is_refused(hub, tmp_path, monkeypatch, base, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
+    with pytest.raises(CheckpointError, match=message):
+        find_checkpoint(str(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 
 from pelton.v1 import common_pb2
 from pelton.v1 import engine_pb2 as pb
+from tests.adapters import save_adapter
 from tests.checkpoints import save_checkpoint
 from tests.engine.reference import edit_weights, greedy, make_engine, random_prompt
 from tests.engine.service import Service, cancel, fake_model, start
@@ -15,7 +16,7 @@ from tests.server import TIMEOUT, wait_for
 
 PROMPT = random_prompt(40)
 CONTEXT = 32_768
-OPTIONS = {"dtype": "float32", "device": "cpu", "kv_cache_tokens": CONTEXT}
+OPTIONS = {"dtype": "float32", "device": "cpu", "kv_cache_tokens": 2 * CONTEXT, "max_loras": 2}
 Status = grpc.StatusCode
 
 
@@ -24,13 +25,15 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("root")
     for seed, name in enumerate(("old", "new")):
         save_checkpoint(root / name, seed=seed, max_position_embeddings=CONTEXT)
+    for seed, name in enumerate("ab"):
+        save_adapter(root / name, root / "old", seed)
     return root
 
 
 @pytest.fixture(scope="module")
 def expected(root):
-    """By the name of the weights."""
-    engines = {name: make_engine(root / name) for name in ("old", "new")}
+    """By the folder of the weights, or of an adapter on the old ones."""
+    engines = {name: make_engine(root / name) for name in ("old", "new", "a", "b")}
     return {n: e.generate([PROMPT], greedy(600))[0].token_ids for n, e in engines.items()}
 
 
@@ -49,13 +52,23 @@ def shared(root):
 def service(shared):
     shared.stub.Pause(pb.PauseRequest(mode=pb.PAUSE_MODE_ABORT), timeout=TIMEOUT)
     update(shared, "old", weights_version=0)
-    resume(shared)
+    for adapter in resume(shared).adapters:
+        unload(shared, adapter.name)
     return shared
 
 
 def update(service, folder, **more):
     request = pb.UpdateWeightsRequest(weight_dir=str(folder), **more)
     return service.stub.UpdateWeights(request, timeout=TIMEOUT).info
+
+
+def load(service, name, folder, **more):
+    request = pb.LoadAdapterRequest(name=name, folder=str(folder), **more)
+    return service.stub.LoadAdapter(request, timeout=TIMEOUT).info
+
+
+def unload(service, name):
+    return service.stub.UnloadAdapter(pb.UnloadAdapterRequest(name=name), timeout=TIMEOUT).info
 
 
 def pause(service, mode=pb.PAUSE_MODE_KEEP):
@@ -215,6 +228,38 @@ def test_a_path_that_is_not_below_the_root_is_refused(service, root, path):
     assert refusal(update, service, path.format(root=root))[0] == Status.INVALID_ARGUMENT
 
 
+def test_adapters_are_loaded_and_unloaded_while_serving(service, root, expected):
+    assert load(service, "x", "a").adapters == [
+        pb.Adapter(name="x", folder=str(root / "a"), rank=8)
+    ]
+    load(service, "y", "b")
+    commands = [ask(index, adapter=name) for index, name in enumerate(("x", "y", ""))]
+    replies = [reply for _, reply in sorted(service.call(*commands).finish().items())]
+    assert [reply.token_ids for reply in replies] == [expected[n][:8] for n in ("a", "b", "old")]
+    assert len({reply.fingerprint for reply in replies}) == 3
+    assert refusal(load, service, "z", "a")[0] == Status.RESOURCE_EXHAUSTED
+    assert refusal(load, service, "x", "b")[0] == Status.INVALID_ARGUMENT
+    assert "outside" in refusal(load, service, "x", "..", replace=True)[1]
+    unload(service, "x")
+    assert refusal(unload, service, "x")[0] == Status.NOT_FOUND
+    assert answer(service, adapter="x").end.error.code == Status.NOT_FOUND.value[0]
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+@pytest.mark.parametrize("unloads", [False, True])
+def test_a_request_finishes_on_the_adapter_that_it_began_on(service, expected, is_full, unloads):
+    for name in ("x", "y")[: 1 + is_full]:
+        load(service, name, "a")
+    call = service.call(ask(1, 600, adapter="x")).read_tokens(1, 1)
+    pause(service)
+    if unloads:
+        unload(service, "x")
+    load(service, "x", "b", replace=True)
+    resume(service)
+    outputs = call.send(ask(2, adapter="x")).finish()
+    assert (outputs[1].token_ids, outputs[2].token_ids) == (expected["a"], expected["b"][:8])
+
+
 def test_changes_are_off_without_a_root():
     with Service(fake_model()).ready() as service:
         stub = service.stub
@@ -243,6 +288,23 @@ def test_a_restart_restores_the_weights_or_says_that_it_has_not(root, tmp_path, 
         assert answer(service).end.error.message == line
         assert not update(service, "new").not_restored
         assert answer(service).token_ids == expected["new"][:8]
+
+
+@pytest.mark.slow
+def test_a_restart_restores_the_adapters_or_says_that_it_has_not(root, tmp_path, expected):
+    engine = {"model": str(root / "old"), **OPTIONS, "lora": {"first": str(root / "a")}}
+    options = {"weights_root": str(root), "weights_journal": str(tmp_path / "journal")}
+    with Service(engine, **options).ready() as service:
+        unload(service, "first")
+        load(service, "kept", "b")
+        load(service, "lost", shutil.copytree(root / "a", root / "doomed"))
+    shutil.rmtree(root / "doomed")
+    with Service(engine, **options).ready() as service:
+        info = service.info()
+        assert [adapter.name for adapter in info.adapters] == ["kept"]
+        assert answer(service, adapter="kept").token_ids == expected["b"][:8]
+        assert [answer(service, adapter="lost").end.error.message] == info.not_restored
+        assert not load(service, "lost", "a").not_restored
 
 
 @pytest.mark.slow

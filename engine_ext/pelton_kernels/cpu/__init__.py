@@ -6,6 +6,7 @@ import torch
 
 from pelton_kernels.cpu.attention import CpuAttention
 from pelton_kernels.cpu.experts import CpuExperts
+from pelton_kernels.cpu.low_rank import CpuLowRank
 from pelton_kernels.cpu.native import Native, instruction_sets
 from pelton_kernels.cpu.projections import CpuProjections
 from pelton_kernels.cpu.recurrence import CpuRecurrence
@@ -16,7 +17,7 @@ from pelton_kernels.types import StepShape
 __all__ = ["CpuOps", "instruction_sets"]
 
 
-class CpuOps(CpuProjections, CpuExperts, CpuAttention, CpuRecurrence, CpuSampling):
+class CpuOps(CpuProjections, CpuExperts, CpuAttention, CpuRecurrence, CpuLowRank, CpuSampling):
     # Few will do, since a replay skips the rows that pad it.
     step_shapes: Sequence[StepShape] = tuple(map(StepShape, (16, 64, 256, 1024)))
 

@@ -3,6 +3,7 @@
 from pelton_kernels import build
 from pelton_kernels.cuda.attention import CudaAttention
 from pelton_kernels.cuda.experts import CudaExperts
+from pelton_kernels.cuda.low_rank import CudaLowRank
 from pelton_kernels.cuda.recording import CudaRecording
 from pelton_kernels.cuda.recurrence import CudaRecurrence
 from pelton_kernels.cuda.sampling import CudaSampling
@@ -13,7 +14,7 @@ _MAX_GROUP = 16
 _WIDTH_MULTIPLE = 64
 
 
-class CudaOps(CudaExperts, CudaAttention, CudaRecurrence, CudaSampling, CudaRecording):
+class CudaOps(CudaExperts, CudaAttention, CudaRecurrence, CudaLowRank, CudaSampling, CudaRecording):
     def __init__(self, query_heads: int, kv_heads: int, head_size: int) -> None:
         build.load("cuda")
         CudaExperts.__init__(self)

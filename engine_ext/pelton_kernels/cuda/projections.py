@@ -77,8 +77,12 @@ class CudaProjections(passes.CudaPasses, Unfused):
         return out
 
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
-        gate_up = self.linear(x, weight)
-        return self.silu_mul(gate_up) if activation == SILU else self.activate(gate_up, activation)
+        return self.activate(self.linear(x, weight), activation)
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        if activation == SILU:
+            return self.silu_mul(gate_up)
+        return super().activate(gate_up, activation)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         out = empty(len(gate_up), gate_up.shape[1] // 2)

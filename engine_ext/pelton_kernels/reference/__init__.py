@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from pelton_kernels.reference.attention import ReferenceAttention
 from pelton_kernels.reference.experts import ReferenceExperts
+from pelton_kernels.reference.low_rank import ReferenceLowRank
 from pelton_kernels.reference.projections import ReferenceProjections
 from pelton_kernels.reference.recurrence import ReferenceRecurrence
 from pelton_kernels.reference.sampling import ReferenceSampling
@@ -15,6 +16,7 @@ class ReferenceOps(
     ReferenceExperts,
     ReferenceAttention,
     ReferenceRecurrence,
+    ReferenceLowRank,
     ReferenceSampling,
 ):
     step_shapes: Sequence[StepShape] = ()

@@ -17,7 +17,8 @@ TOKENIZER_FILES = (
     "additional_chat_templates/tool_use.jinja",
     "generation_config.json",
 )
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w-]*([./][\w-]+)*)?")
 
@@ -25,21 +26,47 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w-]*([./][\w-]+)*)?")
 def find_checkpoint(model: str, files: Iterable[str] = (), *, weights: bool = False) -> Path:
     """Return the folder of `model`, which is a folder or a Hugging Face name.
 
-    A name may end in `@` and a branch, tag or commit.
+    A name may end in `@` and a branch, tag or commit. For an adapter, it is its base's folder.
 
     For a name, config.json is downloaded, with those of `files` that the repository has, and the
     safetensors if `weights` is set. What is cached is used without asking the network.
     """
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        if (folder / _ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
-            raise _only_an_adapter(model, folder / _ADAPTER_CONFIG)
+    folder = _find(model, files, weights)
+    if not _is_adapter(folder):
         return folder
-    if folder.exists():
-        raise CheckpointError(f"{model} is a file: give the folder that holds config.json")
-    if not _HUB_NAME.fullmatch(model):
-        raise CheckpointError(f"{model} is neither a folder nor a Hugging Face name (owner/model)")
-    return _download(model, files, weights)
+    settings = read_json(folder / ADAPTER_CONFIG)
+    base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    cure = "or give the base as the model, and this with --lora"
+    if not base or not isinstance(base, str):
+        raise CheckpointError(f"{model} is an adapter: set its base_model_name_or_path, {cure}")
+    if revision and not Path(base).is_dir():
+        base = f"{base}@{revision}"
+    try:
+        folder = _find(base, files, weights)
+    except CheckpointError as error:
+        raise CheckpointError(f"{model} is an adapter for {base}, but {error}; {cure}") from None
+    if _is_adapter(folder):
+        raise CheckpointError(f"{model} is an adapter for {base}, which is one too; merge that one")
+    return folder
+
+
+def adapter_given_as(model: str, files: Iterable[str] = ()) -> Path | None:
+    """Return the folder of `model` itself if it holds only an adapter, with `files` as above."""
+    return find_adapter(model) if _is_adapter(_find(model, files, weights=False)) else None
+
+
+def find_adapter(adapter: str) -> Path:
+    """Return the folder of an adapter, which is a folder or a Hugging Face name."""
+    if folder := _local_folder(adapter, ADAPTER_CONFIG):
+        return folder
+    from pelton_common.hub import Repository
+
+    repository = Repository(*adapter.split("@"))
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        if not (path := repository.fetch(name)):
+            raise CheckpointError(f"{adapter} has no {name}: choose an adapter that peft has saved")
+    assert path
+    return path.parent
 
 
 def check_file(path: Path) -> None:
@@ -79,30 +106,39 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return content
 
 
+def _find(model: str, files: Iterable[str], weights: bool) -> Path:
+    return _local_folder(model, "config.json") or _download(model, files, weights)
+
+
+def _local_folder(name: str, holding: str) -> Path | None:
+    """None for a Hugging Face name."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise CheckpointError(f"{name} is a file: give the folder that holds {holding}")
+    if not _HUB_NAME.fullmatch(name):
+        raise CheckpointError(f"{name} is neither a folder nor a Hugging Face name (owner/model)")
+    return None
+
+
+def _is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists()
+
+
 def _download(model: str, files: Iterable[str], weights: bool) -> Path:
     from pelton_common.hub import Repository  # slow to import, and a folder never needs it
 
     repository = Repository(*model.split("@"))
-    config = repository.fetch("config.json")
+    config = repository.fetch("config.json") or repository.fetch(ADAPTER_CONFIG)
     if config is None:
-        if adapter := repository.fetch(_ADAPTER_CONFIG):
-            raise _only_an_adapter(model, adapter)
         raise CheckpointError(f"{model} has no config.json: choose a model in safetensors format")
     for name in files:
         repository.fetch(name, optional=True)
-    if weights:
-        repository.fetch(_ADAPTER_CONFIG, optional=True)  # so that an adapter is not overlooked
+    if weights and config.name != ADAPTER_CONFIG:
+        repository.fetch(ADAPTER_CONFIG, optional=True)  # so that an adapter is not overlooked
         index = repository.fetch("model.safetensors.index.json", optional=True)
         shards = read_json(index).get("weight_map", {}).values() if index else ["model.safetensors"]
         for shard in sorted(set(shards)):
             repository.fetch(shard)
     return config.parent
-
-
-def _only_an_adapter(model: str, settings: Path) -> CheckpointError:
-    base = read_json(settings).get("base_model_name_or_path") or "another model"
-    return CheckpointError(
-        f"{model} holds only an adapter for {base}: merge the two with peft's "
-        "`AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload()"
-        ".save_pretrained(FOLDER)`, and save the tokenizer there too"
-    )

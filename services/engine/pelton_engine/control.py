@@ -8,14 +8,17 @@ from typing import Any
 from pelton_common.errors import CheckpointError
 from pelton_engine.core.checker import InvalidRequest
 from pelton_engine.core.served import (
+    Adapter,
     ControlCommand,
     Freeze,
+    LoadAdapter,
     Served,
     Sleep,
     UnloadAdapter,
     UpdateWeights,
 )
 from pelton_engine.loop import Loop
+from pelton_engine.model.adapter_files import read_adapter
 from pelton_engine.model.updates import open_update
 from pelton_engine.runtime.upkeep import RunnerUpkeep
 
@@ -62,6 +65,12 @@ class Control:
             epoch=served.epoch + 1,
         )
 
+    def _load_adapter(self, command: LoadAdapter) -> Served:
+        stored = read_adapter(Path(command.folder), self._model, self.served.max_rank)
+        self._upkeep.write_adapter(command.place, stored)
+        adapter = Adapter(command.folder, stored.rank, stored.digest, command.place)
+        return replace(self.served, adapters={**self.served.adapters, command.name: adapter})
+
     def _unload_adapter(self, command: UnloadAdapter) -> Served:
         gone = self.served.adapter(command.name)
         kept = {name: each for name, each in self.served.adapters.items() if each is not gone}
@@ -81,6 +90,7 @@ class Control:
 
 _HANDLERS: dict[type, Callable[[Control, Any], Served]] = {
     UpdateWeights: Control._update_weights,
+    LoadAdapter: Control._load_adapter,
     UnloadAdapter: Control._unload_adapter,
     Freeze: Control._freeze,
     Sleep: Control._sleep,

@@ -6,6 +6,7 @@ import torch
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.core.plan import PAGE_TOKENS
+from pelton_engine.first_adapters import find_first_adapters
 from pelton_engine.loading import check_ranks
 from pelton_engine.model.families import read_spec
 from pelton_engine.model.formats import read_quantization
@@ -37,6 +38,7 @@ def estimate(options: EngineOptions) -> Estimate:
     spec, ranks = read_spec(folder).within(options.max_context), options.tensor_parallel
     quantization = read_quantization(folder)
     check_ranks(spec, ranks)
+    find_first_adapters(options)
     device, dtype = devices.choose_device(options)
     devices.check_support(spec, options, device)
     devices.check_formats(quantization, device)

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint, read_json
-from pelton_common.errors import StartupError
-from pelton_engine.core.checker import RequestChecker
+from pelton_common.errors import CheckpointError, StartupError
+from pelton_engine.core.checker import InvalidRequest, RequestChecker
 from pelton_engine.core.ngram import NgramDrafter
 from pelton_engine.core.plan import Capacity, StepRunner
-from pelton_engine.core.served import Served
+from pelton_engine.core.served import LoadAdapter, Served
 from pelton_engine.core.speculation import MAX_DRAFTING, Drafter
 from pelton_engine.draft_model import ModelDrafter
 from pelton_engine.fingerprint import take_fingerprint
+from pelton_engine.first_adapters import find_first_adapters
 from pelton_engine.loop import Loop
 from pelton_engine.model.families import read_spec
 from pelton_engine.model.formats import read_quantization
@@ -62,14 +63,20 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
     small_files = find_checkpoint(options.model)
     spec, _ = read_spec(small_files), read_quantization(small_files)  # before gigabytes arrive
     check_ranks(spec, options.tensor_parallel)
+    adapters, options = find_first_adapters(options)
     folder = find_checkpoint(options.model, TOKENIZER_FILES, weights=not options.random_weights)
-    generation = read_generation_config(folder)
+    generation = read_generation_config(folder, adapters.get(""))
     drafter = _load_drafter(options, spec)  # first, as the KV pool takes what memory is left
     runner = _load_runner(folder, options, on_failure)
     context = runner.capacity.max_context
     checker = RequestChecker(spec.vocab_size, context, generation.end_ids, generation.sampling)
     loop = Loop(runner, runner.grammars, options.prefix_cache, drafter)
     control = _take_control(folder, options, runner, loop, checker)
+    for place, (name, adapter) in enumerate(adapters.items()):
+        try:
+            control.apply(LoadAdapter(name, str(adapter), place))
+        except InvalidRequest as error:
+            raise CheckpointError(str(error)) from None
     description = Description(
         model=options.model,
         device=runner.device_name,
@@ -129,7 +136,11 @@ def _take_control(
         dtype=runner.dtype_name,
         usual_config=read_json(folder / "config.json"),
     )
-    served = Served(take_fingerprint(folder, options, checker, *names))
+    served = Served(
+        take_fingerprint(folder, options, checker, *names),
+        places=options.max_loras or 0,
+        max_rank=options.max_lora_rank or 0,
+    )
     return Control(loop, runner.upkeep, served, fingerprint_of)
 
 
@@ -149,6 +160,8 @@ def _load_drafter(options: EngineOptions, spec: ModelSpec) -> Drafter | None:
             options,
             model=options.speculate,
             speculate=None,
+            lora={},
+            max_loras=None,
             tensor_parallel=1,
             prefix_cache=True,
             kv_cache_tokens=_DRAFT_CONTEXT,

@@ -1,5 +1,6 @@
 """The settings of one engine, and of the service around it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pelton_common.access import Access
@@ -24,6 +25,9 @@ class EngineOptions:
     step_tokens: int | None = None  # None takes the device's default
     graphs: bool = True
     random_weights: bool = False  # seeded, and made on the device
+    lora: Mapping[str, str] = field(default_factory=dict, hash=False)  # adapters' folders, by name
+    max_loras: int | None = None  # that can be loaded at a time; None is as many as in `lora`
+    max_lora_rank: int | None = None  # None is the largest in `lora`, and at least 16
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ import uvloop
 
 from pelton.v1.engine_pb2 import GetEngineInfoResponse
 from pelton_common import heap
-from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
+from pelton_common.checkpoint import TOKENIZER_FILES, adapter_given_as, find_checkpoint
 from pelton_common.serving import GrpcServer
 from pelton_common.tracing import Tracer
 from pelton_tokenizer import metrics
@@ -37,12 +37,19 @@ def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
     """Serve until SIGINT, or until SIGTERM and the end of the open calls."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the pipeline has its own threads
     heap.keep_little()
-    prompts = PromptBuilder(find_checkpoint(options.model, TOKENIZER_FILES), options.chat_template)
+    template = options.chat_template or _adapters_template(options.model)
+    prompts = PromptBuilder(find_checkpoint(options.model, TOKENIZER_FILES), template)
     # A thread asks for the GIL only once another has held it this long without a break. A busy
     # loop breaks every few milliseconds, so at the default of 5 gRPC's thread could wait seconds.
     sys.setswitchinterval(0.0005)
     gc.freeze()  # a full collection would otherwise walk every import, and stall the streams
     uvloop.run(_serve(options, prompts, on_status))
+
+
+def _adapters_template(model: str) -> str | None:
+    """An adapter that is given as the model was trained with the template beside it."""
+    folder = adapter_given_as(model, TOKENIZER_FILES)
+    return str(path) if folder and (path := folder / "chat_template.jinja").exists() else None
 
 
 async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: OnStatus) -> None:

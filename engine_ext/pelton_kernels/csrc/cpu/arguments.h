@@ -88,6 +88,22 @@ struct Linear {
   Activation activation = {};
 };
 
+// `LowRank` and `RowAdapters` in low_rank.py have the layouts. The factors are of x's type.
+struct AddLowRank {
+  Matrix product, x;
+  const void *down, *up;
+  int parts, max_rank;
+  const int8_t* part_of;
+  const int32_t *ranks, *slots, *places;
+  float* reduced;  // [rows][parts][max_rank]
+};
+
+struct ActivatePairs {
+  Matrix pairs;
+  Activation activation;
+  Matrix out;
+};
+
 struct MixExperts {
   Matrix x;
   Weights router, gate_up, down;
@@ -192,6 +208,8 @@ using Kernel = void (*)(const Arguments&, int rows, Pool&);
 struct Kernels {
   Kernel<BeginStep> begin_step;
   Kernel<Linear> linear;
+  Kernel<AddLowRank> add_low_rank;
+  Kernel<ActivatePairs> activate_pairs;
   Kernel<MixExperts> mix_experts;
   Kernel<AddRmsNorm> add_rms_norm;
   Kernel<GateInput> gate_input;

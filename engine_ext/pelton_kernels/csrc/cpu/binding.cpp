@@ -238,6 +238,36 @@ Tensor linear(const Tensor& handle, const Tensor& x, const Packed& packed,
   return out;
 }
 
+void add_low_rank(const Tensor& handle, const Tensor& product, const Tensor& x, const Tensor& down,
+                  const Tensor& up, const Tensor& parts, const Tensor& ranks, const Tensor& slots,
+                  const Tensor& places) {
+  Backend& backend = from_handle(handle);
+  const int64_t rows = x.size(0), part_count = down.size(1), rank = up.size(1);
+  for (const Tensor& factor : {down, up}) {
+    TORCH_CHECK(factor.is_contiguous() && factor.scalar_type() == x.scalar_type(),
+                "expected dense factors of ", x.scalar_type());
+  }
+  TORCH_CHECK(slots.numel() == rows && parts.numel() == up.size(2) && down.size(2) == rank,
+              "factors ", down.sizes(), " and ", up.sizes(), " do not fit ", slots.numel(),
+              " rows");
+  Tensor reduced = backend.allocate(rows, part_count * rank, at::kFloat);
+  backend.launch(
+      backend.kernels.add_low_rank,
+      {matrix(product, rows, up.size(2)), matrix(x, rows, down.size(3)), down.data_ptr(),
+       up.data_ptr(), int(part_count), int(rank), parts.data_ptr<int8_t>(), ints(ranks, up.size(0)),
+       ints(slots, rows), ints(places, 0), reduced.data_ptr<float>()},
+      rows);
+}
+
+Tensor activate(const Tensor& handle, const Tensor& pairs, Numbers fields) {
+  Backend& backend = from_handle(handle);
+  TORCH_CHECK(pairs.size(1) % kPanel == 0, "expected whole panels, not ", pairs.sizes());
+  Tensor out = backend.allocate(pairs.size(0), pairs.size(1) / 2, pairs.scalar_type());
+  backend.launch(backend.kernels.activate_pairs, {matrix(pairs), activation(fields), matrix(out)},
+                 pairs.size(0));
+  return out;
+}
+
 Tensor mix_experts(const Tensor& handle, const Tensor& x, const Packed& packed_router,
                    const Packed& packed_gate_up, const Packed& packed_down, int64_t count,
                    int64_t chosen, bool renormalizes, Optional extra, Numbers gate,
@@ -441,6 +471,8 @@ TORCH_LIBRARY(pelton_cpu, library) {
   library.def("replay", replay);
   library.def("begin_step", begin_step);
   library.def("linear", linear);
+  library.def("add_low_rank", add_low_rank);
+  library.def("activate", activate);
   library.def("mix_experts", mix_experts);
   library.def("add_rms_norm", add_rms_norm);
   library.def("gate_input", gate_input);

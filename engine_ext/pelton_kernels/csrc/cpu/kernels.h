@@ -34,14 +34,16 @@ PELTON_PRAGMA(GCC target(PELTON_TARGET))
 #include "experts.h"
 #include "gates.h"
 #include "linear.h"
+#include "low_rank.h"
 #include "norm_rope.h"
 #include "recurrence.h"
 #include "sampling.h"
 
 namespace pelton {
-const Kernels PELTON_KERNELS = {
-    begin_step,     linear,    mix_experts, add_rms_norm,      gate_input, cap_logits,
-    rope_and_cache, attention, sample,      log_probabilities, recur,      sigmoid_gate};
+const Kernels PELTON_KERNELS = {begin_step,     linear,       add_low_rank, activate_pairs,
+                                mix_experts,    add_rms_norm, gate_input,   cap_logits,
+                                rope_and_cache, attention,    sample,       log_probabilities,
+                                recur,          sigmoid_gate};
 }
 
 #if defined(PELTON_TARGET) && defined(__clang__)

@@ -319,6 +319,17 @@ TORCH_LIBRARY(pelton_cuda, library) {
                 sigmoid_gate(values(x), values(gates), size(gates, 1), per_row, values(out),
                              size(x, 0), size(x, 1), stream());
               });
+  library.def("add_low_rank", [](const Tensor& product, const Tensor& x, const Tensor& down,
+                                 const Tensor& up, const Tensor& parts, const Tensor& ranks,
+                                 const Tensor& slots, const Tensor& places, const Tensor& reduced) {
+    const int rows = size(x, 0), inputs = size(down, 3), outputs = size(up, 2);
+    TORCH_CHECK(slots.numel() == rows && x.size(1) == inputs && product.size(1) == outputs);
+    TORCH_CHECK(inputs % 32 == 0 && outputs % 8 == 0 && size(up, 1) % 16 == 0);
+    add_low_rank({values(product), values(x), values(down), values(up),
+                  data<int8_t>(parts, at::kChar), ints(ranks), ints(slots), ints(places),
+                  values(reduced), rows, inputs, outputs, size(up, 0), size(down, 1), size(up, 1)},
+                 stream());
+  });
   library.def("pin", [](const Tensor& memory) { pin(memory.data_ptr(), memory.nbytes()); });
   library.def("unpin", [](const Tensor& memory) { unpin(memory.data_ptr()); });
   library.def("fetch_masks", [](const Tensor& stamps, const Tensor& masks, const Tensor& wanted,

@@ -333,6 +333,19 @@ void recur(const Recurrence& op, int rows, cudaStream_t stream);
 void sigmoid_gate(const bf16* x, const bf16* gates, int gates_width, bool per_row, bf16* out,
                   int rows, int width, cudaStream_t stream);
 
+// low_rank.cu. `LowRank` and `RowAdapters` in low_rank.py have the layouts.
+
+struct LowRank {
+  bf16* product;  // [rows, outputs]
+  const bf16 *x, *down, *up;
+  const int8_t* part_of;
+  const int *ranks, *slots, *places;
+  bf16* reduced;  // [rows, parts, max_rank], for its own use
+  int rows, inputs, outputs, place_count, parts, max_rank;
+};
+
+void add_low_rank(const LowRank& op, cudaStream_t stream);
+
 // sample.cu and log_probabilities.cu
 
 constexpr int kSampleSlice = 4096;

@@ -31,12 +31,13 @@ class GenerationConfig:
     ignored: tuple[str, ...] = ()  # settings that would change what transformers generates
 
 
-def read_generation_config(folder: Path) -> GenerationConfig:
+def read_generation_config(folder: Path, adapter: Path | None = None) -> GenerationConfig:
+    """An adapter that is given as the model may have been trained to end on another token."""
     model = Settings.read(folder / "config.json")
     generation = Settings.read(folder / "generation_config.json", optional=True)
     text_model = model.section("text_config")
     declared = {token for each in (model, text_model, generation) for token in _end_ids(each)}
-    declared |= _tokenizer_end_ids(folder)
+    declared |= _tokenizer_end_ids(folder) | (_tokenizer_end_ids(adapter) if adapter else set())
     vocab_size = text_model.count("vocab_size", model.get("vocab_size"))
     return GenerationConfig(
         end_ids=frozenset(token for token in declared if 0 <= token < vocab_size),

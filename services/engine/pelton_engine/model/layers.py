@@ -51,7 +51,7 @@ class AttentionPart:
         batch = self._batch(step.wanted if self._is_narrowed and step.wanted else step)
         q = ops.project_qkv(stream, self._norm, self._qkv, self._heads, kv, batch)
         if self._narrows and step.wanted:  # its KV is all that any other row is computed for
-            stream.keep(step.wanted.indices)
+            ops.narrow(stream, step.wanted.indices, step.wanted.batch)
             q, batch = q.index_select(0, step.wanted.indices), self._batch(step.wanted)
         attended = ops.attention(q, kv, batch, self._window, self._sinks)
         if self._gate:

@@ -39,6 +39,6 @@ class RecurrencePart:
         inputs, rates = ops.linear(x, self._inputs), ops.linear(x, self._rates)
         mixed = ops.recur(inputs, rates, self._rule, step.kv[self._index], step.groups[STATES])
         if self._narrows and step.wanted:  # the state is all that any other row is computed for
-            stream.keep(step.wanted.indices)
+            ops.narrow(stream, step.wanted.indices, step.wanted.batch)
             mixed = mixed.index_select(0, step.wanted.indices)
         ops.project_into(stream, mixed, self._output)

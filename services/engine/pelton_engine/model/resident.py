@@ -15,7 +15,12 @@ class ResidentLoader(Loader):
     matrices: dict[str, Weight] = field(default_factory=dict)  # by key
 
     def matrix(self, key: str, bias: Tensor | None = None) -> Weight:
-        fresh = super().matrix(key, bias)
+        return self._settled(key, super().matrix(key, bias))
+
+    def plain_matrix(self, key: str) -> Weight:
+        return self._settled(key, super().plain_matrix(key))
+
+    def _settled(self, key: str, fresh: Weight) -> Weight:
         resident = self.matrices.setdefault(key, fresh)
         overwrite(resident, fresh)
         return resident

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from pelton_engine.model.parameters import VOCABULARY
+from pelton_engine.model.source import WeightSource
 from pelton_engine.parallel.group import Group
+from pelton_engine.parallel.shard import Shard
 from pelton_engine.runtime.startup import Peers
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import Batch, Experts, Norm, Residual
@@ -20,6 +22,9 @@ class Ranks(Peers):
     def join(self, ops: Ops, vocab_size: int) -> Ops:
         tokens = VOCABULARY.share(vocab_size, self._group.size)
         return cast(Ops, _JoinedOps(ops, self._group, tokens))
+
+    def share(self, whole: WeightSource) -> WeightSource:
+        return Shard(whole, self._group.rank, self._group.size)
 
     def least(self, count: int) -> int:
         return self._group.least(count)

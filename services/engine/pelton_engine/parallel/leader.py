@@ -68,9 +68,10 @@ def choose_backend(options: EngineOptions) -> str:
 
 
 def _unsteered(admission: Admission) -> Admission:
-    """A follower's samples are never used, so it needs only what decides which rows are scored."""
+    """A follower's samples are never used: it needs the adapter, and which rows are scored."""
     request = admission.request
     sampling = Sampling(temperature=0, prompt_logprobs=request.sampling.prompt_logprobs)
-    return replace(
-        admission, request=Request(request.id, request.prompt_ids, request.max_tokens, sampling)
+    bare = Request(
+        request.id, request.prompt_ids, request.max_tokens, sampling, adapter=request.adapter
     )
+    return replace(admission, request=bare)

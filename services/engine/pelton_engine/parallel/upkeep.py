@@ -6,13 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from pelton_engine.model.adapter_files import StoredAdapter
 from pelton_engine.model.coded import Coded
 from pelton_engine.model.parameters import Piece
 from pelton_engine.model.source import WeightSource
 from pelton_engine.model.updates import FLOATS, outline
 from pelton_engine.parallel.group import Group
+from pelton_engine.parallel.joined import Ranks
 from pelton_engine.parallel.processes import Followers
-from pelton_engine.parallel.shard import Shard
 from pelton_engine.runtime.upkeep import RunnerUpkeep
 
 
@@ -25,7 +26,10 @@ class RankUpkeep:
 
     def write_weights(self, source: WeightSource | None = None) -> None:
         whole = _Broadcast(source or self.model, self._group)
-        self._own.write_weights(Shard(whole, self._group.rank, self._group.size))
+        self._own.write_weights(Ranks(self._group).share(whole))
+
+    def write_adapter(self, place: int, adapter: StoredAdapter) -> None:
+        self._own.write_adapter(place, adapter)
 
     def lend_pool(self, lent: bool) -> None:
         self._own.lend_pool(lent)
@@ -44,6 +48,9 @@ class LeaderUpkeep:
         with self._followers.together():
             self._followers.send(RankUpkeep.write_weights)
             self._own.write_weights(source)
+
+    def write_adapter(self, place: int, adapter: StoredAdapter) -> None:
+        self._everywhere(partial(RankUpkeep.write_adapter, place=place, adapter=adapter))
 
     def lend_pool(self, lent: bool) -> None:
         self._everywhere(partial(RankUpkeep.lend_pool, lent=lent))

@@ -54,6 +54,7 @@ class Runner:
         self._steering = Steering(
             forward.ops, grammars, forward.last_tokens, forward.spelt_tokens, context
         )
+        self.on_admission = [self._sampler.admit, self._steering.admit]
         self._unrecorded = Unrecorded(forward, self._sampler, self.tables.on_device, stores)
 
     @property
@@ -63,8 +64,8 @@ class Runner:
 
     def launch(self, plan: StepPlan) -> Launched:
         for admission in plan.admissions:
-            self._sampler.admit(admission)
-            self._steering.admit(admission)
+            for admit in self.on_admission:
+                admit(admission)
         self._steering.expect(plan.drafted)
         rows = self.tables.lay_out(plan)
         for store, laid_out in zip(self.stores, plan.groups, strict=True):

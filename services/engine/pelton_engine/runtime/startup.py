@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -17,6 +18,7 @@ from pelton_engine.model.resident import ResidentLoader
 from pelton_engine.model.source import WeightSource
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
+from pelton_engine.runtime.adapters import Adapters
 from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.graphs import Graphs, Scratch, covering
 from pelton_engine.runtime.groups import open_stores, read_limits
@@ -46,6 +48,9 @@ class Peers:
         """The ops, with results that take in the others' work."""
         return ops
 
+    def share(self, whole: WeightSource) -> WeightSource:
+        return whole
+
     def least(self, count: int) -> int:
         return count
 
@@ -60,7 +65,9 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     spec, limits = source.spec, read_limits(source.spec, options)
     slots, context, step_tokens, _, dtype, kv_dtype, device = limits
     devices.check_formats(source.quantization, device)
-    ops = peers.join(devices.load_ops(spec, options, device, dtype), spec.vocab_size)
+    own_ops = devices.load_ops(spec, options, device, dtype)
+    adapters = Adapters(own_ops, options, device, peers.share) if options.max_loras else None
+    ops = peers.join(cast(Ops, adapters.ops) if adapters else own_ops, spec.vocab_size)
     shared_step_tokens = devices.token_budgets(spec, options, device)[1]
     sampled_rows = max(slots, _DRAFT_ROWS) if options.speculate else slots
     shapes = covering(ops.step_shapes, sampled_rows, step_tokens) if options.graphs else []
@@ -79,6 +86,9 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     grammars = Grammars(source.folder, spec.vocab_size, slots, usable_cores())
     stores = open_stores(spec, limits)
     runner = Runner(forward, stores, context, grammars, facts)
+    if adapters:
+        adapters.make_room(load)
+        runner.on_admission.append(adapters.admit)
     made = weakref.proxy(runner)  # for functions that it keeps, so that dropping it frees it
 
     def take_pools(pages: int, units: Mapping[Store, int], shapes: Sequence[StepShape]) -> None:
@@ -102,7 +112,7 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     taken = sum(store.bytes_for(count) for store, count in units.items())
     pages = peers.least(pool_pages(spec, options, kv_dtype, device, 0, taken))
     hold_pools(True)
-    runner.upkeep = Upkeep(load, forward.decoder, hold_pools)
+    runner.upkeep = Upkeep(load, forward.decoder, adapters, hold_pools)
     runner.notes += [store.explain(count) for store, count in units.items()]
     step_tokens = min([step_tokens, *(store.step_tokens_for(n) for store, n in units.items())])
     runner.capacity = Capacity(

@@ -6,10 +6,12 @@ from typing import Protocol
 
 import torch
 
+from pelton_engine.model.adapter_files import StoredAdapter
 from pelton_engine.model.decoder import Decoder
 from pelton_engine.model.resident import ResidentLoader, overwrite
 from pelton_engine.model.source import WeightSource
 from pelton_engine.model.updates import outline
+from pelton_engine.runtime.adapters import Adapters
 from pelton_engine.runtime.memory import release_freed_host_memory
 
 
@@ -17,6 +19,8 @@ class RunnerUpkeep(Protocol):
     model: WeightSource  # its outline: no tensor can be read from it
 
     def write_weights(self, source: WeightSource) -> None: ...
+
+    def write_adapter(self, place: int, adapter: StoredAdapter) -> None: ...
 
     def lend_pool(self, lent: bool) -> None:
         """Frees the cache's memory, or takes it again. What it held is lost."""
@@ -26,11 +30,16 @@ class Upkeep:
     """Of a runner in this process."""
 
     def __init__(
-        self, load: ResidentLoader, decoder: Decoder, hold_pools: Callable[[bool], None]
+        self,
+        load: ResidentLoader,
+        decoder: Decoder,
+        adapters: Adapters | None,
+        hold_pools: Callable[[bool], None],
     ) -> None:
         self.model: WeightSource = outline(load.source)
         self._load = replace(load, source=self.model)
         self._decoder = decoder
+        self._adapters = adapters
         self._hold_pools = hold_pools
 
     def write_weights(self, source: WeightSource) -> None:
@@ -40,6 +49,10 @@ class Upkeep:
             torch.cuda.synchronize()  # the caller may now change its tensors, on any stream
         else:
             release_freed_host_memory()
+
+    def write_adapter(self, place: int, adapter: StoredAdapter) -> None:
+        assert self._adapters
+        self._adapters.write(self._load, place, adapter)
 
     def lend_pool(self, lent: bool) -> None:
         torch.cuda.empty_cache()  # of the borrower's, which would split the pool's memory up

@@ -1,0 +1,17 @@
+"""Adapters' products."""
+
+from torch import Tensor
+
+from pelton_kernels.low_rank import LowRank, RowAdapters
+
+
+class ReferenceLowRank:
+    def add_low_rank(self, product: Tensor, x: Tensor, factors: LowRank, rows: RowAdapters) -> None:
+        for place, rank in enumerate(factors.ranks.tolist()):
+            own = rows.places[rows.slots] == place
+            added = product[own].float()
+            for part, down in enumerate(factors.down[place, :, :rank]):
+                reduced = (x[own].float() @ down.float().T).to(x.dtype).float()
+                columns = factors.parts == part
+                added[:, columns] += reduced @ factors.up[place, :rank, columns].float()
+            product[own] = added.to(product.dtype)

@@ -1,0 +1,46 @@
+"""Random inputs for `add_low_rank`, and what must hold of it on any back end."""
+
+import torch
+
+from pelton_kernels.low_rank import LowRank, RowAdapters
+from pelton_kernels.reference import ReferenceOps
+
+RANKS = (16, 48, 0, 32)  # by place
+
+
+def random_case(rows, inputs, parts, dtype, device):
+    """`parts` has each output's. Every value that must not be read is NaN."""
+    parts = torch.tensor(parts, dtype=torch.int8, device=device)
+    shape = (len(RANKS), int(parts.max()) + 1, max(RANKS), inputs)
+    down = torch.randn(shape, device=device) / inputs**0.5
+    up = torch.randn(len(RANKS), max(RANKS), len(parts), device=device) / 4
+    for place, rank in enumerate(RANKS):
+        down[place, :, rank:] = up[place, rank:] = torch.nan
+    ints = {"dtype": torch.int32, "device": device}
+    places = torch.tensor([0, 3, -1, 1, 2, 0, 1], **ints)
+    slots = torch.arange(rows, **ints) * 3 % len(places)
+    slots[rows // 2 :] = 3  # as a prompt's rows
+    product, x = (torch.randn(rows, size, device=device).to(dtype) for size in (len(parts), inputs))
+    factors = LowRank(down.to(dtype), up.to(dtype), parts, torch.tensor(RANKS, **ints))
+    return product, x, factors, RowAdapters(slots, places)
+
+
+def added(ops, product, x, factors, rows, which=slice(None)):
+    result = product[which].clone()
+    own = RowAdapters(rows.slots[which].clone(), rows.places)
+    ops.add_low_rank(result, x[which].clone(), factors, own)
+    return result
+
+
+def assert_adds_low_rank(ops, *case):
+    """Two roundings may differ from the reference's, and none depends on the other rows."""
+    product, _, factors, rows = case
+    found, expected = added(ops, *case), added(ReferenceOps(), *case)
+    step = 2**-7 if product.dtype == torch.bfloat16 else 1e-5
+    assert ((found - expected).float().abs().amax(1) <= step * expected.float().abs().amax(1)).all()
+    places = rows.places[rows.slots]
+    untouched = (places < 0) | (factors.ranks[places] == 0)
+    assert (found == product).all(1).equal(untouched)
+    count = len(product)
+    for which in (slice(0, 1), slice(count // 3, count), slice(count - 1, count)):
+        assert added(ops, *case, which).equal(found[which])
