@@ -47,7 +47,9 @@ def _kv_dtype(text: str) -> str:
     return {"fp8_e4m3": "fp8", "bfloat16": "auto"}.get(text, text)
 
 
-def _quantization(text: str) -> str:
+def _quantization(text: str) -> str | None:
+    if re.fullmatch(r"(awq|gptq)(_marlin)?|compressed-tensors|moe_wna16|mxfp4", text):
+        return None
     if text != "fp8":
         raise Untranslatable(
             "drop it, since a checkpoint's own format is read from its config.json; "
@@ -83,11 +85,15 @@ def _switch(why: str) -> Needless:
 
 
 _FROM_TEMPLATE = "the form of tool calls and reasoning is read from the chat template"
+_NO_CODE = "no code from a checkpoint is ever run"
+_OWN_GRAPHS = "the kernels are built ahead, and the steps to record are chosen at start"
 _TEXT_ONLY = "only text is served"
 _OWN_FILES = "the files that transformers reads are always used"
 _ONE_BACK_END = "there is one back end"
 _LOG_LEVEL = "--log-level sets how much is logged"
+_OWN_SAMPLING = "use --default-temperature, or send the sampling fields with each request"
 _ONE_COPY = "run a server for each replica, behind a proxy"
+_GENERATES = Needless("the only task is to generate", ("auto", "generate"), "pelton only generates")
 _EDIT_CONFIG = Unsupported("make the change in the config.json of a local copy of the model")
 
 FLAGS: dict[str, Alias | Needless | Unsupported] = {
@@ -97,10 +103,15 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
         "--memory-fraction", difference="it is a share of the memory that the weights leave free"
     ),
     "--max-num-seqs": Alias("--max-running"),
+    "--max-num-queued-reqs": Alias("--max-waiting"),
     "--max-num-batched-tokens": Alias("--step-tokens", _tokens),
     "--tensor-parallel-size": Alias("--tensor-parallel"),
     "--kv-cache-dtype": Alias("--kv-dtype", _kv_dtype),
-    "--quantization": Alias("--quantize", _quantization),
+    "--quantization": Alias(
+        "--quantize",
+        _quantization,
+        "only fp8 counts, since a stored format is read from config.json",
+    ),
     "--speculative-config": Alias("--speculate", _speculation, "only its method or model counts"),
     "--logprobs-mode": Alias(
         "--default-logprobs", _logprobs, "of the sampling settings, only temperature applies"
@@ -120,7 +131,9 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--tool-call-parser": Needless(_FROM_TEMPLATE),
     "--enable-reasoning": _switch(_FROM_TEMPLATE),
     "--reasoning-parser": Needless(_FROM_TEMPLATE),
-    "--trust-remote-code": _switch("no code from a checkpoint is ever run"),
+    "--chat-template-content-format": Needless("a template is always given plain text"),
+    "--trust-remote-code": _switch(_NO_CODE),
+    "--no-trust-remote-code": _switch(_NO_CODE),
     "--enable-chunked-prefill": _switch("long prompts are always cut into chunks"),
     "--async-scheduling": _switch("on a GPU, a step is always planned while the last one runs"),
     "--enable-prompt-tokens-details": _switch("usage always has the cached tokens"),
@@ -130,6 +143,13 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--block-size": Needless("pages have a fixed size"),
     "--limit-mm-per-prompt": Needless(_TEXT_ONLY),
     "--language-model-only": _switch(_TEXT_ONLY),
+    "--mm-encoder-tp-mode": Needless(_TEXT_ONLY),
+    "--mm-processor-cache-type": Needless(_TEXT_ONLY),
+    "--mm-processor-cache-gb": Needless(_TEXT_ONLY),
+    "--compilation-config": Needless(_OWN_GRAPHS),
+    "--max-cudagraph-capture-size": Needless(_OWN_GRAPHS),
+    "--stream-interval": Needless("a busy server merges a stream's tokens by itself"),
+    "--mamba-ssm-cache-dtype": Needless("a recurrent layer's state is always float32"),
     "--tokenizer-mode": Needless(_OWN_FILES),
     "--config-format": Needless(_OWN_FILES),
     "--load-format": Needless(
@@ -138,18 +158,18 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
         "weights are read from safetensors; for dummy, use --random-weights",
     ),
     "--generation-config": Needless(
-        "sampling defaults come from the checkpoint",
-        ("auto",),
-        "use --default-temperature, or send the sampling fields with each request",
+        "sampling defaults come from the checkpoint", ("auto",), _OWN_SAMPLING
     ),
-    "--task": Needless(
-        "the only task is to generate", ("auto", "generate"), "pelton only generates"
-    ),
+    "--task": _GENERATES,
+    "--runner": _GENERATES,
     "--attention-backend": Needless(_ONE_BACK_END),
+    "--moe-backend": Needless(_ONE_BACK_END),
     "--guided-decoding-backend": Needless(_ONE_BACK_END),
     "--distributed-executor-backend": Needless(_ONE_BACK_END),
     "--disable-custom-all-reduce": _switch(_ONE_BACK_END),
     "--uvicorn-log-level": Needless(_LOG_LEVEL),
+    "--disable-uvicorn-access-log": _switch(_LOG_LEVEL),
+    "--enable-log-requests": _switch(_LOG_LEVEL),
     "--disable-log-requests": _switch(_LOG_LEVEL),
     "--disable-log-stats": _switch(_LOG_LEVEL),
     "--pipeline-parallel-size": Needless("1 is the default", ("1",), "use --tensor-parallel"),
@@ -158,6 +178,10 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--cpu-offload-gb": Unsupported("use --quantize, --tensor-parallel or --device cpu"),
     "--rope-scaling": _EDIT_CONFIG,
     "--hf-overrides": _EDIT_CONFIG,
+    "--override-generation-config": Unsupported(_OWN_SAMPLING),
+    "--default-chat-template-kwargs": Unsupported("send chat_template_kwargs with each request"),
+    "--return-tokens-as-token-ids": Unsupported("send the field of that name with each request"),
+    "--weight-transfer-config": Unsupported("use --weights-root, and save each update there"),
     "--tokenizer": Unsupported("put its files in the folder of a local copy of the model"),
     "--download-dir": Unsupported("set HF_HUB_CACHE"),
     "--hf-token": Unsupported("set HF_TOKEN"),
@@ -186,6 +210,8 @@ def translate(
         name, equals, value = word.partition("=")
         name = _SHORT.get(name, name.replace("_", "-"))
         entry = FLAGS.get(name)
+        if not isinstance(whole := FLAGS.get(name.partition(".")[0]), Alias):
+            entry = whole  # as in --limit-mm-per-prompt.image 0
         if name in own:
             translated.append(name + equals + value)
         elif entry is None:

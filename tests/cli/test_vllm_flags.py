@@ -41,7 +41,7 @@ def serve(line):
             "--enforce-eager --no-enable-prefix-caching --served-model-name m --max-model-len -1",
             "--model a/b --quantize fp8 --kv-dtype fp8 --max-running 8 --step-tokens 2048 "
             "--no-graphs --no-prefix-cache --served-name m",
-            [],
+            ["--quantization is taken as --quantize"],
         ),
         (
             """a/b --speculative-config '{"method": "ngram", "num_speculative_tokens": 5}'""",
@@ -58,6 +58,16 @@ def serve(line):
             "--model a/b --lora x=1 --lora y=2,3,z=4 --tensor-parallel 2",
             ["--enable-lora is not needed"],
         ),
+        (
+            "a/b --quantization awq_marlin --limit-mm-per-prompt.image 0 --mm-encoder-tp-mode data",
+            "--model a/b",
+            ["read from config.json", "only text", "only text"],
+        ),
+        (
+            "a/b --logprobs-mode processed_logprobs",
+            "--model a/b --default-logprobs after-temperature",
+            ["only temperature applies"],
+        ),
         ("a/b --revision v2", "--model a/b@v2 --served-name a/b", []),
     ],
 )
@@ -73,7 +83,8 @@ def test_a_command_of_vllm_means_one_of_pelton(theirs, ours, notes, capsys):
 @pytest.mark.parametrize(
     ("line", "cure"),
     [
-        ("a/b --quantization awq", "drop it"),
+        ("a/b --quantization bitsandbytes", "drop it"),
+        ("a/b --default-chat-template-kwargs {}", "chat_template_kwargs with each request"),
         ("a/b --dtype half", "auto, bfloat16, float32"),
         ("a/b --data-parallel-size 4", "a server for each replica"),
         ("a/b --load-format dummy", "--random-weights"),

@@ -38,7 +38,8 @@ def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the pipeline has its own threads
     heap.keep_little()
     template = options.chat_template or _adapters_template(options.model)
-    prompts = PromptBuilder(find_checkpoint(options.model, TOKENIZER_FILES), template)
+    folder = find_checkpoint(options.model, TOKENIZER_FILES)
+    prompts = PromptBuilder(folder, template, options.template_date)
     # A thread asks for the GIL only once another has held it this long without a break. A busy
     # loop breaks every few milliseconds, so at the default of 5 gRPC's thread could wait seconds.
     sys.setswitchinterval(0.0005)
