@@ -1,4 +1,4 @@
-"""Teaches a small model to answer sums with the number alone: TRL's GRPO on pelton's rollouts.
+"""Teaches a small model to answer sums rightly and briefly: TRL's GRPO on pelton's rollouts.
 
 The engine lives in the trainer's process. It takes the new weights before each round, and lends
 the trainer its KV pool's memory in between.
