@@ -12,7 +12,7 @@ from pelton_kernels.cuda.projection_plans import (
     plan_experts,
     plan_projection,
 )
-from pelton_kernels.cuda.tunings import MAX_FP8_TOKENS
+from pelton_kernels.cuda.tunings import MAX_STREAMED_TOKENS
 
 # Hidden size, MLP size, and the width of q, k and v together.
 MODELS = [(2048, 8192, 3072), (3072, 8192, 5120), (4096, 14336, 6144), (8192, 28672, 10240)]
@@ -40,7 +40,7 @@ def test_every_plan_fits_the_kernel_and_its_shared_memory(card, fp8):
         ]
         for (outputs, inputs), wants_norm in product(shapes, (False, True)):
             normed = wants_norm and fuses_norm(card, tokens, inputs)
-            each = Product(tokens, outputs, inputs, normed, fp8 and tokens <= MAX_FP8_TOKENS)
+            each = Product(tokens, outputs, inputs, normed, fp8 and tokens <= MAX_STREAMED_TOKENS)
             assert_fits(card, each, plan_projection(card, each))
 
 

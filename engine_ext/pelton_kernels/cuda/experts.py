@@ -1,11 +1,14 @@
 """Mixtures of experts. The routing stays on the device, so launches do not depend on it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from pelton_kernels.build import KernelError
+from pelton_kernels.cuda import packed
 from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
-from pelton_kernels.cuda.projection_plans import Product, plan_experts
+from pelton_kernels.cuda.projection_plans import Card, Product, plan_experts
 from pelton_kernels.cuda.projections import CudaProjections
 from pelton_kernels.types import SILU, Batch, Experts, Norm, Residual
 from pelton_kernels.weights import Format, Weight
@@ -13,6 +16,41 @@ from pelton_kernels.weights import Format, Weight
 _MAX_EXPERTS = 512
 _MAX_CHOSEN = 32
 _CHOICE_WORDS, _TILE_WORDS = 3, 2
+
+
+class _Pairs(NamedTuple):
+    """Of a row and an expert, as the routing has listed them on the device."""
+
+    card: Card
+    experts: int
+    total: int
+    tiles: Tensor
+    tile_rows: int  # at most
+
+    def multiply(
+        self,
+        x: Tensor,
+        weight: Weight,
+        plan: tuple[int, ...],
+        epilogue: Epilogue,
+        norm: Norm | None = None,
+        sources: Tensor | None = None,
+        settled: bool = False,
+    ) -> Tensor:
+        """`Groups` in launchers.h explains `sources` and `settled`."""
+        if weight.group:
+            live = min(self.total, self.experts)
+            plan = packed.plan(self.card, weight, self.tile_rows, live, self.experts)
+        gathers = weight.group or epilogue is Epilogue.GATE or not self.card.hopper
+        if weight.order is not None or (sources is not None and not gathers):
+            gathered = empty(self.total, weight.shape[1])
+            kernels.gather_inputs(x, weight.order, self.tiles, sources, self.tile_rows, gathered)
+            x, sources = gathered, None
+        outputs = len(weight.values) // self.experts
+        out = empty(self.total, outputs // 2 if epilogue is Epilogue.GATE else outputs)
+        operands = (x, weight.values, weight.scales, *norm_fields(norm), plan)
+        kernels.project_groups(*operands, epilogue, out, self.tiles, settled, sources, self.experts)
+        return out
 
 
 class CudaExperts(CudaProjections):
@@ -40,7 +78,7 @@ class CudaExperts(CudaProjections):
         batch: Batch,
         extra: Tensor | None = None,
     ) -> None:
-        if self._fuses_norm(stream, norm):
+        if self._fuses_norm(stream, norm, experts.gate_up):
             results = self._run_experts(stream.values, norm, experts, batch)
         else:
             results = self._run_experts(self.add_rms_norm(stream, norm), None, experts, batch)
@@ -60,8 +98,11 @@ class CudaExperts(CudaProjections):
                 f"the GPU kernels take up to {_MAX_CHOSEN} of {_MAX_EXPERTS} experts, not "
                 f"{experts.chosen} of {experts.count}; this model runs with --device cpu"
             )
-        (rows, hidden), width = x.shape, experts.down.values.shape[1]
-        pairs, fp8 = rows * experts.chosen, experts.down.format is Format.FP8
+        (rows, hidden), width = x.shape, len(experts.gate_up.values) // (2 * experts.count)
+        pairs, fp8 = (
+            rows * experts.chosen,
+            Format.FP8 in (experts.gate_up.format, experts.down.format),
+        )
         product = Product(rows, 2 * width, hidden, norm is not None, fp8)
         plans = plan_experts(self.card, product, experts.count, experts.chosen)
         new = self._tallies.new_empty
@@ -69,20 +110,6 @@ class CudaExperts(CudaProjections):
         tiles = new(plans.most_tiles, _TILE_WORDS)
         sources = None if norm else new(pairs)  # a product that norms has one row for every pair
         gates = experts.activation == SILU and experts.gate_up.bias is None  # in the product
-
-        def multiply(x: Tensor, weight: Weight, plan: tuple[int, ...], first: bool) -> Tensor:
-            epilogue = Epilogue.GATE if first and gates else Epilogue.STORE
-            out = empty(pairs, (width if gates else 2 * width) if first else hidden)
-            operands = (
-                x,
-                weight.values,
-                weight.scales,
-                *norm_fields(norm if first else None),
-                plan,
-            )
-            groups = (tiles, not first, sources if first else None, experts.count)
-            kernels.project_groups(*operands, epilogue, out, *groups)
-            return out
 
         if norm:
             logits = empty(rows, experts.router.values.shape[0])
@@ -93,9 +120,11 @@ class CudaExperts(CudaProjections):
         kernels.route_rows(*routing, *router, tiles, plans.tile_rows)
         if sources is not None:
             kernels.place_rows(*routing, sources)
-        x = multiply(x, experts.gate_up, plans.gate_up, first=True)
+        listed = _Pairs(self.card, experts.count, pairs, tiles, min(rows, plans.tile_rows))
+        epilogue = Epilogue.GATE if gates else Epilogue.STORE
+        x = listed.multiply(x, experts.gate_up, plans.gate_up, epilogue, norm, sources)
         if not gates:
             gate_up, x = x, empty(pairs, width)
             kernels.activate_pairs(*routing, gate_up, experts.gate_up.bias, experts.activation, x)
-        results = multiply(x, experts.down, plans.down, first=False)
+        results = listed.multiply(x, experts.down, plans.down, Epilogue.STORE, settled=True)
         return *routing, results, experts.down.bias, experts.gains

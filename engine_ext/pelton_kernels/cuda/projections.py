@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pelton_kernels.cuda import cublas, passes
+from pelton_kernels.cuda import cublas, packed, passes
 from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
 from pelton_kernels.cuda.projection_plans import (
     MAX_PORTABLE_TOKENS,
@@ -17,7 +17,7 @@ from pelton_kernels.cuda.projection_plans import (
     fuses_norm,
     plan_projection,
 )
-from pelton_kernels.cuda.tunings import MAX_FP8_TOKENS
+from pelton_kernels.cuda.tunings import MAX_STREAMED_TOKENS
 from pelton_kernels.types import SILU, Activation, Batch, Heads, Norm, Residual
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Format, Weight
@@ -31,7 +31,7 @@ class CudaProjections(passes.CudaPasses, Unfused):
             cublas.forbid_split_sums()
 
     def pack(self, weight: Weight) -> Weight:
-        return weight
+        return packed.lay_out(weight) if weight.group else weight
 
     def is_repeatable(self, weights: Sequence[Weight], most_rows: int) -> bool:
         """Our kernels agree by construction. Whether cuBLAS agrees with them has to be tried."""
@@ -40,7 +40,7 @@ class CudaProjections(passes.CudaPasses, Unfused):
         counts = sorted({cublas.padded_rows(n) for n in range(MAX_PORTABLE_TOKENS, most_rows + 1)})
         generator = torch.Generator("cuda").manual_seed(0)
         for weight in weights:
-            few = empty(MAX_PORTABLE_TOKENS, weight.values.shape[1]).normal_(generator=generator)
+            few = empty(MAX_PORTABLE_TOKENS, weight.shape[1]).normal_(generator=generator)
             ours, x = (
                 self.linear(few, weight),
                 few.repeat(max(counts, default=0) // len(few) + 1, 1),
@@ -64,7 +64,7 @@ class CudaProjections(passes.CudaPasses, Unfused):
         if operands := self._operands(x, weight):
             kernels.project(*operands, Epilogue.STORE, out)
         else:
-            cublas.multiply(x, weight.values, out)
+            cublas.multiply(packed.gathered(x, weight), _widened(weight), out)
         return out if weight.bias is None else out.add_(weight.bias)
 
     def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
@@ -132,39 +132,43 @@ class CudaProjections(passes.CudaPasses, Unfused):
         kernels.project(*fused, Epilogue.STORE, out)
 
     def _plan(self, x: Tensor, weight: Weight, normed: bool) -> tuple[int, ...] | None:
-        outputs, inputs = weight.values.shape
-        product = Product(x.shape[0], outputs, inputs, normed, _streams_fp8(x, weight))
+        streamed = _is_streamed(x, weight)
+        if streamed and weight.group:
+            return packed.plan(self.card, weight, x.shape[0])
+        product = Product(x.shape[0], *weight.shape, normed, streamed)
         return plan_projection(self.card, product)
 
     def _operands(self, x: Tensor, weight: Weight, norm: Norm | None = None) -> tuple[Any, ...]:
         """The leading arguments of a projection kernel; empty if cuBLAS takes this product."""
         if (plan := self._plan(x, weight, norm is not None)) is None:
             return ()
-        streamed = _streams_fp8(x, weight)
+        streamed = _is_streamed(x, weight)
         matrix = (weight.values, weight.scales) if streamed else (_widened(weight), None)
-        return x, *matrix, *norm_fields(norm), plan
+        return packed.gathered(x, weight), *matrix, *norm_fields(norm), plan
 
     def _fuse(self, stream: Residual, norm: Norm, weight: Weight) -> tuple[Any, ...]:
         """`_operands` for the stream's norm; empty if the passes must stay separate."""
         if weight.bias is not None or self._plan(stream.values, weight, False) is None:
             return ()
-        if self._fuses_norm(stream, norm):
+        if self._fuses_norm(stream, norm, weight):
             return self._operands(stream.values, weight, norm)
         return self._operands(self.add_rms_norm(stream, norm), weight)
 
-    def _fuses_norm(self, stream: Residual, norm: Norm) -> bool:
-        is_ready = stream.pending is None and passes.is_narrow(norm)
+    def _fuses_norm(self, stream: Residual, norm: Norm, weight: Weight) -> bool:
+        is_ready = stream.pending is None and passes.is_narrow(norm) and not weight.group
         return is_ready and fuses_norm(self.card, *stream.values.shape)
 
 
-def _streams_fp8(x: Tensor, weight: Weight) -> bool:
+def _is_streamed(x: Tensor, weight: Weight) -> bool:
     """Small steps widen the weights as they stream them, and large ones first, into a copy."""
-    return weight.format is Format.FP8 and x.shape[0] <= MAX_FP8_TOKENS
+    return weight.format is not Format.PLAIN and x.shape[0] <= MAX_STREAMED_TOKENS
 
 
 def _widened(weight: Weight) -> Tensor:
     if weight.format is Format.PLAIN:
         return weight.values
+    if weight.group:
+        return packed.widened(weight)
     widened = empty(*weight.values.shape)
     kernels.widen(weight.values, weight.scales, widened)
     return widened

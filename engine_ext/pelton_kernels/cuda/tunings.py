@@ -7,7 +7,7 @@ These were timed on an H100, and go by a product's proportions.
 from math import inf
 from typing import NamedTuple
 
-MAX_FP8_TOKENS = 256  # past it, widening the weights once beats widening them for every tile
+MAX_STREAMED_TOKENS = 256  # past it, widening the weights once beats widening them for every tile
 
 
 class Ring(NamedTuple):

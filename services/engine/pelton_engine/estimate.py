@@ -41,7 +41,6 @@ def estimate(options: EngineOptions) -> Estimate:
     find_first_adapters(options)
     device, dtype = devices.choose_device(options)
     devices.check_support(spec, options, device)
-    devices.check_formats(quantization, device)
     room.check_room(spec, options, quantization)
 
     gpus = ranks if device.type == "cuda" else 1

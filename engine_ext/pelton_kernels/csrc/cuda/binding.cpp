@@ -76,12 +76,39 @@ Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
           norm_of(key_norm, eps)};
 }
 
-// `plan` holds the fields of a TilePlan, or nothing for the portable kernel.
-void project(const Tensor& x, const Matrix& weight, Norm norm, at::IntArrayRef plan,
-             const Output& output, Groups groups = {}, int experts = 1) {
+// `layout` starts with the coding and the group.
+PackedMatrix packed_of(const Tensor& pieces, const Tensor& records, at::IntArrayRef layout) {
+  const Coding coding = Coding(layout.at(0));
+  const int per_byte = coding == Coding::kInt4 || coding == Coding::kMxfp4 ? 2 : 1;
+  return {data<void>(pieces, at::kByte),
+          data<char>(records, at::kByte),
+          size(pieces, 0),
+          per_byte * size(pieces, 1),
+          size(records, 1),
+          size(records, 2),
+          coding,
+          int(layout.at(1))};
+}
+
+Groups groups_of(const MaybeTensor& tiles, bool settled, const MaybeTensor& sources) {
+  if (!tiles) return {};
+  return {data<RowTile>(*tiles, at::kInt), size(*tiles, 0), settled,
+          sources ? ints(*sources) : nullptr};
+}
+
+// `plan` holds the fields of a TilePlan, or nothing for the portable kernel. For a matrix of bytes
+// it holds their layout, and then the fields of a PackedPlan.
+void project(const Tensor& x, const Tensor& matrix, const MaybeTensor& scales, Norm norm,
+             at::IntArrayRef plan, const Output& output, Groups groups = {}, int experts = 1) {
+  const auto at = [&](int i) { return int(plan.at(i)); };
+  if (matrix.scalar_type() == at::kByte) {
+    TORCH_CHECK(!norm.weight);
+    return packed_projection(matrix_of(x), packed_of(matrix, scales.value(), plan), experts, groups,
+                             output, {at(2), at(3), at(4), at(5)}, stream());
+  }
+  const Matrix weight = matrix_of(matrix, scales);
   TORCH_CHECK(x.size(1) == weight.columns);
   const Projection projection = {matrix_of(x), weight, weight.rows / experts, groups};
-  const auto at = [&](int i) { return int(plan.at(i)); };
   if (plan.empty()) {
     TORCH_CHECK(!norm.weight && !weight.scales);
     stream_projection(projection, output, stream());
@@ -194,8 +221,7 @@ TORCH_LIBRARY(pelton_cuda, library) {
   library.def("project", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
                             const MaybeTensor& norm, double eps, double gain, at::IntArrayRef plan,
                             int64_t kind, const Tensor& out) {
-    project(x, matrix_of(weight, scales), norm_of(norm, eps, gain), plan,
-            {Output::Kind(kind), values(out)});
+    project(x, weight, scales, norm_of(norm, eps, gain), plan, {Output::Kind(kind), values(out)});
   });
   library.def(
       "project_heads",
@@ -204,22 +230,19 @@ TORCH_LIBRARY(pelton_cuda, library) {
          const MaybeTensor& bias, const Tensor& query_turns, const Tensor& key_turns,
          const Tensor& positions, const Tensor& cache_rows, const MaybeTensor& query_norm,
          const MaybeTensor& key_norm, double head_eps) {
-        project(x, matrix_of(weight, scales), norm_of(norm, eps, gain), plan,
+        project(x, weight, scales, norm_of(norm, eps, gain), plan,
                 {Output::kHeads, nullptr,
                  heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows, query_norm,
                           key_norm, head_eps)});
       });
-  library.def(
-      "project_groups",
-      [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& norm,
-         double eps, double gain, at::IntArrayRef plan, int64_t kind, const Tensor& out,
-         const Tensor& tiles, bool settled, const MaybeTensor& sources, int64_t experts) {
-        project(x, matrix_of(weight, scales), norm_of(norm, eps, gain), plan,
-                {Output::Kind(kind), values(out)},
-                {data<RowTile>(tiles, at::kInt), size(tiles, 0), settled,
-                 sources ? ints(*sources) : nullptr},
-                int(experts));
-      });
+  library.def("project_groups", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
+                                   const MaybeTensor& norm, double eps, double gain,
+                                   at::IntArrayRef plan, int64_t kind, const Tensor& out,
+                                   const Tensor& tiles, bool settled, const MaybeTensor& sources,
+                                   int64_t experts) {
+    project(x, weight, scales, norm_of(norm, eps, gain), plan, {Output::Kind(kind), values(out)},
+            groups_of(tiles, settled, sources), int(experts));
+  });
   library.def("route_rows", [](const Tensor& choices, const Tensor& starts, const Tensor& logits,
                                bool renormalizes, const Tensor& slots, int64_t padding_slot,
                                const Tensor& tallies, const Tensor& tiles, int64_t tile_rows) {
@@ -249,6 +272,16 @@ TORCH_LIBRARY(pelton_cuda, library) {
   library.def("widen", [](const Tensor& matrix, const Tensor& scales, const Tensor& out) {
     widen(matrix_of(matrix, scales), values(out), stream());
   });
+  library.def("widen_packed", [](const Tensor& pieces, const Tensor& records,
+                                 at::IntArrayRef layout, const Tensor& out) {
+    widen(packed_of(pieces, records, layout), values(out), stream());
+  });
+  library.def(
+      "gather_inputs", [](const Tensor& x, const MaybeTensor& order, const MaybeTensor& tiles,
+                          const MaybeTensor& sources, int64_t most_rows, const Tensor& out) {
+        gather_inputs(matrix_of(x), order ? ints(*order) : nullptr, size(out, 1),
+                      groups_of(tiles, false, sources), int(most_rows), values(out), stream());
+      });
   // As torch.backends.cuda.preferred_blas_library, less a warning that Python cannot filter.
   library.def("prefer_cublaslt", [] {
     struct Silence : c10::WarningHandler {

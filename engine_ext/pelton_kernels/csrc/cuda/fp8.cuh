@@ -13,20 +13,22 @@ class Fp8Scale {
   __device__ explicit Fp8Scale(const bf16* scale)
       : Fp8Scale(*reinterpret_cast<const uint16_t*>(scale)) {}
 
-  // Eight values. Moved into a bf16's place, their bits read as 2^-120 of their worth, subnormal
-  // ones too, and one multiplication undoes that and applies the scale.
+  // The low two of four values, or the high two. Moved into a bf16's place, their bits read as
+  // 2^-120 of their worth, subnormal ones too. One multiplication undoes that and applies the
+  // scale.
+  __device__ uint32_t widen_pair(uint32_t bytes, bool high) const {
+    uint32_t extended, pair;  // two bytes, each sign-extended to 16 bits
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "r"(high ? 0xb3a2 : 0x9180));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+        : "=r"(pair)
+        : "r"(extended << 4 & 0x87f087f0), "r"(factors_), "r"(0x80008000));
+    return pair;
+  }
+
   __device__ Pack widen(uint2 bytes) const {
     Pack out;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t extended;  // two bytes, each sign-extended to 16 bits
-      asm("prmt.b32 %0, %1, 0, %2;"
-          : "=r"(extended)
-          : "r"(i < 2 ? bytes.x : bytes.y), "r"(i % 2 ? 0xb3a2 : 0x9180));
-      asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-          : "=r"(out.pairs[i])
-          : "r"(extended << 4 & 0x87f087f0), "r"(factors_), "r"(0x80008000));
-    }
+    for (int i = 0; i < 4; ++i) out.pairs[i] = widen_pair(i < 2 ? bytes.x : bytes.y, i % 2);
     return out;
   }
 

@@ -30,6 +30,18 @@ struct Matrix {
   int columns;
 };
 
+enum class Coding { kInt4, kInt8, kFp8, kMxfp4 };
+
+// See packed.cuh.
+struct PackedMatrix {
+  const void* pieces;
+  const char* records;
+  int rows, columns;
+  int groups, record_bytes;  // of a strip
+  Coding coding;
+  int group;  // its columns
+};
+
 struct Norm {
   const bf16* weight;  // null: no norm
   float eps, gain;
@@ -117,6 +129,7 @@ void cap_logits(bf16* logits, float cap, int64_t count, cudaStream_t stream);
 // widen.cu
 
 void widen(const Matrix& matrix, bf16* out, cudaStream_t stream);
+void widen(const PackedMatrix& matrix, bf16* out, cudaStream_t stream);
 
 // stream_projection.cu and tile_projection.cu
 
@@ -163,6 +176,21 @@ void stream_projection(const Projection& projection, const Output& output, cudaS
 void tile_projection(const Projection& projection, Norm norm, const Output& output,
                      const TilePlan& plan, cudaStream_t stream);
 bool has_tile_projection();
+
+// packed_projection.cu and gather.cu
+
+struct PackedPlan {
+  int most_rows;    // of x, or of one tile in a list
+  int tile_tokens;  // 8, 16, 32 or 64
+  int warps;        // that multiply
+  int shared_bytes;
+};
+
+void packed_projection(const Matrix& x, const PackedMatrix& weight, int experts,
+                       const Groups& groups, const Output& output, const PackedPlan& plan,
+                       cudaStream_t stream);
+void gather_inputs(const Matrix& x, const int* order, int columns, const Groups& groups,
+                   int most_rows, bf16* out, cudaStream_t stream);
 
 // experts.cu
 

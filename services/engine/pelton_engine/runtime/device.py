@@ -76,14 +76,6 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
             _refuse_fp8(options, f"the portable kernels that {torch.cuda.get_device_name()} runs")
 
 
-def check_formats(stored: Quantization | None, device: torch.device) -> None:
-    if stored and device.type == "cuda":
-        raise StartupError(
-            f"the GPU kernels do not take weights that are stored in {stored.method}; add "
-            "--device cpu, or use the model's 16-bit original"
-        )
-
-
 def load_ops(
     spec: ModelSpec, options: EngineOptions, device: torch.device, dtype: torch.dtype
 ) -> Ops:

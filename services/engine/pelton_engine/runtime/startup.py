@@ -64,7 +64,6 @@ def open_source(folder: Path, options: EngineOptions) -> WeightSource:
 def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> Runner:
     spec, limits = source.spec, read_limits(source.spec, options)
     slots, context, step_tokens, _, dtype, kv_dtype, device = limits
-    devices.check_formats(source.quantization, device)
     own_ops = devices.load_ops(spec, options, device, dtype)
     adapters = Adapters(own_ops, options, device, peers.share) if options.max_loras else None
     ops = peers.join(cast(Ops, adapters.ops) if adapters else own_ops, spec.vocab_size)

@@ -1,0 +1,92 @@
+"""A product with a quantized checkpoint's matrix has the bits of one with the widened values."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pelton_kernels.cuda import packed
+from pelton_kernels.types import Activation, Residual
+from pelton_kernels.weights import Weight
+from tests.grouped import KINDS, random_grouped
+from tests.kernels.cuda.inputs import (
+    REFERENCE,
+    Pool,
+    assert_close,
+    cuda_ops,
+    randn,
+    random_heads,
+    random_norm,
+    same_bits,
+)
+from tests.kernels.cuda.test_experts import make, mix
+
+pytestmark = pytest.mark.gpu
+
+TOKENS = [1, 2, 8, 9, 17, 33, 64, 65, 200, 256, 300]
+
+
+def matrix(kind, outputs, inputs, experts=1):
+    stored = random_grouped(kind, outputs, inputs, experts=experts)
+    order = None if stored.order is None else stored.order.cuda()
+    return replace(stored.with_rows(lambda part: part.cuda()), order=order)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("shape", [(96, 64), (288, 576), (4096, 14336), (28672, 4096)], ids=str)
+def test_a_product_has_its_twins_bits_for_any_number_of_tokens(kind, shape):
+    ops, stored, x = cuda_ops(), matrix(kind, *shape), randn(max(TOKENS), shape[1])
+    weight, twin = ops.pack(stored), Weight(stored.widened(torch.bfloat16))
+    assert packed.widened(weight).equal(twin.values)
+    whole = ops.linear(stored.gather(x), twin)
+    for tokens in TOKENS:
+        assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
+
+
+@pytest.mark.parametrize("kind", ["int4 with zeros", "fp8 in blocks"])
+@pytest.mark.parametrize("norms", [False, True])
+def test_what_is_fused_has_its_twins_bits(kind, norms):
+    ops, norm = cuda_ops(), random_norm(192)
+    heads = random_heads(320, 64, max(TOKENS), bias=not norms, norms=norms)
+    stored = [matrix(kind, *shape) for shape in [(320, 192), (256, 192), (192, 128), (448, 192)]]
+    twins = [Weight(each.widened(torch.bfloat16)) for each in stored]
+
+    def run(weights, x, kv, batch):
+        qkv, gate_up, down, head = map(ops.pack, weights)
+        stream, logits = Residual(x.clone()), x.new_empty(len(x), 448)
+        q = ops.project_qkv(stream, norm, qkv, heads, kv, batch)
+        ops.project_into(stream, ops.project_gated(stream, norm, gate_up), down)
+        ops.project_logits(stream, norm, head, logits)
+        return q, kv, stream.values, logits
+
+    for tokens in TOKENS:
+        x, pool = randn(tokens, 192), Pool([tokens], 1, 64)
+        batch = pool.batch(None, [(0, 0, tokens)])
+        found, expected = run(stored, x, pool.kv.clone(), batch), run(twins, x, pool.kv, batch)
+        assert found[-1].isfinite().all()
+        assert list(map(same_bits, found, expected)) == [True] * 4, tokens
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("mxfp4", "mxfp4"),
+        ("int4 reordered", "int8 reordered"),
+        ("fp8 in rows", None),
+        (None, "int4"),
+    ],
+)
+def test_experts_are_right_and_have_the_same_bits_for_any_number_of_tokens(first, second):
+    x, experts = make(192, 64, 5, 2)
+    if first:
+        experts = replace(experts, gate_up=matrix(first, 128, 192, experts=5))
+    if second:
+        experts = replace(experts, down=matrix(second, 192, 64, experts=5))
+    if first in ("mxfp4", None):  # gpt-oss's, which is not fused
+        experts = replace(experts, activation=Activation(1.702, 0, 7, 1))
+    ops, x = cuda_ops(), x[:700]
+    laid_out = replace(experts, gate_up=ops.pack(experts.gate_up), down=ops.pack(experts.down))
+    whole = mix(ops, x, laid_out)
+    assert_close(whole, mix(REFERENCE, x, experts), 2)
+    for tokens in TOKENS:
+        assert same_bits(mix(ops, x[-tokens:], laid_out), whole[-tokens:]), tokens
