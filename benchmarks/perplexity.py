@@ -34,7 +34,7 @@ def perplexity(options: EngineOptions) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
     parser.add_argument("--model", default=EngineOptions().model, help="default: %(default)s")
-    parser.add_argument("--quantize", choices=["int8", "fp8"])
+    parser.add_argument("--quantize", choices=["int8", "fp8", "fp8-dynamic"])
     parser.add_argument("--kv-dtype", choices=["auto", "fp8"], default="auto")
     parser.add_argument(
         "--reference", action="store_true", help="use the plain-torch ops: FP8 with no Hopper GPU"

@@ -133,7 +133,11 @@ ENGINE = _flags(
     EngineOptions(),
     ("device", one_of("auto", "cpu", "cuda"), "where the model runs"),
     ("dtype", one_of("auto", "bfloat16", "float32"), "the type of weights and activations"),
-    ("quantize", one_of("int8", "fp8"), "shrink the weights at load: int8 on a CPU, fp8 on Hopper"),
+    (
+        "quantize",
+        one_of("int8", "fp8", "fp8-dynamic"),
+        "shrink the weights at load: int8 on a CPU, fp8 on Hopper; fp8-dynamic multiplies in FP8",
+    ),
     ("kv_dtype", one_of("auto", "fp8"), "the type of the KV cache; fp8 halves it, on Hopper"),
     ("speculate", Kind("off|ngram|M"), "guess tokens ahead, by copying or with a small model"),
     ("tensor_parallel", COUNT, "split the model over this many GPUs, or CPU processes"),

@@ -12,6 +12,7 @@ GROUP_MULTIPLE = 32
 _E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 _LARGEST_FP8 = 448.0
 _FP8_EXPONENTS = (-100, 7)  # of a scale: what the kernels' widening can apply
+_FP8_SUM_INPUTS = 128  # that tensor cores add up before a scale can be applied
 _ROWS_AT_ONCE = 1024  # bounds the float32 copy that rounding to int8 makes
 
 
@@ -55,6 +56,7 @@ class Weight:
     # [experts or 1, columns] int32: the input that each column multiplies, or -1 for none. Only
     # a matrix whose groups are not runs of inputs has one.
     order: Tensor | None = None
+    rounds_inputs: bool = False  # to FP8, a row at a time, so that the product can be in FP8 too
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -102,6 +104,15 @@ class Weight:
         values, scales = _ROUNDINGS[format](self.values)
         return replace(self, values=values, format=format, scales=scales)
 
+    def multiplied_in_fp8(self) -> "Weight":
+        """A matrix in another format, or in groups that are too small for it, stays as it is."""
+        if self.format is Format.PLAIN:
+            values, scales = round_rows_to_fp8(self.values)
+            codes, group = values.view(torch.uint8), values.shape[1]
+            return Weight(codes, Format.FP8_GROUPS, scales, self.bias, group, rounds_inputs=True)
+        is_coarse = self.group % _FP8_SUM_INPUTS == 0 or self.group >= self.shape[1]
+        return replace(self, rounds_inputs=self.format is Format.FP8_GROUPS and is_coarse)
+
 
 def split_nibbles(pairs: Tensor) -> Tensor:
     """Each byte along the last axis becomes two, the low half first."""
@@ -115,6 +126,12 @@ def join_nibbles(codes: Tensor) -> Tensor:
 def to_fp8(values: Tensor) -> Tensor:
     """Rounds to nearest, and saturates."""
     return values.clamp(-_LARGEST_FP8, _LARGEST_FP8).to(FP8)
+
+
+def round_rows_to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """And a float32 scale for each, [rows, 1], which makes its peak the largest FP8 value."""
+    scales = (rows.abs().amax(1, keepdim=True).float() / _LARGEST_FP8).clamp(min=1e-30)
+    return to_fp8(rows * scales.reciprocal()), scales
 
 
 def _round_to_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -97,8 +97,9 @@ def test_a_request_has_the_same_bits_under_any_load(model, request):
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("model", ["llama_1b", "smollm2", "wide_heads"])
-def test_fp8_keeps_the_same_bits_under_any_load(model, request):
-    check_same_bits(request.getfixturevalue(model), quantize="fp8", kv_dtype="fp8")
+@pytest.mark.parametrize("quantize", ["fp8", "fp8-dynamic"])
+def test_fp8_keeps_the_same_bits_under_any_load(model, quantize, request):
+    check_same_bits(request.getfixturevalue(model), quantize=quantize, kv_dtype="fp8")
 
 
 def check_same_bits(folder, **dtypes):

@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from pelton_common.errors import StartupError
 from pelton_engine.engine import Engine
 from pelton_engine.options import EngineOptions
+from pelton_kernels.reference import ReferenceOps
 from pelton_kernels.weights import Format, Weight
+from tests.grouped import random_grouped
 
 
 def through_fp8(matrix):
@@ -36,3 +40,24 @@ def test_a_row_of_zeros_stays_zeros():
 def test_fp8_is_refused_on_the_cpu(tiny_model, option, flag):
     with pytest.raises(StartupError, match=f"{flag} fp8 needs a Hopper GPU"):
         Engine(EngineOptions(model=str(tiny_model), device="cpu", **{option: "fp8"}))
+
+
+def test_a_product_in_fp8_rounds_each_row_of_both_operands_by_itself():
+    generator = torch.Generator().manual_seed(0)
+    sizes = torch.logspace(-4, 4, 9)[:, None]
+    x, matrix = (torch.randn(9, 256, generator=generator) * sizes for _ in range(2))
+    weight = Weight(matrix).multiplied_in_fp8()
+    found = ReferenceOps().linear(x, weight)
+    errors = (found - x @ matrix.T).abs() / (16 * sizes * sizes.T)
+    only_weights = x @ weight.widened(torch.float32).T
+    assert errors.max() < 2**-3  # each operand keeps four bits
+    assert ((found - only_weights).abs() / (16 * sizes * sizes.T)).mean() > 2**-7
+
+
+@pytest.mark.parametrize(
+    ("kind", "group", "in_fp8"),
+    [("fp8 in blocks", 128, True), ("fp8 in blocks", 64, False), ("int8 reordered", 128, False)],
+)
+def test_a_stored_matrix_is_multiplied_in_fp8_only_if_it_allows(kind, group, in_fp8):
+    stored = replace(random_grouped(kind, 16, 256), group=group)
+    assert stored.multiplied_in_fp8().rounds_inputs == in_fp8

@@ -25,7 +25,7 @@ def lay_out(weight: Weight) -> Weight:
         rows = weight.values[first : first + _ROWS_AT_ONCE]
         pieces[first : first + len(rows)] = _pieces(rows, weight.format).reshape(rows.shape)
     by_strip = (
-        part.unflatten(0, (-1, _STRIP_ROWS)).mT.contiguous().view(torch.uint8)
+        part.reshape(-1, _STRIP_ROWS, part.shape[1]).mT.contiguous().view(torch.uint8)
         for part in (weight.scales, weight.zeros)
         if part is not None
     )
@@ -37,7 +37,7 @@ def _pieces(rows: Tensor, format: Format) -> Tensor:
     # (piece, step, half of the step, lane % 4, one of a pair).
     strips = len(rows) // _STRIP_ROWS
     if format.codes_per_byte == 1:
-        return rows.view(strips, 8, 2, -1, 2, 2, 4, 2).permute(0, 3, 1, 6, 4, 5, 2, 7)
+        return rows.view(strips, 8, 2, -1, 2, 2, 4, 2).permute(0, 3, 1, 6, 4, 2, 5, 7)
     codes = split_nibbles(rows).view(strips, 8, 2, -1, 4, 2, 4, 2)
     return join_nibbles(codes.permute(0, 3, 1, 6, 4, 7, 5, 2))
 
@@ -61,6 +61,8 @@ def plan(
     card: Card, weight: Weight, rows: int, tiles: int = 1, experts: int = 1
 ) -> tuple[int, ...]:
     """For about so many tiles, each of up to so many rows."""
+    if weight.rounds_inputs:
+        return *_layout(weight), *_divide_in_fp8(card, len(weight.values), rows)
     return *_layout(weight), *_divide(card, len(weight.values) // experts, rows, tiles)
 
 
@@ -80,3 +82,21 @@ def _divide(card: Card, outputs: int, rows: int, tiles: int) -> tuple[int, int, 
     shared_kib = 96 if not card.hopper else 110 if tokens <= 16 else 220
     sharing = 1 if is_widest else min(blocks, 2)
     return rows, tokens, min(across, ceil_div(each, blocks)), shared_kib * 1024 // sharing
+
+
+@lru_cache(maxsize=4096)
+def _divide_in_fp8(card: Card, outputs: int, rows: int) -> tuple[int, int, int]:
+    """An `Fp8Plan`: the smallest tiles that the card takes all at once, or else the largest."""
+    tilings = [(tokens, strips) for tokens in (16, 32, 64, 128) for strips in (4, 8)] + [(128, 16)]
+    useful = [(tokens, strips) for tokens, strips in tilings if tokens < max(2 * rows, 17)]
+
+    def blocks(tokens: int, strips: int) -> int:
+        return ceil_div(rows, tokens) * ceil_div(outputs, strips * _STRIP_ROWS)
+
+    fitting = (
+        each
+        for each in useful
+        if each[0] >= min(rows, 64) and blocks(*each) <= card.multiprocessors
+    )
+    tokens, strips = next(fitting, useful[-1])
+    return tokens, strips, (110 if tokens <= 32 else 220) * 1024

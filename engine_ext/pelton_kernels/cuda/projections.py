@@ -161,7 +161,8 @@ class CudaProjections(passes.CudaPasses, Unfused):
 
 def _is_streamed(x: Tensor, weight: Weight) -> bool:
     """Small steps widen the weights as they stream them, and large ones first, into a copy."""
-    return weight.format is not Format.PLAIN and x.shape[0] <= MAX_STREAMED_TOKENS
+    is_small = x.shape[0] <= MAX_STREAMED_TOKENS
+    return weight.rounds_inputs or (weight.format is not Format.PLAIN and is_small)
 
 
 def _widened(weight: Weight) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pelton_kernels.types import PAGE_TOKENS, SILU, Activation, Batch, Heads, Norm, Residual
 from pelton_kernels.unfused import Unfused
-from pelton_kernels.weights import FP8, Weight, to_fp8
+from pelton_kernels.weights import FP8, Weight, round_rows_to_fp8, to_fp8
 
 
 class ReferenceProjections(Unfused):
@@ -26,7 +26,11 @@ class ReferenceProjections(Unfused):
         return table.widened(torch.bfloat16)[tokens] * scale
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
-        product = torch.nn.functional.linear(weight.gather(x), weight.widened(x.dtype), weight.bias)
+        inputs, bias = weight.gather(x), weight.bias
+        if weight.rounds_inputs:
+            values, scales = round_rows_to_fp8(inputs)
+            inputs, bias = values.float() * scales, None if bias is None else bias.float()
+        product = torch.nn.functional.linear(inputs, weight.widened(inputs.dtype), bias).to(x.dtype)
         return product if out is None else out.copy_(product)
 
     def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:

@@ -13,8 +13,8 @@ class EngineOptions:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a folder or a Hugging Face name
     device: str = "auto"  # auto, cpu or cuda
     dtype: str = "auto"  # auto, bfloat16 or float32
-    quantize: str | None = None  # int8 on the CPU, fp8 on Hopper
-    kv_dtype: str = "auto"  # auto, or fp8 on Hopper
+    quantize: str | None = None  # int8 on the CPU, fp8 or fp8-dynamic on Hopper
+    kv_dtype: str = "auto"  # auto, or fp8 or fp8-dynamic on Hopper
     speculate: str | None = None  # ngram, or a small model with the same vocabulary
     tensor_parallel: int = 1  # the processes, each with its own GPU, that share the model
     max_context: int | None = None

@@ -24,6 +24,7 @@ from tests.kernels.cuda.test_experts import make, mix
 pytestmark = pytest.mark.gpu
 
 TOKENS = [1, 2, 8, 9, 17, 33, 64, 65, 200, 256, 300]
+SHAPES = [(96, 64), (288, 576), (4096, 14336), (28672, 4096)]
 
 
 def matrix(kind, outputs, inputs, experts=1):
@@ -33,12 +34,27 @@ def matrix(kind, outputs, inputs, experts=1):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", [(96, 64), (288, 576), (4096, 14336), (28672, 4096)], ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_a_product_has_its_twins_bits_for_any_number_of_tokens(kind, shape):
     ops, stored, x = cuda_ops(), matrix(kind, *shape), randn(max(TOKENS), shape[1])
     weight, twin = ops.pack(stored), Weight(stored.widened(torch.bfloat16))
     assert packed.widened(weight).equal(twin.values)
     whole = ops.linear(stored.gather(x), twin)
+    for tokens in TOKENS:
+        assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("kind", ["fp8 in blocks", "fp8 in rows"])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_product_in_fp8_is_right_and_has_the_same_bits_for_any_number_of_tokens(kind, shape):
+    ops, stored = cuda_ops(), matrix(kind, *shape).multiplied_in_fp8()
+    sizes = torch.logspace(-3, 3, 700, device="cuda")[:, None]
+    x, weight = (randn(700, shape[1]) * sizes).bfloat16(), ops.pack(stored)
+    x[5] = 0
+    whole = ops.linear(x, weight)
+    assert stored.rounds_inputs
+    assert_close(whole, REFERENCE.linear(x, stored))
     for tokens in TOKENS:
         assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
 

@@ -96,15 +96,27 @@ Groups groups_of(const MaybeTensor& tiles, bool settled, const MaybeTensor& sour
           sources ? ints(*sources) : nullptr};
 }
 
+void project_in_fp8(const Tensor& x, const PackedMatrix& weight, const Output& output,
+                    const Fp8Plan& plan) {
+  TORCH_CHECK(x.size(1) == weight.columns);
+  const Tensor bytes = x.new_empty({(x.size(1) + 127) / 128, x.size(0), 128}, at::kByte);
+  const Tensor scales = x.new_empty({x.size(0)}, at::kFloat);
+  const RoundedRows rounded = {data<uint8_t>(bytes, at::kByte), floats(scales), size(x, 0)};
+  round_rows(matrix_of(x), rounded, stream());
+  fp8_projection(rounded, weight, output, plan, stream());
+}
+
 // `plan` holds the fields of a TilePlan, or nothing for the portable kernel. For a matrix of bytes
-// it holds their layout, and then the fields of a PackedPlan.
+// it holds their layout, and then the fields of an Fp8Plan or a PackedPlan.
 void project(const Tensor& x, const Tensor& matrix, const MaybeTensor& scales, Norm norm,
              at::IntArrayRef plan, const Output& output, Groups groups = {}, int experts = 1) {
   const auto at = [&](int i) { return int(plan.at(i)); };
   if (matrix.scalar_type() == at::kByte) {
     TORCH_CHECK(!norm.weight);
-    return packed_projection(matrix_of(x), packed_of(matrix, scales.value(), plan), experts, groups,
-                             output, {at(2), at(3), at(4), at(5)}, stream());
+    const PackedMatrix weight = packed_of(matrix, scales.value(), plan);
+    if (plan.size() == 5) return project_in_fp8(x, weight, output, {at(2), at(3), at(4)});
+    return packed_projection(matrix_of(x), weight, experts, groups, output,
+                             {at(2), at(3), at(4), at(5)}, stream());
   }
   const Matrix weight = matrix_of(matrix, scales);
   TORCH_CHECK(x.size(1) == weight.columns);

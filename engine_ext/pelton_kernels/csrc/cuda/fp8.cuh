@@ -44,7 +44,15 @@ class Fp8Scale {
   uint32_t factors_;
 };
 
-// Rounds to nearest, and saturates at 448.
+// Rounds to nearest, and saturates at 448. Only Hopper stores FP8.
+__device__ inline uint16_t to_fp8(float2 pair) {
+  uint16_t bytes = 0;
+#if PELTON_HOPPER
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(pair.y), "f"(pair.x));
+#endif
+  return bytes;
+}
+
 template <int kCount>
 __device__ inline void store(fp8* target, Pairs<kCount> values) {
 #if PELTON_HOPPER
@@ -52,10 +60,7 @@ __device__ inline void store(fp8* target, Pairs<kCount> values) {
     uint16_t pairs[kCount];
   } out;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const float2 pair = unpack(values.pairs[i]);
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(out.pairs[i]) : "f"(pair.y), "f"(pair.x));
-  }
+  for (int i = 0; i < kCount; ++i) out.pairs[i] = to_fp8(unpack(values.pairs[i]));
   *reinterpret_cast<Bytes*>(target) = out;
 #endif
 }

@@ -192,6 +192,24 @@ void packed_projection(const Matrix& x, const PackedMatrix& weight, int experts,
 void gather_inputs(const Matrix& x, const int* order, int columns, const Groups& groups,
                    int most_rows, bf16* out, cudaStream_t stream);
 
+// fp8_projection.cu
+
+struct RoundedRows {
+  uint8_t* bytes;
+  float* scales;
+  int rows;
+};
+
+struct Fp8Plan {
+  int tile_tokens;  // 16, 32, 64 or 128
+  int strips;       // of a block: 4 or 8, or with 128 tokens 16
+  int shared_bytes;
+};
+
+void round_rows(const Matrix& x, const RoundedRows& out, cudaStream_t stream);
+void fp8_projection(const RoundedRows& x, const PackedMatrix& weight, const Output& output,
+                    const Fp8Plan& plan, cudaStream_t stream);
+
 // experts.cu
 
 constexpr int kMaxExperts = 512;

@@ -74,8 +74,9 @@ class Widener {
   __device__ void widen(Fragment& out, const Pack& piece, int step) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      out[i] = piece_chunks(kCoding) == 2 ? widen_nibbles(piece.pairs[step], i)
-                                          : widen_bytes(piece.pairs[step % 2 * 2 + i / 2], i % 2);
+      out[i] = piece_chunks(kCoding) == 2
+                   ? widen_nibbles(piece.pairs[step], i)
+                   : widen_bytes(piece.pairs[step * 2 + i % 2], i % 2, i / 2);
     }
   }
 
@@ -98,16 +99,16 @@ class Widener {
     }
   }
 
-  // Bytes 2 * row and the next.
-  __device__ uint32_t widen_bytes(uint32_t word, int row) const {
+  // A word holds two pairs of one row.
+  __device__ uint32_t widen_bytes(uint32_t word, int row, int pair) const {
     if constexpr (kCoding == Coding::kInt8) {
       const auto difference = [&](int index) {
         return __fsub_rn(__uint_as_float(as_large_float(word, index)),
                          __uint_as_float(offsets_[row]));
       };
-      return fma_pairs(pack(difference(2 * row), difference(2 * row + 1)), scales_[row]);
+      return fma_pairs(pack(difference(2 * pair), difference(2 * pair + 1)), scales_[row]);
     } else {
-      const float2 values = unpack(Fp8Scale().widen_pair(word, row));
+      const float2 values = unpack(Fp8Scale().widen_pair(word, pair));
       const float scale = __uint_as_float(scales_[row]);
       return pack(__fmul_rn(values.x, scale), __fmul_rn(values.y, scale));
     }
@@ -120,10 +121,9 @@ __device__ inline int strip_pieces(const PackedMatrix& matrix) {
   return matrix.columns / kChunkInputs / piece_chunks(matrix.coding);
 }
 
-// A lane's bytes of a piece.
 __device__ inline const Pack* piece_of(const PackedMatrix& matrix, int strip, int piece) {
   const int64_t index = int64_t(strip) * strip_pieces(matrix) + piece;
-  return static_cast<const Pack*>(matrix.pieces) + index * 32 + threadIdx.x % 32;
+  return static_cast<const Pack*>(matrix.pieces) + index * 32;
 }
 
 __device__ inline int group_of(const PackedMatrix& matrix, int chunk) {

@@ -94,7 +94,7 @@ __device__ void produce_weights(const Job& job, const Tile& tile, const Ring& ri
     const bool in_row = chunk < pieces * piece_chunks(weight.coding);
     for (int i = 0; i < strips; ++i) {
       const int strip = tile.strips_before + tile.first_strip + i;
-      const Pack* first = piece_of(weight, strip, first_piece);
+      const Pack* first = piece_of(weight, strip, first_piece) + lane;
 #pragma unroll
       for (int p = 0; p < S::kPieces; ++p) {
         copy_async(target + S::piece(i, p) + lane * 16, p < pieces ? first + p * 32 : first,

@@ -91,6 +91,13 @@ struct Barrier {
     }
   }
 
+  // For a thread that another is sure to `wait` on. A trap of its own would make ptxas spill the
+  // registers that it has been lent.
+  __device__ void wait_watched(int parity) const {
+    while (!passed(parity)) {
+    }
+  }
+
   // Where both have passed, this takes no longer than one.
   __device__ void wait_with(Barrier other, int parity) const {
     if (__builtin_expect(passed(parity) & other.passed(parity), true)) return;

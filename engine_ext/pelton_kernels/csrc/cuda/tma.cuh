@@ -66,6 +66,15 @@ __device__ inline void load_shuffled_box(const Delivery& to, const CUtensorMap& 
   PELTON_DELIVER_BOX("5d", "{%2, 0, 0, 0, %3}", panel * kPanelWidth, row / 32);
 }
 
+// A run of bytes as it stands. Its length and both its addresses are multiples of 16.
+__device__ inline void load_bytes(uint32_t target, const void* source, int bytes, Barrier full) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(full.address)
+      : "memory");
+}
+
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

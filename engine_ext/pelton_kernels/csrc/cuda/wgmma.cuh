@@ -82,6 +82,22 @@ PELTON_DEFINE_WGMMA(32)
 PELTON_DEFINE_WGMMA(64)
 PELTON_DEFINE_WGMMA(128)
 PELTON_DEFINE_WGMMA(256)
+
+// sums[64 x width] (+)= a[64 x 32] * y[width x 32].T, in FP8, with a in registers.
+#define PELTON_DEFINE_FP8_WGMMA(width, a_names)                                              \
+  __device__ inline void wgmma_fp8(float (&sums)[width / 8][4], const Fragment& a, Operand y, \
+                                   int accumulate) {                                         \
+    uint64_t b = y.descriptor();                                                             \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0;"                                     \
+                 " wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3"             \
+                 " {" PELTON_NAMES_##width "}, {" a_names "}, %0, p, 1, 1; }"                \
+                 : "+l"(b), "+r"(accumulate), PELTON_SUMS_##width(0)                         \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                              \
+  }
+PELTON_DEFINE_FP8_WGMMA(16, "%10, %11, %12, %13")
+PELTON_DEFINE_FP8_WGMMA(32, "%18, %19, %20, %21")
+PELTON_DEFINE_FP8_WGMMA(64, "%34, %35, %36, %37")
+PELTON_DEFINE_FP8_WGMMA(128, "%66, %67, %68, %69")
 // clang-format on
 
 // sums[64 x 64] (+)= a[64 x 16] * b[16 x 64], with a in registers. The panel's rows are b's

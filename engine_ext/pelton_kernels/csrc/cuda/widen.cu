@@ -32,7 +32,7 @@ __global__ void widen_packed_kernel(PackedMatrix matrix, bf16* out) {
   bf16* rows = out + (int64_t(strip) * kStripRows + lane / 4 * 2) * matrix.columns + lane % 4 * 8;
 #pragma unroll 2
   for (int index = threadIdx.x / 32; index < strip_pieces(matrix); index += kThreads / 32) {
-    const Pack piece = *piece_of(matrix, strip, index);
+    const Pack piece = piece_of(matrix, strip, index)[lane];
 #pragma unroll
     for (int i = 0; i < piece_chunks(kCoding); ++i) {
       const int chunk = index * piece_chunks(kCoding) + i;

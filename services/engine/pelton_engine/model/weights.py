@@ -26,6 +26,7 @@ class Loader:
     device: torch.device
     dtype: torch.dtype
     format: Format = Format.PLAIN  # of every matrix that is stored plain, but a `plain_matrix`
+    multiplies_in_fp8: bool = False  # in the layers, other than their experts
 
     def matrix(self, key: str, bias: Tensor | None = None) -> Weight:
         """It stays quantized as it is stored, unless rows are to be looked up in it."""
@@ -34,10 +35,10 @@ class Loader:
         if len(coded) == len(parts) and "embedding" not in key:
             fused = join_rows(coded, partial(_join, self.source.table[key]))
             if fused:
-                return self.ops.pack(replace(fused.weight(self.dtype), bias=bias))
+                return self._packed(key, replace(fused.weight(self.dtype), bias=bias))
         if coded:
             note_widened(self.source.notes, self.source.table[key].pieces[0].name)
-        return self.ops.pack(Weight(self._plain(key, parts), bias=bias).rounded_to(self.format))
+        return self._packed(key, Weight(self._plain(key, parts), bias=bias))
 
     def biased_matrix(self, key: str) -> Weight:
         return self.matrix(key, self.bias(key))
@@ -78,6 +79,11 @@ class Loader:
     def tensor(self, key: str) -> Tensor:
         """Experts' rows follow one another. On a CPU it may be a view of a file."""
         return self._plain(key, self._parts(key))
+
+    def _packed(self, key: str, weight: Weight) -> Weight:
+        if self.multiplies_in_fp8 and key[0].isdigit() and "experts" not in key:
+            weight = weight.multiplied_in_fp8()
+        return self.ops.pack(weight.rounded_to(self.format))
 
     def _plain(self, key: str, parts: list[Tensor | Coded]) -> Tensor:
         parameter = self.source.table[key]

@@ -16,6 +16,7 @@ from pelton_kernels.cuda import CudaOps, check_sizes
 from pelton_kernels.ops import Ops
 from pelton_kernels.weights import FP8, Format
 
+_FORMATS = {None: Format.PLAIN, "int8": Format.INT8, "fp8": Format.FP8, "fp8-dynamic": Format.FP8}
 _CPU_STEP_MULTIPLY_ADDS = 2**36  # for each thread: about half a second on a fast core
 _CPU_ATTENTION_MULTIPLY_ADDS = 2**32  # for each thread: about a twentieth of a second
 
@@ -27,8 +28,10 @@ def choose_device(options: EngineOptions) -> tuple[torch.device, torch.dtype]:
     on_gpu = options.device != "cpu" and torch.cuda.is_available()
     if on_gpu and options.dtype == "float32":
         raise StartupError("the GPU kernels compute in bfloat16; for float32 add --device cpu")
-    if options.quantize not in (None, "int8", "fp8"):
-        raise StartupError(f"--quantize {options.quantize} is not supported; use int8 or fp8")
+    if options.quantize not in _FORMATS:
+        raise StartupError(
+            f"--quantize {options.quantize} is not supported; use int8, fp8 or fp8-dynamic"
+        )
     if options.kv_dtype not in ("auto", "fp8"):
         raise StartupError(f"--kv-dtype {options.kv_dtype} is not supported; use auto or fp8")
     if on_gpu and options.quantize == "int8":
@@ -48,8 +51,9 @@ def idle_options(options: EngineOptions, device: torch.device) -> list[str]:
     )
 
 
-def choose_format(options: EngineOptions) -> Format:
-    return Format(options.quantize) if options.quantize else Format.PLAIN
+def choose_format(options: EngineOptions) -> tuple[Format, bool]:
+    """What plain matrices are rounded to, and whether products are to be in FP8."""
+    return _FORMATS[options.quantize], options.quantize == "fp8-dynamic"
 
 
 def choose_kv_dtype(options: EngineOptions, dtype: torch.dtype) -> torch.dtype:
@@ -100,8 +104,10 @@ def _heads(attention: Attention) -> tuple[int, int, int]:
 
 def _refuse_fp8(options: EngineOptions, where: str) -> None:
     for flag, value in (("--quantize", options.quantize), ("--kv-dtype", options.kv_dtype)):
-        if value == "fp8":
-            raise StartupError(f"{flag} fp8 needs a Hopper GPU, such as an H100, and not {where}")
+        if value and value.startswith("fp8"):
+            raise StartupError(
+                f"{flag} {value} needs a Hopper GPU, such as an H100, and not {where}"
+            )
 
 
 def token_budgets(spec: ModelSpec, options: EngineOptions, device: torch.device) -> tuple[int, int]:

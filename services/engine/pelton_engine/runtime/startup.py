@@ -71,7 +71,7 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     sampled_rows = max(slots, _DRAFT_ROWS) if options.speculate else slots
     shapes = covering(ops.step_shapes, sampled_rows, step_tokens) if options.graphs else []
 
-    load = ResidentLoader(source, ops, device, dtype, devices.choose_format(options))
+    load = ResidentLoader(source, ops, device, dtype, *devices.choose_format(options))
     rows = max([sampled_rows, *(shape.rows for shape in shapes if not shape.narrows)])
     spelt = count_spelt_tokens(source.folder, spec.vocab_size)
     forward = Forward(load, context, slots + 1, rows, spelt)
