@@ -23,6 +23,7 @@ _STAGE_CYCLES = 420  # at least
 _WRITE_CYCLES_PER_COLUMN = 3  # for each warpgroup
 _CLUSTER_CYCLES = 300
 _CLUSTER_CLOCK = 1.02  # sharing loads saves power, which is what holds busy tensor cores back
+_HOT_ROUNDS = 3  # of tiles, past which it does
 _CROWDING_CYCLES = 3200  # with over half the multiprocessors busy, the next kernel starts later
 
 
@@ -141,11 +142,13 @@ def _cycles(card: Card, product: Product, tiling: Tiling) -> float:
     groups, tiles = ceil_div(tokens, _GROUP_TOKENS), _count_tiles(product, tiling)
     shared_lines = groups * (_GROUP_TOKENS + width) + tokens + width  # read, and written
     step = max(
-        groups * width / 2 / (_CLUSTER_CLOCK if cluster > 1 else 1),
+        groups * width / 2,
         shared_lines * _LINE_BYTES / _SHARED_BYTES_PER_CYCLE,
         (tokens + width / cluster) * _LINE_BYTES / _L2_BYTES_PER_CYCLE,
         _STAGE_CYCLES / (4 * _stage_panels(product, tiling, Ring())),
     )
+    if cluster > 1 and tiles * cluster > _HOT_ROUNDS * card.multiprocessors:
+        step /= _CLUSTER_CLOCK
     tile = product.inputs / 16 * step + _WRITE_CYCLES_PER_COLUMN * groups * width
     start = _CLUSTER_CYCLES * (cluster > 1)
     start += _CROWDING_CYCLES * (2 * tiles * cluster > card.multiprocessors)
