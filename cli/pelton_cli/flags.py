@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, TypeVar
 
 from pelton_engine.options import EngineOptions, ServiceOptions
@@ -95,6 +96,7 @@ ADAPTERS = Kind(
     _adapters,
     lambda adapters: all(isinstance(path, str) and path for path in adapters.values()),
 )
+DATE = Kind("YYYY-MM-DD", "a date such as 2025-01-31", date.fromisoformat)
 PENALTY = Kind("X", "a number from -2 to 2", float, lambda x: -2 <= x <= 2)
 WHOLE_32 = dataclasses.replace(WHOLE, accepts=lambda n: 0 <= n < 2**32)
 KEY = Kind("KEY", "printable ASCII", str.strip, lambda k: k.isascii() and k.isprintable() and k)
@@ -182,6 +184,7 @@ TOKENIZER = [
         ("http_port", PORT, "the port of the OpenAI-compatible routes, /health and /metrics"),
         ("served_name", Kind("NAME"), "the model's name over HTTP; unset: as --model"),
         ("chat_template", FILE, "a Jinja template in place of the checkpoint's"),
+        ("template_date", DATE, "the day that a chat template sees; unset: today"),
         ("cors_origins", ORIGINS, "let web pages from these origins call; * is any"),
         ("reasoning_format", one_of("auto", "none"), "with none, HTTP leaves thinking in the text"),
         ("default_temperature", NUMBER, "for requests that give none; unset: the checkpoint's"),
@@ -227,7 +230,7 @@ BATCH = [
 # Those of `serve` that `batch` hands to the server that it starts.
 LAUNCHED = [
     *ENGINE,
-    *named(TOKENIZER, "served_name", "chat_template", "resume_timeout", "workers"),
+    *named(TOKENIZER, "served_name", "chat_template", "template_date", "resume_timeout", "workers"),
     *named(TOKENIZER, "reasoning_format", "default_temperature", "default_logprobs"),
     *named(ENGINE_SERVICE, "stall_timeout"),
     *named(SERVER, "api_key"),

@@ -10,6 +10,7 @@ from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_common.errors import CheckpointError, RequestError
 from pelton_tokenizer.text import template
 from pelton_tokenizer.text.prompts import PromptBuilder
+from tests.fixtures import serve_scripted
 from tests.server import SMOLLM
 from tests.vocabularies import (
     CLOCK,
@@ -257,3 +258,14 @@ def test_a_prompt_is_refused_exactly_when_it_passes_the_context(vocabulary_folde
         builder.build(prompt_request(dense, {}), context=1000)
     with pytest.raises(RequestError, match="more than 1000 tokens"):
         builder.build(prompt_request("word " * 600_000, {}), context=1000)
+
+
+@pytest.mark.slow
+def test_a_server_can_fix_its_templates_date(tmp_path):
+    folder = save_vocabulary(tmp_path, chat_template="{{ strftime_now('%d %b %Y %H:%M') }}")
+    with (
+        serve_scripted(folder, "--template-date", "2020-02-29") as server,
+        server.client() as client,
+    ):
+        ids = client.tokenize([{"role": "user", "content": "hi"}])
+        assert client.detokenize(ids) == "29 Feb 2020 00:00"
