@@ -11,10 +11,11 @@ from pelton_common.errors import StartupError
 from pelton_engine.engine import InvalidRequest, SamplingParams
 from pelton_engine.parallel import leader
 from pelton_engine.runtime import graphs, unrecorded
-from tests.adapters import peft_scores, save_adapter
+from tests.adapters import EVERY_FAMILY, peft_scores, save_adapter
 from tests.checkpoints import save_checkpoint
 from tests.engine.reference import edit_json, greedy, make_engine, random_prompt
-from tests.families import FAMILIES, save_family
+from tests.families import save_family
+from tests.quantized import save_row
 
 PROMPT = random_prompt(90)
 SAMPLED = SamplingParams(max_tokens=10, seed=3, logprobs=2, ignore_eos=True)
@@ -61,7 +62,7 @@ def engine(base):
     return make_engine(base, max_loras=2, max_lora_rank=24)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_every_family_matches_peft_and_keeps_its_own_bits(family, tmp_path, device):
     base = save_family(tmp_path / "base", family)
     folder = save_adapter(tmp_path / "adapter", base)
@@ -118,6 +119,12 @@ def test_an_adapter_on_int8_weights_is_as_near_to_peft_as_they_are(base, lora):
     plain, rounded = (make_engine(base, lora=lora, quantize=each) for each in (None, "int8"))
     error = (scores(rounded, "a") - peft_scores(base, lora["a"], PROMPT)).abs().mean()
     assert error < 1.5 * (scores(rounded) - scores(plain)).abs().mean()
+
+
+def test_an_adapter_on_a_quantized_checkpoint_matches_peft(tmp_path, device):
+    base = save_row(tmp_path / "base", "compressed 4 bits, reordered")
+    folder = save_adapter(tmp_path / "adapter", base / "widened")
+    assert_as_peft(make_engine(base, device, lora={"a": folder}), base / "widened", folder)
 
 
 def test_adapters_change_places_inside_recorded_steps(base, lora, monkeypatch):
@@ -223,7 +230,7 @@ def test_a_start_without_room_for_its_adapters_is_refused(base, lora, options, m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["mistral", "phi3"])
+@pytest.mark.parametrize("family", ["mistral", "qwen3_next"])
 def test_two_ranks_match_peft(family, tmp_path, device, monkeypatch):
     monkeypatch.setattr(leader, "choose_backend", lambda _: "gloo")
     base = save_family(tmp_path / "base", family)

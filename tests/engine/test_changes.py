@@ -152,6 +152,16 @@ def test_a_pause_holds_requests_which_can_still_be_cancelled(service):
     assert len(call.finish()[3].token_ids) == 8
 
 
+def test_an_abort_frees_an_update_that_waits_for_a_long_reply(service):
+    call = service.call(endless(call_id=5)).read_tokens(1, 1)
+    pause(service)
+    pending = service.stub.UpdateWeights.future(pb.UpdateWeightsRequest(weight_dir="new"))
+    call.send(ask(2, call_id=5)).read_end(2)  # so the update has begun
+    assert pause(service, pb.PAUSE_MODE_ABORT).weights_version == 1
+    assert pending.result().info.weights_version == 1
+    assert call.read_end(1).end.reason == common_pb2.FINISH_REASON_CANCELLED
+
+
 def test_a_pause_can_wait_for_the_running_requests(service, expected):
     call = service.call(ask(1, 600)).read_tokens(1, 1)
     info = pause(service, pb.PAUSE_MODE_WAIT)

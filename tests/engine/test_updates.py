@@ -11,9 +11,11 @@ from safetensors.torch import load_file
 from pelton_engine.engine import InvalidRequest, SamplingParams
 from pelton_engine.parallel import leader
 from pelton_engine.runtime import graphs, upkeep
+from pelton_kernels.cpu.packing import Packer
+from tests.adapters import EVERY_FAMILY
 from tests.checkpoints import load_reference, save_checkpoint
 from tests.engine.reference import greedy, make_engine, random_prompt
-from tests.families import FAMILIES, save_family
+from tests.families import save_family
 
 PROMPTS = [random_prompt(length, seed=length) for length in (70, 20, 1)]
 QUERIES = "model.layers.1.self_attn.q_proj.weight"
@@ -28,24 +30,23 @@ def tensors_of(folder):
     return load_file(folder / "model.safetensors")
 
 
-def refuse_recording(*_):
-    raise AssertionError("a step was recorded again")
-
-
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     return [save_checkpoint(tmp_path_factory.mktemp("weights"), seed=seed) for seed in (0, 1)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_every_family_has_the_bits_of_a_fresh_start(family, tmp_path, device, monkeypatch):
     old, new = (save_family(tmp_path / str(seed), family, seed=seed) for seed in (0, 1))
     engine, fresh = (make_engine(each, device, dtype="bfloat16") for each in (old, new))
     before, expected = answers(engine), answers(fresh)  # which also fills the prefix cache
-    monkeypatch.setattr(graphs, "_Recording", refuse_recording)
-    engine.update_weights(load_reference(new).named_parameters())
+    with monkeypatch.context() as patch:
+        patch.delattr(graphs, "_Recording")
+        engine.update_weights(load_reference(new).named_parameters())
     assert answers(engine) == expected != before
+    engine.sleep()
     engine.update_weights(tensors_of(old))
+    engine.wake()
     assert (answers(engine), engine.weights_version) == (before, 2)
 
 
@@ -154,9 +155,7 @@ def test_an_update_needs_none_of_the_first_files(folders, tmp_path):
     assert answers(engine) == answers(make_engine(folders[1]))
 
 
-def test_updates_take_no_more_memory_for_matrices_than_the_first(engine, folders, monkeypatch):
-    from pelton_kernels.cpu.packing import Packer
-
+def test_updates_take_no_more_memory_for_matrices_than_the_first(folders, monkeypatch):
     addresses, allocate = [], Packer._allocate
 
     def noting(self, size):

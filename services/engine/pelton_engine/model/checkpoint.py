@@ -40,7 +40,7 @@ class Checkpoint:
             self._tie()
         self._check_shapes(shapes)
         if (adapter := folder / "adapter_model.safetensors").exists():
-            self.notes.append(f"{adapter} is not applied; merge it into the weights to use it")
+            self.notes.append(f"{adapter} is not applied; give its folder with --lora to use it")
 
     def read(self, piece: Piece, device: torch.device) -> torch.Tensor | Coded:
         """A plain tensor is a view of the mapped file, unless experts have to be stacked."""

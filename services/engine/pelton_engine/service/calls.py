@@ -98,6 +98,8 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
     async def Pause(
         self, request: engine_pb2.PauseRequest, context: Context
     ) -> engine_pb2.PauseResponse:
+        if self._steward and request.mode == engine_pb2.PAUSE_MODE_ABORT:
+            self._steward.abort_requests()
         info = await self._change(lambda steward: steward.pause(request.mode), context)
         return engine_pb2.PauseResponse(info=info)
 

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Steward:
-    """Whoever calls a method that changes something holds `turn`. Each raises RequestError."""
+    """Whoever calls one of its coroutines holds `turn`. Each may raise RequestError."""
 
     def __init__(
         self,
@@ -47,6 +47,10 @@ class Steward:
 
     def hear(self, answer: Answer) -> None:
         self._answers.put_nowait(answer)
+
+    def abort_requests(self) -> None:
+        """It needs no turn, since the change that has one may be waiting for these requests."""
+        self._dispatcher.cancel(self._gate.inside)
 
     async def update_weights(self, weight_dir: str, version: int | None) -> None:
         command = UpdateWeights(self._root.find(weight_dir), version)
@@ -90,7 +94,7 @@ class Steward:
             raise RequestError(f"mode is {mode}, which is no PauseMode")
         self._set_paused(True)
         if mode == engine_pb2.PAUSE_MODE_ABORT:
-            self._dispatcher.cancel(self._gate.inside)
+            self.abort_requests()
         if mode in (engine_pb2.PAUSE_MODE_WAIT, engine_pb2.PAUSE_MODE_ABORT):
             await self._drain()
         else:
