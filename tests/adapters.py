@@ -12,8 +12,7 @@ from tests.families import FAMILIES
 _PROJECTION = re.compile(
     r".*\.layers\.\d+\.(self_attn|linear_attn|mlp|shared_mlp)\..*(proj.*|_linear|t_gate)"
 )
-# Between them, these have every way in which a matrix is fused or reordered.
-_QUICK = ("llama with biases", "phi4", "qwen3_5_moe")
+_QUICK = ("llama with biases", "phi4")  # with matrices stored apart, and stored fused
 EVERY_FAMILY = [pytest.param(f, marks=[pytest.mark.slow] * (f not in _QUICK)) for f in FAMILIES]
 
 

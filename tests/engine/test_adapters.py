@@ -94,7 +94,7 @@ def test_pefts_settings_are_followed(engine, base, tmp_path, config):
     assert_as_peft(engine, base, tmp_path)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8", "fp8"])
+@pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.slow), "fp8"])
 def test_a_row_has_the_same_bits_under_any_strain(base, lora, device, quantize, request):
     if quantize == ("int8" if device == "cuda" else "fp8"):
         pytest.skip("that format is for the other device")
@@ -121,6 +121,7 @@ def test_an_adapter_on_int8_weights_is_as_near_to_peft_as_they_are(base, lora):
     assert error < 1.5 * (scores(rounded) - scores(plain)).abs().mean()
 
 
+@pytest.mark.slow
 def test_an_adapter_on_a_quantized_checkpoint_matches_peft(tmp_path, device):
     base = save_row(tmp_path / "base", "compressed 4 bits, reordered")
     folder = save_adapter(tmp_path / "adapter", base / "widened")

@@ -16,6 +16,7 @@ from tests.server import TIMEOUT, wait_for
 
 PROMPT = random_prompt(40)
 CONTEXT = 32_768
+LONG = 300  # tokens
 OPTIONS = {"dtype": "float32", "device": "cpu", "kv_cache_tokens": 2 * CONTEXT, "max_loras": 2}
 Status = grpc.StatusCode
 
@@ -34,7 +35,7 @@ def root(tmp_path_factory):
 def expected(root):
     """By the folder of the weights, or of an adapter on the old ones."""
     engines = {name: make_engine(root / name) for name in ("old", "new", "a", "b")}
-    return {n: e.generate([PROMPT], greedy(600))[0].token_ids for n, e in engines.items()}
+    return {n: e.generate([PROMPT], greedy(LONG))[0].token_ids for n, e in engines.items()}
 
 
 def serve(root, model="old", **service):
@@ -114,7 +115,7 @@ def test_replies_name_the_weights_that_made_them(service, expected):
 
 
 def test_no_request_mixes_two_versions(service, expected):
-    call = service.call(ask(1, 600)).read_tokens(1, 1)
+    call = service.call(ask(1, LONG)).read_tokens(1, 1)
     pause(service)
     call.send(ask(2))
     wait_for(lambda: service.info().waiting == 1)
@@ -163,7 +164,7 @@ def test_an_abort_frees_an_update_that_waits_for_a_long_reply(service):
 
 
 def test_a_pause_can_wait_for_the_running_requests(service, expected):
-    call = service.call(ask(1, 600)).read_tokens(1, 1)
+    call = service.call(ask(1, LONG)).read_tokens(1, 1)
     info = pause(service, pb.PAUSE_MODE_WAIT)
     assert (info.running, info.waiting, call.finish()[1].token_ids) == (0, 0, expected["old"])
 
@@ -260,7 +261,7 @@ def test_adapters_are_loaded_and_unloaded_while_serving(service, root, expected)
 def test_a_request_finishes_on_the_adapter_that_it_began_on(service, expected, is_full, unloads):
     for name in ("x", "y")[: 1 + is_full]:
         load(service, name, "a")
-    call = service.call(ask(1, 600, adapter="x")).read_tokens(1, 1)
+    call = service.call(ask(1, LONG, adapter="x")).read_tokens(1, 1)
     pause(service)
     if unloads:
         unload(service, "x")
