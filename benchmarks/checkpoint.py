@@ -23,7 +23,8 @@ def make_checkpoint(folder: Path, shape: Shape, tokenizer_file: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if tokenizer_file.resolve() != (folder / "tokenizer.json").resolve():
         shutil.copyfile(tokenizer_file, folder / "tokenizer.json")
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     config = {**shape.config, "eos_token_id": end_ids or [0]}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 

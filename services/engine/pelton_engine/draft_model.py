@@ -7,6 +7,7 @@ next, so it computes nothing for sequences that are not being drafted for.
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import repeat
+from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 from pelton_engine.core.plan import Capacity
@@ -32,6 +33,8 @@ class ModelDrafter:
         self.cost = cost
         self._loop = loop
         self._room = capacity.max_context
+        # In a cache group, a sequence holds what it goes on from as well as what it writes.
+        self._most = max(1, capacity.slots // 2) if capacity.groups else capacity.slots
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
 
     def chances(self, sequence: Sequence) -> Iterable[float]:
@@ -46,7 +49,7 @@ class ModelDrafter:
 
     def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         self._loop.abandon()  # in case the last draft was interrupted
-        sequences, room = list(lengths), self._room
+        sequences, room = sorted(lengths, key=attrgetter("rank"))[: self._most], self._room
         for index, sequence in enumerate(sequences):
             size = len(sequence.tokens) + lengths[sequence]
             if size > room:  # it would evict the others, and each be computed afresh every step
