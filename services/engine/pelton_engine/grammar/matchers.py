@@ -104,10 +104,11 @@ class Compiler:
         saved = read_json(source.folder / "tokenizer.json") | {"padding": None, "truncation": None}
         # A text-only Gemma 3 keeps an image token in its tokenizer, past its embedding's last row.
         listed = saved.get("added_tokens") or ()
-        saved["added_tokens"] = [each for each in listed if each["id"] < source.size]
+        kept = [each for each in listed if each["id"] < source.size]
+        saved["added_tokens"] = kept
         end_ids = sorted(source.end_ids)
         self._tokenizer = LLTokenizer(json.dumps(saved), source.size, end_ids, _SLICES)
-        added = {each["id"]: each["content"].encode() for each in saved["added_tokens"]}
+        added = {each["id"]: each["content"].encode() for each in kept}
         self._trials = Trials(Outline(self._tokenizer.vocab_size, added, end_ids[0]))
         self._spares: deque[Grammar] = deque(maxlen=_SPARES)
         self._lending = threading.Lock()
