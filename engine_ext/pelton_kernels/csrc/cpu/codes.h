@@ -91,14 +91,14 @@ PELTON_INLINE Words load_pair(const uint8_t* piece, int pair, int output) {
 struct FloatSteps {
   using X = float;
   using Sums = Floats;
+  static constexpr int kSteps = kPanel;  // of a piece
 
   template <Format kFormat>
-  static PELTON_INLINE Words weights(const uint8_t* piece, int step, int output) {
+  static PELTON_INLINE Words weights(const uint8_t* piece, int step, int output, int v) {
     if constexpr (kFormat == Format::fp8) {
-      const int which = output / kLanes % 2;
-      return Words(load_e4m3(piece + step * kPanel + output - which * kLanes, which));
+      return Words(load_e4m3(piece + step * kPanel + output + v / 2 * 2 * kLanes, v % 2));
     } else {
-      const Words pair = load_pair<kFormat>(piece, step / 2, output);
+      const Words pair = load_pair<kFormat>(piece, step / 2, output + v * kLanes);
       return Words(__builtin_convertvector(Ints(step % 2 ? pair >> 16 : pair & 0xffff), Floats));
     }
   }
@@ -110,10 +110,11 @@ struct FloatSteps {
 struct IntegerSteps {
   using X = int16_t;
   using Sums = Ints;
+  static constexpr int kSteps = kPanel / 2;
 
   template <Format kFormat>
-  static PELTON_INLINE Words weights(const uint8_t* piece, int step, int output) {
-    return load_pair<kFormat>(piece, step, output);
+  static PELTON_INLINE Words weights(const uint8_t* piece, int step, int output, int v) {
+    return load_pair<kFormat>(piece, step, output + v * kLanes);
   }
   static PELTON_INLINE Sums add(Words weights, Words x, Sums sums) {
     return add_products(weights, x, sums);

@@ -22,6 +22,11 @@ struct ChunkOfX {
   float step, sum;
 };
 
+// Of one panel and chunk.
+struct ChunkOfWeights {
+  Floats scales[kPanel / kLanes], zeros[kPanel / kLanes];
+};
+
 // One thread's copy of a block's rows. Each chunk is [tiles][pieces][the tile's rows][kPanel].
 template <class X>
 struct Staged {
@@ -87,20 +92,40 @@ void stage_row(Row x, const int32_t* order, const Staged<X>& staged, int tile_ro
 template <Format kFormat, class Steps>
 class CodedPanel {
  public:
-  static constexpr int kSteps = kPanel * sizeof(typename Steps::X) / 4;  // of a piece
+  // After so many steps, codes are again taken from the start of a word.
+  static constexpr int kCycle =
+      kFormat == Format::fp8 ? 2 : Steps::kSteps * 32 / kCodeBits<kFormat> / kPanel;
 
-  // While it is read, `ahead` is fetched, from kStreams places that lie `gap` bytes apart.
-  CodedPanel(const Weights& weights, int64_t index, const char* ahead, int64_t gap)
+  // While it is read, `ahead` is fetched, from kStreams places.
+  CodedPanel(const Weights& weights, int64_t index, const char* ahead)
       : groups_(weights.groups),
         codes_(reinterpret_cast<const uint8_t*>(weights.data) + index * weights.panel_bytes),
         first_scale_(index * divide_up(weights.inputs, groups_.size) * kPanel),
         ahead_(ahead),
-        gap_(gap) {}
+        gap_(weights.panel_bytes / kStreams) {}
 
-  PELTON_INLINE const uint8_t* piece(int input) const {
-    return codes_ + int64_t(input) / kPanel * kPieceBytes<kFormat>;
+  // Gives the weights of the piece at `input`, by step (those of whole cycles, and the rest) and by
+  // vector, counted from an output.
+  PELTON_INLINE auto open(int input) const {
+    fetch_ahead(input);
+    const uint8_t* piece = codes_ + int64_t(input) / kPanel * kPieceBytes<kFormat>;
+    return [=](int cycles, int step, int output, int v) PELTON_INLINED {
+      const uint8_t* words = piece + cycles * (kPieceBytes<kFormat> / Steps::kSteps);
+      return Steps::template weights<kFormat>(words, step, output, v);
+    };
   }
 
+  PELTON_INLINE ChunkOfWeights chunk_at(int input) const {
+    const int64_t first = first_scale_ + input / groups_.size * kPanel;
+    ChunkOfWeights chunk;
+    PELTON_UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
+      chunk.scales[v] = load_scales(first + v * kLanes);
+      chunk.zeros[v] = load_zeros(first + v * kLanes);
+    }
+    return chunk;
+  }
+
+ private:
   PELTON_INLINE void fetch_ahead(int input) const {
     constexpr int kShare = kPieceBytes<kFormat> / kStreams;
     PELTON_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
@@ -110,23 +135,6 @@ class CodedPanel {
     }
   }
 
-  // Adds the sums of a chunk in this group, for a vector of outputs, to the rows' totals.
-  template <int kRows, class Sum>
-  PELTON_INLINE void add_scaled(int group, int output, const ChunkOfX* facts, const Sum& sum,
-                                float (*totals)[kPanel]) const {
-    const int64_t at = first_scale_ + group * kPanel + output;
-    const Floats scales = load_scales(at), zeros = -load_zeros(at);
-    PELTON_UNROLL for (int r = 0; r < kRows; ++r) {
-      Floats part = __builtin_convertvector(sum(r), Floats);
-      if (kFormat != Format::fp8) part = multiply_add(zeros, splat(facts[r].sum), part);
-      const Floats factor = std::is_same_v<Steps, FloatSteps> ? scales : scales * facts[r].step;
-      store(totals[r] + output, multiply_add(part, factor, load(totals[r] + output)));
-    }
-  }
-
-  int group_of(int input) const { return input / groups_.size; }
-
- private:
   template <class T>
   static PELTON_INLINE const T* fetching(const void* all, int64_t at) {
     __builtin_prefetch(static_cast<const T*>(all) + at + 16 * kPanel);
@@ -145,6 +153,7 @@ class CodedPanel {
   }
 
   PELTON_INLINE Floats load_zeros(int64_t at) const {
+    if (kFormat == Format::fp8) return Floats{};
     if (kFormat == Format::mxfp4) return splat(12);
     if (!groups_.zeros) return splat(1 << (kCodeBits<kFormat> - 1));
     return __builtin_convertvector(load_bytes(groups_.zeros, at), Floats);
@@ -157,26 +166,29 @@ class CodedPanel {
   int64_t gap_;
 };
 
-// One chunk of a tile. `open(input, output)` gives the weights of a piece, by step and vector.
-template <int kRows, class Steps, class Panel, class Open>
-PELTON_INLINE void multiply_chunk(const Panel& panel, const typename Steps::X* x, int size,
-                                  int group, const ChunkOfX* facts, const Open& open,
+// Adds one chunk to a tile's totals. `open` is as a panel's, and counts inputs from the chunk's.
+template <int kRows, int kCycle, class Steps, class Open>
+PELTON_INLINE void multiply_chunk(const typename Steps::X* x, int size, const ChunkOfX* facts,
+                                  const Open& open, const ChunkOfWeights& chunk,
                                   float (*totals)[kPanel]) {
   constexpr int kVectors = std::min(kPanel / kLanes, kRows * 4 <= kSums ? 4 : 2);
   // Exact sums may be split, which keeps enough of them in flight.
   constexpr bool kExact = !std::is_same_v<Steps, FloatSteps>;
   constexpr int kChains = kExact && kRows * kVectors <= kSums / 6 ? 2 : 1;
-  for (int output = 0; output < kPanel; output += kVectors * kLanes) {
+  _Pragma("GCC unroll 1") for (int output = 0; output < kPanel; output += kVectors * kLanes) {
     typename Steps::Sums sums[kChains][kRows][kVectors] = {};
     _Pragma("GCC unroll 1") for (int input = 0; input < size; input += kPanel) {
-      const auto weights_at = open(input, output);
+      const auto weights_at = open(input);
       const auto* words = reinterpret_cast<const uint32_t*>(x + input * kRows);
-      _Pragma("GCC unroll 1") for (int first = 0; first < Panel::kSteps; first += 8) {
-        PELTON_UNROLL for (int step = 0; step < 8; ++step) {
+      _Pragma("GCC unroll 1") for (int cycles = 0; cycles < Steps::kSteps; cycles += kCycle) {
+        PELTON_UNROLL for (int step = 0; step < kCycle; ++step) {
           Words weights[kVectors];
-          PELTON_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = weights_at(first, step, v);
+          PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
+            weights[v] = weights_at(cycles, step, output, v);
+          }
           PELTON_UNROLL for (int r = 0; r < kRows; ++r) {
-            const Words inputs = Words{} + read<uint32_t>(words + r * Panel::kSteps + first + step);
+            const Words inputs =
+                Words{} + read<uint32_t>(words + r * Steps::kSteps + cycles + step);
             PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
               auto& sum = sums[step % kChains][r][v];
               sum = Steps::add(weights[v], inputs, sum);
@@ -186,10 +198,15 @@ PELTON_INLINE void multiply_chunk(const Panel& panel, const typename Steps::X* x
       }
     }
     PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const auto sum = [&](int r) PELTON_INLINED {
-        return kChains == 1 ? sums[0][r][v] : sums[0][r][v] + sums[kChains - 1][r][v];
-      };
-      panel.template add_scaled<kRows>(group, output + v * kLanes, facts, sum, totals);
+      const Floats scales = chunk.scales[output / kLanes + v];
+      const Floats zeros = chunk.zeros[output / kLanes + v];
+      PELTON_UNROLL for (int r = 0; r < kRows; ++r) {
+        if (kChains == 2) sums[0][r][v] += sums[kChains - 1][r][v];
+        const Floats sum = __builtin_convertvector(sums[0][r][v], Floats);
+        float* total = totals[r] + output + v * kLanes;
+        store(total, multiply_add(multiply_add(-zeros, splat(facts[r].sum), sum),
+                                  kExact ? scales * facts[r].step : scales, load(total)));
+      }
     }
   }
 }
@@ -199,62 +216,91 @@ template <int kRows, Format kFormat, class Steps>
 __attribute__((noinline)) void multiply_few(const CodedPanel<kFormat, Steps> panel,
                                             const Staged<typename Steps::X> staged,
                                             float (*totals)[kPanel]) {
-  constexpr int kStepBytes = kPieceBytes<kFormat> / CodedPanel<kFormat, Steps>::kSteps;
   const ChunkOfX* facts = staged.facts;
   for (int start = 0; start < staged.inputs; start += staged.chunk, facts += kRows) {
-    const auto open = [&](int input, int output) PELTON_INLINED {
-      if (output == 0) panel.fetch_ahead(start + input);
-      return [=, piece = panel.piece(start + input)](int first, int step, int v) PELTON_INLINED {
-        return Steps::template weights<kFormat>(piece + first * kStepBytes, step,
-                                                output + v * kLanes);
-      };
-    };
-    multiply_chunk<kRows, Steps>(panel, staged.tile(start, 0), staged.size(start),
-                                 panel.group_of(start), facts, open, totals);
+    const auto open = [&](int input) PELTON_INLINED { return panel.open(start + input); };
+    multiply_chunk<kRows, CodedPanel<kFormat, Steps>::kCycle, Steps>(
+        staged.tile(start, 0), staged.size(start), facts, open, panel.chunk_at(start), totals);
   }
 }
 
-using WidenedChunk = uint32_t[kChunk][kPanel];  // by step
+struct WidenedChunk : ChunkOfWeights {
+  Words steps[kChunk][kPanel / kLanes];
+};
+
+template <int kRows, class Steps>
+__attribute__((noinline)) void multiply_widened(const typename Steps::X* x, int size,
+                                                const ChunkOfX* facts, const WidenedChunk& chunk,
+                                                float (*totals)[kPanel]) {
+  const auto open = [&](int input) PELTON_INLINED {
+    return [piece = chunk.steps + input / kPanel * Steps::kSteps](int cycles, int step, int output,
+                                                                  int v)
+               PELTON_INLINED { return piece[cycles + step][output / kLanes + v]; };
+  };
+  multiply_chunk<kRows, 2, Steps>(x, size, facts, open, chunk, totals);
+}
 
 // More rows share a widened copy of each chunk.
 template <Format kFormat, class Steps>
-void multiply_many(const CodedPanel<kFormat, Steps>& panel, const Staged<typename Steps::X>& staged,
+void multiply_many(const CodedPanel<kFormat, Steps> panel, const Staged<typename Steps::X> staged,
                    float (*totals)[kPanel]) {
-  constexpr int kSteps = CodedPanel<kFormat, Steps>::kSteps;
   const Parts tiles(staged.rows, kTileRows);
   const ChunkOfX* facts = staged.facts;
-  alignas(64) WidenedChunk widened;
+  WidenedChunk chunk;
   for (int start = 0; start < staged.inputs; start += staged.chunk, facts += staged.rows) {
-    const int size = staged.size(start), group = panel.group_of(start);
-    for (int input = 0; input < size; input += kPanel) {
-      panel.fetch_ahead(start + input);
-      _Pragma("GCC unroll 32") for (int step = 0; step < kSteps; ++step) {
-        PELTON_UNROLL for (int output = 0; output < kPanel; output += kLanes) {
-          const Words weights =
-              Steps::template weights<kFormat>(panel.piece(start + input), step, output);
-          std::memcpy(widened[input / kPanel * kSteps + step] + output, &weights, sizeof weights);
+    const int size = staged.size(start);
+    static_cast<ChunkOfWeights&>(chunk) = panel.chunk_at(start);
+    auto* to = chunk.steps;
+    _Pragma("GCC unroll 1") for (int input = 0; input < size; input += kPanel) {
+      const auto weights_at = panel.open(start + input);
+      _Pragma("GCC unroll 1") for (int cycles = 0; cycles < Steps::kSteps;
+                                   cycles += CodedPanel<kFormat, Steps>::kCycle) {
+        PELTON_UNROLL for (int step = 0; step < CodedPanel<kFormat, Steps>::kCycle; ++step, ++to) {
+          PELTON_UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
+            (*to)[v] = weights_at(cycles, step, 0, v);
+          }
         }
       }
     }
-    const auto open = [&](int input, int output) PELTON_INLINED {
-      return [=, piece = widened + input / kPanel * kSteps](int first, int step, int v)
-                 PELTON_INLINED { return read<Words>(piece[first + step] + output + v * kLanes); };
-    };
-    for (int tile = 0; tile < tiles.parts; ++tile) {
-      const int row = tiles.begin(tile);
-      with_constant<kTileRows>(tiles.size(tile), [&](auto rows) __attribute__((noinline)) {
-        multiply_chunk<rows.value, Steps>(panel, staged.tile(start, row), size, group, facts + row,
-                                          open, totals + row);
+    for (int tile = 0, row = 0; tile < tiles.parts; ++tile) {
+      const int count = tiles.size(tile);
+      with_constant<kTileRows>(count, [&](auto rows) {
+        multiply_widened<rows.value, Steps>(staged.tile(start, row), size, facts + row, chunk,
+                                            totals + row);
       });
+      row += count;
     }
   }
 }
 
+// Each count of few rows is compiled apart, so only the format that most have gets many.
 template <Format kFormat, class Steps>
-void multiply_groups_as(const Linear& op, const std::vector<Block>& whole, const int* sources,
-                        Pool& pool) {
-  using X = typename Steps::X;
-  constexpr int kFewRows = std::is_same_v<Steps, FloatSteps> ? 2 : kTileRows * 2 / 3;
+void multiply_panel(const Weights& weights, int panel, const char* ahead,
+                    const Staged<typename Steps::X>& staged, float (*totals)[kPanel]) {
+  constexpr int kFewRows = std::is_same_v<Steps, FloatSteps> ? 2 * (kFormat == Format::fp8)
+                           : kFormat == Format::int4         ? kTileRows * 2 / 3
+                                                             : 2;
+  const CodedPanel<kFormat, Steps> coded(weights, panel, ahead);
+  if (staged.rows > kFewRows) return multiply_many(coded, staged, totals);
+  if constexpr (kFewRows > 0) {
+    with_constant<kFewRows>(staged.rows,
+                            [&](auto rows) { multiply_few<rows.value>(coded, staged, totals); });
+  }
+}
+
+template <class X>
+struct GroupKernels {
+  void (*stage_row)(Row, const int32_t*, const Staged<X>&, int, int, int);
+  void (*multiply_panel)(const Weights&, int, const char*, const Staged<X>&, float (*)[kPanel]);
+};
+
+template <Format kFormat, class Steps>
+constexpr GroupKernels<typename Steps::X> kGroupKernels = {stage_row<kFormat, typename Steps::X>,
+                                                           multiply_panel<kFormat, Steps>};
+
+template <class X>
+void multiply_groups_by(GroupKernels<X> kernels, const Linear& op, const std::vector<Block>& whole,
+                        const int* sources, Pool& pool) {
   const Weights& weights = op.weights;
   const int inputs = round_up(weights.inputs, kPanel), group = weights.groups.size;
   const int chunk = group >= inputs ? kChunk : std::gcd(group, kChunk);
@@ -276,22 +322,15 @@ void multiply_groups_as(const Linear& op, const std::vector<Block>& whole, const
       for (int tile = 0; tile < tiles.parts; ++tile) {
         for (int r = 0; r < tiles.size(tile); ++r) {
           const int row = first + tiles.begin(tile) + r;
-          stage_row<kFormat>(Row(op.x, sources ? sources[row] : row),
-                             order ? order + int64_t(expert) * inputs : nullptr, staged,
-                             tiles.begin(tile), tiles.size(tile), r);
+          kernels.stage_row(Row(op.x, sources ? sources[row] : row),
+                            order ? order + int64_t(expert) * inputs : nullptr, staged,
+                            tiles.begin(tile), tiles.size(tile), r);
         }
       }
     }
-    const CodedPanel<kFormat, Steps> coded(weights, first_panel + panel, tasks.data(task + 1),
-                                           weights.panel_bytes / kStreams);
     alignas(64) float totals[kMostBlockRows][kPanel];
     std::memset(totals, 0, rows * sizeof totals[0]);
-    if (rows <= kFewRows) {
-      with_constant<kFewRows>(rows,
-                              [&](auto few) { multiply_few<few.value>(coded, staged, totals); });
-    } else {
-      multiply_many(coded, staged, totals);
-    }
+    kernels.multiply_panel(weights, first_panel + panel, tasks.data(task + 1), staged, totals);
     for (int tile = 0; tile < tiles.parts; ++tile) {
       const int row = tiles.begin(tile);
       write_tile(op, first + row, tiles.size(tile), first_panel, panel, totals + row);
@@ -300,23 +339,25 @@ void multiply_groups_as(const Linear& op, const std::vector<Block>& whole, const
 }
 
 template <class Steps>
-auto choose_for_integers(Format format) {
-  return format == Format::int4   ? multiply_groups_as<Format::int4, Steps>
-         : format == Format::int8 ? multiply_groups_as<Format::int8, Steps>
-                                  : multiply_groups_as<Format::mxfp4, Steps>;
+GroupKernels<typename Steps::X> kernels_for_integers(Format format) {
+  return format == Format::int4   ? kGroupKernels<Format::int4, Steps>
+         : format == Format::int8 ? kGroupKernels<Format::int8, Steps>
+                                  : kGroupKernels<Format::mxfp4, Steps>;
 }
 
-auto choose_for_groups(const Linear& op) {
+void multiply_groups(const Linear& op, const std::vector<Block>& blocks, const int* sources,
+                     Pool& pool) {
+  const auto run = [&](auto kernels) { multiply_groups_by(kernels, op, blocks, sources, pool); };
   const Format format = op.weights.groups.format;
-  if (format == Format::fp8) return multiply_groups_as<Format::fp8, FloatSteps>;
-  if (op.x.type == Type::float32) return choose_for_integers<FloatSteps>(format);
+  if (format == Format::fp8) return run(kGroupKernels<Format::fp8, FloatSteps>);
+  if (op.x.type == Type::float32) return run(kernels_for_integers<FloatSteps>(format));
 #if defined(PELTON_BF16)
-  return choose_for_integers<VnniSteps>(format);
+  run(kernels_for_integers<VnniSteps>(format));
 #else
 #if PELTON_LANES == 16
-  if (__builtin_cpu_supports("avx512vnni")) return choose_for_integers<VnniSteps>(format);
+  if (__builtin_cpu_supports("avx512vnni")) return run(kernels_for_integers<VnniSteps>(format));
 #endif
-  return choose_for_integers<IntegerSteps>(format);
+  run(kernels_for_integers<IntegerSteps>(format));
 #endif
 }
 

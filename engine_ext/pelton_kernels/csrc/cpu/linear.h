@@ -114,7 +114,7 @@ void multiply_as(const Linear& op, const std::vector<Block>& blocks, const int* 
 
 // Row r of `out` is made from row sources[r] of x; with no sources, from row r.
 void multiply(const Linear& op, const std::vector<Block>& blocks, const int* sources, Pool& pool) {
-  if (op.weights.groups.size) return choose_for_groups(op)(op, blocks, sources, pool);
+  if (op.weights.groups.size) return multiply_groups(op, blocks, sources, pool);
   const auto run = op.weights.type == Type::bfloat16  ? multiply_as<Operand, bf16>
                    : op.weights.type == Type::float32 ? multiply_as<float, float>
                    : op.x.type == Type::bfloat16      ? multiply_as<Operand, int8_t>
