@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.families import FAMILIES, save_family
 
-PROJECTIONS = r".*layers.*(_proj|_proj_qkv|_proj_z|\.w[123]|put_linear)(\.weight)?$"
+PROJECTIONS = r".*layers.*(_proj|_proj_qkvz?|_proj_z|\.w[123]|put_linear)(\.weight)?$"
 
 
 def _ranges(weight, bits, group, symmetric):
@@ -281,7 +281,7 @@ QUANTIZED = {
     "fp8 by tensor": Row("ministral3", BlockFp8(None)),
     "mxfp4": Row("gpt_oss", Mxfp4(), r".*experts.*_proj$"),
     "awq": Row("llama with biases", Awq(128)),
-    "awq in experts": Row("qwen3_moe", Awq(32)),
+    "awq in a hybrid with experts": Row("qwen3_next", Awq(32)),
     "gptq": Row("phi3", Gptq(group=128), f"{PROJECTIONS}|lm_head"),
     "gptq with desc_act": Row("qwen2", Gptq(sym=False, desc_act=True)),
     "gptq in 8 bits, with desc_act in experts": Row("mixtral", Gptq(8, 128, desc_act=True)),

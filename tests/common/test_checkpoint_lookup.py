@@ -190,3 +190,17 @@ def test_a_file_that_is_no_json_object_is_named(tmp_path, content):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(CheckpointError, match=r"config\.json"):
         read_json(tmp_path / "config.json")
+
+
+def test_gguf_is_refused_by_name_with_what_loads(hub, tmp_path):
+    (tmp_path / "model-Q4_0.gguf").touch()
+    for model in (
+        tmp_path,
+        tmp_path / "model-Q4_0.gguf",
+        "owner/Model-GGUF",
+        "owner/M-GGUF:Q4_K_M",
+    ):
+        with pytest.raises(CheckpointError, match=r"is in GGUF.* safetensors.* AWQ"):
+            find_checkpoint(str(model))
+    (tmp_path / "model.safetensors").touch()
+    assert find_checkpoint(str(tmp_path)) == tmp_path

@@ -20,6 +20,7 @@ TOKENIZER_FILES = (
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
+_GGUF = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)  # a file, or a repository and its variant
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w-]*([./][\w-]+)*)?")
 
 
@@ -107,7 +108,18 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def _find(model: str, files: Iterable[str], weights: bool) -> Path:
+    _refuse_gguf(model)
     return _local_folder(model, "config.json") or _download(model, files, weights)
+
+
+def _refuse_gguf(model: str) -> None:
+    folder = Path(model).expanduser()
+    only_gguf = any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors"))
+    if only_gguf or (_GGUF.search(model) and not folder.is_dir()):
+        raise CheckpointError(
+            f"{model} is in GGUF, which is not supported: use the model in safetensors, in 16 bits "
+            "or quantized with AWQ, GPTQ, FP8, compressed-tensors or MXFP4"
+        )
 
 
 def _local_folder(name: str, holding: str) -> Path | None:

@@ -133,12 +133,12 @@ def read_group(config: Settings, key: str = "group_size", default: int | None = 
     size = config.get(key, default)
     if size == -1:
         return None
-    if type(size) is not int or size <= 0 or size % GROUP_MULTIPLE:
+    if type(size) not in (int, float) or size <= 0 or size % GROUP_MULTIPLE:
         raise config.error(
             f"{key} {size!r} is not supported; use a model with groups of 32, 64, 128 or another "
             f"multiple of {GROUP_MULTIPLE}, or with one scale for each output"
         )
-    return size
+    return int(size)
 
 
 def read_block(config: Settings, key: str) -> tuple[int, int]:
