@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import overload
 
 import torch
 from torch import Tensor
 
 from pelton_engine.model.coded import Coded, join_rows, note_widened
-from pelton_engine.model.parameters import ROWS, WIDTH_MULTIPLE, Cut, Parameter, Piece
+from pelton_engine.model.parameters import ROWS, WIDTH_MULTIPLE, Cut, Pairing, Parameter, Piece
 from pelton_engine.model.source import WeightSource
 from pelton_engine.model.spec import Gelu, Mixture, Swish
 from pelton_kernels.ops import Ops
@@ -101,7 +101,7 @@ class Loader:
             values = fill_up(values, piece.cut, piece.cut.share(values.shape[piece.cut.axis]))
         if not piece.pairing:
             return values
-        order = torch.tensor(piece.pairing.order(values.shape[0]), device=self.device)
+        order = _paired_order(piece.pairing, values.shape[0], self.device)
         if isinstance(values, Coded):
             return values.with_rows(lambda rows: rows[order])
         return values[order]
@@ -125,6 +125,12 @@ def fill_up(values: Tensor | Coded, cut: Cut, length: int) -> Tensor | Coded:
         return values.filled_up(cut.axis, missing)
     later_axes = values.dim() - 1 - cut.axis
     return torch.nn.functional.pad(values, (*[0, 0] * later_axes, 0, missing))
+
+
+@cache
+def _paired_order(pairing: Pairing, rows: int, device: torch.device) -> Tensor:
+    """Making it for every layer would take a quarter of the host's time in an update."""
+    return torch.tensor(pairing.order(rows), device=device)
 
 
 def _join(parameter: Parameter, parts: list[Tensor]) -> Tensor:
