@@ -89,6 +89,7 @@ def test_rejected_drafts_leave_no_trace(hybrid, device, uncached):
     assert 0 < accepted < drafted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_late_masks_leave_no_trace(hybrid, device, uncached, overlaps, monkeypatch):
     prompts, params = [random_prompt(15)], replace(SAMPLED, regex="[a-z ]{9000}")
@@ -111,6 +112,7 @@ def test_padded_and_narrowed_steps_have_the_bits_of_plain_ones(hybrid, monkeypat
     assert answers(make_engine(hybrid, overlaps=True, step_tokens=50), prompts, params) == expected
 
 
+@pytest.mark.slow
 def test_a_hybrid_drafts_for_no_more_requests_than_it_keeps_states_for(hybrid):
     small = make_engine(hybrid, kv_cache_tokens=1024)
     drafter = ModelDrafter(small._loop, small.capacity, cost=0.1)
@@ -131,6 +133,7 @@ def test_a_hybrid_drafts_for_no_more_requests_than_it_keeps_states_for(hybrid):
     assert list(drafts.values()) == [each.token_ids for each in expected]
 
 
+@pytest.mark.slow
 def test_no_snapshot_outlasts_a_sleep(hybrid):
     engine, prompts = make_engine(hybrid), [random_prompt(70)]
     expected = answers(engine, prompts, SAMPLED)
@@ -139,6 +142,7 @@ def test_no_snapshot_outlasts_a_sleep(hybrid):
     assert answers(engine, prompts, SAMPLED) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 def test_it_loads_as_published_and_as_transformers_saves_its_text_model(family, tmp_path):
     published, text = save_family(tmp_path / "published", family), tmp_path / "text"

@@ -99,6 +99,7 @@ def test_any_mix_applies_each_position_once_and_returns_every_state(drafter):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drops_thinking", [False, True])
 def test_a_turn_computes_little_that_an_earlier_turn_computed(drops_thinking):
     harness, history = Harness(pages=1024, slots=2, snapshots=3, step_tokens=512), prompt(300)
