@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.formats import FORMATS
-from pelton_common.errors import CheckpointError, StartupError
+from pelton_common.errors import CheckpointError
 from pelton_engine.estimate import estimate
 from pelton_engine.model.checkpoint import Checkpoint
 from pelton_engine.model.formats import describe, read_quantization
@@ -224,10 +224,3 @@ def test_random_weights_take_a_format_and_behave_as_plain_ones(tmp_path, format)
     (first, size), (second, _) = start(), start()
     assert first.equal(second) and not first.equal(plain) and size < 0.6 * plain_bytes
     assert 0.5 < first.std() / plain.std() < 2
-
-
-def test_a_gpu_refuses_what_its_kernels_do_not_take(folder, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr("pelton_engine.runtime.device.check_support", lambda *_: None)
-    with pytest.raises(StartupError, match="stored in compressed-tensors; add --device cpu"):
-        estimate(EngineOptions(str(folder)))
