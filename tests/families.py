@@ -158,7 +158,7 @@ FAMILIES = {
     ),
     "gpt_oss": Family(
         "gpt_oss",
-        experts(2, 6)
+        experts(4, 8)
         | {"sliding_window": 20, "intermediate_size": 96, "swiglu_limit": 1.5}
         | rope("yarn", factor=32.0, truncate=False, **ORIGINAL),
     ),

@@ -37,6 +37,8 @@ def _size(count: int) -> str:
 
 def _cache(found: Estimate) -> str:
     size = f"{_size(found.cache_tokens * found.token_bytes)}, about {found.cache_tokens:,} tokens"
+    if not found.token_bytes:
+        return "only that of the windows, below"
     if found.cache_tokens >= found.context:
         return size
     return f"{size}, which then caps the context; --kv-cache-tokens sets it"

@@ -3,9 +3,12 @@
 import json
 
 import pytest
+import torch
 
 from benchmarks.shapes import SHAPES
+from pelton_common.errors import StartupError
 from pelton_engine.core.plan import PAGE_TOKENS
+from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device
 from tests.checkpoints import save_tokenizer
 from tests.engine.reference import (
@@ -46,6 +49,12 @@ def test_a_window_that_the_context_never_fills_needs_no_pool(tmp_path):
     assert not short.runner.capacity.groups
     assert whole.runner.capacity.max_context == 2048
     assert prompt_scores(short, random_prompt(49)).equal(prompt_scores(whole, random_prompt(49)))
+
+
+def test_a_gpu_refuses_a_window_shorter_than_a_page():
+    spec = SHAPES["gemma3-4B"].with_values(sliding_window=15).spec
+    with pytest.raises(StartupError, match=r"window of at least 16 tokens, not 15.*--device cpu"):
+        device.check_support(spec, EngineOptions(), torch.device("cuda"))
 
 
 def test_padded_and_narrowed_steps_have_the_bits_of_plain_ones(sharing, monkeypatch):

@@ -7,6 +7,7 @@ from pelton_kernels.cuda.low_rank import CudaLowRank
 from pelton_kernels.cuda.recording import CudaRecording
 from pelton_kernels.cuda.recurrence import CudaRecurrence
 from pelton_kernels.cuda.sampling import CudaSampling
+from pelton_kernels.types import PAGE_TOKENS, AttentionKind
 
 _HEAD_SIZES = (64, 96, 128, 256, 512)
 _NORMED_HEAD_SIZES = (64, 128, 256, 512)  # a head's lanes must be a power of two to sum its squares
@@ -22,9 +23,8 @@ class CudaOps(CudaExperts, CudaAttention, CudaRecurrence, CudaLowRank, CudaSampl
         CudaRecording.__init__(self, rehearses=not self.card.hopper)
 
 
-def check_sizes(
-    hidden_size: int, query_heads: int, kv_heads: int, head_size: int, head_norms: bool
-) -> None:
+def check_sizes(hidden_size: int, kind: AttentionKind, head_norms: bool) -> None:
+    query_heads, kv_heads, head_size, window = kind
     sizes = _NORMED_HEAD_SIZES if head_norms else _HEAD_SIZES
     if head_size not in sizes:
         heads = "heads with norms" if head_norms else "heads"
@@ -33,6 +33,8 @@ def check_sizes(
         problem = f"at most {_MAX_GROUP} query heads per KV head, not {query_heads // kv_heads}"
     elif odd := [n for n in (hidden_size, query_heads * head_size) if n % _WIDTH_MULTIPLE]:
         problem = f"hidden and attention sizes that are multiples of 64, not {odd[0]}"
+    elif window and window < PAGE_TOKENS:
+        problem = f"a sliding window of at least {PAGE_TOKENS} tokens, not {window}"
     else:
         return
     raise build.KernelError(f"the GPU kernels take {problem}; this model runs with --device cpu")

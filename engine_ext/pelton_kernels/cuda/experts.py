@@ -10,7 +10,7 @@ from pelton_kernels.cuda import packed
 from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
 from pelton_kernels.cuda.projection_plans import Card, Product, plan_experts
 from pelton_kernels.cuda.projections import CudaProjections
-from pelton_kernels.types import SILU, Batch, Experts, Norm, Residual
+from pelton_kernels.types import SILU, Activation, Batch, Experts, Norm, Residual
 from pelton_kernels.weights import Format, Weight
 
 _MAX_EXPERTS = 512
@@ -32,24 +32,29 @@ class _Pairs(NamedTuple):
         x: Tensor,
         weight: Weight,
         plan: tuple[int, ...],
-        epilogue: Epilogue,
+        activation: Activation | None = None,
         norm: Norm | None = None,
         sources: Tensor | None = None,
         settled: bool = False,
     ) -> Tensor:
-        """`Groups` in launchers.h explains `sources` and `settled`."""
+        """`Groups` in launchers.h explains `sources` and `settled`.
+
+        Only an activation adds the weight's bias.
+        """
         if weight.group:
             live = min(self.total, self.experts)
             plan = packed.plan(self.card, weight, self.tile_rows, live, self.experts)
-        gathers = weight.group or epilogue is Epilogue.GATE or not self.card.hopper
-        if weight.order is not None or (sources is not None and not gathers):
+        if weight.order is not None:
             gathered = empty(self.total, weight.shape[1])
             kernels.gather_inputs(x, weight.order, self.tiles, sources, self.tile_rows, gathered)
             x, sources = gathered, None
         outputs = len(weight.values) // self.experts
-        out = empty(self.total, outputs // 2 if epilogue is Epilogue.GATE else outputs)
+        out = empty(self.total, outputs // 2 if activation else outputs)
+        is_silu = activation == SILU and weight.bias is None
+        epilogue = Epilogue.GATE if is_silu else Epilogue.ACTIVATE if activation else Epilogue.STORE
         operands = (x, weight.values, weight.scales, *norm_fields(norm), plan)
-        kernels.project_groups(*operands, epilogue, out, self.tiles, settled, sources, self.experts)
+        groups = (self.tiles, settled, sources, self.experts)
+        kernels.project_groups(*operands, epilogue, out, *groups, activation or SILU, weight.bias)
         return out
 
 
@@ -109,7 +114,6 @@ class CudaExperts(CudaProjections):
         routing = new(rows, experts.chosen, _CHOICE_WORDS), new(experts.count)
         tiles = new(plans.most_tiles, _TILE_WORDS)
         sources = None if norm else new(pairs)  # a product that norms has one row for every pair
-        gates = experts.activation == SILU and experts.gate_up.bias is None  # in the product
 
         if norm:
             logits = empty(rows, experts.router.values.shape[0])
@@ -121,10 +125,6 @@ class CudaExperts(CudaProjections):
         if sources is not None:
             kernels.place_rows(*routing, sources)
         listed = _Pairs(self.card, experts.count, pairs, tiles, min(rows, plans.tile_rows))
-        epilogue = Epilogue.GATE if gates else Epilogue.STORE
-        x = listed.multiply(x, experts.gate_up, plans.gate_up, epilogue, norm, sources)
-        if not gates:
-            gate_up, x = x, empty(pairs, width)
-            kernels.activate_pairs(*routing, gate_up, experts.gate_up.bias, experts.activation, x)
-        results = listed.multiply(x, experts.down, plans.down, Epilogue.STORE, settled=True)
+        x = listed.multiply(x, experts.gate_up, plans.gate_up, experts.activation, norm, sources)
+        results = listed.multiply(x, experts.down, plans.down, settled=True)
         return *routing, results, experts.down.bias, experts.gains

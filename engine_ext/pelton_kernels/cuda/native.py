@@ -17,6 +17,7 @@ class Epilogue(IntEnum):
     STORE = 0
     ADD = 1
     GATE = 2
+    ACTIVATE = 3
 
 
 def empty(*shape: int) -> Tensor:

@@ -115,10 +115,13 @@ class CudaProjections(passes.CudaPasses, Unfused):
     def project_gated(
         self, stream: Residual, norm: Norm, weight: Weight, activation: Activation = SILU
     ) -> Tensor:
-        if activation != SILU or not (fused := self._fuse(stream, norm, weight)):
+        if not (fused := self._fuse(stream, norm, weight)):
             return super().project_gated(stream, norm, weight, activation)
         out = empty(stream.values.shape[0], weight.values.shape[0] // 2)
-        kernels.project(*fused, Epilogue.GATE, out)
+        if activation == SILU:
+            kernels.project(*fused, Epilogue.GATE, out)
+        else:
+            kernels.project_activated(*fused, activation, out)
         return out
 
     def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:

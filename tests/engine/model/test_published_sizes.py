@@ -1,5 +1,6 @@
 """Every published size of Gemma and gpt-oss, against the model that transformers builds for it."""
 
+import json
 from copy import deepcopy
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import transformers
 
 from pelton_common.errors import CheckpointError
 from pelton_engine.model.families import describe
+from pelton_engine.model.generation import read_generation_config
 from pelton_engine.model.parameters import list_parameters, stored_shapes
 from pelton_engine.model.rope import frequencies
 from pelton_engine.model.settings import Settings
@@ -107,6 +109,12 @@ def test_it_has_the_tensors_windows_scales_and_rope_of_transformers(name):
         torch.testing.assert_close(
             frequencies(ours.rope, spec.positions), speeds, rtol=1e-5, atol=0
         )
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_its_end_tokens_are_read_whatever_its_config_leaves_out(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name] | {"eos_token_id": [1, 106]}))
+    assert read_generation_config(tmp_path).end_ids == {1, 106}
 
 
 @pytest.mark.parametrize(

@@ -98,8 +98,9 @@ def test_experts_are_right_and_have_the_same_bits_for_any_number_of_tokens(first
         experts = replace(experts, gate_up=matrix(first, 128, 192, experts=5))
     if second:
         experts = replace(experts, down=matrix(second, 192, 64, experts=5))
-    if first in ("mxfp4", None):  # gpt-oss's, which is not fused
-        experts = replace(experts, activation=Activation(1.702, 0, 7, 1))
+    if first in ("mxfp4", None):  # as gpt-oss's
+        gate_up = replace(experts.gate_up, bias=randn(5 * 128))
+        experts = replace(experts, gate_up=gate_up, activation=Activation(1.702, 0, 7, 1))
     ops, x = cuda_ops(), x[:700]
     laid_out = replace(experts, gate_up=ops.pack(experts.gate_up), down=ops.pack(experts.down))
     whole = mix(ops, x, laid_out)

@@ -23,8 +23,11 @@ __global__ void activate_kernel(const bf16* gate_up, const Activation activation
   wait_for_inputs();
   const int64_t first = first_value();
   if (first >= outputs) return;
-  const bf16* pairs = gate_up + 2 * first;
-  store(out + first, activated(load_values(pairs), load_values(pairs + 8), activation));
+  const Pack halves[] = {load_pack(gate_up + 2 * first), load_pack(gate_up + 2 * first + 8)};
+  Values values;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values.at[i] = activated(halves[i / 4].pairs[i % 4], activation);
+  store(out + first, values.rounded());
 }
 
 // One warp per row.

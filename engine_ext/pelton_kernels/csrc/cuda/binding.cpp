@@ -49,6 +49,11 @@ Activation activation_of(at::ArrayRef<double> fields) {
   return {float(fields.at(0)), float(fields.at(1)), float(fields.at(2)), float(fields.at(3))};
 }
 
+Output output_of(int64_t kind, const Tensor& out, at::ArrayRef<double> activation,
+                 const MaybeTensor& bias) {
+  return {Output::Kind(kind), values(out), {}, activation_of(activation), values(bias)};
+}
+
 BlockTables tables_of(const Tensor& tables) { return {ints(tables), size(tables, 1)}; }
 
 KvCache kv_of(const Tensor& kv) {
@@ -235,6 +240,13 @@ TORCH_LIBRARY(pelton_cuda, library) {
                             int64_t kind, const Tensor& out) {
     project(x, weight, scales, norm_of(norm, eps, gain), plan, {Output::Kind(kind), values(out)});
   });
+  library.def("project_activated",
+              [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
+                 const MaybeTensor& norm, double eps, double gain, at::IntArrayRef plan,
+                 at::ArrayRef<double> activation, const Tensor& out) {
+                project(x, weight, scales, norm_of(norm, eps, gain), plan,
+                        output_of(Output::kActivate, out, activation, {}));
+              });
   library.def(
       "project_heads",
       [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& norm,
@@ -247,14 +259,16 @@ TORCH_LIBRARY(pelton_cuda, library) {
                  heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows, query_norm,
                           key_norm, head_eps)});
       });
-  library.def("project_groups", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
-                                   const MaybeTensor& norm, double eps, double gain,
-                                   at::IntArrayRef plan, int64_t kind, const Tensor& out,
-                                   const Tensor& tiles, bool settled, const MaybeTensor& sources,
-                                   int64_t experts) {
-    project(x, weight, scales, norm_of(norm, eps, gain), plan, {Output::Kind(kind), values(out)},
-            groups_of(tiles, settled, sources), int(experts));
-  });
+  library.def(
+      "project_groups",
+      [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& norm,
+         double eps, double gain, at::IntArrayRef plan, int64_t kind, const Tensor& out,
+         const Tensor& tiles, bool settled, const MaybeTensor& sources, int64_t experts,
+         at::ArrayRef<double> activation, const MaybeTensor& bias) {
+        project(x, weight, scales, norm_of(norm, eps, gain), plan,
+                output_of(kind, out, activation, bias), groups_of(tiles, settled, sources),
+                int(experts));
+      });
   library.def("route_rows", [](const Tensor& choices, const Tensor& starts, const Tensor& logits,
                                bool renormalizes, const Tensor& slots, int64_t padding_slot,
                                const Tensor& tallies, const Tensor& tiles, int64_t tile_rows) {
@@ -267,13 +281,6 @@ TORCH_LIBRARY(pelton_cuda, library) {
   library.def("place_rows", [](const Tensor& choices, const Tensor& starts, const Tensor& sources) {
     place_rows(routing_of(choices, starts), ints(sources), size(choices, 0), stream());
   });
-  library.def("activate_pairs",
-              [](const Tensor& choices, const Tensor& starts, const Tensor& gate_up,
-                 const MaybeTensor& bias, at::ArrayRef<double> activation, const Tensor& out) {
-                activate_pairs(routing_of(choices, starts), values(gate_up), values(bias),
-                               activation_of(activation), values(out), size(choices, 0),
-                               size(out, 1), stream());
-              });
   library.def("combine_rows", [](const Tensor& choices, const Tensor& starts, const Tensor& y,
                                  const MaybeTensor& bias, const MaybeTensor& gains,
                                  const MaybeTensor& extra, bool adds, const Tensor& out) {

@@ -68,6 +68,50 @@ struct GateEpilogue : StoreEpilogue {
   }
 };
 
+// For any activation but SiLU, and for experts with a bias, which is added as to a stored product.
+struct ActivationEpilogue : GateEpilogue {
+  template <int kCount>
+  using Fetched = Pairs<kCount>;
+
+  Activation activation;
+  const bf16* bias;  // or null
+
+  __host__ __device__ static ActivationEpilogue of(const Output& output, int columns) {
+    return {{{output.data, columns / 2}}, output.activation, output.bias};
+  }
+
+  template <int kCount>
+  __device__ void fetch(bf16*, int column, Pairs<kCount>& fetched) const {
+    fetched = {};
+    if (bias) load(fetched, bias + column);
+  }
+
+  __device__ void finish(bf16* row, int column, Pairs<1> fetched, Pairs<1> values) const {
+    row[column / 2] = __float2bfloat16_rn(result(values, fetched, 0));
+  }
+
+  __device__ void finish(bf16* row, int column, Pack fetched, Pack values) const {
+    const auto at = [&](int i) { return result(values, fetched, i); };
+    store(row + column / 2, Pairs<2>{{pack(at(0), at(1)), pack(at(2), at(3))}});
+  }
+
+  template <int kCount>
+  __device__ float result(Pairs<kCount> values, Pairs<kCount> fetched, int i) const {
+    return activated(bias ? add(values.pairs[i], fetched.pairs[i]) : values.pairs[i], activation);
+  }
+};
+
+// The epilogue for the expert whose weights start at that row.
+template <class Epilogue>
+__device__ const Epilogue& for_expert(const Epilogue& epilogue, int) {
+  return epilogue;
+}
+
+__device__ inline ActivationEpilogue for_expert(ActivationEpilogue epilogue, int first_row) {
+  if (epilogue.bias) epilogue.bias += first_row;
+  return epilogue;
+}
+
 struct HeadsEpilogue {
   struct Row {
     int token, position, cache_row;
@@ -161,7 +205,7 @@ struct NormedHeadsEpilogue : HeadsEpilogue {
 // blocks of 8 tokens. Choosing the epilogue here saves building each kernel once for each.
 template <int kBlocks>
 __device__ void finish_strip(const Output& output, int columns, int first_column, int first_token,
-                             int tokens, const float (&sums)[kBlocks][4]) {
+                             int tokens, const float (&sums)[kBlocks][4], int expert_row = 0) {
   const int column = first_column + threadIdx.x % 32 / 4 * 2;
   const auto finish = [&](const auto& epilogue) {
     constexpr int kAtOnce = kBlocks < 4 ? 2 * kBlocks : 8;  // tokens, whose loads overlap
@@ -187,6 +231,9 @@ __device__ void finish_strip(const Output& output, int columns, int first_column
   if (output.kind == Output::kStore) return finish(StoreEpilogue{output.data, columns});
   if (output.kind == Output::kAdd) return finish(AddEpilogue{{output.data, columns}});
   if (output.kind == Output::kGate) return finish(GateEpilogue{{output.data, columns / 2}});
+  if (output.kind == Output::kActivate) {
+    return finish(for_expert(ActivationEpilogue::of(output, columns), expert_row));
+  }
   finish(HeadsEpilogue{output.heads});
 }
 
@@ -199,6 +246,8 @@ void with_epilogue(const Output& output, int columns, Use use) {
       return use(AddEpilogue{{output.data, columns}});
     case Output::kGate:
       return use(GateEpilogue{{output.data, columns / 2}});
+    case Output::kActivate:
+      return use(ActivationEpilogue::of(output, columns));
     case Output::kHeads:
       return use(HeadsEpilogue{output.heads});
   }

@@ -1,5 +1,4 @@
-// What stands around the experts' two grouped products: route_rows, place_rows and combine_rows;
-// and activate_pairs, for experts with a bias or an activation that the first product cannot fuse.
+// What stands around the experts' two grouped products: route_rows, place_rows and combine_rows.
 // Shapes: up to 512 experts, of which a row takes up to 32; widths a multiple of 8.
 // Layout: the products' rows are (row, expert) pairs, expert after expert. Atomics decide only a
 //         pair's place among those of its expert, which changes no bit.
@@ -143,23 +142,6 @@ __global__ void place_rows_kernel(const Routing routing, int* sources, int choic
   if (pair >= 0) sources[pair] = index / routing.chosen;
 }
 
-// A row of blocks per choice, and a thread per 8 of its `width` outputs.
-__global__ void activate_pairs_kernel(const Routing routing, const bf16* gate_up, const bf16* bias,
-                                      const Activation activation, bf16* out, int width) {
-  let_next_kernel_start();
-  wait_for_inputs();
-  const int64_t pair = pair_of(routing, blockIdx.x);
-  const int column = (blockIdx.y * kRowThreads + threadIdx.x) * 8;
-  if (pair < 0 || column >= width) return;
-  const bf16* sums = gate_up + 2 * (pair * width + column);
-  Values low = load_values(sums), high = load_values(sums + 8);
-  if (bias) {
-    bias += 2 * (int64_t(__ldcg(&routing.choices[blockIdx.x].expert)) * width + column);
-    low = low + load_values(bias), high = high + load_values(bias + 8);
-  }
-  store(out + pair * width + column, activated(low, high, activation));
-}
-
 template <bool kAdjusts>
 __global__ void combine_rows_kernel(const Routing routing, const bf16* y, const bf16* extra,
                                     bool adds, bf16* out, int width,
@@ -234,13 +216,6 @@ void place_rows(const Routing& routing, int* sources, int rows, cudaStream_t str
   const int choices = rows * routing.chosen;
   launch<place_rows_kernel>({dim3(ceil_div(choices, kRowThreads)), kRowThreads}, stream, routing,
                             sources, choices);
-}
-
-void activate_pairs(const Routing& routing, const bf16* gate_up, const bf16* bias,
-                    Activation activation, bf16* out, int rows, int width, cudaStream_t stream) {
-  const dim3 blocks(rows * routing.chosen, ceil_div(width, kRowThreads * 8));
-  launch<activate_pairs_kernel>({blocks, kRowThreads}, stream, routing, gate_up, bias, activation,
-                                out, width);
 }
 
 void combine_rows(const Routing& routing, const bf16* y, const bf16* extra, bool adds, bf16* out,

@@ -1,6 +1,6 @@
 // gather_inputs: out[row, column] = x[row, order[column]], or 0 where the order is negative; for
 // matrices whose groups are not runs of inputs. With groups of rows, each has its expert's order,
-// and is fetched from its source; for that alone, the order may be null.
+// and is fetched from its source.
 // Bound: launch latency at few rows; memory bandwidth.
 #include "common.cuh"
 
@@ -22,8 +22,7 @@ __global__ void gather_inputs_kernel(const Matrix x, const int* order, int colum
                        (groups.sources ? __ldcg(groups.sources + row) : row) * x.columns;
   const auto fetch = [&](int input) -> uint32_t { return input < 0 ? 0 : __ldcg(inputs + input); };
   for (int column = 2 * threadIdx.x; column < columns; column += 2 * kThreads) {
-    const int2 taken = order ? *reinterpret_cast<const int2*>(order + expert * columns + column)
-                             : int2{column, column + 1};
+    const int2 taken = *reinterpret_cast<const int2*>(order + expert * columns + column);
     store(out + row * columns + column, fetch(taken.x) | fetch(taken.y) << 16);
   }
 }

@@ -167,9 +167,11 @@ struct TilePlan {
 };
 
 struct Output {
-  enum Kind { kStore, kAdd, kGate, kHeads } kind;
+  enum Kind { kStore, kAdd, kGate, kActivate, kHeads } kind;
   bf16* data;
-  Heads heads;  // for kHeads
+  Heads heads;            // for kHeads
+  Activation activation;  // for kActivate, as is the bias
+  const bf16* bias;       // for each row of the weights, or null
 };
 
 void stream_projection(const Projection& projection, const Output& output, cudaStream_t stream);
@@ -246,8 +248,6 @@ struct Adjustments {
 void route_rows(const Router& router, const Routing& routing, int rows, RowTile* tiles,
                 int tile_rows, int most_tiles, cudaStream_t stream);
 void place_rows(const Routing& routing, int* sources, int rows, cudaStream_t stream);
-void activate_pairs(const Routing& routing, const bf16* gate_up, const bf16* bias,
-                    Activation activation, bf16* out, int rows, int width, cudaStream_t stream);
 void combine_rows(const Routing& routing, const bf16* y, const bf16* extra, bool adds, bf16* out,
                   int rows, int width, Adjustments adjustments, cudaStream_t stream);
 

@@ -194,7 +194,8 @@ __device__ void consume(const Job& job, const Tile& tile, const Ring& ring, cons
   for (int i = 0; i < S::kWarpStrips; ++i) {
     const int column = (tile.first_strip + threadIdx.x / 32 * S::kWarpStrips + i) * kStripRows;
     if (column < job.outputs)
-      finish_strip(output, job.outputs, column, tile.first_token, tile.tokens, sums[i]);
+      finish_strip(output, job.outputs, column, tile.first_token, tile.tokens, sums[i],
+                   tile.strips_before * kStripRows);
   }
 }
 

@@ -55,6 +55,20 @@ __device__ inline float gated(uint32_t gate_up) {
   return __fmul_rn(__fdividef(gate, denominator), up);
 }
 
+// A NaN passes through both clamps.
+__device__ inline float activated(float gate, float up, const Activation& activation) {
+  const auto [slope, cubic, limit, up_shift] = activation;
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  const float x = __fmul_rn(gate, __fmaf_rn(__fmul_rn(cubic, gate), gate, slope));
+  const float denominator = __fadd_rn(1.0f, exp2_fast(__fmul_rn(x, -kLog2E)));
+  return __fmul_rn(__fdividef(gate, denominator), __fadd_rn(up, up_shift));
+}
+
+__device__ inline float activated(uint32_t gate_up, const Activation& activation) {
+  return activated(unpack(gate_up).x, unpack(gate_up).y, activation);
+}
+
 __device__ inline uint32_t rotate(float2 values, float2 turn) {
   return pack(__fmaf_rn(values.x, turn.x, -__fmul_rn(values.y, turn.y)),
               __fmaf_rn(values.y, turn.x, __fmul_rn(values.x, turn.y)));

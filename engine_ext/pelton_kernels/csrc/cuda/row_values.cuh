@@ -67,25 +67,4 @@ __device__ inline float inverse_rms(float squares, int width, const AnyNorm& nor
   return inverse_rms(squares, width, Norm{nullptr, norm.eps, norm.gain});
 }
 
-// A NaN passes through both clamps.
-__device__ inline float activated(float gate, float up, const Activation& activation) {
-  const auto [slope, cubic, limit, up_shift] = activation;
-  gate = gate > limit ? limit : gate;
-  up = up > limit ? limit : up < -limit ? -limit : up;
-  const float x = __fmul_rn(gate, __fmaf_rn(__fmul_rn(cubic, gate), gate, slope));
-  const float denominator = __fadd_rn(1.0f, exp2_fast(__fmul_rn(x, -kLog2E)));
-  return __fmul_rn(__fdividef(gate, denominator), __fadd_rn(up, up_shift));
-}
-
-// Of sixteen values that alternate gate, up.
-__device__ inline Pack activated(Values low, Values high, const Activation& activation) {
-  Values out;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    out.at[i] = activated(low.pair(i).x, low.pair(i).y, activation);
-    out.at[4 + i] = activated(high.pair(i).x, high.pair(i).y, activation);
-  }
-  return out.rounded();
-}
-
 }  // namespace pelton

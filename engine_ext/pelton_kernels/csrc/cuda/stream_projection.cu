@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
     if (token >= tokens) return;
     const auto row = epilogue.row(tile.first_row + token);
     typename Epilogue::template Fetched<1> fetched;
-    epilogue.fetch(row, column, fetched);
+    for_expert(epilogue, tile.expert * projection.outputs).fetch(row, column, fetched);
     epilogue.finish(row, column, fetched, Pairs<1>{pack(sums[2 * half], sums[2 * half + 1])});
   }
 }

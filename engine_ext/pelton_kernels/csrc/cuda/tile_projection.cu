@@ -130,8 +130,9 @@ __device__ void consume(const Job& job, const Epilogue& epilogue, const Ring& ri
     const int token = tile.first_token + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
     const int last_token = tile.end_token - 1, output = tile.output;
     using Writer = RowWriter<Epilogue, kOutputs>;
-    Writer upper(job, epilogue, token, last_token, output);
-    Writer lower(job, epilogue, token + 8, last_token, output);
+    const auto& own = for_expert(epilogue, tile.weight_row - output);
+    Writer upper(job, own, token, last_token, output);
+    Writer lower(job, own, token + 8, last_token, output);
     if (!started && normed) norm_into_shared(job, ring.buffers - job.normed_bytes);
     started = true;
     wait_for_inputs();
@@ -154,7 +155,7 @@ __device__ void consume(const Job& job, const Epilogue& epilogue, const Ring& ri
       if (x_streams) x = first_x.stepped(place.stage * stage_step);
       ring.weights_full[place.stage].wait_with(x_full[place.stage], place.lap);
       // Here it has no stores of its own to wait for.
-      if (kFp8 || (std::is_same_v<Epilogue, GateEpilogue> && gathers)) fence_async_proxy();
+      if (kFp8 || (std::is_base_of_v<GateEpilogue, Epilogue> && gathers)) fence_async_proxy();
       multiply_panel(weights);
       wait_for_products<1>();
       if (turn > 0) release(previous);
@@ -229,7 +230,7 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? (kFp8 ? 128 : 168) : (kFp8 ? 64 
   } else if (warp == weight_warp) {
     if (elect_one()) produce_weights<kOutputs>(job, weight_inlet<kFp8>(job, ring));
   } else if (job.projection.groups.sources) {
-    if constexpr (std::is_same_v<Epilogue, GateEpilogue>) gather_x<kOutputs>(job, ring);
+    if constexpr (std::is_base_of_v<GateEpilogue, Epilogue>) gather_x<kOutputs>(job, ring);
   } else if (!job.norm.weight) {
     if (elect_one()) produce_x<kOutputs>(job, ring);
   }
@@ -263,7 +264,8 @@ bool has_tile_projection() { return device().hopper; }
 void tile_projection(const Projection& projection, Norm norm, const Output& output,
                      const TilePlan& plan, cudaStream_t stream) {
   const Job job = make_job(projection, norm, plan);
-  if (projection.groups.sources && output.kind != Output::kGate) {
+  if (projection.groups.sources && output.kind != Output::kGate &&
+      output.kind != Output::kActivate) {
     throw std::runtime_error("tile_projection: only a gated product gathers its rows");
   }
   if (output.kind == Output::kHeads && output.heads.query_norm.weight) {

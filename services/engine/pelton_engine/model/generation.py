@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pelton_engine.core.request import Sampling
+from pelton_engine.model.families import describe
 from pelton_engine.model.settings import Settings
 
 # With the value at which each does nothing.
@@ -38,7 +39,7 @@ def read_generation_config(folder: Path, adapter: Path | None = None) -> Generat
     text_model = model.section("text_config")
     declared = {token for each in (model, text_model, generation) for token in _end_ids(each)}
     declared |= _tokenizer_end_ids(folder) | (_tokenizer_end_ids(adapter) if adapter else set())
-    vocab_size = text_model.count("vocab_size", model.get("vocab_size"))
+    vocab_size = describe(model).vocab_size  # a config may leave it to its family's default
     return GenerationConfig(
         end_ids=frozenset(token for token in declared if 0 <= token < vocab_size),
         sampling=_sampling(generation),

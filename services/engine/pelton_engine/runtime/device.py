@@ -7,13 +7,16 @@ import torch
 
 from pelton_common.errors import StartupError
 from pelton_engine.model.formats.scheme import Quantization
+from pelton_engine.model.recurrence import delta_sizes
 from pelton_engine.model.spec import Attention, ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_kernels.build import KernelError, builds_for_hopper
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.cpu.threads import default_threads
 from pelton_kernels.cuda import CudaOps, check_sizes
+from pelton_kernels.cuda.recurrence import check_recurrence
 from pelton_kernels.ops import Ops
+from pelton_kernels.types import AttentionKind
 from pelton_kernels.weights import FP8, Format
 
 _FORMATS = {None: Format.PLAIN, "int8": Format.INT8, "fp8": Format.FP8, "fp8-dynamic": Format.FP8}
@@ -75,7 +78,10 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
         return
     with _as_startup_error():
         for attention in spec.attentions.values():
-            check_sizes(spec.hidden_size, *_heads(attention), attention.head_norms)
+            kind = AttentionKind(*_heads(attention), attention.window)
+            check_sizes(spec.hidden_size, kind, attention.head_norms)
+        for recurrence in spec.recurrences.values():
+            check_recurrence(delta_sizes(recurrence))
         if not builds_for_hopper():
             _refuse_fp8(options, f"the portable kernels that {torch.cuda.get_device_name()} runs")
 
@@ -126,7 +132,9 @@ def token_depth(
     """The context at which attention has made a step of so many tokens noticeably longer."""
     if device.type == "cuda":
         return None
-    per_key = sum(2 * heads.query_heads * heads.head_size for heads in spec.attentions.values())
+    unbounded = [each for each in spec.attentions.values() if not each.window]
+    if not (per_key := sum(2 * each.query_heads * each.head_size for each in unbounded)):
+        return None
     affordable = _CPU_ATTENTION_MULTIPLY_ADDS * _cpu_threads(options) // tokens
     return max(spec.projection_parameters, affordable) // per_key
 

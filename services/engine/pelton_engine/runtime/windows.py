@@ -68,10 +68,9 @@ class WindowStore:
         return min(self._limits.step_tokens, max(spare // 4, _SHORTEST_STEP))
 
     def explain(self, units: int) -> str:
-        gigabytes = self.bytes_for(units) / 1e9
         return (
-            f"{len(self._layers)} layers keep only a sequence's last {self._window:,} tokens, in a "
-            f"cache of {units * PAGE_TOKENS:,} tokens that takes {gigabytes:.2f} GB"
+            f"windowed layers take {self.bytes_for(units) / 1e6:,.0f} MB beside the KV cache: "
+            f"{units * PAGE_TOKENS:,} tokens, of which a request keeps its last {self._window:,}"
         )
 
     def size(self, units: int) -> WindowSize:
