@@ -13,7 +13,14 @@ _PROJECTION = re.compile(
     r".*\.layers\.\d+\.(self_attn|linear_attn|mlp|shared_mlp)\..*(proj.*|_linear|t_gate)"
 )
 _QUICK = ("llama with biases", "phi4")  # with matrices stored apart, and stored fused
-EVERY_FAMILY = [pytest.param(f, marks=[pytest.mark.slow] * (f not in _QUICK)) for f in FAMILIES]
+# These have the same kinds of tensor as another row.
+_ALIKE = {"mistral with a window", "qwen2 with late windows", "granite", "granite_moe", "smollm3"}
+_ALIKE |= {"phi3", "qwen3_moe with dense layers", "qwen3_5", "gemma4_unified", "granite4"}
+EVERY_FAMILY = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name not in _QUICK))
+    for name in FAMILIES
+    if name not in _ALIKE
+]
 
 
 def save_adapter(folder, base, seed=0, **config):

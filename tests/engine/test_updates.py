@@ -42,7 +42,7 @@ def test_every_family_has_the_bits_of_a_fresh_start(family, tmp_path, device, mo
     before, expected = answers(engine), answers(fresh)  # which also fills the prefix cache
     with monkeypatch.context() as patch:
         patch.delattr(graphs, "_Recording")
-        engine.update_weights(load_reference(new).named_parameters())
+        engine.update_weights(load_reference(new).state_dict())
     assert answers(engine) == expected != before
     engine.sleep()
     engine.update_weights(tensors_of(old))

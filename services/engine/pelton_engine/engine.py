@@ -80,7 +80,7 @@ class Engine:
     def update_weights(
         self, named_tensors: "Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]"
     ) -> None:
-        """Copies in a whole model, such as `model.named_parameters()`, from any device.
+        """Copies in a whole model, such as `model.state_dict()`, from any device.
 
         Raises InvalidRequest, with the old weights untouched, if they do not fit or are not finite.
         """

@@ -118,7 +118,9 @@ def _check_shapes(table: Table, tensors: Mapping[str, Tensor], origin: str) -> N
             )
     for name in shapes:
         if name not in tensors:
-            raise CheckpointError(f"{origin} lacks {name}; it must hold every tensor of the model")
+            raise CheckpointError(
+                f"{origin} lacks {name}; it must hold every tensor of the model's state_dict()"
+            )
 
 
 def _check_finite(tensors: Mapping[str, Tensor], origin: str) -> None:
