@@ -11,6 +11,7 @@ import pytest
 
 from pelton_common.errors import StartupError
 from pelton_engine.engine import EngineFailure
+from pelton_engine.parallel.processes import Followers
 from pelton_engine.runtime import startup
 from tests.checkpoints import save_checkpoint
 from tests.engine.reference import greedy, make_engine
@@ -85,6 +86,21 @@ def test_an_embedded_engine_names_the_rank_that_died_and_ends_the_others(
     assert "Traceback" not in capfd.readouterr().err
     with pytest.raises(EngineFailure, match="rank 2"):
         engine.generate([[1]], greedy(1))
+
+
+def test_a_rank_that_dies_with_its_orders_unread_is_not_waited_for(
+    tiny_model, new_followers, monkeypatch
+):
+    def send_and_kill(self, message):
+        [follower] = new_followers()
+        follower.suspend()
+        send(self, message)
+        follower.kill()
+
+    send = Followers.send
+    monkeypatch.setattr(Followers, "send", send_and_kill)
+    with pytest.raises(EngineFailure, match="rank 1 was ended by SIGKILL"):
+        make_engine(tiny_model, tensor_parallel=2)
 
 
 def test_the_ranks_take_the_smallest_pool_and_end_with_their_engine(

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,7 +28,9 @@ class Leader:
         check_room(source.spec, options, source.quantization)
         setup = Setup(folder, options, choose_backend(options))
         followers.start(setup)
-        group = setup.join(followers.rendezvous, 0)
+        join = partial(setup.join, followers.rendezvous, 0)
+        # Only gloo waits here. A GPU is chosen for the calling thread alone.
+        group = followers.meet(join) if setup.backend == "gloo" else join()
         followers.on_stop = group.abort
         runner, upkeep = setup.load(group)
         self._runner = runner

@@ -7,11 +7,15 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from pelton_common.channel import pack
 from pelton_common.errors import EngineFailure, StartupError
 from pelton_common.keeper import BEAT_SECONDS, KeptProcess
+
+T = TypeVar("T")
 
 CAUSE_SECONDS = 5.0  # how long a failed collective waits to hear which rank is gone
 # How long a rank may be silent. Starting CUDA holds the GIL, on some machines for many seconds.
@@ -60,6 +64,21 @@ class Followers:
                 follower.channel.receive(_LOADING_SECONDS)
         threading.Thread(target=self._watch, daemon=True).start()
         self.send(message)
+
+    def meet(self, join: Callable[[], T]) -> T:
+        """Runs `join` in a thread, which is left behind if it waits for a rank that is lost."""
+        joined: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                joined.set_result(join())
+            except Exception as error:
+                joined.set_exception(ConnectionError(error))
+
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([joined], BEAT_SECONDS).done:
+            self._raise_failure()
+        return joined.result()
 
     def send(self, message: object) -> None:
         body = pack(message)
