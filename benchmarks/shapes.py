@@ -124,11 +124,13 @@ _QWEN3_MOE = _QWEN3 | {
 }
 _GEMMA3 = {
     "model_type": "gemma3_text",
+    "vocab_size": 262_208,
     "sliding_window": 1024,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
 _GEMMA4 = {
     "model_type": "gemma4_unified_text",
+    "vocab_size": 262_144,
     "attention_k_eq_v": True,
     "num_global_key_value_heads": 1,
     "final_logit_softcapping": 30.0,
