@@ -13,8 +13,10 @@ import torch
 
 from benchmarks.perplexity import perplexity, text_windows
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
-from pelton_engine.estimate import estimate
+from pelton_engine.model.checkpoint import Checkpoint
+from pelton_engine.model.weights import Loader
 from pelton_engine.options import EngineOptions
+from pelton_kernels.cpu import CpuOps
 from tests.checkpoints import load_reference
 from tests.quantized import Awq, BlockFp8, Gptq, Mxfp4, floats, integers, quantize
 
@@ -47,6 +49,15 @@ def library_perplexity(folder):
     return math.exp(total / count)
 
 
+def loaded_bytes(folder):
+    """Of the packed matrices. The head is tied."""
+    source = Checkpoint(folder)
+    load = Loader(source, CpuOps(torch.bfloat16), torch.device("cpu"), torch.bfloat16)
+    weights = (load.matrix(key) for key in source.table if "norm" not in key and key != "head")
+    parts = (part for w in weights for part in (w.values, w.scales, w.zeros, w.order))
+    return sum(part.untyped_storage().nbytes() for part in parts if part is not None)
+
+
 def main():
     print(f"16 bits: {perplexity(EngineOptions(MODEL, 'cpu')):.2f}")
     for name, tool in TOOLS.items():
@@ -54,10 +65,10 @@ def main():
             folder = quantized_copy(scratch, tool)
             options = EngineOptions(str(folder), "cpu")
             ours, theirs = perplexity(options), library_perplexity(folder)
-            stored, loaded = (folder / "model.safetensors").stat().st_size, estimate(options)
+            stored, loaded = (folder / "model.safetensors").stat().st_size, loaded_bytes(folder)
             print(
                 f"{name}: {ours:.2f}, and {theirs:.2f} in the library ({ours / theirs - 1:+.2%}); "
-                f"{stored / 1e6:.1f} MB stored, {loaded.weight_bytes / 1e6:.1f} MB loaded",
+                f"{stored / 1e6:.1f} MB stored, {loaded / 1e6:.1f} MB loaded",
                 flush=True,
             )
 
