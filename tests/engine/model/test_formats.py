@@ -129,6 +129,15 @@ def test_what_tools_leave_beside_the_weights_changes_nothing(folder):
     assert scores(folder) == expected
 
 
+def test_awq_has_its_own_order_of_nibbles_and_leaves_what_it_reads_alone():
+    scheme = describe(Settings("config.json", {"quantization_config": AWQ})).scheme(DOWN)
+    words = torch.tensor([[0x7531_6420]] + [[0x1111_1111 * i] for i in range(1, 8)]).int()
+    parts = {"values": words.clone(), "zeros": torch.tensor([[0x100]]).int()}
+    found = scheme.decode(parts | {"scales": torch.ones(1, 8)}, (8, 8)).widened(torch.float32)
+    assert found[:, 0].tolist() == [0, 1, 2, 3, 3, 5, 6, 7] and found[0].tolist() == [*range(8)]
+    assert parts["values"].equal(words)
+
+
 @pytest.mark.parametrize(
     ("layout", "word"), [("gptq", 0x7654_3210 - 0x1111_1111), ("gptq_v2", 0x7654_3210)]
 )

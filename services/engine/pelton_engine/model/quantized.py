@@ -40,6 +40,7 @@ class QuantizedMatrices:
         """
         for name in filter(_UNUSED.search, stored.keys() - shapes.keys()):
             del stored[name]
+        quantization = quantization.without_skips()
         for name, shape in {**shapes, **upright}.items():
             if len(shape) < 2 or (name in upright and quantization.method != "mxfp4"):
                 continue

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pelton_engine.model.coded import Coded
 from pelton_engine.model.formats.scheme import (
@@ -24,6 +25,8 @@ from pelton_engine.model.formats.scheme import (
 from pelton_engine.model.settings import Settings
 from pelton_kernels.weights import Format
 
+_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # that hold a word's outputs, in their order
+
 
 class Awq(Scheme):
     def parts(self, name: str, shape: Shape) -> dict[str, Part]:
@@ -36,17 +39,26 @@ class Awq(Scheme):
         }
 
     def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> Coded:
-        stored, zeros = as_bytes(parts["values"]), as_bytes(parts["zeros"])
-        even, odd = stored[..., 0::2, :], stored[..., 1::2, :]  # inputs, which will share a byte
-        values = _by_output(even & 15 | odd << 4, even >> 4 | odd & 240)
-        zeros = _by_output(zeros & 15, zeros >> 4)
+        outputs, inputs = shape[-2:]
+        nibbles = torch.unflatten(self.split_words(parts["zeros"]), -1, (-1, 8))
+        zeros = nibbles[..., _NIBBLES].flatten(-2).mT[..., :outputs, :]
+        words = _by_input(parts["values"])[..., _NIBBLES, :].mT.flatten(-2).mT
+        values = as_bytes(words)[..., :outputs, : inputs // 2]
         return Coded(self.format, values, parts["scales"].mT, self.group_size(shape), zeros)
 
 
-def _by_output(low: Tensor, high: Tensor) -> Tensor:
-    """A word's four bytes have outputs 0, 4, 1 and 5 in their low halves, and 2, 6, 3 and 7."""
-    halves = torch.stack([torch.unflatten(half.mT, -2, (-1, 2, 2)) for half in (low, high)], -2)
-    return halves.movedim(-4, -2).flatten(-5, -2)
+def _by_input(stored: Tensor) -> Tensor:
+    """[inputs / 8, 8, words], where word i of eight has nibble i of each of eight inputs.
+
+    It transposes every 8 x 8 nibbles by swapping corners, which is far quicker than unpacking them.
+    """
+    words = torch.unflatten(pad(stored, (0, 0, 0, -stored.shape[-2] % 8)), -2, (-1, 8))
+    for size, mask in ((4, 0x0000_FFFF), (2, 0x00FF_00FF), (1, 0x0F0F_0F0F)):
+        upper, lower = torch.unflatten(words, -2, (-1, 2, size)).unbind(-3)
+        difference = (upper >> 4 * size ^ lower) & mask
+        upper ^= difference << 4 * size
+        lower ^= difference
+    return words
 
 
 def describe(config: Settings) -> Quantization:

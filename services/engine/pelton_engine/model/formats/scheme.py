@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -52,7 +51,8 @@ class Scheme(ABC):
         return f"{self.format.value} in {f'groups of {self.group}' if self.group else 'whole rows'}"
 
     def group_size(self, shape: Shape) -> int:
-        return min(self.group or sys.maxsize, whole_row(shape[-1]))
+        row = whole_row(shape[-1])
+        return min(self.group or row, row)
 
     def groups(self, shape: Shape) -> int:
         return -(-shape[-1] // self.group_size(shape))
@@ -105,6 +105,10 @@ class Quantization(NamedTuple):
             if "embedding" not in key
         }
         return [(scheme, p.shape) for p in pieces.values() if (scheme := self.scheme_of(p))]
+
+    def without_skips(self) -> "Quantization":
+        """There can be hundreds, and a checkpoint's tensors show what was skipped."""
+        return self._replace(rules=tuple(rule for rule in self.rules if rule.scheme))
 
     def candidates(self, name: str) -> list[Scheme]:
         """The likeliest first. Rules may spell a module's name differently from its tensors."""
@@ -170,4 +174,5 @@ def skipping(config: Settings, *keys: str) -> list[Rule]:
     names = (name for key in keys for name in read_names(config, key))
     tails = (name.rpartition("language_model.")[2].strip(".") for name in names)
     patterns = (re.escape(tail.replace(".*", "*")).replace(r"\*", ".*") for tail in tails)
-    return [Rule(re.compile(rf"(.*\.)?{pattern}(\.|$)"), None) for pattern in patterns]
+    any_of = "|".join(patterns)
+    return [Rule(re.compile(rf"(.*\.)?({any_of})(\.|$)"), None)] if any_of else []
