@@ -171,6 +171,22 @@ def test_attention_matches_the_reference_and_ignores_the_batch(ops, dtype, kv_he
         assert torch.equal(alone.attention(q[rows], kv, sequences.batch(rows)), whole[rows])
 
 
+@pytest.mark.parametrize("window", [None, 700])
+def test_rows_that_share_a_prefix_have_the_bits_that_each_has_alone(ops, dtype, window):
+    shared = [600, 600, 256, 512, 0, 530, 530, 270] * 3
+    sequences = Sequences([640 + 9 * slot for slot in range(len(shared))], 2, 3, 16, dtype)
+    q, kv = sequences.cache(ops, Heads(sequences.turns, sequences.turns))
+    for slot, keys in enumerate(shared):
+        sequences.tables[slot, : keys // PAGE_TOKENS] = sequences.tables[0, : keys // PAGE_TOKENS]
+    last_rows = sequences.slots.bincount().cumsum(0) - 1
+    rows = torch.cat([last_rows, last_rows[:8] - 1]).sort().values  # some with a draft
+
+    def attend(rows):
+        return ops.attention(q[rows], kv, sequences.batch(rows), window)
+
+    assert torch.equal(attend(rows), torch.cat([attend(row) for row in rows.split(1)]))
+
+
 def test_attention_reaches_pages_past_two_to_the_31_values():
     ops, sequences = CpuOps(torch.bfloat16), Sequences([40], 8, 1, 128, torch.bfloat16)
     heads = Heads(sequences.turns, sequences.turns)

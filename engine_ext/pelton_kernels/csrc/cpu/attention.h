@@ -2,7 +2,8 @@
 // Sum:   online softmax in float32 over blocks of keys at fixed positions, from the sink if there
 //        is one. A key that a query cannot see has weight zero, so neither the chunk nor the other
 //        rows change its bits. Pages before the earliest window of a task's rows are not read.
-// Tasks: one KV head for up to kRunRows neighbouring rows of a sequence, which share each block.
+// Tasks: one KV head for up to kRunRows neighbouring rows, of a sequence or of several with the
+//        same prefix. Those that have the same pages in a block go through it together.
 // Bound: memory bandwidth for decoding, multiply-adds for prompts.
 #pragma once
 
@@ -13,6 +14,7 @@ namespace {
 
 constexpr int kKeyBlock = 256;
 constexpr int kRunRows = 16;
+constexpr int kThreadTasks = 3;
 constexpr int kQueryTile = 6;
 constexpr int kKeyVectors = kSums >= 4 * kQueryTile ? 4 : 2;
 
@@ -144,6 +146,21 @@ __attribute__((noinline)) void attend_block(Query* queries, const X* inputs, flo
   }
 }
 
+const int32_t* table_of(const Batch& batch, int row) {
+  return batch.block_tables + batch.slots[row] * batch.table_stride;
+}
+
+// Whether a row can take the block that begins at `start` from the pages of the row before it.
+bool follows(const Attention& op, int row, int start) {
+  const Batch& batch = op.batch;
+  if (batch.slots[row] == batch.slots[row - 1]) return true;
+  const auto [earlier, later] = std::minmax(batch.positions[row - 1], batch.positions[row]);
+  if (earlier < start + kKeyBlock || later - op.window >= start) return false;
+  const int32_t* pages = table_of(batch, row) + start / kPageTokens;
+  return std::equal(pages, pages + kKeyBlock / kPageTokens,
+                    table_of(batch, row - 1) + start / kPageTokens);
+}
+
 template <class X, class T>
 void attend(const Attention& op, int first, int rows, int head, Pool& pool, int thread) {
   const int size = op.cache.head_size, stride = round_up(size, kLanes);
@@ -168,19 +185,23 @@ void attend(const Attention& op, int first, int rows, int head, Pool& pool, int 
     row_of(op.q, q).copy(0, stride, inputs + q * stride);
   }
 
-  const int32_t* table = op.batch.block_tables + op.batch.slots[first] * op.batch.table_stride;
-  const auto [begin, end] = pages_seen(queries, count);
-  for (int start = begin / kKeyBlock * kKeyBlock; start < end; start += kKeyBlock) {
-    const T* pages[kKeyBlock / kPageTokens];
-    const int stop = std::min(end, start + kKeyBlock);
-    for (int key = std::max(begin, start); key < stop; key += kPageTokens) {
-      pages[(key - start) / kPageTokens] = key_page<T>(op.cache, table[key / kPageTokens], head);
-    }
-    for (int q = 0; q < count; q += kQueryTile) {
-      with_constant<kQueryTile>(std::min(kQueryTile, count - q), [&](auto constant) {
-        attend_block<constant.value>(queries + q, inputs + q * stride, sums + q * stride, pages,
-                                     start, size);
-      });
+  const auto [first_key, end_key] = pages_seen(queries, count);
+  for (int start = first_key / kKeyBlock * kKeyBlock; start < end_key; start += kKeyBlock) {
+    for (int row = 0, next = 1; row < rows; row = next++) {
+      while (next < rows && follows(op, first + next, start)) ++next;
+      const auto [begin, end] = pages_seen(queries + row * group, (next - row) * group);
+      const int32_t* table = table_of(op.batch, first + row);
+      const T* pages[kKeyBlock / kPageTokens];
+      const int stop = std::min(end, start + kKeyBlock);
+      for (int key = std::max(begin, start); key < stop; key += kPageTokens) {
+        pages[(key - start) / kPageTokens] = key_page<T>(op.cache, table[key / kPageTokens], head);
+      }
+      for (int q = row * group; q < next * group; q += kQueryTile) {
+        with_constant<kQueryTile>(std::min(kQueryTile, next * group - q), [&](auto constant) {
+          attend_block<constant.value>(queries + q, inputs + q * stride, sums + q * stride, pages,
+                                       start, size);
+        });
+      }
     }
   }
 
@@ -192,11 +213,13 @@ void attend(const Attention& op, int first, int rows, int head, Pool& pool, int 
 }
 
 void attention(const Attention& op, int rows, Pool& pool) {
-  std::vector<int> starts;
-  for (int row = 0; row < rows; ++row) {
-    if (!row || op.batch.slots[row] != op.batch.slots[row - 1] || row - starts.back() == kRunRows) {
-      starts.push_back(row);
-    }
+  // Sequences join in runs only as far as that leaves each thread a few tasks.
+  const int most_joined =
+      std::min(rows * op.cache.heads / (kThreadTasks * pool.threads()), kRunRows);
+  std::vector<int> starts(rows > 0, 0);
+  for (int row = 1; row < rows; ++row) {
+    const int most = op.batch.slots[row] == op.batch.slots[row - 1] ? kRunRows : most_joined;
+    if (row - starts.back() >= most || !follows(op, row, 0)) starts.push_back(row);
   }
   const int runs = int(starts.size());
   starts.push_back(rows);
