@@ -104,10 +104,8 @@ class CudaExperts(CudaProjections):
                 f"{experts.chosen} of {experts.count}; this model runs with --device cpu"
             )
         (rows, hidden), width = x.shape, len(experts.gate_up.values) // (2 * experts.count)
-        pairs, fp8 = (
-            rows * experts.chosen,
-            Format.FP8 in (experts.gate_up.format, experts.down.format),
-        )
+        pairs = rows * experts.chosen
+        fp8 = Format.FP8 in (experts.gate_up.format, experts.down.format)
         product = Product(rows, 2 * width, hidden, norm is not None, fp8)
         plans = plan_experts(self.card, product, experts.count, experts.chosen)
         new = self._tallies.new_empty

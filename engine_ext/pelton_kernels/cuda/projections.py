@@ -34,10 +34,12 @@ class CudaProjections(passes.CudaPasses, Unfused):
         return packed.lay_out(weight) if weight.group else weight
 
     def is_repeatable(self, weights: Sequence[Weight], most_rows: int) -> bool:
-        """Our kernels agree by construction. Whether cuBLAS agrees with them has to be tried."""
-        if self.card.hopper:
-            return True
-        counts = sorted({cublas.padded_rows(n) for n in range(MAX_PORTABLE_TOKENS, most_rows + 1)})
+        """One kernel agrees with itself by construction. Whether another does has to be tried."""
+        if self.card.hopper:  # large steps widen a packed matrix, and swap the operands' roles
+            weights = [each for each in weights if each.group and not each.rounds_inputs]
+            counts = {MAX_STREAMED_TOKENS + 1}
+        else:
+            counts = {cublas.padded_rows(n) for n in range(MAX_PORTABLE_TOKENS, most_rows + 1)}
         generator = torch.Generator("cuda").manual_seed(0)
         for weight in weights:
             few = empty(MAX_PORTABLE_TOKENS, weight.shape[1]).normal_(generator=generator)

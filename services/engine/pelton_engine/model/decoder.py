@@ -48,6 +48,6 @@ class Decoder:
 
     def is_repeatable(self, most_rows: int, most_logit_rows: int) -> bool:
         matrices = (matrix for part in self._parts for matrix in part.matrices)
-        one_of_each_shape = {matrix.values.shape: matrix for matrix in matrices}
-        layers_are = self._ops.is_repeatable(list(one_of_each_shape.values()), most_rows)
+        one_of_each_kind = {(matrix.shape, matrix.format): matrix for matrix in matrices}
+        layers_are = self._ops.is_repeatable(list(one_of_each_kind.values()), most_rows)
         return layers_are and self._ops.is_repeatable([self._head], most_logit_rows)
