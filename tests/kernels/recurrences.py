@@ -54,6 +54,7 @@ class Recurrence:
         mixed = conv1d(pad(x.T, (sizes.taps - 1, 0)), rule.filters, groups=sizes.channels).T
         q, k, v = silu(mixed)[None].split([sizes.keys, sizes.keys, sizes.values], 2)
         q, k = (each.unflatten(2, (sizes.key_heads, -1)) for each in (q, k))
+        q, k = (each.repeat_interleave(sizes.value_heads // sizes.key_heads, 2) for each in (q, k))
         b, a = self.rates[None, :, : 2 * sizes.value_heads].float().chunk(2, 2)
         decays = -rule.decay_logs.exp() * softplus(a + rule.step_bias)
         v = v.unflatten(2, (sizes.value_heads, -1))
