@@ -130,7 +130,7 @@ def to_fp8(values: Tensor) -> Tensor:
 
 def round_rows_to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
     """And a float32 scale for each, [rows, 1], which makes its peak the largest FP8 value."""
-    scales = (rows.abs().amax(1, keepdim=True).float() / _LARGEST_FP8).clamp(min=1e-30)
+    scales = (rows.abs().amax(1, keepdim=True).float() * (1 / _LARGEST_FP8)).clamp(min=1e-30)
     return to_fp8(rows * scales.reciprocal()), scales
 
 

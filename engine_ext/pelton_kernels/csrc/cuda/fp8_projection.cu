@@ -57,7 +57,7 @@ __global__ void round_rows_kernel(const Matrix x, const RoundedRows out) {
   peaks[threadIdx.x / 32] = max_lanes(peak);
   __syncthreads();
   peak = max_lanes(peaks[threadIdx.x % (kRoundingThreads / 32)]);
-  const float scale = fmaxf(__fdiv_rn(peak, 448.0f), 1e-30f), inverse = __frcp_rn(scale);
+  const float scale = fmaxf(__fmul_rn(peak, 1.0f / 448), 1e-30f), inverse = __frcp_rn(scale);
   if (threadIdx.x == 0) out.scales[blockIdx.x] = scale;
   const int padded = ceil_div(x.columns, kTurnInputs) * kTurnInputs;
   for (int column = threadIdx.x * 16; column < padded; column += kRoundingThreads * 16) {
