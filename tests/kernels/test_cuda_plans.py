@@ -12,7 +12,9 @@ from pelton_kernels.cuda.projection_plans import (
     plan_experts,
     plan_projection,
 )
+from pelton_kernels.cuda.strip_plans import StripProduct, plan_strips
 from pelton_kernels.cuda.tunings import MAX_STREAMED_TOKENS
+from pelton_kernels.weights import Format
 
 # Hidden size, MLP size, and the width of q, k and v together.
 MODELS = [(2048, 8192, 3072), (3072, 8192, 5120), (4096, 14336, 6144), (8192, 28672, 10240)]
@@ -60,6 +62,23 @@ def test_the_experts_plans_fit_too_and_have_room_for_any_routing(hidden, width, 
             assert plan.tile_tokens * plan.cluster == plans.tile_rows
         busy = min(count, tokens * chosen)  # each takes one row of a tile, and the rest fill more
         assert busy + (tokens * chosen - busy) // plans.tile_rows <= plans.most_tiles
+
+
+@pytest.mark.parametrize(
+    ("format", "in_fp8"),
+    [(Format.INT4_GROUPS, False), (Format.FP8_GROUPS, False), (Format.FP8_GROUPS, True)],
+)
+def test_a_packed_matrix_gets_tiles_that_a_kernel_has_and_two_stages(format, in_fp8):
+    for (hidden, mlp, qkv), tokens in product(MODELS, [*range(1, 70), 129, 257, 700, 8192]):
+        for outputs, inputs in [(qkv, hidden), (2 * mlp, hidden), (hidden, mlp)]:
+            each = StripProduct(tokens, outputs, inputs, format, in_fp8)
+            plan = plan_strips(Card(132, True), each, 0)
+            assert plan.tile_tokens == tokens or plan.tile_tokens % 8 == 0
+            assert plan.tile_tokens <= (256 if plan.tile_outputs == 128 else 128)
+            x = plan.tile_tokens * (1 if in_fp8 else 2)
+            stage = 128 * (x + plan.tile_outputs // format.codes_per_byte) + 3072
+            staged_row = 2 * inputs if tokens == 1 else 0
+            assert staged_row + 2 * stage + 8192 <= plan.shared_bytes <= 225 * 1024, (each, plan)
 
 
 def assert_fits(card, product, plan):

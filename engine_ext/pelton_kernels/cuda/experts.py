@@ -10,6 +10,7 @@ from pelton_kernels.cuda import packed
 from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
 from pelton_kernels.cuda.projection_plans import Card, Product, plan_experts
 from pelton_kernels.cuda.projections import CudaProjections
+from pelton_kernels.cuda.strip_plans import most_tile_tokens
 from pelton_kernels.types import SILU, Activation, Batch, Experts, Norm, Residual
 from pelton_kernels.weights import Format, Weight
 
@@ -42,18 +43,20 @@ class _Pairs(NamedTuple):
         Only an activation adds the weight's bias.
         """
         if weight.group:
-            live = min(self.total, self.experts)
+            live = max(min(self.total, self.experts), self.total // self.tile_rows)
             plan = packed.plan(self.card, weight, self.tile_rows, live, self.experts)
-        if weight.order is not None:
+        # TMA takes only rows that lie together. One row stands for them all.
+        takes_runs = bool(weight.group) and self.card.hopper
+        if weight.order is not None or (takes_runs and sources is not None and len(x) > 1):
             gathered = empty(self.total, weight.shape[1])
             kernels.gather_inputs(x, weight.order, self.tiles, sources, self.tile_rows, gathered)
-            x, sources = gathered, None
+            x, sources, settled = gathered, None, True
         outputs = len(weight.values) // self.experts
         out = empty(self.total, outputs // 2 if activation else outputs)
         is_silu = activation == SILU and weight.bias is None
         epilogue = Epilogue.GATE if is_silu else Epilogue.ACTIVATE if activation else Epilogue.STORE
         operands = (x, weight.values, weight.scales, *norm_fields(norm), plan)
-        groups = (self.tiles, settled, sources, self.experts)
+        groups = (self.tiles, settled, None if takes_runs else sources, self.experts)
         kernels.project_groups(*operands, epilogue, out, *groups, activation or SILU, weight.bias)
         return out
 
@@ -107,7 +110,9 @@ class CudaExperts(CudaProjections):
         pairs = rows * experts.chosen
         fp8 = Format.FP8 in (experts.gate_up.format, experts.down.format)
         product = Product(rows, 2 * width, hidden, norm is not None, fp8)
-        plans = plan_experts(self.card, product, experts.count, experts.chosen)
+        matrices = (each for each in (experts.gate_up, experts.down) if each.group)
+        most_rows = min((most_tile_tokens(each.format) for each in matrices), default=rows)
+        plans = plan_experts(self.card, product, experts.count, experts.chosen, most_rows)
         new = self._tallies.new_empty
         routing = new(rows, experts.chosen, _CHOICE_WORDS), new(experts.count)
         tiles = new(plans.most_tiles, _TILE_WORDS)

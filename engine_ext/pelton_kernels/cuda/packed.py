@@ -9,6 +9,7 @@ from torch import Tensor
 from pelton_kernels.cuda.native import empty, kernels
 from pelton_kernels.cuda.projection_plans import Card
 from pelton_kernels.cuda.rounding import ceil_div
+from pelton_kernels.cuda.strip_plans import StripProduct, plan_strips
 from pelton_kernels.weights import Format, Weight, join_nibbles, split_nibbles
 
 _CODINGS = (Format.INT4_GROUPS, Format.INT8_GROUPS, Format.FP8_GROUPS, Format.MXFP4)
@@ -16,6 +17,7 @@ _STRIP_ROWS = 16
 _ROWS_AT_ONCE = 4096  # bounds the copies that laying out makes
 _TILE_TOKENS = (8, 16, 32, 64)
 _MOST_WARPS = 8
+_SHARED_BYTES = 96 * 1024
 
 
 def lay_out(weight: Weight) -> Weight:
@@ -58,12 +60,14 @@ def gathered(x: Tensor, weight: Weight) -> Tensor:
 
 
 def plan(
-    card: Card, weight: Weight, rows: int, tiles: int = 1, experts: int = 1
+    card: Card, weight: Weight, rows: int, listed: int = 0, experts: int = 1
 ) -> tuple[int, ...]:
-    """For about so many tiles, each of up to so many rows."""
-    if weight.rounds_inputs:
-        return *_layout(weight), *_divide_in_fp8(card, len(weight.values), rows)
-    return *_layout(weight), *_divide(card, len(weight.values) // experts, rows, tiles)
+    """For so many rows, or for a list of about so many tiles that each have up to so many."""
+    outputs, inputs = len(weight.values) // experts, weight.shape[1]
+    if not card.hopper:
+        return *_layout(weight), *_divide(card, outputs, rows, listed or 1)
+    product = StripProduct(rows, outputs, inputs, weight.format, weight.rounds_inputs)
+    return *_layout(weight), weight.rounds_inputs, *plan_strips(card, product, listed)
 
 
 def _layout(weight: Weight) -> tuple[int, int]:
@@ -78,25 +82,5 @@ def _divide(card: Card, outputs: int, rows: int, tiles: int) -> tuple[int, int, 
     across = ceil_div(outputs, _STRIP_ROWS * (2 if is_widest else 1))
     each = ceil_div(across * ceil_div(rows, tokens) * tiles, card.multiprocessors)
     blocks = ceil_div(each, _MOST_WARPS)
-    # With few tokens a launch is short, and leaves room for the next to load its weights.
-    shared_kib = 96 if not card.hopper else 110 if tokens <= 16 else 220
     sharing = 1 if is_widest else min(blocks, 2)
-    return rows, tokens, min(across, ceil_div(each, blocks)), shared_kib * 1024 // sharing
-
-
-@lru_cache(maxsize=4096)
-def _divide_in_fp8(card: Card, outputs: int, rows: int) -> tuple[int, int, int]:
-    """An `Fp8Plan`: the smallest tiles that the card takes all at once, or else the largest."""
-    tilings = [(tokens, strips) for tokens in (16, 32, 64, 128) for strips in (4, 8)] + [(128, 16)]
-    useful = [(tokens, strips) for tokens, strips in tilings if tokens < max(2 * rows, 17)]
-
-    def blocks(tokens: int, strips: int) -> int:
-        return ceil_div(rows, tokens) * ceil_div(outputs, strips * _STRIP_ROWS)
-
-    fitting = (
-        each
-        for each in useful
-        if each[0] >= min(rows, 64) and blocks(*each) <= card.multiprocessors
-    )
-    tokens, strips = next(fitting, useful[-1])
-    return tokens, strips, (110 if tokens <= 32 else 220) * 1024
+    return rows, tokens, min(across, ceil_div(each, blocks)), _SHARED_BYTES // sharing

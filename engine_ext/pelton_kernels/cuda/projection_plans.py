@@ -18,7 +18,7 @@ _GROUP_TOKENS = 64  # of one warpgroup; a block has up to two
 # For `_cycles`, fitted to an H100.
 _LINE_BYTES = 32  # of a token or an output, in one step of 16 inputs
 _SHARED_BYTES_PER_CYCLE = 128
-_L2_BYTES_PER_CYCLE = 52  # into one multiprocessor, while all of them load
+L2_BYTES_PER_CYCLE = 52  # into one multiprocessor, while all of them load
 _STAGE_CYCLES = 420  # at least
 _WRITE_CYCLES_PER_COLUMN = 3  # for each warpgroup
 _CLUSTER_CYCLES = 300
@@ -84,13 +84,15 @@ def plan_projection(card: Card, product: Product) -> tuple[int, ...] | None:
 
 
 @lru_cache(maxsize=4096)
-def plan_experts(card: Card, gate_up: Product, count: int, chosen: int) -> ExpertPlans:
+def plan_experts(
+    card: Card, gate_up: Product, count: int, chosen: int, most_rows: int = 4 * _GROUP_TOKENS
+) -> ExpertPlans:
     """`gate_up` is one expert's, with all of the step's tokens."""
     tokens, pairs = gate_up.tokens, gate_up.tokens * chosen
     down = Product(tokens, gate_up.inputs, gate_up.outputs // 2, False, gate_up.fp8)
     # Few experts get three deviations more than an even share. One that does takes two tiles.
     share = pairs / count
-    rows = min(tokens, round_up(int(share + 3 * share**0.5) + 8, 8))
+    rows = min(tokens, most_rows, round_up(int(share + 3 * share**0.5) + 8, 8))
     if rows <= _GROUP_TOKENS // 2:
         tiling = Tiling(rows, WIDE // 2)
     elif rows <= _GROUP_TOKENS or gate_up.fp8:
@@ -144,7 +146,7 @@ def _cycles(card: Card, product: Product, tiling: Tiling) -> float:
     step = max(
         groups * width / 2,
         shared_lines * _LINE_BYTES / _SHARED_BYTES_PER_CYCLE,
-        (tokens + width / cluster) * _LINE_BYTES / _L2_BYTES_PER_CYCLE,
+        (tokens + width / cluster) * _LINE_BYTES / L2_BYTES_PER_CYCLE,
         _STAGE_CYCLES / (4 * _stage_panels(product, tiling, Ring())),
     )
     if cluster > 1 and tiles * cluster > _HOT_ROUNDS * card.multiprocessors:

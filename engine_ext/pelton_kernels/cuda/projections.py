@@ -67,7 +67,9 @@ class CudaProjections(passes.CudaPasses, Unfused):
             kernels.project(*operands, Epilogue.STORE, out)
         else:
             cublas.multiply(packed.gathered(x, weight), _widened(weight), out)
-        return out if weight.bias is None else out.add_(weight.bias)
+        if weight.bias is not None:
+            kernels.add_bias(out, weight.bias)
+        return out
 
     def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
         out = torch.empty_like(stream.values)
@@ -137,7 +139,7 @@ class CudaProjections(passes.CudaPasses, Unfused):
         kernels.project(*fused, Epilogue.STORE, out)
 
     def _plan(self, x: Tensor, weight: Weight, normed: bool) -> tuple[int, ...] | None:
-        streamed = _is_streamed(x, weight)
+        streamed = self._is_streamed(x, weight)
         if streamed and weight.group:
             return packed.plan(self.card, weight, x.shape[0])
         product = Product(x.shape[0], *weight.shape, normed, streamed)
@@ -147,7 +149,7 @@ class CudaProjections(passes.CudaPasses, Unfused):
         """The leading arguments of a projection kernel; empty if cuBLAS takes this product."""
         if (plan := self._plan(x, weight, norm is not None)) is None:
             return ()
-        streamed = _is_streamed(x, weight)
+        streamed = self._is_streamed(x, weight)
         matrix = (weight.values, weight.scales) if streamed else (_widened(weight), None)
         return packed.gathered(x, weight), *matrix, *norm_fields(norm), plan
 
@@ -160,14 +162,15 @@ class CudaProjections(passes.CudaPasses, Unfused):
         return self._operands(self.add_rms_norm(stream, norm), weight)
 
     def _fuses_norm(self, stream: Residual, norm: Norm, weight: Weight) -> bool:
-        is_ready = stream.pending is None and passes.is_narrow(norm) and not weight.group
-        return is_ready and fuses_norm(self.card, *stream.values.shape)
+        if stream.pending is not None or not passes.is_narrow(norm) or weight.order is not None:
+            return False
+        return weight.rounds_inputs or fuses_norm(self.card, *stream.values.shape)
 
-
-def _is_streamed(x: Tensor, weight: Weight) -> bool:
-    """Small steps widen the weights as they stream them, and large ones first, into a copy."""
-    is_small = x.shape[0] <= MAX_STREAMED_TOKENS
-    return weight.rounds_inputs or (weight.format is not Format.PLAIN and is_small)
+    def _is_streamed(self, x: Tensor, weight: Weight) -> bool:
+        """Whether the kernel reads quantized weights. Else they are first widened into a copy."""
+        if weight.rounds_inputs or (self.card.hopper and weight.format.codes_per_byte == 2):
+            return True
+        return weight.format is not Format.PLAIN and x.shape[0] <= MAX_STREAMED_TOKENS
 
 
 def _widened(weight: Weight) -> Tensor:

@@ -99,7 +99,17 @@ _FP8_TUNINGS = {
 }
 
 
+def _kind(outputs: int, inputs: int) -> str:
+    return next(name for name, ratio in _LEAST_RATIOS.items() if outputs >= ratio * inputs)
+
+
+def find_strip_ring(tokens: int, outputs: int, inputs: int) -> Ring:
+    if tokens > 8 or inputs > 16_384:
+        return Ring(stage_kib=48, shared_kib=225 if tokens > 64 else 222)
+    shared_kib = 112 if _kind(outputs, inputs) in ("output", "down") else 110
+    return Ring(stage_kib=20, shared_kib=shared_kib, flight_kib=64)
+
+
 def find_tuning(tokens: int, outputs: int, inputs: int, fp8: bool) -> Tuning | None:
-    kind = next(name for name, ratio in _LEAST_RATIOS.items() if outputs >= ratio * inputs)
-    tunings = (_FP8_TUNINGS if fp8 else _TUNINGS)[kind]
+    tunings = (_FP8_TUNINGS if fp8 else _TUNINGS)[_kind(outputs, inputs)]
     return next((tuning for tuning in tunings if tokens <= tuning.up_to_tokens), None)

@@ -44,6 +44,13 @@ def test_a_product_has_its_twins_bits_for_any_number_of_tokens(kind, shape):
         assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
 
 
+@pytest.mark.parametrize("kind", ["int4", "mxfp4"])
+def test_a_step_of_several_bands_has_its_twins_bits(kind):
+    ops, stored, x = cuda_ops(), matrix(kind, 4160, 576), randn(4500, 576)
+    twin = Weight(stored.widened(torch.bfloat16))
+    assert same_bits(ops.linear(x, ops.pack(stored)), ops.linear(x, twin))
+
+
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("kind", ["fp8 in blocks", "fp8 in rows"])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -57,6 +64,23 @@ def test_a_product_in_fp8_is_right_and_has_the_same_bits_for_any_number_of_token
     assert_close(whole, REFERENCE.linear(x, stored))
     for tokens in TOKENS:
         assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
+
+
+@pytest.mark.parametrize(
+    ("kind", "in_fp8"), [("int4", False), ("mxfp4", False), ("fp8 in blocks", True)]
+)
+@pytest.mark.parametrize("inputs", [64, 576, 2880, 4096, 8192])
+def test_a_norm_that_goes_with_a_product_has_the_bits_of_one_before_it(
+    kind, in_fp8, inputs, request
+):
+    ops, norm, stored = cuda_ops(), random_norm(inputs), matrix(kind, 192, inputs)
+    if in_fp8:
+        request.getfixturevalue("hopper")
+    weight, x = ops.pack(stored.multiplied_in_fp8() if in_fp8 else stored), randn(20, inputs)
+    expected = ops.linear(ops.add_rms_norm(Residual(x), norm), weight)
+    for tokens in (1, 2, 20):
+        ops.project_logits(Residual(x[:tokens]), norm, weight, found := randn(tokens, 192))
+        assert same_bits(found, expected[:tokens]), tokens
 
 
 @pytest.mark.parametrize("kind", ["int4 with zeros", "fp8 in blocks"])

@@ -61,7 +61,7 @@ KvCache kv_of(const Tensor& kv) {
   TORCH_CHECK(kv.size(3) == kPageTokens &&
               (head == 64 || head == 96 || head == 128 || head == 256 || head == 512));
   void* pool = data<void>(kv, is_fp8(kv) ? at::kFloat8_e4m3fn : at::kBFloat16);
-  return {pool, size(kv, 1), head, is_fp8(kv)};
+  return {pool, size(kv, 1), head, is_fp8(kv), size(kv, 0)};
 }
 
 Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
@@ -101,25 +101,32 @@ Groups groups_of(const MaybeTensor& tiles, bool settled, const MaybeTensor& sour
           sources ? ints(*sources) : nullptr};
 }
 
-void project_in_fp8(const Tensor& x, const PackedMatrix& weight, const Output& output,
-                    const Fp8Plan& plan) {
-  TORCH_CHECK(x.size(1) == weight.columns);
-  const Tensor bytes = x.new_empty({(x.size(1) + 127) / 128, x.size(0), 128}, at::kByte);
-  const Tensor scales = x.new_empty({x.size(0)}, at::kFloat);
-  const RoundedRows rounded = {data<uint8_t>(bytes, at::kByte), floats(scales), size(x, 0)};
-  round_rows(matrix_of(x), rounded, stream());
-  fp8_projection(rounded, weight, output, plan, stream());
+// The kernel rounds one row itself.
+void project_strips(const Tensor& x, StripProduct product, const Output& output,
+                    const StripPlan& plan) {
+  TORCH_CHECK(x.size(1) == product.weight.columns);
+  if (!product.rounds || x.size(0) == 1) return strip_projection(product, output, plan, stream());
+  const Tensor bytes = x.new_empty({x.size(0), (x.size(1) + 127) / 128 * 64});
+  const Tensor scales = x.new_empty({x.size(0) + 3}, at::kFloat);
+  round_rows(product.x, std::exchange(product.norm, {}),
+             {data<uint8_t>(bytes, at::kBFloat16), floats(scales), 2 * size(bytes, 1)}, stream());
+  product.x = matrix_of(bytes), product.x_scales = floats(scales);
+  strip_projection(product, output, plan, stream());
 }
 
 // `plan` holds the fields of a TilePlan, or nothing for the portable kernel. For a matrix of bytes
-// it holds their layout, and then the fields of an Fp8Plan or a PackedPlan.
+// it holds their layout, and then a PackedPlan, or whether x is rounded and a StripPlan.
 void project(const Tensor& x, const Tensor& matrix, const MaybeTensor& scales, Norm norm,
              at::IntArrayRef plan, const Output& output, Groups groups = {}, int experts = 1) {
   const auto at = [&](int i) { return int(plan.at(i)); };
   if (matrix.scalar_type() == at::kByte) {
-    TORCH_CHECK(!norm.weight);
     const PackedMatrix weight = packed_of(matrix, scales.value(), plan);
-    if (plan.size() == 5) return project_in_fp8(x, weight, output, {at(2), at(3), at(4)});
+    if (has_tile_projection()) {
+      return project_strips(
+          x, {matrix_of(x), nullptr, norm, bool(at(2)), weight, weight.rows / experts, groups},
+          output, {at(3), at(4), at(5), at(6), at(7)});
+    }
+    TORCH_CHECK(!norm.weight);
     return packed_projection(matrix_of(x), weight, experts, groups, output,
                              {at(2), at(3), at(4), at(5)}, stream());
   }
@@ -181,6 +188,10 @@ TORCH_LIBRARY(pelton_cuda, library) {
                                  const Tensor& weight, double eps, double gain, const Tensor& out) {
     add_rms_norm(values(residual), values(pending), norm_of(weight, eps, gain), values(out),
                  size(out, 0), size(out, 1), stream());
+  });
+  library.def("add_bias", [](const Tensor& product, const Tensor& bias) {
+    TORCH_CHECK(bias.numel() == product.size(1) && bias.numel() % 8 == 0);
+    add_bias(values(product), values(bias), size(product, 0), size(product, 1), stream());
   });
   library.def("silu_mul", [](const Tensor& gate_up, const Tensor& out) {
     silu_mul(values(gate_up), values(out), out.numel(), stream());

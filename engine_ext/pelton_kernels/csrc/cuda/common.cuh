@@ -115,6 +115,10 @@ __device__ inline void store(bf16* target, uint32_t pair) {
   *reinterpret_cast<uint32_t*>(target) = pair;
 }
 
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 __device__ inline float exp2_fast(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

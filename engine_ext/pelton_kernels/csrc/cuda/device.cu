@@ -14,7 +14,8 @@ struct Axis {
   int size, box, stride_bytes;
 };
 
-CUtensorMap encode_map(const Matrix& matrix, std::initializer_list<Axis> axes) {
+CUtensorMap encode_map(const void* data, CUtensorMapDataType type,
+                       std::initializer_list<Axis> axes) {
   CUtensorMap map = {};
   if (!device().hopper) return map;
   // Looked up at run time, so that the library links on a machine with no driver.
@@ -32,17 +33,22 @@ CUtensorMap encode_map(const Matrix& matrix, std::initializer_list<Axis> axes) {
     box[rank] = axis.box;
     steps[rank++] = 1;
   }
-  const auto type =
-      matrix.scales ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-  const auto swizzling = matrix.scales ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;
+  const auto swizzling = type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 ? CU_TENSOR_MAP_SWIZZLE_128B
+                                                                  : CU_TENSOR_MAP_SWIZZLE_NONE;
   const CUresult status =
-      encode(&map, type, rank, const_cast<void*>(matrix.data), sizes, strides + 1, box, steps,
+      encode(&map, type, rank, const_cast<void*>(data), sizes, strides + 1, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzling, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   }
   return map;
+}
+
+CUtensorMap encode_map(const Matrix& matrix, std::initializer_list<Axis> axes) {
+  const auto type =
+      matrix.scales ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  return encode_map(matrix.data, type, axes);
 }
 
 }  // namespace
@@ -74,6 +80,21 @@ CUtensorMap shuffled_panel_map(const Matrix& matrix, int box_rows) {
                              {4, 4, 8 * row_bytes},
                              {4, 4, 2 * row_bytes},
                              {matrix.rows / 32, box_rows / 32, 32 * row_bytes}});
+}
+
+CUtensorMap line_map(const KvCache& kv) {
+  if (kv.is_fp8) return {};
+  const int lines = kv.pages * kv.heads * 2 * kPageTokens;
+  return encode_map(kv.data, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                    {{kv.head_size, kPanelWidth}, {lines, kPageTokens, kv.head_size * 2}});
+}
+
+CUtensorMap run_map(const void* data, int unit_bytes, Extent units, Extent rows) {
+  const int words = unit_bytes / sizeof(uint32_t);
+  return encode_map(data, CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                    {{words, words},
+                     {units.all, units.box, unit_bytes},
+                     {rows.all, rows.box, units.all * unit_bytes}});
 }
 
 }  // namespace pelton

@@ -69,6 +69,20 @@ __global__ void __launch_bounds__(kMaxNormThreads)
   }
 }
 
+// Unlike torch's own kernel, it lets the next product start loading its weights.
+__global__ void add_bias_kernel(bf16* product, const bf16* bias, int width) {
+  let_next_kernel_start();
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * 8;
+  Pack values = load_pack(bias + min(column, width - 8));
+  wait_for_inputs();
+  if (column >= width) return;
+  bf16* const target = product + int64_t(blockIdx.x) * width + column;
+  const Pack own = load_pack(target);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values.pairs[i] = add(own.pairs[i], values.pairs[i]);
+  store(target, values);
+}
+
 // One thread per 8 outputs.
 __global__ void silu_mul_kernel(const bf16* gate_up, bf16* out, int64_t outputs) {
   let_next_kernel_start();
@@ -137,6 +151,11 @@ void add_rms_norm(bf16* residual, const bf16* pending, Norm norm, bf16* out, int
   } else {
     throw std::runtime_error("add_rms_norm: a row has at most 16,384 values");
   }
+}
+
+void add_bias(bf16* product, const bf16* bias, int rows, int width, cudaStream_t stream) {
+  launch<add_bias_kernel>({dim3(rows, ceil_div(width / 8, kThreads)), kThreads}, stream, product,
+                          bias, width);
 }
 
 void silu_mul(const bf16* gate_up, bf16* out, int64_t outputs, cudaStream_t stream) {

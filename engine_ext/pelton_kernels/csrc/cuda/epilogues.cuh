@@ -134,7 +134,7 @@ struct HeadsEpilogue {
     const int offset = threadIdx.x % 4 * kLineColumns;  // the lanes of a row take a line each
     if (offset >= heads.kv.head_size) return;
     const float2* turns = HeadColumn(heads, column).turns(heads, row.position);
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(turns + offset / 2));
+    prefetch_line(turns + offset / 2);
   }
 
   template <int kCount>
@@ -201,44 +201,10 @@ struct NormedHeadsEpilogue : HeadsEpilogue {
   }
 };
 
-// For a product with outputs as its rows: a warp's sums for 16 columns, two to a lane, and for
-// blocks of 8 tokens. Choosing the epilogue here saves building each kernel once for each.
-template <int kBlocks>
-__device__ void finish_strip(const Output& output, int columns, int first_column, int first_token,
-                             int tokens, const float (&sums)[kBlocks][4], int expert_row = 0) {
-  const int column = first_column + threadIdx.x % 32 / 4 * 2;
-  const auto finish = [&](const auto& epilogue) {
-    constexpr int kAtOnce = kBlocks < 4 ? 2 * kBlocks : 8;  // tokens, whose loads overlap
-    const auto token = [](int i) -> int { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; };
-#pragma unroll
-    for (int first = 0; first < 2 * kBlocks; first += kAtOnce) {
-      decltype(epilogue.row(0)) rows[kAtOnce];
-      typename std::decay_t<decltype(epilogue)>::template Fetched<1> fetched[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        rows[i] = epilogue.row(first_token + min(token(first + i), tokens - 1));
-        epilogue.fetch(rows[i], column, fetched[i]);
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const float* both = sums[(first + i) / 2] + i % 2;
-        if (token(first + i) < tokens) {
-          epilogue.finish(rows[i], column, fetched[i], Pairs<1>{pack(both[0], both[2])});
-        }
-      }
-    }
-  };
-  if (output.kind == Output::kStore) return finish(StoreEpilogue{output.data, columns});
-  if (output.kind == Output::kAdd) return finish(AddEpilogue{{output.data, columns}});
-  if (output.kind == Output::kGate) return finish(GateEpilogue{{output.data, columns / 2}});
-  if (output.kind == Output::kActivate) {
-    return finish(for_expert(ActivationEpilogue::of(output, columns), expert_row));
-  }
-  finish(HeadsEpilogue{output.heads});
-}
-
+// A kernel that calls this itself need not be built once for each epilogue.
+#pragma nv_exec_check_disable
 template <class Use>
-void with_epilogue(const Output& output, int columns, Use use) {
+__host__ __device__ void with_epilogue(const Output& output, int columns, Use use) {
   switch (output.kind) {
     case Output::kStore:
       return use(StoreEpilogue{output.data, columns});

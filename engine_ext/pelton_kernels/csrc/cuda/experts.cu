@@ -157,22 +157,30 @@ __global__ void combine_rows_kernel(const Routing routing, const bf16* y, const 
     own_weight = __fmul_rn(own_weight, adjustments.gains[own_expert]);
   }
   const int wanted = (blockIdx.y * kRowThreads + threadIdx.x) * 8;
-  wait_for_inputs();
   const int column = min(wanted, width - 8), chosen = pair < 0 ? 0 : routing.chosen;
+  for (int i = 0; kAdjusts && adjustments.bias && i < chosen; ++i) {
+    prefetch_line(adjustments.bias + __shfl_sync(kAllLanes, own_expert, i) * width + column);
+  }
+  wait_for_inputs();
   const int64_t offset = int64_t(blockIdx.x) * width + column;
   const Pack shared = extra ? load_pack(extra + offset) : Pack{};
   Pack result = adds ? load_pack(out + offset) : Pack{};
   float2 sums[4] = {};
   for (int first = 0; first < chosen; first += kAtOnce) {
-    Pack values[kAtOnce];
+    Pack values[kAtOnce], biases[kAtOnce];
+    const auto load_rows = [&](Pack(&rows)[kAtOnce], const bf16* matrix, int own_row) {
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      values[i] = load_pack(
-          y + int64_t(__shfl_sync(kAllLanes, pair, min(first + i, chosen - 1))) * width + column);
-      if (kAdjusts && adjustments.bias) {
-        const int64_t expert = __shfl_sync(kAllLanes, own_expert, min(first + i, chosen - 1));
-        const Values bias = load_values(adjustments.bias + expert * width + column);
-        values[i] = (Values::of(values[i]) + bias).rounded();
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int64_t row = __shfl_sync(kAllLanes, own_row, min(first + i, chosen - 1));
+        rows[i] = load_pack(matrix + row * width + column);
+      }
+    };
+    load_rows(values, y, pair);
+    if (kAdjusts && adjustments.bias) {
+      load_rows(biases, adjustments.bias, own_expert);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        values[i] = (Values::of(values[i]) + Values::of(biases[i])).rounded();
       }
     }
 #pragma unroll

@@ -44,6 +44,20 @@ class Fp8Scale {
   uint32_t factors_;
 };
 
+// Two values, with no scale.
+__device__ inline float2 to_floats(uint16_t bytes) {
+#if PELTON_HOPPER
+  float2 values;
+  asm("{ .reg .b32 both; .reg .b16 low, high; cvt.rn.f16x2.e4m3x2 both, %2;"
+      " mov.b32 {low, high}, both; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "h"(bytes));
+  return values;
+#else
+  return unpack(Fp8Scale().widen_pair(bytes, false));
+#endif
+}
+
 // Rounds to nearest, and saturates at 448. Only Hopper stores FP8.
 __device__ inline uint16_t to_fp8(float2 pair) {
   uint16_t bytes = 0;

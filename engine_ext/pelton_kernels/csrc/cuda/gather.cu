@@ -1,6 +1,6 @@
 // gather_inputs: out[row, column] = x[row, order[column]], or 0 where the order is negative; for
 // matrices whose groups are not runs of inputs. With groups of rows, each has its expert's order,
-// and is fetched from its source.
+// and is fetched from its source. With no order, rows are only fetched.
 // Bound: launch latency at few rows; memory bandwidth.
 #include "common.cuh"
 
@@ -20,6 +20,13 @@ __global__ void gather_inputs_kernel(const Matrix x, const int* order, int colum
   const int64_t row = listed.x + blockIdx.x, expert = listed.y >> 16;
   const auto* inputs = static_cast<const uint16_t*>(x.data) +
                        (groups.sources ? __ldcg(groups.sources + row) : row) * x.columns;
+  if (!order) {
+    for (int column = 8 * threadIdx.x; column < columns; column += 8 * kThreads) {
+      store(out + row * columns + column,
+            load_pack(reinterpret_cast<const bf16*>(inputs) + column));
+    }
+    return;
+  }
   const auto fetch = [&](int input) -> uint32_t { return input < 0 ? 0 : __ldcg(inputs + input); };
   for (int column = 2 * threadIdx.x; column < columns; column += 2 * kThreads) {
     const int2 taken = *reinterpret_cast<const int2*>(order + expert * columns + column);

@@ -20,6 +20,7 @@ struct KvCache {
   int heads;
   int head_size;
   bool is_fp8;  // else bf16
+  int pages;
 };
 
 // Row-major: bf16, or FP8 with a power of two per row.
@@ -82,6 +83,7 @@ struct StepStart {
 void begin_step(const StepStart& step, int rows, cudaStream_t stream);
 void add_rms_norm(bf16* residual, const bf16* pending, Norm norm, bf16* out, int rows, int width,
                   cudaStream_t stream);
+void add_bias(bf16* product, const bf16* bias, int rows, int width, cudaStream_t stream);
 void silu_mul(const bf16* gate_up, bf16* out, int64_t outputs, cudaStream_t stream);
 void rope_and_cache(const bf16* qkv, const Heads& heads, int rows, cudaStream_t stream);
 
@@ -194,23 +196,35 @@ void packed_projection(const Matrix& x, const PackedMatrix& weight, int experts,
 void gather_inputs(const Matrix& x, const int* order, int columns, const Groups& groups,
                    int most_rows, bf16* out, cudaStream_t stream);
 
-// fp8_projection.cu
+// round_rows.cu and strip_projection.cu
 
 struct RoundedRows {
   uint8_t* bytes;
-  float* scales;
-  int rows;
+  float* scales;  // with room for a multiple of 4 rows
+  int columns;
 };
 
-struct Fp8Plan {
-  int tile_tokens;  // 16, 32, 64 or 128
-  int strips;       // of a block: 4 or 8, or with 128 tokens 16
+struct StripProduct {
+  Matrix x;               // if it is rounded, each two of its bytes count as a column
+  const float* x_scales;  // null unless it is
+  Norm norm;
+  bool rounds;  // whether the product is in FP8
+  PackedMatrix weight;
+  int outputs;  // of one expert
+  Groups groups;
+};
+
+struct StripPlan {
+  int tile_tokens;   // up to 256; a multiple of 8 if there are several tiles of x
+  int tile_outputs;  // 64 or 128
+  int stage_bytes;   // about
   int shared_bytes;
+  int flight_bytes;  // of weights, asked for and not yet arrived
 };
 
-void round_rows(const Matrix& x, const RoundedRows& out, cudaStream_t stream);
-void fp8_projection(const RoundedRows& x, const PackedMatrix& weight, const Output& output,
-                    const Fp8Plan& plan, cudaStream_t stream);
+void round_rows(const Matrix& x, Norm norm, const RoundedRows& out, cudaStream_t stream);
+void strip_projection(const StripProduct& product, const Output& output, const StripPlan& plan,
+                      cudaStream_t stream);
 
 // experts.cu
 

@@ -39,36 +39,51 @@ __device__ inline uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c = 0x8000
   return result;
 }
 
-// What a lane needs of a record. Each weight is its exact value, rounded once to bf16.
+// What a lane needs of a record: for its two rows, their scales and then any zero points.
+struct Record {
+  uint32_t words[2];
+};
+
+template <Coding kCoding>
+__device__ Record read_record(const char* record, int record_bytes) {
+  const int row = threadIdx.x % 32 / 4;
+  if constexpr (kCoding == Coding::kFp8) {
+    const uint2 scales = reinterpret_cast<const uint2*>(record)[row];
+    return {{scales.x, scales.y}};
+  } else if constexpr (kCoding == Coding::kMxfp4) {
+    return {{reinterpret_cast<const uint16_t*>(record)[row]}};
+  } else {
+    constexpr int kScaleBytes = kStripRows * sizeof(bf16);
+    uint32_t zeros = kCoding == Coding::kInt4 ? 0x0808 : 0x8080;
+    if (record_bytes > kScaleBytes) {
+      zeros = reinterpret_cast<const uint16_t*>(record + kScaleBytes)[row];
+    }
+    return {{reinterpret_cast<const uint32_t*>(record)[row], zeros}};
+  }
+}
+
+// Each weight is its exact value, rounded once to bf16.
 template <Coding kCoding>
 class Widener {
  public:
-  __device__ Widener(const char* record, int record_bytes) {
-    const int row = threadIdx.x % 32 / 4;
-    if constexpr (kCoding == Coding::kFp8) {
-      const uint2 scales = reinterpret_cast<const uint2*>(record)[row];
-      scales_[0] = scales.x, scales_[1] = scales.y;
-    } else if constexpr (kCoding == Coding::kMxfp4) {
-      const uint32_t exponents = reinterpret_cast<const uint16_t*>(record)[row];
+  __device__ explicit Widener(Record record) {
+    const auto [scales, zeros] = record.words;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        scales_[i] = max((exponents >> 8 * i & 0xff) << 7, 0x40u) * 0x10001;  // 0 is subnormal
-      }
-    } else {
-      constexpr int kScaleBytes = kStripRows * sizeof(bf16);
-      const uint32_t scales = reinterpret_cast<const uint32_t*>(record)[row];
-      uint32_t zeros = kCoding == Coding::kInt4 ? 0x0808 : 0x8080;
-      if (record_bytes > kScaleBytes) {
-        zeros = reinterpret_cast<const uint16_t*>(record + kScaleBytes)[row];
-      }
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < 2; ++i) {
+      if constexpr (kCoding == Coding::kFp8) {
+        scales_[i] = record.words[i];
+      } else if constexpr (kCoding == Coding::kMxfp4) {
+        scales_[i] = max((scales >> 8 * i & 0xff) << 7, 0x40u) * 0x10001;  // 0 is subnormal
+      } else {
         scales_[i] = permute(scales, 0, i ? 0x3232 : 0x1010);
         offsets_[i] = kCoding == Coding::kInt4 ? permute(zeros, 0xc3, i ? 0x4141 : 0x4040)
                                                : as_large_float(zeros, i);
       }
     }
   }
+
+  __device__ Widener(const char* record, int record_bytes)
+      : Widener(read_record<kCoding>(record, record_bytes)) {}
 
   // `step` counts through the piece.
   __device__ void widen(Fragment& out, const Pack& piece, int step) const {
@@ -88,13 +103,14 @@ class Widener {
 
   // Nibbles i and i + 4.
   __device__ uint32_t widen_nibbles(uint32_t word, int i) const {
-    const uint32_t codes = word >> 4 * i;
     if constexpr (kCoding == Coding::kInt4) {
-      const uint32_t shifted = masked_into(codes, 0x000f000f, 0x43004300);  // 128 + code
+      const uint32_t shifted = masked_into(word >> 4 * i, 0x000f000f, 0x43004300);  // 128 + code
       return fma_pairs(fma_pairs(shifted, 0x3f803f80, offsets_[i % 2]), scales_[i % 2]);
     } else {
-      // In a bf16's place, the bits read as 2^-126 of their worth.
-      const uint32_t tiny = masked_into(codes << 6, 0x01c001c0, codes << 12 & 0x80008000);
+      // One multiplication puts a copy at the sign and one at the exponent. In a bf16's place, the
+      // bits read as 2^-126 of their worth.
+      const uint32_t codes = word >> i / 2 * 8 & 0x000f000f << i % 2 * 4;
+      const uint32_t tiny = codes * (0x1040 >> i % 2 * 4) & 0x81c081c0;
       return fma_pairs(fma_pairs(tiny, 0x7e807e80), scales_[i % 2]);
     }
   }
@@ -108,7 +124,7 @@ class Widener {
       };
       return fma_pairs(pack(difference(2 * pair), difference(2 * pair + 1)), scales_[row]);
     } else {
-      const float2 values = unpack(Fp8Scale().widen_pair(word, pair));
+      const float2 values = to_floats(word >> 16 * pair);
       const float scale = __uint_as_float(scales_[row]);
       return pack(__fmul_rn(values.x, scale), __fmul_rn(values.y, scale));
     }
@@ -117,7 +133,7 @@ class Widener {
   uint32_t scales_[2], offsets_[2];  // of the lane's two rows
 };
 
-__device__ inline int strip_pieces(const PackedMatrix& matrix) {
+__host__ __device__ inline int strip_pieces(const PackedMatrix& matrix) {
   return matrix.columns / kChunkInputs / piece_chunks(matrix.coding);
 }
 

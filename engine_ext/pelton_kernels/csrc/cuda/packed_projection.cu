@@ -1,4 +1,5 @@
-// packed_projection: epilogue(x @ weight.T) for weights with a scale for each group, on any card.
+// packed_projection: epilogue(x @ weight.T) for weights with a scale for each group, on cards
+//                    other than Hopper.
 // Shapes: x [T, K] bf16, weight [N, K] as packed.cuh has it; K % 64 == 0, N % 16 == 0. With groups
 //         of rows, each tile of them takes its own expert's weights.
 // Layout: weights are the rows of mma, so they go from packed bytes to its operand in registers,
@@ -113,7 +114,6 @@ __device__ void produce_x(const Job& job, const Tile& tile, const Ring& ring) {
   constexpr int kRowsAtOnce = 4;
   const int line = threadIdx.x % 32 / 8, piece = threadIdx.x % 8;
   const int* sources = job.groups.sources;
-  wait_for_inputs();
   const bf16* rows[kTokens / kRowsAtOnce];
 #pragma unroll
   for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
@@ -177,11 +177,36 @@ __device__ void multiply_stage(const Job& job, uint32_t buffer,
   }
 }
 
+// A warp's sums are for 16 columns, two to a lane, and for blocks of 8 tokens.
+template <class Epilogue, int kBlocks>
+__device__ void finish_strip(const Epilogue& epilogue, const Tile& tile, int first_column,
+                             const float (&sums)[kBlocks][4]) {
+  constexpr int kAtOnce = kBlocks < 4 ? 2 * kBlocks : 8;  // tokens, whose loads overlap
+  const int column = first_column + threadIdx.x % 32 / 4 * 2;
+  const auto token = [](int i) -> int { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; };
+#pragma unroll
+  for (int first = 0; first < 2 * kBlocks; first += kAtOnce) {
+    decltype(epilogue.row(0)) rows[kAtOnce];
+    typename Epilogue::template Fetched<1> fetched[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      rows[i] = epilogue.row(tile.first_token + min(token(first + i), tile.tokens - 1));
+      epilogue.fetch(rows[i], column, fetched[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float* both = sums[(first + i) / 2] + i % 2;
+      if (token(first + i) < tile.tokens) {
+        epilogue.finish(rows[i], column, fetched[i], Pairs<1>{pack(both[0], both[2])});
+      }
+    }
+  }
+}
+
 template <Coding kCoding, int kTokens>
 __device__ void consume(const Job& job, const Tile& tile, const Ring& ring, const Output& output) {
   using S = Stage<kCoding, kTokens>;
   float sums[S::kWarpStrips][kTokens / 8][4] = {};
-  wait_for_inputs();
   RingCursor place;
 #pragma unroll 1
   for (int turn = 0; turn < ring.turns; ++turn, place.advance(ring.stages)) {
@@ -193,9 +218,10 @@ __device__ void consume(const Job& job, const Tile& tile, const Ring& ring, cons
 #pragma unroll
   for (int i = 0; i < S::kWarpStrips; ++i) {
     const int column = (tile.first_strip + threadIdx.x / 32 * S::kWarpStrips + i) * kStripRows;
-    if (column < job.outputs)
-      finish_strip(output, job.outputs, column, tile.first_token, tile.tokens, sums[i],
-                   tile.strips_before * kStripRows);
+    if (column >= job.outputs) return;
+    with_epilogue(output, job.outputs, [&](const auto& epilogue) {
+      finish_strip(for_expert(epilogue, tile.strips_before * kStripRows), tile, column, sums[i]);
+    });
   }
 }
 
@@ -203,6 +229,7 @@ template <Coding kCoding, int kTokens>
 __global__ void __launch_bounds__(32 * (kMostWarps + 2), kTokens > 32 ? 1 : 2)
     packed_projection_kernel(const __grid_constant__ Job job,
                              const __grid_constant__ Output output) {
+#if !PELTON_HOPPER
   using S = Stage<kCoding, kTokens>;
   __shared__ uint64_t barriers[2][kMostStages];
   const S stage(job.plan);
@@ -217,9 +244,6 @@ __global__ void __launch_bounds__(32 * (kMostWarps + 2), kTokens > 32 ? 1 : 2)
     ring.empty[threadIdx.x].init(job.plan.warps);
   }
   __syncthreads();
-  // The next kernel may read the groups as soon as it starts.
-  if (job.groups.tiles && !job.groups.settled) wait_for_inputs();
-  let_next_kernel_start();
   uint2 listed = {0, unsigned(job.x.rows)};
   if (job.groups.tiles)
     listed = __ldcg(reinterpret_cast<const uint2*>(job.groups.tiles + blockIdx.z));
@@ -227,15 +251,15 @@ __global__ void __launch_bounds__(32 * (kMostWarps + 2), kTokens > 32 ? 1 : 2)
   const Tile tile = {int(listed.x) + skipped, min(kTokens, rows - skipped),
                      int(blockIdx.y) * stage.strips, expert * (job.outputs / kStripRows)};
   const int warp = uniform(threadIdx.x / 32);
-  if (tile.tokens <= 0) {
-    if (blockIdx.z == 0) wait_for_inputs();  // kernels must still finish in order
-  } else if (warp < job.plan.warps) {
+  if (tile.tokens <= 0) return;
+  if (warp < job.plan.warps) {
     consume<kCoding, kTokens>(job, tile, ring, output);
   } else if (warp == job.plan.warps) {
     produce_weights<S>(job, tile, ring);
   } else {
     produce_x<S, kTokens>(job, tile, ring);
   }
+#endif
 }
 
 template <Coding kCoding, int kTokens>

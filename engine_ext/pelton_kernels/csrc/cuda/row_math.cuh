@@ -55,11 +55,16 @@ __device__ inline float gated(uint32_t gate_up) {
   return __fmul_rn(__fdividef(gate, denominator), up);
 }
 
-// A NaN passes through both clamps.
+// Unlike fminf, it lets a NaN through.
+__device__ inline float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
 __device__ inline float activated(float gate, float up, const Activation& activation) {
   const auto [slope, cubic, limit, up_shift] = activation;
-  gate = gate > limit ? limit : gate;
-  up = up > limit ? limit : up < -limit ? -limit : up;
+  gate = at_most(gate, limit);
+  up = -at_most(-at_most(up, limit), limit);
   const float x = __fmul_rn(gate, __fmaf_rn(__fmul_rn(cubic, gate), gate, slope));
   const float denominator = __fadd_rn(1.0f, exp2_fast(__fmul_rn(x, -kLog2E)));
   return __fmul_rn(__fdividef(gate, denominator), __fadd_rn(up, up_shift));

@@ -34,17 +34,18 @@ __device__ inline void mma(float (&sums)[4], const Fragment& a, uint32_t b0, uin
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Among four neighbouring lanes, swaps lane i's pair j with lane j's pair i. That turns 16 bytes of
-// a row into what the tensor cores want, and back.
+// Among four lanes that are kApart, swaps lane i's pair j with lane j's pair i. That turns 16 bytes
+// of a row into what the tensor cores want, and back.
+template <int kApart = 1>
 __device__ inline Pack transposed(Pack values) {
 #pragma unroll
   for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = threadIdx.x & bit;
+    const bool upper = threadIdx.x & bit * kApart;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (i & bit) continue;
       uint32_t &low = values.pairs[i], &high = values.pairs[i + bit];
-      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
+      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? low : high, bit * kApart);
       low = upper ? received : low;
       high = upper ? high : received;
     }
@@ -82,6 +83,11 @@ __device__ inline void pin(float (&sums)[kBlocks][4]) {
 #pragma unroll
     for (float& sum : block) asm volatile("" : "+f"(sum)::"memory");
   }
+}
+
+__device__ inline void pin(Fragment& fragment) {
+#pragma unroll
+  for (uint32_t& word : fragment) asm volatile("" : "+r"(word)::"memory");
 }
 
 // Moves registers from a warpgroup that copies to those that compute.

@@ -80,7 +80,7 @@ __device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inl
     }
     const int next_row =
         min(tile.weight_row + job.plan.blocks * kOutputs + row % kOutputs, weight.rows - 1);
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(weight.scales + next_row));
+    prefetch_line(weight.scales + next_row);
 #pragma unroll 1
     for (int column = 0; column < weight.columns; column += job.plan.stage_panels * kPanelWidth) {
       const uint4* source = shared_pointer<uint4>(inlet.buffers + from.stage * inlet.stride);

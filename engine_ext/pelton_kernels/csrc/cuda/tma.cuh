@@ -15,6 +15,16 @@ CUtensorMap panel_map(const Matrix& matrix, int box_rows, int box_panels);
 // wgmma belong to 8 neighbouring rows: row 8t + 2j + e of the matrix lands at 8j + 2t + e.
 CUtensorMap shuffled_panel_map(const Matrix& matrix, int box_rows);
 
+// A box is one panel of a page's keys or values, for one head. FP8 pools have no map.
+CUtensorMap line_map(const KvCache& kv);
+
+struct Extent {
+  int all, box;
+};
+
+// Rows that are each a run of units, loaded as they stand. load_box takes the unit, then the row.
+CUtensorMap run_map(const void* data, int unit_bytes, Extent units, Extent rows);
+
 #if PELTON_HOPPER
 
 // True in one lane. Unlike a test of the lane's number, it lets the compiler issue TMA directly.
@@ -66,13 +76,9 @@ __device__ inline void load_shuffled_box(const Delivery& to, const CUtensorMap& 
   PELTON_DELIVER_BOX("5d", "{%2, 0, 0, 0, %3}", panel * kPanelWidth, row / 32);
 }
 
-// A run of bytes as it stands. Its length and both its addresses are multiples of 16.
-__device__ inline void load_bytes(uint32_t target, const void* source, int bytes, Barrier full) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(target),
-      "l"(source), "r"(bytes), "r"(full.address)
-      : "memory");
+__device__ inline void load_lines(const Delivery& to, const CUtensorMap& map, int line,
+                                  int column) {
+  PELTON_DELIVER_BOX("2d", "{%2, %3}", column, line);
 }
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {

@@ -69,13 +69,17 @@ class Operand {
 #define PELTON_SUMS_128(i) PELTON_SUMS_64(i), PELTON_SUMS_64(i + 8)
 #define PELTON_SUMS_256(i) PELTON_SUMS_128(i), PELTON_SUMS_128(i + 16)
 
-// sums[64 x width] += x[64 x 16] * y[width x 16].T
-#define PELTON_DEFINE_WGMMA(width)                                                       \
-  __device__ inline void wgmma(float (&sums)[width / 8][4], Operand x, Operand y) {      \
-    uint64_t a = x.descriptor(), b = y.descriptor();                                     \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16"          \
-                 " {" PELTON_NAMES_##width "}, %0, %1, 1, 1, 1, 0, 0;"                   \
-                 : "+l"(a), "+l"(b), PELTON_SUMS_##width(0));                            \
+// sums[64 x width] (+)= x[64 x 16] * y[width x 16].T
+#define PELTON_WGMMA(width, accumulate)                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16"      \
+               " {" PELTON_NAMES_##width "}, %0, %1, " #accumulate ", 1, 1, 0, 0;" \
+               : "+l"(a), "+l"(b), PELTON_SUMS_##width(0))
+#define PELTON_DEFINE_WGMMA(width)                                                 \
+  __device__ inline void wgmma(float (&sums)[width / 8][4], Operand x, Operand y,  \
+                               bool accumulate = true) {                           \
+    uint64_t a = x.descriptor(), b = y.descriptor();                               \
+    if (accumulate) PELTON_WGMMA(width, 1);                                        \
+    else PELTON_WGMMA(width, 0);                                                   \
   }
 PELTON_DEFINE_WGMMA(16)
 PELTON_DEFINE_WGMMA(32)
@@ -83,21 +87,25 @@ PELTON_DEFINE_WGMMA(64)
 PELTON_DEFINE_WGMMA(128)
 PELTON_DEFINE_WGMMA(256)
 
-// sums[64 x width] (+)= a[64 x 32] * y[width x 32].T, in FP8, with a in registers.
-#define PELTON_DEFINE_FP8_WGMMA(width, a_names)                                              \
-  __device__ inline void wgmma_fp8(float (&sums)[width / 8][4], const Fragment& a, Operand y, \
-                                   int accumulate) {                                         \
-    uint64_t b = y.descriptor();                                                             \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0;"                                     \
-                 " wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3"             \
-                 " {" PELTON_NAMES_##width "}, {" a_names "}, %0, p, 1, 1; }"                \
-                 : "+l"(b), "+r"(accumulate), PELTON_SUMS_##width(0)                         \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                              \
+// sums[64 x width] (+)= a * y.T, with a in registers, over 32 bytes of inputs.
+#define PELTON_DEFINE_FROM_REGISTERS(name, kind, options, width, a_names)                     \
+  __device__ inline void name(float (&sums)[width / 8][4], const Fragment& a, Operand y,      \
+                              int accumulate) {                                               \
+    uint64_t b = y.descriptor();                                                              \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0;"                                      \
+                 " wgmma.mma_async.sync.aligned.m64n" #width kind                             \
+                 " {" PELTON_NAMES_##width "}, {" a_names "}, %0, p, 1, 1" options "; }"      \
+                 : "+l"(b), "+r"(accumulate), PELTON_SUMS_##width(0)                          \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                               \
   }
-PELTON_DEFINE_FP8_WGMMA(16, "%10, %11, %12, %13")
-PELTON_DEFINE_FP8_WGMMA(32, "%18, %19, %20, %21")
-PELTON_DEFINE_FP8_WGMMA(64, "%34, %35, %36, %37")
-PELTON_DEFINE_FP8_WGMMA(128, "%66, %67, %68, %69")
+#define PELTON_DEFINE_BOTH(width, a_names)                                              \
+  PELTON_DEFINE_FROM_REGISTERS(wgmma_bf16, "k16.f32.bf16.bf16", ", 0", width, a_names)  \
+  PELTON_DEFINE_FROM_REGISTERS(wgmma_fp8, "k32.f32.e4m3.e4m3", "", width, a_names)
+PELTON_DEFINE_BOTH(16, "%10, %11, %12, %13")
+PELTON_DEFINE_BOTH(32, "%18, %19, %20, %21")
+PELTON_DEFINE_BOTH(64, "%34, %35, %36, %37")
+PELTON_DEFINE_BOTH(128, "%66, %67, %68, %69")
+PELTON_DEFINE_BOTH(256, "%130, %131, %132, %133")
 // clang-format on
 
 // sums[64 x 64] (+)= a[64 x 16] * b[16 x 64], with a in registers. The panel's rows are b's
