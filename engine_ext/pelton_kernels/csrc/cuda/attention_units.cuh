@@ -10,7 +10,7 @@ constexpr int kGroupRows = 64;
 
 // Other blocks run in lockstep.
 __host__ __device__ constexpr bool is_pipelined(int head_size, bool hopper) {
-  return hopper && head_size <= kWidestSlice;
+  return hopper && head_size <= 2 * kWidestSlice;
 }
 
 struct BlockShape {
@@ -23,6 +23,10 @@ struct BlockShape {
     return (groups + (copying_registers > 0)) * kGroupThreads;
   }
 };
+
+__host__ __device__ constexpr int query_bytes(int head_size, int groups) {
+  return groups * head_panels(head_size) * kGroupRows * kPanelRowBytes;
+}
 
 // An item for one slice of a KV head.
 struct Unit {
@@ -53,14 +57,18 @@ struct Unit {
 };
 
 // The nearest page in sight stands in for one that is not, which may have been released.
+__device__ inline int find_page(const Attention& attention, const Unit& unit, int index) {
+  const int* table = attention.tables.pages + int64_t(unit.slot) * attention.tables.width;
+  index = min(index, unit.last_key / kPageTokens);
+  return table[unit.first_key ? max(index, unit.first_key / kPageTokens) : index];
+}
+
 template <int kHeadSize, class Element>
 __device__ void find_pages(const Attention& attention, const Unit& unit, int tile,
                            const Element* (&pages)[kTilePages]) {
-  const int* table = attention.tables.pages + int64_t(unit.slot) * attention.tables.width;
 #pragma unroll
   for (int i = 0; i < kTilePages; ++i) {
-    const int index = min(tile * kTilePages + i, unit.last_key / kPageTokens);
-    const int page = table[unit.first_key ? max(index, unit.first_key / kPageTokens) : index];
+    const int page = find_page(attention, unit, tile * kTilePages + i);
     pages[i] = kv_page<Element, kHeadSize>(attention.kv, page, unit.head);
   }
 }

@@ -1,4 +1,4 @@
-// A block of tile_attention for the portable path and for wide heads. With no warpgroup that only
+// A block of tile_attention for the portable path and for heads of 512. With no warpgroup that only
 // copies, each thread may have 255 registers, and its queries wait in shared memory. All threads
 // fill a ring together, two panels to a stage.
 #pragma once
@@ -9,10 +9,6 @@ namespace pelton::tiled::lockstep {
 
 constexpr int kStagePanels = 2;
 constexpr int kStageBytes = kStagePanels * kKvPanelBytes;
-
-__host__ __device__ constexpr int query_bytes(int head_size, int groups) {
-  return groups * head_panels(head_size) * kGroupRows * kPanelRowBytes;
-}
 
 __host__ __device__ constexpr BlockShape shape(int head_size, bool hopper) {
   const int room = (hopper ? 224 : 96) << 10;  // the most that fits on sm_90, and on sm_86

@@ -22,6 +22,7 @@ struct PrefixWork {
   // Most groups fill one warpgroup at most, and their units are short: small blocks overlap them.
   __host__ __device__ static constexpr BlockShape shape(bool hopper) {
     if (!is_pipelined(kHeadSize, hopper)) return lockstep::shape(kHeadSize, hopper);
+    if (kHeadSize > kWidestSlice) return {2, 3, 1, 56, 224};
     if (kHeadSize > 64) return {1, 3, 2, 56, 200};
     return sizeof(Element) < sizeof(bf16) ? BlockShape{1, 4, 2, 56, 200}
                                           : BlockShape{1, 4, 3, 32, 128};

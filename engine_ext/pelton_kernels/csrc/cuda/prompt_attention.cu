@@ -22,7 +22,7 @@ struct PromptWork {
     constexpr bool kWidens = sizeof(Element) < sizeof(bf16);
     if (!is_pipelined(kHeadSize, hopper)) return lockstep::shape(kHeadSize, hopper);
     if (kHeadSize == 64) return {3, 6, 1, kWidens ? 56 : 32, kWidens ? 152 : 160};
-    return {2, 5, 1, kWidens ? 56 : 40, kWidens ? 224 : 232};
+    return {2, kHeadSize > kWidestSlice ? 3 : 5, 1, kWidens ? 56 : 40, kWidens ? 224 : 232};
   }
 
   Attention attention;

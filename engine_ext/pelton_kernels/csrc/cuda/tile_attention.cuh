@@ -23,10 +23,11 @@ namespace pelton::tiled {
 template <class Work>
 __global__ void __launch_bounds__(Work::shape(PELTON_HOPPER).threads(),
                                   Work::shape(PELTON_HOPPER).blocks)
-    tile_attention_kernel(const __grid_constant__ Work work) {
+    tile_attention_kernel(const __grid_constant__ Work work,
+                          const __grid_constant__ CUtensorMap lines) {
   using Element = typename Work::Element;
   if constexpr (is_pipelined(Work::kHeadSize, PELTON_HOPPER)) {
-    pipelined::run_block<Work::kHeadSize, Element>(work);
+    pipelined::run_block<Work::kHeadSize, Element>(work, lines);
   } else if constexpr (PELTON_HOPPER || !std::is_same_v<Element, fp8>) {  // only Hopper stores FP8
     lockstep::run_block<Work::kHeadSize, Element>(work);
   }
@@ -40,10 +41,10 @@ void launch_units(const Work& work, int most_items, cudaStream_t stream) {
   const int blocks = int(std::min<int64_t>(most_units, shape.blocks * device().multiprocessors));
   const int bytes =
       is_pipelined(kHeadSize, device().hopper)
-          ? shape.stages * pipelined::stage_bytes(kHeadSize)
-          : shape.stages * lockstep::kStageBytes + lockstep::query_bytes(kHeadSize, shape.groups);
+          ? pipelined::shared_bytes(kHeadSize, shape)
+          : shape.stages * lockstep::kStageBytes + query_bytes(kHeadSize, shape.groups);
   launch<tile_attention_kernel<Work>>({dim3(blocks), shape.threads(), kSwizzleSpan + bytes}, stream,
-                                      work);
+                                      work, line_map(work.attention.kv));
 }
 
 template <class Work>
