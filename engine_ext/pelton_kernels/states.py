@@ -11,7 +11,7 @@ from torch import Tensor
 from pelton_kernels.types import PAGE_TOKENS, Ints, Norm, Spans
 
 RECENT_ROWS = 24  # the most by which a state lags: a page less one, and a span with its draft
-HEAD_SCALARS = 4  # in an update: the decay, the strength, k · q, and one unused
+HEAD_SCALARS = 4  # in an update: the decay, the strength, and room for k · q
 SPAN_WORDS = 8
 
 
@@ -39,7 +39,7 @@ class DeltaSizes(NamedTuple):
 
     @property
     def update_floats(self) -> int:
-        """What one position does to a state: k, each column's correction, and the scalars."""
+        """What one position does to a state: k, v or its correction, and the scalars."""
         return self.keys + self.values + HEAD_SCALARS * self.value_heads
 
 

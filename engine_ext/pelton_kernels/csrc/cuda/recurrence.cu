@@ -1,26 +1,26 @@
 // recur: the convolution, the gated delta rule and the gated norm, in three launches.
 // Shapes: heads of 128 by 128, 4 taps. x is [rows, q | k | v | gate]. A row of `updates` is
-//         [k | v | a float4 for each value head | q]; the scan turns v into the correction.
-// Layout: a head's matrix is [4 strips of 32 columns][8][128 threads] float4, as the scan holds it.
-// Sum:    a position's arithmetic is the same in a prompt, in a decode and when it is applied
-//         again: S = fma(k, correction, decay * S). S's products with k and q add a thread's 16
-//         rows in order, then 8 lanes as a tree.
-// Bound:  reading the states for a decode; the chain through a span's positions for a prompt.
+//         [k | v | a float4 for each value head | q].
+// Layout: a head's matrix is [2 halves of its columns][16][128 threads] float4, as the scan has it.
+// Sum:    see delta_page.cuh. A step goes over the start of its first page again.
+// Bound:  reading the states for a decode; memory bandwidth and the tensor cores for a prompt.
 // No launch writes what another of its blocks reads: the scan writes the states and histories
 // after the convolution has read them, and the last launch writes the recent rows.
 //
 // sigmoid_gate: out = x * sigmoid(gate), with a gate for each value or for each row.
-#include "pipeline.cuh"
+#include "delta_page.cuh"
 
 namespace pelton {
 namespace {
 
-constexpr int kSize = 128, kTaps = 4;
+using namespace delta;
+
+constexpr int kTaps = 4;
 constexpr int kThreads = 128, kWarps = kThreads / 32;
-constexpr int kStrip = 32, kStrips = kSize / kStrip;
-constexpr int kRowLanes = 8, kThreadRows = kSize / kRowLanes;
-constexpr int kStagedPositions = 16;
-constexpr int kSpansAtOnce = 32;  // a block takes every so many, so that few blocks find no work
+static_assert(kWarps * kWarpColumns == kBlockColumns);
+constexpr int kHeadBlocks = kSize / kBlockColumns;
+constexpr float kLeastLog = -128;  // as good as no memory; a lower one would blur the others' sum
+constexpr int kSpansAtOnce = 32;   // a block takes every so many, so that few blocks find no work
 
 struct Widths {
   int keys, values, channels, update;
@@ -39,10 +39,6 @@ __device__ inline float times_sigmoid(float x, float gate) {
 __device__ inline uint2 load_four(const bf16* source) {
   return __ldcg(reinterpret_cast<const uint2*>(source));
 }
-
-struct alignas(16) Four {
-  float at[4];
-};
 
 __device__ inline Four unpack_four(uint2 bits) {
   return {{unpack(bits.x).x, unpack(bits.x).y, unpack(bits.y).x, unpack(bits.y).y}};
@@ -64,7 +60,7 @@ __device__ inline float dot(const Four& a, const Four& b) {
 __device__ inline Four scaled_to(float length, Four x) {
   const float scale = __fmul_rn(length, rsqrtf(__fadd_rn(dot(x, x), 1e-6f)));
 #pragma unroll
-  for (float& value : x.at) value = __fmul_rn(value, scale);
+  for (float& value : x.at) value = to_tf32(__fmul_rn(value, scale));
   return x;
 }
 
@@ -84,124 +80,83 @@ __device__ inline const bf16* input_at(const Recurrence& op, const StateSpan& sp
          (int64_t(span.source + 1) * (kTaps - 1) + position - span.base) * widths.channels;
 }
 
-// SiLU of the convolution of four channels.
-__device__ inline Four convolve(const Recurrence& op, const StateSpan& span, int position,
-                                int channel) {
-  Four inputs[kTaps], result;
+// Of four channels. What earlier steps have left is read before the kernel waits for its inputs.
+class Convolution {
+ public:
+  __device__ void begin(const Recurrence& op, const StateSpan& span, int position, int channel) {
 #pragma unroll
-  for (int t = 0; t < kTaps; ++t) {
-    const int earlier = position + t + 1 - kTaps;
-    inputs[t] =
-        earlier < 0 ? Four{} : unpack_four(load_four(input_at(op, span, earlier) + channel));
+    for (int t = 0; t < kTaps; ++t) {
+      const int earlier = position + t + 1 - kTaps;
+      if (earlier >= 0 && earlier < span.start) {
+        inputs_[t] = load_four(input_at(op, span, earlier) + channel);
+      }
+      taps_[t] = __ldg(reinterpret_cast<const float4*>(op.filters) + channel + t);
+    }
   }
+
+  // `own` is the position's input, and the span has `before` rows before it.
+  __device__ void take(const bf16* own, int row_width, int before) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float4 taps = __ldg(reinterpret_cast<const float4*>(op.filters) + channel + i);
-    float sum = __fmul_rn(inputs[0].at[i], taps.x);
-    sum = __fmaf_rn(inputs[1].at[i], taps.y, sum);
-    sum = __fmaf_rn(inputs[2].at[i], taps.z, sum);
-    sum = __fmaf_rn(inputs[3].at[i], taps.w, sum);
-    result.at[i] = times_sigmoid(sum, sum);
+    for (int back = 0; back < kTaps; ++back) {
+      if (back <= before) inputs_[kTaps - 1 - back] = load_four(own - back * row_width);
+    }
   }
-  return result;
-}
+
+  __device__ Four silu() const {
+    Four result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto input = [&](int t) { return unpack_four(inputs_[t]).at[i]; };
+      float sum = __fmul_rn(input(0), taps_[i].x);
+      sum = __fmaf_rn(input(1), taps_[i].y, sum);
+      sum = __fmaf_rn(input(2), taps_[i].z, sum);
+      sum = __fmaf_rn(input(3), taps_[i].w, sum);
+      result.at[i] = times_sigmoid(sum, sum);
+    }
+    return result;
+  }
+
+ private:
+  uint2 inputs_[kTaps] = {};
+  float4 taps_[4];  // by channel
+};
 
 __device__ inline float rate(const Recurrence& op, int row, int column) {
   const float2 pair = unpack(load_pair(op.rates + int64_t(row) * op.rates_width + (column & ~1)));
   return column & 1 ? pair.y : pair.x;
 }
 
-// All that needs no state. A warp takes one row of a key head, or of a value head.
+// All that needs no state. A warp takes one row of a head: of q, of k, or of v with its scalars.
 __global__ void __launch_bounds__(kThreads) prepare_kernel(Recurrence op) {
   let_next_kernel_start();
-  const int row = blockIdx.x, unit = blockIdx.y * kWarps + threadIdx.x / 32;
-  const int lane = threadIdx.x % 32, column = unit * kSize + 4 * lane;
-  const int index = op.row_spans[row];
-  wait_for_inputs();
-  if (index < 0 || unit >= op.key_heads + op.value_heads) return;
-  const StateSpan span = op.spans[index];
   const Widths widths(op);
-  const int position = span.start + row - span.first_row;
+  const int row = blockIdx.x, channel = (blockIdx.y * kThreads + threadIdx.x) * 4;
+  const int index = op.row_spans[row], head = channel / kSize - 2 * op.key_heads;
+  if (index < 0 || channel >= widths.channels) return wait_for_inputs();
+  const StateSpan span = op.spans[index];
+  Convolution convolution;
+  convolution.begin(op, span, span.start + row - span.first_row, channel);
+  const float step_bias = op.step_bias[max(head, 0)];
+  const float steepness = __fmul_rn(expf(op.decay_logs[max(head, 0)]), -kLog2E);
+  wait_for_inputs();
+  const int width = widths.channels + widths.values;
+  convolution.take(op.x + int64_t(row) * width + channel, width, row - span.first_row);
   float* const update = op.updates + int64_t(row) * (widths.update + widths.keys);
-  const Four own = convolve(op, span, position, widths.keys + column);
-  if (unit >= op.key_heads) {
-    *reinterpret_cast<Four*>(update + column) = own;
+  Four* const target = reinterpret_cast<Four*>(
+      update + channel + (channel < widths.keys ? widths.update : -widths.keys));
+  if (head < 0) {
+    *target = scaled_to(channel < widths.keys ? 0.08838834764831845f : 1.0f, convolution.silu());
     return;
   }
-  const Four k = scaled_to(1.0f, own);
-  const Four q = scaled_to(0.08838834764831845f, convolve(op, span, position, column));
-  *reinterpret_cast<Four*>(update + column) = k;
-  *reinterpret_cast<Four*>(update + widths.update + column) = q;
-  const float key_query = dot(k, q);
-  const int group = op.value_heads / op.key_heads;
-  for (int head = unit * group + lane; head < (unit + 1) * group; head += 32) {
-    const float step = __fadd_rn(rate(op, row, op.value_heads + head), op.step_bias[head]);
-    const float softplus = step > 20 ? step : log1pf(expf(step));
-    const float decay = expf(-__fmul_rn(expf(op.decay_logs[head]), softplus));
+  const float step = __fadd_rn(rate(op, row, op.value_heads + head), step_bias);
+  const float strength = times_sigmoid(1.0f, rate(op, row, head));
+  *target = convolution.silu();
+  const float softplus = step > 20 ? step : log1pf(expf(step));
+  if (threadIdx.x % 32 == 0) {
     reinterpret_cast<Four*>(update + widths.keys + widths.values)[head] = {
-        {decay, times_sigmoid(1.0f, rate(op, row, head)), key_query, 0}};
+        {fmaxf(__fmul_rn(steepness, softplus), kLeastLog), strength}};
   }
 }
-
-// What a block reads of one position.
-struct Staged {
-  Four k[kSize / 4], q[kSize / 4];
-  float2 values[kStrip / 2];
-  Four scalars;  // the decay, the strength, and k · q
-};
-
-// A block's strip of one head's matrix. A thread has 2 columns of rows 32 * j + 4 * lane + i.
-struct Strip {
-  const Recurrence& op;
-  int head, strip, lane = threadIdx.x % kRowLanes, pair = threadIdx.x / kRowLanes;
-  float2 s[kThreadRows];
-
-  __device__ float4* in_state(int state) const {
-    const int64_t block = (int64_t(state) * op.value_heads + head) * kStrips + strip;
-    return reinterpret_cast<float4*>(op.matrices + block * (kSize * kStrip)) + threadIdx.x;
-  }
-
-  __device__ void read(int state) {
-#pragma unroll
-    for (int i = 0; i < kThreadRows; i += 2) {
-      const float4 two = state < 0 ? float4{} : __ldcs(in_state(state) + i / 2 * kThreads);
-      s[i] = {two.x, two.y}, s[i + 1] = {two.z, two.w};
-    }
-  }
-
-  __device__ void write(int state) const {
-#pragma unroll
-    for (int i = 0; i < kThreadRows; i += 2) {
-      in_state(state)[i / 2 * kThreads] = {s[i].x, s[i].y, s[i + 1].x, s[i + 1].y};
-    }
-  }
-
-  __device__ void load_rows(const Four* from, float (&rows)[kThreadRows]) const {
-#pragma unroll
-    for (int j = 0; j < kThreadRows / 4; ++j) {
-      const Four four = from[j * kRowLanes + lane];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) rows[4 * j + i] = four.at[i];
-    }
-  }
-
-  __device__ float2 times(const float (&rows)[kThreadRows]) const {
-    float2 sum = {};
-#pragma unroll
-    for (int i = 0; i < kThreadRows; ++i) {
-      sum = {__fmaf_rn(s[i].x, rows[i], sum.x), __fmaf_rn(s[i].y, rows[i], sum.y)};
-    }
-    return {sum_lanes(sum.x, kRowLanes), sum_lanes(sum.y, kRowLanes)};
-  }
-
-  __device__ void apply(const float (&k)[kThreadRows], float2 correction, float decay) {
-#pragma unroll
-    for (int i = 0; i < kThreadRows; ++i) {
-      s[i] = {__fmaf_rn(k[i], correction.x, __fmul_rn(s[i].x, decay)),
-              __fmaf_rn(k[i], correction.y, __fmul_rn(s[i].y, decay))};
-    }
-  }
-};
 
 __device__ inline float* update_at(const Recurrence& op, const StateSpan& span, int position) {
   const Widths widths(op);
@@ -210,28 +165,34 @@ __device__ inline float* update_at(const Recurrence& op, const StateSpan& span, 
          int64_t(span.first_row + position - span.start) * (widths.update + widths.keys);
 }
 
-// Starts the copies for the positions from `first`, a warp to a position.
-__device__ inline void stage(const Strip& strip, const StateSpan& span, int first, Staged* to) {
-  const Recurrence& op = strip.op;
+// A thread's part of one of its block's states.
+__device__ inline float4* in_state(const Recurrence& op, int state) {
+  const int64_t block = int64_t(state) * gridDim.x + blockIdx.x;
+  return reinterpret_cast<float4*>(op.matrices + block * (kSize * kBlockColumns)) + threadIdx.x;
+}
+
+// Starts the copies for those positions of the page at `first` that are from `from` and before
+// `until`, a warp to a position. Past the span's end there are zeros.
+__device__ inline void stage(const Recurrence& op, const StateSpan& span, int first, int from,
+                             int until, Page& page) {
   const Widths widths(op);
-  const int lane = threadIdx.x % 32,
-            count = min(kStagedPositions, span.start + span.length - first);
-  const int key = strip.head / (op.value_heads / op.key_heads) * kSize + 4 * lane;
-  const int value = widths.keys + strip.head * kSize + strip.strip * kStrip + 4 * lane;
-  for (int i = threadIdx.x / 32; i < count; i += kWarps) {
-    const float* update = update_at(op, span, first + i);
-    copy_async(shared_address(to[i].k + lane), update + key);
-    if (first + i >= span.start) {
-      copy_async(shared_address(to[i].q + lane), update + widths.update + key);
-    }
-    if (lane < kStrip / 4) {
-      copy_async(shared_address(to[i].values + 2 * lane), update + value);
-    } else if (lane == kStrip / 4) {
-      copy_async(shared_address(&to[i].scalars),
-                 update + widths.keys + widths.values + 4 * strip.head);
+  const int lane = threadIdx.x % 32, head = blockIdx.x / kHeadBlocks;
+  const int key = head / (op.value_heads / op.key_heads) * kSize + 4 * lane;
+  const int other = widths.keys + (lane < kBlockColumns / 4 ? blockIdx.x * kBlockColumns + 4 * lane
+                                                            : widths.values + 4 * head);
+#pragma unroll
+  for (int turn = 0; turn < kPageTokens / kWarps; ++turn) {
+    const int i = turn * kWarps + threadIdx.x / 32, position = first + i;
+    if (position < from || position >= until) continue;
+    const bool is_there = position < span.start + span.length;
+    const bool is_own = is_there && position >= span.start;
+    const float* update = update_at(op, span, is_there ? position : span.start);
+    copy_async(shared_address(page[i].k + lane), update + key, is_there);
+    copy_async(shared_address(page[i].q + lane), update + is_own * widths.update + key, is_own);
+    if (lane <= kBlockColumns / 4) {  // the scalars follow v
+      copy_async(shared_address(page[i].v) + 16 * lane, update + other, is_there);
     }
   }
-  commit_copies();
 }
 
 // The blocks of a span share out the channels.
@@ -246,70 +207,60 @@ __device__ inline void save_history(const Recurrence& op, const StateSpan& span,
   }
 }
 
-// Computes one of the span's own positions from the state before it. Returns its correction.
-__device__ inline float2 compute(const Strip& strip, const StateSpan& span, int position,
-                                 const Staged& staged, const float (&k)[kThreadRows]) {
-  const Recurrence& op = strip.op;
-  float q[kThreadRows];
-  strip.load_rows(staged.q, q);
-  const float2 recalled = strip.times(k), queried = strip.times(q), v = staged.values[strip.pair];
-  const Four scalars = staged.scalars;
-  const float decay = scalars.at[0], strength = scalars.at[1], key_query = scalars.at[2];
-  const float2 correction = {__fmul_rn(__fmaf_rn(-decay, recalled.x, v.x), strength),
-                             __fmul_rn(__fmaf_rn(-decay, recalled.y, v.y), strength)};
-  const int column = strip.head * kSize + strip.strip * kStrip + 2 * strip.pair;
-  if (strip.lane == 0) {
-    store(op.out + int64_t(span.first_row + position - span.start) * Widths(op).values + column,
-          pack(__fmaf_rn(correction.x, key_query, __fmul_rn(queried.x, decay)),
-               __fmaf_rn(correction.y, key_query, __fmul_rn(queried.y, decay))));
-    if (position + kRecentRows >= span.start + span.length) {
-      *reinterpret_cast<float2*>(update_at(op, span, position) + Widths(op).keys + column) =
-          correction;
-    }
+__device__ inline void write_out(const Recurrence& op, const StateSpan& span, int first,
+                                 const ByPosition& out) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int row = first + position_of(i / 2, i) - span.start;
+    if (row < 0 || row >= span.length) continue;
+    const int column = blockIdx.x * kBlockColumns + threadIdx.x / 4 * 2;
+    store(op.out + int64_t(span.first_row + row) * Widths(op).values + column,
+          pack(out[i / 2][i % 2], out[i / 2][2 + i % 2]));
   }
-  return correction;
 }
 
-__global__ void __launch_bounds__(kThreads, PELTON_HOPPER ? 4 : 3) scan_kernel(Recurrence op) {
-  __shared__ Staged staged[2][kStagedPositions];
+__global__ void __launch_bounds__(kThreads, 3) scan_kernel(Recurrence op) {
+  __shared__ Page pages[2];
   let_next_kernel_start();
-  Strip strip{op, int(blockIdx.x) / kStrips, int(blockIdx.x) % kStrips};
   for (int index = blockIdx.y; index < op.most_spans && op.spans[index].length;
        index += gridDim.y) {
     const StateSpan span = op.spans[index];
     const int end = span.start + span.length;
-    strip.read(span.source);  // an earlier step wrote it
-    wait_for_inputs();
+    State state;
+#pragma unroll
+    for (int i = 0; i < kSize / 8; ++i) {  // an earlier step wrote it, and the recent positions
+      const auto [a, b, c, d] =
+          span.source < 0 ? float4{} : __ldcs(in_state(op, span.source) + i * kThreads);
+      state[i][0] = a, state[i][1] = b, state[i][2] = c, state[i][3] = d;
+    }
+    stage(op, span, span.base, 0, span.start, pages[0]);
     int save = span.first_save;
     const auto due = [&] { return save < span.end_save ? op.saves[save].position : -1; };
     int next_save = due();
-    const auto save_at = [&](int position) {
-      for (; next_save == position; ++save, next_save = due()) {
-        strip.write(op.saves[save].state);
+    wait_for_inputs();
+    stage(op, span, span.base, span.start, INT32_MAX, pages[0]);
+    for (int first = span.base, half = 0;; first += kPageTokens, half ^= 1) {
+      commit_copies();
+      for (; next_save == first; ++save, next_save = due()) {
+        float4* const target = in_state(op, op.saves[save].state);
+#pragma unroll
+        for (int i = 0; i < kSize / 8; ++i) {
+          target[i * kThreads] = {state[i][0], state[i][1], state[i][2], state[i][3]};
+        }
         save_history(op, span, op.saves[save]);
       }
-    };
-    stage(strip, span, span.base, staged[0]);
-    for (int first = span.base, half = 0; first < end; first += kStagedPositions, half ^= 1) {
-      stage(strip, span, first + kStagedPositions, staged[half ^ 1]);
-      save_at(first);
-      wait_for_copies<1>();
+      wait_for_copies<0>();
       __syncthreads();
-      for (int position = first; position < min(end, first + kStagedPositions); ++position) {
-        const Staged& own = staged[half][position - first];
-        float k[kThreadRows];
-        strip.load_rows(own.k, k);
-        const float2 correction =
-            position < span.start ? own.values[strip.pair] : compute(strip, span, position, own, k);
-        strip.apply(k, correction, own.scalars.at[0]);
-      }
-      __syncthreads();
+      if (first >= end) break;
+      if (first + kPageTokens < end)
+        stage(op, span, first + kPageTokens, 0, INT32_MAX, pages[half ^ 1]);
+      const PageRule rule(pages[half], state);
+      write_out(op, span, first, rule.out);
+      if (first + kPageTokens <= end) rule.advance(state);
     }
-    save_at(end);
   }
   wait_for_inputs();  // also with no work, so that this launch ends after the one before it
 }
-static_assert(kStagedPositions == kPageTokens, "saves fall between two batches of positions");
 
 // The gated norm, a warp to a head; and the last rows of a span become its slot's recent ones.
 __global__ void __launch_bounds__(kThreads) finish_kernel(Recurrence op) {
@@ -317,6 +268,7 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(Recurrence op) {
   const Widths widths(op);
   const int row = blockIdx.x, thread = blockIdx.y * kThreads + threadIdx.x;
   const int index = op.row_spans[row];
+  const StateSpan span = op.spans[max(index, 0)];
   const Four weight = load_floats(op.norm_weight + 4 * (thread % 32));
   const bf16* const x = op.x + int64_t(row) * (widths.channels + widths.values);
   wait_for_inputs();
@@ -335,9 +287,7 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(Recurrence op) {
     }
     store(out, Pairs<2>{{pack(values.at[0], values.at[1]), pack(values.at[2], values.at[3])}});
   }
-  if (index < 0) return;
-  const StateSpan span = op.spans[index];
-  if (row + kRecentRows < span.first_row + span.length) return;
+  if (index < 0 || row + kRecentRows < span.first_row + span.length) return;
   const int position = span.start + row - span.first_row, threads = gridDim.y * kThreads;
   const int64_t recent = recent_row(span, position);
   for (int i = 8 * thread; i < widths.channels; i += 8 * threads) {
@@ -372,11 +322,11 @@ __global__ void sigmoid_gate_kernel(const bf16* x, const bf16* gates, int gates_
 }  // namespace
 
 void recur(const Recurrence& op, int rows, cudaStream_t stream) {
-  const dim3 units(rows, ceil_div(op.key_heads + op.value_heads, kWarps));
-  const dim3 strips(op.value_heads * kStrips,
+  const dim3 units(rows, ceil_div(2 * op.key_heads + op.value_heads, kWarps));
+  const dim3 halves(op.value_heads * kHeadBlocks,
                     op.most_spans < kSpansAtOnce ? op.most_spans : kSpansAtOnce);
   launch<prepare_kernel>({units, kThreads}, stream, op);
-  launch<scan_kernel>({strips, kThreads}, stream, op);
+  launch<scan_kernel>({halves, kThreads}, stream, op);
   launch<finish_kernel>({dim3(rows, ceil_div(op.value_heads, kWarps)), kThreads}, stream, op);
 }
 
