@@ -4,9 +4,11 @@
 // Work:   rows go in tiles of 16. A block takes a tile once for each adapter in it, with zeros for
 //         the other rows, so a prompt reads its factors once a tile. The host never learns who has
 //         which adapter.
-// Sum:    in fp32. Warp w chains inputs 32 * (w + 16 i) and the 31 after, and the warps are added
-//         in order; then one chain over the rank. A row's bits never depend on its batch.
-// Bound:  memory bandwidth, each adapter's factors once; launch latency at few rows.
+// Sum:    in fp32. Warp w chains inputs 32 * (w + 16 i) and the 31 after; every fourth warp is
+//         added in order, and then those four sums. Then one chain over the rank. A row's bits
+//         never depend on its batch.
+// Bound:  memory bandwidth, each adapter's factors once; launch latency at few rows. There, the
+//         factors are asked for while the product still runs, beside which a block has to fit.
 #include <algorithm>
 
 #include "tensor_core.cuh"
@@ -27,14 +29,14 @@ struct LaneRows {
   bool own[2];  // whether each has the adapter in hand
 };
 
-// Calls body(place, rank, rows) for this block's share of the adapters in its tile.
+// Calls body(place, rank, rows) for this block's share of the adapters in its tile. The body waits
+// for the inputs.
 template <class Body>
 __device__ void for_each_adapter(const LowRank& op, const Body& body) {
   const int lane = threadIdx.x % 32, first = blockIdx.x * kTileRows;
   const int place =
       lane < kTileRows && first + lane < op.rows ? op.places[op.slots[first + lane]] : -1;
   const int rank = place < 0 ? 0 : op.ranks[place];
-  wait_for_inputs();  // even with no work, so that the next kernel waits for the one before
   unsigned left = __ballot_sync(kAllLanes, rank > 0);
   for (unsigned turn = 0; left; ++turn) {
     const int leader = __ffs(left) - 1;
@@ -48,46 +50,84 @@ __device__ void for_each_adapter(const LowRank& op, const Body& body) {
          LaneRows{{first + row, first + row + 8},
                   {bool(members >> row & 1), bool(members >> (row + 8) & 1)}});
   }
+  wait_for_inputs();  // even with no work, so that the next kernel waits for the one before
 }
 
-// blockIdx.y is a part and 16 of its ranks.
-__global__ void __launch_bounds__(32 * kReduceWarps) reduce_kernel(const LowRank op) {
-  __shared__ float4 shares[kReduceWarps][2][32];
+// By a whole block. `values` is a multiple of 8.
+__device__ void prefetch_run(const bf16* first, int values) {
+#if PELTON_HOPPER
+  constexpr int kAtOnce = 2048;
+  for (int done = threadIdx.x * kAtOnce; done < values; done += blockDim.x * kAtOnce) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + done),
+                 "r"(min(kAtOnce, values - done) * 2));
+  }
+#endif
+}
+
+__device__ float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+// blockIdx.y is a part and 8 * kHalves of its ranks.
+template <int kHalves>
+__global__ void __maxnreg__(80) reduce_kernel(const LowRank op) {
+  constexpr int kQuarters = 4;
+  __shared__ float4 shares[kQuarters][kHalves][32];
   let_next_kernel_start();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int width = op.parts * op.max_rank, first = blockIdx.y * kRanksAtOnce;
+  const int width = op.parts * op.max_rank, first = blockIdx.y * 8 * kHalves;
   for_each_adapter(op, [&](int64_t place, int rank, const LaneRows& rows) {
     if (first % op.max_rank >= rank) return;
-    const bf16* down = op.down + (place * width + first + lane / 4) * op.inputs;
-    float sums[2][4] = {};
+    const bf16* down = op.down + (place * width + first) * op.inputs;
+    if (kHalves == 1) {
+      prefetch_run(down, 8 * op.inputs);
+      if (first < rank)
+        prefetch_run(op.up + (place * op.max_rank + first) * op.outputs, 8 * op.outputs);
+    }
+    wait_for_inputs();
+    float sums[kHalves][4] = {};
     // A lane loads 8 neighbouring inputs of both operands, so they pair up in any order.
-#pragma unroll 4
-    for (int run = 32 * warp; run < op.inputs; run += 32 * kReduceWarps) {
-      const int input = run + 8 * (lane % 4);
-      Pack x[2], weights[2];
+    constexpr int kRunsAtOnce = 4 / kHalves, kRunStride = 32 * kReduceWarps;
+#pragma unroll 1
+    for (int start = 32 * warp; start < op.inputs; start += kRunsAtOnce * kRunStride) {
+      Pack x[kRunsAtOnce][2] = {}, weights[kRunsAtOnce][kHalves] = {};
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        x[i] = rows.own[i] ? load_pack(op.x + rows.at[i] * op.inputs + input) : Pack{};
-        weights[i] = load_pack(down + 8 * i * op.inputs + input);
+      for (int run = 0; run < kRunsAtOnce; ++run) {
+        const int input = start + run * kRunStride + 8 * (lane % 4);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          if (input >= op.inputs) continue;
+          if (rows.own[i]) x[run][i] = load_pack(op.x + rows.at[i] * op.inputs + input);
+          if (i < kHalves)
+            weights[run][i] = load_pack(down + (8 * i + lane / 4) * op.inputs + input);
+        }
       }
 #pragma unroll
-      for (int p = 0; p < 4; p += 2) {
-        const Fragment a = {x[0].pairs[p], x[1].pairs[p], x[0].pairs[p + 1], x[1].pairs[p + 1]};
+      for (int n = 0; n < 2 * kRunsAtOnce; ++n) {
+        const auto& [upper, lower] = x[n / 2];
+        const int p = n % 2 * 2;
+        const Fragment a = {upper.pairs[p], lower.pairs[p], upper.pairs[p + 1], lower.pairs[p + 1]};
 #pragma unroll
-        for (int i = 0; i < 2; ++i) mma(sums[i], a, weights[i].pairs[p], weights[i].pairs[p + 1]);
+        for (int i = 0; i < kHalves; ++i) {
+          mma(sums[i], a, weights[n / 2][i].pairs[p], weights[n / 2][i].pairs[p + 1]);
+        }
       }
     }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      shares[warp][i][lane] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+    for (int round = 0; round < kReduceWarps / kQuarters; ++round) {
+#pragma unroll
+      for (int i = 0; i < kHalves; ++i) {
+        if (warp / kQuarters != round) continue;
+        float4 &share = shares[warp % kQuarters][i][lane],
+               own = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+        share = round ? share + own : own;
+      }
+      __syncthreads();
     }
-    __syncthreads();
-    if (warp < 2) {
+    if (warp < kHalves) {
       float4 total = shares[0][warp][lane];
-      for (int w = 1; w < kReduceWarps; ++w) {
-        const float4 share = shares[w][warp][lane];
-        total = {total.x + share.x, total.y + share.y, total.z + share.z, total.w + share.w};
-      }
+#pragma unroll
+      for (int i = 1; i < kQuarters; ++i) total = total + shares[i][warp][lane];
       bf16* out = op.reduced + first + 8 * warp + 2 * (lane % 4);
       if (rows.own[0]) store(out + rows.at[0] * width, pack(total.x, total.y));
       if (rows.own[1]) store(out + rows.at[1] * width, pack(total.z, total.w));
@@ -101,51 +141,68 @@ __device__ uint32_t pair_at(const Pack& low, const Pack& high, int j) {
   return __byte_perm(low.pairs[j / 2], high.pairs[j / 2], j % 2 ? 0x7632 : 0x5410);
 }
 
-// Column n of a warp's mma j is its output 8n + j, so that every access is to 8 neighbours.
-__global__ void __launch_bounds__(32 * kExpandWarps) expand_kernel(const LowRank op) {
+// Column n of a warp's mma j is output j of its pack n / 2 + n % 2 * 4. So every access is to 8
+// neighbours, and four lanes' accesses lie together.
+__global__ void __launch_bounds__(32 * kExpandWarps, 5) expand_kernel(const LowRank op) {
   let_next_kernel_start();
   const int lane = threadIdx.x % 32, width = op.parts * op.max_rank;
   const int first = (blockIdx.y * kExpandWarps + threadIdx.x / 32) * kWarpOutputs;
-  const int loaded = first + 8 * (lane / 4);
-  const bool loads = loaded < op.outputs;
-  const uint64_t parts = loads ? *reinterpret_cast<const uint64_t*>(op.part_of + loaded) : 0;
+  const int loaded = min(first + 8 * (lane / 8) + 32 * (lane / 4 % 2), op.outputs - 8);
+  uint64_t parts = *reinterpret_cast<const uint64_t*>(op.part_of + loaded);
+  unsigned present = 0;
+#pragma unroll
+  for (int j = 0; j < 8; ++j) present |= 1 << (parts >> 8 * j & 0xff);
+  present = __reduce_or_sync(kAllLanes, present);
   for_each_adapter(op, [&](int64_t place, int rank, const LaneRows& rows) {
-    float sums[8][4] = {};
-    for (int run = 0; run < rank; run += kRanksAtOnce) {
-      const int k = run + 2 * (lane % 4);
-      Pack up[4];
+    const int column = first + 8 * (lane % 4);
+    bf16* const product = op.product + rows.at[0] * op.outputs + column;
+    const auto for_each_pack = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int64_t row = place * op.max_rank + k + i % 2 + i / 2 * 8;
-        up[i] = loads ? load_pack(op.up + row * op.outputs + loaded) : Pack{};
+        if (rows.own[i / 2] && column + 32 * (i % 2) < op.outputs) {
+          visit(i, product + i / 2 * 8 * op.outputs + 32 * (i % 2));
+        }
       }
-      for (int part = 0; part < op.parts; ++part) {
+    };
+    const bf16* up = op.up + (place * op.max_rank + 2 * (lane % 4)) * op.outputs + loaded;
+    const bf16* reduced = op.reduced + rows.at[0] * width + 2 * (lane % 4);
+    float sums[8][4] = {};
+#pragma unroll 1
+    for (int run = 0; run < rank; run += kRanksAtOnce) {
+      Pack factors[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        factors[i] = load_pack(up + (run + i % 2 + i / 2 * 8) * op.outputs);
+      wait_for_inputs();
+      if (run == 0) for_each_pack([](int, const bf16* values) { prefetch_line(values); });
+#pragma unroll 1
+      for (unsigned left = present; left; left &= left - 1) {
+        const int part = __ffs(left) - 1;
         Fragment a;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const bf16* reduced = op.reduced + rows.at[i % 2] * width + part * op.max_rank;
-          a[i] = rows.own[i % 2] ? load_pair(reduced + k + i / 2 * 8) : 0;
+          const bf16* pair = reduced + i % 2 * 8 * width + part * op.max_rank + run + i / 2 * 8;
+          a[i] = rows.own[i % 2] ? load_pair(pair) : 0;
         }
+        asm volatile("" : "+l"(parts));  // else its bytes would each keep a register
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
           const uint32_t mask = int(parts >> 8 * j & 0xff) == part ? ~0u : 0;
-          mma(sums[j], a, pair_at(up[0], up[1], j) & mask, pair_at(up[2], up[3], j) & mask);
+          mma(sums[j], a, pair_at(factors[0], factors[1], j) & mask,
+              pair_at(factors[2], factors[3], j) & mask);
         }
       }
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int column = first + 16 * (lane % 4) + 8 * (i % 2);
-      if (!rows.own[i / 2] || column >= op.outputs) continue;
-      bf16* product = op.product + rows.at[i / 2] * op.outputs + column;
-      Pack values = load_pack(product);
+    Pack values[4];
+    for_each_pack([&](int i, const bf16* source) { values[i] = load_pack(source); });
+    for_each_pack([&](int i, bf16* target) {
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
-        const float2 pair = unpack(values.pairs[p]);
-        values.pairs[p] = pack(pair.x + sums[2 * p][i], pair.y + sums[2 * p + 1][i]);
+        const float2 pair = unpack(values[i].pairs[p]);
+        values[i].pairs[p] = pack(pair.x + sums[2 * p][i], pair.y + sums[2 * p + 1][i]);
       }
-      store(product, values);
-    }
+      store(target, values[i]);
+    });
   });
 }
 
@@ -155,8 +212,11 @@ void add_low_rank(const LowRank& op, cudaStream_t stream) {
   const unsigned tiles = ceil_div(op.rows, kTileRows);
   const unsigned spread =
       op.rows > kMostSpreadRows ? 1 : std::min({op.rows, op.place_count, kTileRows});
-  const dim3 reducing(tiles, op.parts * op.max_rank / kRanksAtOnce, spread);
-  launch<reduce_kernel>({reducing, 32 * kReduceWarps}, stream, op);
+  const int halves = op.rows > kMostSpreadRows ? 2 : 1;
+  const Grid reducing = {dim3(tiles, op.parts * op.max_rank / (8 * halves), spread),
+                         32 * kReduceWarps};
+  halves > 1 ? launch<reduce_kernel<2>>(reducing, stream, op)
+             : launch<reduce_kernel<1>>(reducing, stream, op);
   const dim3 expanding(tiles, ceil_div(op.outputs, kExpandWarps * kWarpOutputs), spread);
   launch<expand_kernel>({expanding, 32 * kExpandWarps}, stream, op);
 }
