@@ -24,6 +24,9 @@ MODELS += [
     (896, 4864, 1152),
     (3584, 18944, 4608),
     (64, 64, 192),
+    (2560, 10240, 4096),
+    (2560, 9216, 12288),
+    (2880, 2880, 5120),
 ]
 
 
@@ -36,6 +39,7 @@ def test_every_plan_fits_the_kernel_and_its_shared_memory(card, fp8):
         shapes = [
             (qkv, hidden),
             (hidden, hidden),
+            (hidden, 4096),
             (2 * mlp, hidden),
             (hidden, mlp),
             (151_936, hidden),

@@ -51,7 +51,7 @@ def plan_strips(card: Card, product: StripProduct, listed: int) -> StripPlan:
         if groups == 2 or tokens <= _WIDTHS[-2]
     ]
     tokens, groups = min(tilings, key=lambda each: _cycles(card, product, listed, *each))
-    ring = find_strip_ring(tokens, product.outputs, product.inputs)
+    ring = find_strip_ring(tokens, product.outputs, product.inputs, product.in_fp8)
     sizes = (ring.stage_kib, ring.shared_kib, ring.flight_kib)
     return StripPlan(tokens, groups * _GROUP_OUTPUTS, *(1024 * kib for kib in sizes))
 

@@ -1,7 +1,7 @@
 """Tiles and rings for products of few tokens.
 
 There, what counts is how a kernel hands over to the next, which only timing whole steps shows.
-These were timed on an H100, and go by a product's proportions.
+These were timed on an H100. Most go by a product's proportions.
 """
 
 from math import inf
@@ -70,6 +70,42 @@ _TUNINGS = {
     ),
 }
 
+
+def _of_width(width: int, up_to_tokens: int, ring: Ring) -> Tuning:
+    return Tuning(up_to_tokens, ring, narrowest=width, widest=width)
+
+
+# By outputs and inputs, for sizes whose tiles would otherwise leave many multiprocessors idle.
+_UNEVEN_TUNINGS = {
+    # Gemma 3 4B
+    (4096, 2560): (_of_width(16, 1, Ring(stage_kib=9, shared_kib=150, flight_kib=32)),),
+    (20_480, 2560): (
+        _of_width(32, 1, Ring(stage_kib=18, shared_kib=150, flight_kib=48)),
+        _of_width(32, 32, Ring(stage_kib=18, flight_kib=64)),
+    ),
+    (2560, 10_240): (_of_width(16, 1, Ring(shared_kib=150)),),
+    # Qwen3.5 4B
+    (12_288, 2560): (
+        _of_width(32, 1, Ring(stage_kib=9, shared_kib=110, flight_kib=48)),
+        _of_width(32, 32, _PACED),
+    ),
+    (2560, 4096): (
+        _of_width(32, 1, Ring(stage_kib=25, flight_kib=32)),
+        _of_width(32, 32, Ring(stage_kib=18)),
+    ),
+    (18_432, 2560): (
+        _of_width(16, 1, Ring(stage_kib=18, flight_kib=48)),
+        _of_width(64, 32, _PACED),
+    ),
+    (2560, 9216): (_of_width(32, 1, Ring(stage_kib=18)), _of_width(32, 32, Ring(flight_kib=64))),
+    # gpt-oss
+    (5120, 2880): (_of_width(16, 1, Ring(flight_kib=32)), _of_width(32, 32, _PACED)),
+    (2880, 4096): (
+        _of_width(32, 1, Ring(stage_kib=25, shared_kib=112, flight_kib=48)),
+        _of_width(32, 32, Ring(stage_kib=18)),
+    ),
+}
+
 _FP8_SMALL = Ring(stage_kib=34, shared_kib=112, flight_kib=32, fp8_kib=32)
 _FP8_NARROW = Tuning(up_to_tokens=inf, ring=Ring(stage_kib=50, flight_kib=48, fp8_kib=32))
 _FP8_WIDE = Tuning(up_to_tokens=inf, ring=Ring(flight_kib=64), widest=128, tile_tokens=128)
@@ -98,18 +134,37 @@ _FP8_TUNINGS = {
     ),
 }
 
+# For packed weights and up to 8 tokens, by whether the product is in FP8; then by kind, or for any.
+_STRIP_RINGS = {
+    False: {
+        "wide_qkv": Ring(shared_kib=150, flight_kib=64),
+        "output": Ring(shared_kib=112, flight_kib=64),
+        "down": Ring(shared_kib=112, flight_kib=64),
+        "any": Ring(shared_kib=110, flight_kib=64),
+    },
+    True: {
+        "qkv": Ring(shared_kib=150, flight_kib=64),
+        "output": Ring(stage_kib=20, shared_kib=150, flight_kib=64),
+        "down": _PACED,
+        "any": Ring(flight_kib=64),
+    },
+}
+
 
 def _kind(outputs: int, inputs: int) -> str:
     return next(name for name, ratio in _LEAST_RATIOS.items() if outputs >= ratio * inputs)
 
 
-def find_strip_ring(tokens: int, outputs: int, inputs: int) -> Ring:
-    if tokens > 8 or inputs > 16_384:
-        return Ring(stage_kib=48, shared_kib=225 if tokens > 64 else 222)
-    shared_kib = 112 if _kind(outputs, inputs) in ("output", "down") else 110
-    return Ring(stage_kib=20, shared_kib=shared_kib, flight_kib=64)
+def find_strip_ring(tokens: int, outputs: int, inputs: int, in_fp8: bool) -> Ring:
+    if tokens > 32:
+        return Ring(stage_kib=72 if in_fp8 else 48, shared_kib=225 if tokens > 64 else 222)
+    if tokens > 8 or inputs > 16_384:  # beside so long a row, a small ring has too few stages
+        return Ring(stage_kib=48, flight_kib=64)
+    rings = _STRIP_RINGS[in_fp8]
+    return rings.get(_kind(outputs, inputs), rings["any"])
 
 
 def find_tuning(tokens: int, outputs: int, inputs: int, fp8: bool) -> Tuning | None:
-    tunings = (_FP8_TUNINGS if fp8 else _TUNINGS)[_kind(outputs, inputs)]
+    kind, uneven = _kind(outputs, inputs), _UNEVEN_TUNINGS.get((outputs, inputs), ())
+    tunings = _FP8_TUNINGS[kind] if fp8 else (*uneven, *_TUNINGS[kind])
     return next((tuning for tuning in tunings if tokens <= tuning.up_to_tokens), None)
