@@ -68,7 +68,7 @@ def save_shape(folder, shape):
 def load_reference(folder, dtype=torch.float32):
     transformers.logging.disable_progress_bar()
     model_class = _model_class(transformers.AutoConfig.from_pretrained(folder))
-    return model_class.from_pretrained(folder, dtype=dtype).eval()
+    return model_class.from_pretrained(folder, dtype=dtype, use_kernels=False).eval()
 
 
 def _model_class(settings):
