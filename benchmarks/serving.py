@@ -23,6 +23,7 @@ import multiprocessing
 import os
 import pkgutil
 import shlex
+import signal
 import sys
 import tempfile
 import time
@@ -109,10 +110,14 @@ def isolated(settings: Settings, part: str, function: str, *args: object) -> boo
     process = context.Process(target=_run_part, args=(function, settings, *args))
     process.start()
     try:
-        process.join(settings.timeout + 1)
+        process.join(settings.timeout)
     finally:
+        # Read first, since printing the stacks of running threads can crash the part.
         if (status := process.exitcode) is None and process.pid:
-            kill(process_tree(process.pid))
+            family = process_tree(process.pid)
+            process.terminate()
+            process.join(1)
+            kill(family)
     if status != 0:
         why = f"exit status {status}" if status else f"over the limit of {settings.timeout:g} s"
         settings.report.fail(part, why)
@@ -120,7 +125,7 @@ def isolated(settings: Settings, part: str, function: str, *args: object) -> boo
 
 
 def _run_part(function: str, settings: Settings, *args: object) -> None:
-    faulthandler.dump_traceback_later(settings.timeout)  # shows where a part hangs
+    faulthandler.register(signal.SIGTERM, chain=True)  # shows where a part hangs
     pkgutil.resolve_name(function)(settings, *args)
 
 
