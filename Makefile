@@ -44,7 +44,7 @@ test-gpu: $(DEV) ## Run the GPU tests: as built, on the portable kernels, and un
 	$(BIN)/pytest -m gpu $(ARGS)
 	PELTON_CUDA_ARCH=80 $(BIN)/pytest -m gpu tests/kernels tests/engine/test_gpu.py $(ARGS)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=pelton \
-		$(BIN)/pytest -m gpu tests/kernels -k "not billion" $(ARGS)
+		$(BIN)/pytest -m gpu tests/kernels -k "not billion and not recorded" $(ARGS)
 
 lint: $(DEV) ## Check style, types, imports and the protos
 	$(BIN)/ruff check .

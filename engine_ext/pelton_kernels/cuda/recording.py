@@ -36,8 +36,10 @@ class CudaRecording:
             if self._rehearses or not self._first_graph:
                 step()
             graph.capture_begin(self._graph_pool)
-            step()
-            graph.capture_end()
+            try:
+                step()
+            finally:  # else a step that ran out of memory leaves the process unable to use the GPU
+                graph.capture_end()
         torch.cuda.synchronize()
         self._first_graph = self._first_graph or graph
         graph.replay()  # the first replay uploads the graph

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from tests.kernels.cuda.inputs import cuda_ops
+
+pytestmark = pytest.mark.gpu
+
+
+def run_out_of_memory():
+    torch.empty(2**42, device="cuda")
+
+
+def refuse():
+    raise RuntimeError("no plan fits")
+
+
+@pytest.mark.parametrize("fail", [run_out_of_memory, refuse])
+def test_a_step_that_fails_as_it_is_recorded_leaves_the_gpu_usable(fail):
+    ops, count = cuda_ops(), torch.zeros(1, device="cuda")
+
+    def failing():
+        count.add_(1)
+        if torch.cuda.is_current_stream_capturing():
+            fail()
+
+    replay = ops.record(lambda: count.add_(1))
+    with pytest.raises(RuntimeError, match=r"out of memory|no plan fits"):
+        ops.record(failing)
+    torch.cuda.synchronize()
+    count.zero_()
+    replay(1)
+    assert count.item() == 1
