@@ -48,12 +48,16 @@ def test_plain_cublas_would_change_those_bits():
     """The test above could fail: on its inputs, cuBLAS splits the sum when tokens are few."""
     x, weight = randn(max(TOKENS), 8192), randn(2048, 8192, scale=8192**-0.5)
     settings = torch.backends.cuda.matmul
+    before = (
+        settings.allow_bf16_reduced_precision_reduction,
+        settings.allow_bf16_reduced_precision_reduction_split_k,
+    )
     settings.allow_bf16_reduced_precision_reduction = True
     try:
         whole = x @ weight.T
         assert not all(same_bits(x[-n:] @ weight.T, whole[-n:]) for n in TOKENS)
     finally:
-        settings.allow_bf16_reduced_precision_reduction = (False, False)
+        settings.allow_bf16_reduced_precision_reduction = before
 
 
 # Hidden size, MLP size, query heads, KV heads, head size.
