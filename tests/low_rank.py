@@ -1,9 +1,10 @@
-"""Random inputs for `add_low_rank`, and what must hold of it on any back end."""
+"""Random inputs for `adapted_linear`, and what must hold of it on any back end."""
 
 import torch
 
 from pelton_kernels.low_rank import LowRank, RowAdapters
 from pelton_kernels.reference import ReferenceOps
+from pelton_kernels.weights import Weight
 
 RANKS = (16, 48, 0, 32)  # by place
 
@@ -20,22 +21,22 @@ def random_case(rows, inputs, parts, dtype, device):
     places = torch.tensor([0, 3, -1, 1, 2, 0, 1], **ints)
     slots = torch.arange(rows, **ints) * 3 % len(places)
     slots[rows // 2 :] = 3  # as a prompt's rows
-    product, x = (torch.randn(rows, size, device=device).to(dtype) for size in (len(parts), inputs))
+    x = torch.randn(rows, inputs, device=device).to(dtype)
+    weight = Weight((torch.randn(len(parts), inputs, device=device) / inputs**0.5).to(dtype))
     factors = LowRank(down.to(dtype), up.to(dtype), parts, torch.tensor(RANKS, **ints))
-    return product, x, factors, RowAdapters(slots, places)
+    return x, weight, factors, RowAdapters(slots, places)
 
 
-def added(ops, product, x, factors, rows, which=slice(None)):
-    result = product[which].clone()
-    own = RowAdapters(rows.slots[which].clone(), rows.places)
-    ops.add_low_rank(result, x[which].clone(), factors, own)
-    return result
-
-
-def assert_adds_low_rank(ops, *case):
+def assert_adds_low_rank(ops, x, weight, factors, rows):
     """Two roundings may differ from the reference's, and none depends on the other rows."""
-    product, _, factors, rows = case
-    found, expected = added(ops, *case), added(ReferenceOps(), *case)
+    weight = ops.pack(weight)
+
+    def adapted(which):
+        own = RowAdapters(rows.slots[which].clone(), rows.places)
+        return ops.adapted_linear(x[which].clone(), weight, factors, own)
+
+    product, found = ops.linear(x, weight), adapted(slice(None))
+    ReferenceOps().add_low_rank(expected := product.clone(), x, factors, rows)
     step = 2**-7 if product.dtype == torch.bfloat16 else 1e-5
     assert ((found - expected).float().abs().amax(1) <= step * expected.float().abs().amax(1)).all()
     places = rows.places[rows.slots]
@@ -43,4 +44,4 @@ def assert_adds_low_rank(ops, *case):
     assert (found == product).all(1).equal(untouched)
     count = len(product)
     for which in (slice(0, 1), slice(count // 3, count), slice(count - 1, count)):
-        assert added(ops, *case, which).equal(found[which])
+        assert adapted(which).equal(found[which])

@@ -93,10 +93,17 @@ class ProjectionOps(Protocol):
 class AdapterOps(Protocol):
     """With these, and the passes that the projections are made of, a product can gain something."""
 
-    def add_low_rank(self, product: Tensor, x: Tensor, factors: LowRank, rows: RowAdapters) -> None:
-        """Add (x times `down`, rounded) times `up` to each row of x's product, by its adapter.
+    def adapted_linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        factors: LowRank,
+        rows: RowAdapters,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`linear`, plus (x times `down`, rounded) times `up` of each row's adapter.
 
-        A row with no adapter, or with one of rank 0, is not touched.
+        A row with no adapter, or with one of rank 0, has the bits of `linear`.
         """
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:

@@ -44,9 +44,10 @@ def test_every_plan_fits_the_kernel_and_its_shared_memory(card, fp8):
             (hidden, mlp),
             (151_936, hidden),
         ]
-        for (outputs, inputs), wants_norm in product(shapes, (False, True)):
-            normed = wants_norm and fuses_norm(card, tokens, inputs)
-            each = Product(tokens, outputs, inputs, normed, fp8 and tokens <= MAX_STREAMED_TOKENS)
+        for (outputs, inputs), use in product(shapes, ("plain", "normed", "adapted")):
+            normed = use == "normed" and fuses_norm(card, tokens, inputs)
+            streamed = fp8 and tokens <= MAX_STREAMED_TOKENS
+            each = Product(tokens, outputs, inputs, normed, streamed, use == "adapted")
             assert_fits(card, each, plan_projection(card, each))
 
 
@@ -59,7 +60,7 @@ def test_the_experts_plans_fit_too_and_have_room_for_any_routing(hidden, width, 
     card = Card(132, True)
     for tokens in [*range(1, 70), 127, 256, 600, 2048, 8192]:
         gate_up = Product(tokens, 2 * width, hidden, fuses_norm(card, tokens, hidden), fp8)
-        plans = plan_experts(card, gate_up, count, chosen)
+        plans = plan_experts(card, gate_up, count, chosen, 256)
         assert_fits(card, gate_up, plans.gate_up)
         assert_fits(card, Product(tokens, hidden, width, False, fp8), plans.down)
         for plan in (plans.gate_up, plans.down):
@@ -75,14 +76,15 @@ def test_the_experts_plans_fit_too_and_have_room_for_any_routing(hidden, width, 
 def test_a_packed_matrix_gets_tiles_that_a_kernel_has_and_two_stages(format, in_fp8):
     for (hidden, mlp, qkv), tokens in product(MODELS, [*range(1, 70), 129, 257, 700, 8192]):
         for outputs, inputs in [(qkv, hidden), (2 * mlp, hidden), (hidden, mlp)]:
-            each = StripProduct(tokens, outputs, inputs, format, in_fp8)
+            each = StripProduct(tokens, outputs, inputs, format, 128, in_fp8)
             plan = plan_strips(Card(132, True), each, 0)
             assert plan.tile_tokens == tokens or plan.tile_tokens % 8 == 0
             assert plan.tile_tokens <= (256 if plan.tile_outputs == 128 else 128)
             x = plan.tile_tokens * (1 if in_fp8 else 2)
             stage = 128 * (x + plan.tile_outputs // format.codes_per_byte) + 3072
             staged_row = 2 * inputs if tokens == 1 else 0
-            assert staged_row + 2 * stage + 8192 <= plan.shared_bytes <= 225 * 1024, (each, plan)
+            assert staged_row + 2 * stage + 8192 <= plan.shared_bytes, (each, plan)
+            assert plan.residents * (plan.shared_bytes + 3 * 1024) <= 228 * 1024
 
 
 def assert_fits(card, product, plan):

@@ -17,7 +17,7 @@ from pelton_kernels.types import StepShape
 __all__ = ["CpuOps", "instruction_sets"]
 
 
-class CpuOps(CpuProjections, CpuExperts, CpuAttention, CpuRecurrence, CpuLowRank, CpuSampling):
+class CpuOps(CpuLowRank, CpuExperts, CpuAttention, CpuRecurrence, CpuSampling):
     # Few will do, since a replay skips the rows that pad it.
     step_shapes: Sequence[StepShape] = tuple(map(StepShape, (16, 64, 256, 1024)))
 

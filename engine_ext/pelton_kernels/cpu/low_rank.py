@@ -2,17 +2,25 @@
 
 from torch import Tensor
 
-from pelton_kernels.cpu.native import Native
+from pelton_kernels.cpu.projections import CpuProjections
 from pelton_kernels.low_rank import LowRank, RowAdapters
 from pelton_kernels.types import Activation
+from pelton_kernels.weights import Weight
 
 
-class CpuLowRank:
-    _native: Native
-
-    def add_low_rank(self, product: Tensor, x: Tensor, factors: LowRank, rows: RowAdapters) -> None:
+class CpuLowRank(CpuProjections):
+    def adapted_linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        factors: LowRank,
+        rows: RowAdapters,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        product = self.linear(x, weight, out)
         matrices = (factors.down, factors.up, factors.parts, factors.ranks)
         self._native("add_low_rank", product, x, *matrices, rows.slots, rows.places)
+        return product
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         activated: Tensor = self._native("activate", gate_up, activation)

@@ -15,7 +15,7 @@ _MAX_GROUP = 16
 _WIDTH_MULTIPLE = 64
 
 
-class CudaOps(CudaExperts, CudaAttention, CudaRecurrence, CudaLowRank, CudaSampling, CudaRecording):
+class CudaOps(CudaExperts, CudaLowRank, CudaAttention, CudaRecurrence, CudaSampling, CudaRecording):
     def __init__(self, query_heads: int, kv_heads: int, head_size: int) -> None:
         build.load("cuda")
         CudaExperts.__init__(self)

@@ -66,7 +66,7 @@ def plan(
     outputs, inputs = len(weight.values) // experts, weight.shape[1]
     if not card.hopper:
         return *_layout(weight), *_divide(card, outputs, rows, listed or 1)
-    product = StripProduct(rows, outputs, inputs, weight.format, weight.rounds_inputs)
+    product = StripProduct(rows, outputs, inputs, weight.format, weight.group, weight.rounds_inputs)
     return *_layout(weight), weight.rounds_inputs, *plan_strips(card, product, listed)
 
 

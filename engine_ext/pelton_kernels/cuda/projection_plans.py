@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from pelton_kernels.cuda.rounding import ceil_div, round_up
-from pelton_kernels.cuda.tunings import Ring, Tuning, find_tuning
+from pelton_kernels.cuda.tunings import SHARING_FLIGHT_KIB, Ring, Tuning, find_tuning
 
 MAX_PORTABLE_TOKENS = 32
 WIDE = 128  # outputs, from which a tile has one panel to a stage
@@ -38,6 +38,7 @@ class Product(NamedTuple):
     inputs: int
     normed: bool  # by the kernel itself
     fp8: bool
+    shares_x: bool = False  # with a kernel that runs beside it
 
 
 class Tiling(NamedTuple):
@@ -78,14 +79,17 @@ def plan_projection(card: Card, product: Product) -> tuple[int, ...] | None:
     if not card.hopper:
         return () if product.tokens <= MAX_PORTABLE_TOKENS else None
     if tuning := find_tuning(product.tokens, product.outputs, product.inputs, product.fp8):
-        return plan_tiles(card, product, _tuned_tiling(card, product, tuning), tuning.ring)
+        tiling, ring = _tuned_tiling(card, product, tuning), tuning.ring
+        if product.shares_x and tiling.tile_outputs >= WIDE:
+            ring = ring._replace(flight_kib=SHARING_FLIGHT_KIB)
+        return plan_tiles(card, product, tiling, ring)
     tiling = min(tilings(product), key=lambda each: _cycles(card, product, each))
     return plan_tiles(card, product, tiling, Ring())
 
 
 @lru_cache(maxsize=4096)
 def plan_experts(
-    card: Card, gate_up: Product, count: int, chosen: int, most_rows: int = 4 * _GROUP_TOKENS
+    card: Card, gate_up: Product, count: int, chosen: int, most_rows: int
 ) -> ExpertPlans:
     """`gate_up` is one expert's, with all of the step's tokens."""
     tokens, pairs = gate_up.tokens, gate_up.tokens * chosen
@@ -116,10 +120,14 @@ def plan_experts(
 
 
 def _tuned_tiling(card: Card, product: Product, tuning: Tuning) -> Tiling:
-    """The narrowest tiles that leave no multiprocessor two of them."""
+    """The narrowest tiles that leave no multiprocessor two of them.
+
+    A kernel beside it is slow on a multiprocessor that streams weights, and so gets half of them.
+    """
+    room = card.multiprocessors // (2 if product.shares_x else 1)
     rows, width = ceil_div(product.tokens, tuning.tile_tokens), tuning.narrowest
     widest = min(tuning.widest, WIDE // 2) if product.normed else tuning.widest
-    while width < widest and rows * ceil_div(product.outputs, width) > card.multiprocessors:
+    while width < widest and rows * ceil_div(product.outputs, width) > room:
         width *= 2
     return _evened_out(product, Tiling(tuning.tile_tokens, width))
 

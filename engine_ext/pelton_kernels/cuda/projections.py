@@ -36,7 +36,7 @@ class CudaProjections(passes.CudaPasses, Unfused):
     def is_repeatable(self, weights: Sequence[Weight], most_rows: int) -> bool:
         """One kernel agrees with itself by construction. Whether another does has to be tried."""
         if self.card.hopper:  # large steps widen a packed matrix, and swap the operands' roles
-            weights = [each for each in weights if each.group and not each.rounds_inputs]
+            weights = [each for each in weights if each.group and not self._always_streams(each)]
             counts = {MAX_STREAMED_TOKENS + 1}
         else:
             counts = {cublas.padded_rows(n) for n in range(MAX_PORTABLE_TOKENS, most_rows + 1)}
@@ -62,14 +62,7 @@ class CudaProjections(passes.CudaPasses, Unfused):
         return out
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
-        out = empty(x.shape[0], weight.values.shape[0]) if out is None else out
-        if operands := self._operands(x, weight):
-            kernels.project(*operands, Epilogue.STORE, out)
-        else:
-            cublas.multiply(packed.gathered(x, weight), _widened(weight), out)
-        if weight.bias is not None:
-            kernels.add_bias(out, weight.bias)
-        return out
+        return self._linear(x, weight, out, shares_x=False)
 
     def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
         out = torch.empty_like(stream.values)
@@ -138,16 +131,33 @@ class CudaProjections(passes.CudaPasses, Unfused):
             return super().project_logits(stream, norm, weight, out)
         kernels.project(*fused, Epilogue.STORE, out)
 
-    def _plan(self, x: Tensor, weight: Weight, normed: bool) -> tuple[int, ...] | None:
+    def _linear(self, x: Tensor, weight: Weight, out: Tensor | None, shares_x: bool) -> Tensor:
+        """`Output` in launchers.h explains `shares_x`."""
+        out = empty(x.shape[0], weight.values.shape[0]) if out is None else out
+        if not (operands := self._operands(x, weight, shares_x=shares_x)):
+            cublas.multiply(packed.gathered(x, weight), _widened(weight), out)
+        elif shares_x:
+            kernels.project_sharing_x(*operands, out)
+        else:
+            kernels.project(*operands, Epilogue.STORE, out)
+        if weight.bias is not None:
+            kernels.add_bias(out, weight.bias)
+        return out
+
+    def _plan(
+        self, x: Tensor, weight: Weight, normed: bool, shares_x: bool = False
+    ) -> tuple[int, ...] | None:
         streamed = self._is_streamed(x, weight)
         if streamed and weight.group:
             return packed.plan(self.card, weight, x.shape[0])
-        product = Product(x.shape[0], *weight.shape, normed, streamed)
+        product = Product(x.shape[0], *weight.shape, normed, streamed, shares_x)
         return plan_projection(self.card, product)
 
-    def _operands(self, x: Tensor, weight: Weight, norm: Norm | None = None) -> tuple[Any, ...]:
+    def _operands(
+        self, x: Tensor, weight: Weight, norm: Norm | None = None, shares_x: bool = False
+    ) -> tuple[Any, ...]:
         """The leading arguments of a projection kernel; empty if cuBLAS takes this product."""
-        if (plan := self._plan(x, weight, norm is not None)) is None:
+        if (plan := self._plan(x, weight, norm is not None, shares_x)) is None:
             return ()
         streamed = self._is_streamed(x, weight)
         matrix = (weight.values, weight.scales) if streamed else (_widened(weight), None)
@@ -168,9 +178,11 @@ class CudaProjections(passes.CudaPasses, Unfused):
 
     def _is_streamed(self, x: Tensor, weight: Weight) -> bool:
         """Whether the kernel reads quantized weights. Else they are first widened into a copy."""
-        if weight.rounds_inputs or (self.card.hopper and weight.format.codes_per_byte == 2):
-            return True
-        return weight.format is not Format.PLAIN and x.shape[0] <= MAX_STREAMED_TOKENS
+        is_few = x.shape[0] <= MAX_STREAMED_TOKENS
+        return self._always_streams(weight) or (is_few and weight.format is not Format.PLAIN)
+
+    def _always_streams(self, weight: Weight) -> bool:
+        return weight.rounds_inputs or (self.card.hopper and weight.format.codes_per_byte == 2)
 
 
 def _widened(weight: Weight) -> Tensor:

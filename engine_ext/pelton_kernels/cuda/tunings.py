@@ -8,6 +8,7 @@ from math import inf
 from typing import NamedTuple
 
 MAX_STREAMED_TOKENS = 256  # past it, widening the weights once beats widening them for every tile
+SHARING_FLIGHT_KIB = 32  # more would hold up the loads of a kernel that runs beside the product
 
 
 class Ring(NamedTuple):
@@ -134,21 +135,24 @@ _FP8_TUNINGS = {
     ),
 }
 
-# For packed weights and up to 8 tokens, by whether the product is in FP8; then by kind, or for any.
-_STRIP_RINGS = {
-    False: {
-        "wide_qkv": Ring(shared_kib=150, flight_kib=64),
-        "output": Ring(shared_kib=112, flight_kib=64),
-        "down": Ring(shared_kib=112, flight_kib=64),
-        "any": Ring(shared_kib=110, flight_kib=64),
-    },
-    True: {
-        "qkv": Ring(shared_kib=150, flight_kib=64),
-        "output": Ring(stage_kib=20, shared_kib=150, flight_kib=64),
-        "down": _PACED,
-        "any": Ring(flight_kib=64),
-    },
+# For packed weights and up to 8 tokens: by kind, or for any.
+_WIDENED_STRIPS = {
+    "wide_qkv": Ring(shared_kib=150, flight_kib=64),
+    "output": Ring(shared_kib=112, flight_kib=64),
+    "down": Ring(shared_kib=112, flight_kib=64),
+    "any": Ring(shared_kib=110, flight_kib=64),
 }
+_FP8_STRIPS = {
+    "wide_qkv": Ring(shared_kib=112, flight_kib=64),
+    "output": Ring(shared_kib=150, flight_kib=64),
+    "down": _PACED,
+    "any": Ring(flight_kib=64),
+}
+_SHORT_FP8_STRIPS = _FP8_STRIPS | {  # for up to 2,048 inputs
+    "qkv": Ring(shared_kib=112, flight_kib=64),
+    "output": Ring(shared_kib=110, flight_kib=64),
+}
+RESIDENT_KIB = {1: 225, 2: 110, 3: 56}  # the most for each block, by how many a multiprocessor has
 
 
 def _kind(outputs: int, inputs: int) -> str:
@@ -160,7 +164,8 @@ def find_strip_ring(tokens: int, outputs: int, inputs: int, in_fp8: bool) -> Rin
         return Ring(stage_kib=72 if in_fp8 else 48, shared_kib=225 if tokens > 64 else 222)
     if tokens > 8 or inputs > 16_384:  # beside so long a row, a small ring has too few stages
         return Ring(stage_kib=48, flight_kib=64)
-    rings = _STRIP_RINGS[in_fp8]
+    fp8_rings = _SHORT_FP8_STRIPS if inputs <= 2048 else _FP8_STRIPS
+    rings = fp8_rings if in_fp8 else _WIDENED_STRIPS
     return rings.get(_kind(outputs, inputs), rings["any"])
 
 

@@ -5,18 +5,16 @@ from collections.abc import Callable, Sequence
 from pelton_kernels.reference.attention import ReferenceAttention
 from pelton_kernels.reference.experts import ReferenceExperts
 from pelton_kernels.reference.low_rank import ReferenceLowRank
-from pelton_kernels.reference.projections import ReferenceProjections
 from pelton_kernels.reference.recurrence import ReferenceRecurrence
 from pelton_kernels.reference.sampling import ReferenceSampling
 from pelton_kernels.types import StepShape
 
 
 class ReferenceOps(
-    ReferenceProjections,
+    ReferenceLowRank,
     ReferenceExperts,
     ReferenceAttention,
     ReferenceRecurrence,
-    ReferenceLowRank,
     ReferenceSampling,
 ):
     step_shapes: Sequence[StepShape] = ()

@@ -3,9 +3,23 @@
 from torch import Tensor
 
 from pelton_kernels.low_rank import LowRank, RowAdapters
+from pelton_kernels.reference.projections import ReferenceProjections
+from pelton_kernels.weights import Weight
 
 
-class ReferenceLowRank:
+class ReferenceLowRank(ReferenceProjections):
+    def adapted_linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        factors: LowRank,
+        rows: RowAdapters,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        product = self.linear(x, weight, out)
+        self.add_low_rank(product, x, factors, rows)
+        return product
+
     def add_low_rank(self, product: Tensor, x: Tensor, factors: LowRank, rows: RowAdapters) -> None:
         for place, rank in enumerate(factors.ranks.tolist()):
             own = rows.places[rows.slots] == place

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pelton_kernels.cuda import packed
+from pelton_kernels.cuda.strip_plans import StripPlan
 from pelton_kernels.types import Activation, Residual
 from pelton_kernels.weights import Weight
 from tests.grouped import KINDS, random_grouped
@@ -42,6 +43,36 @@ def test_a_product_has_its_twins_bits_for_any_number_of_tokens(kind, shape):
     whole = ops.linear(stored.gather(x), twin)
     for tokens in TOKENS:
         assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("kind", [*KINDS, "in fp8"])
+@pytest.mark.parametrize(
+    ("tokens", "change"),
+    [
+        (1, {"tile_outputs": 32}),
+        (11, {"tile_outputs": 32}),
+        (32, {"tile_outputs": 32}),
+        (3, {"tile_outputs": 64, "residents": 3, "shared_bytes": 56 * 1024}),
+        (24, {"residents": 2, "shared_bytes": 110 * 1024}),
+        (150, {"tile_tokens": 96, "tile_outputs": 64}),
+        (300, {"tile_tokens": 128}),
+    ],
+    ids=str,
+)
+def test_no_plan_changes_a_bit(kind, tokens, change, monkeypatch):
+    in_fp8 = kind == "in fp8"
+    stored = matrix("fp8 in blocks" if in_fp8 else kind, 352, 1216)
+    if change.get("tile_outputs") == 32 and (in_fp8 or stored.group % 128):
+        pytest.skip("its strips are never halved")
+    ops, x = cuda_ops(), randn(tokens, 1216)
+    weight = ops.pack(stored.multiplied_in_fp8() if in_fp8 else stored)
+    monkeypatch.setattr(ops, "_is_streamed", lambda *_: True)
+    plain = StripPlan(min(tokens, 64), 128, 1, 20_000, 200_000, 200_000)
+    monkeypatch.setattr(packed, "plan_strips", lambda *_: plain)
+    expected = ops.linear(x, weight)
+    monkeypatch.setattr(packed, "plan_strips", lambda *_: plain._replace(**change))
+    assert same_bits(ops.linear(x, weight), expected)
 
 
 @pytest.mark.parametrize("kind", ["int4", "mxfp4"])

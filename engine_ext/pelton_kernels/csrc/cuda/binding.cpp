@@ -124,7 +124,7 @@ void project(const Tensor& x, const Tensor& matrix, const MaybeTensor& scales, N
     if (has_tile_projection()) {
       return project_strips(
           x, {matrix_of(x), nullptr, norm, bool(at(2)), weight, weight.rows / experts, groups},
-          output, {at(3), at(4), at(5), at(6), at(7)});
+          output, {at(3), at(4), at(5), at(6), at(7), at(8)});
     }
     TORCH_CHECK(!norm.weight);
     return packed_projection(matrix_of(x), weight, experts, groups, output,
@@ -251,6 +251,13 @@ TORCH_LIBRARY(pelton_cuda, library) {
                             int64_t kind, const Tensor& out) {
     project(x, weight, scales, norm_of(norm, eps, gain), plan, {Output::Kind(kind), values(out)});
   });
+  library.def(
+      "project_sharing_x",
+      [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& norm,
+         double eps, double gain, at::IntArrayRef plan, const Tensor& out) {
+        project(x, weight, scales, norm_of(norm, eps, gain), plan,
+                {.kind = Output::kStore, .data = values(out), .shares_x = true});
+      });
   library.def("project_activated",
               [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
                  const MaybeTensor& norm, double eps, double gain, at::IntArrayRef plan,

@@ -174,6 +174,8 @@ struct Output {
   Heads heads;            // for kHeads
   Activation activation;  // for kActivate, as is the bias
   const bf16* bias;       // for each row of the weights, or null
+  // The next kernel starts only once x is written, and so may read x without waiting for this one.
+  bool shares_x;
 };
 
 void stream_projection(const Projection& projection, const Output& output, cudaStream_t stream);
@@ -216,7 +218,8 @@ struct StripProduct {
 
 struct StripPlan {
   int tile_tokens;   // up to 256; a multiple of 8 if there are several tiles of x
-  int tile_outputs;  // 64 or 128
+  int tile_outputs;  // 64 or 128; or 32, for up to 32 tokens of bf16 and groups of 128 inputs
+  int residents;     // blocks on each multiprocessor
   int stage_bytes;   // about
   int shared_bytes;
   int flight_bytes;  // of weights, asked for and not yet arrived
@@ -404,6 +407,7 @@ struct LowRank {
   int rows, inputs, outputs, place_count, parts, max_rank;
 };
 
+// The kernel before it must be the product, with `shares_x`, or follow that.
 void add_low_rank(const LowRank& op, cudaStream_t stream);
 
 // sample.cu and log_probabilities.cu

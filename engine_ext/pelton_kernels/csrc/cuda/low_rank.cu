@@ -1,14 +1,14 @@
 // add_low_rank: product += (x times its adapter's `down`, rounded) times that adapter's `up`.
 //               A row with no adapter is not touched.
 // Layout: bf16, 16-byte aligned; inputs % 32 == 0, outputs % 8 == 0, ranks % 16 == 0.
-// Work:   rows go in tiles of 16. A block takes a tile once for each adapter in it, with zeros for
-//         the other rows, so a prompt reads its factors once a tile. The host never learns who has
-//         which adapter.
+// Work:   in a tile of 32 rows, up to 16 with one adapter make a group, and each group has its own
+//         blocks. The host never learns who has which adapter. x times `down` runs beside the
+//         product.
 // Sum:    in fp32. Warp w chains inputs 32 * (w + 16 i) and the 31 after; every fourth warp is
 //         added in order, and then those four sums. Then one chain over the rank. A row's bits
 //         never depend on its batch.
-// Bound:  memory bandwidth, each adapter's factors once; launch latency at few rows. There, the
-//         factors are asked for while the product still runs, beside which a block has to fit.
+// Bound:  memory bandwidth, each adapter's factors once; launch latency at few rows. There, a block
+//         has to fit beside one of the product.
 #include <algorithm>
 
 #include "tensor_core.cuh"
@@ -16,41 +16,58 @@
 namespace pelton {
 namespace {
 
-constexpr int kTileRows = 16;
+constexpr int kTileRows = 32;
+constexpr int kGroupRows = 16;
 constexpr int kRanksAtOnce = 16;
 constexpr int kReduceWarps = 16;
 constexpr int kExpandWarps = 4;
 constexpr int kWarpOutputs = 64;
 constexpr int kMostSpreadRows = 512;  // more are mostly prompts, whose tiles have one adapter
 
-// A lane's two rows of the tile, as mma lays them out.
+// A lane's two rows of a group, as mma lays them out.
 struct LaneRows {
-  int64_t at[2];
-  bool own[2];  // whether each has the adapter in hand
+  int at[2];  // -1 if the group has fewer
+
+  __device__ bool own(int i) const { return at[i] >= 0; }
+
+  template <class T>
+  __device__ T* of(int i, T* matrix, int width) const {
+    return matrix + int64_t(at[i]) * width;
+  }
 };
 
-// Calls body(place, rank, rows) for this block's share of the adapters in its tile. The body waits
-// for the inputs.
+__device__ LaneRows rows_among(unsigned members, int first) {
+  LaneRows rows;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+#pragma unroll
+    for (int before = 0; before < 8; ++before) {
+      if (i || before < threadIdx.x % 32 / 4) members &= members - 1;
+    }
+    rows.at[i] = members ? first + __ffs(members) - 1 : -1;
+  }
+  return rows;
+}
+
+// Calls body(place, rank, rows) for this block's share of the groups in its tile.
 template <class Body>
-__device__ void for_each_adapter(const LowRank& op, const Body& body) {
+__device__ void for_each_group(const LowRank& op, const Body& body) {
   const int lane = threadIdx.x % 32, first = blockIdx.x * kTileRows;
-  const int place =
-      lane < kTileRows && first + lane < op.rows ? op.places[op.slots[first + lane]] : -1;
+  const int place = first + lane < op.rows ? op.places[op.slots[first + lane]] : -1;
   const int rank = place < 0 ? 0 : op.ranks[place];
   unsigned left = __ballot_sync(kAllLanes, rank > 0);
   for (unsigned turn = 0; left; ++turn) {
     const int leader = __ffs(left) - 1;
     const int its_place = __shfl_sync(kAllLanes, place, leader);
     const int its_rank = __shfl_sync(kAllLanes, rank, leader);
-    const unsigned members = __ballot_sync(kAllLanes, place == its_place);
+    const unsigned alike = __ballot_sync(kAllLanes, place == its_place) & left;
+    const unsigned members =
+        __ballot_sync(kAllLanes, __popc(alike & (1u << lane) - 1) < kGroupRows) & alike;
     left &= ~members;
     if (turn % gridDim.z != blockIdx.z) continue;
-    const int row = lane / 4;
-    body(int64_t(its_place), its_rank,
-         LaneRows{{first + row, first + row + 8},
-                  {bool(members >> row & 1), bool(members >> (row + 8) & 1)}});
+    body(int64_t(its_place), its_rank, rows_among(members, first));
   }
-  wait_for_inputs();  // even with no work, so that the next kernel waits for the one before
+  wait_for_inputs();  // so that the next kernel waits for the one before
 }
 
 // By a whole block. `values` is a multiple of 8.
@@ -70,24 +87,19 @@ __device__ float4 operator+(float4 a, float4 b) {
 
 // blockIdx.y is a part and 8 * kHalves of its ranks.
 template <int kHalves>
-__global__ void __maxnreg__(80) reduce_kernel(const LowRank op) {
+__global__ void __maxnreg__(kHalves == 1 ? 64 : 80) reduce_kernel(const LowRank op) {
   constexpr int kQuarters = 4;
   __shared__ float4 shares[kQuarters][kHalves][32];
   let_next_kernel_start();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int width = op.parts * op.max_rank, first = blockIdx.y * 8 * kHalves;
-  for_each_adapter(op, [&](int64_t place, int rank, const LaneRows& rows) {
+  for_each_group(op, [&](int64_t place, int rank, const LaneRows& rows) {
     if (first % op.max_rank >= rank) return;
     const bf16* down = op.down + (place * width + first) * op.inputs;
-    if (kHalves == 1) {
-      prefetch_run(down, 8 * op.inputs);
-      if (first < rank)
-        prefetch_run(op.up + (place * op.max_rank + first) * op.outputs, 8 * op.outputs);
-    }
-    wait_for_inputs();
+    if (kHalves == 1) prefetch_run(down, 8 * op.inputs);
     float sums[kHalves][4] = {};
     // A lane loads 8 neighbouring inputs of both operands, so they pair up in any order.
-    constexpr int kRunsAtOnce = 4 / kHalves, kRunStride = 32 * kReduceWarps;
+    constexpr int kRunsAtOnce = 2, kRunStride = 32 * kReduceWarps;
 #pragma unroll 1
     for (int start = 32 * warp; start < op.inputs; start += kRunsAtOnce * kRunStride) {
       Pack x[kRunsAtOnce][2] = {}, weights[kRunsAtOnce][kHalves] = {};
@@ -97,7 +109,7 @@ __global__ void __maxnreg__(80) reduce_kernel(const LowRank op) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           if (input >= op.inputs) continue;
-          if (rows.own[i]) x[run][i] = load_pack(op.x + rows.at[i] * op.inputs + input);
+          if (rows.own(i)) x[run][i] = load_pack(rows.of(i, op.x, op.inputs) + input);
           if (i < kHalves)
             weights[run][i] = load_pack(down + (8 * i + lane / 4) * op.inputs + input);
         }
@@ -129,8 +141,8 @@ __global__ void __maxnreg__(80) reduce_kernel(const LowRank op) {
 #pragma unroll
       for (int i = 1; i < kQuarters; ++i) total = total + shares[i][warp][lane];
       bf16* out = op.reduced + first + 8 * warp + 2 * (lane % 4);
-      if (rows.own[0]) store(out + rows.at[0] * width, pack(total.x, total.y));
-      if (rows.own[1]) store(out + rows.at[1] * width, pack(total.z, total.w));
+      if (rows.own(0)) store(rows.of(0, out, width), pack(total.x, total.y));
+      if (rows.own(1)) store(rows.of(1, out, width), pack(total.z, total.w));
     }
     __syncthreads();
   });
@@ -143,7 +155,7 @@ __device__ uint32_t pair_at(const Pack& low, const Pack& high, int j) {
 
 // Column n of a warp's mma j is output j of its pack n / 2 + n % 2 * 4. So every access is to 8
 // neighbours, and four lanes' accesses lie together.
-__global__ void __launch_bounds__(32 * kExpandWarps, 5) expand_kernel(const LowRank op) {
+__global__ void __launch_bounds__(32 * kExpandWarps, 4) expand_kernel(const LowRank op) {
   let_next_kernel_start();
   const int lane = threadIdx.x % 32, width = op.parts * op.max_rank;
   const int first = (blockIdx.y * kExpandWarps + threadIdx.x / 32) * kWarpOutputs;
@@ -153,19 +165,19 @@ __global__ void __launch_bounds__(32 * kExpandWarps, 5) expand_kernel(const LowR
 #pragma unroll
   for (int j = 0; j < 8; ++j) present |= 1 << (parts >> 8 * j & 0xff);
   present = __reduce_or_sync(kAllLanes, present);
-  for_each_adapter(op, [&](int64_t place, int rank, const LaneRows& rows) {
+  for_each_group(op, [&](int64_t place, int rank, const LaneRows& rows) {
     const int column = first + 8 * (lane % 4);
-    bf16* const product = op.product + rows.at[0] * op.outputs + column;
     const auto for_each_pack = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (rows.own[i / 2] && column + 32 * (i % 2) < op.outputs) {
-          visit(i, product + i / 2 * 8 * op.outputs + 32 * (i % 2));
+        if (rows.own(i / 2) && column + 32 * (i % 2) < op.outputs) {
+          visit(i, rows.of(i / 2, op.product, op.outputs) + column + 32 * (i % 2));
         }
       }
     };
     const bf16* up = op.up + (place * op.max_rank + 2 * (lane % 4)) * op.outputs + loaded;
-    const bf16* reduced = op.reduced + rows.at[0] * width + 2 * (lane % 4);
+    const bf16* reduced = op.reduced + 2 * (lane % 4);
+    Pack values[4];
     float sums[8][4] = {};
 #pragma unroll 1
     for (int run = 0; run < rank; run += kRanksAtOnce) {
@@ -174,16 +186,20 @@ __global__ void __launch_bounds__(32 * kExpandWarps, 5) expand_kernel(const LowR
       for (int i = 0; i < 4; ++i)
         factors[i] = load_pack(up + (run + i % 2 + i / 2 * 8) * op.outputs);
       wait_for_inputs();
-      if (run == 0) for_each_pack([](int, const bf16* values) { prefetch_line(values); });
-#pragma unroll 1
-      for (unsigned left = present; left; left &= left - 1) {
-        const int part = __ffs(left) - 1;
-        Fragment a;
+      if (run == 0)
+        for_each_pack([&](int i, const bf16* source) { values[i] = load_pack(source); });
+      const auto fetch = [&](unsigned left, Fragment& a) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const bf16* pair = reduced + i % 2 * 8 * width + part * op.max_rank + run + i / 2 * 8;
-          a[i] = rows.own[i % 2] ? load_pair(pair) : 0;
+          const int index = (__ffs(left) - 1) * op.max_rank + run + i / 2 * 8;
+          a[i] = left && rows.own(i % 2) ? load_pair(rows.of(i % 2, reduced, width) + index) : 0;
         }
+      };
+      Fragment a, next;
+      fetch(present, a), fetch(present & present - 1, next);
+#pragma unroll 1
+      for (unsigned left = present; left;) {
+        const int part = __ffs(left) - 1;
         asm volatile("" : "+l"(parts));  // else its bytes would each keep a register
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
@@ -191,10 +207,12 @@ __global__ void __launch_bounds__(32 * kExpandWarps, 5) expand_kernel(const LowR
           mma(sums[j], a, pair_at(factors[0], factors[1], j) & mask,
               pair_at(factors[2], factors[3], j) & mask);
         }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) a[i] = next[i];
+        left &= left - 1;
+        fetch(left & left - 1, next);
       }
     }
-    Pack values[4];
-    for_each_pack([&](int i, const bf16* source) { values[i] = load_pack(source); });
     for_each_pack([&](int i, bf16* target) {
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
@@ -211,7 +229,8 @@ __global__ void __launch_bounds__(32 * kExpandWarps, 5) expand_kernel(const LowR
 void add_low_rank(const LowRank& op, cudaStream_t stream) {
   const unsigned tiles = ceil_div(op.rows, kTileRows);
   const unsigned spread =
-      op.rows > kMostSpreadRows ? 1 : std::min({op.rows, op.place_count, kTileRows});
+      std::clamp(op.rows > kMostSpreadRows ? 1 : std::min(op.rows, op.place_count),
+                 kTileRows / kGroupRows, kTileRows);
   const int halves = op.rows > kMostSpreadRows ? 2 : 1;
   const Grid reducing = {dim3(tiles, op.parts * op.max_rank / (8 * halves), spread),
                          32 * kReduceWarps};

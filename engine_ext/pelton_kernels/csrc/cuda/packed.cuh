@@ -39,14 +39,20 @@ __device__ inline uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c = 0x8000
   return result;
 }
 
+__device__ inline uint32_t max_pairs(uint32_t a, uint32_t b) {
+  uint32_t result;
+  asm("max.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
 // What a lane needs of a record: for its two rows, their scales and then any zero points.
 struct Record {
   uint32_t words[2];
 };
 
 template <Coding kCoding>
-__device__ Record read_record(const char* record, int record_bytes) {
-  const int row = threadIdx.x % 32 / 4;
+__device__ Record read_record(const char* record, int record_bytes,
+                              int row = threadIdx.x % 32 / 4) {
   if constexpr (kCoding == Coding::kFp8) {
     const uint2 scales = reinterpret_cast<const uint2*>(record)[row];
     return {{scales.x, scales.y}};
@@ -62,6 +68,24 @@ __device__ Record read_record(const char* record, int record_bytes) {
   }
 }
 
+// For a lane that takes only one of its two rows. These put that row in the first one's place.
+template <Coding kCoding>
+__device__ Record as_first_row(Record record, int row) {
+  const auto [low, high] = record.words;
+  if (kCoding == Coding::kFp8) return {{row ? high : low}};
+  return {{low >> row * 16, high >> row * 8}};
+}
+
+template <Coding kCoding>
+__device__ Pack as_first_row(Pack piece, int row) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t word = piece.pairs[i];
+    piece.pairs[i] = piece_chunks(kCoding) == 2 ? word >> 4 * row : row ? piece.pairs[i | 1] : word;
+  }
+  return piece;
+}
+
 // Each weight is its exact value, rounded once to bf16.
 template <Coding kCoding>
 class Widener {
@@ -73,7 +97,8 @@ class Widener {
       if constexpr (kCoding == Coding::kFp8) {
         scales_[i] = record.words[i];
       } else if constexpr (kCoding == Coding::kMxfp4) {
-        scales_[i] = max((scales >> 8 * i & 0xff) << 7, 0x40u) * 0x10001;  // 0 is subnormal
+        scales_[i] =
+            max_pairs(permute(scales, 0, i ? 0x4141 : 0x4040) << 7, 0x00400040);  // 0 is subnormal
       } else {
         scales_[i] = permute(scales, 0, i ? 0x3232 : 0x1010);
         offsets_[i] = kCoding == Coding::kInt4 ? permute(zeros, 0xc3, i ? 0x4141 : 0x4040)
@@ -86,9 +111,10 @@ class Widener {
       : Widener(read_record<kCoding>(record, record_bytes)) {}
 
   // `step` counts through the piece.
+  template <int kRows = 2>
   __device__ void widen(Fragment& out, const Pack& piece, int step) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 4; i += 2 / kRows) {
       out[i] = piece_chunks(kCoding) == 2
                    ? widen_nibbles(piece.pairs[step], i)
                    : widen_bytes(piece.pairs[step * 2 + i % 2], i % 2, i / 2);

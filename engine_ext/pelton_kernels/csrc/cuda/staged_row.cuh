@@ -9,7 +9,8 @@ constexpr int kWidestNormedRow = 16384;
 constexpr int kFp8PanelInputs = kPanelRowBytes;
 
 // The first `threads` threads of a block call each method together. The row lies as panels of one
-// row, with zeros after it, and the norm's weights follow.
+// row, with zeros after it, and the norm's weights follow. tile_projection norms in registers
+// instead, which hold a row of only 4,096.
 class StagedRow {
  public:
   __host__ __device__ static int bytes(int width, const Norm& norm) {

@@ -5,16 +5,15 @@
 
 #include "packed.cuh"
 #include "staged_row.cuh"
-#include "tma.cuh"
+#include "tile_walk.cuh"
 
 namespace pelton::strips {
 
 using namespace packed;
 
 constexpr int kTurnInputs = kFp8PanelInputs;
-constexpr int kMaxStages = 16;
-constexpr int kMostWarps = 8;      // that multiply
-constexpr int kBandTokens = 2048;  // tiles are taken band by band, so that x stays in L2
+constexpr int kHalvedOutputs = 32;  // of a tile whose warps take half a strip each
+constexpr int kMostWarps = 8;       // that multiply
 
 // Shared memory has a staged row, the ring, and each warp's scales for x. A stage has panels of x,
 // then each strip's pieces, then each strip's records.
@@ -22,7 +21,7 @@ struct Job {
   CUtensorMap piece_map, record_map, x_map;
   StripProduct product;
   int tile_tokens, tile_outputs;
-  int rows, columns, blocks;  // of tiles; and how many share them out
+  Walk walk;
   int turns, stage_turns, stages, stages_in_flight;
   int staged_bytes;  // 0 unless the kernel prepares its one row of x itself
   int turn_panels, x_bytes, strip_piece_bytes, records_at, strip_record_bytes, stage_bytes;
@@ -39,9 +38,11 @@ inline int stage_groups(const PackedMatrix& weight, int inputs) {
 inline Job make_job(const StripProduct& product, const StripPlan& plan, int width) {
   const auto& [x, x_scales, norm, rounds, weight, outputs, groups] = product;
   const bool stages_row = norm.weight || (rounds && !x_scales);
+  const bool may_halve = !rounds && weight.group % kTurnInputs == 0 && plan.tile_tokens <= 32;
   if (weight.columns % kPanelWidth || outputs % kStripRows || groups.sources ||
       plan.tile_tokens > width || (width > 128 && plan.tile_outputs < 128) ||
-      (stages_row && x.rows > 1) || (norm.weight && weight.columns > kWidestNormedRow) ||
+      (plan.tile_outputs == kHalvedOutputs && !may_halve) || (stages_row && x.rows > 1) ||
+      (norm.weight && weight.columns > kWidestNormedRow) ||
       (rounds && (weight.coding != Coding::kFp8 || groups.tiles ||
                   (weight.groups > 1 && weight.group % kTurnInputs)))) {
     throw std::runtime_error("strip_projection: the plan does not fit the shapes");
@@ -49,11 +50,11 @@ inline Job make_job(const StripProduct& product, const StripPlan& plan, int widt
   const auto aligned = [](int bytes) { return ceil_div(bytes, kSwizzleSpan) * kSwizzleSpan; };
   Job job = {
       .product = product, .tile_tokens = plan.tile_tokens, .tile_outputs = plan.tile_outputs};
-  job.rows = groups.tiles ? groups.most_tiles : ceil_div(x.rows, plan.tile_tokens);
-  job.columns = ceil_div(outputs, plan.tile_outputs);
-  const int tiles = job.rows * job.columns, room = device().multiprocessors;
+  job.walk = Walk::over(x, groups, plan.tile_tokens, ceil_div(outputs, plan.tile_outputs), 1);
+  const int tiles = job.walk.rows * job.walk.columns;
+  const int room = device().multiprocessors * plan.residents;
   // A list may be shorter than its room, so every block takes part.
-  job.blocks = groups.tiles ? std::min(tiles, room) : ceil_div(tiles, ceil_div(tiles, room));
+  job.walk.clusters = groups.tiles ? std::min(tiles, room) : ceil_div(tiles, ceil_div(tiles, room));
   job.turns = ceil_div(weight.columns, kTurnInputs);
   job.staged_bytes = stages_row ? StagedRow::bytes(weight.columns, norm) : 0;
   job.turn_panels = rounds ? 1 : kTurnInputs / kPanelWidth;
@@ -110,45 +111,23 @@ struct Tile {
 // Calls visit(tile) for each of this block's tiles.
 template <bool kWholeWarps, class Visit>
 __device__ void for_each_tile(const Job& job, Visit visit) {
-  const RowTile* const list = job.product.groups.tiles;
-#pragma unroll 1
-  for (int i = blockIdx.x; i < job.rows * job.columns; i += job.blocks) {
-    Tile tile = {};
-    if (list) {
-      uint2 listed = __ldcg(reinterpret_cast<const uint2*>(list + i / job.columns));
-      if (kWholeWarps) listed = {uniform(listed.x), uniform(listed.y)};
-      tile = {int(listed.x), int(listed.y & 0xffff), i % job.columns * job.tile_outputs,
-              int(listed.y >> 16) * job.product.outputs};
-      if (!tile.tokens) return;
-    } else {
-      const int band_rows = kBandTokens / job.tile_tokens;
-      const int band_start = i / (band_rows * job.columns) * band_rows;
-      const int within = i - band_start * job.columns;
-      const int height = min(band_rows, job.rows - band_start);
-      tile.first_token = (band_start + within % height) * job.tile_tokens;
-      tile.tokens = min(job.tile_tokens, job.product.x.rows - tile.first_token);
-      tile.output = within / height * job.tile_outputs;
-    }
-    visit(tile);
-  }
+  for_each_stop<kWholeWarps>(job.walk, [&](const Stop& stop) {
+    visit(Tile{stop.first_token, stop.tokens, stop.column * job.tile_outputs,
+               stop.expert * job.product.outputs});
+  });
 }
 
 // Past the last input, TMA gives zeros for both operands.
 __device__ inline void produce_weights(const Job& job, const Ring& ring) {
   const int strips = job.tile_outputs / kStripRows;
-  const bool read_once = job.product.groups.tiles ? job.tile_tokens <= 64 : job.rows == 1;
-  RingCursor place, oldest, last = {0, 1};
-  int in_flight = 0;
+  const bool read_once = job.product.groups.tiles ? job.tile_tokens <= 64 : job.walk.rows == 1;
+  RingCursor place, last = {0, 1};
+  Pace pace;
   for_each_tile<false>(job, [&](const Tile& tile) {
     const int strip = (tile.expert_row + tile.output) / kStripRows;
 #pragma unroll 1
     for (int turn = 0, piece = 0; turn < job.turns; turn += job.stage_turns) {
-      if (in_flight == job.stages_in_flight) {
-        ring.weights_full[oldest.stage].wait(oldest.lap);
-        oldest.advance(job.stages);
-      } else {
-        ++in_flight;
-      }
+      pace.wait_for_room(ring.weights_full, job.stages, job.stages_in_flight);
       const Barrier full = ring.weights_full[place.stage];
       const uint32_t stage = ring.buffers + place.stage * job.stage_bytes;
       ring.empty[place.stage].wait(place.lap ^ 1);

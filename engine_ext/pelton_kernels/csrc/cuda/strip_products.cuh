@@ -10,7 +10,9 @@
 namespace pelton::strips {
 
 // A warp's place in the ring, and in the stage that it holds. What is `uniform` here would
-// otherwise be fetched again in every turn.
+// otherwise be fetched again in every turn. A lane takes kRows rows. With one, two warps share a
+// strip, and row i of a warp's operand is row i of its half.
+template <int kRows>
 class Reader {
  public:
   __device__ Reader(const Job& job, const Ring& ring)
@@ -24,9 +26,10 @@ class Reader {
   // Waits for the stage that starts with this turn. Returns the turn that follows it.
   __device__ int enter(int turn) {
     const uint32_t stage = ring_.buffers + place_.stage * job_.stage_bytes;
-    const uint32_t row = ring_.buffers - job_.staged_bytes, strip = threadIdx.x / 32;
+    const uint32_t row = ring_.buffers - job_.staged_bytes, strip = threadIdx.x * kRows / 64;
     x_ = Operand(job_.staged_bytes ? row + turn * job_.turn_panels * kPanelRowBytes : stage);
-    pieces_ = stage + job_.x_bytes + strip * job_.strip_piece_bytes + threadIdx.x % 32 * 16;
+    pieces_ = stage + job_.x_bytes + strip * job_.strip_piece_bytes +
+              (row_pair() * 4 + threadIdx.x % 4) * 16;
     records_ = stage + job_.records_at + strip * job_.strip_record_bytes -
                group(turn * kTurnInputs) * record_bytes_;
     ring_.weights_full[place_.stage].wait_watched(place_.lap);
@@ -61,10 +64,12 @@ class Reader {
   template <Coding kCoding>
   __device__ Record record(int input) const {
     const char* record = shared_pointer<char>(records_ + group(input) * record_bytes_);
-    return read_record<kCoding>(record, record_bytes_);
+    return read_record<kCoding>(record, record_bytes_, row_pair());
   }
 
  private:
+  __device__ static int row_pair() { return threadIdx.x * kRows / 8 % 8; }
+
   // Past the last input, it is the last group.
   __device__ uint32_t group(int input) const {
     return min(__umulhi(input, per_group_), last_group_);
@@ -80,24 +85,34 @@ class Reader {
 
 // One chain over K. A panel's weights are widened while those of the panel before are multiplied,
 // and are read a turn before that. A turn has kRecords groups: one, or one for each chunk.
-template <Coding kCoding, int kRecords, int kBlocks>
-__device__ void multiply_widened(const Job& job, Reader& reader, float (&sums)[kBlocks][4]) {
+template <Coding kCoding, int kRecords, int kRows, int kBlocks>
+__device__ void multiply_widened(const Job& job, Reader<kRows>& reader, float (&sums)[kBlocks][4]) {
   constexpr int kPieces = 2 / piece_chunks(kCoding), kPieceSteps = 4 / kPieces;
   Pack pieces[2][kPieces];
   Record records[kRecords];
+  Fragment panels[2][4];
+#pragma unroll
+  for (int i = 0; i < 16 * (2 - kRows); ++i) {
+    // The unused rows. If ptxas knew that they are all alike, it would serialize the products.
+    panels[i / 8][i / 2 % 4][i % 2 * 2 + 1] = uniform(threadIdx.x % 32 * (i + 1));
+  }
+  const auto own = [](auto both) {
+    return kRows == 2 ? both : as_first_row<kCoding>(both, threadIdx.x / 4 % 2);
+  };
   const auto read = [&](int turn, int panel) {
     reader.next_pieces(pieces[panel]);
 #pragma unroll
     for (int i = panel * kRecords / 2; i < (panel + 1) * kRecords / 2; ++i) {
-      records[i] = reader.record<kCoding>(turn * kTurnInputs + i * kChunkInputs);
+      records[i] = reader.template record<kCoding>(turn * kTurnInputs + i * kChunkInputs);
     }
   };
   const auto multiply = [&](int turn, int panel) {
-    Fragment weights[4];
+    auto& weights = panels[panel];
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      Widener<kCoding>(records[(4 * panel + step) * kRecords / 8])
-          .widen(weights[step], pieces[panel][step / kPieceSteps], step % kPieceSteps);
+      Widener<kCoding>(own(records[(4 * panel + step) * kRecords / 8]))
+          .template widen<kRows>(weights[step], own(pieces[panel][step / kPieceSteps]),
+                                 step % kPieceSteps);
       pin(weights[step]);
     }
     read(turn + 1, panel);
@@ -128,12 +143,32 @@ __device__ void multiply_widened(const Job& job, Reader& reader, float (&sums)[k
 }
 
 // The tensor cores keep few bits of a running FP8 sum, so they take a turn's inputs at a time.
-// Those sums are scaled and added in float32, in order.
+// Those sums are scaled and added in float32, in order: a run of tokens while the next is
+// multiplied.
 template <int kBlocks>
-__device__ void multiply_in_fp8(const Job& job, Reader& reader, float (&totals)[kBlocks][4]) {
-  constexpr int kAtOnce = kBlocks < 16 ? kBlocks : 16;  // that the registers hold twice
+__device__ void multiply_in_fp8(const Job& job, Reader<2>& reader, float (&totals)[kBlocks][4]) {
+  constexpr int kRunBlocks = kBlocks < 8 ? kBlocks : 8, kRuns = kBlocks / kRunBlocks;
   Pack pieces[kTurnInputs / kChunkInputs];
-  float sums[kAtOnce][4] = {};
+  float sums[2][kRunBlocks][4] = {};
+  const auto multiply = [&](int run, Operand x) {
+    pin(sums[run % 2]);
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < kTurnInputs / kChunkInputs; ++i) {
+      wgmma_fp8(sums[run % 2], pieces[i].pairs,
+                x + (run * kRunBlocks * kSwizzleSpan + i * kChunkInputs), i > 0);
+    }
+    commit_products();
+  };
+  const auto add = [&](int run, Record scales) {
+    pin(sums[run % 2]);
+#pragma unroll
+    for (int i = 0; i < 4 * kRunBlocks; ++i) {
+      float& total = totals[run * kRunBlocks + i / 4][i % 4];
+      total =
+          __fmaf_rn(sums[run % 2][i / 4][i % 4], __uint_as_float(scales.words[i % 4 / 2]), total);
+    }
+  };
 #pragma unroll 1
   for (int turn = 0; turn < job.turns;) {
     const int end = reader.enter(turn);
@@ -142,26 +177,16 @@ __device__ void multiply_in_fp8(const Job& job, Reader& reader, float (&totals)[
     do {
       const Operand x = reader.next_panel();
       const Record scales = reader.record<Coding::kFp8>(turn * kTurnInputs);
+      multiply(0, x);
 #pragma unroll
-      for (int first = 0; first < kBlocks; first += kAtOnce) {
-        pin(sums);
-        begin_products();
-#pragma unroll
-        for (int i = 0; i < kTurnInputs / kChunkInputs; ++i) {
-          wgmma_fp8(sums, pieces[i].pairs, x + (first * kSwizzleSpan + i * kChunkInputs), i > 0);
-        }
-        commit_products();
-        wait_for_products<0>();
-        pin(sums);
-        if (first + kAtOnce == kBlocks) {
-          turn + 1 < end ? reader.next_pieces(pieces) : reader.release(reader.leave());
-        }
-#pragma unroll
-        for (int i = 0; i < 4 * kAtOnce; ++i) {
-          float& total = totals[first + i / 4][i % 4];
-          total = __fmaf_rn(sums[i / 4][i % 4], __uint_as_float(scales.words[i % 4 / 2]), total);
-        }
+      for (int run = 1; run < kRuns; ++run) {
+        multiply(run, x);
+        wait_for_products<1>();
+        add(run - 1, scales);
       }
+      wait_for_products<0>();
+      turn + 1 < end ? reader.next_pieces(pieces) : reader.release(reader.leave());
+      add(kRuns - 1, scales);
     } while (++turn < end);
   }
 }

@@ -4,8 +4,9 @@
 //         or rounds only one token; round_rows does so for more. With groups of rows, each tile of
 //         them takes its own expert's weights.
 // Layout: resident blocks share out tiles. Weights are wgmma's rows, which it takes from registers,
-//         and tokens are its columns. Each warp of one or two warpgroups takes a strip. Two
-//         threads feed a ring by TMA, one with weights and one with x.
+//         and tokens are its columns. Each warp of one or two warpgroups takes a strip, or half
+//         of one where that gives more multiprocessors work. Two threads feed a ring by TMA, one
+//         with weights and one with x.
 // Sum:    see strip_products.cuh. Widened weights give the bits of the other projections.
 // Bound:  reading the weights; with few outputs, the length of the chain; with many tokens, the
 //         tensor cores and L2.
@@ -27,7 +28,7 @@ __host__ __device__ constexpr int producer_threads(int tokens) {
 #if PELTON_HOPPER
 
 // Lanes exchange their sums, so that each has the same 8 neighbouring outputs of several tokens.
-template <int kBlocks>
+template <int kBlocks, int kRows>
 class TileWriter {
  public:
   __device__ TileWriter(const Job& job, const Output& output, const Tile& tile)
@@ -49,11 +50,11 @@ class TileWriter {
 #pragma unroll
     for (int i = 0; i < 4 * kRuns; ++i) {
       const float* both = sums[i / 2] + i % 2;
-      runs[i / 4].pairs[i % 4] = pack(both[0], both[2]);
+      runs[i / 4].pairs[i % 4] = kRows == 2 ? pack(both[0], both[2]) : with_neighbour(both[0]);
     }
 #pragma unroll
     for (Pack& run : runs) run = transposed<4>(run);
-    if (column() >= columns_) return;
+    if (column() >= columns_ || threadIdx.x % 32 >= 16 * kRows) return;
     with_epilogue(output_, columns_, [&](const auto& epilogue) {
       finish(for_expert(epilogue, tile_.expert_row), runs);
     });
@@ -66,7 +67,13 @@ class TileWriter {
     return run * 16 + (threadIdx.x & 8) + threadIdx.x % 4 * 2 + threadIdx.x / 4 % 2;
   }
 
-  __device__ int column() const { return tile_.output + threadIdx.x / 16 * 8; }
+  // Gives the first half of a warp the pairs that it would have had with two rows to a lane.
+  __device__ static uint32_t with_neighbour(float sum) {
+    const int source = threadIdx.x / 4 * 8 + threadIdx.x % 4;
+    return pack(__shfl_sync(kAllLanes, sum, source), __shfl_sync(kAllLanes, sum, source + 4));
+  }
+
+  __device__ int column() const { return tile_.output + threadIdx.x * kRows / 32 * 8; }
 
   template <class Epilogue>
   __device__ void finish(const Epilogue& epilogue, const Pack (&runs)[kRuns]) const {
@@ -123,16 +130,16 @@ __device__ void scale_tokens(float (&sums)[kBlocks][4], uint32_t scales) {
   __syncwarp();
 }
 
-template <Coding kCoding, bool kRounds, int kTokens>
+template <Coding kCoding, bool kRounds, int kTokens, int kRows>
 __device__ void consume(const Job& job, const Ring& ring, const Output& output, int threads) {
   const int lane = threadIdx.x % 32;
   const auto own_scales = [&] {
     return ring.buffers + job.stages * job.stage_bytes + threadIdx.x / 32 * kTokens * sizeof(float);
   };
-  Reader reader(job, ring);
+  Reader<kRows> reader(job, ring);
   bool is_staged = kTokens > 16 || !job.staged_bytes;
   for_each_tile<true>(job, [&](const Tile& tile) {
-    const TileWriter<kTokens / 8> writer(job, output, tile);
+    const TileWriter<kTokens / 8, kRows> writer(job, output, tile);
     writer.prefetch();
     if (!is_staged) stage_row<kRounds>(job, ring, threads, own_scales());
     is_staged = true;
@@ -145,7 +152,8 @@ __device__ void consume(const Job& job, const Ring& ring, const Output& output, 
       }
       multiply_in_fp8(job, reader, sums);
       scale_tokens(sums, own_scales());
-    } else if (kCoding == Coding::kMxfp4 || job.product.weight.group % kTurnInputs) {
+    } else if (kRows == 2 &&
+               (kCoding == Coding::kMxfp4 || job.product.weight.group % kTurnInputs)) {
       multiply_widened<kCoding, 4>(job, reader, sums);
     } else {
       multiply_widened<kCoding, 1>(job, reader, sums);
@@ -158,7 +166,7 @@ __device__ void consume(const Job& job, const Ring& ring, const Output& output, 
 #endif
 
 // The warpgroups that multiply, then a warp for weights and one for x.
-template <Coding kCoding, bool kRounds, int kTokens>
+template <Coding kCoding, bool kRounds, int kTokens, int kRows>
 __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), kTokens > 32 ? 1 : 2)
     strip_projection_kernel(const __grid_constant__ Job job,
                             const __grid_constant__ Output output) {
@@ -166,11 +174,11 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
   __shared__ uint64_t barriers[3][kMaxStages];
   const Ring ring = {Barriers(barriers[0]), Barriers(barriers[1]), Barriers(barriers[2]),
                      dynamic_shared_memory() + job.staged_bytes};
-  const int warp = uniform(threadIdx.x / 32), warps = job.tile_outputs / kStripRows;
+  const int warp = uniform(threadIdx.x / 32), warps = job.tile_outputs / (8 * kRows);
   // The next kernel may read the groups as soon as it starts.
   const bool awaits_groups = job.product.groups.tiles && !job.product.groups.settled;
-  if (!awaits_groups) let_next_kernel_start();
-  if (blockIdx.x >= job.blocks) return wait_for_inputs();
+  if (!awaits_groups && !output.shares_x) let_next_kernel_start();
+  if (blockIdx.x >= job.walk.clusters) return wait_for_inputs();
   if (threadIdx.x < kMaxStages) {
     ring.weights_full[threadIdx.x].init(1);
     ring.x_full[threadIdx.x].init(1);
@@ -185,27 +193,35 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
   }
   if (warp < warps) {
     if constexpr (kTokens == kMostTokens) grow_registers<232>();
-    consume<kCoding, kRounds, kTokens>(job, ring, output, 32 * warps);
+    consume<kCoding, kRounds, kTokens, kRows>(job, ring, output, 32 * warps);
   } else {
     if constexpr (kTokens == kMostTokens) shrink_registers<40>();
     if (warp == warps && elect_one()) produce_weights(job, ring);
+    if (warp == warps + 1 && output.shares_x) wait_for_inputs(), let_next_kernel_start();
     if (warp == warps + 1 && !job.staged_bytes && elect_one()) produce_x(job, ring);
   }
 #endif
 }
 
-template <Coding kCoding, bool kRounds, int kTokens>
+template <Coding kCoding, bool kRounds, int kTokens, int kRows = 2>
 void launch_tiles(const StripProduct& product, const Output& output, const StripPlan& plan,
                   cudaStream_t stream) {
-  const int threads = 32 * plan.tile_outputs / kStripRows + producer_threads(kTokens);
+  const int threads = 32 * plan.tile_outputs / (8 * kRows) + producer_threads(kTokens);
   // As in tile_projection, every multiprocessor gets a block.
-  const Grid grid = {dim3(device().multiprocessors), threads, kSwizzleSpan + plan.shared_bytes};
-  launch<strip_projection_kernel<kCoding, kRounds, kTokens>>(
+  const int blocks = device().multiprocessors * plan.residents;
+  const Grid grid = {dim3(blocks), threads, kSwizzleSpan + plan.shared_bytes};
+  launch<strip_projection_kernel<kCoding, kRounds, kTokens, kRows>>(
       grid, stream, make_job(product, plan, kTokens), output);
 }
 
 template <Coding kCoding, bool kRounds, class... Args>
 void launch_sized(const StripPlan& plan, const Args&... args) {
+  if constexpr (!kRounds && kCoding != Coding::kMxfp4) {
+    if (plan.tile_outputs == kHalvedOutputs) {
+      return plan.tile_tokens <= 16 ? launch_tiles<kCoding, kRounds, 16, 1>(args...)
+                                    : launch_tiles<kCoding, kRounds, 32, 1>(args...);
+    }
+  }
   if (plan.tile_tokens <= 16) return launch_tiles<kCoding, kRounds, 16>(args...);
   if (plan.tile_tokens <= 32) return launch_tiles<kCoding, kRounds, 32>(args...);
   if (plan.tile_tokens <= 64) return launch_tiles<kCoding, kRounds, 64>(args...);

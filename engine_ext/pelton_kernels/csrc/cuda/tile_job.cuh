@@ -1,15 +1,14 @@
-// What a launch of tile_projection is to do, and the order of its tiles.
+// What a launch of tile_projection is to do.
 #pragma once
 
 #include <algorithm>
 
-#include "tma.cuh"
+#include "tile_walk.cuh"
 
 namespace pelton::tile {
 
 constexpr int kGroupTokens = 64;
 constexpr int kProducerThreads = 64;
-constexpr int kMaxStages = 16;
 constexpr int kNormPacks = 4;  // of x, per thread
 
 // Wide tiles have one panel per stage, and shuffled rows so that their stores are wide too.
@@ -30,15 +29,15 @@ struct Job {
   Projection projection;
   Norm norm;
   TilePlan plan;
-  int cluster_tokens;
-  int rows, columns, clusters;  // of tiles; and how many share them out
-  int normed_bytes;             // they come before the ring
-  int x_bytes;                  // of a stage; its weights follow
+  Walk walk;
+  bool shares_x;
+  int normed_bytes;  // they come before the ring
+  int x_bytes;       // of a stage; its weights follow
   int stage_bytes;
   int fp8_stage_bytes;  // that ring comes after the other
 };
 
-inline Job make_job(const Projection& projection, Norm norm, const TilePlan& plan) {
+inline Job make_job(const Projection& projection, Norm norm, const TilePlan& plan, bool shares_x) {
   const auto& [x, weight, outputs, groups] = projection;
   const int inputs = weight.columns;
   const bool wide = is_wide(plan.tile_outputs);
@@ -55,13 +54,12 @@ inline Job make_job(const Projection& projection, Norm norm, const TilePlan& pla
     throw std::runtime_error("tile_projection: the plan does not fit the shapes");
   }
   const auto aligned = [](int bytes) { return ceil_div(bytes, kSwizzleSpan) * kSwizzleSpan; };
-  Job job = {.projection = projection, .norm = norm, .plan = plan};
+  Job job = {.projection = projection, .norm = norm, .plan = plan, .shares_x = shares_x};
   job.weight_map = wide ? shuffled_panel_map(weight, plan.tile_outputs / plan.cluster)
                         : panel_map(weight, plan.tile_outputs, plan.stage_panels / plan.cluster);
-  job.cluster_tokens = plan.tile_tokens * plan.cluster;
-  job.rows = groups.tiles ? groups.most_tiles : ceil_div(x.rows, job.cluster_tokens);
-  job.columns = ceil_div(outputs, plan.tile_outputs);
-  job.clusters = plan.blocks / plan.cluster;
+  job.walk = Walk::over(x, groups, plan.tile_tokens * plan.cluster,
+                        ceil_div(outputs, plan.tile_outputs), plan.cluster);
+  job.walk.clusters = plan.blocks / plan.cluster;
   if (norm.weight) {
     job.normed_bytes = aligned(inputs * sizeof(bf16));
   } else {
@@ -81,8 +79,6 @@ inline Job make_job(const Projection& projection, Norm norm, const TilePlan& pla
 
 #if PELTON_HOPPER
 
-constexpr int kBandTokens = 2048;  // tiles are taken band by band, so that x stays in L2
-
 struct Ring {
   Barriers weights_full, x_full, empty;
   Barriers fp8_full, fp8_empty;
@@ -96,53 +92,18 @@ struct Tile {
   int weight_row;  // of that output
 };
 
-__device__ inline int cluster_rank(const TilePlan& plan) { return blockIdx.x & (plan.cluster - 1); }
-
-template <int kOutputs>
-__device__ Tile own_part(const Job& job, int first_token, int tokens, int column, int expert) {
-  const TilePlan& plan = job.plan;
-  const int output = column * kOutputs;
-  // With few tokens, each block leaves a warpgroup idle, and is done sooner.
-  const int share =
-      tokens > plan.cluster * kGroupTokens ? plan.tile_tokens : min(plan.tile_tokens, kGroupTokens);
-  const int skipped = cluster_rank(plan) * share;
-  return {first_token + skipped, first_token + min(tokens, skipped + share), output,
-          expert * job.projection.outputs + output};
-}
-
 // Calls visit(tile) for each of this block's tiles.
 template <int kOutputs, bool kWholeWarps = false, class Visit>
 __device__ void for_each_tile(const Job& job, Visit visit) {
-  const auto& [x, weight, outputs, groups] = job.projection;
-  const int rows = job.rows, columns = job.columns, clusters = job.clusters;
-  const auto fetch = [&](int i) {
-    const bool listed = job.projection.groups.tiles && i < rows * columns;
-    return listed
-               ? __ldcg(reinterpret_cast<const uint2*>(job.projection.groups.tiles + i / columns))
-               : uint2{};
-  };
-  int i = blockIdx.x >> (job.plan.cluster - 1);
-#pragma unroll 1
-  for (uint2 listed = fetch(i); i < rows * columns; i += clusters) {
-    int first_token = 0, tokens, column = i, expert = 0;
-    if (groups.tiles) {
-      if (kWholeWarps) listed = {uniform(listed.x), uniform(listed.y)};
-      first_token = listed.x, tokens = listed.y & 0xffff, expert = listed.y >> 16;
-      if (!tokens) return;
-      column = i % columns;
-      listed = fetch(i + clusters);
-    } else {
-      if (rows > 1) {
-        const int band_rows = kBandTokens / job.cluster_tokens;
-        const int band_start = i / (band_rows * columns) * band_rows;
-        const int within = i - band_start * columns, height = min(band_rows, rows - band_start);
-        first_token = (band_start + within % height) * job.cluster_tokens;
-        column = within / height;
-      }
-      tokens = min(job.cluster_tokens, x.rows - first_token);
-    }
-    visit(own_part<kOutputs>(job, first_token, tokens, column, expert));
-  }
+  const TilePlan& plan = job.plan;
+  for_each_stop<kWholeWarps>(job.walk, [&](const Stop& stop) {
+    // With few tokens, each block leaves a warpgroup idle, and is done sooner.
+    const bool is_few = stop.tokens <= plan.cluster * kGroupTokens;
+    const int share = is_few ? min(plan.tile_tokens, kGroupTokens) : plan.tile_tokens;
+    const int skipped = cluster_rank(job.walk) * share, output = stop.column * kOutputs;
+    visit(Tile{stop.first_token + skipped, stop.first_token + min(stop.tokens, skipped + share),
+               output, stop.expert * job.projection.outputs + output});
+  });
 }
 
 #endif

@@ -30,23 +30,17 @@ template <int kOutputs>
 __device__ void produce_weights(const Job& job, const Inlet& inlet) {
   const TilePlan& plan = job.plan;
   const int panels = job.projection.x.columns / kPanelWidth;
-  const int rows_before = is_wide(kOutputs) ? cluster_rank(plan) * kOutputs / 2 : 0;
-  const int panels_before = is_wide(kOutputs) ? 0 : cluster_rank(plan) * plan.stage_panels / 2;
+  const int rows_before = is_wide(kOutputs) ? cluster_rank(job.walk) * kOutputs / 2 : 0;
+  const int panels_before = is_wide(kOutputs) ? 0 : cluster_rank(job.walk) * plan.stage_panels / 2;
   const int share = (panels_before * kOutputs + rows_before) * kPanelRowBytes;
   const bool read_once =
-      job.projection.groups.tiles ? plan.tile_tokens <= kGroupTokens : job.rows == 1;
-  RingCursor place, oldest;
-  int in_flight = 0;
+      job.projection.groups.tiles ? plan.tile_tokens <= kGroupTokens : job.walk.rows == 1;
+  RingCursor place;
+  Pace pace;
   for_each_tile<kOutputs>(job, [&](const Tile& tile) {
 #pragma unroll 1
     for (int panel = 0; panel < panels; panel += plan.stage_panels, place.advance(inlet.stages)) {
-      // Asking for more than keeps memory busy only lengthens the queue that x must wait in.
-      if (in_flight == plan.stages_in_flight) {
-        inlet.full[oldest.stage].wait(oldest.lap);
-        oldest.advance(inlet.stages);
-      } else {
-        ++in_flight;
-      }
+      pace.wait_for_room(inlet.full, inlet.stages, plan.stages_in_flight);
       inlet.empty[place.stage].wait(place.lap ^ 1);
       const Barrier full = inlet.full[place.stage];
       const uint32_t target = inlet.buffers + place.stage * inlet.stride;

@@ -204,7 +204,7 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? (kFp8 ? 128 : 168) : (kFp8 ? 64 
   const bool clustered = job.plan.cluster > 1;
   // The next kernel may read the groups as soon as it starts.
   const bool awaits_groups = job.projection.groups.tiles && !job.projection.groups.settled;
-  if (!awaits_groups) let_next_kernel_start();
+  if (!awaits_groups && !job.shares_x) let_next_kernel_start();
   if (blockIdx.x >= job.plan.blocks) return wait_for_inputs();
   if (threadIdx.x < kMaxStages) {
     ring.weights_full[threadIdx.x].init(kFp8 ? 4 * kWideners : 1);
@@ -232,6 +232,7 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? (kFp8 ? 128 : 168) : (kFp8 ? 64 
   } else if (job.projection.groups.sources) {
     if constexpr (std::is_base_of_v<GateEpilogue, Epilogue>) gather_x<kOutputs>(job, ring);
   } else if (!job.norm.weight) {
+    if (job.shares_x) wait_for_inputs(), let_next_kernel_start();
     if (elect_one()) produce_x<kOutputs>(job, ring);
   }
   if (clustered) sync_cluster();  // the others may still arrive at this block's barriers
@@ -263,7 +264,7 @@ bool has_tile_projection() { return device().hopper; }
 
 void tile_projection(const Projection& projection, Norm norm, const Output& output,
                      const TilePlan& plan, cudaStream_t stream) {
-  const Job job = make_job(projection, norm, plan);
+  const Job job = make_job(projection, norm, plan, output.shares_x);
   if (projection.groups.sources && output.kind != Output::kGate &&
       output.kind != Output::kActivate) {
     throw std::runtime_error("tile_projection: only a gated product gathers its rows");

@@ -39,10 +39,9 @@ class AdaptedOps:
         self._ops.narrow(stream, rows, batch)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
-        product = self._ops.linear(x, weight, out)
         if factors := self._factors.get(id(weight)):
-            self._ops.add_low_rank(product, x, factors, self._rows)
-        return product
+            return self._ops.adapted_linear(x, weight, factors, self._rows, out)
+        return self._ops.linear(x, weight, out)
 
     def project_qkv(
         self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
