@@ -107,9 +107,11 @@ class Gptq(NamedTuple):
 
 class BlockFp8(NamedTuple):
     block: tuple | None = (128, 128)
+    activations: str | None = None
 
     def config(self):
-        return {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": self.block}
+        settings = {"weight_block_size": self.block, "activation_scheme": self.activations}
+        return {"quant_method": "fp8", "fmt": "e4m3", **settings}
 
     def __call__(self, name, weight):
         from transformers import FineGrainedFP8Config
@@ -278,6 +280,7 @@ QUANTIZED = {
     "block fp8": Row("gemma3", BlockFp8((64, 64)), r".*language_model.*_proj\.weight"),
     "block fp8 in stacked experts": Row("granite4 with experts", BlockFp8((64, 64))),
     "block fp8 in a hybrid": Row("qwen3_5", BlockFp8()),
+    "block fp8 with its activations": Row("qwen3_5", BlockFp8(activations="dynamic")),
     "fp8 by tensor": Row("ministral3", BlockFp8(None)),
     "mxfp4": Row("gpt_oss", Mxfp4(), r".*experts.*_proj$"),
     "awq": Row("llama with biases", Awq(128)),

@@ -8,6 +8,7 @@ import math
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 
@@ -16,7 +17,10 @@ from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.model.checkpoint import Checkpoint
 from pelton_engine.model.weights import Loader
 from pelton_engine.options import EngineOptions
+from pelton_engine.runtime import device
 from pelton_kernels.cpu import CpuOps
+from pelton_kernels.reference import ReferenceOps
+from pelton_kernels.weights import Format
 from tests.checkpoints import load_reference
 from tests.quantized import Awq, BlockFp8, Gptq, Mxfp4, floats, integers, quantize
 
@@ -58,6 +62,15 @@ def loaded_bytes(folder):
     return sum(part.untyped_storage().nbytes() for part in parts if part is not None)
 
 
+def perplexity_in_fp8(folder):
+    """With the activations that Hopper gives a checkpoint which asks for FP8, in plain torch."""
+    with (
+        patch.object(device, "load_ops", return_value=ReferenceOps()),
+        patch.object(device, "choose_format", return_value=(Format.PLAIN, (Format.FP8_GROUPS,))),
+    ):
+        return perplexity(EngineOptions(str(folder), "cpu"))
+
+
 def main():
     print(f"16 bits: {perplexity(EngineOptions(MODEL, 'cpu')):.2f}")
     for name, tool in TOOLS.items():
@@ -71,6 +84,8 @@ def main():
                 f"{stored / 1e6:.1f} MB stored, {loaded / 1e6:.1f} MB loaded",
                 flush=True,
             )
+            if "FP8" in name:
+                print(f"  with activations in FP8: {perplexity_in_fp8(folder):.2f}", flush=True)
 
 
 if __name__ == "__main__":

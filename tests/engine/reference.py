@@ -2,7 +2,10 @@
 
 import gc
 import json
+import os
 import random
+import re
+from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 from unittest.mock import patch
@@ -15,6 +18,10 @@ from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import startup
 from tests.checkpoints import load_reference
+from tests.quantized import PROJECTIONS
+
+# PELTON_TEST_MODEL names a copy, or its first layers, for a machine with no network.
+SMOLLM2 = os.environ.get("PELTON_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 STORY = (
     "The miller lived at the bottom of a narrow valley, where the river fell over a ledge of grey "
@@ -49,12 +56,22 @@ def forget_references():
     gc.collect()
 
 
+def _round_inputs(_, inputs):
+    scales = inputs[0].float().abs().amax(-1, keepdim=True) / 448
+    return ((inputs[0] / scales).to(torch.float8_e4m3fn).float() * scales).to(inputs[0].dtype)
+
+
 @torch.no_grad()
-def reference_logits(folder, token_ids, dtype=torch.float32):
+def reference_logits(folder, token_ids, dtype=torch.float32, fp8_activations=False):
     """Row i holds the logits for the token after token_ids[i]."""
     if (widened := Path(folder, "widened")).exists():  # see tests/quantized.py
         folder = widened
-    return _reference(folder, dtype)(torch.tensor([token_ids])).logits[0].float()
+    model = _reference(folder, dtype)
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if fp8_activations and re.match(PROJECTIONS, name):
+                hooks.enter_context(module.register_forward_pre_hook(_round_inputs))
+        return model(torch.tensor([token_ids])).logits[0].float()
 
 
 def assert_greedy(dtype_name, logits, token_ids):
@@ -81,10 +98,11 @@ def assert_scores_as_reference(engine, folder, prompt):
 
 
 def assert_scores(dtype_name, found, folder, prompt):
-    """In bfloat16 the error may be 1.5 times that of transformers' own bfloat16."""
+    """In bfloat16 the error may be 1.5 times that of transformers' own, with like activations."""
 
     def scores(dtype):
-        logprobs = reference_logits(folder, prompt, dtype)[:-1].log_softmax(1)
+        in_fp8 = dtype == torch.bfloat16 and "fp8 activations" in dtype_name
+        logprobs = reference_logits(folder, prompt, dtype, in_fp8)[:-1].log_softmax(1)
         return logprobs.gather(1, torch.tensor(prompt[1:])[:, None])[:, 0]
 
     expected = scores(torch.float32)

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.engine import FinishReason, InvalidRequest, SamplingParams
 from tests.engine.reference import (
+    SMOLLM2,
     STORY,
     assert_greedy_as_reference,
     edit_weights,
@@ -24,7 +25,7 @@ from tests.engine.reference import (
 GATED = pytest.mark.skipif(not os.environ.get("HF_TOKEN"), reason="needs HF_TOKEN")
 MODELS = [
     "tiny",
-    pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.slow),
+    pytest.param(SMOLLM2, id="SmolLM2", marks=pytest.mark.slow),
     pytest.param("meta-llama/Llama-3.2-1B-Instruct", marks=[pytest.mark.slow, GATED]),
 ]
 

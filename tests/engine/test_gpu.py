@@ -1,7 +1,6 @@
 """The whole engine on a GPU: its accuracy, and the same bits under any load."""
 
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -18,6 +17,8 @@ from pelton_engine.options import EngineOptions
 from pelton_kernels.cuda import CudaOps
 from pelton_kernels.cuda.attention_plans import AttentionPlanner
 from tests.checkpoints import load_reference, save_checkpoint, save_shape
+from tests.engine.reference import SMOLLM2, prompt_scores, random_prompt
+from tests.quantized import BlockFp8, quantize
 
 pytestmark = pytest.mark.gpu
 
@@ -29,9 +30,7 @@ def llama_1b(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def smollm2():
-    """PELTON_TEST_MODEL names a copy, or its first layers, for a machine with no network."""
-    model = os.environ.get("PELTON_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    return find_checkpoint(model, weights=True)
+    return find_checkpoint(SMOLLM2, weights=True)
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +99,17 @@ def test_a_request_has_the_same_bits_under_any_load(model, request):
 @pytest.mark.parametrize("quantize", ["fp8", "fp8-dynamic"])
 def test_fp8_keeps_the_same_bits_under_any_load(model, quantize, request):
     check_same_bits(request.getfixturevalue(model), quantize=quantize, kv_dtype="fp8")
+
+
+@pytest.mark.usefixtures("hopper")
+def test_a_checkpoint_that_asks_for_fp8_activations_gets_them_unless_they_are_declined(tmp_path):
+    def scores(name, tool, **options):
+        engine = start(quantize(save_checkpoint(tmp_path / name), tool), **options)
+        return prompt_scores(engine, random_prompt(100))
+
+    silent, asking = scores("silent", BlockFp8(None)), BlockFp8(None, "dynamic")
+    assert scores("declined", asking, fp8_activations=False).equal(silent)
+    assert not scores("asked", asking).equal(silent)
 
 
 def check_same_bits(folder, **dtypes):

@@ -55,7 +55,7 @@ def estimate(options: EngineOptions) -> Estimate:
     pages = memory.pool_pages(of_a_rank, options, limits.kv_dtype, device, weight_bytes, taken)
     return Estimate(
         device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
-        dtype=devices.describe_dtypes(options, dtype, quantization),
+        dtype=devices.describe_dtypes(options, device, dtype, quantization),
         weight_bytes=weight_bytes,
         free_bytes=memory.free_bytes(device),
         token_bytes=memory.token_bytes(memory.full_layers(spec), limits.kv_dtype) // gpus,

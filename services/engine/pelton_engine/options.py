@@ -14,7 +14,7 @@ class EngineOptions:
     device: str = "auto"  # auto, cpu or cuda
     dtype: str = "auto"  # auto, bfloat16 or float32
     quantize: str | None = None  # int8 on the CPU, fp8 or fp8-dynamic on Hopper
-    kv_dtype: str = "auto"  # auto, or fp8 or fp8-dynamic on Hopper
+    kv_dtype: str = "auto"  # auto, or fp8 on Hopper
     speculate: str | None = None  # ngram, or a small model with the same vocabulary
     tensor_parallel: int = 1  # the processes, each with its own GPU, that share the model
     max_context: int | None = None
@@ -28,6 +28,7 @@ class EngineOptions:
     lora: Mapping[str, str] = field(default_factory=dict, hash=False)  # adapters' folders, by name
     max_loras: int | None = None  # that can be loaded at a time; None is as many as in `lora`
     max_lora_rank: int | None = None  # None is the largest in `lora`, and at least 16
+    fp8_activations: bool = True  # on Hopper, for an FP8 checkpoint whose config asks for them
 
 
 @dataclass(frozen=True, slots=True)

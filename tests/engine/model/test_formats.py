@@ -45,6 +45,14 @@ def compressed(layout="pack-quantized", **weights):
     return config
 
 
+def preset(*names):
+    """The config that the library writes for these schemes of its own."""
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    groups = {name: preset_name_to_scheme(name, [f"re:{name}"]).model_dump() for name in names}
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
 def load_matrices(folder, keys, format=Format.PLAIN):
     load = Loader(
         Checkpoint(folder), CpuOps(torch.bfloat16), torch.device("cpu"), torch.bfloat16, format
@@ -182,6 +190,27 @@ def test_weights_take_about_their_stored_size_which_check_foretells(plain, tool)
     stored = load_file(plain / "model.safetensors")
     assert sum(sizes[:-2]) <= 1.05 * sum(t.nbytes for name, t in stored.items() if "proj" in name)
     assert estimate(EngineOptions(str(plain), "cpu")).weight_bytes == sum(sizes)
+
+
+@pytest.mark.parametrize(
+    ("config", "asks"),
+    [
+        (BlockFp8(activations="dynamic").config(), True),
+        (BlockFp8(None, "static").config(), True),
+        (BlockFp8().config(), False),
+        (["FP8_DYNAMIC"], True),
+        (["FP8_BLOCK"], True),
+        (["FP8_DYNAMIC", "W4A16"], True),
+        (["W8A8"], False),
+        (floats("channel").config(), False),
+    ],
+)
+def test_the_config_says_whether_activations_are_to_be_in_fp8(plain, config, asks):
+    edit_json(
+        plain / "config.json",
+        quantization_config=config if isinstance(config, dict) else preset(*config),
+    )
+    assert read_quantization(plain).fp8_inputs == asks
 
 
 def test_16_bit_layers_stay_so_unless_quantize_is_given(plain, caplog):

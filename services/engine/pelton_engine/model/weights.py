@@ -26,7 +26,8 @@ class Loader:
     device: torch.device
     dtype: torch.dtype
     format: Format = Format.PLAIN  # of every matrix that is stored plain, but a `plain_matrix`
-    multiplies_in_fp8: bool = False  # in the layers, other than their experts
+    # A layer's matrix that is stored in one of these is multiplied in FP8, unless it is an expert.
+    multiplied_in_fp8: tuple[Format, ...] = ()
 
     def matrix(self, key: str, bias: Tensor | None = None) -> Weight:
         """It stays quantized as it is stored, unless rows are to be looked up in it."""
@@ -81,7 +82,7 @@ class Loader:
         return self._plain(key, self._parts(key))
 
     def _packed(self, key: str, weight: Weight) -> Weight:
-        if self.multiplies_in_fp8 and key[0].isdigit() and "experts" not in key:
+        if weight.format in self.multiplied_in_fp8 and key[0].isdigit() and "experts" not in key:
             weight = weight.multiplied_in_fp8()
         return self.ops.pack(weight.rounded_to(self.format))
 

@@ -20,6 +20,7 @@ from pelton_kernels.types import AttentionKind
 from pelton_kernels.weights import FP8, Format
 
 _FORMATS = {None: Format.PLAIN, "int8": Format.INT8, "fp8": Format.FP8, "fp8-dynamic": Format.FP8}
+_HOPPER_STEP_TOKENS = 132 * 64  # its tiles come out even over an H100's multiprocessors
 _CPU_STEP_MULTIPLY_ADDS = 2**36  # for each thread: about half a second on a fast core
 _CPU_ATTENTION_MULTIPLY_ADDS = 2**32  # for each thread: about a twentieth of a second
 
@@ -35,6 +36,8 @@ def choose_device(options: EngineOptions) -> tuple[torch.device, torch.dtype]:
         raise StartupError(
             f"--quantize {options.quantize} is not supported; use int8, fp8 or fp8-dynamic"
         )
+    if options.quantize == "fp8-dynamic" and not options.fp8_activations:
+        raise StartupError("--no-fp8-activations contradicts --quantize fp8-dynamic; drop one")
     if options.kv_dtype not in ("auto", "fp8"):
         raise StartupError(f"--kv-dtype {options.kv_dtype} is not supported; use auto or fp8")
     if on_gpu and options.quantize == "int8":
@@ -54,19 +57,32 @@ def idle_options(options: EngineOptions, device: torch.device) -> list[str]:
     )
 
 
-def choose_format(options: EngineOptions) -> tuple[Format, bool]:
-    """What plain matrices are rounded to, and whether products are to be in FP8."""
-    return _FORMATS[options.quantize], options.quantize == "fp8-dynamic"
+def choose_format(
+    options: EngineOptions, device: torch.device, stored: Quantization | None
+) -> tuple[Format, tuple[Format, ...]]:
+    """What plain matrices are rounded to, and the stored formats that are multiplied in FP8."""
+    rounded = _FORMATS[options.quantize]
+    if options.quantize == "fp8-dynamic":
+        return rounded, (Format.PLAIN, Format.FP8_GROUPS)
+    is_asked = options.fp8_activations and stored and stored.fp8_inputs
+    return rounded, (Format.FP8_GROUPS,) if is_asked and is_hopper(device) else ()
+
+
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and builds_for_hopper()
 
 
 def choose_kv_dtype(options: EngineOptions, dtype: torch.dtype) -> torch.dtype:
     return FP8 if options.kv_dtype == "fp8" else dtype
 
 
-def describe_dtypes(options: EngineOptions, dtype: torch.dtype, stored: Quantization | None) -> str:
+def describe_dtypes(
+    options: EngineOptions, device: torch.device, dtype: torch.dtype, stored: Quantization | None
+) -> str:
     name = str(dtype).removeprefix("torch.")
     kinds = dict.fromkeys((stored and stored.method, options.quantize))
     shrunk = [f"{kind} weights" for kind in kinds if kind]
+    shrunk += ["fp8 activations"] * bool(choose_format(options, device, stored)[1])
     shrunk += ["fp8 KV"] * (options.kv_dtype == "fp8")
     return f"{name} with {' and '.join(shrunk)}" if shrunk else name
 
@@ -82,7 +98,7 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
             check_sizes(spec.hidden_size, kind, attention.head_norms)
         for recurrence in spec.recurrences.values():
             check_recurrence(delta_sizes(recurrence))
-        if not builds_for_hopper():
+        if not is_hopper(device):
             _refuse_fp8(options, f"the portable kernels that {torch.cuda.get_device_name()} runs")
 
 
@@ -120,7 +136,9 @@ def token_budgets(spec: ModelSpec, options: EngineOptions, device: torch.device)
     """Of a step: alone, and beside decoding sequences, which wait for the whole step."""
     if device.type == "cuda":
         # An expert gets only a few of the tokens, and would fill its tiles badly with fewer.
-        return 16_384 if spec.stored_parameters > 4 * spec.step_parameters else 8192, 2048
+        if spec.stored_parameters > 4 * spec.step_parameters:
+            return 16_384, 2048
+        return _HOPPER_STEP_TOKENS if is_hopper(device) else 8192, 2048
     affordable = _CPU_STEP_MULTIPLY_ADDS * _cpu_threads(options) // spec.projection_parameters
     tokens = min(max(affordable, 128), 512)
     return tokens, tokens // 2

@@ -71,14 +71,15 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     sampled_rows = max(slots, _DRAFT_ROWS) if options.speculate else slots
     shapes = covering(ops.step_shapes, sampled_rows, step_tokens) if options.graphs else []
 
-    load = ResidentLoader(source, ops, device, dtype, *devices.choose_format(options))
+    formats = devices.choose_format(options, device, source.quantization)
+    load = ResidentLoader(source, ops, device, dtype, *formats)
     rows = max([sampled_rows, *(shape.rows for shape in shapes if not shape.narrows)])
     spelt = count_spelt_tokens(source.folder, spec.vocab_size)
     forward = Forward(load, context, slots + 1, rows, spelt)
     release_freed_host_memory()
     facts = Facts(
         device_name=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
-        dtype_name=devices.describe_dtypes(options, dtype, source.quantization),
+        dtype_name=devices.describe_dtypes(options, device, dtype, source.quantization),
         repeatable=forward.decoder.is_repeatable(max(step_tokens, rows), rows),
         notes=[*source.notes, *devices.idle_options(options, device)],
     )

@@ -82,16 +82,22 @@ def describe(config: Settings) -> Quantization:
     if config.get("transform_config"):
         raise config.error("transform_config is not supported; use a model with no rotations")
     groups = config.section("config_groups")
+    weighted = [group for group in map(groups.section, groups.values) if group.get("weights")]
     targets = {
         target: _scheme(group.with_values(format=group.get("format", config.get("format"))))
-        for group in map(groups.section, groups.values)
-        if group.get("weights")
+        for group in weighted
         for target in read_names(group, "targets")
     }
     ranked = sorted(targets, key=lambda name: (name in _CLASSES, name.startswith("re:"), name))
     ignored = (Rule(_pattern(config, name), None) for name in read_names(config, "ignore"))
     rules = (Rule(_pattern(config, name), targets[name]) for name in ranked)
-    return Quantization("compressed-tensors", (*ignored, *rules))
+    inputs = {_is_fp8(g, "input_activations") for g in weighted if _is_fp8(g, "weights")}
+    return Quantization("compressed-tensors", (*ignored, *rules), inputs == {True})
+
+
+def _is_fp8(group: Settings, key: str) -> bool:
+    values = group.section(key)
+    return (values.get("type"), values.get("num_bits", 8)) == ("float", 8)
 
 
 def _pattern(config: Settings, target: str) -> re.Pattern[str]:

@@ -52,6 +52,5 @@ def describe(config: Settings) -> Quantization:
         for suffix in ("_scale_inv", "_scale")
     )
     skipped = skipping(config, "modules_to_not_convert", "ignored_layers")
-    return Quantization(
-        "fp8", (EMBEDDING, HEAD, *skipped, *(Rule(EVERY_MODULE, scheme) for scheme in schemes))
-    )
+    rules = (EMBEDDING, HEAD, *skipped, *(Rule(EVERY_MODULE, scheme) for scheme in schemes))
+    return Quantization("fp8", rules, config.get("activation_scheme") in ("dynamic", "static"))

@@ -82,6 +82,7 @@ class Quantization(NamedTuple):
 
     method: str
     rules: tuple[Rule, ...]  # the first that matches a module is for it
+    fp8_inputs: bool = False  # whether its FP8 matrices are meant to take activations in FP8
 
     def scheme(self, name: str) -> Scheme | None:
         module = module_of(name)
