@@ -61,7 +61,8 @@ def plan_strips(card: Card, product: StripProduct, listed: int) -> StripPlan:
     outputs = tiling.groups * _GROUP_OUTPUTS
     if not listed and _is_better_halved(card, product):
         outputs = _HALVED_OUTPUTS
-    ring = find_strip_ring(tiling.tokens, product.outputs, product.inputs, product.in_fp8)
+    bits = 8 // product.format.codes_per_byte
+    ring = find_strip_ring(tiling.tokens, product.outputs, product.inputs, bits, product.in_fp8)
     sizes = (ring.stage_kib, min(ring.shared_kib, RESIDENT_KIB[tiling.residents]), ring.flight_kib)
     return StripPlan(tiling.tokens, outputs, tiling.residents, *(1024 * kib for kib in sizes))
 

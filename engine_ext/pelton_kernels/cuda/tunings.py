@@ -142,6 +142,10 @@ _WIDENED_STRIPS = {
     "down": Ring(shared_kib=112, flight_kib=64),
     "any": Ring(shared_kib=110, flight_kib=64),
 }
+_FOUR_BIT_ROW_STRIPS = _WIDENED_STRIPS | {  # for one token
+    "qkv": Ring(shared_kib=72, flight_kib=64),
+    "output": Ring(flight_kib=64),
+}
 _FP8_STRIPS = {
     "wide_qkv": Ring(shared_kib=112, flight_kib=64),
     "output": Ring(shared_kib=150, flight_kib=64),
@@ -159,13 +163,15 @@ def _kind(outputs: int, inputs: int) -> str:
     return next(name for name, ratio in _LEAST_RATIOS.items() if outputs >= ratio * inputs)
 
 
-def find_strip_ring(tokens: int, outputs: int, inputs: int, in_fp8: bool) -> Ring:
+def find_strip_ring(tokens: int, outputs: int, inputs: int, bits: int, in_fp8: bool) -> Ring:
     if tokens > 32:
         return Ring(stage_kib=72 if in_fp8 else 48, shared_kib=225 if tokens > 64 else 222)
     if tokens > 8 or inputs > 16_384:  # beside so long a row, a small ring has too few stages
         return Ring(stage_kib=48, flight_kib=64)
-    fp8_rings = _SHORT_FP8_STRIPS if inputs <= 2048 else _FP8_STRIPS
-    rings = fp8_rings if in_fp8 else _WIDENED_STRIPS
+    if in_fp8:
+        rings = _SHORT_FP8_STRIPS if inputs <= 2048 else _FP8_STRIPS
+    else:
+        rings = _FOUR_BIT_ROW_STRIPS if (tokens, bits) == (1, 4) else _WIDENED_STRIPS
     return rings.get(_kind(outputs, inputs), rings["any"])
 
 
