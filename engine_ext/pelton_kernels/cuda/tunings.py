@@ -143,8 +143,10 @@ _WIDENED_STRIPS = {
     "any": Ring(shared_kib=110, flight_kib=64),
 }
 _FOUR_BIT_ROW_STRIPS = _WIDENED_STRIPS | {  # for one token
-    "qkv": Ring(shared_kib=72, flight_kib=64),
-    "output": Ring(flight_kib=64),
+    "qkv": Ring(shared_kib=72, flight_kib=16),
+    "output": Ring(shared_kib=180, flight_kib=32),
+    "gate_up": Ring(shared_kib=110),
+    "down": Ring(stage_kib=50, shared_kib=112, flight_kib=32),
 }
 _FP8_STRIPS = {
     "wide_qkv": Ring(shared_kib=112, flight_kib=64),
