@@ -94,12 +94,7 @@ class AdapterOps(Protocol):
     """With these, and the passes that the projections are made of, a product can gain something."""
 
     def adapted_linear(
-        self,
-        x: Tensor,
-        weight: Weight,
-        factors: LowRank,
-        rows: RowAdapters,
-        out: Tensor | None = None,
+        self, x: Tensor, weight: Weight, factors: LowRank, rows: RowAdapters
     ) -> Tensor:
         """`linear`, plus (x times `down`, rounded) times `up` of each row's adapter.
 

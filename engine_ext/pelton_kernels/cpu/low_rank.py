@@ -10,14 +10,9 @@ from pelton_kernels.weights import Weight
 
 class CpuLowRank(CpuProjections):
     def adapted_linear(
-        self,
-        x: Tensor,
-        weight: Weight,
-        factors: LowRank,
-        rows: RowAdapters,
-        out: Tensor | None = None,
+        self, x: Tensor, weight: Weight, factors: LowRank, rows: RowAdapters
     ) -> Tensor:
-        product = self.linear(x, weight, out)
+        product = self.linear(x, weight)
         matrices = (factors.down, factors.up, factors.parts, factors.ranks)
         self._native("add_low_rank", product, x, *matrices, rows.slots, rows.places)
         return product

@@ -9,14 +9,9 @@ from pelton_kernels.weights import Weight
 
 class ReferenceLowRank(ReferenceProjections):
     def adapted_linear(
-        self,
-        x: Tensor,
-        weight: Weight,
-        factors: LowRank,
-        rows: RowAdapters,
-        out: Tensor | None = None,
+        self, x: Tensor, weight: Weight, factors: LowRank, rows: RowAdapters
     ) -> Tensor:
-        product = self.linear(x, weight, out)
+        product = self.linear(x, weight)
         self.add_low_rank(product, x, factors, rows)
         return product
 

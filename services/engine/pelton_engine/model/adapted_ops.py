@@ -38,10 +38,10 @@ class AdaptedOps:
         self._rows = RowAdapters(batch.slots, self.places)
         self._ops.narrow(stream, rows, batch)
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
         if factors := self._factors.get(id(weight)):
-            return self._ops.adapted_linear(x, weight, factors, self._rows, out)
-        return self._ops.linear(x, weight, out)
+            return self._ops.adapted_linear(x, weight, factors, self._rows)
+        return self._ops.linear(x, weight)
 
     def project_qkv(
         self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
