@@ -2,7 +2,9 @@
 // Layout: one block per row. Each thread offers its two likeliest tokens, and looks through its
 //         share of the row again only once both have been taken.
 // Sum:    float32, in a fixed order. A row's bits never depend on its batch.
-// Bound:  two passes over the row, from L2.
+// Bound:  reading the row once.
+#include <cfloat>
+
 #include "logits.cuh"
 
 namespace pelton {
@@ -10,38 +12,49 @@ namespace {
 
 constexpr int kThreads = 1024;
 
+// Of a thread's tokens, which it is offered in ascending order.
 struct BestTwo {
   Best first, second;
+
+  __device__ void offer(int token, float x) {
+    if (!(x > second.score || (second.token == INT_MAX && x == x))) return;
+    if (x > first.score || first.token == INT_MAX) {
+      *this = {{x, token}, first};
+    } else {
+      second = {x, token};
+    }
+  }
 };
 
-// Of this thread's tokens that rank below `taken`.
 __device__ BestTwo best_below(const Logits& logits, int row, Best taken) {
   BestTwo best;
-  for_each_logit(logits, row, 0, logits.vocab_size, [&](int token, float x) {
-    const bool open = x < taken.score || (x == taken.score && token > taken.token);
-    if (!open || (x <= best.second.score && best.second.token != INT_MAX)) return;
-    if (x > best.first.score || best.first.token == INT_MAX) {
-      best = {{x, token}, best.first};
-    } else {
-      best.second = {x, token};
-    }
+  for_each_logit(logits, row, [&](int token, float x) {
+    if (x < taken.score || (x == taken.score && token > taken.token)) best.offer(token, x);
   });
   return best;
 }
 
-__global__ void __launch_bounds__(kThreads)
+__device__ float weight_of(float logit, float peak) {
+  return exp2_fast(__fmul_rn(__fsub_rn(logit, peak), kLog2E));
+}
+
+__global__ void __launch_bounds__(kThreads, 2)
     log_probabilities_kernel(const Logits logits, const int* chosen, float* chosen_values,
                              int count, int* top_ids, float* top_values) {
   let_next_kernel_start();
   wait_for_inputs();
   const int row = blockIdx.x;
-  BestTwo own = best_below(logits, row, {INFINITY, -1});
-  const float peak = max_block(own.first.score);
-  float total = 0;
-  for_each_logit(logits, row, 0, logits.vocab_size, [&](int, float x) {
-    total = __fadd_rn(total, exp2_fast(__fmul_rn(x - peak, kLog2E)));
+  BestTwo own;
+  float own_peak = -FLT_MAX, total = 0;  // finite, so that differences of it are never NaN
+  for_each_run(logits, row, 0, logits.vocab_size, [&](const Run& run) {
+    const float raised = fmaxf(own_peak, run.peak());
+    total = __fmul_rn(total, weight_of(own_peak, raised));
+    own_peak = raised;
+    run.for_each([&](int, float x) { total = __fadd_rn(total, weight_of(x, raised)); });
+    if (count) run.for_each([&](int token, float x) { own.offer(token, x); });
   });
-  const float log_total = logf(sum_block(total));
+  const float peak = max_block(own_peak);
+  const float log_total = logf(sum_block(__fmul_rn(total, weight_of(own_peak, peak))));
   const auto log_probability = [&](float x) { return __fsub_rn(__fsub_rn(x, peak), log_total); };
   if (threadIdx.x == 0) {
     chosen_values[row] = log_probability(logit_at(logits, row, max(__ldcg(chosen + row), 0)));

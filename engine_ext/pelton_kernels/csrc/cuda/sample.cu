@@ -5,77 +5,21 @@
 //         at one row in ten.
 // Sum:    masses are float32 sums in a fixed order; top-k counts with integer atomics.
 // Bound:  hashing the noise; for greedy rows, reading the logits.
+#include <cfloat>
+
 #include "logits.cuh"
 
 namespace pelton {
 namespace {
 
 constexpr int kSliceThreads = 256;
+constexpr int kResidentSlices = 6;  // on a multiprocessor
 constexpr int kRowThreads = 1024;
 
 struct alignas(16) Slice {
   Best winner;
   float peak;  // +inf if a logit is NaN
 };
-
-// The same function as in reference/sampling.py.
-class Noise {
- public:
-  __device__ explicit Noise(const SamplingRow& row)
-      : key_(mix64(mix64(uint64_t(row.seed_high) << 32 | row.seed_low) + row.position)),
-        temperature_(row.temperature) {}
-
-  __device__ float added_to(float logit, int token) const {
-    const uint32_t bits = mix32(mix32(token + uint32_t(key_)) ^ uint32_t(key_ >> 32));
-    const float uniform = fminf(__fmaf_rn(float(bits), 0x1p-32f, 0x1p-33f), 1 - 0x1p-24f);
-    // Winners have the smallest values, where the hardware's log(1 - u) loses its precision.
-    const float series =
-        __fmul_rn(uniform, __fmaf_rn(uniform, __fmaf_rn(uniform, 1 / 3.0f, 0.5f), 1));
-    const float exponential = uniform < 1 / 64.0f ? series : -__logf(1 - uniform);
-    return __fmaf_rn(-temperature_, __logf(exponential), logit);
-  }
-
- private:
-  __device__ static uint64_t mix64(uint64_t x) {
-    x += 0x9E3779B97F4A7C15;
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-    x = (x ^ x >> 27) * 0x94D049BB133111EB;
-    return x ^ x >> 31;
-  }
-
-  __device__ static uint32_t mix32(uint32_t x) {
-    x = (x ^ x >> 16) * 0x85EBCA6B;
-    x = (x ^ x >> 13) * 0xC2B2AE35;
-    return x ^ x >> 16;
-  }
-
-  uint64_t key_;
-  float temperature_;
-};
-
-__global__ void __launch_bounds__(kSliceThreads)
-    race_slices_kernel(const Logits logits, const SamplingRow* settings, Slice* slices) {
-  let_next_kernel_start();
-  const int row = blockIdx.y, begin = blockIdx.x * kSampleSlice;
-  const int end = min(begin + kSampleSlice, logits.vocab_size);
-  const Noise noise(settings[row]);
-  const bool greedy = settings[row].temperature == 0;
-  wait_for_inputs();
-  Best winner;
-  float peak = -INFINITY;
-  const auto enter = [&](int token, float logit, float score) {
-    peak = fmaxf(peak, fminf(logit, INFINITY));
-    if (score > winner.score) winner = {score, token};
-  };
-  if (greedy) {
-    for_each_logit(logits, row, begin, end, [&](int token, float x) { enter(token, x, x); });
-  } else {
-    for_each_logit(logits, row, begin, end,
-                   [&](int token, float x) { enter(token, x, noise.added_to(x, token)); });
-  }
-  const Slice slice = {best_of_block(winner), max_block(peak)};
-  if (threadIdx.x == 0) slices[row * gridDim.x + blockIdx.x] = slice;
-}
 
 // Unsigned keys in the order of the floats.
 __device__ uint32_t order_key(float value) {
@@ -87,20 +31,109 @@ __device__ float from_order_key(uint32_t key) {
   return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
 }
 
+// The same function as in reference/sampling.py.
+class Noise {
+ public:
+  __device__ explicit Noise(const SamplingRow& row)
+      : temperature_(row.temperature), sharpness_(kLog2E / fmaxf(row.temperature, 1e-30f)) {
+    const uint64_t key = mix64(mix64(uint64_t(row.seed_high) << 32 | row.seed_low) + row.position);
+    low_key_ = uint32_t(key), high_key_ = fold(uint32_t(key >> 32));
+  }
+
+  // Where its two hashes meet, their folds cancel.
+  __device__ uint32_t draw(int token) const {
+    return fold(scramble(scramble(fold(token + low_key_)) ^ high_key_));
+  }
+
+  __device__ float added_to(float logit, uint32_t draw) const {
+    const float uniform = fminf(__fmaf_rn(float(draw), 0x1p-32f, 0x1p-33f), 1 - 0x1p-24f);
+    // Winners have the smallest values, where the hardware's log(1 - u) loses its precision.
+    const float series =
+        __fmul_rn(uniform, __fmaf_rn(uniform, __fmaf_rn(uniform, 1 / 3.0f, 0.5f), 1));
+    const float exponential = uniform < 1 / 64.0f ? series : -__logf(1 - uniform);
+    return __fmaf_rn(-temperature_, __logf(exponential), logit);
+  }
+
+  // No larger draw lifts `logit` as far as `score`: the noise is at most -log(uniform). Both
+  // margins are wider than any rounding, so even a tie is kept.
+  __device__ uint32_t largest_draw(float logit, float score) const {
+    const float finite = fminf(score, FLT_MAX), lowered = finite - fabsf(finite) * 0x1p-21f;
+    return __float2uint_ru(exp2_fast((logit - lowered) * sharpness_ + 32.01f));
+  }
+
+ private:
+  __device__ static uint64_t mix64(uint64_t x) {
+    x += 0x9E3779B97F4A7C15;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+    x = (x ^ x >> 27) * 0x94D049BB133111EB;
+    return x ^ x >> 31;
+  }
+
+  __device__ static uint32_t fold(uint32_t x) { return x ^ x >> 16; }
+
+  __device__ static uint32_t scramble(uint32_t x) {
+    x *= 0x85EBCA6B;
+    return (x ^ x >> 13) * 0xC2B2AE35;
+  }
+
+  uint32_t low_key_, high_key_;
+  float temperature_, sharpness_;
+};
+
+// A thread's best token, less those that another lane of its warp has already beaten.
+struct Race {
+  Best winner;
+
+  __device__ void enter(int token, float score) {
+    if (score > winner.score) winner = {score, token};
+  }
+
+  // Tokens below `floor` stay out.
+  __device__ void enter(const Run& run, const Noise& noise, float floor = -INFINITY) {
+    const float lead = from_order_key(__reduce_max_sync(__activemask(), order_key(winner.score)));
+    const uint32_t largest = noise.largest_draw(run.peak(), lead);
+    run.for_each([&](int token, float logit) {
+      const uint32_t draw = noise.draw(token);
+      if (__builtin_expect(draw <= largest, false) && logit >= floor) {
+        enter(token, noise.added_to(logit, draw));
+      }
+    });
+  }
+};
+
+__global__ void __launch_bounds__(kSliceThreads, kResidentSlices)
+    race_slices_kernel(const Logits logits, const SamplingRow* settings, int slice_tokens,
+                       Slice* slices) {
+  let_next_kernel_start();
+  const int row = blockIdx.y, begin = blockIdx.x * slice_tokens;
+  const int end = min(begin + slice_tokens, logits.vocab_size);
+  const Noise noise(settings[row]);
+  const bool greedy = settings[row].temperature == 0;
+  wait_for_inputs();
+  Race race;
+  float peak = -INFINITY;
+  for_each_run(logits, row, begin, end, [&](const Run& run) {
+    peak = fmaxf(peak, run.peak());
+    if (!greedy) return race.enter(run, noise);
+    run.for_each([&](int token, float logit) { race.enter(token, logit); });
+  });
+  const Slice slice = {best_of_block(race.winner), max_block(peak)};
+  if (threadIdx.x == 0) slices[row * gridDim.x + blockIdx.x] = slice;
+}
+
 // The k-th largest logit, found a byte of its key at a time.
 __device__ float kth_largest(const Logits& logits, int row, int k) {
   __shared__ int counts[256], found_digit, found_rank;
   // Each thread's own peak is at least `floor`, so smaller logits cannot be among the first k.
   float own_peak = -INFINITY;
-  for_each_logit(logits, row, 0, logits.vocab_size,
-                 [&](int, float x) { own_peak = fmaxf(own_peak, x); });
+  for_each_logit(logits, row, [&](int, float x) { own_peak = fmaxf(own_peak, x); });
   const float floor = k <= kRowThreads ? -max_block(-own_peak) : -INFINITY;
   uint32_t prefix = 0, known = 0;
   for (int shift = 24; shift >= (logits.is_float ? 0 : 16); shift -= 8) {
     if (threadIdx.x < 256) counts[threadIdx.x] = 0;
     if (threadIdx.x == 0) found_digit = -1;
     __syncthreads();
-    for_each_logit(logits, row, 0, logits.vocab_size, [&](int, float x) {
+    for_each_logit(logits, row, [&](int, float x) {
       const uint32_t key = order_key(x);
       if (x >= floor && x > -INFINITY && (key & known) == prefix) {
         atomicAdd(counts + (key >> shift & 255), 1);
@@ -129,11 +162,11 @@ __device__ int apply_filters(const Logits& logits, int row, const SamplingRow& s
                              float peak) {
   const Noise noise(settings);
   const auto winner_from = [&](float floor) {
-    Best winner;
-    for_each_logit(logits, row, 0, logits.vocab_size, [&](int candidate, float x) {
-      if (x >= floor) winner.offer({noise.added_to(x, candidate), candidate});
+    Race race;
+    for_each_run(logits, row, 0, logits.vocab_size, [&](const Run& run) {
+      if (run.peak() >= floor) race.enter(run, noise, floor);
     });
-    return best_of_block(winner).token;
+    return best_of_block(race.winner).token;
   };
   float logit = logit_at(logits, row, token);
   if (logit == peak) return token;
@@ -148,7 +181,7 @@ __device__ int apply_filters(const Logits& logits, int row, const SamplingRow& s
   const float scale = kLog2E / fmaxf(settings.temperature, 1e-30f);
   while (settings.top_p < 1 && logit < peak) {
     float total = 0, likelier = 0;
-    for_each_logit(logits, row, 0, logits.vocab_size, [&](int, float x) {
+    for_each_logit(logits, row, [&](int, float x) {
       const float weight = exp2_fast(__fmul_rn(x - peak, scale));
       if (x >= top_k_floor) total = __fadd_rn(total, weight);
       if (x > logit) likelier = __fadd_rn(likelier, weight);
@@ -162,24 +195,26 @@ __device__ int apply_filters(const Logits& logits, int row, const SamplingRow& s
 
 __global__ void __launch_bounds__(kRowThreads)
     choose_kernel(const Logits logits, const SamplingRow* all_settings, const Slice* slices,
-                  int* last_tokens, int* out) {
+                  int count, int* last_tokens, int* out) {
   let_next_kernel_start();
-  const int row = blockIdx.x, count = ceil_div(logits.vocab_size, kSampleSlice);
+  const int row = blockIdx.x;
   const SamplingRow settings = all_settings[row];
+  const bool filters = settings.temperature > 0 &&
+                       (settings.top_k > 0 || settings.top_p < 1 || settings.min_p > 0);
+  if (!filters && threadIdx.x >= 32) return;
   wait_for_inputs();
   Best winner;
   float peak = -INFINITY;
-  for (int i = threadIdx.x; i < count; i += kRowThreads) {
+  for (int i = threadIdx.x % 32; i < count; i += 32) {
     const Slice slice = slices[row * count + i];
     winner.offer(slice.winner);
     peak = fmaxf(peak, slice.peak);
   }
-  int token = best_of_block(winner).token;
-  peak = max_block(peak);
+  int token = best_of_lanes(winner).token;
+  peak = max_lanes(peak);
   if (isinf(peak) || token >= logits.vocab_size) {
     token = -1;
-  } else if (settings.temperature > 0 &&
-             (settings.top_k > 0 || settings.top_p < 1 || settings.min_p > 0)) {
+  } else if (filters) {
     token = apply_filters(logits, row, settings, token, peak);
   }
   if (threadIdx.x == 0) last_tokens[settings.slot] = out[row] = token;
@@ -190,9 +225,13 @@ __global__ void __launch_bounds__(kRowThreads)
 void sample(const Logits& logits, const SamplingRow* settings, void* workspace, int* last_tokens,
             int* out, cudaStream_t stream) {
   Slice* slices = static_cast<Slice*>(workspace);
-  const dim3 blocks(ceil_div(logits.vocab_size, kSampleSlice), logits.rows);
-  launch<race_slices_kernel>({blocks, kSliceThreads}, stream, logits, settings, slices);
-  launch<choose_kernel>({dim3(logits.rows), kRowThreads}, stream, logits, settings, slices,
+  // Long slices soon have a leader that rules out most tokens.
+  const int most = max(1, kResidentSlices * device().multiprocessors / logits.rows);
+  const int slice_tokens = ceil_div(logits.vocab_size, most * kSampleSlice) * kSampleSlice;
+  const int count = ceil_div(logits.vocab_size, slice_tokens);
+  launch<race_slices_kernel>({dim3(count, logits.rows), kSliceThreads}, stream, logits, settings,
+                             slice_tokens, slices);
+  launch<choose_kernel>({dim3(logits.rows), kRowThreads}, stream, logits, settings, slices, count,
                         last_tokens, out);
 }
 
