@@ -43,6 +43,7 @@ class CudaAttention(_KindPlanner):
         super().__init__(kind)
         self._partials = torch.empty(0, device="cuda")
         self._arrivals = torch.empty(0, dtype=torch.int32, device="cuda")
+        self._decode_blocks = 2 * torch.cuda.get_device_properties().multi_processor_count
         self._make_room(kind)
 
     def planner(self, kind: AttentionKind) -> Planner:
@@ -75,9 +76,8 @@ class CudaAttention(_KindPlanner):
             most = _MIXED_DECODE_ITEMS if launched & PROMPT else MAX_PARTIALS
             expected = min(rows + _SPARE_DECODE_ITEMS, most)
             workspace = (self._partials, self._arrivals)
-            kernels.decode_attention(
-                *job, window, sinks, expected, bool(launched & PREFIX), *workspace
-            )
+            is_crowded = bool(launched & PREFIX) or rows * kv.shape[1] > self._decode_blocks
+            kernels.decode_attention(*job, window, sinks, expected, is_crowded, *workspace)
         if launched & PROMPT:
             kernels.prompt_attention(*job, window, sinks)
         return out

@@ -17,7 +17,7 @@ from pelton_kernels.cuda.projection_plans import (
     fuses_norm,
     plan_projection,
 )
-from pelton_kernels.cuda.tunings import MAX_STREAMED_TOKENS
+from pelton_kernels.cuda.tunings import MAX_STREAMED_TOKENS, pages_ahead
 from pelton_kernels.types import SILU, Activation, Batch, Heads, Norm, Residual
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Format, Weight
@@ -106,7 +106,10 @@ class CudaProjections(passes.CudaPasses, Unfused):
             kernels.project(*fused, Epilogue.STORE, qkv := empty(stream.values.shape[0], width))
             return self.rope_and_cache(qkv, heads, kv, batch)
         q, destination = _heads_destination(width, heads, kv, batch)
-        kernels.project_heads(*fused, q, *destination)
+        ahead = pages_ahead(len(q), kv.stride(1) * kv.itemsize, batch.attention_kernels)
+        kernels.project_heads(
+            *fused, q, *destination, batch.attention_work, batch.block_tables, ahead
+        )
         return q
 
     def project_gated(

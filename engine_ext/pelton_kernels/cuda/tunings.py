@@ -7,6 +7,8 @@ These were timed on an H100. Most go by a product's proportions.
 from math import inf
 from typing import NamedTuple
 
+from pelton_kernels.cuda.attention_plans import DECODE, PREFIX
+
 MAX_STREAMED_TOKENS = 256  # past it, widening the weights once beats widening them for every tile
 SHARING_FLIGHT_KIB = 32  # more would hold up the loads of a kernel that runs beside the product
 
@@ -50,8 +52,7 @@ _TUNINGS = {
     "wide_qkv": (Tuning(up_to_tokens=64, ring=Ring()),),
     "output": (
         Tuning(up_to_tokens=8, ring=Ring(stage_kib=25, shared_kib=112, flight_kib=32)),
-        Tuning(up_to_tokens=48, ring=_SHARING, narrowest=32),
-        Tuning(up_to_tokens=64, ring=Ring(), narrowest=32),
+        Tuning(up_to_tokens=64, ring=_PACED, narrowest=32),
     ),
     "gate_up": (
         Tuning(up_to_tokens=1, ring=Ring(stage_kib=9, shared_kib=110, flight_kib=48)),
@@ -181,3 +182,13 @@ def find_tuning(tokens: int, outputs: int, inputs: int, fp8: bool) -> Tuning | N
     kind, uneven = _kind(outputs, inputs), _UNEVEN_TUNINGS.get((outputs, inputs), ())
     tunings = _FP8_TUNINGS[kind] if fp8 else (*uneven, *_TUNINGS[kind])
     return next((tuning for tuning in tunings if tokens <= tuning.up_to_tokens), None)
+
+
+def pages_ahead(tokens: int, page_bytes: int, attention_kernels: int) -> int:
+    """For keys_ahead.cuh, in pages of one head. More tokens leave memory idle for longer."""
+    # With few tokens, attention starts beside the product and fetches for itself.
+    if tokens <= 8 or not attention_kernels & DECODE:
+        return 0
+    if attention_kernels & PREFIX:
+        return 64 * 1024 // page_bytes if tokens > 64 else 0
+    return 192 * 1024 // page_bytes if tokens > 64 else min(16, 128 * 1024 // page_bytes)

@@ -121,14 +121,14 @@ __device__ inline void for_each_kv_run(int tile, int panel, int last_key, PageSt
 }
 
 // An FP8 panel lands without a swizzle, and is still to be widened.
-template <int kHeadSize, int kThreads, class PageStart>
+template <int kHeadSize, int kThreads, auto kCopy, class PageStart>
 __device__ inline void copy_kv_panel(uint32_t target, int tile, int panel, int last_key,
                                      PageStart page_start) {
   constexpr int kBytes = sizeof(*page_start(0));
   for_each_kv_run<kHeadSize, kThreads, 16 / kBytes>(
       tile, panel, last_key, page_start, [&](int key, int column, const void* source, bool valid) {
         const uint32_t offset = (key * kPanelWidth + column) * kBytes;
-        copy_async(target + (kBytes == sizeof(bf16) ? swizzle(offset) : offset), source, valid);
+        kCopy(target + (kBytes == sizeof(bf16) ? swizzle(offset) : offset), source, valid);
       });
 }
 

@@ -265,18 +265,21 @@ TORCH_LIBRARY(pelton_cuda, library) {
                 project(x, weight, scales, norm_of(norm, eps, gain), plan,
                         output_of(Output::kActivate, out, activation, {}));
               });
-  library.def(
-      "project_heads",
-      [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& norm,
-         double eps, double gain, at::IntArrayRef plan, const Tensor& q, const Tensor& kv,
-         const MaybeTensor& bias, const Tensor& query_turns, const Tensor& key_turns,
-         const Tensor& positions, const Tensor& cache_rows, const MaybeTensor& query_norm,
-         const MaybeTensor& key_norm, double head_eps) {
-        project(x, weight, scales, norm_of(norm, eps, gain), plan,
-                {Output::kHeads, nullptr,
-                 heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows, query_norm,
-                          key_norm, head_eps)});
-      });
+  library.def("project_heads", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
+                                  const MaybeTensor& norm, double eps, double gain,
+                                  at::IntArrayRef plan, const Tensor& q, const Tensor& kv,
+                                  const MaybeTensor& bias, const Tensor& query_turns,
+                                  const Tensor& key_turns, const Tensor& positions,
+                                  const Tensor& cache_rows, const MaybeTensor& query_norm,
+                                  const MaybeTensor& key_norm, double head_eps, const Tensor& work,
+                                  const Tensor& tables, int64_t pages_ahead) {
+    project(
+        x, weight, scales, norm_of(norm, eps, gain), plan,
+        {.kind = Output::kHeads,
+         .heads = heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows, query_norm,
+                           key_norm, head_eps),
+         .keys_ahead = {data<AttentionWork>(work, at::kInt), tables_of(tables), int(pages_ahead)}});
+  });
   library.def(
       "project_groups",
       [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& norm,
@@ -328,15 +331,15 @@ TORCH_LIBRARY(pelton_cuda, library) {
     at::globalContext().setBlasPreferredBackend(at::BlasBackend::Cublaslt);
   });
   library.def("has_tile_projection", [] { return has_tile_projection(); });
-  library.def("decode_attention",
-              [](const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
-                 const Tensor& work, std::optional<int64_t> window, const MaybeTensor& sinks,
-                 int64_t expected_items, bool after_prefixes, const Tensor& partials,
-                 const Tensor& arrivals) {
-                decode_attention(attention_of(q, kv, tables, out, window, sinks),
-                                 data<AttentionWork>(work, at::kInt), int(expected_items),
-                                 after_prefixes, floats(partials), ints(arrivals), stream());
-              });
+  library.def(
+      "decode_attention",
+      [](const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
+         const Tensor& work, std::optional<int64_t> window, const MaybeTensor& sinks,
+         int64_t expected_items, bool is_crowded, const Tensor& partials, const Tensor& arrivals) {
+        decode_attention(attention_of(q, kv, tables, out, window, sinks),
+                         data<AttentionWork>(work, at::kInt), int(expected_items), is_crowded,
+                         floats(partials), ints(arrivals), stream());
+      });
   library.def("prompt_attention",
               [](const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
                  const Tensor& work, std::optional<int64_t> window, const MaybeTensor& sinks) {

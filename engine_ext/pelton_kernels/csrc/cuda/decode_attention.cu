@@ -66,7 +66,7 @@ __device__ void attend_strand(const Attention& attention, const DecodeItem& item
   const auto load = [&](int panel, int stage) {
     if (panel < tiles * kTilePanels) {
       const int first_lane = panel / kTilePanels * kTilePages;
-      copy_kv_panel<kHeadSize, 32>(
+      copy_kv_panel<kHeadSize, 32, copy_evicting_first>(
           stages + stage * kStageBytes, tile_of(panel), cached_panel<kHeadSize>(panel, slice),
           item.position, [&](int i) {
             const int its_page = __shfl_sync(kAllLanes, page, first_lane + i);
@@ -254,7 +254,7 @@ __global__ void __launch_bounds__(kThreads, kHeadSize == 64 && kHalves == 1 ? 3 
   if (units == 0) wait_for_inputs();  // kernels must still finish in order
 
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
-    const DecodeItem item = reinterpret_cast<const DecodeItem*>(work + 1)[unit / slices];
+    const DecodeItem item = decode_item(work, unit / slices);
     const int head = unit % slices / kSlices, slice = unit % kSlices;
     // Segments that a window has left behind have no place in the workspace.
     const int first_segment = first_visible_key(attention, item.position) / kSegmentKeys;
@@ -298,13 +298,13 @@ __global__ void __launch_bounds__(kThreads, kHeadSize == 64 && kHalves == 1 ? 3 
 }  // namespace
 
 void decode_attention(const Attention& attention, const AttentionWork* work, int expected_items,
-                      bool after_prefixes, float* partials, int* arrivals, cudaStream_t stream) {
+                      bool is_crowded, float* partials, int* arrivals, cudaStream_t stream) {
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
     constexpr int kHeadSize = decltype(head_size)::value;
     using Element = decltype(element);
     using Ring = WarpRing<Element, sizeof(Element) < sizeof(bf16) ? 2 : 3>;
-    // What is left after a prefix is short, and gains more from a third block than a third stage.
-    using RingAfterPrefixes = std::conditional_t<kHeadSize == 64, WarpRing<Element, 2>, Ring>;
+    // Many units, or short ones, gain more from a third block than from a third stage.
+    using CrowdedRing = std::conditional_t<kHeadSize == 64, WarpRing<Element, 2>, Ring>;
     const auto run = [&](auto halves, auto ring) {
       const Grid grid = {dim3(expected_items * attention.kv.heads * head_slices(kHeadSize)),
                          kThreads, kSwizzleSpan + kStrands * ring.kBytes};
@@ -313,7 +313,7 @@ void decode_attention(const Attention& attention, const AttentionWork* work, int
     };
     constexpr std::integral_constant<int, 1> kOneHalf;
     if (attention.group > kHalfRows) return run(std::integral_constant<int, 2>(), Ring());
-    after_prefixes ? run(kOneHalf, RingAfterPrefixes()) : run(kOneHalf, Ring());
+    is_crowded ? run(kOneHalf, CrowdedRing()) : run(kOneHalf, Ring());
   });
 }
 

@@ -168,6 +168,15 @@ struct TilePlan {
   int fp8_stages;  // of the ring that FP8 weights arrive in; else 0
 };
 
+struct AttentionWork;
+
+// See keys_ahead.cuh.
+struct KeysAhead {
+  const AttentionWork* work;
+  BlockTables tables;
+  int pages;  // for each block
+};
+
 struct Output {
   enum Kind { kStore, kAdd, kGate, kActivate, kHeads } kind;
   bf16* data;
@@ -176,6 +185,7 @@ struct Output {
   const bf16* bias;       // for each row of the weights, or null
   // The next kernel starts only once x is written, and so may read x without waiting for this one.
   bool shares_x;
+  KeysAhead keys_ahead;  // for kHeads
 };
 
 void stream_projection(const Projection& projection, const Output& output, cudaStream_t stream);
@@ -330,7 +340,7 @@ struct AttentionWork {
 };
 
 void decode_attention(const Attention& attention, const AttentionWork* work, int expected_items,
-                      bool after_prefixes, float* partials, int* arrivals, cudaStream_t stream);
+                      bool is_crowded, float* partials, int* arrivals, cudaStream_t stream);
 void prompt_attention(const Attention& attention, const AttentionWork* work, int most_items,
                       cudaStream_t stream);
 void prefix_attention(const Attention& attention, const AttentionWork* work, float* partials,

@@ -55,8 +55,8 @@ class PanelStream {
         if constexpr (std::is_same_v<Element, fp8>) {
           Fp8Panels<kHeadSize, 1>(unit_, tile_, panel, pages).widen_into(target);
         } else {
-          copy_kv_panel<kHeadSize, kGroupThreads>(target, tile_, panel, unit_.last_key,
-                                                  [&](int page) { return pages[page]; });
+          copy_kv_panel<kHeadSize, kGroupThreads, copy_async>(
+              target, tile_, panel, unit_.last_key, [&](int page) { return pages[page]; });
         }
       }
       panel_ = (panel_ + kStagePanels) % tile_panels(kHeadSize);

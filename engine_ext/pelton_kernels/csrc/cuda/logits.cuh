@@ -18,7 +18,8 @@ struct Run {
   __device__ float peak() const {
     float most = logits[0];
 #pragma unroll
-    for (int i = 1; i < kRunTokens; ++i) asm("max.NaN.f32 %0, %0, %1;" : "+f"(most) : "f"(logits[i]));
+    for (int i = 1; i < kRunTokens; ++i)
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(most) : "f"(logits[i]));
     return fminf(most, INFINITY);
   }
 

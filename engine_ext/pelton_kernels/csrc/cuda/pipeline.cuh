@@ -41,6 +41,20 @@ __device__ inline void copy_async(uint32_t target, const void* source, bool vali
                : "memory");
 }
 
+// For what a step streams past once, which would push all that it does use again out of L2. But any
+// hint, even the default one, keeps several multiprocessors' requests for a line from being merged.
+__device__ inline uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline void copy_evicting_first(uint32_t target, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
+               "l"(source), "r"(valid ? 16 : 0), "l"(evict_first())
+               : "memory");
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kStillPending>
@@ -147,6 +161,12 @@ struct RingCursor {
     }
   }
 };
+
+// For a writer that has filled its last stage, and stands at `place`.
+__device__ inline void wait_until_empty(Barriers empty, int stages, RingCursor place) {
+#pragma unroll 1
+  for (int i = 0; i < stages; ++i, place.advance(stages)) empty[place.stage].wait(place.lap ^ 1);
+}
 
 // Orders this thread's view of shared memory before later accesses by TMA or wgmma.
 __device__ inline void fence_async_proxy() {

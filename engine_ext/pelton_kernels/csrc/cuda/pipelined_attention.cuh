@@ -141,7 +141,7 @@ __device__ void widen_stage(const Attention& attention, const Unit& unit, int ti
 
 // Each warp has TMA load one page. The page that holds the last key may hold anything after it, so
 // there the threads copy, and put zeros in its place.
-template <int kHeadSize>
+template <int kHeadSize, bool kEvictsFirst>
 __device__ void fill_stage(const Attention& attention, const CUtensorMap& lines, const Unit& unit,
                            int tile, uint32_t target, Barrier empty, int empty_lap, Barrier full) {
 #if PELTON_HOPPER
@@ -176,7 +176,8 @@ __device__ void fill_stage(const Attention& attention, const CUtensorMap& lines,
   } else if (elect_one()) {
     full.arrive_expecting(tile_panels(kHeadSize) * kPageBytes);
     for_each_panel([&](uint32_t place, int line, int column) {
-      load_lines({place, full}, lines, keys > 0 ? first_line + line : -kPageTokens, column);
+      load_lines({place, full, 1, kEvictsFirst}, lines, keys > 0 ? first_line + line : -kPageTokens,
+                 column);
     });
   }
   __syncwarp();
@@ -193,7 +194,8 @@ __device__ void produce(const Work& work, const CUtensorMap& lines, const Unit& 
     if constexpr (std::is_same_v<Element, fp8>) {
       widen_stage<kHeadSize>(work.attention, unit, tile, target, empty, place.lap ^ 1, full);
     } else {
-      fill_stage<kHeadSize>(work.attention, lines, unit, tile, target, empty, place.lap ^ 1, full);
+      fill_stage<kHeadSize, Work::kReadsOldKeys>(work.attention, lines, unit, tile, target, empty,
+                                                 place.lap ^ 1, full);
     }
     place.advance(S::kStages);
   }
@@ -313,10 +315,7 @@ __device__ void run_block(const Work& work, const CUtensorMap& lines) {
       produce<kHeadSize, Element>(work, lines, unit_of(work, round), ring, place);
     }
     // So that every wait of the others is watched.
-#pragma unroll 1
-    for (int i = 0; i < S::kStages; ++i, place.advance(S::kStages)) {
-      ring.empty[place.stage].wait(place.lap ^ 1);
-    }
+    wait_until_empty(ring.empty, S::kStages, place);
   } else {
     grow_registers<S::kBlock.computing_registers>();
     GroupQueries<kHeadSize> queries(ring.buffers + S::kStages * S::kStageBytes);

@@ -199,8 +199,8 @@ __global__ void __launch_bounds__(kRowThreads)
   let_next_kernel_start();
   const int row = blockIdx.x;
   const SamplingRow settings = all_settings[row];
-  const bool filters = settings.temperature > 0 &&
-                       (settings.top_k > 0 || settings.top_p < 1 || settings.min_p > 0);
+  const bool filters =
+      settings.temperature > 0 && (settings.top_k > 0 || settings.top_p < 1 || settings.min_p > 0);
   if (!filters && threadIdx.x >= 32) return;
   wait_for_inputs();
   Best winner;

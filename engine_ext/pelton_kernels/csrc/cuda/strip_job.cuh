@@ -50,11 +50,8 @@ inline Job make_job(const StripProduct& product, const StripPlan& plan, int widt
   const auto aligned = [](int bytes) { return ceil_div(bytes, kSwizzleSpan) * kSwizzleSpan; };
   Job job = {
       .product = product, .tile_tokens = plan.tile_tokens, .tile_outputs = plan.tile_outputs};
-  job.walk = Walk::over(x, groups, plan.tile_tokens, ceil_div(outputs, plan.tile_outputs), 1);
-  const int tiles = job.walk.rows * job.walk.columns;
-  const int room = device().multiprocessors * plan.residents;
-  // A list may be shorter than its room, so every block takes part.
-  job.walk.clusters = groups.tiles ? std::min(tiles, room) : ceil_div(tiles, ceil_div(tiles, room));
+  job.walk = Walk::over(x, groups, plan.tile_tokens, ceil_div(outputs, plan.tile_outputs), 1,
+                        device().multiprocessors * plan.residents);
   job.turns = ceil_div(weight.columns, kTurnInputs);
   job.staged_bytes = stages_row ? StagedRow::bytes(weight.columns, norm) : 0;
   job.turn_panels = rounds ? 1 : kTurnInputs / kPanelWidth;
@@ -120,7 +117,6 @@ __device__ void for_each_tile(const Job& job, Visit visit) {
 // Past the last input, TMA gives zeros for both operands.
 __device__ inline void produce_weights(const Job& job, const Ring& ring) {
   const int strips = job.tile_outputs / kStripRows;
-  const bool read_once = job.product.groups.tiles ? job.tile_tokens <= 64 : job.walk.rows == 1;
   RingCursor place, last = {0, 1};
   Pace pace;
   for_each_tile<false>(job, [&](const Tile& tile) {
@@ -134,7 +130,7 @@ __device__ inline void produce_weights(const Job& job, const Ring& ring) {
       full.arrive_expecting(strips * (job.strip_piece_bytes + job.strip_record_bytes));
       load_box({stage + job.records_at, full}, job.record_map,
                __umulhi(turn * kTurnInputs, job.per_group), strip);
-      load_box({stage + job.x_bytes, full, 1, read_once}, job.piece_map, piece, strip);
+      load_box({stage + job.x_bytes, full, 1, job.walk.evicts_first}, job.piece_map, piece, strip);
       piece += job.strip_piece_bytes / kPieceBytes;
       last = place;
       place.advance(job.stages);

@@ -11,6 +11,7 @@
 // Bound:  reading the weights; with few outputs, the length of the chain; with many tokens, the
 //         tensor cores and L2.
 #include "epilogues.cuh"
+#include "keys_ahead.cuh"
 #include "strip_products.cuh"
 
 namespace pelton {
@@ -199,6 +200,8 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
     if (warp == warps && elect_one()) produce_weights(job, ring);
     if (warp == warps + 1 && output.shares_x) wait_for_inputs(), let_next_kernel_start();
     if (warp == warps + 1 && !job.staged_bytes && elect_one()) produce_x(job, ring);
+    __syncwarp();
+    if (warp == warps + 1) fetch_keys_ahead(output.keys_ahead, output.heads.kv);
   }
 #endif
 }

@@ -31,13 +31,15 @@ struct Job {
   TilePlan plan;
   Walk walk;
   bool shares_x;
+  KeysAhead keys_ahead;
   int normed_bytes;  // they come before the ring
   int x_bytes;       // of a stage; its weights follow
   int stage_bytes;
   int fp8_stage_bytes;  // that ring comes after the other
 };
 
-inline Job make_job(const Projection& projection, Norm norm, const TilePlan& plan, bool shares_x) {
+inline Job make_job(const Projection& projection, Norm norm, const TilePlan& plan,
+                    const Output& output) {
   const auto& [x, weight, outputs, groups] = projection;
   const int inputs = weight.columns;
   const bool wide = is_wide(plan.tile_outputs);
@@ -54,12 +56,13 @@ inline Job make_job(const Projection& projection, Norm norm, const TilePlan& pla
     throw std::runtime_error("tile_projection: the plan does not fit the shapes");
   }
   const auto aligned = [](int bytes) { return ceil_div(bytes, kSwizzleSpan) * kSwizzleSpan; };
-  Job job = {.projection = projection, .norm = norm, .plan = plan, .shares_x = shares_x};
+  Job job = {.projection = projection, .norm = norm, .plan = plan};
+  job.shares_x = output.shares_x, job.keys_ahead = output.keys_ahead;
   job.weight_map = wide ? shuffled_panel_map(weight, plan.tile_outputs / plan.cluster)
                         : panel_map(weight, plan.tile_outputs, plan.stage_panels / plan.cluster);
-  job.walk = Walk::over(x, groups, plan.tile_tokens * plan.cluster,
-                        ceil_div(outputs, plan.tile_outputs), plan.cluster);
-  job.walk.clusters = plan.blocks / plan.cluster;
+  job.walk =
+      Walk::over(x, groups, plan.tile_tokens * plan.cluster, ceil_div(outputs, plan.tile_outputs),
+                 plan.cluster, plan.blocks / plan.cluster);
   if (norm.weight) {
     job.normed_bytes = aligned(inputs * sizeof(bf16));
   } else {

@@ -26,15 +26,14 @@ __device__ Inlet weight_inlet(const Job& job, const Ring& ring) {
           plan.stages,       job.stage_bytes, job.stage_bytes - job.x_bytes};
 }
 
+// Returns where it stopped.
 template <int kOutputs>
-__device__ void produce_weights(const Job& job, const Inlet& inlet) {
+__device__ RingCursor produce_weights(const Job& job, const Inlet& inlet) {
   const TilePlan& plan = job.plan;
   const int panels = job.projection.x.columns / kPanelWidth;
   const int rows_before = is_wide(kOutputs) ? cluster_rank(job.walk) * kOutputs / 2 : 0;
   const int panels_before = is_wide(kOutputs) ? 0 : cluster_rank(job.walk) * plan.stage_panels / 2;
   const int share = (panels_before * kOutputs + rows_before) * kPanelRowBytes;
-  const bool read_once =
-      job.projection.groups.tiles ? plan.tile_tokens <= kGroupTokens : job.walk.rows == 1;
   RingCursor place;
   Pace pace;
   for_each_tile<kOutputs>(job, [&](const Tile& tile) {
@@ -45,7 +44,7 @@ __device__ void produce_weights(const Job& job, const Inlet& inlet) {
       const Barrier full = inlet.full[place.stage];
       const uint32_t target = inlet.buffers + place.stage * inlet.stride;
       full.arrive_expecting(inlet.bytes);
-      const Delivery to = {target + share, full, plan.cluster, read_once};
+      const Delivery to = {target + share, full, plan.cluster, job.walk.evicts_first};
       if constexpr (is_wide(kOutputs)) {
         load_shuffled_box(to, job.weight_map, tile.weight_row + rows_before, panel);
       } else {
@@ -53,6 +52,7 @@ __device__ void produce_weights(const Job& job, const Inlet& inlet) {
       }
     }
   });
+  return place;
 }
 
 // Moves FP8 weights from their inlet into the ring.

@@ -12,6 +12,7 @@
 // Weights depend on no kernel, so the ring fills while the kernels before this one still run, and
 // memory stays busy while they hand over their results.
 #include "epilogues.cuh"
+#include "keys_ahead.cuh"
 #include "tile_operands.cuh"
 #include "wgmma.cuh"
 
@@ -228,14 +229,21 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? (kFp8 ? 128 : 168) : (kFp8 ? 64 
     widen_weights<kOutputs>(job, ring, weight_inlet<true>(job, ring),
                             threadIdx.x - groups * kGroupThreads);
   } else if (warp == weight_warp) {
-    if (elect_one()) produce_weights<kOutputs>(job, weight_inlet<kFp8>(job, ring));
+    RingCursor place;
+    const bool elected = elect_one();
+    if (elected) place = produce_weights<kOutputs>(job, weight_inlet<kFp8>(job, ring));
+    __syncwarp();
+    if constexpr (std::is_base_of_v<HeadsEpilogue, Epilogue>) {
+      fetch_keys_ahead(job.keys_ahead, epilogue.heads.kv);
+    }
+    // An arrival from the other block faults if this one has ended.
+    if (elected && clustered) wait_until_empty(ring.empty, job.plan.stages, place);
   } else if (job.projection.groups.sources) {
     if constexpr (std::is_base_of_v<GateEpilogue, Epilogue>) gather_x<kOutputs>(job, ring);
   } else if (!job.norm.weight) {
     if (job.shares_x) wait_for_inputs(), let_next_kernel_start();
     if (elect_one()) produce_x<kOutputs>(job, ring);
   }
-  if (clustered) sync_cluster();  // the others may still arrive at this block's barriers
 #endif
 }
 
@@ -264,7 +272,7 @@ bool has_tile_projection() { return device().hopper; }
 
 void tile_projection(const Projection& projection, Norm norm, const Output& output,
                      const TilePlan& plan, cudaStream_t stream) {
-  const Job job = make_job(projection, norm, plan, output.shares_x);
+  const Job job = make_job(projection, norm, plan, output);
   if (projection.groups.sources && output.kind != Output::kGate &&
       output.kind != Output::kActivate) {
     throw std::runtime_error("tile_projection: only a gated product gathers its rows");

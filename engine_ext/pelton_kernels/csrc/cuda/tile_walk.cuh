@@ -1,6 +1,8 @@
 // The order in which Hopper's projection kernels take tiles, and their pace in asking for weights.
 #pragma once
 
+#include <algorithm>
+
 #include "tma.cuh"
 
 namespace pelton {
@@ -13,11 +15,18 @@ struct Walk {
   int tokens, tile_tokens;
   int rows, columns;  // of tiles
   int cluster, clusters;
+  bool evicts_first;  // its weights, where few blocks read each
 
-  static Walk over(const Matrix& x, const Groups& groups, int tile_tokens, int columns,
-                   int cluster) {
+  // There is `room` for so many clusters.
+  static Walk over(const Matrix& x, const Groups& groups, int tile_tokens, int columns, int cluster,
+                   int room) {
     const int rows = groups.tiles ? groups.most_tiles : ceil_div(x.rows, tile_tokens);
-    return {groups.tiles, x.rows, tile_tokens, rows, columns, cluster};
+    const int tiles = rows * columns;
+    // A list may be shorter than its room, so every cluster takes part.
+    const int clusters =
+        groups.tiles ? std::min(tiles, room) : ceil_div(tiles, ceil_div(tiles, room));
+    const bool evicts_first = groups.tiles ? tile_tokens <= 64 : x.rows <= 256;
+    return {groups.tiles, x.rows, tile_tokens, rows, columns, cluster, clusters, evicts_first};
   }
 };
 

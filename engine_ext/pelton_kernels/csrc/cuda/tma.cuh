@@ -40,16 +40,8 @@ struct Delivery {
   uint32_t target;
   Barrier full;
   int blocks = 1;
-  // Any cache hint, even the default one, keeps the requests of several multiprocessors for a line
-  // from being merged. That costs a quarter of L2's bandwidth.
-  bool read_once = false;
+  bool evicts_first = false;
 };
-
-__device__ inline uint64_t evict_first() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
 
 // clang-format off
 #define PELTON_LOAD_BOX(rank, coordinates, first, second, options, operands)                       \
@@ -57,13 +49,15 @@ __device__ inline uint64_t evict_first() {
                options " [%0], [%1, " coordinates "], [%4]" operands ";"                           \
                :: "r"(to.target), "l"(&map), "r"(first), "r"(second), "r"(to.full.address),        \
                "l"(evict_first()), "h"(uint16_t((1 << to.blocks) - 1)) : "memory")
-#define PELTON_DELIVER_BOX(...)                                   \
-  if (to.blocks > 1) {                                            \
-    PELTON_LOAD_BOX(__VA_ARGS__, ".multicast::cluster", ", %6");  \
-  } else if (to.read_once) {                                      \
-    PELTON_LOAD_BOX(__VA_ARGS__, ".L2::cache_hint", ", %5");      \
-  } else {                                                        \
-    PELTON_LOAD_BOX(__VA_ARGS__, "", "");                         \
+#define PELTON_DELIVER_BOX(...)                                                     \
+  if (to.blocks > 1 && to.evicts_first) {                                           \
+    PELTON_LOAD_BOX(__VA_ARGS__, ".multicast::cluster.L2::cache_hint", ", %6, %5"); \
+  } else if (to.blocks > 1) {                                                       \
+    PELTON_LOAD_BOX(__VA_ARGS__, ".multicast::cluster", ", %6");                    \
+  } else if (to.evicts_first) {                                                     \
+    PELTON_LOAD_BOX(__VA_ARGS__, ".L2::cache_hint", ", %5");                        \
+  } else {                                                                          \
+    PELTON_LOAD_BOX(__VA_ARGS__, "", "");                                           \
   }
 // clang-format on
 
