@@ -102,6 +102,15 @@ def test_a_prefix_is_read_together_only_where_that_saves_enough(count, kernels):
     assert planner.plan_attention(decoding(count, 4000), prefixes).kernels == kernels
 
 
+def test_rows_are_decoded_longest_first_and_then_group_by_group():
+    groups, positions = np.arange(12, dtype=np.int32) % 3, [1100 + i for i in range(11)] + [1500]
+    spans = Spans(*np.array([range(12), positions, [1] * 12], np.int32))
+    planner = AttentionPlanner(4, ItemLimits(192, 64, 48), least_saving=0)
+    words = planner.plan_attention(spans, Prefixes(groups, np.full(12, 960, np.int32))).words
+    rows = [row for row, *_ in items(words, 6, words[0], 7)]
+    assert rows == [11, 0, 3, 6, 9, 1, 4, 7, 10, 2, 5, 8]
+
+
 def test_rows_that_would_overflow_the_workspace_go_to_the_prompt_kernel():
     planner = AttentionPlanner(4, ItemLimits(192, 64, 48), least_saving=0)
     assert planner.plan_attention(decoding(256, 2048 * 8 - 1)).kernels == DECODE

@@ -27,6 +27,7 @@ MODELS += [
     (2560, 10240, 4096),
     (2560, 9216, 12288),
     (2880, 2880, 5120),
+    (1024, 3072, 4096),
 ]
 
 
@@ -39,6 +40,7 @@ def test_every_plan_fits_the_kernel_and_its_shared_memory(card, fp8):
         shapes = [
             (qkv, hidden),
             (hidden, hidden),
+            (hidden, 2048),
             (hidden, 4096),
             (2 * mlp, hidden),
             (hidden, mlp),

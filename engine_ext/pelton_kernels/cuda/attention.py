@@ -43,7 +43,7 @@ class CudaAttention(_KindPlanner):
         super().__init__(kind)
         self._partials = torch.empty(0, device="cuda")
         self._arrivals = torch.empty(0, dtype=torch.int32, device="cuda")
-        self._decode_blocks = 2 * torch.cuda.get_device_properties().multi_processor_count
+        self._multiprocessors = torch.cuda.get_device_properties().multi_processor_count
         self._make_room(kind)
 
     def planner(self, kind: AttentionKind) -> Planner:
@@ -76,7 +76,9 @@ class CudaAttention(_KindPlanner):
             most = _MIXED_DECODE_ITEMS if launched & PROMPT else MAX_PARTIALS
             expected = min(rows + _SPARE_DECODE_ITEMS, most)
             workspace = (self._partials, self._arrivals)
-            is_crowded = bool(launched & PREFIX) or rows * kv.shape[1] > self._decode_blocks
+            # A third block to a multiprocessor suits short units, or lets all of them run at once.
+            blocks = ceil_div(rows * kv.shape[1], self._multiprocessors)
+            is_crowded = bool(launched & PREFIX) or blocks == 3
             kernels.decode_attention(*job, window, sinks, expected, is_crowded, *workspace)
         if launched & PROMPT:
             kernels.prompt_attention(*job, window, sinks)

@@ -66,14 +66,15 @@ class AttentionPlanner:
         if rows.segments.sum() > MAX_PARTIALS:
             decodes = np.zeros_like(decodes)
             rows = _decode_rows(spans, decodes, self._window)
-        shared_tiles, prefix, sharers = np.zeros_like(rows.slots), _NOTHING, _NOTHING
+        groups = shared_tiles = np.zeros_like(rows.slots)
+        prefix = sharers = _NOTHING
         if prefixes and len(rows.slots) and not self._window:
             groups, tiles = prefixes.groups[rows.slots], prefixes.keys[rows.slots] // TILE_KEYS
             sizes = np.bincount(groups)[groups]
             if (tiles - tiles / sizes).sum() > self.least_saving:
                 shared_tiles = tiles * (sizes > 1)
                 prefix, sharers = self._prefix_items(rows, groups, shared_tiles)
-        decode = _decode_items(rows, shared_tiles)
+        decode = _decode_items(rows, groups, shared_tiles)
         prompt = _NOTHING if decodes.all() else self._prompt_items(spans, ~decodes)
 
         prompt_at = HEADER_WORDS + decode.size
@@ -159,14 +160,15 @@ def _decode_rows(spans: Spans, taken: Flags, window: int | None) -> _DecodeRows:
     )
 
 
-def _decode_items(rows: _DecodeRows, shared_tiles: Ints) -> Ints:
+def _decode_items(rows: _DecodeRows, groups: Ints, shared_tiles: Ints) -> Ints:
     """A `DecodeItem` per row and segment that is in sight, and not all shared."""
     first_segments = shared_tiles // SEGMENT_TILES
     counts = rows.segments - first_segments
     place = (rows.rows, rows.slots, rows.positions, first_segments, rows.first_partials)
     items: Ints = np.array([*place, rows.span_starts, shared_tiles]).repeat(counts, axis=1).T
     items[:, 3] = count_up(first_segments + rows.first_segments, counts)
-    # The longest go first, so that short ones fill in at the end.
+    # The longest go first, so that short ones fill in at the end. Those of a group go side by side,
+    # and so find in L2 the pages that they share past its last whole tile.
     first_tiles = np.maximum(items[:, 3] * SEGMENT_TILES, items[:, 6])
-    order: Ints = (first_tiles * TILE_KEYS - items[:, 2]).argsort()
+    order = np.lexsort((groups.repeat(counts), first_tiles - items[:, 2] // TILE_KEYS))
     return items.take(order, axis=0)

@@ -19,12 +19,10 @@ _GROUP_TOKENS = 64  # of one warpgroup; a block has up to two
 _LINE_BYTES = 32  # of a token or an output, in one step of 16 inputs
 _SHARED_BYTES_PER_CYCLE = 128
 L2_BYTES_PER_CYCLE = 52  # into one multiprocessor, while all of them load
-_STAGE_CYCLES = 420  # at least
-_WRITE_CYCLES_PER_COLUMN = 3  # for each warpgroup
-_CLUSTER_CYCLES = 300
-_CLUSTER_CLOCK = 1.02  # sharing loads saves power, which is what holds busy tensor cores back
-_HOT_ROUNDS = 3  # of tiles, past which it does
-_CROWDING_CYCLES = 3200  # with over half the multiprocessors busy, the next kernel starts later
+_STAGE_CYCLES = 480  # at least
+_WRITE_CYCLES_PER_COLUMN = 1  # for each warpgroup
+_WEIGHT_BYTES_PER_CYCLE = 22_000  # for every reading of the weights, over all clusters
+_CROWDING_CYCLES = 7000  # with most multiprocessors busy, the next kernel starts later
 
 
 class Card(NamedTuple):
@@ -84,7 +82,7 @@ def plan_projection(card: Card, product: Product) -> tuple[int, ...] | None:
             ring = ring._replace(flight_kib=SHARING_FLIGHT_KIB)
         return plan_tiles(card, product, tiling, ring)
     tiling = min(tilings(product), key=lambda each: _cycles(card, product, each))
-    return plan_tiles(card, product, tiling, Ring())
+    return plan_tiles(card, product, tiling, _ring_of(tiling))
 
 
 @lru_cache(maxsize=4096)
@@ -126,7 +124,8 @@ def _tuned_tiling(card: Card, product: Product, tuning: Tuning) -> Tiling:
     """
     room = card.multiprocessors // (2 if product.shares_x else 1)
     rows, width = ceil_div(product.tokens, tuning.tile_tokens), tuning.narrowest
-    widest = min(tuning.widest, WIDE // 2) if product.normed else tuning.widest
+    widest = max(tuning.widest, WIDE // 2) if product.shares_x else tuning.widest
+    widest = min(widest, WIDE // 2) if product.normed else widest
     while width < widest and rows * ceil_div(product.outputs, width) > room:
         width *= 2
     return _evened_out(product, Tiling(tuning.tile_tokens, width))
@@ -155,14 +154,17 @@ def _cycles(card: Card, product: Product, tiling: Tiling) -> float:
         groups * width / 2,
         shared_lines * _LINE_BYTES / _SHARED_BYTES_PER_CYCLE,
         (tokens + width / cluster) * _LINE_BYTES / L2_BYTES_PER_CYCLE,
-        _STAGE_CYCLES / (4 * _stage_panels(product, tiling, Ring())),
+        _STAGE_CYCLES / (4 * _stage_panels(product, tiling, _ring_of(tiling))),
     )
-    if cluster > 1 and tiles * cluster > _HOT_ROUNDS * card.multiprocessors:
-        step /= _CLUSTER_CLOCK
     tile = product.inputs / 16 * step + _WRITE_CYCLES_PER_COLUMN * groups * width
-    start = _CLUSTER_CYCLES * (cluster > 1)
-    start += _CROWDING_CYCLES * (2 * tiles * cluster > card.multiprocessors)
-    return start + tile * ceil_div(tiles, card.multiprocessors // cluster)
+    readings = tiles * width * 2 * product.inputs / _WEIGHT_BYTES_PER_CYCLE
+    crowding = _CROWDING_CYCLES * (tiles * cluster > 0.75 * card.multiprocessors)
+    return readings + crowding + tile * ceil_div(tiles, card.multiprocessors // cluster)
+
+
+def _ring_of(tiling: Tiling) -> Ring:
+    """The narrowest tiles are done with a panel too soon for small stages."""
+    return Ring(stage_kib=50) if tiling.tile_outputs <= 32 else Ring()
 
 
 def plan_tiles(

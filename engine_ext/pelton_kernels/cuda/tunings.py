@@ -28,6 +28,7 @@ class Tuning(NamedTuple):
     narrowest: int = 16
     widest: int = 64
     tile_tokens: int = 64  # at most
+    from_tokens: int = 1
 
 
 # Outputs per input, from which a product counts as one of these.
@@ -42,70 +43,59 @@ _LEAST_RATIOS = {
 }
 
 _PACED = Ring(stage_kib=50, flight_kib=64)
+_FEW = Ring(flight_kib=64)
 _SHARING = Ring(stage_kib=18, shared_kib=110)
 _TUNINGS = {
-    "qkv": (
-        Tuning(up_to_tokens=1, ring=Ring(stage_kib=34, shared_kib=150, flight_kib=32)),
-        Tuning(up_to_tokens=8, ring=Ring(stage_kib=25, shared_kib=220)),
-        Tuning(up_to_tokens=64, ring=_PACED),
-    ),
-    "wide_qkv": (Tuning(up_to_tokens=64, ring=Ring()),),
-    "output": (
-        Tuning(up_to_tokens=8, ring=Ring(stage_kib=25, shared_kib=112, flight_kib=32)),
-        Tuning(up_to_tokens=64, ring=_PACED, narrowest=32),
-    ),
+    "qkv": (Tuning(32, _FEW, widest=32), Tuning(64, _PACED)),
+    "wide_qkv": (Tuning(8, _FEW), Tuning(64, Ring())),
+    "output": (Tuning(32, _FEW, narrowest=32), Tuning(64, _PACED, narrowest=32)),
     "gate_up": (
-        Tuning(up_to_tokens=1, ring=Ring(stage_kib=9, shared_kib=110, flight_kib=48)),
-        Tuning(up_to_tokens=8, ring=Ring(stage_kib=18, shared_kib=135, flight_kib=48)),
-        Tuning(up_to_tokens=64, ring=_PACED, widest=128),
+        Tuning(8, _FEW, widest=32),
+        Tuning(32, _FEW, widest=128),
+        Tuning(64, _PACED, widest=128),
     ),
-    "down": (
-        Tuning(up_to_tokens=1, ring=Ring(stage_kib=34, shared_kib=150)),
-        Tuning(up_to_tokens=8, ring=Ring(stage_kib=25, shared_kib=150, flight_kib=32)),
-        Tuning(up_to_tokens=64, ring=_PACED),
-    ),
-    "router": (Tuning(up_to_tokens=64, ring=_SHARING),),
+    "down": (Tuning(32, Ring(flight_kib=96)), Tuning(64, _PACED)),
+    "router": (Tuning(64, _SHARING),),
     "head": (
-        Tuning(up_to_tokens=16, ring=Ring(stage_kib=34, shared_kib=200)),
-        Tuning(up_to_tokens=48, ring=Ring(stage_kib=25, shared_kib=150)),
-        Tuning(up_to_tokens=64, ring=Ring(), widest=128),
+        Tuning(16, Ring(shared_kib=200)),
+        Tuning(48, Ring(stage_kib=25, shared_kib=150)),
+        Tuning(64, Ring(), widest=128),
     ),
 }
 
 
-def _of_width(width: int, up_to_tokens: int, ring: Ring) -> Tuning:
+def _of_width(width: int, up_to_tokens: int, ring: Ring = _FEW) -> Tuning:
     return Tuning(up_to_tokens, ring, narrowest=width, widest=width)
 
 
-# By outputs and inputs, for sizes whose tiles would otherwise leave many multiprocessors idle.
-_UNEVEN_TUNINGS = {
+# By outputs and inputs. Some sizes are small enough to wait whole beside attention, and others have
+# tiles that would leave many multiprocessors idle.
+_BESIDE_ATTENTION = Ring(stage_kib=25, shared_kib=112, flight_kib=32)
+_SHORT_QKV = Tuning(256, Ring(), widest=128, from_tokens=225)  # taller tiles timed worse
+_SIZED_TUNINGS = {
+    # Llama 3.2 1B
+    (3072, 2048): (_of_width(32, 1, _BESIDE_ATTENTION), _SHORT_QKV),
+    (2048, 2048): (
+        _of_width(32, 16, _SHARING._replace(flight_kib=48)),
+        _of_width(32, 32, _SHARING),
+    ),
+    (2048, 8192): (Tuning(8, _FEW), Tuning(64, _PACED)),
+    # Qwen3 0.6B
+    (4096, 1024): (_of_width(64, 32), _SHORT_QKV),
+    (1024, 2048): (_of_width(32, 1, _SHARING), _of_width(16, 8, _BESIDE_ATTENTION)),
+    (6144, 1024): (_of_width(64, 8),),
+    (1024, 3072): (_of_width(32, 32, Ring(flight_kib=96)),),
+    # Qwen3 30B-A3B
+    (2048, 4096): (_of_width(16, 8, _BESIDE_ATTENTION),),
     # Gemma 3 4B
-    (4096, 2560): (_of_width(16, 1, Ring(stage_kib=9, shared_kib=150, flight_kib=32)),),
-    (20_480, 2560): (
-        _of_width(32, 1, Ring(stage_kib=18, shared_kib=150, flight_kib=48)),
-        _of_width(32, 32, Ring(stage_kib=18, flight_kib=64)),
-    ),
-    (2560, 10_240): (_of_width(16, 1, Ring(shared_kib=150)),),
+    (2560, 2048): (_of_width(32, 1, _BESIDE_ATTENTION),),
+    (20_480, 2560): (_of_width(32, 32),),
     # Qwen3.5 4B
-    (12_288, 2560): (
-        _of_width(32, 1, Ring(stage_kib=9, shared_kib=110, flight_kib=48)),
-        _of_width(32, 32, _PACED),
-    ),
-    (2560, 4096): (
-        _of_width(32, 1, Ring(stage_kib=25, flight_kib=32)),
-        _of_width(32, 32, Ring(stage_kib=18)),
-    ),
-    (18_432, 2560): (
-        _of_width(16, 1, Ring(stage_kib=18, flight_kib=48)),
-        _of_width(64, 32, _PACED),
-    ),
-    (2560, 9216): (_of_width(32, 1, Ring(stage_kib=18)), _of_width(32, 32, Ring(flight_kib=64))),
+    (12_288, 2560): (_of_width(32, 32),),
+    (18_432, 2560): (_of_width(32, 8), _of_width(64, 32)),
     # gpt-oss
-    (5120, 2880): (_of_width(16, 1, Ring(flight_kib=32)), _of_width(32, 32, _PACED)),
-    (2880, 4096): (
-        _of_width(32, 1, Ring(stage_kib=25, shared_kib=112, flight_kib=48)),
-        _of_width(32, 32, Ring(stage_kib=18)),
-    ),
+    (5120, 2880): (_of_width(16, 1, Ring(flight_kib=32)),),
+    (2880, 4096): (_of_width(32, 1, _PACED),),
 }
 
 _FP8_SMALL = Ring(stage_kib=34, shared_kib=112, flight_kib=32, fp8_kib=32)
@@ -179,15 +169,14 @@ def find_strip_ring(tokens: int, outputs: int, inputs: int, bits: int, in_fp8: b
 
 
 def find_tuning(tokens: int, outputs: int, inputs: int, fp8: bool) -> Tuning | None:
-    kind, uneven = _kind(outputs, inputs), _UNEVEN_TUNINGS.get((outputs, inputs), ())
-    tunings = _FP8_TUNINGS[kind] if fp8 else (*uneven, *_TUNINGS[kind])
-    return next((tuning for tuning in tunings if tokens <= tuning.up_to_tokens), None)
+    kind, sized = _kind(outputs, inputs), _SIZED_TUNINGS.get((outputs, inputs), ())
+    tunings = _FP8_TUNINGS[kind] if fp8 else (*sized, *_TUNINGS[kind])
+    return next((each for each in tunings if each.from_tokens <= tokens <= each.up_to_tokens), None)
 
 
 def pages_ahead(tokens: int, page_bytes: int, attention_kernels: int) -> int:
     """For keys_ahead.cuh, in pages of one head. More tokens leave memory idle for longer."""
-    # With few tokens, attention starts beside the product and fetches for itself.
-    if tokens <= 8 or not attention_kernels & DECODE:
+    if not attention_kernels & DECODE:
         return 0
     if attention_kernels & PREFIX:
         return 64 * 1024 // page_bytes if tokens > 64 else 0

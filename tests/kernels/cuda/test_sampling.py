@@ -90,6 +90,21 @@ def test_ties_tiny_temperatures_and_logits_that_are_not_finite():
     assert sample(cuda_ops(), logits, settings_for(filters, 3)) == list(expected)
 
 
+@pytest.mark.parametrize("temperature", [1e-40, 1e-7, 1e-3, 0.7, 50])
+@pytest.mark.parametrize("spread", [0, 0.02, 4])
+def test_skipping_tokens_that_cannot_win_changes_no_rows_token(temperature, spread):
+    """A large batch has long slices, which skip the most. bf16 makes many logits equal."""
+    rows = 300
+    logits = 9 + randn(rows, 40_000, scale=spread)
+    settings = settings_for([{"temperature": temperature}] * rows, np.arange(rows))
+    together = sample(cuda_ops(), logits, settings)[::20]
+    settings[:, SAMPLING_ROW.fields["slot"][1] // 4] = 0
+    alone = [(logits[i : i + 1], settings[i : i + 1]) for i in range(0, rows, 20)]
+    assert [sample(cuda_ops(), *row)[0] for row in alone] == together
+    if temperature > 0.1:  # below it, float32 has ties where the reference has none
+        assert [sample(REFERENCE, *row)[0] for row in alone] == together
+
+
 def shared_board(slots, vocab_size):
     board = Board(slots, vocab_size)
     pinned = cuda_ops().share(torch.from_numpy(board.words))
@@ -126,3 +141,5 @@ def test_log_probabilities_match_the_reference(vocab_size, count):
     actual = cuda_ops().log_probabilities(logits, chosen, count)
     expected = REFERENCE.log_probabilities(logits, chosen, count)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-6)
+    unranked = cuda_ops().log_probabilities(logits[:3], chosen[:3], 0)
+    assert unranked[0].equal(actual[0][:3])

@@ -303,7 +303,7 @@ void decode_attention(const Attention& attention, const AttentionWork* work, int
     constexpr int kHeadSize = decltype(head_size)::value;
     using Element = decltype(element);
     using Ring = WarpRing<Element, sizeof(Element) < sizeof(bf16) ? 2 : 3>;
-    // Many units, or short ones, gain more from a third block than from a third stage.
+    // It trades a third stage for a third block, which wider heads have no registers for.
     using CrowdedRing = std::conditional_t<kHeadSize == 64, WarpRing<Element, 2>, Ring>;
     const auto run = [&](auto halves, auto ring) {
       const Grid grid = {dim3(expected_items * attention.kv.heads * head_slices(kHeadSize)),
