@@ -32,6 +32,12 @@ def test_linear_is_right_and_has_the_same_bits_for_any_number_of_tokens(outputs,
         assert same_bits(cuda_ops().linear(x[-tokens:], weight), whole[-tokens:]), tokens
 
 
+@pytest.mark.parametrize("tokens", [3100, 5500, 8448])
+def test_tokens_that_are_taken_in_several_bands_each_get_their_product(tokens):
+    x, weight = randn(tokens, 576), random_weight(960, 576)
+    assert_close(cuda_ops().linear(x, weight), x.double() @ weight.values.double().T)
+
+
 @pytest.mark.parametrize("tokens", [1, 40, 300, 2100])
 def test_a_bias_is_added_before_the_gate_and_before_the_stream(tokens):
     x, norm = randn(tokens, 576), random_norm(576)

@@ -8,6 +8,7 @@
 namespace pelton {
 
 constexpr int kMaxStages = 16;
+constexpr int kBandTokens = 2048;  // tiles are taken band by band, so that x stays in L2
 
 // A tile is what one cluster of blocks covers. Resident clusters share the tiles out.
 struct Walk {
@@ -15,6 +16,7 @@ struct Walk {
   int tokens, tile_tokens;
   int rows, columns;  // of tiles
   int cluster, clusters;
+  int band_rows;
   bool evicts_first;  // its weights, where few blocks read each
 
   // There is `room` for so many clusters.
@@ -25,8 +27,11 @@ struct Walk {
     // A list may be shorter than its room, so every cluster takes part.
     const int clusters =
         groups.tiles ? std::min(tiles, room) : ceil_div(tiles, ceil_div(tiles, room));
+    // Each band reads the weights again, so none is left with only a few rows.
+    const int band_rows = ceil_div(rows, std::max(1, (x.rows + kBandTokens / 2) / kBandTokens));
     const bool evicts_first = groups.tiles ? tile_tokens <= 64 : x.rows <= 256;
-    return {groups.tiles, x.rows, tile_tokens, rows, columns, cluster, clusters, evicts_first};
+    return {groups.tiles, x.rows,   tile_tokens, rows,        columns,
+            cluster,      clusters, band_rows,   evicts_first};
   }
 };
 
@@ -42,7 +47,6 @@ __device__ inline int cluster_rank(const Walk& walk) { return blockIdx.x & (walk
 // Calls visit(stop) for each of this cluster's tiles.
 template <bool kWholeWarps, class Visit>
 __device__ void for_each_stop(const Walk& walk, Visit visit) {
-  constexpr int kBandTokens = 2048;  // tiles are taken band by band, so that x stays in L2
   const int rows = walk.rows, columns = walk.columns, clusters = walk.clusters;
   const auto fetch = [&](int i) {
     const bool listed = walk.list && i < rows * columns;
@@ -59,7 +63,7 @@ __device__ void for_each_stop(const Walk& walk, Visit visit) {
       listed = fetch(i + clusters);
     } else {
       if (rows > 1) {
-        const int band_rows = kBandTokens / walk.tile_tokens;
+        const int band_rows = walk.band_rows;
         const int band_start = i / (band_rows * columns) * band_rows;
         const int within = i - band_start * columns, height = min(band_rows, rows - band_start);
         stop.first_token = (band_start + within % height) * walk.tile_tokens;
