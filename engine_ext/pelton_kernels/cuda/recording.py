@@ -1,6 +1,8 @@
 """Steps as CUDA graphs."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -32,7 +34,7 @@ class CudaRecording:
     def record(self, step: Callable[[], None]) -> Callable[[int], None]:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        with torch.cuda.stream(self._capture_stream):
+        with torch.cuda.stream(self._capture_stream), _no_collection():
             if self._rehearses or not self._first_graph:
                 step()
             graph.capture_begin(self._graph_pool)
@@ -44,3 +46,15 @@ class CudaRecording:
         self._first_graph = self._first_graph or graph
         graph.replay()  # the first replay uploads the graph
         return lambda _live_rows: graph.replay()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting a dropped engine frees its graphs and pinned memory, which ruins a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -30,3 +32,22 @@ def test_a_step_that_fails_as_it_is_recorded_leaves_the_gpu_usable(fail):
     count.zero_()
     replay(1)
     assert count.item() == 1
+
+
+def test_a_recording_outlasts_the_garbage_of_a_dropped_engine():
+    ops, count = cuda_ops(), torch.zeros(1, device="cuda")
+    ops.record(lambda: count.add_(1))  # the first graph is never freed
+    dropped = [ops.record(lambda: count.add_(1)), ops.share(torch.zeros(4096, dtype=torch.int32))]
+
+    def step():
+        if torch.cuda.is_current_stream_capturing():
+            cycle = [dropped.pop(), dropped.pop()]
+            cycle.append(cycle)
+            del cycle
+            dropped.extend([] for _ in range(50_000))  # enough to set off a collection
+        count.add_(1)
+
+    replay = ops.record(step)
+    count.zero_()
+    replay(1)
+    assert count.item() == 1 and gc.isenabled()
