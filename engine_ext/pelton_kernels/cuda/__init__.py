@@ -19,7 +19,8 @@ class CudaOps(CudaExperts, CudaLowRank, CudaAttention, CudaRecurrence, CudaSampl
     def __init__(self, query_heads: int, kv_heads: int, head_size: int) -> None:
         build.load("cuda")
         CudaExperts.__init__(self)
-        CudaAttention.__init__(self, query_heads, kv_heads, head_size)
+        kind = AttentionKind(query_heads, kv_heads, head_size)
+        CudaAttention.__init__(self, kind, self.card.multiprocessors)
         CudaRecording.__init__(self, rehearses=not self.card.hopper)
 
 

@@ -38,12 +38,11 @@ class _KindPlanner(AttentionPlanner):
 
 
 class CudaAttention(_KindPlanner):
-    def __init__(self, query_heads: int, kv_heads: int, head_size: int) -> None:
-        kind = AttentionKind(query_heads, kv_heads, head_size)
+    def __init__(self, kind: AttentionKind, multiprocessors: int) -> None:
         super().__init__(kind)
         self._partials = torch.empty(0, device="cuda")
         self._arrivals = torch.empty(0, dtype=torch.int32, device="cuda")
-        self._multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+        self._multiprocessors = multiprocessors
         self._make_room(kind)
 
     def planner(self, kind: AttentionKind) -> Planner:
