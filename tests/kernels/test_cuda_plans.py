@@ -50,7 +50,7 @@ def test_every_plan_fits_the_kernel_and_its_shared_memory(card, fp8):
             normed = use == "normed" and fuses_norm(card, tokens, inputs)
             streamed = fp8 and tokens <= MAX_STREAMED_TOKENS
             each = Product(tokens, outputs, inputs, normed, streamed, use == "adapted")
-            assert_fits(card, each, plan_projection(card, each))
+            assert_fits(each, plan_projection(card, each))
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -63,8 +63,8 @@ def test_the_experts_plans_fit_too_and_have_room_for_any_routing(hidden, width, 
     for tokens in [*range(1, 70), 127, 256, 600, 2048, 8192]:
         gate_up = Product(tokens, 2 * width, hidden, fuses_norm(card, tokens, hidden), fp8)
         plans = plan_experts(card, gate_up, count, chosen, 256)
-        assert_fits(card, gate_up, plans.gate_up)
-        assert_fits(card, Product(tokens, hidden, width, False, fp8), plans.down)
+        assert_fits(gate_up, plans.gate_up)
+        assert_fits(Product(tokens, hidden, width, False, fp8), plans.down)
         for plan in (plans.gate_up, plans.down):
             assert plan.tile_tokens * plan.cluster == plans.tile_rows
         busy = min(count, tokens * chosen)  # each takes one row of a tile, and the rest fill more
@@ -89,9 +89,8 @@ def test_a_packed_matrix_gets_tiles_that_a_kernel_has_and_two_stages(format, in_
             assert plan.residents * (plan.shared_bytes + 3 * 1024) <= 228 * 1024
 
 
-def assert_fits(card, product, plan):
+def assert_fits(product, plan):
     assert isinstance(plan, TilePlan)
-    assert plan.blocks <= card.multiprocessors and plan.blocks % plan.cluster == 0
     assert product.inputs % (64 * plan.stage_panels) == 0 and plan.tile_tokens <= 128
     assert bool(plan.fp8_stages) == product.fp8
     assert not product.normed or plan.tile_outputs <= 64

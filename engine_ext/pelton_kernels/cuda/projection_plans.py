@@ -48,7 +48,6 @@ class Tiling(NamedTuple):
 class TilePlan(NamedTuple):
     """See launchers.h."""
 
-    blocks: int
     tile_tokens: int
     tile_outputs: int
     cluster: int
@@ -171,11 +170,8 @@ def plan_tiles(
     card: Card, product: Product, tiling: Tiling, ring: Ring, listed_rows: int | None = None
 ) -> TilePlan:
     """`listed_rows` is the room in a list of row tiles, if the kernel goes by one."""
-    tiles, room = _count_tiles(product, tiling, listed_rows), card.multiprocessors // tiling.cluster
-    rounds = ceil_div(tiles, room)
-    # A list may be shorter than its room, so every block takes part.
-    clusters = min(tiles, room) if listed_rows else ceil_div(tiles, rounds)
-
+    tiles = _count_tiles(product, tiling, listed_rows)
+    rounds = ceil_div(tiles, card.multiprocessors // tiling.cluster)
     panels, stage_panels = product.inputs // _PANEL, _stage_panels(product, tiling, ring)
     most_stages = min(_MAX_STAGES, rounds * panels // stage_panels)
     widened_kib = stage_panels * tiling.tile_outputs // 8
@@ -188,7 +184,7 @@ def plan_tiles(
     stages = max(2, min(most_stages, fitting))
     in_flight = max(1, min(fp8_stages or stages, ring.flight_kib // weight_kib))
     sizes = (stage_panels, stages, in_flight, ring.shared_kib * 1024, fp8_stages)
-    return TilePlan(clusters * tiling.cluster, *tiling, *sizes)
+    return TilePlan(*tiling, *sizes)
 
 
 def _stage_panels(product: Product, tiling: Tiling, ring: Ring) -> int:

@@ -61,6 +61,10 @@ __device__ inline const Item* items_at(const AttentionWork* work, int offset) {
   return reinterpret_cast<const Item*>(reinterpret_cast<const int*>(work) + offset);
 }
 
+__device__ inline DecodeItem decode_item(const AttentionWork* work, int index) {
+  return items_at<DecodeItem>(work, sizeof(AttentionWork) / sizeof(int))[index];
+}
+
 // A warp's 16 rows by 64 keys or values, as in tensor_core.cuh. A lane holds two rows, its
 // "halves".
 using Sums = float[8][4];

@@ -138,7 +138,7 @@ void project(const Tensor& x, const Tensor& matrix, const MaybeTensor& scales, N
     stream_projection(projection, output, stream());
   } else {
     tile_projection(projection, norm, output,
-                    {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8)}, stream());
+                    {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)}, stream());
   }
 }
 

@@ -161,10 +161,6 @@ __device__ inline int64_t kv_offset(const KvCache& kv, int page, int head) {
   return (int64_t(page) * kv.heads + head) * (2 * kPageTokens * kv.head_size);
 }
 
-__device__ inline DecodeItem decode_item(const AttentionWork* work, int index) {
-  return reinterpret_cast<const DecodeItem*>(work + 1)[index];
-}
-
 // The keys of one head in a page; its values follow.
 template <class Element, int kHeadSize>
 __device__ inline const Element* kv_page(const KvCache& kv, int page, int head) {

@@ -157,7 +157,6 @@ struct Projection {
 };
 
 struct TilePlan {
-  int blocks;
   int tile_tokens;   // up to 128
   int tile_outputs;  // 16, 32, 64, 128 or 256
   int cluster;       // 1 or 2 blocks, with tokens of their own and the same weights

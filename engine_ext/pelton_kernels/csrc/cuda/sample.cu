@@ -31,11 +31,14 @@ __device__ float from_order_key(uint32_t key) {
   return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
 }
 
+// Turns a difference of logits into the base-2 logarithm of their odds.
+__device__ float sharpness(float temperature) { return kLog2E / fmaxf(temperature, 1e-30f); }
+
 // The same function as in reference/sampling.py.
 class Noise {
  public:
   __device__ explicit Noise(const SamplingRow& row)
-      : temperature_(row.temperature), sharpness_(kLog2E / fmaxf(row.temperature, 1e-30f)) {
+      : temperature_(row.temperature), sharpness_(sharpness(row.temperature)) {
     const uint64_t key = mix64(mix64(uint64_t(row.seed_high) << 32 | row.seed_low) + row.position);
     low_key_ = uint32_t(key), high_key_ = fold(uint32_t(key >> 32));
   }
@@ -178,7 +181,7 @@ __device__ int apply_filters(const Logits& logits, int row, const SamplingRow& s
       fmaxf(top_k_floor, __fmaf_rn(settings.temperature, logf(settings.min_p), peak));
   if (logit < floor) logit = logit_at(logits, row, token = winner_from(floor));
 
-  const float scale = kLog2E / fmaxf(settings.temperature, 1e-30f);
+  const float scale = sharpness(settings.temperature);
   while (settings.top_p < 1 && logit < peak) {
     float total = 0, likelier = 0;
     for_each_logit(logits, row, [&](int, float x) {

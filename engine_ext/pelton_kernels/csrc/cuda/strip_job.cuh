@@ -117,7 +117,7 @@ __device__ void for_each_tile(const Job& job, Visit visit) {
 // Past the last input, TMA gives zeros for both operands.
 __device__ inline void produce_weights(const Job& job, const Ring& ring) {
   const int strips = job.tile_outputs / kStripRows;
-  RingCursor place, last = {0, 1};
+  RingCursor place;
   Pace pace;
   for_each_tile<false>(job, [&](const Tile& tile) {
     const int strip = (tile.expert_row + tile.output) / kStripRows;
@@ -132,11 +132,10 @@ __device__ inline void produce_weights(const Job& job, const Ring& ring) {
                __umulhi(turn * kTurnInputs, job.per_group), strip);
       load_box({stage + job.x_bytes, full, 1, job.walk.evicts_first}, job.piece_map, piece, strip);
       piece += job.strip_piece_bytes / kPieceBytes;
-      last = place;
       place.advance(job.stages);
     }
   });
-  ring.empty[last.stage].wait(last.lap);  // so that every wait of those that multiply is watched
+  wait_until_empty(ring.empty, job.stages, place);  // so every wait of the multipliers is watched
 }
 
 // One row of x stands for every row of a list of tiles.

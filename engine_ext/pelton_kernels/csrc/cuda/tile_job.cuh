@@ -45,10 +45,9 @@ inline Job make_job(const Projection& projection, Norm norm, const TilePlan& pla
   const bool wide = is_wide(plan.tile_outputs);
   // The blocks of a cluster split a wide tile's weights by rows, and a narrow one's by panels.
   const bool splits = wide ? plan.stage_panels == 1 : plan.stage_panels % plan.cluster == 0;
-  if (inputs % (plan.stage_panels * kPanelWidth) || outputs % 32 || plan.blocks % plan.cluster ||
-      !splits || plan.tile_tokens > 2 * kGroupTokens || plan.stages < 2 ||
-      plan.stages > kMaxStages || plan.fp8_stages > kMaxStages ||
-      !plan.fp8_stages != !weight.scales ||
+  if (inputs % (plan.stage_panels * kPanelWidth) || outputs % 32 || !splits ||
+      plan.tile_tokens > 2 * kGroupTokens || plan.stages < 2 || plan.stages > kMaxStages ||
+      plan.fp8_stages > kMaxStages || !plan.fp8_stages != !weight.scales ||
       plan.stages_in_flight > (weight.scales ? plan.fp8_stages : plan.stages) ||
       (weight.scales && plan.cluster > 1) ||
       (groups.sources && plan.tile_tokens > most_gathered(plan.tile_outputs)) ||
@@ -62,7 +61,7 @@ inline Job make_job(const Projection& projection, Norm norm, const TilePlan& pla
                         : panel_map(weight, plan.tile_outputs, plan.stage_panels / plan.cluster);
   job.walk =
       Walk::over(x, groups, plan.tile_tokens * plan.cluster, ceil_div(outputs, plan.tile_outputs),
-                 plan.cluster, plan.blocks / plan.cluster);
+                 plan.cluster, device().multiprocessors / plan.cluster);
   if (norm.weight) {
     job.normed_bytes = aligned(inputs * sizeof(bf16));
   } else {

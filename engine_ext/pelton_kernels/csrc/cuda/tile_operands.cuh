@@ -73,7 +73,7 @@ __device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inl
                    min(tile.weight_row + (row + kThreads / 4 * i) % kOutputs, weight.rows - 1));
     }
     const int next_row =
-        min(tile.weight_row + job.plan.blocks * kOutputs + row % kOutputs, weight.rows - 1);
+        min(tile.weight_row + job.walk.clusters * kOutputs + row % kOutputs, weight.rows - 1);
     prefetch_line(weight.scales + next_row);
 #pragma unroll 1
     for (int column = 0; column < weight.columns; column += job.plan.stage_panels * kPanelWidth) {

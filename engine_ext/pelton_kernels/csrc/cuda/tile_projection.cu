@@ -206,7 +206,7 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? (kFp8 ? 128 : 168) : (kFp8 ? 64 
   // The next kernel may read the groups as soon as it starts.
   const bool awaits_groups = job.projection.groups.tiles && !job.projection.groups.settled;
   if (!awaits_groups && !job.shares_x) let_next_kernel_start();
-  if (blockIdx.x >= job.plan.blocks) return wait_for_inputs();
+  if (blockIdx.x >= job.walk.clusters * job.walk.cluster) return wait_for_inputs();
   if (threadIdx.x < kMaxStages) {
     ring.weights_full[threadIdx.x].init(kFp8 ? 4 * kWideners : 1);
     ring.x_full[threadIdx.x].init(job.projection.groups.sources ? 32 : 1);
