@@ -18,6 +18,7 @@ __device__ inline void fetch_keys_ahead(const KeysAhead& ahead, const KvCache& k
   const int own = max(item.segment * kSegmentPages, item.shared_tiles * kTilePages);
   const int* table = ahead.tables.pages + int64_t(item.slot) * ahead.tables.width;
   const int value_bytes = kv.is_fp8 ? sizeof(fp8) : sizeof(bf16);
+#pragma unroll 1
   for (int i = max(own, end - ahead.pages) + threadIdx.x % 32; i < end; i += 32) {
     const int64_t offset = kv_offset(kv, __ldcg(table + i), blockIdx.x % kv.heads);
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"

@@ -197,11 +197,14 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
     consume<kCoding, kRounds, kTokens, kRows>(job, ring, output, 32 * warps);
   } else {
     if constexpr (kTokens == kMostTokens) shrink_registers<40>();
-    if (warp == warps && elect_one()) produce_weights(job, ring);
-    if (warp == warps + 1 && output.shares_x) wait_for_inputs(), let_next_kernel_start();
-    if (warp == warps + 1 && !job.staged_bytes && elect_one()) produce_x(job, ring);
-    __syncwarp();
-    if (warp == warps + 1) fetch_keys_ahead(output.keys_ahead, output.heads.kv);
+    if (warp == warps) {
+      if (elect_one()) produce_weights(job, ring);
+    } else if (warp == warps + 1) {
+      if (output.shares_x) wait_for_inputs(), let_next_kernel_start();
+      if (!job.staged_bytes && elect_one()) produce_x(job, ring);
+      __syncwarp();
+      fetch_keys_ahead(output.keys_ahead, output.heads.kv);
+    }
   }
 #endif
 }
