@@ -61,18 +61,21 @@ class Reader {
     pieces_ += kCount * kPieceBytes;
   }
 
-  template <Coding kCoding>
+  // The clamp lengthens each turn, so it is only for records that may be used past the last input.
+  template <Coding kCoding, bool kClamps = false>
   __device__ Record record(int input) const {
-    const char* record = shared_pointer<char>(records_ + group(input) * record_bytes_);
+    const char* record = shared_pointer<char>(records_ + group<kClamps>(input) * record_bytes_);
     return read_record<kCoding>(record, record_bytes_, row_pair());
   }
 
  private:
   __device__ static int row_pair() { return threadIdx.x * kRows / 8 % 8; }
 
-  // Past the last input, it is the last group.
+  // Clamped, it is the last group past the last input.
+  template <bool kClamps = true>
   __device__ uint32_t group(int input) const {
-    return min(__umulhi(input, per_group_), last_group_);
+    const uint32_t index = __umulhi(input, per_group_);
+    return kClamps ? min(index, last_group_) : index;
   }
 
   const Job& job_;
@@ -103,7 +106,8 @@ __device__ void multiply_widened(const Job& job, Reader<kRows>& reader, float (&
     reader.next_pieces(pieces[panel]);
 #pragma unroll
     for (int i = panel * kRecords / 2; i < (panel + 1) * kRecords / 2; ++i) {
-      records[i] = reader.template record<kCoding>(turn * kTurnInputs + i * kChunkInputs);
+      records[i] =
+          reader.template record<kCoding, (kRecords > 1)>(turn * kTurnInputs + i * kChunkInputs);
     }
   };
   const auto multiply = [&](int turn, int panel) {
