@@ -148,6 +148,7 @@ _FP8_STRIPS = {
 _SHORT_FP8_STRIPS = _FP8_STRIPS | {  # for up to 2,048 inputs
     "qkv": Ring(shared_kib=112, flight_kib=64),
     "output": Ring(shared_kib=110, flight_kib=64),
+    "gate_up": Ring(shared_kib=180, flight_kib=64),
 }
 RESIDENT_KIB = {1: 225, 2: 110, 3: 56}  # the most for each block, by how many a multiprocessor has
 
