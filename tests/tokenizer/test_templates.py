@@ -127,8 +127,9 @@ def render(source, messages, tools=TOOLS, prompting=False):
 
 def spoken(name, reasoning, text, made, tools=TOOLS):
     """What a model writes for this message, by transformers and the template alone."""
-    # SmolLM3's template renders neither reasoning nor calls, which it writes as Qwen3 does.
-    source = SOURCES[{GRANITE: "qwen2_5", SMOLLM3: "qwen3"}.get(name, name)]
+    # SmolLM3's templates render neither reasoning nor calls, which it writes as Qwen3 does.
+    name = "qwen3" if "smollm3" in name.lower() else name
+    source = SOURCES["qwen2_5" if name == GRANITE else name]
     message = {"role": "assistant", "content": text}
     if reasoning:
         message |= {"reasoning_content": reasoning, "thinking": reasoning}
