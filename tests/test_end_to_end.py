@@ -151,20 +151,25 @@ def test_hanging_up_gives_back_every_page(tiny_server, client):
 
 @pytest.mark.slow
 def test_four_thousand_calls_at_once_are_each_answered_or_refused(tiny_folder):
-    async def call(client):
+    async def call(client, blocker):
         try:
             pieces = client.generate("hi", max_tokens=4, ignore_eos=True, timeout=3 * TIMEOUT)
             return len(joined([piece async for piece in pieces]).token_ids)
         except pelton.Error as error:
+            blocker.close()
             return error.code
 
-    async def burst(address):
+    async def burst(address, blocker):
         async with pelton.AsyncClient(address) as client:
-            return Counter(await asyncio.gather(*(call(client) for _ in range(4000))))
+            return Counter(await asyncio.gather(*(call(client, blocker) for _ in range(4000))))
 
     flags = ["--model", tiny_folder, "--device", "cpu", "--max-running", 8, "--max-waiting", 100]
     with Server(*flags).ready() as server:
-        outcomes = asyncio.run(burst(server.address))
+        with pelton.Client(server.address) as client:
+            # The engine may keep up with the burst, so its slots are held until the first refusal.
+            blocker = client.generate("hi", n=64, max_tokens=1000, ignore_eos=True)
+            next(blocker)
+            outcomes = asyncio.run(burst(server.address, blocker))
         assert outcomes.keys() == {4, grpc.StatusCode.RESOURCE_EXHAUSTED}, outcomes
         assert complete(server, ["hi"] * 200).status == 200  # a call that finds room is taken whole
         with pelton.Client(server.address) as client:
