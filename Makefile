@@ -15,8 +15,8 @@ WORKERS ?= 3
 SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(BIN)/pytest \
 	--numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: help install install-compat run test test-slow test-all test-gpu lint format check-cuda \
-	bench loadtest clean
+.PHONY: help install install-compat run test test-slow test-all test-gpu pin-bits lint format \
+	check-cuda bench loadtest clean
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -45,6 +45,9 @@ test-gpu: $(DEV) ## Run the GPU tests: as built, on the portable kernels, and un
 	PELTON_CUDA_ARCH=80 $(BIN)/pytest -m gpu tests/kernels tests/engine/test_gpu.py $(ARGS)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=pelton \
 		$(BIN)/pytest -m gpu tests/kernels -k "not billion and not recorded" $(ARGS)
+
+pin-bits: $(DEV) install-compat ## Renew the digests of this machine's answers, after a change to them
+	$(BIN)/python -m tests.engine.pinned_bits
 
 lint: $(DEV) ## Check style, types, imports and the protos
 	$(BIN)/ruff check .
