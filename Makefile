@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH):$(abspath $(VENV))/tools/bin:/usr/sbin
 
 CSRC := engine_ext/pelton_kernels/csrc
-NATIVE_SOURCES := $(wildcard $(addprefix $(CSRC)/*/*.,cu cuh cpp h))
+NATIVE_SOURCES := $(shell find $(CSRC) -type f)
 CONSTRAINTS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo constraints-gpu.txt || echo constraints.txt)
 SERVER := $(VENV)/server.installed
 DEV := $(VENV)/dev.installed

@@ -34,7 +34,7 @@ def save_weights(folder: Path) -> None:
     import torch  # slow to import, and the server's clients have no use for it
     from safetensors.torch import save_file
 
-    from pelton_engine.model.random_weights import RandomWeights
+    from pelton_engine.model.loading.random_weights import RandomWeights
 
     source = RandomWeights(folder)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.report import Report
 from benchmarks.shapes import Shape
 from benchmarks.workloads import Job, Timing, Workload
-from pelton_cli import flags
+from pelton_cli.options import flags
 from pelton_engine.options import EngineOptions
 
 

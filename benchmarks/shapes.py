@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.formats import FORMATS
-from pelton_engine.model import formats
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import describe
-from pelton_engine.model.settings import Settings
+from pelton_engine.model.loading import quant
 from pelton_engine.model.spec import Attention, Mixture, ModelSpec
 
 BF16_BYTES = 2
@@ -58,7 +58,7 @@ class Shape:
 
     def _saved_bytes(self, tokens: int) -> float:
         """Of those, by quantized matrices. Only experts' have three axes."""
-        quantization = formats.describe(Settings(Path("config.json"), self.config))
+        quantization = quant.describe(Settings(Path("config.json"), self.config))
         parts = (layer.feed_forward for layer in self.spec.layers)
         mixture = next((part for part in parts if isinstance(part, Mixture)), None)
         touched = 1 - (1 - mixture.chosen / mixture.count) ** tokens if mixture else 1

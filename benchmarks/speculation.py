@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
-from pelton_cli import flags
+from pelton_cli.options import flags
 from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.options import EngineOptions
 

@@ -14,12 +14,12 @@ from typing import NamedTuple, cast
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from pelton_cli import flags
+from pelton_cli.options import flags
 from pelton_common.checkpoint import find_checkpoint
-from pelton_engine.core.pages import pages_for
+from pelton_engine.core.cache.pool import pages_for
+from pelton_engine.core.cache.state import EMPTY, StateSteps
 from pelton_engine.core.plan import PAGE_TOKENS, Admission, Span, StepPlan
 from pelton_engine.core.request import Request, Sampling
-from pelton_engine.core.states import EMPTY, StateSteps
 from pelton_engine.engine import Engine
 from pelton_engine.model.families import read_spec
 from pelton_engine.model.spec import Attention, Mixture, ModelSpec

@@ -2,7 +2,7 @@
 
 import torch
 
-from pelton_kernels.low_rank import LowRank, RowAdapters
+from pelton_kernels.lora import LowRank, RowAdapters
 from pelton_kernels.reference import ReferenceOps
 from pelton_kernels.weights import Weight
 

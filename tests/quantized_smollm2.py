@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.perplexity import perplexity, text_windows
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
-from pelton_engine.model.checkpoint import Checkpoint
-from pelton_engine.model.weights import Loader
+from pelton_engine.model.loading.checkpoint import Checkpoint
+from pelton_engine.model.loading.loader import Loader
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device
 from pelton_kernels.cpu import CpuOps

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import Chat, ChatMessage, GenerateRequest, TokenIds, Tool, ToolCall
 from pelton.v1.tokenizer_pb2 import DetokenizeRequest, TokenizeRequest
-from pelton_tokenizer.http.messages.body import CountBody, MessagesBody
-from pelton_tokenizer.http.openai.chat import ChatBody
-from pelton_tokenizer.http.openai.completions import CompletionBody
-from pelton_tokenizer.http.openai.tokens import DetokenizeBody, TokenizeBody
-from pelton_tokenizer.http.responses.body import ResponsesBody
+from pelton_tokenizer.api.http.messages.body import CountBody, MessagesBody
+from pelton_tokenizer.api.http.openai.chat import ChatBody
+from pelton_tokenizer.api.http.openai.completions import CompletionBody
+from pelton_tokenizer.api.http.openai.tokens import DetokenizeBody, TokenizeBody
+from pelton_tokenizer.api.http.responses.body import ResponsesBody
 from tests.calls import fetch
 from tests.server import TIMEOUT
 from tests.vocabularies import CLOCK, WEATHER

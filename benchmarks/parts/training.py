@@ -17,8 +17,8 @@ from benchmarks.settings import Settings
 from benchmarks.workloads import WORKLOADS
 from pelton_common.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from pelton_engine.engine import Engine
-from pelton_engine.model.adapter_files import adaptable
-from pelton_engine.model.parameters import Table, list_parameters, stored_shapes
+from pelton_engine.lora.files import adaptable
+from pelton_engine.model.loading.parameters import Table, list_parameters, stored_shapes
 from pelton_engine.runtime.device import choose_device
 
 ADAPTERS, RANK = 8, 16

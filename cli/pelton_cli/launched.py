@@ -16,7 +16,7 @@ from typing import Any
 
 from pelton.spelling import did_you_mean
 from pelton_cli.main import run
-from pelton_cli.parsing import UnknownOption, UsageError, parse
+from pelton_cli.options.parsing import UnknownOption, UsageError, parse
 from pelton_common.errors import StartupError
 from pelton_common.logs import LEVEL_VARIABLE
 from pelton_common.network import address, bind

@@ -9,8 +9,8 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from pelton_cli.commands import COMMANDS
-from pelton_cli.parsing import UsageError, parse
+from pelton_cli.commands.table import COMMANDS
+from pelton_cli.options.parsing import UsageError, parse
 from pelton_common.errors import StartupError
 from pelton_common.logs import LEVEL_VARIABLE
 
@@ -55,4 +55,5 @@ def run(args: argparse.Namespace, **more: Any) -> None:
             )
     if "log_format" in args:
         os.environ[LEVEL_VARIABLE] = args.log_level
-    getattr(importlib.import_module(f"pelton_cli.{command.module}"), args.command)(args, **more)
+    runner = importlib.import_module(f"pelton_cli.commands.{command.module}")
+    getattr(runner, args.command)(args, **more)

@@ -130,7 +130,7 @@ def _arch_of_gpu() -> str:
 def _fingerprint(device: str) -> str:
     settings = (torch.__version__, platform.machine(), _CXX_FLAGS[device], _NVCC_FLAGS)
     digest = hashlib.sha256(repr(settings).encode())
-    for source in sorted([*_SOURCES.glob("*.h"), *(_SOURCES / device).glob("*.*")]):
+    for source in sorted((_SOURCES / device).rglob("*.*")):
         digest.update(source.name.encode() + source.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -153,13 +153,14 @@ def _compile(device: str, targets: list[str], library: Path) -> Path:
         # torch links with -lcudart, and PyPI's runtime has no file of that plain name.
         for runtime in toolkit.glob(f"lib/libcudart.so.{_cuda_major()}"):
             (folder / "libcudart.so").symlink_to(runtime)
-    sources = sorted(p for p in (_SOURCES / device).iterdir() if p.suffix in (".cpp", ".cu"))
+    sources = sorted(p for p in (_SOURCES / device).rglob("*") if p.suffix in (".cpp", ".cu"))
     try:
         cpp_extension.load(
             name=f"pelton_{device}",
             sources=[str(source) for source in sources],
             extra_cflags=_CXX_FLAGS[device],
             extra_cuda_cflags=nvcc_flags(targets),
+            extra_include_paths=[str(_SOURCES / device)],
             extra_ldflags=["-L."],
             build_directory=str(folder),
             is_python_module=False,

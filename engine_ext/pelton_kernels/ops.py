@@ -9,8 +9,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from pelton_kernels.low_rank import LowRank, RowAdapters
-from pelton_kernels.states import DeltaRule, States, StateWork
+from pelton_kernels.deltanet import DeltaRule, States, StateWork
+from pelton_kernels.lora import LowRank, RowAdapters
 from pelton_kernels.types import (
     SILU,
     Activation,

@@ -141,7 +141,7 @@ def test_a_row_that_loses_its_server_twice_is_left_for_the_next_run(files, scrip
 
 def test_memory_does_not_grow_with_the_text(files):
     files.write(*(row(number, user="x" * 100_000) for number in range(200)))
-    import pelton_cli.batch  # noqa: F401 (so that importing is not counted)
+    import pelton_cli.commands.batch  # noqa: F401 (so that importing is not counted)
 
     tracemalloc.start()
     try:

@@ -10,7 +10,7 @@ import pytest
 
 import pelton
 from pelton_cli.main import main
-from pelton_cli.parsing import parse
+from pelton_cli.options.parsing import parse
 from tests.server import PELTON, TIMEOUT, Server, free_port, is_gone, wait_for
 from tests.vocabularies import save_vocabulary
 

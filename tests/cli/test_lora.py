@@ -4,7 +4,7 @@ import pytest
 
 import pelton
 from pelton_cli.main import main
-from pelton_cli.parsing import UsageError, parse
+from pelton_cli.options.parsing import UsageError, parse
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
-from pelton_cli import vllm_flags
-from pelton_cli.parsing import UsageError, command_parser, parse
+from pelton_cli.options import vllm_flags
+from pelton_cli.options.parsing import UsageError, command_parser, parse
 from tests.calls import fetch
 from tests.server import Server
 

@@ -9,12 +9,12 @@ import threading
 import pytest
 
 from pelton_cli import main as command
-from pelton_cli.supervisor import Child
-from pelton_common import keeper
+from pelton_cli.supervisor.supervisor import Child
+from pelton_common import children
 from pelton_common.errors import EngineFailure
-from pelton_engine.grammar.board import Board
-from pelton_engine.grammar.lanes import Lanes
-from pelton_engine.grammar.trial import Outline, Trials
+from pelton_engine.grammar.bitmasks import Board
+from pelton_engine.grammar.sandbox import Outline, Trials
+from pelton_engine.grammar.worker_pool import Lanes
 from pelton_engine.parallel.processes import Followers
 from tests.server import PELTON, TIMEOUT, Server
 
@@ -28,7 +28,7 @@ def kill_each_child_as_it_starts(patch=setattr):
             self.kill()
             os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
 
-    patch(keeper.subprocess, "Popen", Killed)
+    patch(children.subprocess, "Popen", Killed)
 
 
 @pytest.fixture

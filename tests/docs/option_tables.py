@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from pelton_cli import vllm_flags
-from pelton_cli.commands import COMMANDS
-from pelton_cli.parsing import command_parser
+from pelton_cli.commands.table import COMMANDS
+from pelton_cli.options import vllm_flags
+from pelton_cli.options.parsing import command_parser
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = ("options.md", "vllm.md")

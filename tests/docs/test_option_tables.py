@@ -1,6 +1,6 @@
 import pytest
 
-from pelton_cli.parsing import OTHER_VARIABLES
+from pelton_cli.options.parsing import OTHER_VARIABLES
 from tests.docs.option_tables import DOCS, GENERATED, PAGES, current
 
 

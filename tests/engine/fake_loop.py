@@ -7,8 +7,8 @@ import json
 import logging
 import time
 
+from pelton_engine.assembly import Description, Loaded
 from pelton_engine.core.checker import RequestChecker
-from pelton_engine.loading import Description, Loaded
 from pelton_engine.loop import Loop
 from pelton_engine.service import loop_process
 from tests.engine.fake_runner import VOCAB_SIZE, FakeRunner

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pelton_common.errors import CheckpointError
-from pelton_kernels.cpu.experts import CpuExperts
-from pelton_kernels.reference.experts import route
+from pelton_kernels.cpu.moe import CpuExperts
+from pelton_kernels.reference.moe import route
 from tests.checkpoints import load_reference
 from tests.engine.reference import (
     assert_greedy_as_reference,

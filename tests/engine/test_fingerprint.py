@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from pelton_engine import fingerprint
-from pelton_engine.loading import load
+from pelton_engine.assembly import load
 from pelton_engine.options import EngineOptions
 from tests.checkpoints import save_checkpoint
 

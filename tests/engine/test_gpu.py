@@ -12,7 +12,7 @@ import torch
 from benchmarks.shapes import SHAPES
 from pelton_common.checkpoint import find_checkpoint
 from pelton_engine.engine import Engine, SamplingParams
-from pelton_engine.model import rope
+from pelton_engine.model.layers import rope
 from pelton_engine.options import EngineOptions
 from pelton_kernels.cuda import CudaOps
 from pelton_kernels.cuda.attention_plans import AttentionPlanner

@@ -14,8 +14,9 @@ from pelton.v1.common_pb2 import FINISH_REASON_CANCELLED, FINISH_REASON_LENGTH
 from pelton_common.channel import Channel, pack
 from pelton_common.errors import Code
 from pelton_engine.core.request import Constraint
-from pelton_engine.grammar import lane, matchers
-from pelton_engine.grammar.board import Board, Stamp
+from pelton_engine.grammar import matchers
+from pelton_engine.grammar import worker as lane
+from pelton_engine.grammar.bitmasks import Board, Stamp
 from pelton_engine.grammar.messages import (
     Advance,
     Begin,

@@ -29,7 +29,7 @@ from tests.engine.reference import (
     prompt_scores,
     random_prompt,
 )
-from tests.engine.test_recorded_steps import RecordedAsOnGpu
+from tests.engine.test_graphs import RecordedAsOnGpu
 from tests.families import FAMILIES, LINEAR, QWEN3_5, save_family
 
 SAMPLED = SamplingParams(max_tokens=40, seed=1, temperature=1, logprobs=2, ignore_eos=True)

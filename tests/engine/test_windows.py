@@ -19,7 +19,7 @@ from tests.engine.reference import (
     prompt_scores,
     random_prompt,
 )
-from tests.engine.test_recorded_steps import RecordedAsOnGpu
+from tests.engine.test_graphs import RecordedAsOnGpu
 from tests.families import save_family
 
 

@@ -224,6 +224,6 @@ def test_a_replay_runs_only_its_live_rows(ops, dtype):
 @pytest.mark.skipif(not shutil.which(ARM_COMPILER), reason=f"needs {ARM_COMPILER}")
 def test_the_kernels_compile_for_arm(tmp_path):
     folder = Path(pelton_kernels.__file__).parent / "csrc" / "cpu"
-    sources = [folder / "pool.cpp", *folder.glob("target_*.cpp")]
-    command = [ARM_COMPILER, "-std=c++17", "-Wall", "-Werror", "-c", *sources]
+    sources = [folder / "common/pool.cpp", *folder.glob("targets/*.cpp")]
+    command = [ARM_COMPILER, "-std=c++17", "-Wall", "-Werror", "-I", folder, "-c", *sources]
     subprocess.run(command, cwd=tmp_path, check=True)

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from pelton_kernels.cuda.projection_plans import (
+from pelton_kernels.cuda.gemm.dense_plans import (
     Card,
     Product,
     TilePlan,
@@ -12,8 +12,8 @@ from pelton_kernels.cuda.projection_plans import (
     plan_experts,
     plan_projection,
 )
-from pelton_kernels.cuda.strip_plans import StripProduct, plan_strips
-from pelton_kernels.cuda.tunings import MAX_STREAMED_TOKENS
+from pelton_kernels.cuda.gemm.quant_plans import StripProduct, plan_strips
+from pelton_kernels.cuda.gemm.tunings import MAX_STREAMED_TOKENS
 from pelton_kernels.weights import Format
 
 # Hidden size, MLP size, and the width of q, k and v together.

@@ -14,9 +14,9 @@ from pelton.requests import chat_request, prompt_request
 from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.errors import RequestError
 from pelton_tokenizer import limits
-from pelton_tokenizer.http.json_parts import json_parts
+from pelton_tokenizer.api.http.json_parts import json_parts
+from pelton_tokenizer.api.wire_count import count_fields
 from pelton_tokenizer.text import prompts
-from pelton_tokenizer.wire_count import count_fields
 from tests.calls import chat, complete, fetch, refusal
 from tests.vocabularies import END_ID
 

@@ -11,8 +11,8 @@ import pytest
 import uvloop
 
 from pelton_tokenizer import limits
-from pelton_tokenizer.http.exchange import Exchange, Style
-from pelton_tokenizer.http.server import HttpServer
+from pelton_tokenizer.api.http.exchange import Exchange, Style
+from pelton_tokenizer.api.http.server import HttpServer
 from pelton_tokenizer.options import TokenizerOptions
 from tests.server import TIMEOUT, free_port, wait_for
 

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from pelton.requests import chat_request, prompt_request
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_common.errors import CheckpointError, RequestError
-from pelton_tokenizer.text import template
+from pelton_tokenizer.chat import template
 from pelton_tokenizer.text.prompts import PromptBuilder
 from tests.fixtures import serve_scripted
 from tests.server import SMOLLM

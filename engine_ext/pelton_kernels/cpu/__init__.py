@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from pelton_kernels.cpu.attention import CpuAttention
-from pelton_kernels.cpu.experts import CpuExperts
-from pelton_kernels.cpu.low_rank import CpuLowRank
+from pelton_kernels.cpu.deltanet import CpuRecurrence
+from pelton_kernels.cpu.gemm import CpuProjections
+from pelton_kernels.cpu.lora import CpuLowRank
+from pelton_kernels.cpu.moe import CpuExperts
 from pelton_kernels.cpu.native import Native, instruction_sets
-from pelton_kernels.cpu.projections import CpuProjections
-from pelton_kernels.cpu.recurrence import CpuRecurrence
 from pelton_kernels.cpu.sampling import CpuSampling
 from pelton_kernels.cpu.threads import default_threads
 from pelton_kernels.types import StepShape

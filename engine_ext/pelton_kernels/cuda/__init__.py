@@ -2,10 +2,10 @@
 
 from pelton_kernels import build
 from pelton_kernels.cuda.attention import CudaAttention
-from pelton_kernels.cuda.experts import CudaExperts
-from pelton_kernels.cuda.low_rank import CudaLowRank
-from pelton_kernels.cuda.recording import CudaRecording
-from pelton_kernels.cuda.recurrence import CudaRecurrence
+from pelton_kernels.cuda.deltanet import CudaRecurrence
+from pelton_kernels.cuda.graphs import CudaRecording
+from pelton_kernels.cuda.lora import CudaLowRank
+from pelton_kernels.cuda.moe import CudaExperts
 from pelton_kernels.cuda.sampling import CudaSampling
 from pelton_kernels.types import PAGE_TOKENS, AttentionKind
 

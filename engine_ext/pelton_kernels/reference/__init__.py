@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from pelton_kernels.reference.attention import ReferenceAttention
-from pelton_kernels.reference.experts import ReferenceExperts
-from pelton_kernels.reference.low_rank import ReferenceLowRank
-from pelton_kernels.reference.recurrence import ReferenceRecurrence
+from pelton_kernels.reference.deltanet import ReferenceRecurrence
+from pelton_kernels.reference.lora import ReferenceLowRank
+from pelton_kernels.reference.moe import ReferenceExperts
 from pelton_kernels.reference.sampling import ReferenceSampling
 from pelton_kernels.types import StepShape
 

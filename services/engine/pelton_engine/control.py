@@ -18,9 +18,9 @@ from pelton_engine.core.served import (
     UpdateWeights,
 )
 from pelton_engine.loop import Loop
-from pelton_engine.model.adapter_files import read_adapter
-from pelton_engine.model.updates import open_update
-from pelton_engine.runtime.upkeep import RunnerUpkeep
+from pelton_engine.lora.files import read_adapter
+from pelton_engine.model.loading.updates import open_update
+from pelton_engine.runtime.updater import RunnerUpkeep
 
 
 class Control:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from pelton_engine.core.plan import Capacity
 from pelton_engine.core.request import Request
 from pelton_engine.core.sequence import Sequence
-from pelton_engine.core.speculation import MAX_DRAFT_TOKENS
+from pelton_engine.core.speculative.speculator import MAX_DRAFT_TOKENS
 from pelton_engine.loop import Loop
 
 _FIRST_RATE = 0.75

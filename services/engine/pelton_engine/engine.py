@@ -8,6 +8,7 @@ from os import PathLike, fspath
 from typing import TYPE_CHECKING
 
 from pelton_common.errors import EngineFailure
+from pelton_engine.assembly import load
 from pelton_engine.core.checker import InvalidRequest, SamplingParams
 from pelton_engine.core.output import End, FinishReason, Output, StepOutputs
 from pelton_engine.core.plan import TokenLogprobs, lone_entry
@@ -20,7 +21,6 @@ from pelton_engine.core.served import (
     UpdateWeights,
     check_name,
 )
-from pelton_engine.loading import load
 from pelton_engine.options import EngineOptions
 
 if TYPE_CHECKING:

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 import torch
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
+from pelton_engine.assembly import check_ranks
 from pelton_engine.core.plan import PAGE_TOKENS
-from pelton_engine.first_adapters import find_first_adapters
-from pelton_engine.loading import check_ranks
+from pelton_engine.lora.initial import find_first_adapters
+from pelton_engine.model.config.generation import read_generation_config
+from pelton_engine.model.config.notes import model_notes
 from pelton_engine.model.families import read_spec
-from pelton_engine.model.formats import read_quantization
-from pelton_engine.model.generation import read_generation_config
-from pelton_engine.model.notes import model_notes
+from pelton_engine.model.loading.quant import read_quantization
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
-from pelton_engine.runtime import memory, room
-from pelton_engine.runtime.groups import open_stores, read_limits
+from pelton_engine.runtime import memory, preflight
+from pelton_engine.runtime.cache.groups import open_stores, read_limits
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +41,10 @@ def estimate(options: EngineOptions) -> Estimate:
     find_first_adapters(options)
     device, dtype = devices.choose_device(options)
     devices.check_support(spec, options, device)
-    room.check_room(spec, options, quantization)
+    preflight.check_room(spec, options, quantization)
 
     gpus = ranks if device.type == "cuda" else 1
-    weight_bytes = room.weight_bytes(spec, quantization, options) // gpus
+    weight_bytes = preflight.weight_bytes(spec, quantization, options) // gpus
     of_a_rank = spec.share(ranks)
     limits, budget = (
         read_limits(of_a_rank, options),

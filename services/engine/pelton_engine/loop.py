@@ -1,12 +1,12 @@
 """Drives a runner with the scheduler, launching each step before the last is read back."""
 
-from pelton_engine.core.drafts import BestDrafter
 from pelton_engine.core.output import FinishReason, Load, Output, StepOutputs
 from pelton_engine.core.plan import LaunchedStep, StepRunner
 from pelton_engine.core.request import Request
 from pelton_engine.core.scheduler import Scheduler
 from pelton_engine.core.sequence import Sequence
-from pelton_engine.core.speculation import Drafter
+from pelton_engine.core.speculative.best import BestDrafter
+from pelton_engine.core.speculative.speculator import Drafter
 from pelton_engine.grammar.client import Grammars
 
 _COMPILE_WAIT = 0.002  # seconds that a step waits for a grammar when it has nothing else to do

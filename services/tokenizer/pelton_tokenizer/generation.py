@@ -12,10 +12,10 @@ from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.engine_pb2 import GetEngineInfoResponse, Output
 from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
 from pelton_common.errors import RequestError
-from pelton_tokenizer.engine_link import EngineLink
-from pelton_tokenizer.job import Call, Job, Weights
+from pelton_tokenizer.engine_client.job import Call, Job, Weights
+from pelton_tokenizer.engine_client.link import EngineLink
 from pelton_tokenizer.limits import check_copies, fit_logprobs
-from pelton_tokenizer.record import CallRecord
+from pelton_tokenizer.telemetry.record import CallRecord
 from pelton_tokenizer.text.detokenizer import Detokenizer
 from pelton_tokenizer.text.prompts import Prompt
 from pelton_tokenizer.text.vocabulary import Vocabulary

@@ -12,7 +12,8 @@ from typing import TypeVar
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.errors import Code, RequestError
-from pelton_tokenizer.engine_link import EngineLink
+from pelton_tokenizer.chat.grammar.allowed_tokens import allowed_tokens_grammar
+from pelton_tokenizer.engine_client.link import EngineLink
 from pelton_tokenizer.generation import Generation
 from pelton_tokenizer.limits import (
     MAX_BACKLOG_BYTES,
@@ -23,8 +24,7 @@ from pelton_tokenizer.limits import (
     check_request,
 )
 from pelton_tokenizer.options import TokenizerOptions
-from pelton_tokenizer.record import CallRecord
-from pelton_tokenizer.text.grammar.allowed_tokens import allowed_tokens_grammar
+from pelton_tokenizer.telemetry.record import CallRecord
 from pelton_tokenizer.text.prompts import PromptBuilder
 
 T = TypeVar("T")

@@ -14,15 +14,20 @@ from pelton_common import heap
 from pelton_common.checkpoint import TOKENIZER_FILES, adapter_given_as, find_checkpoint
 from pelton_common.serving import GrpcServer
 from pelton_common.tracing import Tracer
-from pelton_tokenizer import metrics
-from pelton_tokenizer.engine_link import EngineLink
-from pelton_tokenizer.grpc_api import CONTROL_SERVICE, TEXT_SERVICE, TOKENIZER_SERVICE, add_services
-from pelton_tokenizer.http.routes import create_app
-from pelton_tokenizer.http.server import HttpServer
+from pelton_tokenizer.api.grpc_api import (
+    CONTROL_SERVICE,
+    TEXT_SERVICE,
+    TOKENIZER_SERVICE,
+    add_services,
+)
+from pelton_tokenizer.api.http.routes import create_app
+from pelton_tokenizer.api.http.server import HttpServer
+from pelton_tokenizer.engine_client.link import EngineLink
 from pelton_tokenizer.limits import MAX_REQUEST_BYTES
-from pelton_tokenizer.load_line import log_load
 from pelton_tokenizer.options import TokenizerOptions
 from pelton_tokenizer.pipeline import Pipeline
+from pelton_tokenizer.telemetry import metrics
+from pelton_tokenizer.telemetry.load_line import log_load
 from pelton_tokenizer.text.prompts import PromptBuilder
 
 _LAST_WRITE_SECONDS = 1.0  # for calls that have ended to deliver their status

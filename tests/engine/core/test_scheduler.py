@@ -5,7 +5,8 @@ from unittest.mock import patch
 
 import pytest
 
-from pelton_engine.core import prefix_cache, scheduler
+from pelton_engine.core import scheduler
+from pelton_engine.core.cache import prefix as prefix_cache
 from pelton_engine.core.plan import PAGE_TOKENS, PENDING
 from pelton_engine.core.request import Request, Sampling
 from pelton_engine.loop import Loop

@@ -4,11 +4,11 @@ from itertools import islice, repeat
 
 import pytest
 
-from pelton_engine.core.ngram import NgramDrafter
 from pelton_engine.core.plan import PENDING
 from pelton_engine.core.request import Request
 from pelton_engine.core.sequence import Sequence
-from pelton_engine.core.speculation import MAX_DRAFT_TOKENS
+from pelton_engine.core.speculative.ngram import NgramDrafter
+from pelton_engine.core.speculative.speculator import MAX_DRAFT_TOKENS
 from tests.engine.core.harness import Harness, check_random_mix, prompt
 from tests.engine.fake_runner import POISON, expected_tokens, next_token
 

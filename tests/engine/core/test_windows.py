@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from pelton_engine.core.pages import pages_for
+from pelton_engine.core.cache.pool import pages_for
+from pelton_engine.core.cache.window import WindowSize, most_pages
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.core.request import Request
-from pelton_engine.core.windows import WindowSize, most_pages
 from tests.engine.core import harness as harnesses
 from tests.engine.core.harness import Harness, check_against_running_alone, check_random_mix, prompt
 from tests.engine.core.test_speculation import Oracle

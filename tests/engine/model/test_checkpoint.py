@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pelton_common.errors import CheckpointError
-from pelton_engine.model.checkpoint import Checkpoint
+from pelton_engine.model.loading.checkpoint import Checkpoint
 from tests.checkpoints import save_checkpoint, save_tokenizer
 from tests.engine.reference import (
     assert_scores_as_reference,

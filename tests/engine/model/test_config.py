@@ -4,8 +4,8 @@ import pytest
 
 from pelton_common.errors import CheckpointError
 from pelton_engine.core.request import Sampling
+from pelton_engine.model.config.generation import read_generation_config
 from pelton_engine.model.families import read_spec
-from pelton_engine.model.generation import read_generation_config
 from pelton_engine.model.spec import Attention, Blend, Gated, Layer, ModelSpec, Rope
 
 CONFIG = {

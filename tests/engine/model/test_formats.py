@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from benchmarks.formats import FORMATS
 from pelton_common.errors import CheckpointError
 from pelton_engine.estimate import estimate
-from pelton_engine.model.checkpoint import Checkpoint
-from pelton_engine.model.formats import describe, read_quantization
-from pelton_engine.model.settings import Settings
-from pelton_engine.model.updates import open_update
-from pelton_engine.model.weights import Loader
+from pelton_engine.model.config.settings import Settings
+from pelton_engine.model.loading.checkpoint import Checkpoint
+from pelton_engine.model.loading.loader import Loader
+from pelton_engine.model.loading.quant import describe, read_quantization
+from pelton_engine.model.loading.updates import open_update
 from pelton_engine.options import EngineOptions
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.weights import Format

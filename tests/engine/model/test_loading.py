@@ -13,11 +13,11 @@ import torch
 from safetensors.torch import save_file
 
 from pelton_common.errors import StartupError
-from pelton_engine.model import progress
 from pelton_engine.model.families import read_spec
-from pelton_engine.model.parameters import list_parameters, stored_shapes
+from pelton_engine.model.loading import progress
+from pelton_engine.model.loading.parameters import list_parameters, stored_shapes
 from pelton_engine.options import EngineOptions
-from pelton_engine.runtime import room
+from pelton_engine.runtime import preflight
 from tests.engine.reference import edit_json, make_engine
 from tests.engine.service import Service, fake_model
 from tests.families import experts, save_family
@@ -65,9 +65,9 @@ def test_a_refusal_gives_the_size_and_only_flags_that_help(
     large, monkeypatch, options, free, words
 ):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: "cuda" in free)
-    monkeypatch.setattr(room, "free_bytes", lambda device: free[device.type] * GB)
+    monkeypatch.setattr(preflight, "free_bytes", lambda device: free[device.type] * GB)
     with pytest.raises(StartupError, match=f"{re.escape(words)}$"):
-        room.check_room(read_spec(large), EngineOptions(**options))
+        preflight.check_room(read_spec(large), EngineOptions(**options))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -95,8 +95,8 @@ def test_what_a_load_logs_reaches_the_services_log():
 MEASURE_PEAK = """
 import re, sys, torch
 from pathlib import Path
-from pelton_engine.model.checkpoint import Checkpoint
-from pelton_engine.model.weights import Loader
+from pelton_engine.model.loading.checkpoint import Checkpoint
+from pelton_engine.model.loading.loader import Loader
 
 def peak_after_reading(folder):
     load = Loader(Checkpoint(Path(folder)), None, torch.device("cpu"), torch.bfloat16)

@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from pelton_common.errors import CheckpointError
+from pelton_engine.model.config.generation import read_generation_config
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import describe
-from pelton_engine.model.generation import read_generation_config
-from pelton_engine.model.parameters import list_parameters, stored_shapes
-from pelton_engine.model.rope import frequencies
-from pelton_engine.model.settings import Settings
+from pelton_engine.model.layers.rope import frequencies
+from pelton_engine.model.loading.parameters import list_parameters, stored_shapes
 from tests.families import FULL, SLIDING
 
 

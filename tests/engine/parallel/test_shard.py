@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pelton_common.errors import StartupError
-from pelton_engine.model.checkpoint import Checkpoint
+from pelton_engine.model.loading.checkpoint import Checkpoint
 from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.leader import choose_backend
 from pelton_engine.parallel.shard import Shard

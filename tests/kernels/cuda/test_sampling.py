@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from pelton_engine.grammar.board import Board, Stamp
+from pelton_engine.grammar.bitmasks import Board, Stamp
 from pelton_kernels.types import SAMPLING_ROW, MaskBoard
 from tests.kernels.cuda.inputs import REFERENCE, cuda_ops, ints, randn
 

@@ -6,7 +6,7 @@
 #include <functional>
 #include <numeric>
 
-#include "arguments.h"
+#include "common/arguments.h"
 
 namespace pelton {
 namespace {

@@ -33,7 +33,7 @@ struct Matrix {
 
 enum class Coding { kInt4, kInt8, kFp8, kMxfp4 };
 
-// See packed.cuh.
+// See quant_layout.cuh.
 struct PackedMatrix {
   const void* pieces;
   const char* records;
@@ -128,12 +128,12 @@ void gate_input(const bf16* gate, const LayerInput& input, Activation activation
                 int rows, int width, cudaStream_t stream);
 void cap_logits(bf16* logits, float cap, int64_t count, cudaStream_t stream);
 
-// widen.cu
+// dequantize.cu
 
 void widen(const Matrix& matrix, bf16* out, cudaStream_t stream);
 void widen(const PackedMatrix& matrix, bf16* out, cudaStream_t stream);
 
-// stream_projection.cu and tile_projection.cu
+// dense_gemm_sm80.cu and dense_gemm_sm90.cu
 
 // Consecutive rows of x that take the same expert.
 struct alignas(8) RowTile {
@@ -169,7 +169,7 @@ struct TilePlan {
 
 struct AttentionWork;
 
-// See keys_ahead.cuh.
+// See kv_prefetch.cuh.
 struct KeysAhead {
   const AttentionWork* work;
   BlockTables tables;
@@ -192,7 +192,7 @@ void tile_projection(const Projection& projection, Norm norm, const Output& outp
                      const TilePlan& plan, cudaStream_t stream);
 bool has_tile_projection();
 
-// packed_projection.cu and gather.cu
+// quant_gemm_sm80.cu and gather.cu
 
 struct PackedPlan {
   int most_rows;    // of x, or of one tile in a list
@@ -207,7 +207,7 @@ void packed_projection(const Matrix& x, const PackedMatrix& weight, int experts,
 void gather_inputs(const Matrix& x, const int* order, int columns, const Groups& groups,
                    int most_rows, bf16* out, cudaStream_t stream);
 
-// round_rows.cu and strip_projection.cu
+// quantize_rows.cu and quant_gemm_sm90.cu
 
 struct RoundedRows {
   uint8_t* bytes;
@@ -238,7 +238,7 @@ void round_rows(const Matrix& x, Norm norm, const RoundedRows& out, cudaStream_t
 void strip_projection(const StripProduct& product, const Output& output, const StripPlan& plan,
                       cudaStream_t stream);
 
-// experts.cu
+// routing.cu
 
 constexpr int kMaxExperts = 512;
 constexpr int kNoExpert = -1;  // of a row that only pads its step
@@ -277,7 +277,7 @@ void place_rows(const Routing& routing, int* sources, int rows, cudaStream_t str
 void combine_rows(const Routing& routing, const bf16* y, const bf16* extra, bool adds, bf16* out,
                   int rows, int width, Adjustments adjustments, cudaStream_t stream);
 
-// decode_attention.cu, prompt_attention.cu and prefix_attention.cu
+// decode_attention.cu, prefill_attention.cu and cascade_attention.cu
 
 constexpr int kTileKeys = 64;
 constexpr int kStrands = 4;
@@ -372,7 +372,7 @@ void unpin(void* memory);
 void fetch_masks(MaskBoard board, const WantedMask* wanted, int rows, int patience_ns, int* allowed,
                  bool* late, cudaStream_t stream);
 
-// recurrence.cu. `states.py` describes the spans, the saves and the memory.
+// deltanet.cu. `states.py` describes the spans, the saves and the memory.
 
 constexpr int kRecentRows = 24;
 
@@ -405,7 +405,7 @@ void recur(const Recurrence& op, int rows, cudaStream_t stream);
 void sigmoid_gate(const bf16* x, const bf16* gates, int gates_width, bool per_row, bf16* out,
                   int rows, int width, cudaStream_t stream);
 
-// low_rank.cu. `LowRank` and `RowAdapters` in low_rank.py have the layouts.
+// lora.cu. `LowRank` and `RowAdapters` in low_rank.py have the layouts.
 
 struct LowRank {
   bf16* product;  // [rows, outputs]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from pelton_engine.core.request import Request
 
 if TYPE_CHECKING:
-    from pelton_engine.core.groups import CacheGroup
+    from pelton_engine.core.cache.group import CacheGroup
 
 PAGE_TOKENS = 16
 PENDING = -1  # in a span: the slot's latest sample, which is still on the device

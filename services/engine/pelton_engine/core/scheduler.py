@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
 
-from pelton_engine.core.cache import Cache, Hit
+from pelton_engine.core.cache.manager import Cache, Hit
 from pelton_engine.core.output import FinishReason, Load, Output, Started, StepOutputs
 from pelton_engine.core.plan import (
     FAILED,
@@ -27,7 +27,7 @@ from pelton_engine.core.plan import (
 )
 from pelton_engine.core.request import Request
 from pelton_engine.core.sequence import NO_SLOT, Sequence
-from pelton_engine.core.speculation import Drafter, Speculator
+from pelton_engine.core.speculative.speculator import Drafter, Speculator
 from pelton_engine.core.step import PlannedStep
 
 _NOT_FINITE = "the model's logits are not finite; check the checkpoint, or try --dtype float32"

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from pelton_engine.core.output import FinishReason, StepOutputs
 from pelton_engine.core.request import Constraint, Request
-from pelton_engine.grammar.board import Board
-from pelton_engine.grammar.lanes import Lanes, lane_count
+from pelton_engine.grammar.bitmasks import Board
 from pelton_engine.grammar.messages import (
     Advance,
     Begin,
@@ -22,6 +21,7 @@ from pelton_engine.grammar.messages import (
     Release,
     VocabularySource,
 )
+from pelton_engine.grammar.worker_pool import Lanes, lane_count
 
 MASK_TIMEOUT = 20.0  # seconds that a lane may be silent; llguidance keeps a mask far below it
 _PINGS = 20  # in that time

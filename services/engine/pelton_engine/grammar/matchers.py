@@ -14,7 +14,7 @@ from pelton_common.checkpoint import read_json
 from pelton_common.json_text import parse_json
 from pelton_engine.core.request import Constraint
 from pelton_engine.grammar.messages import Begin, VocabularySource
-from pelton_engine.grammar.trial import Outline, Trials
+from pelton_engine.grammar.sandbox import Outline, Trials
 
 MAX_SCHEMA_DEPTH = 100
 TOKEN_SECONDS = 0.025  # of CPU that a call's masks may take on average; most take under 0.0001

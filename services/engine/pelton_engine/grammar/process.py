@@ -13,11 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pelton_common import heap
 from pelton_common.channel import Channel
-from pelton_common.keeper import attach
-from pelton_engine.grammar.board import Board
-from pelton_engine.grammar.lane import Lane
+from pelton_common.children import attach
+from pelton_engine.grammar.bitmasks import Board
 from pelton_engine.grammar.matchers import Compiler
 from pelton_engine.grammar.messages import Begin, Ping, Rejected, VocabularySource
+from pelton_engine.grammar.worker import Lane
 
 # Far more than a trial has, since llguidance recurses. Only what it touches is ever resident.
 _STACK_BYTES = 256 << 20

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from pelton_engine.model.layer_inputs import LayerInputPart, LayerInputs
-from pelton_engine.model.layers import AttentionPart, Part, load_feed_forward, stream_eps
-from pelton_engine.model.progress import loading_layers
-from pelton_engine.model.recurrence import RecurrencePart
-from pelton_engine.model.rope import TurnTables
+from pelton_engine.model.layers.deltanet import RecurrencePart
+from pelton_engine.model.layers.parts import AttentionPart, Part, load_feed_forward, stream_eps
+from pelton_engine.model.layers.per_layer_embeddings import LayerInputPart, LayerInputs
+from pelton_engine.model.layers.rope import TurnTables
+from pelton_engine.model.loading.loader import Loader
+from pelton_engine.model.loading.progress import loading_layers
 from pelton_engine.model.step import StepInputs
-from pelton_engine.model.weights import Loader
 from pelton_kernels.types import Residual
 
 

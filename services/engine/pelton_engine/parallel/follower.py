@@ -6,8 +6,8 @@ It sends only beats, and a StartupError if it cannot load.
 import gc
 import time
 
+from pelton_common.children import attach, start_beating
 from pelton_common.errors import StartupError
-from pelton_common.keeper import attach, start_beating
 from pelton_engine.core.plan import StepPlan
 from pelton_engine.parallel.processes import CAUSE_SECONDS
 

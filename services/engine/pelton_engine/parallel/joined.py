@@ -5,8 +5,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from pelton_engine.model.parameters import VOCABULARY
-from pelton_engine.model.source import WeightSource
+from pelton_engine.model.loading.parameters import VOCABULARY
+from pelton_engine.model.loading.source import WeightSource
 from pelton_engine.parallel.group import Group
 from pelton_engine.parallel.shard import Shard
 from pelton_engine.runtime.startup import Peers

@@ -13,9 +13,9 @@ from pelton_engine.core.request import Request, Sampling
 from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.processes import Followers
 from pelton_engine.parallel.rank import Setup
-from pelton_engine.parallel.upkeep import LeaderUpkeep
+from pelton_engine.parallel.updater import LeaderUpkeep
 from pelton_engine.runtime.device import choose_device
-from pelton_engine.runtime.room import check_room
+from pelton_engine.runtime.preflight import check_room
 from pelton_engine.runtime.startup import open_source
 
 

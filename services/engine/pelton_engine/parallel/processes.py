@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from pelton_common.channel import pack
+from pelton_common.children import BEAT_SECONDS, KeptProcess
 from pelton_common.errors import EngineFailure, StartupError
-from pelton_common.keeper import BEAT_SECONDS, KeptProcess
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.group import Group
 from pelton_engine.parallel.joined import Ranks
 from pelton_engine.parallel.shard import Shard
-from pelton_engine.parallel.upkeep import RankUpkeep
+from pelton_engine.parallel.updater import RankUpkeep
 from pelton_engine.runtime.device import choose_device
 from pelton_engine.runtime.runner import Runner
 from pelton_engine.runtime.startup import open_source, start_runner

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from pelton_engine.model.coded import Coded
-from pelton_engine.model.parameters import Piece
-from pelton_engine.model.source import WeightSource
-from pelton_engine.model.weights import fill_up
+from pelton_engine.model.loading.loader import fill_up
+from pelton_engine.model.loading.parameters import Piece
+from pelton_engine.model.loading.quant.tensor import Coded
+from pelton_engine.model.loading.source import WeightSource
 
 
 class Shard:

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 import torch
 
 from pelton_common.errors import StartupError
-from pelton_engine.model.formats.scheme import Quantization
-from pelton_engine.model.recurrence import delta_sizes
+from pelton_engine.model.layers.deltanet import delta_sizes
+from pelton_engine.model.loading.quant.scheme import Quantization
 from pelton_engine.model.spec import Attention, ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_kernels.build import KernelError, builds_for_hopper
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.cpu.threads import default_threads
 from pelton_kernels.cuda import CudaOps, check_sizes
-from pelton_kernels.cuda.recurrence import check_recurrence
+from pelton_kernels.cuda.deltanet import check_recurrence
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import AttentionKind
 from pelton_kernels.weights import FP8, Format

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from pelton_engine.model.decoder import Decoder
-from pelton_engine.model.parameters import VOCABULARY
-from pelton_engine.model.rope import TurnTables
+from pelton_engine.model.layers.rope import TurnTables
+from pelton_engine.model.loading.loader import Loader
+from pelton_engine.model.loading.parameters import VOCABULARY
 from pelton_engine.model.step import StepInputs, Wanted
-from pelton_engine.model.weights import Loader
 from pelton_kernels.types import Batch, Residual
 
 

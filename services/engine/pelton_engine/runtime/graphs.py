@@ -11,9 +11,9 @@ from torch import Tensor
 
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.model.step import Wanted
+from pelton_engine.runtime.batch import Rows
+from pelton_engine.runtime.cache.store import Store, bind_all
 from pelton_engine.runtime.forward import Forward
-from pelton_engine.runtime.rows import Rows
-from pelton_engine.runtime.stores import Store, bind_all
 from pelton_engine.runtime.transfer import overwrite, upload
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import SAMPLING_ROW, AttentionPlan, Batch, Ints, StepShape

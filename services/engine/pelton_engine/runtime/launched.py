@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from pelton_engine.core.plan import StepResult, TokenLogprobs
-from pelton_engine.runtime.sampler import LogprobReport
+from pelton_engine.runtime.sampling.sampler import LogprobReport
 from pelton_engine.runtime.transfer import Download
 
 # A span, how many alternatives it wants, a token, its log probability, and the likeliest.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pelton_common.errors import StartupError
-from pelton_engine.core.pages import pages_for
+from pelton_engine.core.cache.pool import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.model.spec import Attention, ModelSpec
 from pelton_engine.options import EngineOptions

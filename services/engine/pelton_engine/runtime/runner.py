@@ -8,15 +8,15 @@ from torch import Tensor
 
 from pelton_engine.core.plan import Capacity, StepPlan
 from pelton_engine.grammar.client import Grammars
+from pelton_engine.runtime.batch import BlockTables
+from pelton_engine.runtime.cache.store import Store
+from pelton_engine.runtime.eager import Unrecorded
 from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.graphs import Graphs
 from pelton_engine.runtime.launched import Launched
-from pelton_engine.runtime.rows import BlockTables
-from pelton_engine.runtime.sampler import LogprobReport, Sampler
-from pelton_engine.runtime.steering import Steering
-from pelton_engine.runtime.stores import Store
-from pelton_engine.runtime.unrecorded import Unrecorded
-from pelton_engine.runtime.upkeep import Upkeep
+from pelton_engine.runtime.sampling.processors import Steering
+from pelton_engine.runtime.sampling.sampler import LogprobReport, Sampler
+from pelton_engine.runtime.updater import Upkeep
 from pelton_kernels.types import Ints
 
 

@@ -7,21 +7,22 @@ from typing import cast
 
 import torch
 
-from pelton_engine.core.pages import pages_for
+from pelton_engine.core.cache.pool import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS, Admission, Capacity, Span, StepPlan
 from pelton_engine.core.request import Request, Sampling
 from pelton_engine.grammar.client import Grammars
-from pelton_engine.model.checkpoint import Checkpoint
-from pelton_engine.model.generation import count_spelt_tokens
-from pelton_engine.model.random_weights import RandomWeights
-from pelton_engine.model.resident import ResidentLoader
-from pelton_engine.model.source import WeightSource
+from pelton_engine.model.config.generation import count_spelt_tokens
+from pelton_engine.model.loading.checkpoint import Checkpoint
+from pelton_engine.model.loading.random_weights import RandomWeights
+from pelton_engine.model.loading.resident import ResidentLoader
+from pelton_engine.model.loading.source import WeightSource
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
-from pelton_engine.runtime.adapters import Adapters
+from pelton_engine.runtime.cache.groups import open_stores, read_limits
+from pelton_engine.runtime.cache.store import Store
 from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.graphs import Graphs, Scratch, covering
-from pelton_engine.runtime.groups import open_stores, read_limits
+from pelton_engine.runtime.lora_slots import Adapters
 from pelton_engine.runtime.memory import (
     allocate_pages,
     full_layers,
@@ -30,8 +31,7 @@ from pelton_engine.runtime.memory import (
     release_freed_host_memory,
 )
 from pelton_engine.runtime.runner import Facts, Runner
-from pelton_engine.runtime.stores import Store
-from pelton_engine.runtime.upkeep import Upkeep
+from pelton_engine.runtime.updater import Upkeep
 from pelton_kernels.cpu.threads import usable_cores
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import StepShape

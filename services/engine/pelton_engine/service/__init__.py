@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pelton_common.keeper import KeptProcess
+from pelton_common.children import KeptProcess
 from pelton_engine.options import EngineOptions, ServiceOptions
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def serve(
     child = KeptProcess("the engine's loop", LOOP_MODULE)
     try:
         child.send(options)
-        from pelton_engine.service.server import run  # while the child imports torch
+        from pelton_engine.service.frontend.server import run  # while the child imports torch
 
         run(child, service, on_ready)
     finally:

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 from pelton_common import heap
 from pelton_common.channel import Channel
+from pelton_common.children import BEAT_SECONDS, attach
 from pelton_common.errors import EngineFailure, StartupError
-from pelton_common.keeper import BEAT_SECONDS, attach
+from pelton_engine.assembly import Loaded, OnFailure, load
 from pelton_engine.core.checker import InvalidRequest
 from pelton_engine.core.request import Request
 from pelton_engine.core.served import ControlCommand
-from pelton_engine.loading import Loaded, OnFailure, load
 from pelton_engine.options import EngineOptions
 from pelton_engine.service.pipe import Answer, StepReport
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from pelton.v1.common_pb2 import FinishReason
 from pelton.v1.text_pb2 import GenerateResponse
-from pelton_tokenizer.text.splitter import Splitter
+from pelton_tokenizer.chat.splitter import Splitter
 from pelton_tokenizer.text.stops import StopScanner
 from pelton_tokenizer.text.vocabulary import Vocabulary
 

@@ -11,6 +11,10 @@ from pathlib import Path
 
 from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.errors import RequestError
+from pelton_tokenizer.chat.format import ChatFormat, ReplyPlan
+from pelton_tokenizer.chat.parsers.base import THINK_TAGS
+from pelton_tokenizer.chat.parsers.hermes import Hermes
+from pelton_tokenizer.chat.template import NO_TEMPLATE, load_templates
 from pelton_tokenizer.limits import (
     MAX_TEXT_BYTES,
     MAX_TOKENIZED,
@@ -19,10 +23,6 @@ from pelton_tokenizer.limits import (
     check_context,
     check_limit,
 )
-from pelton_tokenizer.text.chat import ChatFormat, ReplyPlan
-from pelton_tokenizer.text.forms.form import THINK_TAGS
-from pelton_tokenizer.text.forms.hermes import Hermes
-from pelton_tokenizer.text.template import NO_TEMPLATE, load_templates
 from pelton_tokenizer.text.vocabulary import Vocabulary
 
 _SLICE_CHARS = 1 << 16

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import (
     gemma3,
     gemma4,
@@ -25,7 +26,6 @@ from pelton_engine.model.families import (
     qwen3_vl,
     smollm3,
 )
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec
 
 # By `model_type`.

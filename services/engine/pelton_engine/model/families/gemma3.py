@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pelton_engine.model.config.settings import Settings
+from pelton_engine.model.config.window import FULL, SLIDING, layer_types
 from pelton_engine.model.families import llama, multimodal
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import Gated, Gelu, Layer, ModelSpec
-from pelton_engine.model.window_settings import FULL, SLIDING, layer_types
 
 # A multimodal checkpoint's `text_config` leaves out whatever has these values.
 DEFAULTS = {

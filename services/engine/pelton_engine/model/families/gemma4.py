@@ -6,11 +6,11 @@ The large ones take a full layer's values from its keys, and one has experts bes
 
 from dataclasses import replace
 
+from pelton_engine.model.config.moe import read_mixture
+from pelton_engine.model.config.settings import Settings
+from pelton_engine.model.config.window import FULL, SLIDING, layer_types
 from pelton_engine.model.families import gemma3, multimodal
-from pelton_engine.model.mixture_settings import read_mixture
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import Gated, Gelu, MixtureNames, ModelSpec
-from pelton_engine.model.window_settings import FULL, SLIDING, layer_types
 
 _ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},

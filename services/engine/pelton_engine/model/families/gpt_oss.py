@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from pelton_engine.model.config.moe import read_mixture
+from pelton_engine.model.config.settings import Settings
+from pelton_engine.model.config.window import with_windows
 from pelton_engine.model.families import llama
-from pelton_engine.model.mixture_settings import read_mixture
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import MixtureNames, ModelSpec, Swish
-from pelton_engine.model.window_settings import with_windows
 
 _YARN = {
     "rope_type": "yarn",

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import llama
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec
 
 

@@ -1,7 +1,7 @@
 """Granite 4, where every layer is attention: Granite 3, with experts beside its MLP or none."""
 
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import granite, granite_moe
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import Gated, GatedNames, ModelSpec
 
 _SHARED = GatedNames(("shared_mlp.input_linear",), "shared_mlp.output_linear")

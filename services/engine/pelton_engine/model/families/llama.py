@@ -1,7 +1,7 @@
 """Llama, from which the other families differ."""
 
-from pelton_engine.model.rope_settings import read_rope, rope_section
-from pelton_engine.model.settings import Settings
+from pelton_engine.model.config.rope import read_rope, rope_section
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.spec import Attention, Gated, Layer, ModelSpec
 
 

@@ -1,8 +1,8 @@
 """Ministral 3: Llama, with queries that grow with the position. It comes with a vision tower."""
 
+from pelton_engine.model.config.rope import rope_section, without_rope_keys
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import mistral, multimodal
-from pelton_engine.model.rope_settings import rope_section, without_rope_keys
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec, QueryGrowth
 
 _RATE = "llama_4_scaling_beta"

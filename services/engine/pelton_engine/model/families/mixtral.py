@@ -1,8 +1,8 @@
 """Mixtral: Mistral, with experts in every layer."""
 
+from pelton_engine.model.config.moe import read_mixture
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import mistral
-from pelton_engine.model.mixture_settings import read_mixture
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import MixtureNames, ModelSpec
 
 _NAMES = MixtureNames(

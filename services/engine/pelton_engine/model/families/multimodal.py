@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pelton_engine.model.settings import Settings
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.spec import ModelSpec
 
 _PREFIXES = (("model.language_model.", "model."), ("language_model.", ""))

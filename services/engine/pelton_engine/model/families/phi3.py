@@ -1,10 +1,10 @@
 """Phi-3 and Phi-4: Llama, with fused stored projections, and RoPE on part of a head."""
 
+from pelton_engine.model.config.rope import rope_section
+from pelton_engine.model.config.settings import Settings
+from pelton_engine.model.config.window import with_windows
 from pelton_engine.model.families import llama
-from pelton_engine.model.rope_settings import rope_section
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import GatedNames, ModelSpec
-from pelton_engine.model.window_settings import with_windows
 
 
 def describe(config: Settings) -> ModelSpec:

@@ -1,9 +1,9 @@
 """Qwen2 and Qwen2.5: Llama, with a bias on q, k and v."""
 
+from pelton_engine.model.config.settings import Settings
+from pelton_engine.model.config.window import with_windows
 from pelton_engine.model.families import llama
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec
-from pelton_engine.model.window_settings import with_windows
 
 
 def describe(config: Settings) -> ModelSpec:

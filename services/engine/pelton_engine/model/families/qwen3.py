@@ -1,7 +1,7 @@
 """Qwen3: Llama, with a norm over each q and k head."""
 
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import qwen2
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from pelton_engine.model.config.rope import rope_section, without_rope_keys
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import llama, multimodal
-from pelton_engine.model.rope_settings import rope_section, without_rope_keys
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec, Recurrence
 
 _RECURRENT, _ATTENDING = "linear_attention", "full_attention"

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from pelton_engine.model.config.moe import read_mixture
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import multimodal, qwen3_5
-from pelton_engine.model.mixture_settings import read_mixture
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import Gated, GatedNames, ModelSpec
 
 _SHARED = GatedNames(

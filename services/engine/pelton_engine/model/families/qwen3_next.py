@@ -1,7 +1,7 @@
 """Qwen3-Next: Qwen3.5-MoE, with a recurrence's projections stored key head by key head."""
 
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import qwen3_5_moe
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec, RecurrenceNames
 
 _BY_KEY_HEAD = RecurrenceNames(("linear_attn.in_proj_qkvz",), ("linear_attn.in_proj_ba",))

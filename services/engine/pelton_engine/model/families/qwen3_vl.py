@@ -1,8 +1,8 @@
 """The text model of Qwen3-VL: Qwen3. For text, the three axes of its RoPE all hold the position."""
 
+from pelton_engine.model.config.rope import without_rope_keys
+from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import multimodal, qwen3
-from pelton_engine.model.rope_settings import without_rope_keys
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec
 
 

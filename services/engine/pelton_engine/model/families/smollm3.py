@@ -1,9 +1,9 @@
 """SmolLM3: Llama, with no RoPE in some layers."""
 
+from pelton_engine.model.config.settings import Settings
+from pelton_engine.model.config.window import with_windows
 from pelton_engine.model.families import llama
-from pelton_engine.model.settings import Settings
 from pelton_engine.model.spec import ModelSpec
-from pelton_engine.model.window_settings import with_windows
 
 _TURNS = "no_rope_layers"  # despite its name, 1 means that the layer has RoPE
 

@@ -1,0 +1,59 @@
+"""The `check` subcommand: says what serving a model here would take, and reads no weights."""
+
+import argparse
+
+from pelton_cli.options.flags import options_from
+from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
+from pelton_engine.estimate import Estimate, estimate
+from pelton_engine.options import EngineOptions
+from pelton_tokenizer.chat.capabilities import Habits
+from pelton_tokenizer.chat.template import load_templates
+from pelton_tokenizer.text.vocabulary import Vocabulary
+
+
+def check(args: argparse.Namespace) -> None:
+    found = estimate(options_from(args, EngineOptions))
+    folder = find_checkpoint(args.model, TOKENIZER_FILES)
+    templates = load_templates(folder, args.chat_template, Vocabulary(folder).named_tokens)
+    plain, with_tools = (Habits(template) if template else None for template in templates)
+    context = f"{_size(found.context * found.token_bytes)} for {found.context:,} tokens"
+    lines = [
+        ("device", f"{found.device}, {found.dtype}; {_size(found.free_bytes)} free"),
+        ("weights", _size(found.weight_bytes)),
+        ("context", context),
+        ("KV cache", _cache(found)),
+        ("tools", _tools(with_tools)),
+        ("reasoning", _reasoning(plain)),
+        *(("note", note) for note in found.notes),
+    ]
+    print(f"pelton can serve {args.model}, if its weights, which were not read, are sound")
+    for label, text in lines:
+        print(f"  {label:<11}{text}")
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def _cache(found: Estimate) -> str:
+    size = f"{_size(found.cache_tokens * found.token_bytes)}, about {found.cache_tokens:,} tokens"
+    if not found.token_bytes:
+        return "only that of the windows, below"
+    if found.cache_tokens >= found.context:
+        return size
+    return f"{size}, which then caps the context; --kv-cache-tokens sets it"
+
+
+def _tools(habits: Habits | None) -> str:
+    if habits is None:
+        return "none, and no chats: there is no chat template, so give --chat-template FILE"
+    if not habits.takes_tools:
+        return "none: the chat template shows them in no form that pelton reads"
+    return f"in the form of {habits.form.name}"
+
+
+def _reasoning(habits: Habits | None) -> str:
+    if habits and (thinking := habits.form.thinking):
+        switch = "; the template can turn it off" if habits.can_stop_thinking else ""
+        return f"from {thinking.opening.strip()} to {thinking.closing.strip()}{switch}"
+    return "in a form that pelton does not read" if habits and habits.keeps_reasoning else "none"

@@ -1,0 +1,165 @@
+"""The subcommands that run services: serve, engine and tokenizer; and build."""
+
+import argparse
+import logging
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pelton_cli.options.flags import options_from
+from pelton_cli.supervisor.supervisor import Child, Supervisor
+from pelton_common.access import Access
+from pelton_common.errors import EngineFailure, StartupError
+from pelton_common.logs import configure_logs
+from pelton_common.network import address, check_port
+from pelton_engine.options import EngineOptions, ServiceOptions
+from pelton_tokenizer.options import TokenizerOptions
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_FAILURE_GRACE_SECONDS = 5.0
+
+
+def serve(args: argparse.Namespace, on_ready: Callable[[], None] = lambda: None) -> None:
+    if args.engine_port in (args.port, args.http_port):
+        raise StartupError(f"--engine-port {args.engine_port} is also given as another port")
+    if (name := args.served_name or args.model) in args.lora:
+        raise StartupError(f"--lora gives an adapter the model's own name, {name}; choose another")
+    check_port(_LOOPBACK, args.engine_port)
+    # Only this machine can reach the engine, so it takes the key but needs no TLS.
+    service = options_from(
+        args, ServiceOptions, host=_LOOPBACK, port=args.engine_port, access=Access(args.api_key)
+    )
+    with tempfile.TemporaryDirectory(prefix="pelton-journal-") as folder:
+        journal = service.weights_journal or os.path.join(folder, "changes.json")
+        options = (options_from(args, EngineOptions), replace(service, weights_journal=journal))
+        engine = Child("the engine", partial(_run_engine, *options))
+        _supervise(args, address(_LOOPBACK, args.engine_port), [engine], on_ready)
+
+
+def tokenizer(args: argparse.Namespace) -> None:
+    _supervise(args, args.engine, [], lambda: None)
+
+
+def engine(args: argparse.Namespace) -> None:
+    configure_logs(args.log_format)
+    service = options_from(args, ServiceOptions, access=_access(args))
+    where = f"  engine    {address(service.host, service.port)}"
+    _run_engine(
+        options_from(args, EngineOptions),
+        service,
+        lambda loaded: print(loaded, where, sep="\n", flush=True),
+    )
+
+
+def build(args: argparse.Namespace) -> None:
+    from pelton_kernels import build as kernels
+
+    try:
+        print(kernels.build(args.device, [a for archs in args.arch for a in archs.split(",")]))
+    except kernels.KernelError as error:
+        raise StartupError(str(error)) from None
+
+
+def _supervise(
+    args: argparse.Namespace,
+    engine_address: str,
+    engines: list[Child],
+    on_ready: Callable[[], None],
+) -> None:
+    configure_logs(args.log_format)
+    options = options_from(args, TokenizerOptions, engine=engine_address, access=_access(args))
+    if options.port == options.http_port:
+        raise StartupError(f"--port and --http-port are both {options.port}")
+    for port in (options.port, options.http_port):
+        check_port(options.host, port)
+    names = [f"tokenizer worker {number + 1}" for number in range(args.workers)]
+    workers = [Child(name, partial(_run_worker, options)) for name in names]
+    announcer = _Announcer(options, workers, on_ready)
+    grace = options.drain_delay + options.drain_timeout + _FAILURE_GRACE_SECONDS
+    if sys.stderr.isatty():
+        print(f"Loading {options.model} ...", file=sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="pelton-metrics-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        Supervisor([engines, workers], args.log_format, grace).run(announcer.update)
+
+
+def _run_engine(
+    options: EngineOptions, service: ServiceOptions, report: Callable[[Any], None]
+) -> None:
+    from pelton_engine.service import serve as serve_engine
+
+    try:
+        serve_engine(options, service, lambda info: report(_describe(info)))
+    except EngineFailure as error:
+        raise StartupError(str(error)) from None
+
+
+def _run_worker(options: TokenizerOptions, report: Callable[[Any], None]) -> None:
+    from pelton_tokenizer import worker
+
+    worker.serve(options, lambda chats, info: report((chats, _describe(info) if info else None)))
+
+
+def _describe(info: Any) -> str:
+    same = ", the same answers under any load" if info.repeatable else ""
+    return (
+        f"pelton is serving {info.model}\n"
+        f"  device    {info.device}, {info.dtype}{same}\n"
+        f"  KV cache  {info.total_pages * info.page_tokens:,} tokens; "
+        f"a request may use {info.max_context:,}"
+    )
+
+
+class _Announcer:
+    """Says once, for all the workers, what each of them reports."""
+
+    def __init__(
+        self, options: TokenizerOptions, workers: list[Child], on_ready: Callable[[], None]
+    ) -> None:
+        self._on_ready = on_ready
+        self._options = options
+        self._workers = workers
+        self._listening = self._serving = False
+
+    def update(self) -> None:
+        reports = [worker.report for worker in self._workers]
+        if self._serving or None in reports:
+            return
+        chats, loaded = reports[0]
+        if not self._listening and not chats:
+            log.warning("the model has no chat template: chats need --chat-template FILE")
+        self._listening = True
+        if all(loaded for _, loaded in reports):
+            self._serving = True
+            print(loaded, self._addresses(chats), sep="\n", flush=True)
+            self._on_ready()
+
+    def _addresses(self, chats: bool) -> str:
+        options, access = self._options, self._options.access
+        reachable = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(options.host, options.host)
+        command = ["pelton", "generate"]
+        if (reachable, options.port) != (_LOOPBACK, TokenizerOptions(model="").port):
+            command += ["--address", address(reachable, options.port)]
+        command += ["--api-key", "KEY"] if access.api_key else []
+        command += ["--tls-ca", "FILE"] if access.tls_cert else []
+        command += ["What is the capital of France?"] if chats else ["--raw", "Once upon a time"]
+        scheme = "https" if access.tls_cert else "http"
+        return (
+            f"  gRPC      {address(options.host, options.port)}\n"
+            f"  HTTP      {scheme}://{address(options.host, options.http_port)}/v1\n"
+            f"  engine    {options.engine}\n"
+            f"Try: {shlex.join(command)}"
+        )
+
+
+def _access(args: argparse.Namespace) -> Access:
+    if bool(args.tls_cert) != bool(args.tls_key) or (args.tls_client_ca and not args.tls_cert):
+        raise StartupError("TLS needs both --tls-cert and --tls-key")
+    return options_from(args, Access)

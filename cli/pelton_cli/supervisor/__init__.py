@@ -1,0 +1,1 @@
+"""Runs a server's processes, and restarts them."""

@@ -1,0 +1,227 @@
+// What the binding hands to the kernels. A kernel takes its row count apart from its arguments, so
+// that a recorded step can run on any number of rows.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "common/pool.h"
+
+namespace pelton {
+
+constexpr int kPageTokens = 16;
+constexpr int kPanel = 32;  // packed weights are padded to multiples of this, both ways
+
+enum class Type { float32, bfloat16, int8 };
+
+struct Matrix {
+  void* data = nullptr;  // null for an argument that was left out
+  Type type = Type::float32;
+  int64_t stride = 0;
+  int columns = 0;
+};
+
+// Those of weights.py that have groups.
+enum class Format { int4, int8, fp8, mxfp4 };
+
+struct Grouping {
+  int size = 0;  // 0 for weights that have no groups
+  Format format = {};
+  const void* scales = nullptr;    // [panels][groups][kPanel]
+  const uint8_t* zeros = nullptr;  // the same, or null
+  const int32_t* order = nullptr;  // [experts][inputs], or null
+};
+
+// Panels of kPanel outputs, each [inputs][kPanel]. In bf16, and in groups unless they are FP8, a
+// 32-bit word holds neighbouring inputs: [words][kPanel].
+struct Weights {
+  const char* data;
+  Type type;
+  int outputs, inputs;
+  int64_t panel_bytes;
+  const float *scales, *bias;  // per output, or null
+  Grouping groups = {};
+};
+
+// [pages][heads][2][kPageTokens * head_size]. Values lie token by token. Keys lie like a panel of
+// weights, with the page's tokens as its outputs.
+struct Cache {
+  void* data;
+  int heads, head_size;
+};
+
+struct Batch {
+  const int32_t *positions, *slots, *cache_rows;
+  int32_t* block_tables;
+  int64_t table_stride;
+};
+
+struct Norm {
+  Matrix weight;
+  float eps, gain;
+};
+
+// `Activation` in types.py. As it stands here, it is silu(gate) * up.
+struct Activation {
+  float slope = 1, cubic = 0, limit = INFINITY, up_shift = 0;
+};
+
+struct SamplingRow {
+  uint32_t seed_low, seed_high;
+  float temperature, top_p, min_p;
+  int32_t top_k, position, slot;
+};
+
+struct BeginStep {
+  const int32_t *tokens, *last_tokens;
+  Weights table;
+  float scale;
+  Batch batch;
+  Matrix out;
+};
+
+struct Linear {
+  Matrix x;
+  Weights weights;
+  bool gated;
+  Matrix out;
+  Activation activation = {};
+};
+
+// `LowRank` and `RowAdapters` in low_rank.py have the layouts. The factors are of x's type.
+struct AddLowRank {
+  Matrix product, x;
+  const void *down, *up;
+  int parts, max_rank;
+  const int8_t* part_of;
+  const int32_t *ranks, *slots, *places;
+  float* reduced;  // [rows][parts][max_rank]
+};
+
+struct ActivatePairs {
+  Matrix pairs;
+  Activation activation;
+  Matrix out;
+};
+
+struct MixExperts {
+  Matrix x;
+  Weights router, gate_up, down;
+  int count, chosen;
+  bool renormalizes;
+  Matrix extra;
+  Matrix logits;
+  Matrix gated, results;  // a row for each choice; `results` has every panel that an expert touches
+  Matrix out;
+  Activation activation;
+  Matrix routed, gains;
+};
+
+struct AddRmsNorm {
+  Matrix values, pending;
+  Norm closing;
+  Matrix scale;
+  Norm norm;
+  Matrix out;
+};
+
+struct GateInput {
+  Matrix gate, projected, looked_up;
+  Norm norm;
+  Activation activation;
+  Matrix out;
+};
+
+struct CapLogits {
+  Matrix logits;
+  float cap;
+};
+
+struct RopeAndCache {
+  Matrix qkv, bias;
+  Norm query_norm, key_norm, value_norm;
+  const float *query_turns, *key_turns;
+  Cache cache;
+  Batch batch;
+  Matrix q;
+};
+
+struct Attention {
+  Matrix q;
+  Cache cache;
+  Batch batch;
+  int window;
+  Matrix sinks, out;
+};
+
+// `states.py` describes the spans, the saves and the memory.
+constexpr int kRecentRows = 24;
+
+struct StateSpan {
+  int32_t first_row, length, start, base, slot, source, first_save, end_save;
+};
+
+struct StateSave {
+  int32_t position, state;
+};
+
+struct Recur {
+  int key_heads, value_heads, key_size, value_size, taps;
+  Matrix x, rates;
+  const float *filters, *decay_logs, *step_bias;
+  Norm norm;
+  float* matrices;
+  Matrix history, recent_inputs, recent_updates;
+  const StateSpan* spans;
+  int most_spans;
+  const StateSave* saves;
+  const int32_t* row_spans;
+  Matrix updates, out;
+};
+
+struct SigmoidGate {
+  Matrix x, gates;
+  bool per_row;
+  Matrix out;
+};
+
+struct Sample {
+  Matrix logits;
+  const SamplingRow* settings;
+  const int32_t* allowed;
+  int64_t allowed_stride;
+  int32_t *last_tokens, *out;
+};
+
+struct LogProbabilities {
+  Matrix logits;
+  const int32_t* chosen;
+  int count;
+  float* chosen_values;
+  int32_t* top_ids;
+  float* top_values;
+};
+
+template <class Arguments>
+using Kernel = void (*)(const Arguments&, int rows, Pool&);
+
+struct Kernels {
+  Kernel<BeginStep> begin_step;
+  Kernel<Linear> linear;
+  Kernel<AddLowRank> add_low_rank;
+  Kernel<ActivatePairs> activate_pairs;
+  Kernel<MixExperts> mix_experts;
+  Kernel<AddRmsNorm> add_rms_norm;
+  Kernel<GateInput> gate_input;
+  Kernel<CapLogits> cap_logits;
+  Kernel<RopeAndCache> rope_and_cache;
+  Kernel<Attention> attention;
+  Kernel<Sample> sample;
+  Kernel<LogProbabilities> log_probabilities;
+  Kernel<Recur> recur;
+  Kernel<SigmoidGate> sigmoid_gate;
+};
+
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;
+
+}  // namespace pelton

@@ -1,0 +1,97 @@
+// mix_experts: routes each row, multiplies it by its experts, and adds their weighted results.
+// Sum:    each product as in linear.h; then a row's experts in float32, in order of their index.
+// Tasks:  one panel of one expert, for a block of the rows that chose it.
+// Bound:  memory bandwidth for the chosen experts' weights; multiply-adds for many rows.
+#pragma once
+
+#include "gemm/linear.h"
+
+namespace pelton {
+namespace {
+
+struct Choice {
+  int expert;
+  float weight;
+  int place;  // its row in `gated` and `results`
+};
+
+// Fills a row's choices in order of index. Whatever the logits, they are distinct experts.
+void route(const MixExperts& op, int row, float* logits, Choice* choices) {
+  Row(op.logits, row).copy(0, round_up(op.count, kLanes), logits);
+  for (int expert = 0; expert < op.count; ++expert) {  // the likeliest so far stay sorted
+    int rank = std::min(expert, op.chosen);
+    for (; rank > 0 && logits[expert] > logits[choices[rank - 1].expert]; --rank) {
+      if (rank < op.chosen) choices[rank] = choices[rank - 1];
+    }
+    if (rank < op.chosen) choices[rank].expert = expert;
+  }
+  const float peak = logits[choices[0].expert];
+  std::sort(choices, choices + op.chosen, [](Choice a, Choice b) { return a.expert < b.expert; });
+
+  for (int i = 0; i < op.count; i += kLanes)
+    store(logits + i, exponential(load(logits + i) - peak));
+  float total = 0;
+  for (int i = 0; i < (op.renormalizes ? op.chosen : op.count); ++i) {
+    total += logits[op.renormalizes ? choices[i].expert : i];
+  }
+  for (int i = 0; i < op.chosen; ++i) {
+    choices[i].weight = logits[choices[i].expert] / total;
+    if (op.gains.data) choices[i].weight *= Row(op.gains, 0).get(choices[i].expert)[0];
+  }
+}
+
+// The choices, sorted by expert.
+struct Groups {
+  Groups(std::vector<Choice>& choices, int count, int chosen)
+      : starts(count + 1), sources(choices.size()) {
+    for (Choice& choice : choices) choice.place = starts[choice.expert + 1]++;
+    for (int expert = 0; expert < count; ++expert) starts[expert + 1] += starts[expert];
+    for (size_t i = 0; i < choices.size(); ++i) {
+      sources[choices[i].place += starts[choices[i].expert]] = i / chosen;
+    }
+  }
+
+  // For a matrix in which each expert has this many outputs.
+  std::vector<Block> blocks(int64_t outputs) const {
+    std::vector<Block> found;
+    for (size_t expert = 0; expert + 1 < starts.size(); ++expert) {
+      const int rows = starts[expert + 1] - starts[expert];
+      add_blocks(found, {starts[expert], rows, int(expert * outputs / kPanel), int(expert)});
+    }
+    return found;
+  }
+
+  std::vector<int> starts;   // of each expert's places
+  std::vector<int> sources;  // each place's row
+};
+
+void add_results(const MixExperts& op, int row, const Choice* choices) {
+  const int columns = op.out.columns;
+  const Row out(op.out, row);
+  for (int column = 0; column < columns; column += kLanes) {
+    Floats sum{};
+    for (const Choice* choice = choices; choice < choices + op.chosen; ++choice) {
+      const int within_panel = int64_t(choice->expert) * columns % kPanel;
+      const Row result(op.results, choice->place, within_panel, columns);
+      sum = multiply_add(splat(choice->weight), result.get(column), sum);
+    }
+    out.set(column, op.extra.data ? sum + Row(op.extra, row).get(column) : sum);
+  }
+}
+
+void mix_experts(const MixExperts& op, int rows, Pool& pool) {
+  linear({op.routed, op.router, false, op.logits}, rows, pool);
+  std::vector<Choice> choices(size_t(rows) * op.chosen);
+  pool.run(rows, [&](int row, int thread) {
+    void* logits = pool.scratch(thread, sizeof(float) * round_up(op.count, kLanes));
+    route(op, row, static_cast<float*>(logits), &choices[size_t(row) * op.chosen]);
+  });
+  const Groups groups(choices, op.count, op.chosen);
+  multiply({op.x, op.gate_up, true, op.gated, op.activation}, groups.blocks(2 * op.gated.columns),
+           groups.sources.data(), pool);
+  multiply({op.gated, op.down, false, op.results}, groups.blocks(op.out.columns), nullptr, pool);
+  pool.run(rows, [&](int row, int) { add_results(op, row, &choices[size_t(row) * op.chosen]); });
+}
+
+}  // namespace
+}  // namespace pelton

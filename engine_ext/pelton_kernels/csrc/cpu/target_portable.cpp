@@ -1,3 +1,0 @@
-#define PELTON_KERNELS kPortable
-#define PELTON_LANES 4
-#include "kernels.h"

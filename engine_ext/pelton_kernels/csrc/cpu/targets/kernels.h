@@ -1,0 +1,51 @@
+// Compiles every kernel for one instruction set. The file that includes this defines:
+//   PELTON_KERNELS  the name of the table to fill
+//   PELTON_LANES    floats in a vector
+//   PELTON_TARGET   the compiler's names for the instructions, unless they are the baseline
+//   PELTON_BF16     if those include the bf16 dot product
+
+// Whatever other files share comes first, so that it is compiled for the baseline.
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "common/arguments.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define PELTON_QUOTE(text) _Pragma(#text)
+#define PELTON_PRAGMA(text) PELTON_QUOTE(text)
+#if defined(PELTON_TARGET) && defined(__clang__)
+PELTON_PRAGMA(clang attribute push(__attribute__((target(PELTON_TARGET))), apply_to = function))
+#elif defined(PELTON_TARGET)
+PELTON_PRAGMA(GCC target(PELTON_TARGET))
+#endif
+
+#include "attention/attention.h"
+#include "elementwise/gates.h"
+#include "elementwise/norm_rope.h"
+#include "gemm/linear.h"
+#include "gemm/lora.h"
+#include "moe/moe.h"
+#include "sampling/sampling.h"
+#include "ssm/deltanet.h"
+
+namespace pelton {
+const Kernels PELTON_KERNELS = {begin_step,     linear,       add_low_rank, activate_pairs,
+                                mix_experts,    add_rms_norm, gate_input,   cap_logits,
+                                rope_and_cache, attention,    sample,       log_probabilities,
+                                recur,          sigmoid_gate};
+}
+
+#if defined(PELTON_TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#endif

@@ -1,0 +1,3 @@
+#define PELTON_KERNELS kPortable
+#define PELTON_LANES 4
+#include "targets/kernels.h"

@@ -1,0 +1,108 @@
+// prefix_attention: takes decoding rows through the tiles of keys that they share, read once.
+// Shapes: as decode_attention, which must run next; no window.
+// Layout: see tile_attention.cuh. Each strand is left in the workspace as it stands, and
+//         decode_attention goes on from there.
+// Sum:    see attention.cuh. Where a strand is put down changes no bit.
+// Bound:  reading the keys and values for small groups; tensor cores and exp for large ones.
+#include <climits>
+
+#include "attention/tile_attention.cuh"
+
+namespace pelton {
+namespace {
+
+using namespace tiled;
+
+template <int kHead, class Stored>
+struct PrefixWork {
+  using Element = Stored;
+  static constexpr int kHeadSize = kHead;
+  [[maybe_unused]] static constexpr bool kReadsOldKeys = true;
+
+  // Most groups fill one warpgroup at most, and their units are short: small blocks overlap them.
+  __host__ __device__ static constexpr BlockShape shape(bool hopper) {
+    if (!is_pipelined(kHeadSize, hopper)) return lockstep::shape(kHeadSize, hopper);
+    if (kHeadSize > kWidestSlice) return {2, 3, 1, 56, 224};
+    if (kHeadSize > 64) return {1, 3, 2, 56, 200};
+    return sizeof(Element) < sizeof(bf16) ? BlockShape{1, 4, 2, 56, 200}
+                                          : BlockShape{1, 4, 3, 32, 128};
+  }
+
+  Attention attention;
+  const AttentionWork* work;
+  float* workspace;
+
+  __device__ int items() const { return work->prefix_items; }
+
+  __device__ Unit unit(int index, int head, int slice) const {
+    const PrefixItem item = items_at<PrefixItem>(work, work->prefix_offset)[index];
+    return {head,
+            slice,
+            item.slot,
+            item.first_sharer,
+            item.first_pair,
+            item.end_pair,
+            item.first_tile,
+            item.stop_tile,
+            0,
+            item.shared_tiles * kTileKeys - 1};
+  }
+
+  __device__ const Sharer& sharer(const Unit& unit, int token) const {
+    return items_at<Sharer>(work, work->sharer_offset)[unit.first_token + token];
+  }
+
+  __device__ int row(const Unit& unit, int token) const { return sharer(unit, token).row; }
+
+  class Rows {
+   public:
+    __device__ Rows(const PrefixWork& work, const Unit& unit) : group_(work.attention.group) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        // Pairs past the end repeat the last, and store the same bits in the same place.
+        const int pair = min(thread_pair<kHeadSize>(unit) + 8 * half, unit.end_pair - 1);
+        const Sharer& sharer = work.sharer(unit, pair / group_);
+        partials_[half] = pair % group_ + slice_partials<kHeadSize>(
+                                              work.attention, work.workspace, sharer.first_partial,
+                                              sharer.segments, unit.head, unit.slice);
+      }
+    }
+
+    __device__ void mask(Sums&, int) const {}
+
+    __device__ void end_strand(int first_tile, const Softmax (&softmax)[2],
+                               const Sums (&out)[slice_panels(kHeadSize)]) const {
+      const int strand = first_tile / kSegmentTiles * kStrands + first_tile % kStrands;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        save_strand(partials_[half] + strand * group_, softmax[half], out, half);
+      }
+    }
+
+    __device__ void finish(const PrefixWork&, const Unit&) const {}
+
+   private:
+    int group_;
+    Partial<slice_size(kHeadSize)>* partials_[2];
+  };
+};
+
+}  // namespace
+
+ItemLimits prefix_limits(const KvCache& kv) {
+  ItemLimits limits;
+  with_kv_types(kv, [&](auto head_size, auto element) {
+    limits = item_limits<PrefixWork<head_size(), decltype(element)>>();
+  });
+  return limits;
+}
+
+void prefix_attention(const Attention& attention, const AttentionWork* work, float* partials,
+                      cudaStream_t stream) {
+  with_kv_types(attention.kv, [&](auto head_size, auto element) {
+    launch_units(PrefixWork<head_size(), decltype(element)>{attention, work, partials}, INT_MAX,
+                 stream);
+  });
+}
+
+}  // namespace pelton

@@ -1,0 +1,56 @@
+// What prompt_attention and prefix_attention share: many rows against the same tiles of keys.
+//
+// The rows of the product are (token, query head) pairs for one KV head. A warpgroup takes 64 of
+// them, by wgmma on Hopper and mma.sync elsewhere. Blocks stay resident and share out the units. A
+// kernel describes its work as:
+//
+//   Work::kHeadSize, Work::Element
+//   Work::kReadsOldKeys      whether no kernel of this step writes the keys
+//   Work::shape(hopper)
+//   work.items(), work.unit(item, head, slice)
+//   work.row(unit, token)    of q
+//   Work::Rows(work, unit)   a thread's two rows, with mask(scores, tile),
+//                            end_strand(tile, softmax, out) and finish(work, unit)
+#pragma once
+
+#include <algorithm>
+
+#include "attention/lockstep_attention.cuh"
+#include "attention/pipelined_attention.cuh"
+
+namespace pelton::tiled {
+
+template <class Work>
+__global__ void __launch_bounds__(Work::shape(PELTON_HOPPER).threads(),
+                                  Work::shape(PELTON_HOPPER).blocks)
+    tile_attention_kernel(const __grid_constant__ Work work,
+                          const __grid_constant__ CUtensorMap lines) {
+  using Element = typename Work::Element;
+  if constexpr (is_pipelined(Work::kHeadSize, PELTON_HOPPER)) {
+    pipelined::run_block<Work::kHeadSize, Element>(work, lines);
+  } else if constexpr (PELTON_HOPPER || !std::is_same_v<Element, fp8>) {  // only Hopper stores FP8
+    lockstep::run_block<Work::kHeadSize, Element>(work);
+  }
+}
+
+template <class Work>
+void launch_units(const Work& work, int most_items, cudaStream_t stream) {
+  constexpr int kHeadSize = Work::kHeadSize;
+  const BlockShape shape = Work::shape(device().hopper);
+  const int64_t most_units = int64_t(most_items) * work.attention.kv.heads * head_slices(kHeadSize);
+  const int blocks = int(std::min<int64_t>(most_units, shape.blocks * device().multiprocessors));
+  const int bytes =
+      is_pipelined(kHeadSize, device().hopper)
+          ? pipelined::shared_bytes(kHeadSize, shape)
+          : shape.stages * lockstep::kStageBytes + query_bytes(kHeadSize, shape.groups);
+  launch<tile_attention_kernel<Work>>({dim3(blocks), shape.threads(), kSwizzleSpan + bytes}, stream,
+                                      work, line_map(work.attention.kv));
+}
+
+template <class Work>
+ItemLimits item_limits() {
+  const BlockShape shape = Work::shape(device().hopper);
+  return {shape.groups * kGroupRows, shape.blocks * device().multiprocessors};
+}
+
+}  // namespace pelton::tiled

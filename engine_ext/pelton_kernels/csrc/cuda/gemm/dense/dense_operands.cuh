@@ -1,0 +1,215 @@
+// How the operands of tile_projection get into shared memory.
+#pragma once
+
+#include "common/row_math.cuh"
+#include "gemm/dense/dense_job.cuh"
+
+#if PELTON_HOPPER
+
+namespace pelton::tile {
+
+// Where TMA puts weights: in the ring itself, or if they are FP8, in a ring of their own.
+struct Inlet {
+  Barriers full, empty;
+  uint32_t buffers;
+  int stages, stride, bytes;
+};
+
+template <bool kFp8>
+__device__ Inlet weight_inlet(const Job& job, const Ring& ring) {
+  const TilePlan& plan = job.plan;
+  if constexpr (kFp8) {
+    return {ring.fp8_full,   ring.fp8_empty,      ring.buffers + plan.stages * job.stage_bytes,
+            plan.fp8_stages, job.fp8_stage_bytes, job.fp8_stage_bytes};
+  }
+  return {ring.weights_full, ring.empty,      ring.buffers + job.x_bytes,
+          plan.stages,       job.stage_bytes, job.stage_bytes - job.x_bytes};
+}
+
+// Returns where it stopped.
+template <int kOutputs>
+__device__ RingCursor produce_weights(const Job& job, const Inlet& inlet) {
+  const TilePlan& plan = job.plan;
+  const int panels = job.projection.x.columns / kPanelWidth;
+  const int rows_before = is_wide(kOutputs) ? cluster_rank(job.walk) * kOutputs / 2 : 0;
+  const int panels_before = is_wide(kOutputs) ? 0 : cluster_rank(job.walk) * plan.stage_panels / 2;
+  const int share = (panels_before * kOutputs + rows_before) * kPanelRowBytes;
+  RingCursor place;
+  Pace pace;
+  for_each_tile<kOutputs>(job, [&](const Tile& tile) {
+#pragma unroll 1
+    for (int panel = 0; panel < panels; panel += plan.stage_panels, place.advance(inlet.stages)) {
+      pace.wait_for_room(inlet.full, inlet.stages, plan.stages_in_flight);
+      inlet.empty[place.stage].wait(place.lap ^ 1);
+      const Barrier full = inlet.full[place.stage];
+      const uint32_t target = inlet.buffers + place.stage * inlet.stride;
+      full.arrive_expecting(inlet.bytes);
+      const Delivery to = {target + share, full, plan.cluster, job.walk.evicts_first};
+      if constexpr (is_wide(kOutputs)) {
+        load_shuffled_box(to, job.weight_map, tile.weight_row + rows_before, panel);
+      } else {
+        load_box(to, job.weight_map, tile.weight_row + rows_before, panel + panels_before);
+      }
+    }
+  });
+  return place;
+}
+
+// Moves FP8 weights from their inlet into the ring.
+template <int kOutputs>
+__device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inlet, int thread) {
+  constexpr int kThreads = widening_groups(kOutputs) * kGroupThreads;
+  constexpr int kAtOnce = 512 / kThreads;  // runs of 16 values, four to a row of a panel
+  const Matrix& weight = job.projection.weight;
+  const int line = thread / 4, runs = inlet.bytes / 16;
+  const int row = is_wide(kOutputs) ? line % 8 / 2 * 8 + line / 8 * 2 + line % 2 : line;
+  RingCursor from, to;
+  for_each_tile<kOutputs>(job, [&](const Tile& tile) {
+    Fp8Scale scales[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      scales[i] =
+          Fp8Scale(weight.scales +
+                   min(tile.weight_row + (row + kThreads / 4 * i) % kOutputs, weight.rows - 1));
+    }
+    const int next_row =
+        min(tile.weight_row + job.walk.clusters * kOutputs + row % kOutputs, weight.rows - 1);
+    prefetch_line(weight.scales + next_row);
+#pragma unroll 1
+    for (int column = 0; column < weight.columns; column += job.plan.stage_panels * kPanelWidth) {
+      const uint4* source = shared_pointer<uint4>(inlet.buffers + from.stage * inlet.stride);
+      const uint32_t target = ring.buffers + to.stage * job.stage_bytes + job.x_bytes;
+      inlet.full[from.stage].wait(from.lap);
+      ring.empty[to.stage].wait(to.lap ^ 1);
+#pragma unroll 1
+      for (int first = thread; first < runs; first += kAtOnce * kThreads) {
+        int at[kAtOnce];
+        uint4 bytes[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          // Past the end, redoing a run of the same row is cheaper than a branch.
+          const unsigned run = first + i * kThreads;
+          at[i] = run < runs ? run : run % (4 * kOutputs);
+          bytes[i] = source[at[i]];
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) scales[i].widen_into_panel(target + at[i] * 32, bytes[i]);
+      }
+      __syncwarp();
+      if (thread % 32 == 0) {
+        ring.weights_full[to.stage].arrive();
+        inlet.empty[from.stage].arrive();
+      }
+      from.advance(inlet.stages);
+      to.advance(job.plan.stages);
+    }
+  });
+}
+
+template <int kOutputs>
+__device__ void produce_x(const Job& job, const Ring& ring) {
+  const TilePlan& plan = job.plan;
+  const int panels = job.projection.x.columns / kPanelWidth;
+  const int panel_bytes = plan.tile_tokens * kPanelRowBytes;
+  RingCursor place;
+  prefetch_map(job.x_map);
+  for_each_tile<kOutputs>(job, [&](const Tile& tile) {
+    wait_for_inputs();
+#pragma unroll 1
+    for (int panel = 0; panel < panels; panel += plan.stage_panels, place.advance(plan.stages)) {
+      ring.empty[place.stage].wait(place.lap ^ 1);
+      ring.x_full[place.stage].arrive_expecting(plan.stage_panels * panel_bytes);
+      load_box({ring.buffers + place.stage * job.stage_bytes, ring.x_full[place.stage]}, job.x_map,
+               tile.first_token, panel);
+    }
+  });
+}
+
+// By a whole warp, since TMA takes only rows that lie together.
+template <int kOutputs>
+__device__ void gather_x(const Job& job, const Ring& ring) {
+  constexpr int kRowsAtOnce = 4, kTurns = most_gathered(kOutputs) / kRowsAtOnce;
+  const TilePlan& plan = job.plan;
+  const Matrix& x = job.projection.x;
+  const int line = threadIdx.x % 32 / 8, piece = threadIdx.x % 8;
+  RingCursor place;
+  for_each_tile<kOutputs>(job, [&](const Tile& tile) {
+    const int rows = tile.end_token - tile.first_token - line;
+    uint32_t offsets[kTurns];  // in pieces
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i) {
+      const int* source = job.projection.groups.sources + tile.first_token + line + i * kRowsAtOnce;
+      offsets[i] = i * kRowsAtOnce < rows ? __ldcg(source) * (x.columns / 8) : 0;
+    }
+    const Pack* source = static_cast<const Pack*>(x.data) + piece;
+#pragma unroll 1
+    for (int column = 0; column < x.columns;
+         column += plan.stage_panels * kPanelWidth, place.advance(plan.stages)) {
+      uint32_t target =
+          ring.buffers + place.stage * job.stage_bytes + line * kPanelRowBytes + piece * 16;
+      ring.empty[place.stage].wait(place.lap ^ 1);
+#pragma unroll 1
+      for (int panel = 0; panel < plan.stage_panels; ++panel) {
+        const uint32_t targets[] = {swizzle(target),
+                                    swizzle(target + kRowsAtOnce * kPanelRowBytes)};
+#pragma unroll
+        for (int i = 0; i < kTurns; ++i) {
+          if (i * kRowsAtOnce < rows)
+            copy_async(targets[i % 2] + i / 2 * kSwizzleSpan, source + offsets[i]);
+        }
+        target += plan.tile_tokens * kPanelRowBytes;
+        source += kPanelWidth / 8;
+      }
+      ring.x_full[place.stage].arrive_after_copies();
+    }
+  });
+  commit_copies();
+  wait_for_copies<0>();
+}
+
+__device__ inline void sync_group(int group) {
+  if (group == 0) {
+    asm volatile("bar.sync 1, %0;" ::"n"(kGroupThreads) : "memory");
+  } else {
+    asm volatile("bar.sync 2, %0;" ::"n"(kGroupThreads) : "memory");
+  }
+}
+
+// Leaves rms_norm(x) at `normed` as panels of one row, by one warpgroup.
+__device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
+  __shared__ float chunk_sums[kNormPacks * kGroupThreads / 32];
+  const int inputs = job.projection.x.columns;
+  const auto for_each_pack = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kNormPacks; ++i) {
+      const int column = (i * kGroupThreads + threadIdx.x) * 8;
+      if (column < inputs) visit(i, column);
+    }
+  };
+  const auto slot = [&](int column) -> Pack& {
+    return *shared_pointer<Pack>(swizzle(normed + column * sizeof(bf16)));
+  };
+  Pack values[kNormPacks] = {};
+  for_each_pack([&](int, int column) { slot(column) = load_pack(job.norm.weight + column); });
+  wait_for_inputs();
+  for_each_pack([&](int i, int column) {
+    values[i] = load_pack(static_cast<const bf16*>(job.projection.x.data) + column);
+  });
+#pragma unroll
+  for (int i = 0; i < kNormPacks; ++i) {
+    chunk_sums[(i * kGroupThreads + threadIdx.x) / 32] = sum_chunk_squares(values[i]);
+  }
+  sync_group(0);
+  float squares = 0;
+#pragma unroll
+  for (float sum : chunk_sums) squares = __fadd_rn(squares, sum);
+  const float scale = inverse_rms(squares, inputs, job.norm);
+  for_each_pack(
+      [&](int i, int column) { slot(column) = normalize(values[i], scale, slot(column)); });
+  fence_async_proxy();
+  sync_group(0);
+}
+
+}  // namespace pelton::tile
+
+#endif

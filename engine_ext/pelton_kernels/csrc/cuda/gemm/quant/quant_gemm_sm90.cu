@@ -1,0 +1,254 @@
+// strip_projection: epilogue(rms_norm(x) @ weight.T) on Hopper, for weights with a scale for each
+//                   group. They are widened to bf16, or x is rounded to FP8 as they are.
+// Shapes: x [T, K], weight [N, K] as quant_layout.cuh has it; K % 64 == 0, N % 16 == 0. The kernel
+// norms
+//         or rounds only one token; round_rows does so for more. With groups of rows, each tile of
+//         them takes its own expert's weights.
+// Layout: resident blocks share out tiles. Weights are wgmma's rows, which it takes from registers,
+//         and tokens are its columns. Each warp of one or two warpgroups takes a strip, or half
+//         of one where that gives more multiprocessors work. Two threads feed a ring by TMA, one
+//         with weights and one with x.
+// Sum:    see quant_mma.cuh. Widened weights give the bits of the other projections.
+// Bound:  reading the weights; with few outputs, the length of the chain; with many tokens, the
+//         tensor cores and L2.
+#include "attention/kv_prefetch.cuh"
+#include "gemm/epilogues.cuh"
+#include "gemm/quant/quant_mma.cuh"
+
+namespace pelton {
+namespace {
+
+using namespace strips;
+
+// The longest tiles need the registers that a whole warpgroup of producers can lend.
+constexpr int kMostTokens = 256;
+
+__host__ __device__ constexpr int producer_threads(int tokens) {
+  return tokens == kMostTokens ? kGroupThreads : 64;
+}
+
+#if PELTON_HOPPER
+
+// Lanes exchange their sums, so that each has the same 8 neighbouring outputs of several tokens.
+template <int kBlocks, int kRows>
+class TileWriter {
+ public:
+  __device__ TileWriter(const Job& job, const Output& output, const Tile& tile)
+      : output_(output), tile_(tile), columns_(job.product.outputs) {}
+
+  // Where the product is short, the epilogue's loads should not come after it.
+  __device__ void prefetch() const {
+    if (kRuns > 2 || output_.kind != Output::kHeads) return;
+    const HeadColumn place(output_.heads, min(column(), columns_ - 8));
+    for (int run = 0; run < kRuns; ++run) {
+      const int row = tile_.first_token + min(token(run), tile_.tokens - 1);
+      prefetch_line(output_.heads.cache_rows + row);
+      prefetch_line(place.turns(output_.heads, output_.heads.positions[row]) + place.index / 2);
+    }
+  }
+
+  __device__ void write(const float (&sums)[kBlocks][4]) const {
+    Pack runs[kRuns];
+#pragma unroll
+    for (int i = 0; i < 4 * kRuns; ++i) {
+      const float* both = sums[i / 2] + i % 2;
+      runs[i / 4].pairs[i % 4] = kRows == 2 ? pack(both[0], both[2]) : with_neighbour(both[0]);
+    }
+#pragma unroll
+    for (Pack& run : runs) run = transposed<4>(run);
+    if (column() >= columns_ || threadIdx.x % 32 >= 16 * kRows) return;
+    with_epilogue(output_, columns_, [&](const auto& epilogue) {
+      finish(for_expert(epilogue, tile_.expert_row), runs);
+    });
+  }
+
+ private:
+  static constexpr int kRuns = kBlocks / 2, kAtOnce = kRuns < 4 ? kRuns : 4;
+
+  __device__ static int token(int run) {
+    return run * 16 + (threadIdx.x & 8) + threadIdx.x % 4 * 2 + threadIdx.x / 4 % 2;
+  }
+
+  // Gives the first half of a warp the pairs that it would have had with two rows to a lane.
+  __device__ static uint32_t with_neighbour(float sum) {
+    const int source = threadIdx.x / 4 * 8 + threadIdx.x % 4;
+    return pack(__shfl_sync(kAllLanes, sum, source), __shfl_sync(kAllLanes, sum, source + 4));
+  }
+
+  __device__ int column() const { return tile_.output + threadIdx.x * kRows / 32 * 8; }
+
+  template <class Epilogue>
+  __device__ void finish(const Epilogue& epilogue, const Pack (&runs)[kRuns]) const {
+    decltype(epilogue.row(0)) rows[kRuns];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      rows[run] = epilogue.row(tile_.first_token + min(token(run), tile_.tokens - 1));
+    }
+#pragma unroll
+    for (int first = 0; first < kRuns; first += kAtOnce) {
+      typename Epilogue::template Fetched<4> fetched[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) epilogue.fetch(rows[first + i], column(), fetched[i]);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (token(first + i) < tile_.tokens) {
+          epilogue.finish(rows[first + i], column(), fetched[i], runs[first + i]);
+        }
+      }
+    }
+  }
+
+  const Output& output_;
+  const Tile& tile_;
+  int columns_;
+};
+
+// Leaves the one row of x before the ring, and its scale at `scale`.
+template <bool kRounds>
+__device__ void stage_row(const Job& job, const Ring& ring, int threads, uint32_t scale) {
+  const uint32_t memory = ring.buffers - job.staged_bytes;
+  const StagedRow row(memory, job.product.weight.columns, job.product.norm, threads);
+  wait_for_inputs();
+  row.load(static_cast<const bf16*>(job.product.x.data));
+  if constexpr (kRounds) {
+    *shared_pointer<float>(scale) = row.round(
+        [&](int column, Pack run) { *shared_pointer<Pack>(swizzle(memory + column)) = run; });
+  }
+  fence_async_proxy();
+  row.sync();
+}
+
+template <int kBlocks>
+__device__ void scale_tokens(float (&sums)[kBlocks][4], uint32_t scales) {
+  commit_copies();
+  wait_for_copies<0>();
+  __syncwarp();
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    const float2 two = shared_pointer<float2>(scales)[block * 4 + threadIdx.x % 4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[block][i] = __fmul_rn(sums[block][i], i % 2 ? two.y : two.x);
+  }
+  __syncwarp();
+}
+
+template <Coding kCoding, bool kRounds, int kTokens, int kRows>
+__device__ void consume(const Job& job, const Ring& ring, const Output& output, int threads) {
+  const int lane = threadIdx.x % 32;
+  const auto own_scales = [&] {
+    return ring.buffers + job.stages * job.stage_bytes + threadIdx.x / 32 * kTokens * sizeof(float);
+  };
+  Reader<kRows> reader(job, ring);
+  bool is_staged = kTokens > 16 || !job.staged_bytes;
+  for_each_tile<true>(job, [&](const Tile& tile) {
+    const TileWriter<kTokens / 8, kRows> writer(job, output, tile);
+    writer.prefetch();
+    if (!is_staged) stage_row<kRounds>(job, ring, threads, own_scales());
+    is_staged = true;
+    wait_for_inputs();
+    float sums[kTokens / 8][4] = {};
+    if constexpr (kRounds) {
+      for (int token = 4 * lane; !job.staged_bytes && token < tile.tokens; token += 4 * 32) {
+        copy_async(own_scales() + token * sizeof(float),
+                   job.product.x_scales + tile.first_token + token);
+      }
+      multiply_in_fp8(job, reader, sums);
+      scale_tokens(sums, own_scales());
+    } else if (kRows == 2 &&
+               (kCoding == Coding::kMxfp4 || job.product.weight.group % kTurnInputs)) {
+      multiply_widened<kCoding, 4>(job, reader, sums);
+    } else {
+      multiply_widened<kCoding, 1>(job, reader, sums);
+    }
+    writer.write(sums);
+  });
+  wait_for_inputs();  // even with no tile, kernels must finish in order
+}
+
+#endif
+
+// The warpgroups that multiply, then a warp for weights and one for x.
+template <Coding kCoding, bool kRounds, int kTokens, int kRows>
+__global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), kTokens > 32 ? 1 : 2)
+    strip_projection_kernel(const __grid_constant__ Job job,
+                            const __grid_constant__ Output output) {
+#if PELTON_HOPPER
+  __shared__ uint64_t barriers[3][kMaxStages];
+  const Ring ring = {Barriers(barriers[0]), Barriers(barriers[1]), Barriers(barriers[2]),
+                     dynamic_shared_memory() + job.staged_bytes};
+  const int warp = uniform(threadIdx.x / 32), warps = job.tile_outputs / (8 * kRows);
+  // The next kernel may read the groups as soon as it starts.
+  const bool awaits_groups = job.product.groups.tiles && !job.product.groups.settled;
+  if (!awaits_groups && !output.shares_x) let_next_kernel_start();
+  if (blockIdx.x >= job.walk.clusters) return wait_for_inputs();
+  if (threadIdx.x < kMaxStages) {
+    ring.weights_full[threadIdx.x].init(1);
+    ring.x_full[threadIdx.x].init(1);
+    ring.empty[threadIdx.x].init(warps);
+    fence_async_proxy();
+  }
+  if (warp == warps) prefetch_map(job.piece_map), prefetch_map(job.record_map);
+  __syncthreads();
+  if (awaits_groups) {
+    wait_for_inputs();
+    let_next_kernel_start();
+  }
+  if (warp < warps) {
+    if constexpr (kTokens == kMostTokens) grow_registers<232>();
+    consume<kCoding, kRounds, kTokens, kRows>(job, ring, output, 32 * warps);
+  } else {
+    if constexpr (kTokens == kMostTokens) shrink_registers<40>();
+    if (warp == warps) {
+      if (elect_one()) produce_weights(job, ring);
+    } else if (warp == warps + 1) {
+      if (output.shares_x) wait_for_inputs(), let_next_kernel_start();
+      if (!job.staged_bytes && elect_one()) produce_x(job, ring);
+      __syncwarp();
+      fetch_keys_ahead(output.keys_ahead, output.heads.kv);
+    }
+  }
+#endif
+}
+
+template <Coding kCoding, bool kRounds, int kTokens, int kRows = 2>
+void launch_tiles(const StripProduct& product, const Output& output, const StripPlan& plan,
+                  cudaStream_t stream) {
+  const int threads = 32 * plan.tile_outputs / (8 * kRows) + producer_threads(kTokens);
+  // As in tile_projection, every multiprocessor gets a block.
+  const int blocks = device().multiprocessors * plan.residents;
+  const Grid grid = {dim3(blocks), threads, kSwizzleSpan + plan.shared_bytes};
+  launch<strip_projection_kernel<kCoding, kRounds, kTokens, kRows>>(
+      grid, stream, make_job(product, plan, kTokens), output);
+}
+
+template <Coding kCoding, bool kRounds, class... Args>
+void launch_sized(const StripPlan& plan, const Args&... args) {
+  if constexpr (!kRounds && kCoding != Coding::kMxfp4) {
+    if (plan.tile_outputs == kHalvedOutputs) {
+      return plan.tile_tokens <= 16 ? launch_tiles<kCoding, kRounds, 16, 1>(args...)
+                                    : launch_tiles<kCoding, kRounds, 32, 1>(args...);
+    }
+  }
+  if (plan.tile_tokens <= 16) return launch_tiles<kCoding, kRounds, 16>(args...);
+  if (plan.tile_tokens <= 32) return launch_tiles<kCoding, kRounds, 32>(args...);
+  if (plan.tile_tokens <= 64) return launch_tiles<kCoding, kRounds, 64>(args...);
+  if constexpr (kRounds || piece_chunks(kCoding) == 2) {  // the others would have too few stages
+    if (plan.tile_tokens > 128) return launch_tiles<kCoding, kRounds, kMostTokens>(args...);
+  }
+  launch_tiles<kCoding, kRounds, 128>(args...);
+}
+
+}  // namespace
+
+void strip_projection(const StripProduct& product, const Output& output, const StripPlan& plan,
+                      cudaStream_t stream) {
+  if (output.kind == Output::kHeads && output.heads.query_norm.weight) {
+    throw std::runtime_error("strip_projection: it has no epilogue for head norms");
+  }
+  if (product.rounds) return launch_sized<Coding::kFp8, true>(plan, product, output, plan, stream);
+  with_coding(product.weight.coding, [&](auto coding) {
+    launch_sized<coding(), false>(plan, product, output, plan, stream);
+  });
+}
+
+}  // namespace pelton

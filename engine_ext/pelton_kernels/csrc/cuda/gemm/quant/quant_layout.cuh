@@ -1,0 +1,194 @@
+// Weights with a scale for each group of inputs, and how a lane widens its share in registers.
+//
+// A matrix is kept as strips of 16 rows. A strip is a run of pieces: 16 bytes for each lane, which
+// hold its values of the first operand of mma, step after step. Row i of that operand is row 2i of
+// the strip, and row i + 8 is row 2i + 1, so that a lane's sums are neighbouring outputs. Beside
+// the pieces is a record for each strip and group: 16 scales, then 16 zero points if there are any.
+#pragma once
+
+#include "common/fp8.cuh"
+#include "common/tensor_core.cuh"
+
+namespace pelton::packed {
+
+constexpr int kStripRows = 16;
+constexpr int kChunkInputs = 32;  // two steps of mma, which are always in one group
+constexpr int kPieceBytes = 32 * sizeof(uint4);
+constexpr int kMostRecordBytes = 64;
+
+__host__ __device__ constexpr int piece_chunks(Coding coding) {
+  return coding == Coding::kInt4 || coding == Coding::kMxfp4 ? 2 : 1;
+}
+
+__device__ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+// (bits & mask) | others, which the compiler would make two instructions of.
+__device__ inline uint32_t masked_into(uint32_t bits, uint32_t mask, uint32_t others) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
+  return result;
+}
+
+__device__ inline uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c = 0x80008000) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+__device__ inline uint32_t max_pairs(uint32_t a, uint32_t b) {
+  uint32_t result;
+  asm("max.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
+// What a lane needs of a record: for its two rows, their scales and then any zero points.
+struct Record {
+  uint32_t words[2];
+};
+
+template <Coding kCoding>
+__device__ Record read_record(const char* record, int record_bytes,
+                              int row = threadIdx.x % 32 / 4) {
+  if constexpr (kCoding == Coding::kFp8) {
+    const uint2 scales = reinterpret_cast<const uint2*>(record)[row];
+    return {{scales.x, scales.y}};
+  } else if constexpr (kCoding == Coding::kMxfp4) {
+    return {{reinterpret_cast<const uint16_t*>(record)[row]}};
+  } else {
+    constexpr int kScaleBytes = kStripRows * sizeof(bf16);
+    uint32_t zeros = kCoding == Coding::kInt4 ? 0x0808 : 0x8080;
+    if (record_bytes > kScaleBytes) {
+      zeros = reinterpret_cast<const uint16_t*>(record + kScaleBytes)[row];
+    }
+    return {{reinterpret_cast<const uint32_t*>(record)[row], zeros}};
+  }
+}
+
+// For a lane that takes only one of its two rows. These put that row in the first one's place.
+template <Coding kCoding>
+__device__ Record as_first_row(Record record, int row) {
+  const auto [low, high] = record.words;
+  if (kCoding == Coding::kFp8) return {{row ? high : low}};
+  return {{low >> row * 16, high >> row * 8}};
+}
+
+template <Coding kCoding>
+__device__ Pack as_first_row(Pack piece, int row) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t word = piece.pairs[i];
+    piece.pairs[i] = piece_chunks(kCoding) == 2 ? word >> 4 * row : row ? piece.pairs[i | 1] : word;
+  }
+  return piece;
+}
+
+// Each weight is its exact value, rounded once to bf16.
+template <Coding kCoding>
+class Widener {
+ public:
+  __device__ explicit Widener(Record record) {
+    const auto [scales, zeros] = record.words;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if constexpr (kCoding == Coding::kFp8) {
+        scales_[i] = record.words[i];
+      } else if constexpr (kCoding == Coding::kMxfp4) {
+        scales_[i] =
+            max_pairs(permute(scales, 0, i ? 0x4141 : 0x4040) << 7, 0x00400040);  // 0 is subnormal
+      } else {
+        scales_[i] = permute(scales, 0, i ? 0x3232 : 0x1010);
+        offsets_[i] = kCoding == Coding::kInt4 ? permute(zeros, 0xc3, i ? 0x4141 : 0x4040)
+                                               : as_large_float(zeros, i);
+      }
+    }
+  }
+
+  __device__ Widener(const char* record, int record_bytes)
+      : Widener(read_record<kCoding>(record, record_bytes)) {}
+
+  // `step` counts through the piece.
+  template <int kRows = 2>
+  __device__ void widen(Fragment& out, const Pack& piece, int step) const {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2 / kRows) {
+      out[i] = piece_chunks(kCoding) == 2
+                   ? widen_nibbles(piece.pairs[step], i)
+                   : widen_bytes(piece.pairs[step * 2 + i % 2], i % 2, i / 2);
+    }
+  }
+
+ private:
+  // 2^23 plus one of the bytes.
+  __device__ static uint32_t as_large_float(uint32_t bytes, int index) {
+    return permute(bytes, 0x4b000000, 0x7650 + index);
+  }
+
+  // Nibbles i and i + 4.
+  __device__ uint32_t widen_nibbles(uint32_t word, int i) const {
+    if constexpr (kCoding == Coding::kInt4) {
+      const uint32_t shifted = masked_into(word >> 4 * i, 0x000f000f, 0x43004300);  // 128 + code
+      return fma_pairs(fma_pairs(shifted, 0x3f803f80, offsets_[i % 2]), scales_[i % 2]);
+    } else {
+      // One multiplication puts a copy at the sign and one at the exponent. In a bf16's place, the
+      // bits read as 2^-126 of their worth.
+      const uint32_t codes = word >> i / 2 * 8 & 0x000f000f << i % 2 * 4;
+      const uint32_t tiny = codes * (0x1040 >> i % 2 * 4) & 0x81c081c0;
+      return fma_pairs(fma_pairs(tiny, 0x7e807e80), scales_[i % 2]);
+    }
+  }
+
+  // A word holds two pairs of one row.
+  __device__ uint32_t widen_bytes(uint32_t word, int row, int pair) const {
+    if constexpr (kCoding == Coding::kInt8) {
+      const auto difference = [&](int index) {
+        return __fsub_rn(__uint_as_float(as_large_float(word, index)),
+                         __uint_as_float(offsets_[row]));
+      };
+      return fma_pairs(pack(difference(2 * pair), difference(2 * pair + 1)), scales_[row]);
+    } else {
+      const float2 values = to_floats(word >> 16 * pair);
+      const float scale = __uint_as_float(scales_[row]);
+      return pack(__fmul_rn(values.x, scale), __fmul_rn(values.y, scale));
+    }
+  }
+
+  uint32_t scales_[2], offsets_[2];  // of the lane's two rows
+};
+
+__host__ __device__ inline int strip_pieces(const PackedMatrix& matrix) {
+  return matrix.columns / kChunkInputs / piece_chunks(matrix.coding);
+}
+
+__device__ inline const Pack* piece_of(const PackedMatrix& matrix, int strip, int piece) {
+  const int64_t index = int64_t(strip) * strip_pieces(matrix) + piece;
+  return static_cast<const Pack*>(matrix.pieces) + index * 32;
+}
+
+__device__ inline int group_of(const PackedMatrix& matrix, int chunk) {
+  return unsigned(chunk) * kChunkInputs / unsigned(matrix.group);
+}
+
+__device__ inline const char* record_of(const PackedMatrix& matrix, int strip, int group) {
+  return matrix.records + (int64_t(strip) * matrix.groups + group) * matrix.record_bytes;
+}
+
+// Calls use(the coding as a constant).
+template <class Use>
+void with_coding(Coding coding, Use use) {
+  switch (coding) {
+    case Coding::kInt4:
+      return use(std::integral_constant<Coding, Coding::kInt4>());
+    case Coding::kInt8:
+      return use(std::integral_constant<Coding, Coding::kInt8>());
+    case Coding::kFp8:
+      return use(std::integral_constant<Coding, Coding::kFp8>());
+    case Coding::kMxfp4:
+      return use(std::integral_constant<Coding, Coding::kMxfp4>());
+  }
+}
+
+}  // namespace pelton::packed

@@ -1,0 +1,35 @@
+// round_rows: rms_norm(x) in FP8, for strip_projection: each row over a scale of its own, which is
+//             its peak / 448. The norm is optional.
+// Layout: a block to a row, which it fills up with zeros to a multiple of 128.
+// Bound:  memory bandwidth; launch latency at few rows.
+#include "gemm/quant/staged_row.cuh"
+
+namespace pelton {
+namespace {
+
+constexpr int kThreads = 256;
+
+__global__ void round_rows_kernel(const Matrix x, const Norm norm, const RoundedRows out) {
+#if PELTON_HOPPER
+  let_next_kernel_start();
+  const StagedRow row(dynamic_shared_memory(), x.columns, norm, kThreads);
+  wait_for_inputs();
+  row.load(static_cast<const bf16*>(x.data) + int64_t(blockIdx.x) * x.columns);
+  uint8_t* const bytes = out.bytes + int64_t(blockIdx.x) * out.columns;
+  const float scale =
+      row.round([&](int column, Pack run) { *reinterpret_cast<Pack*>(bytes + column) = run; });
+  if (threadIdx.x == 0) out.scales[blockIdx.x] = scale;
+#endif
+}
+
+}  // namespace
+
+void round_rows(const Matrix& x, Norm norm, const RoundedRows& out, cudaStream_t stream) {
+  if (norm.weight && x.columns > kWidestNormedRow) {
+    throw std::runtime_error("round_rows: a row with a norm has at most 16,384 values");
+  }
+  const Grid grid = {dim3(x.rows), kThreads, kSwizzleSpan + StagedRow::bytes(x.columns, norm)};
+  launch<round_rows_kernel>(grid, stream, x, norm, out);
+}
+
+}  // namespace pelton

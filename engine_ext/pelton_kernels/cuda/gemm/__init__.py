@@ -1,0 +1,1 @@
+"""Plans and launches the GEMMs."""

@@ -1,0 +1,86 @@
+"""Lays out and plans for matrices with a scale for each group. quant_layout.cuh has the layout."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from pelton_kernels.cuda.gemm.dense_plans import Card
+from pelton_kernels.cuda.gemm.quant_plans import StripProduct, plan_strips
+from pelton_kernels.cuda.native import empty, kernels
+from pelton_kernels.cuda.rounding import ceil_div
+from pelton_kernels.weights import Format, Weight, join_nibbles, split_nibbles
+
+_CODINGS = (Format.INT4_GROUPS, Format.INT8_GROUPS, Format.FP8_GROUPS, Format.MXFP4)
+_STRIP_ROWS = 16
+_ROWS_AT_ONCE = 4096  # bounds the copies that laying out makes
+_TILE_TOKENS = (8, 16, 32, 64)
+_MOST_WARPS = 8
+_SHARED_BYTES = 96 * 1024
+
+
+def lay_out(weight: Weight) -> Weight:
+    """The values keep their shape. The scales become the records, which take in the zeros."""
+    pieces = torch.empty_like(weight.values)
+    for first in range(0, len(pieces), _ROWS_AT_ONCE):
+        rows = weight.values[first : first + _ROWS_AT_ONCE]
+        pieces[first : first + len(rows)] = _pieces(rows, weight.format).reshape(rows.shape)
+    by_strip = (
+        part.reshape(-1, _STRIP_ROWS, part.shape[1]).mT.contiguous().view(torch.uint8)
+        for part in (weight.scales, weight.zeros)
+        if part is not None
+    )
+    return replace(weight, values=pieces, scales=torch.cat(list(by_strip), dim=2), zeros=None)
+
+
+def _pieces(rows: Tensor, format: Format) -> Tensor:
+    # A row is (strip, lane // 4, one of the lane's two), and a column is
+    # (piece, step, half of the step, lane % 4, one of a pair).
+    strips = len(rows) // _STRIP_ROWS
+    if format.codes_per_byte == 1:
+        return rows.view(strips, 8, 2, -1, 2, 2, 4, 2).permute(0, 3, 1, 6, 4, 2, 5, 7)
+    codes = split_nibbles(rows).view(strips, 8, 2, -1, 4, 2, 4, 2)
+    return join_nibbles(codes.permute(0, 3, 1, 6, 4, 7, 5, 2))
+
+
+def widened(weight: Weight) -> Tensor:
+    out = empty(*weight.shape)
+    kernels.widen_packed(weight.values, weight.scales, _layout(weight), out)
+    return out
+
+
+def gathered(x: Tensor, weight: Weight) -> Tensor:
+    """The inputs, as the matrix's columns take them."""
+    if weight.order is None:
+        return x
+    out = empty(len(x), weight.shape[1])
+    kernels.gather_inputs(x, weight.order, None, None, len(x), out)
+    return out
+
+
+def plan(
+    card: Card, weight: Weight, rows: int, listed: int = 0, experts: int = 1
+) -> tuple[int, ...]:
+    """For so many rows, or for a list of about so many tiles that each have up to so many."""
+    outputs, inputs = len(weight.values) // experts, weight.shape[1]
+    if not card.hopper:
+        return *_layout(weight), *_divide(card, outputs, rows, listed or 1)
+    product = StripProduct(rows, outputs, inputs, weight.format, weight.group, weight.rounds_inputs)
+    return *_layout(weight), weight.rounds_inputs, *plan_strips(card, product, listed)
+
+
+def _layout(weight: Weight) -> tuple[int, int]:
+    return _CODINGS.index(weight.format), weight.group
+
+
+@lru_cache(maxsize=4096)
+def _divide(card: Card, outputs: int, rows: int, tiles: int) -> tuple[int, int, int, int]:
+    """A `PackedPlan` that gives each multiprocessor about as many warps."""
+    tokens = next((size for size in _TILE_TOKENS if size >= rows), _TILE_TOKENS[-1])
+    is_widest = tokens == _TILE_TOKENS[-1]  # its warps take two strips, and twice the registers
+    across = ceil_div(outputs, _STRIP_ROWS * (2 if is_widest else 1))
+    each = ceil_div(across * ceil_div(rows, tokens) * tiles, card.multiprocessors)
+    blocks = ceil_div(each, _MOST_WARPS)
+    sharing = 1 if is_widest else min(blocks, 2)
+    return rows, tokens, min(across, ceil_div(each, blocks)), _SHARED_BYTES // sharing

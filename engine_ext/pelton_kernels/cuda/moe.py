@@ -1,0 +1,133 @@
+"""Mixtures of experts. The routing stays on the device, so launches do not depend on it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pelton_kernels.build import KernelError
+from pelton_kernels.cuda.gemm import quant
+from pelton_kernels.cuda.gemm.dense_plans import Card, Product, plan_experts
+from pelton_kernels.cuda.gemm.launch import CudaProjections
+from pelton_kernels.cuda.gemm.quant_plans import most_tile_tokens
+from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
+from pelton_kernels.types import SILU, Activation, Batch, Experts, Norm, Residual
+from pelton_kernels.weights import Format, Weight
+
+_MAX_EXPERTS = 512
+_MAX_CHOSEN = 32
+_CHOICE_WORDS, _TILE_WORDS = 3, 2
+
+
+class _Pairs(NamedTuple):
+    """Of a row and an expert, as the routing has listed them on the device."""
+
+    card: Card
+    experts: int
+    total: int
+    tiles: Tensor
+    tile_rows: int  # at most
+
+    def multiply(
+        self,
+        x: Tensor,
+        weight: Weight,
+        plan: tuple[int, ...],
+        activation: Activation | None = None,
+        norm: Norm | None = None,
+        sources: Tensor | None = None,
+        settled: bool = False,
+    ) -> Tensor:
+        """`Groups` in launchers.h explains `sources` and `settled`.
+
+        Only an activation adds the weight's bias.
+        """
+        if weight.group:
+            live = max(min(self.total, self.experts), self.total // self.tile_rows)
+            plan = quant.plan(self.card, weight, self.tile_rows, live, self.experts)
+        # TMA takes only rows that lie together. One row stands for them all.
+        takes_runs = bool(weight.group) and self.card.hopper
+        if weight.order is not None or (takes_runs and sources is not None and len(x) > 1):
+            gathered = empty(self.total, weight.shape[1])
+            kernels.gather_inputs(x, weight.order, self.tiles, sources, self.tile_rows, gathered)
+            x, sources, settled = gathered, None, True
+        outputs = len(weight.values) // self.experts
+        out = empty(self.total, outputs // 2 if activation else outputs)
+        is_silu = activation == SILU and weight.bias is None
+        epilogue = Epilogue.GATE if is_silu else Epilogue.ACTIVATE if activation else Epilogue.STORE
+        operands = (x, weight.values, weight.scales, *norm_fields(norm), plan)
+        groups = (self.tiles, settled, None if takes_runs else sources, self.experts)
+        kernels.project_groups(*operands, epilogue, out, *groups, activation or SILU, weight.bias)
+        return out
+
+
+class CudaExperts(CudaProjections):
+    def __init__(self) -> None:
+        super().__init__()
+        self._tallies = torch.zeros(_MAX_EXPERTS + 1, dtype=torch.int32, device="cuda")
+
+    def mix_experts(
+        self,
+        x: Tensor,
+        experts: Experts,
+        batch: Batch,
+        extra: Tensor | None = None,
+        routed: Tensor | None = None,
+    ) -> Tensor:
+        out = torch.empty_like(x)
+        kernels.combine_rows(*self._run_experts(x, None, experts, batch, routed), extra, False, out)
+        return out
+
+    def project_experts(
+        self,
+        stream: Residual,
+        norm: Norm,
+        experts: Experts,
+        batch: Batch,
+        extra: Tensor | None = None,
+    ) -> None:
+        if self._fuses_norm(stream, norm, experts.gate_up):
+            results = self._run_experts(stream.values, norm, experts, batch)
+        else:
+            results = self._run_experts(self.add_rms_norm(stream, norm), None, experts, batch)
+        kernels.combine_rows(*results, extra, True, stream.values)
+
+    def _run_experts(
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        experts: Experts,
+        batch: Batch,
+        routed: Tensor | None = None,
+    ) -> tuple[Tensor | None, ...]:
+        """The choices, where each expert's pairs start, each pair's result, biases and gains."""
+        if experts.count > _MAX_EXPERTS or experts.chosen > _MAX_CHOSEN:
+            raise KernelError(
+                f"the GPU kernels take up to {_MAX_CHOSEN} of {_MAX_EXPERTS} experts, not "
+                f"{experts.chosen} of {experts.count}; this model runs with --device cpu"
+            )
+        (rows, hidden), width = x.shape, len(experts.gate_up.values) // (2 * experts.count)
+        pairs = rows * experts.chosen
+        fp8 = Format.FP8 in (experts.gate_up.format, experts.down.format)
+        product = Product(rows, 2 * width, hidden, norm is not None, fp8)
+        matrices = (each for each in (experts.gate_up, experts.down) if each.group)
+        most_rows = min((most_tile_tokens(each.format) for each in matrices), default=rows)
+        plans = plan_experts(self.card, product, experts.count, experts.chosen, most_rows)
+        new = self._tallies.new_empty
+        routing = new(rows, experts.chosen, _CHOICE_WORDS), new(experts.count)
+        tiles = new(plans.most_tiles, _TILE_WORDS)
+        sources = None if norm else new(pairs)  # a product that norms has one row for every pair
+
+        if norm:
+            logits = empty(rows, experts.router.values.shape[0])
+            self.project_logits(Residual(x), norm, experts.router, logits)
+        else:
+            logits = self.linear(x if routed is None else routed, experts.router)
+        router = (logits, experts.renormalizes, batch.slots, batch.padding_slot, self._tallies)
+        kernels.route_rows(*routing, *router, tiles, plans.tile_rows)
+        if sources is not None:
+            kernels.place_rows(*routing, sources)
+        listed = _Pairs(self.card, experts.count, pairs, tiles, min(rows, plans.tile_rows))
+        x = listed.multiply(x, experts.gate_up, plans.gate_up, experts.activation, norm, sources)
+        results = listed.multiply(x, experts.down, plans.down, settled=True)
+        return *routing, results, experts.down.bias, experts.gains

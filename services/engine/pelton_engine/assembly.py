@@ -1,0 +1,173 @@
+"""Puts an engine together from its options."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint, read_json
+from pelton_common.errors import CheckpointError, StartupError
+from pelton_engine.core.checker import InvalidRequest, RequestChecker
+from pelton_engine.core.plan import Capacity, StepRunner
+from pelton_engine.core.served import LoadAdapter, Served
+from pelton_engine.core.speculative.ngram import NgramDrafter
+from pelton_engine.core.speculative.speculator import MAX_DRAFTING, Drafter
+from pelton_engine.draft_model import ModelDrafter
+from pelton_engine.fingerprint import take_fingerprint
+from pelton_engine.loop import Loop
+from pelton_engine.lora.initial import find_first_adapters
+from pelton_engine.model.config.generation import read_generation_config
+from pelton_engine.model.config.notes import model_notes
+from pelton_engine.model.families import read_spec
+from pelton_engine.model.loading.quant import read_quantization
+from pelton_engine.model.spec import ModelSpec
+from pelton_engine.options import EngineOptions
+from pelton_engine.parallel.processes import Followers
+
+if TYPE_CHECKING:
+    from pelton_engine.control import Control
+    from pelton_engine.parallel.leader import Leader
+    from pelton_engine.runtime.runner import Runner
+
+OnFailure = Callable[[Exception], None]
+
+_DRAFT_CONTEXT = 8192  # the draft model's whole pool
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    """What was loaded. It is plain data, so a process without torch can hold it."""
+
+    model: str
+    device: str
+    dtype: str
+    repeatable: bool
+    capacity: Capacity
+    checker: RequestChecker
+    served: Served = field(default_factory=Served)  # at the start
+    notes: tuple[str, ...] = ()  # for the log: what a user would not expect
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    description: Description
+    runner: StepRunner
+    loop: Loop
+    control: "Control | None" = None
+
+
+def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Loaded:
+    """`on_failure` hears of a lost rank at once, in any thread. A step would raise the same."""
+    small_files = find_checkpoint(options.model)
+    spec, _ = read_spec(small_files), read_quantization(small_files)  # before gigabytes arrive
+    check_ranks(spec, options.tensor_parallel)
+    adapters, options = find_first_adapters(options)
+    folder = find_checkpoint(options.model, TOKENIZER_FILES, weights=not options.random_weights)
+    generation = read_generation_config(folder, adapters.get(""))
+    drafter = _load_drafter(options, spec)  # first, as the KV pool takes what memory is left
+    runner = _load_runner(folder, options, on_failure)
+    context = runner.capacity.max_context
+    checker = RequestChecker(spec.vocab_size, context, generation.end_ids, generation.sampling)
+    loop = Loop(runner, runner.grammars, options.prefix_cache, drafter)
+    control = _take_control(folder, options, runner, loop, checker)
+    for place, (name, adapter) in enumerate(adapters.items()):
+        try:
+            control.apply(LoadAdapter(name, str(adapter), place))
+        except InvalidRequest as error:
+            raise CheckpointError(str(error)) from None
+    description = Description(
+        model=options.model,
+        device=runner.device_name,
+        dtype=runner.dtype_name,
+        repeatable=runner.repeatable,
+        capacity=runner.capacity,
+        checker=checker,
+        served=control.served,
+        notes=(*runner.notes, *model_notes(spec, generation, options.max_context)),
+    )
+    return Loaded(description, runner, loop, control)
+
+
+def check_ranks(spec: ModelSpec, ranks: int) -> None:
+    heads, sizes = spec.attention, spec.rank_counts
+    if ranks not in sizes:
+        raise StartupError(
+            f"--tensor-parallel {ranks} does not divide the model's {heads.query_heads} query "
+            f"heads and {heads.kv_heads} KV heads; use one of {', '.join(map(str, sizes))}"
+        )
+    if ranks > 1 and sys.platform != "linux":
+        raise StartupError("--tensor-parallel needs Linux")
+
+
+def _load_runner(folder: Path, options: EngineOptions, on_failure: OnFailure) -> "Runner | Leader":
+    """Importing torch takes seconds, which a mistake in a config need not wait for."""
+    if options.tensor_parallel > 1:
+        followers = Followers(options.tensor_parallel, on_failure)
+        with followers.together():
+            from pelton_engine.parallel.leader import Leader
+
+            return Leader(folder, options, followers)
+
+    from pelton_engine.runtime.preflight import check_room
+    from pelton_engine.runtime.startup import Peers, open_source, start_runner
+
+    source = open_source(folder, options)
+    check_room(source.spec, options, source.quantization)
+    return start_runner(source, options, Peers())
+
+
+def _take_control(
+    folder: Path,
+    options: EngineOptions,
+    runner: "Runner | Leader",
+    loop: Loop,
+    checker: RequestChecker,
+) -> "Control":
+    from pelton_engine.control import Control
+
+    names = (runner.device_name, runner.dtype_name)
+    fingerprint_of = partial(
+        take_fingerprint,
+        options=replace(options, random_weights=False),
+        checker=checker,
+        device=runner.device_name,
+        dtype=runner.dtype_name,
+        usual_config=read_json(folder / "config.json"),
+    )
+    served = Served(
+        take_fingerprint(folder, options, checker, *names),
+        places=options.max_loras or 0,
+        max_rank=options.max_lora_rank or 0,
+    )
+    return Control(loop, runner.upkeep, served, fingerprint_of)
+
+
+def _load_drafter(options: EngineOptions, spec: ModelSpec) -> Drafter | None:
+    if options.speculate is None or options.speculate == "off":
+        return None
+    if options.speculate == "ngram":
+        return NgramDrafter()
+    small = read_spec(find_checkpoint(options.speculate))
+    if small.vocab_size != spec.vocab_size:
+        raise StartupError(
+            f"--speculate {options.speculate} has {small.vocab_size} tokens and the model has "
+            f"{spec.vocab_size}: choose one with the same vocabulary, or ngram"
+        )
+    loaded = load(
+        replace(
+            options,
+            model=options.speculate,
+            speculate=None,
+            lora={},
+            max_loras=None,
+            tensor_parallel=1,
+            prefix_cache=True,
+            kv_cache_tokens=_DRAFT_CONTEXT,
+            max_running=MAX_DRAFTING,
+        )
+    )
+    return ModelDrafter(
+        loaded.loop, loaded.runner.capacity, small.step_parameters / spec.step_parameters
+    )

@@ -1,0 +1,115 @@
+"""All that is kept of sequences: the full pages, and the cache groups beside them.
+
+The full pages hash the prefixes, and are the only ones to grow with a sequence. The scheduler
+talks to this alone, and never learns which groups there are.
+"""
+
+from typing import NamedTuple
+
+from pelton_engine.core.cache.pool import PagePool, pages_for
+from pelton_engine.core.cache.prefix import PrefixCache
+from pelton_engine.core.cache.scores import ScoreCache
+from pelton_engine.core.plan import PAGE_TOKENS, Capacity
+from pelton_engine.core.sequence import Sequence
+from pelton_engine.core.step import PlannedStep
+
+_SCORED_PAGE_WORK = 64  # reporting a page's scores takes as long as sharing so many pages
+
+
+class Hit(NamedTuple):
+    pages: list[int]  # of the prefix that every group can restore
+    found: int  # how many the full pages had
+    work: int  # the time that taking it takes, in pages shared
+
+
+class Cache:
+    def __init__(self, capacity: Capacity, reuses_prefixes: bool) -> None:
+        self.pool = PagePool(capacity.pages)
+        self._groups = [size.open(capacity, reuses_prefixes) for size in capacity.groups]
+        self._prefixes = PrefixCache(self.pool, reuses_prefixes, self._expect)
+        self._scores = ScoreCache(self.pool, self._expect)
+        self.publish, self.pass_on_scores = self._prefixes.publish, self._scores.pass_on
+
+    @property
+    def used_pages(self) -> int:
+        """Of the fullest pool, on the scale of the full pages."""
+        used = self.pool.used
+        for group in self._groups:
+            used = max(used, -(-group.used * self.pool.total // group.total))
+        return used
+
+    def match(self, sequence: Sequence, ahead: Sequence | None = None) -> Hit | None:
+        """The prefix that a waiting sequence can reuse, or None if more is being computed."""
+        if (pages := self._prefixes.match(sequence, ahead)) is None:
+            return None
+        if (found := self._scores.restorable(sequence, len(pages))) is None:
+            return None
+        work, agreed = len(pages), -1
+        del pages[found:]
+        while agreed != len(pages):  # a group may lack the shorter prefix that another settles on
+            agreed = len(pages)
+            for group in self._groups:
+                if (restorable := group.restorable(sequence, len(pages))) is None:
+                    return None
+                del pages[restorable:]
+        return Hit(pages, found, work + len(pages) * _SCORED_PAGE_WORK * sequence.awaits_all_scores)
+
+    def room(self, running: int) -> list[int]:
+        """In each pool. A page kept for each running sequence saves a newcomer from preemption."""
+        return [self.pool.available - running, *(each.total - each.used for each in self._groups)]
+
+    def take_room(self, room: list[int], sequence: Sequence, hit: Hit) -> bool:
+        """Takes what admitting it would out of `room`. Returns whether there was enough."""
+        pages = len(hit.pages)
+        room[0] -= pages_for(sequence.computable) - pages + self.pool.count_idle(hit.pages)
+        for index, group in enumerate(self._groups, 1):
+            room[index] -= group.needs(sequence, pages)
+        fits = min(room) >= 0
+        room[0] -= 1  # it would then be running too
+        return fits
+
+    def admit(self, sequence: Sequence, hit: Hit) -> None:
+        """Gives it the pages for its whole prompt."""
+        pages = len(hit.pages)
+        self.pool.share(hit.pages)
+        self._scores.admit(sequence, pages)
+        sequence.pages = hit.pages + self.pool.take(pages_for(sequence.computable) - pages)
+        sequence.computed = sequence.published = pages * PAGE_TOKENS
+        self.publish(sequence, sequence.computed)
+        for group in self._groups:
+            group.admit(sequence, pages, hit.found)
+
+    def grow(self, sequence: Sequence, length: int) -> list[int] | None:
+        """Gives it the pages for `length` positions, and returns the new ones. None: no room."""
+        if (count := pages_for(length) - len(sequence.pages)) <= 0:
+            return []
+        if count > self.pool.available:
+            return None
+        if not all(group.grow(sequence, pages_for(length)) for group in self._groups):
+            return None
+        pages = self.pool.take(count)
+        sequence.pages += pages
+        return pages
+
+    def lay_out(self, step: PlannedStep) -> list[object]:
+        return [group.lay_out(step) for group in self._groups]
+
+    def commit(self, step: PlannedStep) -> None:
+        for group in self._groups:
+            group.commit(step)
+
+    def release(self, sequence: Sequence) -> None:
+        for group in self._groups:
+            group.release(sequence)
+        self._scores.release(sequence)
+        self._prefixes.drop_claim(sequence)
+        self.pool.release(sequence.pages)
+        sequence.pages = []
+
+    def abandon(self) -> None:
+        for group in self._groups:
+            group.abandon()
+
+    def _expect(self, sequence: Sequence, claimant: Sequence) -> None:
+        for group in self._groups:
+            group.expect(sequence, claimant)

@@ -1,0 +1,1 @@
+"""LoRA adapters: reading them, and keeping them on the device."""

@@ -1,0 +1,138 @@
+"""A checkpoint's tensors, checked against its config before anything is allocated."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from pelton_common.errors import CheckpointError
+from pelton_engine.model.families import read_spec
+from pelton_engine.model.loading.files import Reader, Stored, open_weights, weight_files
+from pelton_engine.model.loading.parameters import Piece, list_parameters, stored_shapes
+from pelton_engine.model.loading.quant import WHAT_LOADS, read_quantization
+from pelton_engine.model.loading.quant.matrices import QuantizedMatrices
+from pelton_engine.model.loading.quant.scheme import FLOATS, Shape
+from pelton_engine.model.loading.quant.tensor import Coded, note_widened
+from pelton_engine.model.spec import ModelSpec
+
+_MISMATCH_CURE = "check that both belong to the same model"
+
+
+class Checkpoint:
+    """The safetensors files of one folder, of which about one layer is in memory at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.spec = read_spec(folder)
+        self.quantization = read_quantization(folder)
+        self.notes: list[str] = []
+        self._read = Reader(self.spec.stored_parameters // len(self.spec.layers))
+        self._stored = self._find_tensors()
+        self.table = list_parameters(self.spec)
+        shapes = self._wanted_shapes()
+        self._quantized = QuantizedMatrices(self._read)
+        if self.quantization:
+            pieces = (piece for row in self.table.values() for piece in row.pieces)
+            upright = {piece.name: piece.stored_shape for piece in pieces if piece.transposed}
+            self._quantized.take_from(self._stored, shapes, upright, self.quantization)
+        self._check_dtypes()
+        if self.spec.tied_embeddings:
+            self._tie()
+        self._check_shapes(shapes)
+        if (adapter := folder / "adapter_model.safetensors").exists():
+            self.notes.append(f"{adapter} is not applied; give its folder with --lora to use it")
+
+    def read(self, piece: Piece, device: torch.device) -> torch.Tensor | Coded:
+        """A plain tensor is a view of the mapped file, unless experts have to be stacked."""
+        if not self._has(piece.name):
+            return self._stack(piece.names_apart(), device)
+        whole = self._whole(piece.name, device)
+        if piece.transposed and isinstance(whole, torch.Tensor):
+            whole = whole.mT
+        return whole.narrow(piece.row_axis, piece.rows.start, len(piece.rows))
+
+    def _has(self, name: str) -> bool:
+        return name in self._stored or name in self._quantized.found
+
+    def _whole(self, name: str, device: torch.device) -> torch.Tensor | Coded:
+        if name in self._stored:
+            return self._read(self._stored[name])
+        return self._quantized.read(name, device)
+
+    def _stack(self, names: list[str], device: torch.device) -> torch.Tensor | Coded:
+        """Experts that no one format holds are widened."""
+        if coded := self._quantized.stack(names, device):
+            return coded
+        if any(name in self._quantized.found for name in names):
+            note_widened(self.notes, names[0])
+        experts = (self._whole(name, device).to(device) for name in names)
+        return torch.stack(
+            [e.widened(torch.float32) if isinstance(e, Coded) else e for e in experts]
+        )
+
+    def _find_tensors(self) -> dict[str, Stored]:
+        """Those that text needs, by the names of the table."""
+        found, skipped = {}, set[str]()
+        for path in weight_files(self.folder):
+            file = open_weights(path)
+            for stored_name in file.keys():  # noqa: SIM118 - it is no dict
+                towers = [t for t in self.spec.names.towers if stored_name.startswith(t)]
+                skipped.update(tower.rstrip(".") for tower in towers)
+                if name := table_name(stored_name, self.spec):
+                    header = file.get_slice(stored_name)
+                    shape = tuple(header.get_shape())
+                    found[name] = Stored(path, stored_name, header.get_dtype(), shape)
+        if skipped:
+            self.notes.append(f"only text is served: skipped {', '.join(sorted(skipped))}")
+        return found
+
+    def _tie(self) -> None:
+        """As in transformers, either will do, and a head that differs outranks the config."""
+        names = [self.table[key].pieces[0].name for key in ("embedding", "head")]
+        stored = [self._stored[name] for name in names if name in self._stored]
+        quantized = [self._quantized.found[name] for name in names if name in self._quantized.found]
+        if len(quantized) == 1 and not stored:
+            self._quantized.found |= dict.fromkeys(names, quantized[0])
+        elif quantized:
+            self.spec = replace(self.spec, tied_embeddings=False)
+        elif len(stored) == 1:
+            self._stored |= dict.fromkeys(names, stored[0])
+        elif stored and not self._read(stored[0]).equal(self._read(stored[1])):
+            self.spec = replace(self.spec, tied_embeddings=False)
+
+    def _check_dtypes(self) -> None:
+        for path, name, dtype, _ in self._stored.values():
+            if dtype not in FLOATS:
+                why = "config.json has no quantization_config"
+                if self.quantization:
+                    why = f"is no part of a matrix in {self.quantization.method}, with its scales"
+                raise CheckpointError(
+                    f"{path}: {name} is pre-quantized to {dtype}, but {why}; {WHAT_LOADS}"
+                )
+
+    def _wanted_shapes(self) -> dict[str, Shape]:
+        stacks = tuple({p.name for row in self.table.values() for p in row.pieces if p.apart})
+        return stored_shapes(self.table, not any(name.startswith(stacks) for name in self._stored))
+
+    def _check_shapes(self, shapes: dict[str, Shape]) -> None:
+        for name in shapes:
+            if not self._has(name):
+                raise CheckpointError(
+                    f"{self.folder}: the weights lack {name}, which config.json calls for; "
+                    f"{_MISMATCH_CURE}"
+                )
+        for name, (path, stored_name, _, shape) in self._stored.items():
+            if shape != shapes.get(name):
+                raise CheckpointError(
+                    f"{path}: {stored_name} has shape {shape}, but config.json calls for "
+                    f"{shapes.get(name, 'no such tensor')}; {_MISMATCH_CURE}"
+                )
+
+
+def table_name(stored_name: str, spec: ModelSpec) -> str | None:
+    """None for a tensor that text does not need, such as older checkpoints' RoPE frequencies."""
+    if stored_name.startswith(spec.names.towers) or stored_name.endswith("rotary_emb.inv_freq"):
+        return None
+    for spelling, meaning in spec.names.respelt:
+        stored_name = stored_name.replace(spelling, meaning)
+    return None if stored_name.startswith(spec.names.unused) else stored_name

@@ -1,0 +1,150 @@
+"""Brings parameters to the device, in the layout that the ops take."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from pelton_engine.model.loading.parameters import (
+    ROWS,
+    WIDTH_MULTIPLE,
+    Cut,
+    Pairing,
+    Parameter,
+    Piece,
+)
+from pelton_engine.model.loading.quant.tensor import Coded, join_rows, note_widened
+from pelton_engine.model.loading.source import WeightSource
+from pelton_engine.model.spec import Gelu, Mixture, Swish
+from pelton_kernels.ops import Ops
+from pelton_kernels.types import Activation, Experts, Norm
+from pelton_kernels.weights import Format, Weight
+
+
+@dataclass(frozen=True, slots=True)
+class Loader:
+    """Each method takes a key of the source's table."""
+
+    source: WeightSource
+    ops: Ops
+    device: torch.device
+    dtype: torch.dtype
+    format: Format = Format.PLAIN  # of every matrix that is stored plain, but a `plain_matrix`
+    # A layer's matrix that is stored in one of these is multiplied in FP8, unless it is an expert.
+    multiplied_in_fp8: tuple[Format, ...] = ()
+
+    def matrix(self, key: str, bias: Tensor | None = None) -> Weight:
+        """It stays quantized as it is stored, unless rows are to be looked up in it."""
+        parts = self._parts(key)
+        coded = [part for part in parts if isinstance(part, Coded)]
+        if len(coded) == len(parts) and "embedding" not in key:
+            fused = join_rows(coded, partial(_join, self.source.table[key]))
+            if fused:
+                return self._packed(key, replace(fused.weight(self.dtype), bias=bias))
+        if coded:
+            note_widened(self.source.notes, self.source.table[key].pieces[0].name)
+        return self._packed(key, Weight(self._plain(key, parts), bias=bias))
+
+    def biased_matrix(self, key: str) -> Weight:
+        return self.matrix(key, self.bias(key))
+
+    def plain_matrix(self, key: str) -> Weight:
+        """A few rows, which are never quantized, filled up with zeros to whole tiles."""
+        whole_tiles, values, bias = Cut(ROWS, WIDTH_MULTIPLE), self.tensor(key), self.bias(key)
+        height = whole_tiles.share(len(values))
+        bias = None if bias is None else fill_up(bias, whole_tiles, height)
+        return self.ops.pack(Weight(fill_up(values, whole_tiles, height), bias=bias))
+
+    def experts(self, index: int, mixture: Mixture) -> Experts:
+        return Experts(
+            self.plain_matrix(f"{index}.router"),
+            self.biased_matrix(f"{index}.experts.gate_up"),
+            self.biased_matrix(f"{index}.experts.down"),
+            mixture.count,
+            mixture.chosen,
+            mixture.renormalizes,
+            activation_of(mixture.gating),
+            self.floats(f"{index}.experts.gains") if mixture.gains else None,
+        )
+
+    def bias(self, key: str) -> Tensor | None:
+        """Experts' biases follow one another."""
+        has_bias = f"{key}_bias" in self.source.table
+        return self.tensor(f"{key}_bias").flatten().clone() if has_bias else None
+
+    def floats(self, key: str) -> Tensor:
+        """A few values, which stay in float32."""
+        return replace(self, dtype=torch.float32).tensor(key).clone()
+
+    def norm(self, key: str, eps: float, gain: float = 1.0) -> Norm:
+        if offset := self.source.spec.norm_offset:  # 16 bits would lose most of a small weight
+            return Norm(self.floats(key) + offset, eps, gain)
+        return Norm(self.tensor(key).clone(), eps, gain)
+
+    def tensor(self, key: str) -> Tensor:
+        """Experts' rows follow one another. On a CPU it may be a view of a file."""
+        return self._plain(key, self._parts(key))
+
+    def _packed(self, key: str, weight: Weight) -> Weight:
+        if weight.format in self.multiplied_in_fp8 and key[0].isdigit() and "experts" not in key:
+            weight = weight.multiplied_in_fp8()
+        return self.ops.pack(weight.rounded_to(self.format))
+
+    def _plain(self, key: str, parts: list[Tensor | Coded]) -> Tensor:
+        parameter = self.source.table[key]
+        wide = [part.widened(self.dtype) if isinstance(part, Coded) else part for part in parts]
+        return _join(parameter, wide).flatten(0, parameter.pieces[0].row_axis).contiguous()
+
+    def _parts(self, key: str) -> list[Tensor | Coded]:
+        return [self._read(piece) for piece in self.source.table[key].pieces]
+
+    def _read(self, piece: Piece) -> Tensor | Coded:
+        values = self.source.read(piece, self.device).to(self.device)
+        if isinstance(values, Tensor):
+            values = values.to(self.dtype)
+        if piece.cut:
+            values = fill_up(values, piece.cut, piece.cut.share(values.shape[piece.cut.axis]))
+        if not piece.pairing:
+            return values
+        order = _paired_order(piece.pairing, values.shape[0], self.device)
+        if isinstance(values, Coded):
+            return values.with_rows(lambda rows: rows[order])
+        return values[order]
+
+
+def activation_of(gating: Swish | Gelu) -> Activation:
+    if isinstance(gating, Swish):
+        return Activation(gating.slope, 0.0, gating.limit, gating.up_shift)
+    slope = math.sqrt(8 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2x)
+    return Activation(slope, 0.044715 * slope)
+
+
+@overload
+def fill_up(values: Tensor, cut: Cut, length: int) -> Tensor: ...
+@overload
+def fill_up(values: Coded, cut: Cut, length: int) -> Coded: ...
+def fill_up(values: Tensor | Coded, cut: Cut, length: int) -> Tensor | Coded:
+    if not (missing := length - values.shape[cut.axis]):
+        return values
+    if isinstance(values, Coded):
+        return values.filled_up(cut.axis, missing)
+    later_axes = values.dim() - 1 - cut.axis
+    return torch.nn.functional.pad(values, (*[0, 0] * later_axes, 0, missing))
+
+
+@cache
+def _paired_order(pairing: Pairing, rows: int, device: torch.device) -> Tensor:
+    """Making it for every layer would take a quarter of the host's time in an update."""
+    return torch.tensor(pairing.order(rows), device=device)
+
+
+def _join(parameter: Parameter, parts: list[Tensor]) -> Tensor:
+    axis = parameter.pieces[0].row_axis
+    if len(parts) == 1:
+        return parts[0]
+    if parameter.alternate:
+        return torch.stack(parts, axis + 1).flatten(axis, axis + 1)
+    return torch.cat(parts, axis)

@@ -1,0 +1,179 @@
+"""What a format's file supplies: the tensors that stand for a matrix, and how to read them."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pelton_engine.model.config.settings import Settings
+from pelton_engine.model.loading.parameters import Piece, list_parameters
+from pelton_engine.model.loading.quant.tensor import Coded, whole_row
+from pelton_engine.model.spec import ModelSpec
+from pelton_kernels.weights import GROUP_MULTIPLE, Format, split_nibbles
+
+FLOATS = ("BF16", "F16", "F32")
+INTEGER_FORMATS = {4: Format.INT4_GROUPS, 8: Format.INT8_GROUPS}
+
+Shape = tuple[int, ...]  # a matrix's is [outputs, inputs], after the experts if they are stacked
+
+
+class Part(NamedTuple):
+    """A stored tensor. Axes of length 1 do not count, since each tool saves them its own way."""
+
+    name: str
+    shape: Shape
+    dtypes: tuple[str, ...]  # as safetensors names them
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Scheme(ABC):
+    """One way to store a matrix."""
+
+    format: Format
+    group: int | None  # the inputs that share a scale; None is a whole row
+    has_zeros: bool = False
+
+    @abstractmethod
+    def parts(self, name: str, shape: Shape) -> dict[str, Part]:
+        """By role, for the matrix that would be stored under `name`."""
+
+    @abstractmethod
+    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> Coded:
+        """Experts that are stored apart are stacked first."""
+
+    def __str__(self) -> str:
+        return f"{self.format.value} in {f'groups of {self.group}' if self.group else 'whole rows'}"
+
+    def group_size(self, shape: Shape) -> int:
+        row = whole_row(shape[-1])
+        return min(self.group or row, row)
+
+    def groups(self, shape: Shape) -> int:
+        return -(-shape[-1] // self.group_size(shape))
+
+    def words(self, codes: int) -> int:
+        """The 32-bit words that hold them."""
+        return -(-codes // (4 * self.format.codes_per_byte))
+
+    def split_words(self, words: Tensor) -> Tensor:
+        """A byte for each code, lowest bits first."""
+        codes = as_bytes(words)
+        return split_nibbles(codes) if self.format.codes_per_byte == 2 else codes
+
+    def loaded_bytes(self, shape: Shape, dtype_bytes: int) -> int:
+        scale = {Format.FP8_GROUPS: 4, Format.MXFP4: 1}.get(self.format, dtype_bytes)
+        codes = shape[-1] // self.format.codes_per_byte
+        return math.prod(shape[:-1]) * (codes + self.groups(shape) * (scale + self.has_zeros))
+
+
+class Rule(NamedTuple):
+    pattern: re.Pattern[str]  # matched at the start of a module's name
+    scheme: Scheme | None  # None leaves the module in 16 bits
+
+
+class Quantization(NamedTuple):
+    """What config.json says. It is the tensors that decide whether a matrix is quantized."""
+
+    method: str
+    rules: tuple[Rule, ...]  # the first that matches a module is for it
+    fp8_inputs: bool = False  # whether its FP8 matrices are meant to take activations in FP8
+
+    def scheme(self, name: str) -> Scheme | None:
+        module = module_of(name)
+        return next((scheme for pattern, scheme in self.rules if pattern.match(module)), None)
+
+    def scheme_of(self, piece: Piece) -> Scheme | None:
+        """For when there are no tensors to ask. Only a matrix that ranks share out is quantized."""
+        if piece.cut is None or len(piece.shape) != 2 + piece.row_axis or "bias" in piece.name:
+            return None
+        return self.scheme(piece.apart.format(0) or piece.name)
+
+    def matrices(self, spec: ModelSpec) -> list[tuple[Scheme, Shape]]:
+        """Those that would stay quantized, which an embedding never does."""
+        rows = list_parameters(spec)
+        if spec.tied_embeddings:
+            del rows["head"]
+        pieces = {
+            (piece.name, piece.rows): piece
+            for key, row in rows.items()
+            for piece in row.pieces
+            if "embedding" not in key
+        }
+        return [(scheme, p.shape) for p in pieces.values() if (scheme := self.scheme_of(p))]
+
+    def without_skips(self) -> "Quantization":
+        """There can be hundreds, and a checkpoint's tensors show what was skipped."""
+        return self._replace(rules=tuple(rule for rule in self.rules if rule.scheme))
+
+    def candidates(self, name: str) -> list[Scheme]:
+        """The likeliest first. Rules may spell a module's name differently from its tensors."""
+        schemes = (self.scheme(name), *(rule.scheme for rule in self.rules))
+        return [scheme for scheme in dict.fromkeys(schemes) if scheme]
+
+
+EMBEDDING, HEAD = (Rule(re.compile(f".*{name}$"), None) for name in ("embed_tokens", "lm_head"))
+EVERY_MODULE = re.compile("")
+
+
+def module_of(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().flatten().view(torch.uint8).view(*tensor.shape[:-1], -1)
+
+
+def spread_blocks(scales: Tensor, block_rows: int | None, rows: int) -> Tensor:
+    """Gives each row the scales of its block. None is a block of all rows."""
+    return scales.float().repeat_interleave(block_rows or rows, -2)[..., :rows, :]
+
+
+def read_group(config: Settings, key: str = "group_size", default: int | None = None) -> int | None:
+    size = config.get(key, default)
+    if size == -1:
+        return None
+    if type(size) not in (int, float) or size <= 0 or size % GROUP_MULTIPLE:
+        raise config.error(
+            f"{key} {size!r} is not supported; use a model with groups of 32, 64, 128 or another "
+            f"multiple of {GROUP_MULTIPLE}, or with one scale for each output"
+        )
+    return int(size)
+
+
+def read_block(config: Settings, key: str) -> tuple[int, int]:
+    block = config.indices(key)
+    if len(block) != 2 or min(block) <= 0 or block[1] % GROUP_MULTIPLE:
+        raise config.error(
+            f"{key} {block} is not supported; use a model with blocks of [128, 128], or of "
+            f"another width that is a multiple of {GROUP_MULTIPLE}"
+        )
+    return block[0], block[1]
+
+
+def read_names(config: Settings, key: str) -> list[str]:
+    names = config.get(key, [])
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise config.error(f"{key} is {names!r}, but must be a list of names")
+    return names
+
+
+def read_pattern(config: Settings, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise config.error(f"{pattern!r} is not a regular expression: {error}") from None
+
+
+def skipping(config: Settings, *keys: str) -> list[Rule]:
+    """For lists of modules to leave alone. An entry is some parts of a name, and * is any text."""
+    names = (name for key in keys for name in read_names(config, key))
+    tails = (name.rpartition("language_model.")[2].strip(".") for name in names)
+    patterns = (re.escape(tail.replace(".*", "*")).replace(r"\*", ".*") for tail in tails)
+    any_of = "|".join(patterns)
+    return [Rule(re.compile(rf"(.*\.)?({any_of})(\.|$)"), None)] if any_of else []

@@ -1,0 +1,131 @@
+"""New weights for a running model, checked whole before any of them is written."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pelton_common.errors import CheckpointError
+from pelton_engine.model.families import read_spec
+from pelton_engine.model.loading.checkpoint import table_name
+from pelton_engine.model.loading.files import open_weights, weight_files
+from pelton_engine.model.loading.parameters import Piece, Table, stored_shapes
+from pelton_engine.model.loading.quant.scheme import Quantization
+from pelton_engine.model.loading.source import WeightSource
+from pelton_engine.model.spec import ModelSpec
+
+# What DistributedDataParallel, torch.compile, FSDP and activation checkpointing add to names.
+_WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+@dataclass(slots=True)
+class TensorSource:
+    """Tensors that are in memory, by the names of the table."""
+
+    folder: Path
+    spec: ModelSpec
+    table: Table
+    tensors: Mapping[str, Tensor]
+    notes: list[str] = field(default_factory=list)
+    quantization: Quantization | None = None
+
+    def read(self, piece: Piece, device: torch.device) -> Tensor:
+        if piece.name not in self.tensors:
+            return torch.stack([self.tensors[name].to(device) for name in piece.names_apart()])
+        stored = self.tensors[piece.name].mT if piece.transposed else self.tensors[piece.name]
+        return stored.narrow(piece.row_axis, piece.rows.start, len(piece.rows))
+
+
+def outline(source: WeightSource) -> TensorSource:
+    """With no tensors, so that it keeps no file open."""
+    return TensorSource(source.folder, source.spec, source.table, {}, [], source.quantization)
+
+
+def open_update(model: WeightSource, weights: str | Mapping[str, Tensor]) -> WeightSource:
+    """From a folder, or from tensors. Raises CheckpointError unless all of it fits `model`."""
+    if model.quantization:
+        raise CheckpointError(
+            "the running model is pre-quantized, and takes no update in place; restart it on the "
+            "new checkpoint"
+        )
+    if not isinstance(weights, str):
+        return _from_tensors(model, weights, "the update")
+    folder = Path(weights)
+    if (folder / "config.json").exists():
+        _check_same_model(model.spec, folder)
+    files = map(open_weights, weight_files(folder))
+    tensors = {name: file.get_tensor(name) for file in files for name in file.keys()}  # noqa: SIM118
+    return _from_tensors(model, tensors, weights)
+
+
+def _check_same_model(running: ModelSpec, folder: Path) -> None:
+    """Whether the head is tied shows in the tensors."""
+    new = read_spec(folder).within(running.positions)
+    for name in (each.name for each in fields(running) if each.name != "tied_embeddings"):
+        if getattr(running, name) != getattr(new, name):
+            raise CheckpointError(
+                f"{folder / 'config.json'} differs from the running model's in its "
+                f"{name.replace('_', ' ')}; another model needs a restart"
+            )
+
+
+def _from_tensors(model: WeightSource, given: Mapping[str, Tensor], origin: str) -> TensorSource:
+    tensors = {}
+    for spelt, tensor in given.items():
+        bare = ".".join(part for part in str(spelt).split(".") if part not in _WRAPPERS)
+        if name := table_name(bare, model.spec):
+            tensors[name] = _plain(tensor, f"{origin}: {spelt}")
+    ends = [model.table[key].pieces[0].name for key in ("embedding", "head")]
+    if model.spec.tied_embeddings and len(present := tensors.keys() & ends) == 1:
+        tensors |= dict.fromkeys(ends, tensors[present.pop()])
+    _check_shapes(model.table, tensors, origin)
+    _check_finite(tensors, origin)
+    embedding, head = (tensors[name] for name in ends)
+    if model.spec.tied_embeddings and not (
+        head is embedding or embedding.equal(head.to(embedding))
+    ):
+        raise CheckpointError(
+            f"{origin}: {ends[1]} differs from {ends[0]}, but the running model ties the two"
+        )
+    return TensorSource(model.folder, model.spec, model.table, tensors)
+
+
+def _plain(tensor: object, name: str) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise CheckpointError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
+    tensor = tensor.detach()
+    if type(tensor) is not Tensor or tensor.is_meta or tensor.layout != torch.strided:
+        raise CheckpointError(f"{name} does not hold its own values; gather it into a plain tensor")
+    if tensor.dtype not in FLOATS:
+        raise CheckpointError(f"{name} is {tensor.dtype}, but must be bf16, fp16 or fp32")
+    return tensor
+
+
+def _check_shapes(table: Table, tensors: Mapping[str, Tensor], origin: str) -> None:
+    stacks = (piece.name for row in table.values() for piece in row.pieces if piece.apart)
+    shapes = stored_shapes(table, apart=tensors.keys().isdisjoint(stacks))
+    for name, tensor in tensors.items():
+        if name not in shapes:
+            raise CheckpointError(f"{origin}: the running model has no {name}")
+        if tensor.shape != shapes[name]:
+            raise CheckpointError(
+                f"{origin}: {name} has shape {tuple(tensor.shape)}, but the running model's is "
+                f"{shapes[name]}"
+            )
+    for name in shapes:
+        if name not in tensors:
+            raise CheckpointError(
+                f"{origin} lacks {name}; it must hold every tensor of the model's state_dict()"
+            )
+
+
+def _check_finite(tensors: Mapping[str, Tensor], origin: str) -> None:
+    """Every tensor is queued before any is waited for."""
+    extremes = {name: torch.stack(tensor.aminmax()) for name, tensor in tensors.items()}
+    for name, pair in extremes.items():
+        if not all(map(math.isfinite, pair.tolist())):
+            raise CheckpointError(f"{origin}: {name} holds values that are not finite")

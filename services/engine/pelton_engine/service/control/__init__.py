@@ -1,0 +1,1 @@
+"""Changes to what is served: weights, adapters and pauses."""

@@ -1,0 +1,236 @@
+"""Passes commands from any number of streams to the loop, and its outputs back to each."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from pelton.v1 import common_pb2, engine_pb2
+from pelton_common.errors import Code, RequestError
+from pelton_common.tracing import Tracer, TraceSpan
+from pelton_engine.assembly import Description
+from pelton_engine.core.output import End, FinishReason, Load, Output, Started
+from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
+from pelton_engine.options import ServiceOptions
+from pelton_engine.service import wire
+from pelton_engine.service.control.admission import CALL_COMPLETIONS, Arrival, Gate
+from pelton_engine.service.frontend.stream import Stream
+from pelton_engine.service.pipe import Command, StepReport
+
+_END_TOKENS = 64  # an End weighs about as much as this many tokens
+_ENTRY_TOKENS = 2  # and a log probability with no alternatives, this many
+
+
+@dataclass(slots=True)
+class _Route:
+    stream: Stream
+    caller_id: int
+    span: TraceSpan | None
+    call_id: int
+    started: Started | None = None  # until the first output carries it
+    weights: tuple[int, str] | None = None  # their version and fingerprint; likewise
+    cancelled: bool = False
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        description: Description,
+        send: Callable[[Sequence[Command]], None],
+        options: ServiceOptions,
+        tracer: Tracer,
+    ) -> None:
+        self.draining = False
+        self.gate = Gate(description.served)
+        self._description = description
+        self._send = send
+        self._max_waiting = options.max_waiting
+        self._takes_updates = options.weights_root is not None
+        self._tracer = tracer
+        self._ids = count()
+        self._routes: dict[int, _Route] = {}  # by the engine's ID, until the loop ends it
+        self._load = Load()
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._routes)
+
+    def info(self) -> engine_pb2.GetEngineInfoResponse:
+        description, gate, served = self._description, self.gate, self.gate.served
+        return engine_pb2.GetEngineInfoResponse(
+            model=description.model,
+            device=description.device,
+            dtype=description.dtype,
+            vocab_size=description.checker.vocab_size,
+            max_context=description.checker.max_context,
+            page_tokens=PAGE_TOKENS,
+            total_pages=description.capacity.pages,
+            used_pages=self._load.used_pages,
+            running=self._load.running,
+            waiting=self.unfinished - self._load.running,
+            preemptions=self._load.preemptions,
+            drafted_tokens=self._load.drafted_tokens,
+            accepted_draft_tokens=self._load.accepted_draft_tokens,
+            repeatable=description.repeatable,
+            fingerprint=served.fingerprint_with(),
+            weights_version=served.version,
+            adapters=[
+                engine_pb2.Adapter(name=name, folder=adapter.folder, rank=adapter.rank)
+                for name, adapter in served.adapters.items()
+                if name
+            ],
+            max_adapters=served.places - ("" in served.adapters),
+            max_adapter_rank=served.max_rank,
+            paused=gate.paused,
+            takes_updates=self._takes_updates,
+            not_restored=filter(None, [gate.lost_weights, *gate.lost_adapters.values()]),
+        )
+
+    def apply(self, stream: Stream, commands: Iterable[engine_pb2.Command]) -> None:
+        """Raises RequestError if a command breaks the protocol."""
+        accepted: list[Command] = []
+        try:
+            for command in commands:
+                caller_id, kind = command.request_id, command.WhichOneof("kind")
+                if kind == "start":
+                    accepted += self._start(stream, caller_id, command.start)
+                elif kind != "cancel":
+                    raise RequestError(f"the command for request {caller_id} has no kind")
+                elif caller_id in stream.requests:
+                    accepted += self._cancels([stream.requests[caller_id]])
+        finally:
+            if accepted:
+                self._send(accepted)
+
+    def abandon(self, stream: Stream) -> None:
+        """Cancels every request of the stream."""
+        self.cancel(stream.requests.values())
+
+    def cancel(self, request_ids: Iterable[int]) -> None:
+        if cancels := self._cancels(request_ids):
+            self._send(cancels)
+
+    def release(self) -> None:
+        """Brings the held requests to the gate again."""
+        held = self.gate.held
+        for request_id in list(held):
+            if arrival := held.pop(request_id, None):  # a refusal can make its stream fail
+                for request in self._enter(arrival):
+                    self._send([request])
+
+    def deliver(self, report: StepReport) -> None:
+        outputs, self._load = report
+        routes, logprobs = self._routes, outputs.logprobs
+        for started in outputs.started:
+            if started.request_id in routes:
+                routes[started.request_id].started = started
+        for request_id, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
+            if request_id in logprobs:
+                message = self._output(routes[request_id], 1 + _ENTRY_TOKENS)
+                message.token_ids.append(token)
+                entry = message.logprobs.add()
+                entry.token_id, entry.logprob = token, logprobs[request_id]
+            else:
+                self._output(routes[request_id], 1).token_ids.append(token)
+        for output in outputs.others:
+            self._deliver(output)
+
+    def _start(self, stream: Stream, caller_id: int, start: engine_pb2.Start) -> list[Command]:
+        if caller_id in stream.requests:
+            raise RequestError(f"request_id {caller_id} was started again before it had ended")
+        span = self._tracer.start("engine.generate", start.traceparent)
+        route = _Route(stream, caller_id, span, start.call_id)
+        try:
+            self._check_room(stream.calls[start.call_id])
+            request = wire.check_start(self._description.checker, next(self._ids), start)
+        except RequestError as error:
+            self._end(route, self._output(route, _END_TOKENS), wire.error_message(error))
+            return []
+        self._routes[request.id] = route
+        stream.requests[caller_id] = request.id
+        if start.call_id:
+            stream.calls[start.call_id] += 1
+            request = replace(request, call=(stream.number, start.call_id))
+        return self._enter(Arrival(request, start.adapter))
+
+    def _enter(self, arrival: Arrival) -> list[Command]:
+        try:
+            passed = self.gate.enter(arrival)
+        except RequestError as error:
+            self._end_outside(arrival.request.id, wire.error_message(error))
+            return []
+        if not passed:
+            return []
+        self._routes[passed.request.id].weights = passed[1:]
+        return [passed.request]
+
+    def _check_room(self, siblings: int) -> None:
+        """Were a call refused in part, one with more completions than the limit could never run."""
+        if self.draining:
+            raise RequestError("the engine is shutting down", Code.UNAVAILABLE)
+        is_full = self.unfinished - self._load.running >= self._max_waiting
+        if is_full and not 0 < siblings < CALL_COMPLETIONS:
+            raise RequestError(
+                f"the engine is overloaded: {self._max_waiting} requests are waiting, "
+                "which is the limit (--max-waiting)",
+                Code.RESOURCE_EXHAUSTED,
+            )
+
+    def _cancels(self, request_ids: Iterable[int]) -> list[int]:
+        fresh = [request_id for request_id in request_ids if not self._routes[request_id].cancelled]
+        for request_id in fresh:
+            self._routes[request_id].cancelled = True
+        held = {each: self.gate.held.pop(each).request for each in fresh if each in self.gate.held}
+        for request_id, request in held.items():
+            usage = (len(request.prompt_ids), len(request.output_ids))
+            end = End(FinishReason.CANCELLED, *usage, seed=request.sampling.seed)
+            self._end_outside(request_id, wire.end_message(end))
+        return [request_id for request_id in fresh if request_id not in held]
+
+    def _end_outside(self, request_id: int, end: common_pb2.End) -> None:
+        """Of a request that never reached the loop."""
+        route = self._routes[request_id]
+        route.cancelled = True  # in case this output is one too many for its stream
+        self._end(route, self._output(route, _END_TOKENS), end)
+        self._forget(request_id)
+
+    def _forget(self, request_id: int) -> None:
+        route = self._routes.pop(request_id)
+        route.stream.leave_call(route.call_id)
+
+    def _deliver(self, output: Output) -> None:
+        route = self._routes[output.request_id]
+        for entry in output.prompt_logprobs:  # one by one, as they may fill many responses
+            message = self._output(route, _weight(entry))
+            message.prompt_logprobs.append(wire.logprobs_message(entry))
+        if not (output.token_ids or output.end):
+            return
+        weight = len(output.token_ids) + sum(map(_weight, output.logprobs))
+        message = self._output(route, weight + (_END_TOKENS if output.end else 0))
+        message.token_ids.extend(output.token_ids)
+        message.logprobs.extend(map(wire.logprobs_message, output.logprobs))
+        if output.end:
+            self._end(route, message, wire.end_message(output.end))
+            self._forget(output.request_id)
+            self.gate.leave(output.request_id)
+
+    def _output(self, route: _Route, tokens: int) -> engine_pb2.Output:
+        output = route.stream.output(route.caller_id, tokens)
+        if route.started:
+            _, output.queue_seconds, output.cached_tokens = route.started
+            route.started = None
+        if route.weights:
+            output.weights_version, output.fingerprint = route.weights
+            route.weights = None
+        return output
+
+    def _end(self, route: _Route, output: engine_pb2.Output, end: common_pb2.End) -> None:
+        output.end.CopyFrom(end)
+        route.stream.end_request(route.caller_id)
+        if route.span:
+            usage = {field.name: value for field, value in end.usage.ListFields()}
+            reason = common_pb2.FinishReason.Name(end.reason)
+            route.span.end({**usage, "finish_reason": reason}, failed=end.HasField("error"))
+
+
+def _weight(entry: TokenLogprobs) -> int:
+    return _ENTRY_TOKENS + len(entry.top_token_ids)

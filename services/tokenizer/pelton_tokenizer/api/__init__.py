@@ -1,0 +1,1 @@
+"""The gRPC and HTTP adapters over the pipeline."""

@@ -1,0 +1,122 @@
+"""TextService and TokenizerService, as adapters over the pipeline."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from pelton.v1 import control_pb2, engine_pb2
+from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
+from pelton.v1.tokenizer_pb2 import (
+    DetokenizeRequest,
+    DetokenizeResponse,
+    TokenizeRequest,
+    TokenizeResponse,
+)
+from pelton_common.errors import RequestError
+from pelton_common.serving import abort
+from pelton_common.tracing import Tracer
+from pelton_tokenizer.api.wire_count import count_fields
+from pelton_tokenizer.limits import MAX_CONTROL_BYTES, MAX_MESSAGE_FIELDS, check_limit
+from pelton_tokenizer.pipeline import Pipeline
+from pelton_tokenizer.telemetry.record import CallRecord, request_id
+
+M = TypeVar("M", bound=Message)
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
+TEXT_SERVICE, TOKENIZER_SERVICE = "pelton.v1.TextService", "pelton.v1.TokenizerService"
+CONTROL_SERVICE = "pelton.v1.ControlService"
+
+
+def add_services(server: grpc.aio.Server, pipeline: Pipeline, tracer: Tracer) -> None:
+    """Handlers parse their own requests: gRPC would answer a malformed one with UNKNOWN."""
+    api = _Api(pipeline, tracer)
+    streaming, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
+    services: dict[str, dict[str, Any]] = {
+        TEXT_SERVICE: {"Generate": streaming(partial(_with_status, api.generate))},
+        TOKENIZER_SERVICE: {
+            "Tokenize": unary(partial(_with_status, api.tokenize)),
+            "Detokenize": unary(partial(_with_status, api.detokenize)),
+        },
+        CONTROL_SERVICE: {
+            name: unary(partial(_with_status, partial(api.control, name)))
+            for name in control_pb2.DESCRIPTOR.services_by_name["ControlService"].methods_by_name
+        },
+    }
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]
+    )
+
+
+class _Api:
+    def __init__(self, pipeline: Pipeline, tracer: Tracer) -> None:
+        self._pipeline = pipeline
+        self._tracer = tracer
+
+    async def generate(self, raw: bytes, context: Context) -> None:
+        headers: dict[str, Any] = dict(context.invocation_metadata() or ())
+        id = request_id(headers.get("x-request-id", ""))
+        context.set_trailing_metadata((("x-request-id", id),))
+        with CallRecord("grpc", id, headers.get("traceparent", ""), self._tracer) as record:
+            request = await self._read(GenerateRequest, raw)
+            async with self._pipeline.generate([request], record) as generation:
+                async for pieces in generation:
+                    await _write(context, pieces)
+
+    async def tokenize(self, raw: bytes, context: Context) -> bytes:
+        request = await self._read(TokenizeRequest, raw)
+        if (field := request.WhichOneof("input")) is None:
+            raise RequestError("the request has no input: set prompt or chat")
+        ids = await self._pipeline.tokenize(GenerateRequest(**{field: getattr(request, field)}))
+        return TokenizeResponse(token_ids=ids).SerializeToString()
+
+    async def detokenize(self, raw: bytes, context: Context) -> bytes:
+        request = await self._read(DetokenizeRequest, raw)
+        text = await self._pipeline.detokenize(request.token_ids, request.keep_special_tokens)
+        return DetokenizeResponse(text=text).SerializeToString()
+
+    async def control(self, method: str, raw: bytes, context: Context) -> bytes:
+        check_limit("the size of the message in bytes", len(raw), MAX_CONTROL_BYTES)
+        request = _parse(getattr(engine_pb2, f"{method}Request"), raw)
+        response: Message = await self._pipeline.link.relay(request)
+        return response.SerializeToString()
+
+    async def _read(self, message_type: type[M], raw: bytes) -> M:
+        if len(raw) <= MAX_MESSAGE_FIELDS:
+            return _parse(message_type, raw)
+        return await self._pipeline.compute(len(raw), lambda: _count_and_parse(message_type, raw))
+
+
+async def _with_status(
+    handler: Callable[[bytes, Context], Awaitable[bytes | None]], raw: bytes, context: Context
+) -> bytes | None:
+    try:
+        return await handler(raw, context)
+    except RequestError as error:
+        await abort(context, error)
+
+
+def _count_and_parse(message_type: type[M], raw: bytes) -> M:
+    """The parser holds the GIL, and takes some 100 bytes for a field of two."""
+    if count_fields(raw, message_type, MAX_MESSAGE_FIELDS) > MAX_MESSAGE_FIELDS:
+        raise RequestError(f"the message has more than the limit of {MAX_MESSAGE_FIELDS} fields")
+    return _parse(message_type, raw)
+
+
+def _parse(message_type: type[M], raw: bytes) -> M:
+    try:
+        return message_type.FromString(raw)
+    except DecodeError:
+        name = message_type.__name__
+        raise RequestError(f"the message is not a valid {name}: is its text UTF-8?") from None
+
+
+async def _write(context: Context, pieces: list[GenerateResponse]) -> None:
+    try:
+        for piece in pieces:
+            await context.write(piece.SerializeToString())
+    except (grpc.aio.BaseError, asyncio.InvalidStateError):  # the caller left during the write
+        raise asyncio.CancelledError from None

@@ -1,0 +1,117 @@
+"""What the JSON bodies of all dialects share: parsing, and refusals that name the field."""
+
+import codecs
+import json
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Any, ClassVar, Self
+
+import pydantic_core
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from pelton_tokenizer.api.http.exchange import HttpError
+from pelton_tokenizer.limits import MAX_FIELDS, MAX_JSON_NODES, check_json
+
+_FLOAT32_MAX = 3.4e38
+Uint32 = Annotated[int, Field(ge=0, lt=2**32)]
+Float32 = Annotated[float, Field(allow_inf_nan=False, ge=-_FLOAT32_MAX, le=_FLOAT32_MAX)]
+Ids = Annotated[list[Uint32], Field(fail_fast=True)]
+JsonObject = dict[str, Any]
+
+
+class Body(BaseModel):
+    # Fields that would change the result, with the values at which they do not. Any other
+    # unknown field is ignored.
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise ValueError("must be a JSON object")
+        _check_count(MAX_FIELDS, fields)
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        if len(raw) > MAX_JSON_NODES:
+            check_json("the body", [raw])
+        try:  # cached strings would each keep a block of a large body's memory
+            fields = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), cache_strings=False)
+        except ValueError as error:
+            raise HttpError(f"the body is not valid JSON in UTF-8: {error}") from None
+        try:
+            body = cls.model_validate(fields)
+        except ValidationError as error:
+            raise _explain(error) from None
+        for name, harmless in cls.unsupported.items():
+            if fields.get(name) not in (None, *harmless):
+                raise HttpError(f"{name} is not supported: leave it out", param=name)
+        return body
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """pydantic's own `max_length` checks all of an object's entries first."""
+    return BeforeValidator(partial(_check_count, limit))
+
+
+def only(*kinds: str, why: str = "") -> AfterValidator:
+    """For a `type`, of which the API has more than pelton serves."""
+
+    def check(kind: str) -> str:
+        if kind not in kinds:
+            raise ValueError(f"that is not supported: {why or 'use one of ' + ', '.join(kinds)}")
+        return kind
+
+    return AfterValidator(check)
+
+
+def joined_text(content: Any, kinds: tuple[str, ...]) -> Any:
+    """Text, or a list of parts of these kinds as text."""
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in kinds:
+            raise ValueError(f"a part of type {str(kind)[:40]} is not supported: only text is")
+        texts.append(part.get("refusal" if kind == "refusal" else "text"))
+        if not isinstance(texts[-1], str):
+            raise ValueError("a text part needs a string in `text`")
+    return "\n".join(texts)
+
+
+def _check_count(limit: int, value: Any) -> Any:
+    if isinstance(value, dict) and len(value) > limit:
+        raise ValueError(f"has {len(value)} entries, but the limit is {limit}")
+    return value
+
+
+def _explain(error: ValidationError) -> HttpError:
+    problems = error.errors(include_url=False)
+    # Of a union's members, the one that came furthest is the one that was meant.
+    of_first_field = (each for each in problems if each["loc"][:1] == problems[0]["loc"][:1])
+    problem = max(of_first_field, key=lambda each: len(each["loc"]))
+    path = "".join(
+        f"[{part}]" if isinstance(part, int) else f".{part[:40]}"
+        for part in problem["loc"]
+        if "[" not in str(part)  # pydantic's own tags, such as [key]
+    )[1:]
+    reason = problem["msg"].removeprefix("Value error, ")
+    value = problem["input"]
+    given = "" if isinstance(value, dict | list) else f" is {json.dumps(value)[:80]}"
+    return HttpError(f"{path or 'the body'}{given}: {reason}", param=path or None)
+
+
+def _json_text(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+
+
+JsonText = Annotated[str, BeforeValidator(_json_text)]  # an object, or a string that holds one

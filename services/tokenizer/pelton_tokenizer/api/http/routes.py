@@ -1,0 +1,251 @@
+"""The HTTP routes, as adapters over the pipeline."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import TypeVar
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pelton.v1.text_pb2 import GenerateRequest
+from pelton_common.access import Access
+from pelton_common.errors import Code, RequestError
+from pelton_common.tracing import Tracer
+from pelton_tokenizer.api.http.body import Body, JsonObject
+from pelton_tokenizer.api.http.control import ControlRoutes
+from pelton_tokenizer.api.http.dialect import CallBody, Reply
+from pelton_tokenizer.api.http.exchange import Exchange, HttpError, Style
+from pelton_tokenizer.api.http.messages.body import CountBody, MessagesBody
+from pelton_tokenizer.api.http.messages.errors import ANTHROPIC
+from pelton_tokenizer.api.http.messages.reply import MessagesReply
+from pelton_tokenizer.api.http.openai.chat import ChatBody, ChatReply
+from pelton_tokenizer.api.http.openai.completions import CompletionBody, CompletionReply
+from pelton_tokenizer.api.http.openai.tokens import DetokenizeBody, TokenizeBody
+from pelton_tokenizer.api.http.responses.body import ResponsesBody
+from pelton_tokenizer.api.http.responses.reply import ResponsesReply
+from pelton_tokenizer.generation import Generation
+from pelton_tokenizer.options import TokenizerOptions
+from pelton_tokenizer.pipeline import Pipeline
+from pelton_tokenizer.telemetry import metrics
+from pelton_tokenizer.telemetry.record import CallRecord
+
+B = TypeVar("B", bound=Body)
+Handler = Callable[[Exchange], Awaitable[None]]
+
+_KEEP_ALIVE_SECONDS = 2.0  # a call is held until it is whole, and proxies drop a quiet stream
+_STYLES = {
+    "/v1/responses": Style(typed_events=True),
+    "/v1/messages": ANTHROPIC,
+    "/v1/messages/count_tokens": ANTHROPIC,
+}
+_OPENAI = Style()
+
+
+def create_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) -> ASGIApp:
+    api, control = _Api(pipeline, tracer, options), ControlRoutes(pipeline.link, options)
+    guarded = [
+        ("POST", "/v1/chat/completions", api.chat),
+        ("POST", "/v1/completions", api.complete),
+        ("POST", "/v1/responses", api.respond),
+        ("POST", "/v1/messages", api.message),
+        ("POST", "/v1/messages/count_tokens", api.count_tokens),
+        ("GET", "/v1/models", api.list_models),
+        ("GET", "/v1/models/{name:path}", api.show_model),
+        ("POST", "/tokenize", api.tokenize),
+        ("POST", "/detokenize", api.detokenize),
+        ("GET", "/tokenizer_info", api.show_tokenizer),
+        ("GET", "/metrics", api.scrape),
+        ("GET", "/version", api.show_version),
+        ("GET", "/server_info", control.show_server),
+        ("POST", "/update_weights", control.update_weights),
+        ("POST", "/v1/load_lora_adapter", control.load_adapter),
+        ("POST", "/v1/unload_lora_adapter", control.unload_adapter),
+        ("POST", "/pause", control.pause),
+        ("POST", "/resume", control.resume),
+    ]
+    routes = [Route(path, _Endpoint(method, h, options.access)) for method, path, h in guarded]
+    routes.append(Route("/health", _Endpoint("GET", api.health, Access())))
+    router = Router(
+        routes, redirect_slashes=False, default=_Endpoint(None, _no_route, options.access)
+    )
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = scope["path"].rstrip("/") or "/"  # a redirect would come before the key
+        await router(scope, receive, send)
+
+    if not options.cors_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=options.cors_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["retry-after", "x-request-id", "x-weights-version"],
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class _Endpoint:
+    method: str | None
+    handler: Handler
+    access: Access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def check_and_handle(exchange: Exchange) -> None:
+            self._check_key(exchange.headers)
+            if self.method not in (None, scope["method"].replace("HEAD", "GET")):
+                raise HttpError(f"this route takes {self.method}", status=405)
+            await self.handler(exchange)
+
+        style = _STYLES.get(scope["path"], _OPENAI)
+        await Exchange(scope, receive, send, style).handle(check_and_handle)
+
+    def _check_key(self, headers: Headers) -> None:
+        """Anthropic's clients send it in x-api-key, some with another key as a bearer's."""
+        try:
+            self.access.check(headers.get("authorization", "").encode("latin-1"))
+        except RequestError:
+            self.access.check(f"Bearer {headers.get('x-api-key', '')}".encode("latin-1"))
+
+
+async def _no_route(exchange: Exchange) -> None:
+    path = exchange.path
+    misplaced = not path.startswith("/v1/") or path.startswith("/v1/v1/")
+    hint = ": OpenAI's clients need a base URL ending in /v1, Anthropic's one without"
+    raise HttpError(f"pelton has no route {path[:200]!r}{hint * misplaced}", Code.NOT_FOUND)
+
+
+def _name_version(exchange: Exchange, generation: Generation) -> None:
+    if (version := generation.weights.version) is not None:
+        exchange.reply_headers["x-weights-version"] = str(version)
+
+
+class _Api:
+    def __init__(self, pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) -> None:
+        self._pipeline = pipeline
+        self._tracer = tracer
+        self._model = options.model_name
+        self._splits_reasoning = options.reasoning_format != "none"
+        self._started = int(time.time())
+
+    async def chat(self, exchange: Exchange) -> None:
+        await self._generate(exchange, ChatBody, ChatReply)
+
+    async def complete(self, exchange: Exchange) -> None:
+        await self._generate(exchange, CompletionBody, CompletionReply)
+
+    async def respond(self, exchange: Exchange) -> None:
+        await self._generate(exchange, ResponsesBody, ResponsesReply)
+
+    async def message(self, exchange: Exchange) -> None:
+        await self._generate(exchange, MessagesBody, MessagesReply)
+
+    async def count_tokens(self, exchange: Exchange) -> None:
+        body, size = await self._read(exchange, CountBody)
+        await self._adapter_of(body.model)
+        chat = await self._pipeline.parse(size, body.chat)
+        ids = await self._pipeline.tokenize(GenerateRequest(chat=chat))
+        await exchange.send_json({"input_tokens": len(ids)})
+
+    async def list_models(self, exchange: Exchange) -> None:
+        names = [self._model, *await self._pipeline.link.adapters()]
+        await exchange.send_json({"object": "list", "data": list(map(self._model_card, names))})
+
+    async def show_model(self, exchange: Exchange) -> None:
+        adapter = await self._adapter_of(exchange.path_params["name"])
+        await exchange.send_json(self._model_card(adapter or self._model))
+
+    async def tokenize(self, exchange: Exchange) -> None:
+        body, size = await self._read(exchange, TokenizeBody)
+        request = await self._pipeline.parse(size, body.request)
+        ids = await self._pipeline.tokenize(request)
+        counts = {"count": len(ids), "max_model_len": self._context}
+        await exchange.send_json({**counts, "tokens": iter(ids)})
+
+    async def detokenize(self, exchange: Exchange) -> None:
+        body, _ = await self._read(exchange, DetokenizeBody)
+        text = await self._pipeline.detokenize(body.tokens, not body.skip_special_tokens)
+        await exchange.send_json({"prompt": text})
+
+    async def show_tokenizer(self, exchange: Exchange) -> None:
+        template = self._pipeline.prompts.template
+        source = template.source if template else None
+        await exchange.send_json(self._pipeline.vocabulary.named_tokens | {"chat_template": source})
+
+    async def show_version(self, exchange: Exchange) -> None:
+        await exchange.send_json({"version": await asyncio.to_thread(version, "pelton")})
+
+    async def health(self, exchange: Exchange) -> None:
+        if not self._pipeline.ready:
+            raise RequestError("not serving: no engine, or shutting down", Code.UNAVAILABLE)
+        await exchange.send_json({"status": "serving"})
+
+    async def scrape(self, exchange: Exchange) -> None:
+        text = await asyncio.to_thread(metrics.scrape, await self._pipeline.link.fetch_info())
+        await exchange.send(text, "text/plain; version=0.0.4; charset=utf-8")
+
+    async def _generate(
+        self, exchange: Exchange, body_type: type[CallBody], reply_type: type[Reply]
+    ) -> None:
+        pipeline = self._pipeline
+        traceparent = exchange.headers.get("traceparent", "")
+        with CallRecord("http", exchange.id, traceparent, self._tracer) as record:
+            body, size = await self._read(exchange, body_type)
+            adapter = await self._adapter_of(body.model)
+            requests = await pipeline.parse(size, body.requests)
+            requests[0].adapter, model = adapter, adapter or self._model
+            if requests[0].HasField("chat") and not requests[0].chat.HasField("split_reasoning"):
+                requests[0].chat.split_reasoning = self._splits_reasoning
+            async with pipeline.generate(requests, record) as generation:
+                reply = reply_type(body, exchange.id, model, pipeline.vocabulary, generation)
+                if body.stream:
+                    exchange.failure_events = reply.failure_chunks
+                    async for pieces in generation:
+                        _name_version(exchange, generation)
+                        await exchange.send_events(reply.chunks(pieces))
+                        if exchange.quiet_seconds > _KEEP_ALIVE_SECONDS:
+                            await exchange.send_events([reply.idle_chunk(pieces[0].index)])
+                    await exchange.send_events(reply.last_chunks(), last=True)
+                else:
+                    completions = await generation.whole()
+                    _name_version(exchange, generation)
+                    await exchange.send_json(reply.whole(completions))
+
+    async def _read(self, exchange: Exchange, body_type: type[B]) -> tuple[B, int]:
+        """Return the body and its size."""
+        raw = await exchange.read_body()
+        return await self._pipeline.parse(len(raw), lambda: body_type.parse(raw)), len(raw)
+
+    async def _adapter_of(self, model: str) -> str:
+        """An adapter is asked for as a model of its name."""
+        if model in ("", self._model):
+            return ""
+        link = self._pipeline.link
+        if link.info is None:
+            await link.wait_ready()
+        if model not in (adapters := await link.adapters(model)):
+            names = ", ".join(map(repr, [self._model, *adapters]))
+            message = f"model is {model[:200]!r}, but this server has only {names}"
+            raise HttpError(message, Code.NOT_FOUND, param="model")
+        return model
+
+    @property
+    def _context(self) -> int | None:
+        info = self._pipeline.link.info
+        return info.max_context if info else None
+
+    def _model_card(self, name: str) -> JsonObject:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "pelton",
+            "root": self._model,
+            "parent": None if name == self._model else self._model,
+            "max_model_len": self._context,
+        }

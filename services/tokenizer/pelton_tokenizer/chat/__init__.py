@@ -1,0 +1,1 @@
+"""Chats: templates, tools, and the parsers of reasoning and tool calls."""

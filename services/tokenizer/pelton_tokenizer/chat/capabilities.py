@@ -1,0 +1,108 @@
+"""What a chat template does with each kind of message, found by rendering a few."""
+
+from collections.abc import Mapping
+from os.path import commonprefix
+from typing import Any
+
+from pelton_common.errors import RequestError
+from pelton_tokenizer.chat.parsers import recognise
+from pelton_tokenizer.chat.parsers.base import PROBE_TOOL, Form, Message, Sample
+from pelton_tokenizer.chat.template import ChatTemplate
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each family has its own
+_SWITCHES = ("enable_thinking", "thinking")
+
+_SIGN = "Zq7"  # text that is looked for in what is rendered
+_USER = {"role": "user", "content": "hi"}
+_ANSWER = {"role": "assistant", "content": "ok"}
+_SYSTEM = {"role": "system", "content": _SIGN}
+_REASONING = dict.fromkeys(REASONING_KEYS, _SIGN)
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "k"}}}
+_BARE_TOOL = {"name": PROBE_TOOL, "parameters": _PARAMETERS}
+_TOOL = _BARE_TOOL | {"description": "d"}
+
+
+class Habits:
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+        prompt = self._render([_USER], _TOOL)
+        answer, call = (self._render([_USER, m], _TOOL, False) for m in (_ANSWER, _calls(_SIGN)))
+        self.keeps_calls = _SIGN in call
+        shared = len(commonprefix([answer, call]))  # noqa: RUF071 (by character, as is meant)
+        turn = call[shared:] * self.keeps_calls
+        self.form = recognise(Sample(template.source, prompt, turn))
+        thinking = self.form.thinking
+        self.opens_thinking = thinking is not None and prompt.rstrip().endswith(thinking.opening)
+        self.takes_tools = PROBE_TOOL in prompt and type(self.form) is not Form
+        self.needs_descriptions = not self._render([_USER], _BARE_TOOL)
+        self.keeps_several_calls = _SIGN in self._render([_USER, _calls("a", _SIGN)], _TOOL, False)
+
+        self.keeps_first_system = _SIGN in self._render([_SYSTEM, _USER])
+        self.keeps_later_system = _SIGN in self._render([_USER, _ANSWER, _SYSTEM, _USER])
+        self.takes_empty_turns = bool(self._render([_USER, _ANSWER | {"content": ""}, _USER]))
+        self.keeps_reasoning = any(
+            _SIGN in self._render([_USER, message | _REASONING], _TOOL, False)
+            for message in (_ANSWER, _calls("a"))
+        )
+
+        self._switches = [name for name in _SWITCHES if self._heeds(name, True, False)]
+        takes_effort = "reasoning_effort" in template.source
+        self._efforts = [
+            effort
+            for effort in self.form.efforts or EFFORTS
+            if takes_effort and self._render([_USER], variables={"reasoning_effort": effort})
+        ]
+        self.can_stop_thinking = bool(self._switches) or (
+            "none" in self._efforts and self._heeds("reasoning_effort", "none", "high")
+        )
+
+    def effort_variables(self, effort: str) -> dict[str, Any]:
+        """The template's own way to ask for this much thinking, or the nearest that it knows."""
+        if not effort:
+            return {}
+        if effort == "auto":  # on; a template whose only switch is the effort starts at "none"
+            needs_level = self.can_stop_thinking and not self._switches
+            return (
+                self.effort_variables("high")
+                if needs_level
+                else dict.fromkeys(self._switches, True)
+            )
+        if effort not in EFFORTS:
+            words = ", ".join(("auto", *EFFORTS))
+            raise RequestError(f"reasoning_effort is {effort[:40]!r}, but must be one of {words}")
+        variables: dict[str, Any] = dict.fromkeys(self._switches, effort != "none")
+        known = [each for each in reversed(self._efforts) if each != "none" or each == effort]
+        if known:
+            rank = EFFORTS.index
+            variables["reasoning_effort"] = min(known, key=lambda e: abs(rank(e) - rank(effort)))
+        return variables
+
+    def _heeds(self, name: str, *values: Any) -> bool:
+        return len({self._render([_USER], variables={name: value}) for value in values}) > 1
+
+    def _render(
+        self,
+        messages: list[Message],
+        tool: Mapping[str, Any] | None = None,
+        prompting: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Empty if the template refuses."""
+        tools = [{"type": "function", "function": tool}] if tool else []
+        try:
+            return self.template.render(messages, tools, variables or {}, prompting)
+        except RequestError:
+            return ""
+
+
+def _calls(*values: str) -> Message:
+    calls = [
+        {
+            "id": f"call0000{index}",
+            "type": "function",
+            "function": {"name": PROBE_TOOL, "arguments": {"key": value}},
+        }
+        for index, value in enumerate(values)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}

@@ -1,0 +1,77 @@
+"""Mistral: [TOOL_CALLS]name[ARGS]{...} for each call; in older versions, one JSON list of calls."""
+
+import hashlib
+import re
+from functools import partial
+
+from pelton.v1.text_pb2 import ToolCall
+from pelton_tokenizer.chat.grammar.arguments import json_arguments
+from pelton_tokenizer.chat.grammar.builder import Grammar, string
+from pelton_tokenizer.chat.parsers.base import Form, Message, Sample, Thinking
+from pelton_tokenizer.chat.parsers.json_calls import JSON, parse_calls
+from pelton_tokenizer.chat.splitter import Splitter, Step
+from pelton_tokenizer.chat.tools import Function, Offer, new_call
+
+_CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+_ID_PATTERN = "[A-Za-z0-9]{9}"
+
+
+class Mistral(Form):
+    name = "Mistral"
+    thinks_with = Thinking("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"))
+    call_tokens = (_CALLS,)
+
+    def __init__(self, sample: Sample) -> None:
+        super().__init__(sample)
+        self.markers += tuple(marker for marker in (_ID, _ARGUMENTS) if marker in sample.call)
+
+    @staticmethod
+    def is_in(sample: Sample) -> bool:
+        return sample.call.lstrip().startswith(_CALLS)
+
+    def read_calls(self, reply: Splitter) -> Step[None]:
+        more = yield from reply.text_until(_CALLS)
+        while more:
+            body, more = yield from reply.hold_until(_CALLS)
+            text = reply.markers.seen(_CALLS) + body
+            reply.call(partial(_parse, reply.markers.spelled(body)), text)
+
+    def call(self, grammar: Grammar, function: Function) -> str:
+        arguments = json_arguments(grammar, function)
+        if _ARGUMENTS not in self.markers:
+            head = string(f'{{"name": "{function.name}", "arguments": ')
+            return f'{head} {arguments} "}}"'
+        id = f"({grammar.literal(_ID)} /{_ID_PATTERN}/)?" if _ID in self.markers else ""
+        return f"{string(function.name)} {id} {grammar.literal(_ARGUMENTS)} {arguments}"
+
+    def calls(self, grammar: Grammar, offer: Offer, call: str) -> str:
+        return f"{grammar.literal(_CALLS)} {self._after_marker(grammar, offer, call)}"
+
+    def text_or_calls(self, grammar: Grammar, offer: Offer, call: str) -> str:
+        calls = f"{grammar.text_until(_CALLS)} {self._after_marker(grammar, offer, call)}"
+        return grammar.choice([calls, grammar.text()])
+
+    def adapt(self, message: Message) -> Message:
+        for call in message.get("tool_calls", ()):
+            call["id"] = _short_id(call["id"])
+        if "tool_call_id" in message:
+            message["tool_call_id"] = _short_id(message["tool_call_id"])
+        return message
+
+    def _after_marker(self, grammar: Grammar, offer: Offer, call: str) -> str:
+        listed = _ARGUMENTS not in self.markers
+        further = f"({grammar.literal(', ' if listed else _CALLS)} {call})*"
+        calls = call if offer.single else f"{call} {further}"
+        return rf'/ ?\[/ {calls} "]"' if listed else calls
+
+
+def _parse(body: str) -> list[ToolCall]:
+    if body.lstrip().startswith("["):
+        return parse_calls(body)
+    head, _, arguments = body.partition(_ARGUMENTS)
+    return [new_call(head.partition(_ID)[0].strip(), JSON.decode(arguments))]
+
+
+def _short_id(id: str) -> str:
+    """Some versions' templates refuse an ID that is not nine letters and digits."""
+    return id if re.fullmatch(_ID_PATTERN, id) else hashlib.sha256(id.encode()).hexdigest()[:9]

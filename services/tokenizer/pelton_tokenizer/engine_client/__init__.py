@@ -1,0 +1,1 @@
+"""The connection to the engine, and resuming requests when it is lost."""

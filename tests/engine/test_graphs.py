@@ -1,0 +1,57 @@
+"""The GPU's recorded steps and their padding, run on the CPU kernels."""
+
+from collections import Counter
+
+import pytest
+
+from pelton_engine.engine import SamplingParams
+from pelton_engine.runtime import device
+from pelton_kernels.cpu import CpuOps
+from pelton_kernels.cuda.attention_plans import AttentionPlanner, ItemLimits
+from pelton_kernels.cuda.graphs import STEP_SHAPES
+from tests.engine.reference import make_engine, random_prompt
+
+
+class RecordedAsOnGpu(AttentionPlanner, CpuOps):
+    """A replay runs every row, those that pad it too."""
+
+    step_shapes = STEP_SHAPES
+
+    def __init__(self, dtype, threads):
+        CpuOps.__init__(self, dtype, threads=threads)
+        AttentionPlanner.__init__(self, 2, ItemLimits(128, 64, 16), least_saving=0)
+        self.replayed = Counter()
+
+    def record(self, step):
+        def replay(live_rows):
+            self.replayed[live_rows] += 1
+            step()
+
+        return replay
+
+
+@pytest.mark.parametrize("options", [{}, {"step_tokens": 50}, {"speculate": "ngram"}], ids=str)
+def test_every_step_is_a_replay_with_the_bits_of_an_unrecorded_one(
+    tiny_model, monkeypatch, options
+):
+    shared = random_prompt(280)
+    prompts = [random_prompt(n, seed=n) for n in (1, 3, 17, 90)] + [[5, 6] * 20]
+    prompts += [[*shared, token] for token in range(3, 9)]
+    params = [
+        SamplingParams(max_tokens=4 + 2 * i, seed=i, temperature=1, logprobs=2, ignore_eos=True)
+        for i in range(len(prompts))
+    ]
+    expected = make_engine(tiny_model, graphs=False).generate(prompts, params)
+
+    made = []
+    monkeypatch.setattr(
+        device, "CpuOps", lambda *a, **k: made.append(RecordedAsOnGpu(*a, **k)) or made[0]
+    )
+    engine = make_engine(tiny_model, overlaps=True, **options)
+    launch, plans = engine.runner.launch, []
+    monkeypatch.setattr(engine.runner, "launch", lambda plan: plans.append(plan) or launch(plan))
+    found = engine.generate(prompts, params)
+    assert [(c.token_ids, c.logprobs) for c in found] == [
+        (c.token_ids, c.logprobs) for c in expected
+    ]
+    assert made[0].replayed == Counter(sum(len(s.tokens) for s in plan.spans) for plan in plans)

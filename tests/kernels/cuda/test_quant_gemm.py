@@ -1,0 +1,164 @@
+"""A product with a quantized checkpoint's matrix has the bits of one with the widened values."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pelton_kernels.cuda.gemm import quant
+from pelton_kernels.cuda.gemm.quant_plans import StripPlan
+from pelton_kernels.types import Activation, Residual
+from pelton_kernels.weights import Weight
+from tests.grouped import KINDS, random_grouped
+from tests.kernels.cuda.inputs import (
+    REFERENCE,
+    Pool,
+    assert_close,
+    cuda_ops,
+    randn,
+    random_heads,
+    random_norm,
+    same_bits,
+)
+from tests.kernels.cuda.test_moe import make, mix
+
+pytestmark = pytest.mark.gpu
+
+TOKENS = [1, 2, 8, 9, 17, 33, 64, 65, 200, 256, 300]
+SHAPES = [(96, 64), (288, 576), (4096, 14336), (28672, 4096)]
+
+
+def matrix(kind, outputs, inputs, experts=1):
+    stored = random_grouped(kind, outputs, inputs, experts=experts)
+    order = None if stored.order is None else stored.order.cuda()
+    return replace(stored.with_rows(lambda part: part.cuda()), order=order)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_product_has_its_twins_bits_for_any_number_of_tokens(kind, shape):
+    ops, stored, x = cuda_ops(), matrix(kind, *shape), randn(max(TOKENS), shape[1])
+    weight, twin = ops.pack(stored), Weight(stored.widened(torch.bfloat16))
+    assert quant.widened(weight).equal(twin.values)
+    whole = ops.linear(stored.gather(x), twin)
+    for tokens in TOKENS:
+        assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("kind", [*KINDS, "in fp8"])
+@pytest.mark.parametrize(
+    ("tokens", "change"),
+    [
+        (1, {"tile_outputs": 32}),
+        (11, {"tile_outputs": 32}),
+        (32, {"tile_outputs": 32}),
+        (3, {"tile_outputs": 64, "residents": 3, "shared_bytes": 56 * 1024}),
+        (24, {"residents": 2, "shared_bytes": 110 * 1024}),
+        (150, {"tile_tokens": 96, "tile_outputs": 64}),
+        (300, {"tile_tokens": 128}),
+    ],
+    ids=str,
+)
+def test_no_plan_changes_a_bit(kind, tokens, change, monkeypatch):
+    in_fp8 = kind == "in fp8"
+    stored = matrix("fp8 in blocks" if in_fp8 else kind, 352, 1216)
+    if change.get("tile_outputs") == 32 and (in_fp8 or stored.group % 128):
+        pytest.skip("its strips are never halved")
+    ops, x = cuda_ops(), randn(tokens, 1216)
+    weight = ops.pack(stored.multiplied_in_fp8() if in_fp8 else stored)
+    monkeypatch.setattr(ops, "_is_streamed", lambda *_: True)
+    plain = StripPlan(min(tokens, 64), 128, 1, 20_000, 200_000, 200_000)
+    monkeypatch.setattr(quant, "plan_strips", lambda *_: plain)
+    expected = ops.linear(x, weight)
+    monkeypatch.setattr(quant, "plan_strips", lambda *_: plain._replace(**change))
+    assert same_bits(ops.linear(x, weight), expected)
+
+
+@pytest.mark.parametrize("kind", ["int4", "mxfp4"])
+def test_a_step_of_several_bands_has_its_twins_bits(kind):
+    ops, stored, x = cuda_ops(), matrix(kind, 4160, 576), randn(4500, 576)
+    twin = Weight(stored.widened(torch.bfloat16))
+    assert same_bits(ops.linear(x, ops.pack(stored)), ops.linear(x, twin))
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("kind", ["fp8 in blocks", "fp8 in rows"])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_product_in_fp8_is_right_and_has_the_same_bits_for_any_number_of_tokens(kind, shape):
+    ops, stored = cuda_ops(), matrix(kind, *shape).multiplied_in_fp8()
+    sizes = torch.logspace(-3, 3, 700, device="cuda")[:, None]
+    x, weight = (randn(700, shape[1]) * sizes).bfloat16(), ops.pack(stored)
+    x[5] = 0
+    whole = ops.linear(x, weight)
+    assert stored.rounds_inputs
+    assert_close(whole, REFERENCE.linear(x, stored))
+    for tokens in TOKENS:
+        assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
+
+
+@pytest.mark.parametrize(
+    ("kind", "in_fp8"), [("int4", False), ("mxfp4", False), ("fp8 in blocks", True)]
+)
+@pytest.mark.parametrize("inputs", [64, 576, 2880, 4096, 8192])
+def test_a_norm_that_goes_with_a_product_has_the_bits_of_one_before_it(
+    kind, in_fp8, inputs, request
+):
+    ops, norm, stored = cuda_ops(), random_norm(inputs), matrix(kind, 192, inputs)
+    if in_fp8:
+        request.getfixturevalue("hopper")
+    weight, x = ops.pack(stored.multiplied_in_fp8() if in_fp8 else stored), randn(20, inputs)
+    expected = ops.linear(ops.add_rms_norm(Residual(x), norm), weight)
+    for tokens in (1, 2, 20):
+        ops.project_logits(Residual(x[:tokens]), norm, weight, found := randn(tokens, 192))
+        assert same_bits(found, expected[:tokens]), tokens
+
+
+@pytest.mark.parametrize("kind", ["int4 with zeros", "fp8 in blocks"])
+@pytest.mark.parametrize("norms", [False, True])
+def test_what_is_fused_has_its_twins_bits(kind, norms):
+    ops, norm = cuda_ops(), random_norm(192)
+    heads = random_heads(320, 64, max(TOKENS), bias=not norms, norms=norms)
+    stored = [matrix(kind, *shape) for shape in [(320, 192), (256, 192), (192, 128), (448, 192)]]
+    twins = [Weight(each.widened(torch.bfloat16)) for each in stored]
+
+    def run(weights, x, kv, batch):
+        qkv, gate_up, down, head = map(ops.pack, weights)
+        stream, logits = Residual(x.clone()), x.new_empty(len(x), 448)
+        q = ops.project_qkv(stream, norm, qkv, heads, kv, batch)
+        ops.project_into(stream, ops.project_gated(stream, norm, gate_up), down)
+        ops.project_logits(stream, norm, head, logits)
+        return q, kv, stream.values, logits
+
+    for tokens in TOKENS:
+        x, pool = randn(tokens, 192), Pool([tokens], 1, 64)
+        batch = pool.batch(None, [(0, 0, tokens)])
+        found, expected = run(stored, x, pool.kv.clone(), batch), run(twins, x, pool.kv, batch)
+        assert found[-1].isfinite().all()
+        assert list(map(same_bits, found, expected)) == [True] * 4, tokens
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("mxfp4", "mxfp4"),
+        ("int4 reordered", "int8 reordered"),
+        ("fp8 in rows", None),
+        (None, "int4"),
+    ],
+)
+def test_experts_are_right_and_have_the_same_bits_for_any_number_of_tokens(first, second):
+    x, experts = make(192, 64, 5, 2)
+    if first:
+        experts = replace(experts, gate_up=matrix(first, 128, 192, experts=5))
+    if second:
+        experts = replace(experts, down=matrix(second, 192, 64, experts=5))
+    if first in ("mxfp4", None):  # as gpt-oss's
+        gate_up = replace(experts.gate_up, bias=randn(5 * 128))
+        experts = replace(experts, gate_up=gate_up, activation=Activation(1.702, 0, 7, 1))
+    ops, x = cuda_ops(), x[:700]
+    laid_out = replace(experts, gate_up=ops.pack(experts.gate_up), down=ops.pack(experts.down))
+    whole = mix(ops, x, laid_out)
+    assert_close(whole, mix(REFERENCE, x, experts), 2)
+    for tokens in TOKENS:
+        assert same_bits(mix(ops, x[-tokens:], laid_out), whole[-tokens:]), tokens
