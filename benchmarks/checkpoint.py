@@ -44,7 +44,7 @@ def save_weights(folder: Path) -> None:
     runs: dict[str, dict[int, torch.Tensor]] = {}  # of each stored tensor's rows, by the first
     for piece in pieces:  # a quantized matrix is written as the values that it stands for
         values = source.read(piece, device)
-        plain = values if isinstance(values, torch.Tensor) else values.widened(torch.bfloat16)
+        plain = values if isinstance(values, torch.Tensor) else values.dequantized(torch.bfloat16)
         runs.setdefault(piece.name, {})[piece.rows.start] = plain.cpu()
     axes = {piece.name: piece.row_axis for piece in pieces}
     tensors = {

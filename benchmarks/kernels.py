@@ -188,7 +188,7 @@ def _seconds(ops: CudaOps, run: Run, copies: Sequence[Tensor]) -> float:
             run(copy)
 
     run_all()  # torch's kernels set themselves up on first use, which no graph can hold
-    replay, times = ops.record(run_all), []
+    replay, times = ops.capture(run_all), []
     for _ in range(5):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         start.record()

@@ -10,7 +10,7 @@ from benchmarks.formats import FORMATS
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import describe
 from pelton_engine.model.loading import quant
-from pelton_engine.model.spec import Attention, Mixture, ModelSpec
+from pelton_engine.model.spec import Attention, ModelSpec, Moe
 
 BF16_BYTES = 2
 
@@ -43,7 +43,7 @@ class Shape:
     @property
     def state_bytes(self) -> int:
         """Of one request's recurrent layers, which each of its steps reads."""
-        parts = self.spec.recurrences.values()
+        parts = self.spec.recurrent_mixers.values()
         return sum(4 * each.value_heads * each.key_size * each.value_size for each in parts)
 
     def step_bytes(self, tokens: int = 1) -> float:
@@ -51,7 +51,7 @@ class Shape:
         spec = self.spec
         parameters: float = spec.step_parameters
         for part in (layer.feed_forward for layer in spec.layers):
-            if isinstance(part, Mixture):  # under an even spread
+            if isinstance(part, Moe):  # under an even spread
                 untouched = (1 - part.chosen / part.count) ** (tokens - 1)
                 parameters += part.idle_parameters(spec.hidden_size) * (1 - untouched)
         return BF16_BYTES * parameters - self._saved_bytes(tokens)
@@ -60,8 +60,8 @@ class Shape:
         """Of those, by quantized matrices. Only experts' have three axes."""
         quantization = quant.describe(Settings(Path("config.json"), self.config))
         parts = (layer.feed_forward for layer in self.spec.layers)
-        mixture = next((part for part in parts if isinstance(part, Mixture)), None)
-        touched = 1 - (1 - mixture.chosen / mixture.count) ** tokens if mixture else 1
+        moe = next((part for part in parts if isinstance(part, Moe)), None)
+        touched = 1 - (1 - moe.chosen / moe.count) ** tokens if moe else 1
         return sum(
             (BF16_BYTES * math.prod(shape) - scheme.loaded_bytes(shape, BF16_BYTES))
             * (touched if len(shape) == 3 else 1)

@@ -22,7 +22,7 @@ from pelton_engine.core.plan import PAGE_TOKENS, Admission, Span, StepPlan
 from pelton_engine.core.request import Request, Sampling
 from pelton_engine.engine import Engine
 from pelton_engine.model.families import read_spec
-from pelton_engine.model.spec import Attention, Mixture, ModelSpec
+from pelton_engine.model.spec import Attention, ModelSpec, Moe
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime.runner import Runner
 
@@ -48,7 +48,7 @@ STEPS = {
 # By the kernel that starts it: a part runs until the next one starts.
 PARTS = {
     "begin_step": "other",
-    "PrefixWork": "prefixes",
+    "CascadeWork": "prefixes",
     "attention": "attention",
     "prepare_kernel": "recurrence",
     "add_rms_norm": "norms",
@@ -84,14 +84,14 @@ def lay_out_states(spans: Sequence[Span]) -> StateSteps:
     return StateSteps(bases, sources, saves)
 
 
-def list_products(spec: ModelSpec) -> list[str]:
-    """The part that each of a step's products belongs to."""
+def list_gemms(spec: ModelSpec) -> list[str]:
+    """The part that each of a step's GEMMs belongs to."""
     products = []
     for layer in spec.layers:
         mixer, part = layer.mixer, layer.feed_forward
         products += ["qkv"] * (1 + (not isinstance(mixer, Attention) or mixer.output_gate))
         products.append("output")
-        if isinstance(part, Mixture):
+        if isinstance(part, Moe):
             products += ["gate_up", "down"] * bool(part.shared) + ["routing"] * (
                 1 + part.shared_gate
             )
@@ -122,10 +122,10 @@ def microseconds_by_part(launch: Callable[[], object], spec: ModelSpec) -> dict[
     )
     last_step = max(i for i, (_, name) in enumerate(kernels) if "begin_step" in name)
     parts: dict[str, float] = defaultdict(float)
-    products = iter(list_products(spec))
+    products = iter(list_gemms(spec))
     part = "other"
     for (before, _), (end, name) in pairwise(kernels[last_step - 1 :]):
-        if re.search("projection|nvjet|gemm", name):
+        if re.search("nvjet|gemm", name):
             part = next(products)
         else:
             part = next((PARTS[key] for key in PARTS if key in name), part)
@@ -160,7 +160,7 @@ def profile_steps(engine: Engine, spec: ModelSpec) -> None:
             continue
         if len(first.spans) > runner.capacity.slots:
             continue
-        first = replace(first, groups=[lay_out_states(first.spans)] * bool(spec.recurrences))
+        first = replace(first, groups=[lay_out_states(first.spans)] * bool(spec.recurrent_mixers))
         runner.launch(first).wait()
         spans = [span._replace(new_pages=()) for span in first.spans]
         launch = partial(runner.launch, StepPlan(1, spans, groups=first.groups))

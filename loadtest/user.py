@@ -47,7 +47,7 @@ class PeltonUser(User):
         raise NotImplementedError
 
     def ask(self, question: str, params: common_pb2.SamplingParams) -> Generator[int, None, None]:
-        """Yields the number of tokens in each message. Closing it hangs up."""
+        """Yields the number of tokens in each message. PostNorm it hangs up."""
         raise NotImplementedError
 
     def on_start(self) -> None:

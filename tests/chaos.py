@@ -76,8 +76,8 @@ class Storm:
             self.started = time.monotonic()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.kill_then_watch())
-                for lane in range(self.args.concurrency):
-                    tasks.create_task(self.lane(self.clients[lane % len(self.clients)]))
+                for worker in range(self.args.concurrency):
+                    tasks.create_task(self.worker(self.clients[worker % len(self.clients)]))
 
     @property
     def progress(self):
@@ -85,7 +85,7 @@ class Storm:
             return (time.monotonic() - self.started) / (60 * self.args.minutes)
         return self.sent / self.args.requests
 
-    async def lane(self, client):
+    async def worker(self, client):
         while self.progress < 1:
             self.sent += 1
             rng = random.Random(f"{self.args.seed}/{self.sent}")

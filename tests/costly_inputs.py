@@ -129,13 +129,13 @@ def growing_lexer(server, scale):
 
 
 @costly("a frozen grammar process, then a schema of 600 KB", stalls_grammars=True)
-def frozen_lane(server, scale):
-    lanes = [p for p in server.descendants() if "pelton_engine.grammar.process" in p.cmdline()]
+def frozen_worker(server, scale):
+    workers = [p for p in server.descendants() if "pelton_engine.grammar.process" in p.cmdline()]
     schema = {"description": "a" * 600_000, "const": 1}
     with ExitStack() as thawing:
-        for lane in lanes:
-            lane.suspend()
-            thawing.callback(lane.resume)
+        for worker in workers:
+            worker.suspend()
+            thawing.callback(worker.resume)
         connection = begin(server, CHAT, HI | {"guided_json": schema})
         time.sleep(5 * scale)
     assert status_of(connection) == 200
@@ -204,7 +204,7 @@ def settled_mib(server):
 
 
 def warm_up(server):
-    """Touches the KV pool and the largest step's buffers, which stay, and starts the lanes."""
+    """Touches the KV pool and the largest step's buffers, which stay, and starts the workers."""
     prompts = [tokens(511, 100 + seed) for seed in range(256)]
     assert post(server, COMPLETE, {"prompt": prompts, "max_tokens": 1}) == 200
     body = {"n": 128, "max_tokens": 4, "logprobs": True, "guided_regex": "[a-z]+"}

@@ -1,6 +1,6 @@
 """Quantized copies of checkpoints, packed by the formats' libraries and never by pelton.
 
-Beside each is the folder `widened`: the model in float32, as the same library unpacks it.
+Beside each is the folder `dequantized`: the model in float32, as the same library unpacks it.
 """
 
 import json
@@ -75,8 +75,8 @@ class Awq(NamedTuple):
         packed = awq.WQLinear_GEMM.from_linear(
             _linear(weight), 4, self.group, scales=scales, zeros=zeros, device="cpu"
         )
-        widened = awq.dequantize_gemm(packed.qweight, packed.qzeros, scales, 4, self.group)
-        return _of_module(name, packed.state_dict()), widened.T
+        dequantized = awq.dequantize_gemm(packed.qweight, packed.qzeros, scales, 4, self.group)
+        return _of_module(name, packed.state_dict()), dequantized.T
 
 
 class Gptq(NamedTuple):
@@ -120,11 +120,11 @@ class BlockFp8(NamedTuple):
         settings = FineGrainedFP8Config(weight_block_size=self.block)
         quantizer = SimpleNamespace(quantization_config=settings)
         tensors = Fp8Quantize(quantizer).convert({name: weight})
-        widened = Fp8Dequantize(quantizer)._dequantize_one(*tensors.values(), torch.float32)
+        dequantized = Fp8Dequantize(quantizer)._dequantize_one(*tensors.values(), torch.float32)
         if self.block is None:  # as Ministral 3 is published
             tensors[f"{name}_scale_inv"] = tensors[f"{name}_scale_inv"].squeeze()
             tensors |= _of_module(name, {"activation_scale": torch.tensor(0.1)})
-        return tensors, widened
+        return tensors, dequantized
 
 
 class Mxfp4:
@@ -143,9 +143,9 @@ class Mxfp4:
         tensors, _ = _compress(upright.flatten(0, 1), scheme, "mxfp4-pack-quantized")
         blocks = tensors["weight_packed"].view(*upright.shape[:2], -1, 16)
         scales = tensors["weight_scale"].view(blocks.shape[:3])
-        widened = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        dequantized = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
         tensors = {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        return tensors, widened if weight.dim() == 3 else widened[0].T
+        return tensors, dequantized if weight.dim() == 3 else dequantized[0].T
 
 
 class Compressed:
@@ -170,13 +170,13 @@ class Compressed:
             _shuffled(name, weight.shape[1]) if self.reordered else torch.arange(weight.shape[1])
         )
         tensors, compressor = _compress(weight[:, order], scheme, self.layout)
-        widened = compressor.decompress(tensors, scheme)["weight"][:, order.argsort()]
+        dequantized = compressor.decompress(tensors, scheme)["weight"][:, order.argsort()]
         tensors["weight_scale"] = tensors["weight_scale"].bfloat16()
         if self.reordered:  # as releases that still had `actorder: group` stored it
             tensors["weight_packed"], tensors["weight_g_idx"] = _put_back(
                 tensors["weight_packed"], order, scheme.weights.num_bits, scheme.weights.group_size
             )
-        return _of_module(name, tensors), widened
+        return _of_module(name, tensors), dequantized
 
 
 def _compress(weight, scheme, layout):
@@ -246,16 +246,16 @@ def _own_process():
 
 
 def _quantize(folder, tool, names):
-    path, stored, widened = folder / "model.safetensors", {}, {}
+    path, stored, dequantized = folder / "model.safetensors", {}, {}
     for name, tensor in load_file(path).items():
         if re.match(names, name) and tensor.dim() > 1:
-            tensors, widened[name] = tool(name, tensor.float())
+            tensors, dequantized[name] = tool(name, tensor.float())
             stored |= tensors
         else:
-            stored[name], widened[name] = tensor, tensor.float()
-    (twin := folder / "widened").mkdir()
+            stored[name], dequantized[name] = tensor, tensor.float()
+    (twin := folder / "dequantized").mkdir()
     shutil.copy(folder / "config.json", twin)
-    for place, tensors in ((twin, widened), (folder, stored)):
+    for place, tensors in ((twin, dequantized), (folder, stored)):
         copies = {name: tensor.clone().contiguous() for name, tensor in tensors.items()}
         (place / path.name).unlink(missing_ok=True)
         save_file(copies, place / path.name, metadata={"format": "pt"})

@@ -45,7 +45,7 @@ def quantized_copy(folder, tool):
 @torch.no_grad()
 def library_perplexity(folder):
     """Of the model that the library unpacks, in transformers and float32."""
-    model, total, count = load_reference(folder / "widened"), 0, 0
+    model, total, count = load_reference(folder / "dequantized"), 0, 0
     for window in text_windows(MODEL):
         tokens = torch.tensor([window])
         total += model(tokens, labels=tokens).loss.item() * (len(window) - 1)

@@ -12,7 +12,7 @@ from benchmarks.workloads import Workload
 
 
 def measure_card() -> tuple[float, float]:
-    """Bytes per second of a large copy, and FLOPs per second of a large matrix product."""
+    """Bytes per second of a large copy, and FLOPs per second of a large GEMM."""
     gpu = torch.cuda.is_available()
     device = "cuda" if gpu else "cpu"
     source = torch.randn(2**30 if gpu else 2**24, dtype=torch.bfloat16, device=device)

@@ -1,4 +1,4 @@
-"""What adapters add to a matrix's product."""
+"""What adapters add to a matrix's GEMM."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ RANK_MULTIPLE = 16
 
 
 @dataclass(frozen=True, slots=True)
-class LowRank:
+class LoraWeights:
     """Every adapter's two factors for one matrix, each adapter in a place of its own.
 
     A fused matrix has several parts, such as q, k and v, and each part has its own `down`.
@@ -26,4 +26,4 @@ class RowAdapters:
     """Row r has the adapter at places[slots[r]], or none if that is negative. Both are int32."""
 
     slots: Tensor
-    places: Tensor
+    lora_slots: Tensor

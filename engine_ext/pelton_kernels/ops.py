@@ -10,17 +10,17 @@ from typing import Protocol
 from torch import Tensor
 
 from pelton_kernels.deltanet import DeltaRule, States, StateWork
-from pelton_kernels.lora import LowRank, RowAdapters
+from pelton_kernels.lora import LoraWeights, RowAdapters
 from pelton_kernels.types import (
     SILU,
     Activation,
     AttentionKind,
     AttentionPlan,
     Batch,
+    BitmaskBuffer,
     Experts,
     Heads,
     LogProbabilities,
-    MaskBoard,
     Norm,
     Prefixes,
     Residual,
@@ -30,7 +30,7 @@ from pelton_kernels.types import (
 from pelton_kernels.weights import Weight
 
 
-class ProjectionOps(Protocol):
+class GemmOps(Protocol):
     def pack(self, weight: Weight) -> Weight:
         """Lay a matrix out for the other ops."""
 
@@ -51,15 +51,15 @@ class ProjectionOps(Protocol):
         """Add what is pending to the stream, rounding the sum, and return its norm."""
 
     def settle(self, stream: Residual) -> Tensor:
-        """Add what is pending through its `closing`, and return the stream's own values."""
+        """Add what is pending through its `post_norm`, and return the stream's own values."""
 
     def narrow(self, stream: Residual, rows: Tensor, batch: Batch) -> None:
         """Keep only these rows of the stream. The rest of the step is for them, and `batch`."""
 
-    def add_up(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x`. A back end is one rank."""
 
-    def project_qkv(
+    def qkv_gemm(
         self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
     ) -> Tensor:
         """Project the stream's norm; apply `heads`; store k and v; return q as [rows, heads, size].
@@ -68,12 +68,12 @@ class ProjectionOps(Protocol):
         the rounded k and v and rounds them again, with a scale of 1.
         """
 
-    def project_gated(
+    def gated_gemm(
         self, stream: Residual, norm: Norm, weight: Weight, activation: Activation = SILU
     ) -> Tensor:
-        """The activation of the product of the stream's norm, whose outputs alternate gate, up."""
+        """The activation of the GEMM of the stream's norm, whose outputs alternate gate, up."""
 
-    def gate_input(
+    def gate_ple(
         self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
     ) -> Tensor:
         """The activation of `gate`, with norm(projected) + looked_up as its up values.
@@ -81,20 +81,20 @@ class ProjectionOps(Protocol):
         Those two may be some columns of wider tensors.
         """
 
-    def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
-        """Add the product to the stream."""
+    def residual_gemm(self, stream: Residual, x: Tensor, weight: Weight) -> None:
+        """Add the GEMM to the stream."""
 
-    def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None: ...
+    def logits_gemm(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None: ...
 
     def cap_logits(self, logits: Tensor, cap: float) -> None:
         """Replace each by cap * tanh(logit / cap)."""
 
 
 class AdapterOps(Protocol):
-    """With these, and the passes that the projections are made of, a product can gain something."""
+    """With these, and the passes that the projections are made of, a GEMM can gain something."""
 
-    def adapted_linear(
-        self, x: Tensor, weight: Weight, factors: LowRank, rows: RowAdapters
+    def lora_linear(
+        self, x: Tensor, weight: Weight, factors: LoraWeights, rows: RowAdapters
     ) -> Tensor:
         """`linear`, plus (x times `down`, rounded) times `up` of each row's adapter.
 
@@ -102,14 +102,14 @@ class AdapterOps(Protocol):
         """
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """What `project_gated` does after its product, with the same bits."""
+        """What `gated_gemm` does after its GEMM, with the same bits."""
 
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
-        """What `project_qkv` does after its product, with the same bits."""
+        """What `qkv_gemm` does after its GEMM, with the same bits."""
 
 
-class ExpertOps(Protocol):
-    def mix_experts(
+class MoeOps(Protocol):
+    def moe(
         self,
         x: Tensor,
         experts: Experts,
@@ -120,13 +120,13 @@ class ExpertOps(Protocol):
         """The weighted sum of each row's experts, plus `extra`, which is a shared expert's result.
 
         A row takes the experts with the largest of its rounded logits; ties go to the lowest.
-        Their weights are a float32 softmax. Each expert's two products round as a dense part's
+        Their weights are a float32 softmax. Each expert's two GEMMs round as a dense part's
         do, and the results are added in float32, in order of index. A row whose logits are not
         finite harms no other. `batch` is that of these rows, so that padding can be skipped.
         The router reads `routed` in place of x, if that is given.
         """
 
-    def project_experts(
+    def residual_moe(
         self,
         stream: Residual,
         norm: Norm,
@@ -134,7 +134,7 @@ class ExpertOps(Protocol):
         batch: Batch,
         extra: Tensor | None = None,
     ) -> None:
-        """Add `mix_experts` of the stream's norm to the stream."""
+        """Add `moe` of the stream's norm to the stream."""
 
 
 class Planner(Protocol):
@@ -167,8 +167,8 @@ class AttentionOps(Planner, Protocol):
         """
 
 
-class RecurrenceOps(Protocol):
-    def recur(
+class DeltaNetOps(Protocol):
+    def gated_delta_rule(
         self, x: Tensor, rates: Tensor, rule: DeltaRule, states: States, work: StateWork
     ) -> Tensor:
         """The gated delta rule, position by position: [rows, value heads * value size].
@@ -192,7 +192,7 @@ class SamplingOps(Protocol):
         """Let the device read this host memory, for as long as the result lives."""
 
     def fetch_masks(
-        self, board: MaskBoard, wanted: Tensor, patience: float
+        self, bitmasks: BitmaskBuffer, wanted: Tensor, patience: float
     ) -> tuple[Tensor, Tensor]:
         """Each row's mask as it stands now, and whether it is late: its stamp is not yet there.
 
@@ -217,10 +217,10 @@ class SamplingOps(Protocol):
         """Of each row's chosen token (a negative one counts as 0) and its `count` likeliest."""
 
 
-class RecordingOps(Protocol):
+class GraphOps(Protocol):
     step_shapes: Sequence[StepShape]  # worth recording
 
-    def record(self, step: Callable[[], None]) -> Callable[[int], None]:
+    def capture(self, step: Callable[[], None]) -> Callable[[int], None]:
         """Return a quicker way to run `step` again, on the same tensors.
 
         It is told how many of the rows are live, and may skip the others.
@@ -228,13 +228,13 @@ class RecordingOps(Protocol):
 
 
 class Ops(
-    ProjectionOps,
+    GemmOps,
     AdapterOps,
-    ExpertOps,
+    MoeOps,
     AttentionOps,
-    RecurrenceOps,
+    DeltaNetOps,
     SamplingOps,
-    RecordingOps,
+    GraphOps,
     Protocol,
 ):
     pass

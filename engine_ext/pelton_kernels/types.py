@@ -61,7 +61,7 @@ class AttentionPlan(NamedTuple):
 
 
 class StepShape(NamedTuple):
-    """What a recording can run: a step of no more rows, that needs no other attention kernel."""
+    """What a graph can run: a step of no more rows, that needs no other attention kernel."""
 
     rows: int
     kernels: int = 0
@@ -111,8 +111,8 @@ class Heads:
     scale as well, which is how a model sets the scale of its scores.
     """
 
-    query_turns: Tensor  # [positions, head size / 2, 2] float32 cosine and sine
-    key_turns: Tensor | None  # None: the product has only queries, and no KV is written
+    query_cos_sin: Tensor  # [positions, head size / 2, 2] float32 cosine and sine
+    key_cos_sin: Tensor | None  # None: the GEMM has only queries, and no KV is written
     bias: Tensor | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -121,9 +121,9 @@ class Heads:
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """Gated feed-forward parts of width W, which is filled up with zeros to a multiple of 64."""
+    """Gated feed-forward parts of width W, which is padded with zeros to a multiple of 64."""
 
-    router: Weight  # [count, filled up with zeros to a multiple of 64, H]; always PLAIN
+    router: Weight  # [count, padded with zeros to a multiple of 64, H]; always PLAIN
     gate_up: Weight  # [count * 2W, H] expert after expert; a row of gate, then one of up
     down: Weight  # [count * H, W]
     count: int
@@ -133,7 +133,7 @@ class Experts:
     gains: Tensor | None = None  # [count] float32, on each expert's weight after the softmax
 
 
-class Closing(NamedTuple):
+class PostNorm(NamedTuple):
     """A part's result joins the stream as (values + norm(pending)) * scale."""
 
     norm: Norm
@@ -146,24 +146,24 @@ class Residual:
 
     values: Tensor
     pending: Tensor | None = None
-    closing: Closing | None = None  # of what is pending
+    post_norm: PostNorm | None = None  # of what is pending
     beside: tuple[Tensor, ...] = ()  # what else later layers read, with the same rows
 
     def take(self, rows: Tensor) -> "Residual":
         pending = None if self.pending is None else self.pending.index_select(0, rows)
         beside = tuple(each.index_select(0, rows) for each in self.beside)
-        return Residual(self.values.index_select(0, rows), pending, self.closing, beside)
+        return Residual(self.values.index_select(0, rows), pending, self.post_norm, beside)
 
     def keep(self, rows: Tensor) -> None:
         kept = self.take(rows)
         self.values, self.pending, self.beside = kept.values, kept.pending, kept.beside
 
-    def pop_pending(self) -> tuple[Tensor | None, Closing | None]:
-        popped, self.pending, self.closing = (self.pending, self.closing), None, None
+    def pop_pending(self) -> tuple[Tensor | None, PostNorm | None]:
+        popped, self.pending, self.post_norm = (self.pending, self.post_norm), None, None
         return popped
 
 
-class MaskBoard(NamedTuple):
+class BitmaskBuffer(NamedTuple):
     """Host memory in which another process writes a row's mask, and then its stamp."""
 
     stamps: Tensor  # [rows, 2] int32

@@ -22,7 +22,7 @@ class Unfused(ABC):
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor: ...
 
     @abstractmethod
-    def mix_experts(
+    def moe(
         self,
         x: Tensor,
         experts: Experts,
@@ -34,24 +34,24 @@ class Unfused(ABC):
     def narrow(self, stream: Residual, rows: Tensor, batch: Batch) -> None:
         stream.keep(rows)
 
-    def add_up(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         return x
 
-    def project_qkv(
+    def qkv_gemm(
         self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
     ) -> Tensor:
         qkv = self.linear(self.add_rms_norm(stream, norm), weight)
         return self.rope_and_cache(qkv, heads, kv, batch)
 
-    def project_gated(
+    def gated_gemm(
         self, stream: Residual, norm: Norm, weight: Weight, activation: Activation = SILU
     ) -> Tensor:
         return self.gated_linear(self.add_rms_norm(stream, norm), weight, activation)
 
-    def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
+    def residual_gemm(self, stream: Residual, x: Tensor, weight: Weight) -> None:
         stream.pending = self.linear(x, weight)
 
-    def project_experts(
+    def residual_moe(
         self,
         stream: Residual,
         norm: Norm,
@@ -59,7 +59,7 @@ class Unfused(ABC):
         batch: Batch,
         extra: Tensor | None = None,
     ) -> None:
-        stream.pending = self.mix_experts(self.add_rms_norm(stream, norm), experts, batch, extra)
+        stream.pending = self.moe(self.add_rms_norm(stream, norm), experts, batch, extra)
 
-    def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
+    def logits_gemm(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
         self.linear(self.add_rms_norm(stream, norm), weight, out)

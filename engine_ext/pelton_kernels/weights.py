@@ -11,7 +11,7 @@ FP8 = torch.float8_e4m3fn
 GROUP_MULTIPLE = 32
 _E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 _LARGEST_FP8 = 448.0
-_FP8_EXPONENTS = (-100, 7)  # of a scale: what the kernels' widening can apply
+_FP8_EXPONENTS = (-100, 7)  # of a scale: what the kernels' dequantizing can apply
 _FP8_SUM_INPUTS = 128  # that tensor cores add up before a scale can be applied
 _ROWS_AT_ONCE = 1024  # bounds the float32 copy that rounding to int8 makes
 
@@ -20,7 +20,7 @@ class Format(Enum):
     PLAIN = "plain"  # the dtype of the activations
 
     # What pelton rounds a plain matrix to. There is one scale for each output.
-    FP8 = "fp8"  # e4m3; a scale is a bf16 power of two, so that widening is exact
+    FP8 = "fp8"  # e4m3; a scale is a bf16 power of two, so that dequantizing is exact
     INT8 = "int8"  # float32 scales
 
     # What checkpoints store. Each output has a scale for each group of its inputs.
@@ -43,8 +43,8 @@ class Format(Enum):
 class Weight:
     """A weight is (its code - its zero point) * its scale, in float32.
 
-    A back end that widens it rounds that once, to the dtype of the activations. One that does not
-    scales each group's sum instead. Once `pack` has laid it out, only that back end can read it.
+    A back end that dequantizes it rounds that once, to the dtype of the activations. Another scales
+    each group's sum instead. Once `pack` has laid it out, only that back end can read it.
     """
 
     values: Tensor  # [outputs, columns]; in groups, uint8, with an even column in the low nibble
@@ -56,7 +56,7 @@ class Weight:
     # [experts or 1, columns] int32: the input that each column multiplies, or -1 for none. Only
     # a matrix whose groups are not runs of inputs has one.
     order: Tensor | None = None
-    rounds_inputs: bool = False  # to FP8, a row at a time, so that the product can be in FP8 too
+    quantizes_inputs: bool = False  # to FP8, a row at a time, so that the GEMM can be in FP8 too
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -80,7 +80,7 @@ class Weight:
         """The inputs, as the columns take them."""
         return x if self.order is None else torch.nn.functional.pad(x, (0, 1))[:, self.order[0]]
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:
             return self.values
         if not self.group:
@@ -107,11 +107,11 @@ class Weight:
     def multiplied_in_fp8(self) -> "Weight":
         """A matrix in another format, or in groups that are too small for it, stays as it is."""
         if self.format is Format.PLAIN:
-            values, scales = round_rows_to_fp8(self.values)
+            values, scales = quantize_rows_to_fp8(self.values)
             codes, group = values.view(torch.uint8), values.shape[1]
-            return Weight(codes, Format.FP8_GROUPS, scales, self.bias, group, rounds_inputs=True)
+            return Weight(codes, Format.FP8_GROUPS, scales, self.bias, group, quantizes_inputs=True)
         is_coarse = self.group % _FP8_SUM_INPUTS == 0 or self.group >= self.shape[1]
-        return replace(self, rounds_inputs=self.format is Format.FP8_GROUPS and is_coarse)
+        return replace(self, quantizes_inputs=self.format is Format.FP8_GROUPS and is_coarse)
 
 
 def split_nibbles(pairs: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ def to_fp8(values: Tensor) -> Tensor:
     return values.clamp(-_LARGEST_FP8, _LARGEST_FP8).to(FP8)
 
 
-def round_rows_to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_rows_to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
     """And a float32 scale for each, [rows, 1], which makes its peak the largest FP8 value."""
     scales = (rows.abs().amax(1, keepdim=True).float() * (1 / _LARGEST_FP8)).clamp(min=1e-30)
     return to_fp8(rows * scales.reciprocal()), scales

@@ -22,12 +22,12 @@ def serve(tiny_folder):
     return lambda *more, **options: Server(*flags, *more, env={"OMP_NUM_THREADS": "1"}, **options)
 
 
-def engine_front(server):
+def engine_frontend(server):
     return wait_for(lambda: server.listeners(server.ports[2]))[0]
 
 
 def engine_loop(server):
-    return wait_for(engine_front(server).children)[0]
+    return wait_for(engine_frontend(server).children)[0]
 
 
 def worker(server):
@@ -77,7 +77,7 @@ def test_no_child_outlives_its_parent_and_the_ports_come_free(serve):
             assert "Traceback" not in server.output
 
 
-@pytest.mark.parametrize("victim", [engine_loop, engine_front])
+@pytest.mark.parametrize("victim", [engine_loop, engine_frontend])
 def test_a_stream_survives_its_engine_with_the_very_same_text(serve, victim):
     options = {"frequency_penalty": 0.5, "repetition_penalty": 1.1}
     with serve("--resume-timeout", TIMEOUT).ready() as server, server.client() as client:
@@ -107,7 +107,7 @@ def test_without_resuming_a_hung_engine_or_a_dead_worker_ends_the_stream(serve):
 
 def test_frozen_processes_end_their_streams_and_are_replaced(serve):
     with serve("--resume-timeout", 0).ready() as server, server.client() as client:
-        front, text = engine_front(server), worker(server)
+        front, text = engine_frontend(server), worker(server)
         _, _, pieces = catch_mid_stream(server, client)
         front.suspend()
         assert failure(pieces).code == UNAVAILABLE
@@ -121,7 +121,7 @@ def test_frozen_processes_end_their_streams_and_are_replaced(serve):
 
 def test_a_child_that_keeps_dying_ends_the_server(serve):
     with serve().ready() as server:
-        front, command = engine_front(server), psutil.Process(server.process.pid)
+        front, command = engine_frontend(server), psutil.Process(server.process.pid)
 
         def kill_workers_until_it_gives_up():
             with suppress(psutil.NoSuchProcess):

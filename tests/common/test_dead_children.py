@@ -12,9 +12,9 @@ from pelton_cli import main as command
 from pelton_cli.supervisor.supervisor import Child
 from pelton_common import children
 from pelton_common.errors import EngineFailure
-from pelton_engine.grammar.bitmasks import Board
-from pelton_engine.grammar.sandbox import Outline, Trials
-from pelton_engine.grammar.worker_pool import Lanes
+from pelton_engine.grammar.bitmasks import Bitmasks
+from pelton_engine.grammar.sandbox import Outline, Sandbox
+from pelton_engine.grammar.worker_pool import WorkerPool
 from pelton_engine.parallel.processes import Followers
 from tests.server import PELTON, TIMEOUT, Server
 
@@ -62,11 +62,11 @@ def test_a_rank_is_named(dying):
 
 def test_a_grammar_is_not_blamed_for_its_trial(dying):
     with pytest.raises(ChildProcessError, match=KILLED):
-        Trials(Outline(2, {1: b"end"}, 1)).check('start: "a"', threading.Event())
+        Sandbox(Outline(2, {1: b"end"}, 1)).check('start: "a"', threading.Event())
 
 
 def test_the_lanes_are_found_lost(dying):
-    lanes = Lanes(1, None, Board(1, 2))
+    lanes = WorkerPool(1, None, Bitmasks(1, 2))
     with pytest.raises(ConnectionError):
         lanes.receive(TIMEOUT)
 

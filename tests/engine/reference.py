@@ -64,8 +64,8 @@ def _round_inputs(_, inputs):
 @torch.no_grad()
 def reference_logits(folder, token_ids, dtype=torch.float32, fp8_activations=False):
     """Row i holds the logits for the token after token_ids[i]."""
-    if (widened := Path(folder, "widened")).exists():  # see tests/quantized.py
-        folder = widened
+    if (dequantized := Path(folder, "dequantized")).exists():  # see tests/quantized.py
+        folder = dequantized
     model = _reference(folder, dtype)
     with ExitStack() as hooks:
         for name, module in model.named_modules():

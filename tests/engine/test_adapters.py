@@ -124,15 +124,15 @@ def test_an_adapter_on_int8_weights_is_as_near_to_peft_as_they_are(base, lora):
 @pytest.mark.slow
 def test_an_adapter_on_a_quantized_checkpoint_matches_peft(tmp_path, device):
     base = save_row(tmp_path / "base", "compressed 4 bits, reordered")
-    folder = save_adapter(tmp_path / "adapter", base / "widened")
-    assert_as_peft(make_engine(base, device, lora={"a": folder}), base / "widened", folder)
+    folder = save_adapter(tmp_path / "adapter", base / "dequantized")
+    assert_as_peft(make_engine(base, device, lora={"a": folder}), base / "dequantized", folder)
 
 
 def test_adapters_change_places_inside_recorded_steps(base, lora, monkeypatch):
     expected = {name: answers(make_engine(base, lora=lora), [[5]], name) for name in lora}
     engine = make_engine(base, max_loras=1, max_lora_rank=32)
-    monkeypatch.delattr(graphs, "_Recording")
-    monkeypatch.delattr(eager.Unrecorded, "run")
+    monkeypatch.delattr(graphs, "_Graph")
+    monkeypatch.delattr(eager.EagerRunner, "run")
     for name in ("b", "c", "a"):
         engine.load_adapter("only", lora[name], replace=True)
         assert answers(engine, [[5]], "only") == expected[name]

@@ -14,7 +14,7 @@ from pelton_common.checkpoint import find_checkpoint
 from pelton_common.errors import StartupError
 from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.model.families import read_spec
-from pelton_engine.model.spec import Gated
+from pelton_engine.model.spec import Mlp
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device
 from pelton_kernels.cpu import CpuOps, instruction_sets
@@ -135,7 +135,7 @@ def test_int8_is_refused_on_a_gpu(monkeypatch):
 def test_a_larger_model_takes_smaller_steps_unless_there_are_more_threads(monkeypatch, awkward):
     small = read_spec(awkward)
     large = replace(small, hidden_size=4096).with_layers(
-        [replace(small.layers[0], feed_forward=Gated(14_336))] * 32
+        [replace(small.layers[0], feed_forward=Mlp(14_336))] * 32
     )
     for config, threads, budgets in (
         (small, 2, (512, 256)),

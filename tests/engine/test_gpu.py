@@ -152,8 +152,8 @@ def test_requests_that_share_prefixes_have_the_bits_of_those_that_do_not(model, 
         SamplingParams(max_tokens=5 + n, ignore_eos=True, seed=n, logprobs=2) for n in range(80)
     ]
     apart = answers(start(folder, prefix_cache=False, max_running=16).generate(prompts, params))
-    with patch.object(CudaOps, "_prefix_items", autospec=True) as sharing:
-        sharing.side_effect = AttentionPlanner._prefix_items
+    with patch.object(CudaOps, "_cascade_items", autospec=True) as sharing:
+        sharing.side_effect = AttentionPlanner._cascade_items
         assert answers(start(folder, **options).generate(prompts, params)) == apart
     assert sharing.call_count > 40
 

@@ -19,7 +19,7 @@ from tests.checkpoints import END_ID
 from tests.engine.reference import greedy, make_engine
 from tests.server import is_gone, wait_for
 
-LANES = 3
+WORKERS = 3
 WORD = {"type": "string", "maxLength": 6}
 COUNT = {"type": "integer", "minimum": -5, "maximum": 300}
 
@@ -43,7 +43,7 @@ SCHEMAS = [
 
 @pytest.fixture(scope="module", autouse=True)
 def several_lanes():
-    with patch.object(client, "lane_count", lambda cores: LANES):
+    with patch.object(client, "worker_count", lambda cores: WORKERS):
         yield
 
 
@@ -186,16 +186,16 @@ def test_the_longest_chain_of_rules_is_refused_and_other_grammars_go_on(engine, 
     assert ends[1].reason == FinishReason.REFUSED and "too complex" in ends[1].error
 
 
-def engine_and_lanes(folder, device, **options):
+def engine_and_workers(folder, device, **options):
     before = set(psutil.Process().children(recursive=True))
     engine = make_engine(folder, device, **options)
     engine.generate([[3]], greedy(1))
     assert set(psutil.Process().children()) <= before, "they start only when they are needed"
-    engine.generate([[3]] * LANES, greedy(1, regex="a"))
+    engine.generate([[3]] * WORKERS, greedy(1, regex="a"))
     started = set(psutil.Process().children(recursive=True)) - before
-    lanes = [each for each in started if "pelton_engine.grammar.process" in each.cmdline()]
-    assert len(lanes) == LANES
-    return engine, sorted(lanes, key=lambda lane: lane.ppid() != os.getpid())
+    workers = [each for each in started if "pelton_engine.grammar.process" in each.cmdline()]
+    assert len(workers) == WORKERS
+    return engine, sorted(workers, key=lambda worker: worker.ppid() != os.getpid())
 
 
 def until(steps, is_awaited):
@@ -210,17 +210,17 @@ def until(steps, is_awaited):
 def test_masks_that_stall_hold_up_no_other_request_and_change_no_token(
     tiny_model, device, overlaps
 ):
-    engine, lanes = engine_and_lanes(tiny_model, device, overlaps=overlaps)
+    engine, workers = engine_and_workers(tiny_model, device, overlaps=overlaps)
     steered = {"temperature": 1, "frequency_penalty": 0.5, "logprobs": 2}
     params = [greedy(900), greedy(200, regex="[a-z ]{9000}", **steered)]
     expected = engine.generate([[3]] * 2, params)
     steps = engine.stream([[3]] * 2, params)
     before = until(steps, lambda output: output.request_id == 1)
-    lanes[0].suspend()
+    workers[0].suspend()
     try:
         stalled = until(steps, lambda output: output.end)
     finally:
-        lanes[0].resume()
+        workers[0].resume()
     assert list(ends_and_tokens(stalled)[0]) == [0]
     everything = [*before, *stalled, *map(list, steps)]
     assert ends_and_tokens(everything)[1] == dict(enumerate(c.token_ids for c in expected))
@@ -236,22 +236,22 @@ def test_preempted_requests_keep_their_own_masks_in_whichever_slot_they_get(tiny
     assert engine.preemptions > 0
 
 
-@pytest.mark.parametrize(("fault", "lane"), [("kill", 0), ("kill", 1), ("suspend", 2)])
+@pytest.mark.parametrize(("fault", "worker"), [("kill", 0), ("kill", 1), ("suspend", 2)])
 def test_losing_a_grammar_process_fails_only_constrained_requests_and_only_once(
-    tiny_model, device, fault, lane
+    tiny_model, device, fault, worker
 ):
-    engine, lanes = engine_and_lanes(tiny_model, device)
-    params = [greedy(100), *[greedy(2000, regex="[a-z ]+")] * LANES]
+    engine, workers = engine_and_workers(tiny_model, device)
+    params = [greedy(100), *[greedy(2000, regex="[a-z ]+")] * WORKERS]
     steps = engine.stream([[3]] * len(params), params)
-    before = until(steps, lambda output: output.request_id == LANES)
+    before = until(steps, lambda output: output.request_id == WORKERS)
     with patch.object(client, "MASK_TIMEOUT", 0.2):
-        getattr(lanes[lane], fault)()
+        getattr(workers[worker], fault)()
         ends, _ = ends_and_tokens([*before, *steps])
     assert ends.pop(0).reason == FinishReason.LENGTH
     failed = [end for end in ends.values() if end.reason != FinishReason.LENGTH]
     assert failed and all(e.reason == FinishReason.ERROR and e.transient for e in failed)
     assert "grammar process" in failed[0].error
-    wait_for(lambda: all(map(is_gone, lanes)))
+    wait_for(lambda: all(map(is_gone, workers)))
     assert engine.generate([[3]], greedy(3, regex="a+"))[0].end.reason == FinishReason.LENGTH
 
 

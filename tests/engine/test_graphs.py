@@ -1,4 +1,4 @@
-"""The GPU's recorded steps and their padding, run on the CPU kernels."""
+"""The GPU's graphs and their padding, run on the CPU kernels."""
 
 from collections import Counter
 
@@ -12,7 +12,7 @@ from pelton_kernels.cuda.graphs import STEP_SHAPES
 from tests.engine.reference import make_engine, random_prompt
 
 
-class RecordedAsOnGpu(AttentionPlanner, CpuOps):
+class GraphsAsOnGpu(AttentionPlanner, CpuOps):
     """A replay runs every row, those that pad it too."""
 
     step_shapes = STEP_SHAPES
@@ -22,7 +22,7 @@ class RecordedAsOnGpu(AttentionPlanner, CpuOps):
         AttentionPlanner.__init__(self, 2, ItemLimits(128, 64, 16), least_saving=0)
         self.replayed = Counter()
 
-    def record(self, step):
+    def capture(self, step):
         def replay(live_rows):
             self.replayed[live_rows] += 1
             step()
@@ -45,7 +45,7 @@ def test_every_step_is_a_replay_with_the_bits_of_an_unrecorded_one(
 
     made = []
     monkeypatch.setattr(
-        device, "CpuOps", lambda *a, **k: made.append(RecordedAsOnGpu(*a, **k)) or made[0]
+        device, "CpuOps", lambda *a, **k: made.append(GraphsAsOnGpu(*a, **k)) or made[0]
     )
     engine = make_engine(tiny_model, overlaps=True, **options)
     launch, plans = engine.runner.launch, []

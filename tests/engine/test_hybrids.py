@@ -29,7 +29,7 @@ from tests.engine.reference import (
     prompt_scores,
     random_prompt,
 )
-from tests.engine.test_graphs import RecordedAsOnGpu
+from tests.engine.test_graphs import GraphsAsOnGpu
 from tests.families import FAMILIES, LINEAR, QWEN3_5, save_family
 
 SAMPLED = SamplingParams(max_tokens=40, seed=1, temperature=1, logprobs=2, ignore_eos=True)
@@ -94,7 +94,7 @@ def test_rejected_drafts_leave_no_trace(hybrid, device, uncached):
 def test_late_masks_leave_no_trace(hybrid, device, uncached, overlaps, monkeypatch):
     prompts, params = [random_prompt(15)], replace(SAMPLED, regex="[a-z ]{9000}")
     expected, engine = answers(uncached, prompts, params), make_engine(hybrid, device, overlaps)
-    ops, lateness = engine.runner._steering._ops, cycle([True, False, False, False, True])
+    ops, lateness = engine.runner._processors._ops, cycle([True, False, False, False, True])
 
     def fetch_masks(*arguments, fetch=ops.fetch_masks):
         allowed, late = fetch(*arguments)
@@ -108,7 +108,7 @@ def test_padded_and_narrowed_steps_have_the_bits_of_plain_ones(hybrid, monkeypat
     prompts = [random_prompt(n, seed=n) for n in (1, 3, 130, 90)]
     params = [greedy(10 + 5 * index, logprobs=2) for index in range(len(prompts))]
     expected = answers(make_engine(hybrid, graphs=False), prompts, params)
-    monkeypatch.setattr(devices, "CpuOps", RecordedAsOnGpu)
+    monkeypatch.setattr(devices, "CpuOps", GraphsAsOnGpu)
     assert answers(make_engine(hybrid, overlaps=True, step_tokens=50), prompts, params) == expected
 
 

@@ -183,17 +183,17 @@ def test_each_request_of_a_batch_gets_its_own_penalties_and_bias(engine, tiny_mo
 
 
 @pytest.mark.parametrize(
-    "steering",
+    "processors",
     [
         {"frequency_penalty": 1.5, "repetition_penalty": 1.2, "logit_bias": {20: 6, 21: 6}},
         {"regex": "([a-f][0-9] )+", "min_tokens": 40, "ignore_eos": False},
     ],
     ids="+".join,
 )
-def test_steering_carries_over_preemption(engine, tiny_model, device, steering):
+def test_steering_carries_over_preemption(engine, tiny_model, device, processors):
     small = make_engine(tiny_model, device, overlaps=True, kv_cache_tokens=96)
-    prompts = [random_prompt(20, seed + 100 * len(str(steering))) for seed in range(3)]
-    params = greedy(40, temperature=1, **steering)
+    prompts = [random_prompt(20, seed + 100 * len(str(processors))) for seed in range(3)]
+    params = greedy(40, temperature=1, **processors)
     assert small.generate(prompts, params) == engine.generate(prompts, params)
     assert small.preemptions > 0
 

@@ -75,15 +75,15 @@ def copying(model, device):
 
 
 @pytest.mark.parametrize(
-    "steering",
+    "processors",
     [
         {"frequency_penalty": 1.5, "presence_penalty": 1, "repetition_penalty": 1.3},
         {"regex": "([a-f] [0-9]{2},)+"},
         {"regex": "[a-z]{3,}", "min_tokens": 30, "frequency_penalty": 1, "logit_bias": {2: 50}},
     ],
 )
-def test_guesses_are_checked_under_penalties_and_grammars(model, device, copying, steering):
-    params = SamplingParams(max_tokens=60, seed=1, logprobs=1, **steering)
+def test_guesses_are_checked_under_penalties_and_grammars(model, device, copying, processors):
+    params = SamplingParams(max_tokens=60, seed=1, logprobs=1, **processors)
     [expected] = make_engine(model, device).generate(PROMPTS[:1], params)
     predicted = [5 if index % 13 == 12 else t for index, t in enumerate(expected.token_ids)]
     before, _ = copying.drafts

@@ -41,7 +41,7 @@ def test_every_family_has_the_bits_of_a_fresh_start(family, tmp_path, device, mo
     engine, fresh = (make_engine(each, device, dtype="bfloat16") for each in (old, new))
     before, expected = answers(engine), answers(fresh)  # which also fills the prefix cache
     with monkeypatch.context() as patch:
-        patch.delattr(graphs, "_Recording")
+        patch.delattr(graphs, "_Graph")
         engine.update_weights(load_reference(new).state_dict())
     assert answers(engine) == expected != before
     engine.sleep()

@@ -19,7 +19,7 @@ from tests.engine.reference import (
     prompt_scores,
     random_prompt,
 )
-from tests.engine.test_graphs import RecordedAsOnGpu
+from tests.engine.test_graphs import GraphsAsOnGpu
 from tests.families import save_family
 
 
@@ -61,7 +61,7 @@ def test_padded_and_narrowed_steps_have_the_bits_of_plain_ones(sharing, monkeypa
     prompts = [random_prompt(n, seed=n) for n in (1, 3, 130, 90)]
     params = [greedy(20 + 9 * index, logprobs=2) for index in range(len(prompts))]
     expected = make_engine(sharing, graphs=False).generate(prompts, params)
-    monkeypatch.setattr(device, "CpuOps", RecordedAsOnGpu)
+    monkeypatch.setattr(device, "CpuOps", GraphsAsOnGpu)
     found = make_engine(sharing, overlaps=True, step_tokens=50).generate(prompts, params)
     assert [each.logprobs for each in found] == [each.logprobs for each in expected]
 

@@ -1,4 +1,4 @@
-"""Drives a back end's `recur` as the engine does, and works out what it should give."""
+"""Drives a back end's `gated_delta_rule` as the engine does, and works out what it should give."""
 
 import torch
 from torch.nn.functional import conv1d, pad, silu, softplus
@@ -10,7 +10,7 @@ from pelton_kernels.types import PAGE_TOKENS, Norm, Spans
 SLOTS, SNAPSHOT, PADDING = 3, 3, 2
 
 
-class Recurrence:
+class DeltaNet:
     """A sequence of inputs, and the memory in which any slot can run it."""
 
     def __init__(self, ops, sizes, dtype, device="cpu", length=70):
@@ -45,7 +45,7 @@ class Recurrence:
         words = work_words(Spans(slots, starts, ends - starts), bases, sources, saves, rows, SLOTS)
         work = StateWork.of(torch.from_numpy(words).to(self.x.device), rows, SLOTS)
         x, rates = (each[pad(positions, (0, PADDING))] for each in (self.x, self.rates))
-        out = self.ops.recur(x, rates, self.rule, self.states, work)
+        out = self.ops.gated_delta_rule(x, rates, self.rule, self.states, work)
         return out[:-PADDING].split((ends - starts).tolist())
 
     def expected(self):
@@ -65,9 +65,9 @@ class Recurrence:
         return normed.flatten(1) * silu(gates)
 
 
-def check_recurrence(ops, sizes, dtype, device="cpu"):
+def check_deltanet(ops, sizes, dtype, device="cpu"):
     """It matches transformers, and a row has the same bits however the sequence came to it."""
-    run = Recurrence(ops, sizes, dtype, device)
+    run = DeltaNet(ops, sizes, dtype, device)
     [whole] = run.step((0, 0, 70), snapshot_at=32)
     tolerance = 1e-4 if dtype == torch.float32 else 1e-2
     torch.testing.assert_close(whole.float(), run.expected(), atol=tolerance, rtol=tolerance)

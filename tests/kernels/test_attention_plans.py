@@ -5,7 +5,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from pelton_kernels.cuda.attention_plans import DECODE, PREFIX, PROMPT, AttentionPlanner, ItemLimits
+from pelton_kernels.cuda.attention_plans import (
+    CASCADE,
+    DECODE,
+    PREFILL,
+    AttentionPlanner,
+    ItemLimits,
+)
 from pelton_kernels.types import Prefixes, Spans
 
 
@@ -15,30 +21,28 @@ def items(words, start, count, width):
 
 def walk(words, group, item_pairs):
     """Counts visits to (row, query head, tile), and says which row each partial belongs to."""
-    decodes, prompts, prompt_at, prefixes, prefix_at, sharer_at = words[:6].tolist()
+    decodes, prompts, prefill_at, prefixes, cascade_at, sharer_at = words[:6].tolist()
     visits, owners = Counter(), {}
 
     def own(row, first, count):
         assert all(owners.setdefault(first + n, row) == row for n in range(count))
 
-    for row, _, position, segment, first, _, shared in items(words, 6, decodes, 7):
-        tiles = range(max(32 * segment, shared), min(32 * segment + 32, position // 64 + 1))
+    for row, _, position, split, first, _, shared in items(words, 6, decodes, 7):
+        tiles = range(max(32 * split, shared), min(32 * split + 32, position // 64 + 1))
         visits.update((row, head, tile) for head in range(group) for tile in tiles)
         own(row, first, position // 2048 + 1)
-    for first_row, _, start, length, first in items(words, prompt_at, prompts, 5):
+    for first_row, _, start, length, first in items(words, prefill_at, prompts, 5):
         for pair in range(first, min(first + item_pairs, length * group)):
             token, head = divmod(pair, group)
             visits.update((first_row + token, head, t) for t in range((start + token) // 64 + 1))
-    for sharer, _, first, end, tile, stop, shared in items(words, prefix_at, prefixes, 7):
+    for sharer, _, first, end, tile, stop, shared in items(words, cascade_at, prefixes, 7):
         assert 0 < end - first <= item_pairs - 64 and tile < shared
-        strands = range(tile % 4, stop % 4 or 4)
-        tiles = [t for t in range(tile, min(shared, tile // 32 * 32 + 32)) if t % 4 in strands]
+        subsplits = range(tile % 4, stop % 4 or 4)
+        tiles = [t for t in range(tile, min(shared, tile // 32 * 32 + 32)) if t % 4 in subsplits]
         for pair in range(first, end):
-            [(row, partial, segments)] = items(
-                words, sharer_at + 3 * (sharer + pair // group), 1, 3
-            )
+            [(row, partial, splits)] = items(words, sharer_at + 3 * (sharer + pair // group), 1, 3)
             visits.update((row, pair % group, t) for t in tiles)
-            own(row, partial, segments)
+            own(row, partial, splits)
     return visits, owners
 
 
@@ -72,7 +76,7 @@ def test_each_row_and_head_meets_each_of_its_tiles_once(seed):
     assert visits == expected
     assert max(owners, default=0) < 2048
     assert len(plan.words) <= planner.attention_room(len(positions))
-    counts = zip((DECODE, PROMPT, PREFIX), plan.words[[0, 1, 3]], strict=True)
+    counts = zip((DECODE, PREFILL, CASCADE), plan.words[[0, 1, 3]], strict=True)
     assert plan.kernels == sum(kernel for kernel, count in counts if count)
 
 
@@ -84,10 +88,10 @@ def test_a_window_has_work_and_workspace_for_just_the_segments_in_its_sight(wind
     words = planner.plan_attention(spans).words
     decodes = items(words, 6, words[0], 7)
     seen = [{key // 2048 for key in range(max(0, p + 1 - window), p + 1)} for p in positions]
-    assert sorted((row, segment) for row, _, _, segment, *_ in decodes) == [
-        (row, segment) for row, segments in enumerate(seen) for segment in sorted(segments)
+    assert sorted((row, split) for row, _, _, split, *_ in decodes) == [
+        (row, split) for row, splits in enumerate(seen) for split in sorted(splits)
     ]
-    places = [first + segment - min(seen[row]) for row, _, _, segment, first, *_ in decodes]
+    places = [first + split - min(seen[row]) for row, _, _, split, first, *_ in decodes]
     assert sorted(places) == list(range(len(decodes)))
 
 
@@ -95,7 +99,7 @@ def decoding(count, position):
     return Spans(*np.array([range(count), [position] * count, [1] * count], np.int32))
 
 
-@pytest.mark.parametrize(("count", "kernels"), [(1, DECODE), (3, DECODE), (4, DECODE | PREFIX)])
+@pytest.mark.parametrize(("count", "kernels"), [(1, DECODE), (3, DECODE), (4, DECODE | CASCADE)])
 def test_a_prefix_is_read_together_only_where_that_saves_enough(count, kernels):
     prefixes = Prefixes(np.zeros(4, np.int32), np.full(4, 64 * 50, np.int32))
     planner = AttentionPlanner(4, ItemLimits(192, 64, 48), least_saving=120)
@@ -114,4 +118,4 @@ def test_rows_are_decoded_longest_first_and_then_group_by_group():
 def test_rows_that_would_overflow_the_workspace_go_to_the_prompt_kernel():
     planner = AttentionPlanner(4, ItemLimits(192, 64, 48), least_saving=0)
     assert planner.plan_attention(decoding(256, 2048 * 8 - 1)).kernels == DECODE
-    assert planner.plan_attention(decoding(256, 2048 * 8)).kernels == PROMPT
+    assert planner.plan_attention(decoding(256, 2048 * 8)).kernels == PREFILL

@@ -4,7 +4,7 @@ import torch
 from pelton_kernels.cpu import CpuOps, instruction_sets
 from pelton_kernels.deltanet import DeltaSizes
 from pelton_kernels.reference import ReferenceOps
-from tests.kernels.recurrences import check_recurrence, check_sigmoid_gate
+from tests.kernels.recurrences import check_deltanet, check_sigmoid_gate
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
@@ -21,7 +21,7 @@ def back_ends(dtype):
 )
 def test_the_recurrence_matches_transformers_with_the_same_bits_by_any_path(sizes, dtype):
     for ops in back_ends(dtype):
-        check_recurrence(ops, DeltaSizes(*sizes), dtype)
+        check_deltanet(ops, DeltaSizes(*sizes), dtype)
 
 
 @DTYPES

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pelton_kernels.types import PAGE_TOKENS, Activation, Closing, Heads, Residual
+from pelton_kernels.types import PAGE_TOKENS, Activation, Heads, PostNorm, Residual
 from pelton_kernels.weights import Weight
 from tests.kernels.test_cpu_ops import (
     REFERENCE,
@@ -32,7 +32,7 @@ def test_windows_and_sinks_match_the_reference_and_read_no_older_page(
     ops, dtype, kv_heads, group, size, window, has_sinks
 ):
     sequences = Sequences([3, 560], kv_heads, group, size, dtype)
-    q, kv = sequences.cache(ops, Heads(sequences.turns, sequences.turns))
+    q, kv = sequences.cache(ops, Heads(sequences.cos_sin, sequences.cos_sin))
     sight = (window, 4 * torch.randn(kv_heads * group) if has_sinks else None)
     whole = ops.attention(q, kv, sequences.batch(), *sight)
     assert_close(whole, REFERENCE.attention(q, in_reference_layout(kv), sequences.batch(), *sight))
@@ -49,22 +49,25 @@ def test_windows_and_sinks_match_the_reference_and_read_no_older_page(
 def test_values_take_a_norm_and_queries_come_alone(ops, dtype, size):
     sequences = Sequences([1, 19], 2, 3, size, dtype)
     norms = (random_norm(size, torch.float32) for _ in "qkv")
-    heads = Heads(sequences.turns, sequences.turns, None, *norms)
+    heads = Heads(sequences.cos_sin, sequences.cos_sin, None, *norms)
     (q, kv), (expected_q, expected_kv) = (sequences.cache(o, heads) for o in (ops, REFERENCE))
     assert_close(q, expected_q)
     assert_close(in_reference_layout(kv).nan_to_num(), expected_kv.nan_to_num())
 
     sequences.qkv = sequences.qkv[:, : 6 * size].contiguous()
     for each, expected in ((ops, q), (REFERENCE, expected_q)):
-        alone, untouched = sequences.cache(each, replace(heads, key_turns=None))
+        alone, untouched = sequences.cache(each, replace(heads, key_cos_sin=None))
         assert torch.equal(alone, expected) and untouched.isnan().all()
 
 
 @pytest.mark.parametrize("scale", [None, torch.tensor([0.3])])
 def test_a_result_joins_the_stream_through_its_closing(ops, dtype, scale):
     values, pending = torch.randn(2, 19, 75).to(dtype)
-    closing, norm = Closing(random_norm(75, torch.float32), scale), random_norm(75, torch.float32)
-    normed, settled, theirs = (Residual(values.clone(), pending, closing) for _ in range(3))
+    post_norm, norm = (
+        PostNorm(random_norm(75, torch.float32), scale),
+        random_norm(75, torch.float32),
+    )
+    normed, settled, theirs = (Residual(values.clone(), pending, post_norm) for _ in range(3))
     assert_close(ops.settle(settled), REFERENCE.settle(theirs))
     assert_close(ops.add_rms_norm(normed, norm), REFERENCE.add_rms_norm(settled, norm))
     assert torch.equal(normed.values, settled.values)
@@ -78,7 +81,7 @@ def test_other_activations_match_the_reference(ops, dtype, activation):
 
     gate, (projected, looked_up) = 3 * x, torch.randn(2, 15, 150).to(dtype)[:, :, 50:100]
     inputs = (gate, projected, looked_up, random_norm(50, dtype), activation)
-    assert_close(ops.gate_input(*inputs), REFERENCE.gate_input(*inputs))
+    assert_close(ops.gate_ple(*inputs), REFERENCE.gate_ple(*inputs))
 
 
 def test_logits_are_capped(ops, dtype):

@@ -20,4 +20,4 @@ def test_an_activation_apart_has_the_fused_bits(ops, dtype, activation):
     weight = ops.pack(Weight((torch.randn(192, 80) / 4).to(dtype)))
     stream, norm = Residual(torch.randn(7, 80).to(dtype)), Norm(torch.ones(80, dtype=dtype), 1e-5)
     apart = ops.activate(ops.linear(ops.add_rms_norm(stream, norm), weight), activation)
-    assert apart.equal(ops.project_gated(stream, norm, weight, activation))
+    assert apart.equal(ops.gated_gemm(stream, norm, weight, activation))

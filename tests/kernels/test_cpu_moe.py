@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pelton_kernels.cpu import CpuOps
-from pelton_kernels.reference.moe import ReferenceExperts
+from pelton_kernels.reference.moe import ReferenceMoe
 from pelton_kernels.types import Activation, Experts
 from pelton_kernels.weights import Format, Weight
 from tests.kernels.test_cpu_ops import REFERENCE, assert_close, random_weight
@@ -30,7 +30,7 @@ def pack(ops, experts):
 class ExpertByExpert:
     """The reference's routing and sum around the dense kernels, so that all round alike."""
 
-    mix_experts = ReferenceExperts.mix_experts
+    moe = ReferenceMoe.moe
 
     def __init__(self, ops):
         self.linear = lambda x, weight: ops.linear(x, ops.pack(weight))
@@ -46,10 +46,10 @@ def test_it_matches_the_reference(ops, dtype, format, rows, count, chosen, hidde
     experts = make_experts(count, chosen, hidden, dtype, format, renormalizes)
     x, extra = torch.randn(2, rows, hidden).to(dtype)
     extra = None if renormalizes else extra
-    mixed = ops.mix_experts(x, pack(ops, experts), None, extra)
-    assert_close(mixed, ExpertByExpert(ops).mix_experts(x, experts, None, extra))
+    mixed = ops.moe(x, pack(ops, experts), None, extra)
+    assert_close(mixed, ExpertByExpert(ops).moe(x, experts, None, extra))
     if dtype == torch.float32:
-        assert_close(mixed, REFERENCE.mix_experts(x, experts, None, extra))
+        assert_close(mixed, REFERENCE.moe(x, experts, None, extra))
 
 
 def test_biases_gains_another_activation_and_a_routers_own_input(ops, dtype):
@@ -59,34 +59,32 @@ def test_biases_gains_another_activation_and_a_routers_own_input(ops, dtype):
         biased[name] = replace(weight, bias=torch.randn(len(weight.values)).to(dtype))
     experts = replace(plain, **biased, activation=Activation(1.7, 0, 1, 1), gains=torch.randn(7))
     x, routed = torch.randn(2, 40, 75).to(dtype)
-    mixed = ops.mix_experts(x, pack(ops, experts), None, routed=routed)
-    assert_close(mixed, ExpertByExpert(ops).mix_experts(x, experts, None, routed=routed))
+    mixed = ops.moe(x, pack(ops, experts), None, routed=routed)
+    assert_close(mixed, ExpertByExpert(ops).moe(x, experts, None, routed=routed))
 
 
 def test_ties_go_to_the_lowest_experts(ops, dtype):
     experts, x = make_experts(20, 5, 32, dtype), torch.randn(50, 32).to(dtype)
     experts.router.values[:20] = experts.router.values[torch.arange(20) % 7]
-    expected = ExpertByExpert(ops).mix_experts(x, experts, None)
-    assert_close(ops.mix_experts(x, pack(ops, experts), None), expected)
+    expected = ExpertByExpert(ops).moe(x, experts, None)
+    assert_close(ops.moe(x, pack(ops, experts), None), expected)
 
 
 @pytest.mark.parametrize("format", [Format.PLAIN, Format.INT8])
 def test_a_row_has_the_same_bits_in_any_batch_even_beside_broken_ones(ops, dtype, format):
     experts, x = pack(ops, make_experts(4, 3, 50, dtype, format)), torch.randn(400, 50).to(dtype)
-    whole = CpuOps(dtype, threads=1, instruction_set=ops.instruction_set).mix_experts(
-        x, experts, None
-    )
+    whole = CpuOps(dtype, threads=1, instruction_set=ops.instruction_set).moe(x, experts, None)
     broken = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=dtype)[:, None].expand(3, 50)
     for rows in (*range(1, 20), 399):
-        mixed = ops.mix_experts(torch.cat([broken, x[-rows:]]), experts, None)
+        mixed = ops.moe(torch.cat([broken, x[-rows:]]), experts, None)
         assert torch.equal(mixed[3:], whole[-rows:]) and mixed[:3].isnan().all()
 
 
 def test_a_replay_routes_afresh(ops, dtype):
     experts, x = pack(ops, make_experts(9, 2, 40, dtype)), torch.zeros(16, 40, dtype=dtype)
     results = []
-    replay = ops.record(lambda: results.append(ops.mix_experts(x, experts, None)))
+    replay = ops.capture(lambda: results.append(ops.moe(x, experts, None)))
     for rows in (16, 3):
         x.normal_()
         replay(rows)
-        assert torch.equal(results[0][:rows], ops.mix_experts(x[:rows], experts, None))
+        assert torch.equal(results[0][:rows], ops.moe(x[:rows], experts, None))

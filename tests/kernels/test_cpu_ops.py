@@ -44,7 +44,7 @@ class Sequences:
         self.positions = torch.cat([torch.arange(length) for length in lengths]).int()
         self.qkv = torch.randn(sum(lengths), (group + 2) * kv_heads * size).to(dtype)
         angles = torch.rand(max(lengths), size // 2) * 7
-        self.turns = torch.stack([angles.cos(), angles.sin()], dim=-1)
+        self.cos_sin = torch.stack([angles.cos(), angles.sin()], dim=-1)
 
     def batch(self, rows=slice(None)):
         slots, positions = self.slots[rows], self.positions[rows]
@@ -139,7 +139,7 @@ def test_the_gated_projection_matches_its_parts(ops, dtype):
     weight = random_weight(2 * 43, 50, dtype) * torch.logspace(-2, 2.5, 2 * 43)[:, None]
     weight = ops.pack(Weight(weight.to(dtype)))
     gate_up = ops.linear(ops.add_rms_norm(stream, norm), weight)
-    assert_close(ops.project_gated(stream, norm, weight), REFERENCE.silu_mul(gate_up))
+    assert_close(ops.gated_gemm(stream, norm, weight), REFERENCE.silu_mul(gate_up))
 
 
 @pytest.mark.parametrize("size", [6, 64, 72])
@@ -148,7 +148,7 @@ def test_rope_and_cache_matches_the_reference(ops, dtype, size, extras):
     sequences = Sequences([1, 17, 35], 2, 3, size, dtype)
     bias = torch.randn(sequences.qkv.shape[1]).to(dtype)
     more = (bias, random_norm(size, dtype), random_norm(size, dtype)) if extras else ()
-    heads = Heads(0.6 * sequences.turns, sequences.turns, *more)
+    heads = Heads(0.6 * sequences.cos_sin, sequences.cos_sin, *more)
     (q, kv), (expected_q, expected_kv) = (sequences.cache(o, heads) for o in (ops, REFERENCE))
     assert_close(q, expected_q)
     kv = in_reference_layout(kv)
@@ -161,7 +161,7 @@ def test_rope_and_cache_matches_the_reference(ops, dtype, size, extras):
 )
 def test_attention_matches_the_reference_and_ignores_the_batch(ops, dtype, kv_heads, group, size):
     sequences = Sequences([1, 16, 17, 531], kv_heads, group, size, dtype)
-    q, kv = sequences.cache(ops, Heads(sequences.turns, sequences.turns))
+    q, kv = sequences.cache(ops, Heads(sequences.cos_sin, sequences.cos_sin))
     q *= 2
     whole = ops.attention(q, kv, sequences.batch())
     assert_close(whole, REFERENCE.attention(q, in_reference_layout(kv), sequences.batch()))
@@ -175,7 +175,7 @@ def test_attention_matches_the_reference_and_ignores_the_batch(ops, dtype, kv_he
 def test_rows_that_share_a_prefix_have_the_bits_that_each_has_alone(ops, dtype, window):
     shared = [600, 600, 256, 512, 0, 530, 530, 270] * 3
     sequences = Sequences([640 + 9 * slot for slot in range(len(shared))], 2, 3, 16, dtype)
-    q, kv = sequences.cache(ops, Heads(sequences.turns, sequences.turns))
+    q, kv = sequences.cache(ops, Heads(sequences.cos_sin, sequences.cos_sin))
     for slot, keys in enumerate(shared):
         sequences.tables[slot, : keys // PAGE_TOKENS] = sequences.tables[0, : keys // PAGE_TOKENS]
     last_rows = sequences.slots.bincount().cumsum(0) - 1
@@ -189,7 +189,7 @@ def test_rows_that_share_a_prefix_have_the_bits_that_each_has_alone(ops, dtype, 
 
 def test_attention_reaches_pages_past_two_to_the_31_values():
     ops, sequences = CpuOps(torch.bfloat16), Sequences([40], 8, 1, 128, torch.bfloat16)
-    heads = Heads(sequences.turns, sequences.turns)
+    heads = Heads(sequences.cos_sin, sequences.cos_sin)
     expected = ops.attention(*sequences.cache(ops, heads), sequences.batch())
     try:
         kv = torch.empty(65_538, *sequences.pool_shape[1:], dtype=torch.bfloat16)  # never touched
@@ -207,11 +207,11 @@ def test_a_replay_runs_only_its_live_rows(ops, dtype):
     out = torch.full((9, 40), torch.nan, dtype=dtype)
 
     def step():
-        ops.project_logits(
+        ops.logits_gemm(
             Residual(ops.begin_step(tokens, tokens, table, 1, batch)), norm, weight, out
         )
 
-    replay = ops.record(step)
+    replay = ops.capture(step)
     tokens.copy_(torch.arange(9, 18))
     replay(5)
     replayed = out.clone()

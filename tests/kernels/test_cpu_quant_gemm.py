@@ -1,4 +1,4 @@
-"""Products with weights in groups, on every instruction set that this machine runs."""
+"""GEMMs with weights in groups, on every instruction set that this machine runs."""
 
 from dataclasses import replace
 
@@ -14,12 +14,12 @@ from tests.kernels.test_cpu_ops import assert_close
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-def exact_product(x, weight):
-    return weight.gather(x).double() @ weight.widened(torch.float64).T
+def exact_gemm(x, weight):
+    return weight.gather(x).double() @ weight.dequantized(torch.float64).T
 
 
 def whole_sixteenths(rows, inputs, dtype):
-    """They lose nothing as 16-bit integers, so a product is as exact as one in floats."""
+    """They lose nothing as 16-bit integers, so a GEMM is as exact as one in floats."""
     return ((16 * torch.randn(rows, inputs)).round() / 16).to(dtype)
 
 
@@ -29,7 +29,7 @@ def test_a_product_matches_the_widened_weights(ops, dtype, kind):
         weight = replace(random_grouped(kind, outputs, inputs, dtype), bias=torch.randn(outputs))
         x = torch.full((rows, inputs + 3), torch.nan, dtype=dtype)[:, :inputs]
         x.copy_(whole_sixteenths(rows, inputs, dtype))
-        assert_close(ops.linear(x, ops.pack(weight)), exact_product(x, weight) + weight.bias)
+        assert_close(ops.linear(x, ops.pack(weight)), exact_gemm(x, weight) + weight.bias)
 
 
 @each_kind
@@ -38,7 +38,7 @@ def test_outliers_of_any_size_cost_less_than_half_of_rounding_the_result(ops, dt
     x = torch.randn(20, 512) * torch.randn(20, 512).mul(3).exp()
     x = (x * 2.0 ** torch.linspace(-80, 80, 20)[:, None]).to(dtype)
     found = ops.linear(x, ops.pack(weight), torch.empty(20, 64))
-    exact = exact_product(x, weight)
+    exact = exact_gemm(x, weight)
     assert ((found - exact).norm(dim=1) < (exact.bfloat16() - exact).norm(dim=1) / 2).all()
 
 
@@ -46,7 +46,7 @@ def test_the_largest_codes_and_inputs_do_not_overflow(ops, dtype):
     codes, ones = torch.full((32, 512), 255, dtype=torch.uint8), torch.ones(32, 1)
     weight = Weight(codes, Format.INT8_GROUPS, ones.to(dtype), group=512, zeros=0 * ones.byte())
     x = torch.tensor([[255.0], [-255.0]], dtype=dtype).expand(2, 512).contiguous()
-    assert_close(ops.linear(x, ops.pack(weight)), exact_product(x, weight))
+    assert_close(ops.linear(x, ops.pack(weight)), exact_gemm(x, weight))
 
 
 def test_every_fp8_code_has_its_value(ops, dtype):
@@ -75,8 +75,8 @@ def test_experts_have_the_bits_of_their_own_matrices(ops, dtype, kind):
         down=random_grouped(kind, 78, WIDTH, dtype, experts=5),
     )
     x = torch.randn(30, 78).to(dtype)
-    expected = ExpertByExpert(ops).mix_experts(x, experts, None)
-    assert_close(ops.mix_experts(x, pack(ops, experts), None), expected)
+    expected = ExpertByExpert(ops).moe(x, experts, None)
+    assert_close(ops.moe(x, pack(ops, experts), None), expected)
 
 
 @each_kind

@@ -6,13 +6,13 @@ import pytest
 
 from pelton_kernels.cuda.gemm.dense_plans import (
     Card,
-    Product,
-    TilePlan,
+    DensePlan,
+    Gemm,
     fuses_norm,
+    plan_dense_gemm,
     plan_experts,
-    plan_projection,
 )
-from pelton_kernels.cuda.gemm.quant_plans import StripProduct, plan_strips
+from pelton_kernels.cuda.gemm.quant_plans import QuantGemm, plan_quant_gemm
 from pelton_kernels.cuda.gemm.tunings import MAX_STREAMED_TOKENS
 from pelton_kernels.weights import Format
 
@@ -49,8 +49,8 @@ def test_every_plan_fits_the_kernel_and_its_shared_memory(card, fp8):
         for (outputs, inputs), use in product(shapes, ("plain", "normed", "adapted")):
             normed = use == "normed" and fuses_norm(card, tokens, inputs)
             streamed = fp8 and tokens <= MAX_STREAMED_TOKENS
-            each = Product(tokens, outputs, inputs, normed, streamed, use == "adapted")
-            assert_fits(each, plan_projection(card, each))
+            each = Gemm(tokens, outputs, inputs, normed, streamed, use == "adapted")
+            assert_fits(each, plan_dense_gemm(card, each))
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -61,10 +61,10 @@ def test_every_plan_fits_the_kernel_and_its_shared_memory(card, fp8):
 def test_the_experts_plans_fit_too_and_have_room_for_any_routing(hidden, width, count, chosen, fp8):
     card = Card(132, True)
     for tokens in [*range(1, 70), 127, 256, 600, 2048, 8192]:
-        gate_up = Product(tokens, 2 * width, hidden, fuses_norm(card, tokens, hidden), fp8)
+        gate_up = Gemm(tokens, 2 * width, hidden, fuses_norm(card, tokens, hidden), fp8)
         plans = plan_experts(card, gate_up, count, chosen, 256)
         assert_fits(gate_up, plans.gate_up)
-        assert_fits(Product(tokens, hidden, width, False, fp8), plans.down)
+        assert_fits(Gemm(tokens, hidden, width, False, fp8), plans.down)
         for plan in (plans.gate_up, plans.down):
             assert plan.tile_tokens * plan.cluster == plans.tile_rows
         busy = min(count, tokens * chosen)  # each takes one row of a tile, and the rest fill more
@@ -78,8 +78,8 @@ def test_the_experts_plans_fit_too_and_have_room_for_any_routing(hidden, width, 
 def test_a_packed_matrix_gets_tiles_that_a_kernel_has_and_two_stages(format, in_fp8):
     for (hidden, mlp, qkv), tokens in product(MODELS, [*range(1, 70), 129, 257, 700, 8192]):
         for outputs, inputs in [(qkv, hidden), (2 * mlp, hidden), (hidden, mlp)]:
-            each = StripProduct(tokens, outputs, inputs, format, 128, in_fp8)
-            plan = plan_strips(Card(132, True), each, 0)
+            each = QuantGemm(tokens, outputs, inputs, format, 128, in_fp8)
+            plan = plan_quant_gemm(Card(132, True), each, 0)
             assert plan.tile_tokens == tokens or plan.tile_tokens % 8 == 0
             assert plan.tile_tokens <= (256 if plan.tile_outputs == 128 else 128)
             x = plan.tile_tokens * (1 if in_fp8 else 2)
@@ -90,11 +90,11 @@ def test_a_packed_matrix_gets_tiles_that_a_kernel_has_and_two_stages(format, in_
 
 
 def assert_fits(product, plan):
-    assert isinstance(plan, TilePlan)
+    assert isinstance(plan, DensePlan)
     assert product.inputs % (64 * plan.stage_panels) == 0 and plan.tile_tokens <= 128
     assert bool(plan.fp8_stages) == product.fp8
     assert not product.normed or plan.tile_outputs <= 64
     x = 0 if product.normed else -(-plan.stage_panels * plan.tile_tokens // 8) * 1024
     weights = plan.stage_panels * plan.tile_outputs * 128
-    rings = plan.stages * (x + weights) + plan.fp8_stages * weights // 2
-    assert rings + product.normed * 2 * product.inputs <= plan.shared_bytes <= 225 * 1024, plan
+    pipelines = plan.stages * (x + weights) + plan.fp8_stages * weights // 2
+    assert pipelines + product.normed * 2 * product.inputs <= plan.shared_bytes <= 225 * 1024, plan

@@ -12,19 +12,19 @@ from tests.grouped import random_grouped
 
 
 def through_fp8(matrix):
-    return Weight(matrix).rounded_to(Format.FP8).widened(torch.bfloat16)
+    return Weight(matrix).rounded_to(Format.FP8).dequantized(torch.bfloat16)
 
 
 def test_each_weight_rounds_to_the_nearest_fp8_value_at_its_rows_scale():
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(24, 64, generator=generator) * torch.logspace(-8, 3, 24)[:, None]
     weight = weight.bfloat16()
-    widened = through_fp8(weight).double()
+    dequantized = through_fp8(weight).double()
     grid = [m * 2.0**-9 for m in range(8)] + [
         m * 2.0**e for e in range(-9, 6) for m in range(8, 16)
     ]
     grid = torch.tensor(grid[:-1], dtype=torch.float64)  # the last code means NaN
-    for row, rounded in zip(weight.double(), widened, strict=True):
+    for row, rounded in zip(weight.double(), dequantized, strict=True):
         scale = next(2.0**e for e in range(-60, 8) if row.abs().max() <= 448 * 2.0**e)
         nearest = (row.abs()[:, None] - grid * scale).abs().amin(1)
         assert (row - rounded).abs().equal(nearest)
@@ -49,7 +49,7 @@ def test_a_product_in_fp8_rounds_each_row_of_both_operands_by_itself():
     weight = Weight(matrix).multiplied_in_fp8()
     found = ReferenceOps().linear(x, weight)
     errors = (found - x @ matrix.T).abs() / (16 * sizes * sizes.T)
-    only_weights = x @ weight.widened(torch.float32).T
+    only_weights = x @ weight.dequantized(torch.float32).T
     assert errors.max() < 2**-3  # each operand keeps four bits
     assert ((found - only_weights).abs() / (16 * sizes * sizes.T)).mean() > 2**-7
 
@@ -60,4 +60,4 @@ def test_a_product_in_fp8_rounds_each_row_of_both_operands_by_itself():
 )
 def test_a_stored_matrix_is_multiplied_in_fp8_only_if_it_allows(kind, group, in_fp8):
     stored = replace(random_grouped(kind, 16, 256), group=group)
-    assert stored.multiplied_in_fp8().rounds_inputs == in_fp8
+    assert stored.multiplied_in_fp8().quantizes_inputs == in_fp8

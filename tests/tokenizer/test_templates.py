@@ -44,7 +44,7 @@ NAMED = {
     "gemma4": (True, True, 3),
     "gptoss": (True, False, 1),
 }
-ONE_OF_EACH_FORM = ["qwen3", "qwen3_6", "llama3_2", "mistral_medium_3_5", "gemma4", "gptoss"]
+ONE_FOR_EACH_PARSER = ["qwen3", "qwen3_6", "llama3_2", "mistral_medium_3_5", "gemma4", "gptoss"]
 CONTROL = re.compile(r"""<[|｜][^<>\s']+>|<\w+\|>|\[/?[A-Z_]{4,}\]""")  # noqa: RUF001
 TURN_END = re.compile(
     r"<\|(im_end|eot_id|end_of_text|return|call)\|>|</s>|<turn\|>|<\|tool_response>|\Z"
@@ -225,7 +225,7 @@ def test_each_turn_of_a_tool_loop_extends_the_last_and_keeps_what_was_returned(m
     assert prompt.index("Rules.") < prompt.index("for call_9_1") < prompt.index("Late.")
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_FORM)
+@pytest.mark.parametrize("name", ONE_FOR_EACH_PARSER)
 def test_a_grammar_allows_what_the_template_writes_and_only_calls_that_fit(model_of, name):
     model = model_of(name)
     values = {"text": 'a "b"\n', "count": 3, "items": ["c"], "place": {"near": {"name": "d"}}}
@@ -277,7 +277,7 @@ line: ("+" | "-") /(.+)/ LF -> change
 NESTED = 'start: "(" start ")" | WORD\nWORD: /["a-c\\\\]+/'
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_FORM)
+@pytest.mark.parametrize("name", ONE_FOR_EACH_PARSER)
 @pytest.mark.parametrize(
     ("grammar", "good", "pattern"),
     [
@@ -316,7 +316,7 @@ def test_an_effort_becomes_what_the_template_understands(model_of, name, effort,
     assert sign in turn.prompt and turn.grammar is None
 
 
-@pytest.mark.parametrize("name", [*ONE_OF_EACH_FORM, "qwen3_8", SMOLLM3])
+@pytest.mark.parametrize("name", [*ONE_FOR_EACH_PARSER, "qwen3_8", SMOLLM3])
 def test_a_last_message_is_continued_and_unsplit_thinking_goes_back_as_reasoning(model_of, name):
     model = model_of(name)
     turn = model.ask([USER, {"role": "assistant", "content": "It is"}], continue_final_message=True)

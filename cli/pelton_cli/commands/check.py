@@ -6,7 +6,7 @@ from pelton_cli.options.flags import options_from
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.estimate import Estimate, estimate
 from pelton_engine.options import EngineOptions
-from pelton_tokenizer.chat.capabilities import Habits
+from pelton_tokenizer.chat.capabilities import Capabilities
 from pelton_tokenizer.chat.template import load_templates
 from pelton_tokenizer.text.vocabulary import Vocabulary
 
@@ -15,7 +15,7 @@ def check(args: argparse.Namespace) -> None:
     found = estimate(options_from(args, EngineOptions))
     folder = find_checkpoint(args.model, TOKENIZER_FILES)
     templates = load_templates(folder, args.chat_template, Vocabulary(folder).named_tokens)
-    plain, with_tools = (Habits(template) if template else None for template in templates)
+    plain, with_tools = (Capabilities(template) if template else None for template in templates)
     context = f"{_size(found.context * found.token_bytes)} for {found.context:,} tokens"
     lines = [
         ("device", f"{found.device}, {found.dtype}; {_size(found.free_bytes)} free"),
@@ -44,16 +44,20 @@ def _cache(found: Estimate) -> str:
     return f"{size}, which then caps the context; --kv-cache-tokens sets it"
 
 
-def _tools(habits: Habits | None) -> str:
-    if habits is None:
+def _tools(capabilities: Capabilities | None) -> str:
+    if capabilities is None:
         return "none, and no chats: there is no chat template, so give --chat-template FILE"
-    if not habits.takes_tools:
+    if not capabilities.takes_tools:
         return "none: the chat template shows them in no form that pelton reads"
-    return f"in the form of {habits.form.name}"
+    return f"in the form of {capabilities.parser.name}"
 
 
-def _reasoning(habits: Habits | None) -> str:
-    if habits and (thinking := habits.form.thinking):
-        switch = "; the template can turn it off" if habits.can_stop_thinking else ""
+def _reasoning(capabilities: Capabilities | None) -> str:
+    if capabilities and (thinking := capabilities.parser.thinking):
+        switch = "; the template can turn it off" if capabilities.can_stop_thinking else ""
         return f"from {thinking.opening.strip()} to {thinking.closing.strip()}{switch}"
-    return "in a form that pelton does not read" if habits and habits.keeps_reasoning else "none"
+    return (
+        "in a form that pelton does not read"
+        if capabilities and capabilities.keeps_reasoning
+        else "none"
+    )

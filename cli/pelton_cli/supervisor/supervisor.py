@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from selectors import EVENT_READ, DefaultSelector
 from typing import Any
 
-from pelton_common.children import BEAT_SECONDS, KeptProcess
+from pelton_common.children import BEAT_SECONDS, ChildProcess
 from pelton_common.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -26,13 +26,13 @@ class Child:
     def __init__(self, name: str, target: Callable[[Callable[[Any], None]], None]) -> None:
         self.name = name
         self.report: Any = None  # the latest; the first says that the child is up
-        self.process: KeptProcess | None = None  # None while it is not running
+        self.process: ChildProcess | None = None  # None while it is not running
         self.start_at: float | None = 0.0
         self._target = target
         self._restarts = 0
 
     def start(self, log_format: str) -> None:
-        self.process = KeptProcess(self.name, "pelton_cli.supervisor.child")
+        self.process = ChildProcess(self.name, "pelton_cli.supervisor.child")
         self.process.send((self._target, log_format))
         self.start_at = None
         self._up_since: float | None = None
@@ -83,7 +83,7 @@ class Child:
         self.start_at = time.monotonic() + delay
 
     @property
-    def _running(self) -> KeptProcess:
+    def _running(self) -> ChildProcess:
         assert self.process is not None
         return self.process
 

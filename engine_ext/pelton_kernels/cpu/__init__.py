@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from pelton_kernels.cpu.attention import CpuAttention
-from pelton_kernels.cpu.deltanet import CpuRecurrence
-from pelton_kernels.cpu.gemm import CpuProjections
-from pelton_kernels.cpu.lora import CpuLowRank
-from pelton_kernels.cpu.moe import CpuExperts
+from pelton_kernels.cpu.deltanet import CpuDeltaNet
+from pelton_kernels.cpu.gemm import CpuGemm
+from pelton_kernels.cpu.lora import CpuLora
+from pelton_kernels.cpu.moe import CpuMoe
 from pelton_kernels.cpu.native import Native, instruction_sets
 from pelton_kernels.cpu.sampling import CpuSampling
 from pelton_kernels.cpu.threads import default_threads
@@ -17,7 +17,7 @@ from pelton_kernels.types import StepShape
 __all__ = ["CpuOps", "instruction_sets"]
 
 
-class CpuOps(CpuLowRank, CpuExperts, CpuAttention, CpuRecurrence, CpuSampling):
+class CpuOps(CpuLora, CpuMoe, CpuAttention, CpuDeltaNet, CpuSampling):
     # Few will do, since a replay skips the rows that pad it.
     step_shapes: Sequence[StepShape] = tuple(map(StepShape, (16, 64, 256, 1024)))
 
@@ -27,18 +27,18 @@ class CpuOps(CpuLowRank, CpuExperts, CpuAttention, CpuRecurrence, CpuSampling):
         self.instruction_set = instruction_set or instruction_sets()[-1]
         self.threads = threads or default_threads()
         self._native = Native(self.instruction_set, self.threads)
-        CpuProjections.__init__(self, dtype)
+        CpuGemm.__init__(self, dtype)
 
-    def record(self, step: Callable[[], None]) -> Callable[[int], None]:
+    def capture(self, step: Callable[[], None]) -> Callable[[int], None]:
         """`step` may compute only through these ops. Recording it runs nothing."""
-        self._native("start_recording")
+        self._native("begin_capture")
         try:
             step()
         finally:
-            recording = self._native("finish_recording")
+            graph = self._native("end_capture")
 
         # The recording has only addresses: `step` keeps their tensors alive.
         def replay(live_rows: int, _owner: object = step) -> None:
-            self._native("replay", recording, live_rows)
+            self._native("replay", graph, live_rows)
 
         return replay

@@ -6,14 +6,16 @@ from pelton_kernels.cpu.native import Native
 from pelton_kernels.deltanet import DeltaRule, States, StateWork
 
 
-class CpuRecurrence:
+class CpuDeltaNet:
     _native: Native
 
-    def recur(
+    def gated_delta_rule(
         self, x: Tensor, rates: Tensor, rule: DeltaRule, states: States, work: StateWork
     ) -> Tensor:
         weights = [rule.filters, rule.decay_logs, rule.step_bias, rule.norm.weight]
-        out: Tensor = self._native("recur", x, rates, weights, rule.norm.eps, states, work)
+        out: Tensor = self._native(
+            "gated_delta_rule", x, rates, weights, rule.norm.eps, states, work
+        )
         return out
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor, per_row: bool = False) -> Tensor:

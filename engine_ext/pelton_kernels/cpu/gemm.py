@@ -1,4 +1,4 @@
-"""Matrix products, and what comes before and after them."""
+"""GEMMs, and what comes before and after them."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Weight
 
 
-class CpuProjections(Unfused):
+class CpuGemm(Unfused):
     _native: Native
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -38,27 +38,27 @@ class CpuProjections(Unfused):
         return self._run("linear", x, weight_fields(weight), activation, None)
 
     def add_rms_norm(self, stream: Residual, norm: Norm | None) -> Tensor:
-        pending, closing = stream.pop_pending()
-        closing_norm, scale = closing or (None, None)
-        added = (pending, *norm_fields(closing_norm), scale)
+        pending, post_norm = stream.pop_pending()
+        post, scale = post_norm or (None, None)
+        added = (pending, *norm_fields(post), scale)
         return self._run("add_rms_norm", stream.values, *added, *norm_fields(norm))
 
     def settle(self, stream: Residual) -> Tensor:
         return self.add_rms_norm(stream, None)
 
-    def gate_input(
+    def gate_ple(
         self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
     ) -> Tensor:
-        return self._run("gate_input", gate, projected, looked_up, *norm_fields(norm), activation)
+        return self._run("gate_ple", gate, projected, looked_up, *norm_fields(norm), activation)
 
     def cap_logits(self, logits: Tensor, cap: float) -> None:
         self._native("cap_logits", logits, cap)
 
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
-        turns = (heads.query_turns, heads.key_turns)
+        cos_sin = (heads.query_cos_sin, heads.key_cos_sin)
         norms = (heads.query_norm, heads.key_norm, heads.value_norm)
         fields = (field for norm in norms for field in norm_fields(norm))
-        arguments = (qkv, *turns, heads.bias, *fields, kv, batch_tensors(batch))
+        arguments = (qkv, *cos_sin, heads.bias, *fields, kv, batch_tensors(batch))
         return self._run("rope_and_cache", *arguments)
 
     def _run(self, op: str, *arguments: object) -> Tensor:

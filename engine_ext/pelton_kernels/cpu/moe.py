@@ -7,12 +7,12 @@ from pelton_kernels.types import Batch, Experts
 from pelton_kernels.unfused import Unfused
 
 
-class CpuExperts(Unfused):
+class CpuMoe(Unfused):
     """A replay skips the rows that pad it, so the kernel needs no batch to tell them apart."""
 
     _native: Native
 
-    def mix_experts(
+    def moe(
         self,
         x: Tensor,
         experts: Experts,
@@ -23,5 +23,5 @@ class CpuExperts(Unfused):
         weights = map(weight_fields, (experts.router, experts.gate_up, experts.down))
         routing = (experts.count, experts.chosen, experts.renormalizes)
         rest = (extra, experts.activation, x if routed is None else routed, experts.gains)
-        mixed: Tensor = self._native("mix_experts", x, *weights, *routing, *rest)
+        mixed: Tensor = self._native("moe", x, *weights, *routing, *rest)
         return mixed

@@ -1,4 +1,4 @@
-"""Lays out weights for the CPU's matrix products. `Weights` in csrc/cpu/arguments.h reads them."""
+"""Lays out weights for the CPU's GEMMs. `Weights` in csrc/cpu/arguments.h reads them."""
 
 import mmap
 import weakref
@@ -25,7 +25,7 @@ class Packer:
 
     def pack(self, weight: Weight) -> Weight:
         """The values keep their shape, but only a kernel can read them."""
-        values = _filled_up(weight.values, _PANEL // weight.format.codes_per_byte)
+        values = _padded(weight.values, _PANEL // weight.format.codes_per_byte)
         if values.dtype == torch.bfloat16 or weight.format in _IN_WORDS:
             values = values.contiguous().view(torch.int32)  # which keeps neighbours together
         packed = self._allocate(values.nbytes).view(values.dtype)
@@ -60,7 +60,7 @@ def on_huge_pages(size: int) -> memoryview:
     return memoryview(memory)
 
 
-def _filled_up(matrix: Tensor, columns: int = 1) -> Tensor:
+def _padded(matrix: Tensor, columns: int = 1) -> Tensor:
     """To whole panels, and a multiple of so many columns."""
     missing = (0, -matrix.shape[1] % columns, 0, -len(matrix) % _PANEL)
     return pad(matrix, missing) if any(missing) else matrix
@@ -71,7 +71,7 @@ def _panels(matrix: Tensor) -> Tensor:
 
 
 def _by_group(matrix: Tensor | None) -> Tensor | None:
-    return None if matrix is None else _panels(_filled_up(matrix)).contiguous()
+    return None if matrix is None else _panels(_padded(matrix)).contiguous()
 
 
 def _whole_panels(vector: Tensor | None) -> Tensor | None:

@@ -2,10 +2,10 @@
 
 from pelton_kernels import build
 from pelton_kernels.cuda.attention import CudaAttention
-from pelton_kernels.cuda.deltanet import CudaRecurrence
-from pelton_kernels.cuda.graphs import CudaRecording
-from pelton_kernels.cuda.lora import CudaLowRank
-from pelton_kernels.cuda.moe import CudaExperts
+from pelton_kernels.cuda.deltanet import CudaDeltaNet
+from pelton_kernels.cuda.graphs import CudaGraphs
+from pelton_kernels.cuda.lora import CudaLora
+from pelton_kernels.cuda.moe import CudaMoe
 from pelton_kernels.cuda.sampling import CudaSampling
 from pelton_kernels.types import PAGE_TOKENS, AttentionKind
 
@@ -15,13 +15,13 @@ _MAX_GROUP = 16
 _WIDTH_MULTIPLE = 64
 
 
-class CudaOps(CudaExperts, CudaLowRank, CudaAttention, CudaRecurrence, CudaSampling, CudaRecording):
+class CudaOps(CudaMoe, CudaLora, CudaAttention, CudaDeltaNet, CudaSampling, CudaGraphs):
     def __init__(self, query_heads: int, kv_heads: int, head_size: int) -> None:
         build.load("cuda")
-        CudaExperts.__init__(self)
+        CudaMoe.__init__(self)
         kind = AttentionKind(query_heads, kv_heads, head_size)
         CudaAttention.__init__(self, kind, self.card.multiprocessors)
-        CudaRecording.__init__(self, rehearses=not self.card.hopper)
+        CudaGraphs.__init__(self, rehearses=not self.card.hopper)
 
 
 def check_sizes(hidden_size: int, kind: AttentionKind, head_norms: bool) -> None:

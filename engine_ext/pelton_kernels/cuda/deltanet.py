@@ -11,15 +11,17 @@ _HEAD_SIZE = 128
 _TAPS = 4
 
 
-class CudaRecurrence:
-    def recur(
+class CudaDeltaNet:
+    def gated_delta_rule(
         self, x: Tensor, rates: Tensor, rule: DeltaRule, states: States, work: StateWork
     ) -> Tensor:
         sizes, rows = rule.sizes, len(x)
         updates = x.new_empty(rows, sizes.update_floats + sizes.keys, dtype=torch.float32)
         out = empty(rows, sizes.values)
         weights = [rule.filters, rule.decay_logs, rule.step_bias, rule.norm.weight]
-        kernels.recur(x, rates, weights, rule.norm.eps, list(states), list(work), updates, out)
+        kernels.gated_delta_rule(
+            x, rates, weights, rule.norm.eps, list(states), list(work), updates, out
+        )
         return out
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor, per_row: bool = False) -> Tensor:
@@ -28,7 +30,7 @@ class CudaRecurrence:
         return out
 
 
-def check_recurrence(sizes: DeltaSizes) -> None:
+def check_deltanet(sizes: DeltaSizes) -> None:
     if (sizes.key_size, sizes.value_size, sizes.taps) != (_HEAD_SIZE, _HEAD_SIZE, _TAPS):
         raise KernelError(
             f"the GPU kernels take recurrent heads of {_HEAD_SIZE} by {_HEAD_SIZE} with a "

@@ -1,4 +1,4 @@
-"""The passes around a product that no projection kernel fuses: norms.cu and activations.cu."""
+"""The passes around a GEMM that no GEMM kernel fuses: norms.cu and activations.cu."""
 
 import torch
 from torch import Tensor
@@ -9,10 +9,10 @@ from pelton_kernels.types import Activation, Batch, Heads, Norm, Residual
 _WIDEST_FUSED_HEAD = 128
 
 
-class CudaPasses:
+class CudaElementwise:
     def settle(self, stream: Residual) -> Tensor:
         if stream.pending is not None:
-            close_and_norm(stream, None, None)
+            post_norm_add_norm(stream, None, None)
         return stream.values
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
@@ -20,11 +20,11 @@ class CudaPasses:
         kernels.activate(gate_up, activation, out)
         return out
 
-    def gate_input(
+    def gate_ple(
         self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
     ) -> Tensor:
         out = torch.empty_like(gate)
-        kernels.gate_input(gate, projected, looked_up, *norm_fields(norm), activation, out)
+        kernels.gate_ple(gate, projected, looked_up, *norm_fields(norm), activation, out)
         return out
 
     def cap_logits(self, logits: Tensor, cap: float) -> None:
@@ -37,24 +37,24 @@ def is_narrow(norm: Norm | None) -> bool:
 
 
 def can_fuse(heads: Heads, kv: Tensor) -> bool:
-    norm, is_usual = heads.query_norm, heads.key_turns is not None and heads.value_norm is None
+    norm, is_usual = heads.query_norm, heads.key_cos_sin is not None and heads.value_norm is None
     takes_norm = norm is None or (is_narrow(norm) and norm.gain == 1)
     return is_usual and takes_norm and kv.shape[4] <= _WIDEST_FUSED_HEAD
 
 
-def close_and_norm(stream: Residual, norm: Norm | None, out: Tensor | None) -> None:
-    pending, closing = stream.pop_pending()
-    closing_norm, scale = closing or (None, None)
-    added = (pending, *norm_fields(closing_norm), scale)
-    kernels.close_and_norm(stream.values, *added, *norm_fields(norm), out)
+def post_norm_add_norm(stream: Residual, norm: Norm | None, out: Tensor | None) -> None:
+    pending, post_norm = stream.pop_pending()
+    post, scale = post_norm or (None, None)
+    added = (pending, *norm_fields(post), scale)
+    kernels.post_norm_add_norm(stream.values, *added, *norm_fields(norm), out)
 
 
 def norm_heads(qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
     _, kv_heads, _, _, size = kv.shape
-    written = 0 if heads.key_turns is None else 2 * kv_heads
+    written = 0 if heads.key_cos_sin is None else 2 * kv_heads
     q = empty(len(qkv), qkv.shape[1] // size - written, size)
-    turns = (heads.query_turns, heads.key_turns if written else heads.query_turns)
+    cos_sin = (heads.query_cos_sin, heads.key_cos_sin if written else heads.query_cos_sin)
     norms = (heads.query_norm, heads.key_norm, heads.value_norm)
     fields = (field for norm in norms for field in norm_fields(norm))
-    kernels.norm_heads(qkv, q, kv, heads.bias, *turns, batch.positions, batch.cache_rows, *fields)
+    kernels.norm_heads(qkv, q, kv, heads.bias, *cos_sin, batch.positions, batch.cache_rows, *fields)
     return q

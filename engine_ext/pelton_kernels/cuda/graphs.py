@@ -6,22 +6,22 @@ from contextlib import contextmanager
 
 import torch
 
-from pelton_kernels.cuda.attention_plans import DECODE, PREFIX, PROMPT
+from pelton_kernels.cuda.attention_plans import CASCADE, DECODE, PREFILL
 from pelton_kernels.types import StepShape
 
 _DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16), 320, 384, 448, 512)
 # A launch that finds no work still takes time, so steps that share nothing have graphs without it.
-_SHARING_ROWS = (8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
-# Launched op by op, a step of under 2,000 tokens would take the host longer than the device.
-_PROMPT_ROWS = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 2049, 128))
+_CASCADE_ROWS = (8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
+# Launched eagerly, a step of under 2,000 tokens would take the host longer than the device.
+_PREFILL_ROWS = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 2049, 128))
 STEP_SHAPES = (
     *(StepShape(rows, DECODE) for rows in _DECODE_ROWS),
-    *(StepShape(rows, DECODE | PREFIX) for rows in _SHARING_ROWS),
-    *(StepShape(rows, DECODE | PREFIX | PROMPT, narrows=True) for rows in _PROMPT_ROWS),
+    *(StepShape(rows, DECODE | CASCADE) for rows in _CASCADE_ROWS),
+    *(StepShape(rows, DECODE | CASCADE | PREFILL, narrows=True) for rows in _PREFILL_ROWS),
 )
 
 
-class CudaRecording:
+class CudaGraphs:
     step_shapes: Sequence[StepShape] = STEP_SHAPES
 
     def __init__(self, rehearses: bool) -> None:
@@ -31,7 +31,7 @@ class CudaRecording:
         self._first_graph: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
         self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
-    def record(self, step: Callable[[], None]) -> Callable[[int], None]:
+    def capture(self, step: Callable[[], None]) -> Callable[[int], None]:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._capture_stream), _no_collection():

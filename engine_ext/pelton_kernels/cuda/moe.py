@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pelton_kernels.build import KernelError
 from pelton_kernels.cuda.gemm import quant
-from pelton_kernels.cuda.gemm.dense_plans import Card, Product, plan_experts
-from pelton_kernels.cuda.gemm.launch import CudaProjections
+from pelton_kernels.cuda.gemm.dense_plans import Card, Gemm, plan_experts
+from pelton_kernels.cuda.gemm.launch import CudaGemm
 from pelton_kernels.cuda.gemm.quant_plans import most_tile_tokens
 from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
 from pelton_kernels.types import SILU, Activation, Batch, Experts, Norm, Residual
@@ -57,16 +57,16 @@ class _Pairs(NamedTuple):
         epilogue = Epilogue.GATE if is_silu else Epilogue.ACTIVATE if activation else Epilogue.STORE
         operands = (x, weight.values, weight.scales, *norm_fields(norm), plan)
         groups = (self.tiles, settled, None if takes_runs else sources, self.experts)
-        kernels.project_groups(*operands, epilogue, out, *groups, activation or SILU, weight.bias)
+        kernels.grouped_gemm(*operands, epilogue, out, *groups, activation or SILU, weight.bias)
         return out
 
 
-class CudaExperts(CudaProjections):
+class CudaMoe(CudaGemm):
     def __init__(self) -> None:
         super().__init__()
         self._tallies = torch.zeros(_MAX_EXPERTS + 1, dtype=torch.int32, device="cuda")
 
-    def mix_experts(
+    def moe(
         self,
         x: Tensor,
         experts: Experts,
@@ -78,7 +78,7 @@ class CudaExperts(CudaProjections):
         kernels.combine_rows(*self._run_experts(x, None, experts, batch, routed), extra, False, out)
         return out
 
-    def project_experts(
+    def residual_moe(
         self,
         stream: Residual,
         norm: Norm,
@@ -109,18 +109,18 @@ class CudaExperts(CudaProjections):
         (rows, hidden), width = x.shape, len(experts.gate_up.values) // (2 * experts.count)
         pairs = rows * experts.chosen
         fp8 = Format.FP8 in (experts.gate_up.format, experts.down.format)
-        product = Product(rows, 2 * width, hidden, norm is not None, fp8)
+        product = Gemm(rows, 2 * width, hidden, norm is not None, fp8)
         matrices = (each for each in (experts.gate_up, experts.down) if each.group)
         most_rows = min((most_tile_tokens(each.format) for each in matrices), default=rows)
         plans = plan_experts(self.card, product, experts.count, experts.chosen, most_rows)
         new = self._tallies.new_empty
         routing = new(rows, experts.chosen, _CHOICE_WORDS), new(experts.count)
         tiles = new(plans.most_tiles, _TILE_WORDS)
-        sources = None if norm else new(pairs)  # a product that norms has one row for every pair
+        sources = None if norm else new(pairs)  # a GEMM that norms has one row for every pair
 
         if norm:
             logits = empty(rows, experts.router.values.shape[0])
-            self.project_logits(Residual(x), norm, experts.router, logits)
+            self.logits_gemm(Residual(x), norm, experts.router, logits)
         else:
             logits = self.linear(x if routed is None else routed, experts.router)
         router = (logits, experts.renormalizes, batch.slots, batch.padding_slot, self._tallies)

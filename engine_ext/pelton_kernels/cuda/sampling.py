@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pelton_kernels.cuda.native import kernels
-from pelton_kernels.types import LogProbabilities, MaskBoard
+from pelton_kernels.types import BitmaskBuffer, LogProbabilities
 
 
 class CudaSampling:
@@ -17,11 +17,11 @@ class CudaSampling:
         return shared
 
     def fetch_masks(
-        self, board: MaskBoard, wanted: Tensor, patience: float
+        self, bitmasks: BitmaskBuffer, wanted: Tensor, patience: float
     ) -> tuple[Tensor, Tensor]:
-        allowed = wanted.new_empty(len(wanted), board.masks.shape[1])
+        allowed = wanted.new_empty(len(wanted), bitmasks.masks.shape[1])
         late = wanted.new_empty(len(wanted), dtype=torch.bool)
-        kernels.fetch_masks(*board, wanted, patience, allowed, late)
+        kernels.fetch_masks(*bitmasks, wanted, patience, allowed, late)
         return allowed, late
 
     def sample(

@@ -3,21 +3,21 @@
 from collections.abc import Callable, Sequence
 
 from pelton_kernels.reference.attention import ReferenceAttention
-from pelton_kernels.reference.deltanet import ReferenceRecurrence
-from pelton_kernels.reference.lora import ReferenceLowRank
-from pelton_kernels.reference.moe import ReferenceExperts
+from pelton_kernels.reference.deltanet import ReferenceDeltaNet
+from pelton_kernels.reference.lora import ReferenceLora
+from pelton_kernels.reference.moe import ReferenceMoe
 from pelton_kernels.reference.sampling import ReferenceSampling
 from pelton_kernels.types import StepShape
 
 
 class ReferenceOps(
-    ReferenceLowRank,
-    ReferenceExperts,
+    ReferenceLora,
+    ReferenceMoe,
     ReferenceAttention,
-    ReferenceRecurrence,
+    ReferenceDeltaNet,
     ReferenceSampling,
 ):
     step_shapes: Sequence[StepShape] = ()
 
-    def record(self, step: Callable[[], None]) -> Callable[[int], None]:
+    def capture(self, step: Callable[[], None]) -> Callable[[int], None]:
         return lambda _live_rows: step()

@@ -7,8 +7,8 @@ from torch.nn.functional import silu, softplus
 from pelton_kernels.deltanet import RECENT_ROWS, DeltaRule, States, StateWork
 
 
-class ReferenceRecurrence:
-    def recur(
+class ReferenceDeltaNet:
+    def gated_delta_rule(
         self, x: Tensor, rates: Tensor, rule: DeltaRule, states: States, work: StateWork
     ) -> Tensor:
         sizes = rule.sizes

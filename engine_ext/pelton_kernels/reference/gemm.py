@@ -1,4 +1,4 @@
-"""Matrix products, and what comes before and after them."""
+"""GEMMs, and what comes before and after them."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,10 @@ from torch import Tensor
 
 from pelton_kernels.types import PAGE_TOKENS, SILU, Activation, Batch, Heads, Norm, Residual
 from pelton_kernels.unfused import Unfused
-from pelton_kernels.weights import FP8, Weight, round_rows_to_fp8, to_fp8
+from pelton_kernels.weights import FP8, Weight, quantize_rows_to_fp8, to_fp8
 
 
-class ReferenceProjections(Unfused):
+class ReferenceGemm(Unfused):
     def pack(self, weight: Weight) -> Weight:
         return weight
 
@@ -23,28 +23,30 @@ class ReferenceProjections(Unfused):
         pages = batch.cache_rows // PAGE_TOKENS
         batch.block_tables[batch.slots, batch.positions // PAGE_TOKENS] = pages
         tokens = torch.where(tokens < 0, last_tokens[batch.slots], tokens).clamp(min=0)
-        return table.widened(torch.bfloat16)[tokens] * scale
+        return table.dequantized(torch.bfloat16)[tokens] * scale
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
         inputs, bias = weight.gather(x), weight.bias
-        if weight.rounds_inputs:
-            values, scales = round_rows_to_fp8(inputs)
+        if weight.quantizes_inputs:
+            values, scales = quantize_rows_to_fp8(inputs)
             inputs, bias = values.float() * scales, None if bias is None else bias.float()
-        product = torch.nn.functional.linear(inputs, weight.widened(inputs.dtype), bias).to(x.dtype)
+        product = torch.nn.functional.linear(inputs, weight.dequantized(inputs.dtype), bias).to(
+            x.dtype
+        )
         return product if out is None else out.copy_(product)
 
     def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
         return _rms_norm(self.settle(stream).float(), norm).to(stream.values.dtype)
 
     def settle(self, stream: Residual) -> Tensor:
-        pending, closing = stream.pop_pending()
+        pending, post_norm = stream.pop_pending()
         if pending is None:
             return stream.values
         total = stream.values.float() + _rms_norm(
-            pending.float(), closing.norm if closing else None
+            pending.float(), post_norm.norm if post_norm else None
         )
-        if closing and closing.scale is not None:
-            total *= closing.scale
+        if post_norm and post_norm.scale is not None:
+            total *= post_norm.scale
         return stream.values.copy_(total)
 
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
@@ -54,7 +56,7 @@ class ReferenceProjections(Unfused):
         gate, up = gate_up[:, 0::2].float(), gate_up[:, 1::2].float()
         return _activate(gate, up, activation).to(gate_up.dtype)
 
-    def gate_input(
+    def gate_ple(
         self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
     ) -> Tensor:
         up = _rms_norm(projected.float(), norm) + looked_up.float()
@@ -71,14 +73,14 @@ class ReferenceProjections(Unfused):
         values = qkv.float() if heads.bias is None else qkv.float() + heads.bias
         values = values.view(len(qkv), -1, head_size)
         q = values
-        if heads.key_turns is not None:
+        if heads.key_cos_sin is not None:
             q, k, v = values.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
-            k = _rotate(_rms_norm(k, heads.key_norm), heads.key_turns[batch.positions])
+            k = _rotate(_rms_norm(k, heads.key_norm), heads.key_cos_sin[batch.positions])
             kept = torch.stack([k, _rms_norm(v, heads.value_norm)], dim=2).to(qkv.dtype)
             pages, offsets = batch.cache_rows // PAGE_TOKENS, batch.cache_rows % PAGE_TOKENS
             kv[pages, :, :, offsets] = to_fp8(kept) if kv.dtype == FP8 else kept
         q = _rms_norm(q, heads.query_norm)
-        return _rotate(q, heads.query_turns[batch.positions]).to(qkv.dtype)
+        return _rotate(q, heads.query_cos_sin[batch.positions]).to(qkv.dtype)
 
 
 def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
@@ -93,7 +95,7 @@ def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.gain * norm.weight
 
 
-def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     a, b = x[..., 0::2], x[..., 1::2]
-    cos, sin = turns[:, None].unbind(-1)
+    cos, sin = cos_sin[:, None].unbind(-1)
     return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1).flatten(-2)

@@ -7,8 +7,8 @@ from pelton_kernels.types import Batch, Experts
 from pelton_kernels.unfused import Unfused
 
 
-class ReferenceExperts(Unfused):
-    def mix_experts(
+class ReferenceMoe(Unfused):
+    def moe(
         self,
         x: Tensor,
         experts: Experts,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pelton_kernels.fence import fence
-from pelton_kernels.types import SAMPLING_ROW, LogProbabilities, MaskBoard
+from pelton_kernels.types import SAMPLING_ROW, BitmaskBuffer, LogProbabilities
 
 _MASK64 = 2**64 - 1
 
@@ -19,12 +19,12 @@ class ReferenceSampling:
         return memory
 
     def fetch_masks(
-        self, board: MaskBoard, wanted: Tensor, patience: float
+        self, bitmasks: BitmaskBuffer, wanted: Tensor, patience: float
     ) -> tuple[Tensor, Tensor]:
         table = wanted.cpu().numpy()  # in torch, so small a copy would wake its threads
-        late = (board.stamps.numpy()[table[:, 0]] != table[:, 1:]).any(axis=1)
+        late = (bitmasks.stamps.numpy()[table[:, 0]] != table[:, 1:]).any(axis=1)
         fence()
-        masks = board.masks.numpy()[table[:, 0]]
+        masks = bitmasks.masks.numpy()[table[:, 0]]
         return torch.from_numpy(masks).to(wanted.device), torch.from_numpy(late).to(wanted.device)
 
     def sample(

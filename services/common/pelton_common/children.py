@@ -17,7 +17,7 @@ from pelton_common.channel import Channel
 BEAT_SECONDS = 0.25
 
 
-class KeptProcess:
+class ChildProcess:
     """Runs a module that starts by calling `attach`. Dropping this object ends the process."""
 
     def __init__(self, name: str, module: str, descriptors: Sequence[int] = ()) -> None:

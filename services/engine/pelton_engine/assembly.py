@@ -72,9 +72,9 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
     checker = RequestChecker(spec.vocab_size, context, generation.end_ids, generation.sampling)
     loop = Loop(runner, runner.grammars, options.prefix_cache, drafter)
     control = _take_control(folder, options, runner, loop, checker)
-    for place, (name, adapter) in enumerate(adapters.items()):
+    for lora_slot, (name, adapter) in enumerate(adapters.items()):
         try:
-            control.apply(LoadAdapter(name, str(adapter), place))
+            control.apply(LoadAdapter(name, str(adapter), lora_slot))
         except InvalidRequest as error:
             raise CheckpointError(str(error)) from None
     description = Description(
@@ -138,10 +138,10 @@ def _take_control(
     )
     served = Served(
         take_fingerprint(folder, options, checker, *names),
-        places=options.max_loras or 0,
+        lora_slots=options.max_loras or 0,
         max_rank=options.max_lora_rank or 0,
     )
-    return Control(loop, runner.upkeep, served, fingerprint_of)
+    return Control(loop, runner.updater, served, fingerprint_of)
 
 
 def _load_drafter(options: EngineOptions, spec: ModelSpec) -> Drafter | None:

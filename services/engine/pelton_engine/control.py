@@ -20,14 +20,14 @@ from pelton_engine.core.served import (
 from pelton_engine.loop import Loop
 from pelton_engine.lora.files import read_adapter
 from pelton_engine.model.loading.updates import open_update
-from pelton_engine.runtime.updater import RunnerUpkeep
+from pelton_engine.runtime.updater import WeightUpdater
 
 
 class Control:
     def __init__(
         self,
         loop: Loop,
-        upkeep: RunnerUpkeep,
+        updater: WeightUpdater,
         served: Served,
         take_fingerprint: Callable[[Path], str],
     ) -> None:
@@ -35,8 +35,8 @@ class Control:
         self.asleep = False
         self.torn = False  # an update was cut short, so the weights are of two versions
         self._loop = loop
-        self._upkeep = upkeep
-        self._model = upkeep.model
+        self._updater = updater
+        self._model = updater.model
         self._take_fingerprint = take_fingerprint
 
     def apply(self, command: ControlCommand) -> Served:
@@ -53,7 +53,7 @@ class Control:
         fingerprint = self._take_fingerprint(Path(folder)) if folder else ""
         self.torn = True
         try:
-            self._upkeep.write_weights(source)
+            self._updater.write_weights(source)
         except CheckpointError as error:  # it is too late to say that nothing has changed
             raise RuntimeError(f"the weights changed while they were read: {error}") from None
         self.torn = False
@@ -67,8 +67,8 @@ class Control:
 
     def _load_adapter(self, command: LoadAdapter) -> Served:
         stored = read_adapter(Path(command.folder), self._model, self.served.max_rank)
-        self._upkeep.write_adapter(command.place, stored)
-        adapter = Adapter(command.folder, stored.rank, stored.digest, command.place)
+        self._updater.write_adapter(command.lora_slot, stored)
+        adapter = Adapter(command.folder, stored.rank, stored.digest, command.lora_slot)
         return replace(self.served, adapters={**self.served.adapters, command.name: adapter})
 
     def _unload_adapter(self, command: UnloadAdapter) -> Served:
@@ -83,7 +83,7 @@ class Control:
     def _sleep(self, command: Sleep) -> Served:
         if command.asleep == self.asleep:
             return self.served
-        self._upkeep.lend_pool(command.asleep)
+        self._updater.lend_pool(command.asleep)
         self.asleep = command.asleep
         return replace(self.served, epoch=self.served.epoch + 1)
 

@@ -41,15 +41,15 @@ class ModelDrafter:
         record = self._records.get(sequence) or self._records.setdefault(sequence, _Record())
         record.rate += _FORGETTING_RATE * (_FIRST_RATE - record.rate)
         outcome = sequence.tokens[record.position : record.position + len(record.draft)]
-        for guess, token in zip(record.draft, outcome, strict=False):
-            record.rate += _LEARNING_RATE * ((guess == token) - record.rate)
+        for drafted_token, token in zip(record.draft, outcome, strict=False):
+            record.rate += _LEARNING_RATE * ((drafted_token == token) - record.rate)
         record.draft = []
         fits = len(sequence.tokens) + MAX_DRAFT_TOKENS <= self._room
         return repeat(record.rate) if fits else ()
 
     def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         self._loop.abandon()  # in case the last draft was interrupted
-        sequences, room = sorted(lengths, key=attrgetter("rank"))[: self._most], self._room
+        sequences, room = sorted(lengths, key=attrgetter("order"))[: self._most], self._room
         for index, sequence in enumerate(sequences):
             size = len(sequence.tokens) + lengths[sequence]
             if size > room:  # it would evict the others, and each be computed afresh every step

@@ -88,8 +88,8 @@ class Engine:
 
     def load_adapter(self, name: str, folder: str | PathLike[str], replace: bool = False) -> None:
         """Needs one of the places that `max_loras` keeps."""
-        place = self._control.served.place_for(name, replace)
-        self._apply(LoadAdapter(name, fspath(folder), place))
+        lora_slot = self._control.served.lora_slot_for(name, replace)
+        self._apply(LoadAdapter(name, fspath(folder), lora_slot))
 
     def unload_adapter(self, name: str) -> None:
         check_name(name)
@@ -129,7 +129,7 @@ class Engine:
     def stream(
         self, prompts: Prompts, params: Params, adapter: Adapters = ""
     ) -> Generator[Iterable[Output], None, None]:
-        """Yields each step's outputs, whose IDs index `prompts`. Closing it cancels the rest."""
+        """Yields each step's outputs, whose IDs index `prompts`. PostNorm it cancels the rest."""
         return self._run(prompts, params, adapter)
 
     def _apply(self, command: ControlCommand) -> None:

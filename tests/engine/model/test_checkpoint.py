@@ -167,9 +167,13 @@ def test_a_multimodal_checkpoint_serves_text_and_never_reads_its_towers(
 ):
     def respell(tensors):
         for name in list(tensors):
-            spelt = next((name.replace(*s) for s in spellings.items() if s[0] in name), name)
+            tokenizer_size = next(
+                (name.replace(*s) for s in spellings.items() if s[0] in name), name
+            )
             tensor = tensors.pop(name)
-            tensors[spelt] = torch.ones(3, dtype=torch.int8) if "vision" in name else tensor
+            tensors[tokenizer_size] = (
+                torch.ones(3, dtype=torch.int8) if "vision" in name else tensor
+            )
 
     folder = save_family(tmp_path, "ministral3")
     expected = scores(folder)
@@ -205,13 +209,15 @@ def test_what_has_no_effect_is_named_at_start(folder, caplog, files, options, wo
     assert words in caplog.text
 
 
-@pytest.mark.parametrize("steering", [{}, {"temperature": 2}, {"logit_bias": {500: 100}}], ids=str)
-def test_a_spare_row_of_the_embedding_is_never_sampled(folder, device, steering):
+@pytest.mark.parametrize(
+    "processors", [{}, {"temperature": 2}, {"logit_bias": {500: 100}}], ids=str
+)
+def test_a_spare_row_of_the_embedding_is_never_sampled(folder, device, processors):
     edit_weights(folder, lambda tensors: tensors[HEAD][300:].mul_(10))
 
     def highest():
         return max(
-            make_engine(folder, device).generate([PROMPT], greedy(30, **steering))[0].token_ids
+            make_engine(folder, device).generate([PROMPT], greedy(30, **processors))[0].token_ids
         )
 
     assert highest() >= 300

@@ -6,7 +6,7 @@ from pelton_common.errors import CheckpointError
 from pelton_engine.core.request import Sampling
 from pelton_engine.model.config.generation import read_generation_config
 from pelton_engine.model.families import read_spec
-from pelton_engine.model.spec import Attention, Blend, Gated, Layer, ModelSpec, Rope
+from pelton_engine.model.spec import Attention, Layer, Mlp, ModelSpec, RampScaling, Rope
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -17,7 +17,7 @@ CONFIG = {
     "vocab_size": 512,
     "max_position_embeddings": 32768,
 }
-LAYER = Layer(Attention(4, 4, 24, Rope(10_000.0, 24)), Gated(192))
+LAYER = Layer(Attention(4, 4, 24, Rope(10_000.0, 24)), Mlp(192))
 PLAIN = ModelSpec(96, 512, 32768, (LAYER, LAYER), 1e-6, False)
 LLAMA3 = {
     "factor": 32,
@@ -25,7 +25,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-SCALED = {"rope": Rope(250_000, 24, (Blend(32, 1, 4, 8192),))}
+SCALED = {"rope": Rope(250_000, 24, (RampScaling(32, 1, 4, 8192),))}
 GRANITE4 = {"model_type": "granitemoehybrid", "num_local_experts": 0}
 QWEN3_MOE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
 QWEN3_MOE |= {"moe_intermediate_size": 32}

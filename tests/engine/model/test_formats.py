@@ -141,7 +141,7 @@ def test_awq_has_its_own_order_of_nibbles_and_leaves_what_it_reads_alone():
     scheme = describe(Settings("config.json", {"quantization_config": AWQ})).scheme(DOWN)
     words = torch.tensor([[0x7531_6420]] + [[0x1111_1111 * i] for i in range(1, 8)]).int()
     parts = {"values": words.clone(), "zeros": torch.tensor([[0x100]]).int()}
-    found = scheme.decode(parts | {"scales": torch.ones(1, 8)}, (8, 8)).widened(torch.float32)
+    found = scheme.decode(parts | {"scales": torch.ones(1, 8)}, (8, 8)).dequantized(torch.float32)
     assert found[:, 0].tolist() == [0, 1, 2, 3, 3, 5, 6, 7] and found[0].tolist() == [*range(8)]
     assert parts["values"].equal(words)
 
@@ -153,8 +153,8 @@ def test_gptq_zero_points_are_stored_less_one_in_the_first_version_only(layout, 
     config = {"quantization_config": GPTQ | {"checkpoint_format": layout}}
     scheme = describe(Settings("config.json", config)).scheme(DOWN)
     words = {"values": torch.zeros(4, 8).int(), "zeros": torch.tensor([[word]]).int()}
-    coded = scheme.decode(words | {"scales": torch.ones(1, 8)}, (8, 32))
-    assert coded.widened(torch.float32)[:, 0].tolist() == [0, -1, -2, -3, -4, -5, -6, -7]
+    quantized = scheme.decode(words | {"scales": torch.ones(1, 8)}, (8, 32))
+    assert quantized.dequantized(torch.float32)[:, 0].tolist() == [0, -1, -2, -3, -4, -5, -6, -7]
 
 
 @pytest.mark.parametrize(
@@ -221,7 +221,7 @@ def test_16_bit_layers_stay_so_unless_quantize_is_given(plain, caplog):
         assert formats == [Format.INT4_GROUPS, asked, asked]
     described = make_engine(plain, quantize="int8").runner.dtype_name
     assert described == "float32 with compressed-tensors weights and int8 weights"
-    assert "widened" not in caplog.text
+    assert "dequantized" not in caplog.text
 
 
 @pytest.mark.parametrize(

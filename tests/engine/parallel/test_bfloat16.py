@@ -20,7 +20,7 @@ def test_two_ranks_are_about_as_accurate_as_transformers(device, tmp_path, monke
     save_shape(tmp_path, SHAPES["1B"].with_values(num_hidden_layers=2, vocab_size=VOCAB_SIZE))
     engine = make_engine(tmp_path, device, dtype="bfloat16", tensor_parallel=2, max_context=512)
 
-    # The batch thins out to one row, so the products run at every size on the way.
+    # The batch thins out to one row, so the GEMMs run at every size on the way.
     prompts = [random_prompt(n, n, VOCAB_SIZE) for n in (300, *range(1, 19))]
     sampled = SamplingParams(ignore_eos=True, seed=1, logprobs=0, prompt_logprobs=0)
     params = [replace(sampled, max_tokens=24 - i) for i in range(len(prompts))]

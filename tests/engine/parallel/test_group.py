@@ -16,10 +16,10 @@ def test_a_sum_of_any_size_is_taken_in_order_of_rank_and_rounded_once(tmp_path, 
     expected = (parts[0].float() + parts[1].float() + parts[2].float()).to(dtype)
     heights = (1, 5, 700)  # the last is added in shares, which are uneven
 
-    def add_up(rank):
+    def all_reduce(rank):
         group = Group("gloo", rendezvous.fileno(), rank, RANKS)
-        return group, [group.add_up(parts[rank, :rows]) for rows in heights]
+        return group, [group.all_reduce(parts[rank, :rows]) for rows in heights]
 
     with (tmp_path / "rendezvous").open("w+b") as rendezvous, ThreadPoolExecutor(RANKS) as threads:
-        for _, sums in list(threads.map(add_up, range(RANKS))):
+        for _, sums in list(threads.map(all_reduce, range(RANKS))):
             assert all(map(torch.equal, sums, (expected[:rows] for rows in heights)))

@@ -36,10 +36,10 @@ def random_norm(width, gain=1.0):
 
 def random_heads(width, head_size, positions, bias=False, norms=False):
     angles = 7 * torch.rand(positions, head_size // 2, device="cuda")
-    turns = torch.stack([angles.cos(), angles.sin()], dim=-1)
+    cos_sin = torch.stack([angles.cos(), angles.sin()], dim=-1)
     return Heads(
-        0.75 * turns,
-        turns,
+        0.75 * cos_sin,
+        cos_sin,
         randn(width) if bias else None,
         *([random_norm(head_size), random_norm(head_size)] if norms else []),
     )

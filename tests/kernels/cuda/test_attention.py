@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from pelton_kernels.cuda.attention_plans import DECODE, MAX_PARTIALS, PREFIX, PROMPT
+from pelton_kernels.cuda.attention_plans import CASCADE, DECODE, MAX_PARTIALS, PREFILL
 from pelton_kernels.types import Prefixes
 from pelton_kernels.weights import FP8
 from tests.kernels.cuda.inputs import (
@@ -90,13 +90,13 @@ def test_work_that_is_written_over_a_blank_as_for_a_graph_gives_those_bits_too(s
     batch, q = pool.batch(ops, spans), torch.cat([queries[s][a : a + n] for s, a, n in spans])
     work = ints([10**9] * ops.attention_room(768))  # what an earlier step left must not be read
     work[: len(batch.attention_work)] = batch.attention_work
-    batch = replace(batch, attention_work=work, attention_kernels=DECODE | PREFIX | PROMPT)
+    batch = replace(batch, attention_work=work, attention_kernels=DECODE | CASCADE | PREFILL)
     padded = torch.cat([q, randn(768 - len(q), *q.shape[1:])])
-    recorded = ops.attention(padded, pool.kv, batch)
-    assert same_bits(recorded[: len(q)], attend(ops, pool, queries, spans))
+    captured = ops.attention(padded, pool.kv, batch)
+    assert same_bits(captured[: len(q)], attend(ops, pool, queries, spans))
 
 
-# In keys: inside a tile, at the ends of a round of strands and of a segment, and inside each.
+# In keys: inside a tile, at the ends of a round of subsplits and of a split, and inside each.
 PREFIXES = [64, 100, 256, 400, 1990, 2048, 2130, 4096, 4400]
 
 
@@ -113,7 +113,7 @@ def attend_in_groups(ops, heads, sizes, prefix_keys, monkeypatch, kv_dtype=torch
     q = randn(sum(length for *_, length in spans), group * kv_heads, head_size, scale=2)
     monkeypatch.setattr(ops, "least_saving", 0)
     batch, kv = pool.batch(ops, spans, Prefixes(groups, keys)), pool.kv.to(kv_dtype)
-    assert batch.attention_kernels & PREFIX
+    assert batch.attention_kernels & CASCADE
     return ops.attention(q, kv, batch), ops.attention(q, kv, pool.batch(ops, spans))
 
 

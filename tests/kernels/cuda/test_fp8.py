@@ -1,4 +1,4 @@
-"""An FP8 kernel has the bits of its bf16 twin on the widened values."""
+"""An FP8 kernel has the bits of its bf16 twin on the dequantized values."""
 
 import pytest
 import torch
@@ -37,23 +37,23 @@ def test_projections(hidden, mlp, query_heads, kv_heads, head_size):
     norm, heads = random_norm(hidden), random_heads(width, head_size, max(TOKENS), bias=True)
     shapes = [(width, hidden), (hidden, hidden), (2 * mlp, hidden), (hidden, mlp)]
     packed = [matrix(*shape) for shape in [*shapes, (vocab_size, hidden)]]
-    widened = [Weight(weight.widened(torch.bfloat16)) for weight in packed]
+    dequantized = [Weight(weight.dequantized(torch.bfloat16)) for weight in packed]
 
     def run(ops, weights, tokens, kv, batch):
         qkv, output, gate_up, down, head = weights
         stream = Residual(ops.begin_step(tokens, ints([0]), head, 1, batch))
-        q = ops.project_qkv(stream, norm, qkv, heads, kv, batch)
-        ops.project_into(stream, q.flatten(1), output)
-        ops.project_into(stream, ops.project_gated(stream, norm, gate_up), down)
+        q = ops.qkv_gemm(stream, norm, qkv, heads, kv, batch)
+        ops.residual_gemm(stream, q.flatten(1), output)
+        ops.residual_gemm(stream, ops.gated_gemm(stream, norm, gate_up), down)
         logits = q.new_empty(len(q), vocab_size)
-        ops.project_logits(stream, norm, head, logits)
+        ops.logits_gemm(stream, norm, head, logits)
         return q, kv, stream.values, logits
 
     for count in TOKENS:
         pool, tokens = Pool([count], kv_heads, head_size), ints(torch.randint(vocab_size, (count,)))
         batch = pool.batch(None, [(0, 0, count)])
         actual = run(cuda_ops(), packed, tokens, pool.kv.clone(), batch)
-        expected = run(cuda_ops(), widened, tokens, pool.kv, batch)
+        expected = run(cuda_ops(), dequantized, tokens, pool.kv, batch)
         assert actual[-1].isfinite().all()
         assert list(map(same_bits, actual, expected)) == [True] * 4, count
 
@@ -66,8 +66,7 @@ def test_an_fp8_cache_keeps_the_rounded_and_saturated_keys_and_values(tokens):
     x, batch = randn(tokens, 2048), pool.batch(None, [(0, 0, tokens)])
     wide, narrow = pool.kv.zero_(), pool.kv.to(FP8)
     queries = [
-        ops.project_qkv(Residual(x), norm, Weight(weight), heads, kv, batch)
-        for kv in (wide, narrow)
+        ops.qkv_gemm(Residual(x), norm, Weight(weight), heads, kv, batch) for kv in (wide, narrow)
     ]
     assert same_bits(*queries)
     assert wide.abs().max() > 448

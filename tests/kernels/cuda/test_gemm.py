@@ -45,7 +45,7 @@ def test_a_bias_is_added_before_the_gate_and_before_the_stream(tokens):
     results = []
     for ops in (cuda_ops(), REFERENCE):
         stream = Residual(x.clone())
-        ops.project_into(stream, ops.project_gated(stream, norm, gate_up), down)
+        ops.residual_gemm(stream, ops.gated_gemm(stream, norm, gate_up), down)
         results.append(ops.add_rms_norm(stream, norm))
     assert_close(*results, 3)
 
@@ -93,10 +93,10 @@ def test_fused_projections_have_the_bits_of_the_ops_they_replace(
 
     def run(version, x, kv, batch):
         stream, logits = Residual(x.clone()), x.new_empty(len(x), 1088)
-        q = version.project_qkv(ops, stream, norm, qkv, heads, kv, batch)
-        gated = version.project_gated(ops, stream, norm, gate_up)
-        version.project_into(ops, stream, gated, down)
-        version.project_logits(ops, stream, norm, head, logits)
+        q = version.qkv_gemm(ops, stream, norm, qkv, heads, kv, batch)
+        gated = version.gated_gemm(ops, stream, norm, gate_up)
+        version.residual_gemm(ops, stream, gated, down)
+        version.logits_gemm(ops, stream, norm, head, logits)
         return q, kv, gated, stream.values, logits
 
     for tokens in TOKENS:

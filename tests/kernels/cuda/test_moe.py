@@ -38,7 +38,7 @@ def batch_of(x, padding=()):
 
 
 def mix(ops, x, experts, extra=None):
-    return ops.mix_experts(x, experts, batch_of(x), extra)
+    return ops.moe(x, experts, batch_of(x), extra)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -68,7 +68,7 @@ def test_biases_gains_another_activation_and_a_routers_own_input(shape, biased):
     x, routed = randn(130, shape[0]), routed[:130]
 
     def last(ops, tokens):
-        return ops.mix_experts(x[-tokens:], experts, batch_of(x[-tokens:]), None, routed[-tokens:])
+        return ops.moe(x[-tokens:], experts, batch_of(x[-tokens:]), None, routed[-tokens:])
 
     whole = last(cuda_ops(), 130)
     assert_close(whole, last(REFERENCE, 130), 3)
@@ -89,7 +89,7 @@ def test_rows_that_pad_or_are_not_finite_harm_no_other():
     x = x[:50]
     expected, spoilt = mix(cuda_ops(), x, experts), x.clone()
     spoilt[3], spoilt[20, 5], spoilt[40:] = torch.nan, torch.inf, torch.nan
-    found = cuda_ops().mix_experts(spoilt, experts, batch_of(x, padding=range(40, 50)))
+    found = cuda_ops().moe(spoilt, experts, batch_of(x, padding=range(40, 50)))
     healthy = [row for row in range(40) if row not in (3, 20)]
     assert same_bits(found[healthy], expected[healthy])
     assert found[[3, 20]].isnan().all() and not found[40:].any()
@@ -100,8 +100,8 @@ def test_adding_to_the_stream_has_the_bits_of_the_ops_it_replaces(shape):
     (x, experts), ops, norm = make(*shape), cuda_ops(), random_norm(shape[0])
     for tokens in (1, 2, 40):
         fused, plain = Residual(x[:tokens].clone()), Residual(x[:tokens].clone())
-        ops.project_experts(fused, norm, experts, batch_of(x[:tokens]))
-        Unfused.project_experts(ops, plain, norm, experts, batch_of(x[:tokens]))
+        ops.residual_moe(fused, norm, experts, batch_of(x[:tokens]))
+        Unfused.residual_moe(ops, plain, norm, experts, batch_of(x[:tokens]))
         assert same_bits(fused.values, plain.values + plain.pending), tokens
 
 
@@ -109,11 +109,11 @@ def test_adding_to_the_stream_has_the_bits_of_the_ops_it_replaces(shape):
 def test_fp8_experts_have_the_bits_of_their_widened_twins():
     x, experts = make(*SHAPES[1])
     narrow = {k: getattr(experts, k).rounded_to(Format.FP8) for k in ("gate_up", "down")}
-    wide = {k: Weight(weight.widened(torch.bfloat16)) for k, weight in narrow.items()}
+    wide = {k: Weight(weight.dequantized(torch.bfloat16)) for k, weight in narrow.items()}
     norm = random_norm(x.shape[1])
     for tokens in TOKENS:
         streams = Residual(x[:tokens].clone()), Residual(x[:tokens].clone())
         for stream, matrices in zip(streams, (narrow, wide), strict=True):
             batch = batch_of(stream.values)
-            cuda_ops().project_experts(stream, norm, replace(experts, **matrices), batch)
+            cuda_ops().residual_moe(stream, norm, replace(experts, **matrices), batch)
         assert same_bits(*(stream.values for stream in streams)), tokens

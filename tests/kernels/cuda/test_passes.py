@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pelton_kernels.types import Closing, Norm, Residual
+from pelton_kernels.types import Norm, PostNorm, Residual
 from tests.kernels.cuda.inputs import (
     REFERENCE,
     Pool,
@@ -31,8 +31,8 @@ def wide_norm(width):
 def test_a_result_joins_the_stream_through_its_closing(width, make_norm):
     ops, (values, pending), norm = cuda_ops(), randn(2, 5, width), make_norm(width)
     scale = torch.tensor([0.3], device="cuda")
-    for closing in (None, Closing(make_norm(width)), Closing(make_norm(width), scale)):
-        normed, settled, theirs = (Residual(values.clone(), pending, closing) for _ in range(3))
+    for post_norm in (None, PostNorm(make_norm(width)), PostNorm(make_norm(width), scale)):
+        normed, settled, theirs = (Residual(values.clone(), pending, post_norm) for _ in range(3))
         assert_close(ops.settle(settled), REFERENCE.settle(theirs))
         whole = ops.add_rms_norm(normed, norm)
         assert_close(whole, REFERENCE.add_rms_norm(settled, norm))
@@ -54,7 +54,7 @@ def test_heads_take_any_norms_and_queries_come_alone(size, bias):
     assert kv.isnan().equal(expected_kv.isnan())
     assert_close(kv.nan_to_num(), expected_kv.nan_to_num())
 
-    queries, heads = qkv[:, : 3 * size].contiguous(), replace(heads, key_turns=None)
+    queries, heads = qkv[:, : 3 * size].contiguous(), replace(heads, key_cos_sin=None)
     assert same_bits(cuda_ops().rope_and_cache(queries, heads, untouched, batch), q)
     assert untouched.isnan().all()
 
@@ -66,7 +66,7 @@ def test_other_activations_match_the_reference(activation):
 
     projected, looked_up = randn(2, 37, 960)[:, :, 320:640]
     inputs = (randn(37, 320, scale=3), projected, looked_up, random_norm(320), activation)
-    assert_close(ops.gate_input(*inputs), REFERENCE.gate_input(*inputs))
+    assert_close(ops.gate_ple(*inputs), REFERENCE.gate_ple(*inputs))
 
 
 @pytest.mark.parametrize("make_norm", [random_norm, wide_norm])
@@ -76,7 +76,7 @@ def test_a_gated_product_has_the_bits_of_its_passes(make_norm, activation):
     for tokens in (1, 7, 150):
         stream = Residual(randn(tokens, 192))
         expected = ops.activate(ops.linear(ops.add_rms_norm(stream, norm), weight), activation)
-        assert same_bits(ops.project_gated(stream, norm, weight, activation), expected)
+        assert same_bits(ops.gated_gemm(stream, norm, weight, activation), expected)
 
 
 def test_logits_are_capped():

@@ -1,4 +1,4 @@
-"""A product with a quantized checkpoint's matrix has the bits of one with the widened values."""
+"""A GEMM with a quantized checkpoint's matrix has the bits of one with the dequantized values."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pelton_kernels.cuda.gemm import quant
-from pelton_kernels.cuda.gemm.quant_plans import StripPlan
+from pelton_kernels.cuda.gemm.quant_plans import QuantPlan
 from pelton_kernels.types import Activation, Residual
 from pelton_kernels.weights import Weight
 from tests.grouped import KINDS, random_grouped
@@ -38,8 +38,8 @@ def matrix(kind, outputs, inputs, experts=1):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_a_product_has_its_twins_bits_for_any_number_of_tokens(kind, shape):
     ops, stored, x = cuda_ops(), matrix(kind, *shape), randn(max(TOKENS), shape[1])
-    weight, twin = ops.pack(stored), Weight(stored.widened(torch.bfloat16))
-    assert quant.widened(weight).equal(twin.values)
+    weight, twin = ops.pack(stored), Weight(stored.dequantized(torch.bfloat16))
+    assert quant.dequantized(weight).equal(twin.values)
     whole = ops.linear(stored.gather(x), twin)
     for tokens in TOKENS:
         assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
@@ -68,17 +68,17 @@ def test_no_plan_changes_a_bit(kind, tokens, change, monkeypatch):
     ops, x = cuda_ops(), randn(tokens, 1216)
     weight = ops.pack(stored.multiplied_in_fp8() if in_fp8 else stored)
     monkeypatch.setattr(ops, "_is_streamed", lambda *_: True)
-    plain = StripPlan(min(tokens, 64), 128, 1, 20_000, 200_000, 200_000)
-    monkeypatch.setattr(quant, "plan_strips", lambda *_: plain)
+    plain = QuantPlan(min(tokens, 64), 128, 1, 20_000, 200_000, 200_000)
+    monkeypatch.setattr(quant, "plan_quant_gemm", lambda *_: plain)
     expected = ops.linear(x, weight)
-    monkeypatch.setattr(quant, "plan_strips", lambda *_: plain._replace(**change))
+    monkeypatch.setattr(quant, "plan_quant_gemm", lambda *_: plain._replace(**change))
     assert same_bits(ops.linear(x, weight), expected)
 
 
 @pytest.mark.parametrize("kind", ["int4", "mxfp4"])
 def test_a_step_of_several_bands_has_its_twins_bits(kind):
     ops, stored, x = cuda_ops(), matrix(kind, 4160, 576), randn(4500, 576)
-    twin = Weight(stored.widened(torch.bfloat16))
+    twin = Weight(stored.dequantized(torch.bfloat16))
     assert same_bits(ops.linear(x, ops.pack(stored)), ops.linear(x, twin))
 
 
@@ -91,7 +91,7 @@ def test_a_product_in_fp8_is_right_and_has_the_same_bits_for_any_number_of_token
     x, weight = (randn(700, shape[1]) * sizes).bfloat16(), ops.pack(stored)
     x[5] = 0
     whole = ops.linear(x, weight)
-    assert stored.rounds_inputs
+    assert stored.quantizes_inputs
     assert_close(whole, REFERENCE.linear(x, stored))
     for tokens in TOKENS:
         assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
@@ -110,7 +110,7 @@ def test_a_norm_that_goes_with_a_product_has_the_bits_of_one_before_it(
     weight, x = ops.pack(stored.multiplied_in_fp8() if in_fp8 else stored), randn(20, inputs)
     expected = ops.linear(ops.add_rms_norm(Residual(x), norm), weight)
     for tokens in (1, 2, 20):
-        ops.project_logits(Residual(x[:tokens]), norm, weight, found := randn(tokens, 192))
+        ops.logits_gemm(Residual(x[:tokens]), norm, weight, found := randn(tokens, 192))
         assert same_bits(found, expected[:tokens]), tokens
 
 
@@ -120,14 +120,14 @@ def test_what_is_fused_has_its_twins_bits(kind, norms):
     ops, norm = cuda_ops(), random_norm(192)
     heads = random_heads(320, 64, max(TOKENS), bias=not norms, norms=norms)
     stored = [matrix(kind, *shape) for shape in [(320, 192), (256, 192), (192, 128), (448, 192)]]
-    twins = [Weight(each.widened(torch.bfloat16)) for each in stored]
+    twins = [Weight(each.dequantized(torch.bfloat16)) for each in stored]
 
     def run(weights, x, kv, batch):
         qkv, gate_up, down, head = map(ops.pack, weights)
         stream, logits = Residual(x.clone()), x.new_empty(len(x), 448)
-        q = ops.project_qkv(stream, norm, qkv, heads, kv, batch)
-        ops.project_into(stream, ops.project_gated(stream, norm, gate_up), down)
-        ops.project_logits(stream, norm, head, logits)
+        q = ops.qkv_gemm(stream, norm, qkv, heads, kv, batch)
+        ops.residual_gemm(stream, ops.gated_gemm(stream, norm, gate_up), down)
+        ops.logits_gemm(stream, norm, head, logits)
         return q, kv, stream.values, logits
 
     for tokens in TOKENS:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from pelton_engine.grammar.bitmasks import Board, Stamp
-from pelton_kernels.types import SAMPLING_ROW, MaskBoard
+from pelton_engine.grammar.bitmasks import Bitmasks, Stamp
+from pelton_kernels.types import SAMPLING_ROW, BitmaskBuffer
 from tests.kernels.cuda.inputs import REFERENCE, cuda_ops, ints, randn
 
 pytestmark = pytest.mark.gpu
@@ -105,18 +105,22 @@ def test_skipping_tokens_that_cannot_win_changes_no_rows_token(temperature, spre
         assert [sample(REFERENCE, *row)[0] for row in alone] == together
 
 
-def shared_board(slots, vocab_size):
-    board = Board(slots, vocab_size)
-    pinned = cuda_ops().share(torch.from_numpy(board.words))
-    return board, MaskBoard(torch.from_numpy(board.stamps), torch.from_numpy(board.masks)), pinned
+def shared_bitmasks(slots, vocab_size):
+    bitmasks = Bitmasks(slots, vocab_size)
+    pinned = cuda_ops().share(torch.from_numpy(bitmasks.words))
+    return (
+        bitmasks,
+        BitmaskBuffer(torch.from_numpy(bitmasks.stamps), torch.from_numpy(bitmasks.masks)),
+        pinned,
+    )
 
 
 @pytest.mark.parametrize("vocab_size", [7, 509, 151_936])
 def test_masks_are_fetched_afresh_and_are_late_unless_the_whole_stamp_is_there(vocab_size):
-    board, tensors, _pinned = shared_board(5, vocab_size)
+    bitmasks, tensors, _pinned = shared_bitmasks(5, vocab_size)
     for position in range(1, 4):
         for slot in range(5):
-            board.post(slot, Stamp(slot, position), np.random.bytes(board.masks[0].nbytes))
+            bitmasks.post(slot, Stamp(slot, position), np.random.bytes(bitmasks.masks[0].nbytes))
         wanted = ints([[4, 4, position], [0, 0, position + 1], [2, 3, position], [1, 1, position]])
         allowed, late = cuda_ops().fetch_masks(tensors, wanted, 1e-4)
         assert late.tolist() == [False, True, True, False]
@@ -124,11 +128,11 @@ def test_masks_are_fetched_afresh_and_are_late_unless_the_whole_stamp_is_there(v
 
 
 def test_a_mask_that_is_posted_while_the_kernel_waits_arrives_whole():
-    board, tensors, _pinned = shared_board(1, 128_256)
+    bitmasks, tensors, _pinned = shared_bitmasks(1, 128_256)
     for position in range(1, 20):
         allowed, late = cuda_ops().fetch_masks(tensors, ints([[0, 0, position]]), 2.0)
         time.sleep(0.002)
-        board.post(0, Stamp(0, position), mask := np.random.bytes(board.masks.nbytes))
+        bitmasks.post(0, Stamp(0, position), mask := np.random.bytes(bitmasks.masks.nbytes))
         assert not late.item() and allowed.cpu().numpy().tobytes() == mask
 
 

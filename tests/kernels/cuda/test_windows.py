@@ -21,7 +21,7 @@ KINDS = [
     AttentionKind(4, 2, 512, 41),
 ]
 LENGTH = 4500
-# Start and length. Windows and spans begin and end inside pages, tiles and segments, and with them.
+# Start and length. Windows and spans begin and end inside pages, tiles and splits, and with them.
 SPANS = [(0, 1), (0, 200), (127, 2), (190, 5), (500, 70), (2040, 20), (2080, 8), (2170, 130)]
 SPANS += [(2303, 3), (4094, 4), (4090, 150), (4400, 100), (4499, 1)]
 

@@ -14,7 +14,7 @@ namespace {
 using at::Tensor;
 using Optional = const std::optional<Tensor>&;
 
-struct Recording {
+struct Graph {
   std::vector<std::function<void(int rows, Pool&)>> calls;
   std::vector<Tensor> buffers;  // what the calls pass to each other
   int64_t rows = 0;
@@ -25,33 +25,33 @@ struct Backend {
 
   template <class Arguments>
   void launch(Kernel<Arguments> kernel, const Arguments& arguments, int64_t rows) {
-    if (recording) {
-      TORCH_CHECK(recording->calls.empty() || rows == recording->rows,
-                  "every op of a recorded step must take the same rows");
-      recording->rows = rows;
-      recording->calls.push_back([=](int live, Pool& pool) { kernel(arguments, live, pool); });
+    if (graph) {
+      TORCH_CHECK(graph->calls.empty() || rows == graph->rows,
+                  "every op of a captured step must take the same rows");
+      graph->rows = rows;
+      graph->calls.push_back([=](int live, Pool& pool) { kernel(arguments, live, pool); });
     } else if (rows) {
       std::lock_guard lock(running);
       kernel(arguments, rows, pool);
     }
   }
 
-  // A recording reuses a buffer once Python has dropped it, so that all layers share a few.
+  // A graph reuses a buffer once Python has dropped it, so that all layers share a few.
   Tensor allocate(int64_t rows, int64_t columns, at::ScalarType type) {
-    if (!recording) return at::empty({rows, columns}, type);
-    for (const Tensor& buffer : recording->buffers) {
+    if (!graph) return at::empty({rows, columns}, type);
+    for (const Tensor& buffer : graph->buffers) {
       if (buffer.storage().use_count() == 1 && buffer.scalar_type() == type &&
           buffer.numel() == rows * columns) {
         return buffer.view({rows, columns});
       }
     }
-    return recording->buffers.emplace_back(at::empty({rows * columns}, type)).view({rows, columns});
+    return graph->buffers.emplace_back(at::empty({rows * columns}, type)).view({rows, columns});
   }
 
   const Kernels& kernels;
   Pool pool;
   std::mutex running;
-  std::unique_ptr<Recording> recording;
+  std::unique_ptr<Graph> graph;
 };
 
 // Python holds an object as a tensor that owns it.
@@ -96,22 +96,20 @@ Tensor open_backend(std::string instruction_set, int64_t threads) {
   TORCH_CHECK(false, "this processor cannot run the instruction set ", instruction_set);
 }
 
-void start_recording(const Tensor& handle) {
-  from_handle(handle).recording = std::make_unique<Recording>();
+void begin_capture(const Tensor& handle) { from_handle(handle).graph = std::make_unique<Graph>(); }
+
+Tensor end_capture(const Tensor& handle) {
+  TORCH_CHECK(from_handle(handle).graph, "nothing is being captured");
+  return to_handle(std::move(from_handle(handle).graph));
 }
 
-Tensor finish_recording(const Tensor& handle) {
-  TORCH_CHECK(from_handle(handle).recording, "nothing is being recorded");
-  return to_handle(std::move(from_handle(handle).recording));
-}
-
-void replay(const Tensor& handle, const Tensor& recorded, int64_t rows) {
+void replay(const Tensor& handle, const Tensor& captured, int64_t rows) {
   Backend& backend = from_handle(handle);
-  const Recording& recording = from_handle<Recording>(recorded);
-  TORCH_CHECK(rows <= recording.rows, "recorded for ", recording.rows, " rows, not ", rows);
+  const Graph& graph = from_handle<Graph>(captured);
+  TORCH_CHECK(rows <= graph.rows, "captured for ", graph.rows, " rows, not ", rows);
   if (rows <= 0) return;
   std::lock_guard lock(backend.running);
-  for (const auto& call : recording.calls) call(rows, backend.pool);
+  for (const auto& call : graph.calls) call(rows, backend.pool);
 }
 
 Type float_type(const Tensor& tensor) {
@@ -238,9 +236,9 @@ Tensor linear(const Tensor& handle, const Tensor& x, const Packed& packed,
   return out;
 }
 
-void add_low_rank(const Tensor& handle, const Tensor& product, const Tensor& x, const Tensor& down,
-                  const Tensor& up, const Tensor& parts, const Tensor& ranks, const Tensor& slots,
-                  const Tensor& places) {
+void add_lora(const Tensor& handle, const Tensor& product, const Tensor& x, const Tensor& down,
+              const Tensor& up, const Tensor& parts, const Tensor& ranks, const Tensor& slots,
+              const Tensor& lora_slots) {
   Backend& backend = from_handle(handle);
   const int64_t rows = x.size(0), part_count = down.size(1), rank = up.size(1);
   for (const Tensor& factor : {down, up}) {
@@ -252,10 +250,10 @@ void add_low_rank(const Tensor& handle, const Tensor& product, const Tensor& x, 
               " rows");
   Tensor reduced = backend.allocate(rows, part_count * rank, at::kFloat);
   backend.launch(
-      backend.kernels.add_low_rank,
+      backend.kernels.add_lora,
       {matrix(product, rows, up.size(2)), matrix(x, rows, down.size(3)), down.data_ptr(),
        up.data_ptr(), int(part_count), int(rank), parts.data_ptr<int8_t>(), ints(ranks, up.size(0)),
-       ints(slots, rows), ints(places, 0), reduced.data_ptr<float>()},
+       ints(slots, rows), ints(lora_slots, 0), reduced.data_ptr<float>()},
       rows);
 }
 
@@ -268,10 +266,9 @@ Tensor activate(const Tensor& handle, const Tensor& pairs, Numbers fields) {
   return out;
 }
 
-Tensor mix_experts(const Tensor& handle, const Tensor& x, const Packed& packed_router,
-                   const Packed& packed_gate_up, const Packed& packed_down, int64_t count,
-                   int64_t chosen, bool renormalizes, Optional extra, Numbers gate,
-                   const Tensor& routed, Optional gains) {
+Tensor moe(const Tensor& handle, const Tensor& x, const Packed& packed_router,
+           const Packed& packed_gate_up, const Packed& packed_down, int64_t count, int64_t chosen,
+           bool renormalizes, Optional extra, Numbers gate, const Tensor& routed, Optional gains) {
   Backend& backend = from_handle(handle);
   const at::ScalarType type = x.scalar_type();
   const Weights router = weights(packed_router, type);
@@ -291,7 +288,7 @@ Tensor mix_experts(const Tensor& handle, const Tensor& x, const Packed& packed_r
   Tensor results = backend.allocate(rows * chosen, offset + hidden, type);
   Tensor out = backend.allocate(rows, hidden, type);
   backend.launch(
-      backend.kernels.mix_experts,
+      backend.kernels.moe,
       {matrix(x, rows, hidden), router, gate_up, down, int(count), int(chosen), renormalizes,
        matrix(extra, rows, hidden), matrix(logits), matrix(gated), matrix(results), matrix(out),
        activation(gate), matrix(routed, rows, hidden), matrix(gains, 1, count)},
@@ -300,28 +297,28 @@ Tensor mix_experts(const Tensor& handle, const Tensor& x, const Packed& packed_r
 }
 
 // With no weight it only adds, and returns the values.
-Tensor add_rms_norm(const Tensor& handle, const Tensor& values, Optional pending, Optional closing,
-                    double closing_eps, double closing_gain, Optional scale, Optional weight,
-                    double eps, double gain) {
+Tensor add_rms_norm(const Tensor& handle, const Tensor& values, Optional pending,
+                    Optional post_norm, double post_eps, double post_gain, Optional scale,
+                    Optional weight, double eps, double gain) {
   Backend& backend = from_handle(handle);
   const int64_t rows = values.size(0), columns = values.size(1);
-  TORCH_CHECK(pending || !closing, "nothing is pending for the closing norm");
+  TORCH_CHECK(pending || !post_norm, "nothing is pending for the post_norm norm");
   Tensor out = weight ? backend.allocate(rows, columns, values.scalar_type()) : values;
   backend.launch(backend.kernels.add_rms_norm,
                  {matrix(values), matrix(pending, rows, columns),
-                  norm(closing, closing_eps, closing_gain, columns), matrix(scale, 1, 1),
+                  norm(post_norm, post_eps, post_gain, columns), matrix(scale, 1, 1),
                   norm(weight, eps, gain, columns), weight ? matrix(out) : Matrix{}},
                  rows);
   return out;
 }
 
-Tensor gate_input(const Tensor& handle, const Tensor& gate, const Tensor& projected,
-                  const Tensor& looked_up, const Tensor& weight, double eps, double gain,
-                  Numbers fields) {
+Tensor gate_ple(const Tensor& handle, const Tensor& gate, const Tensor& projected,
+                const Tensor& looked_up, const Tensor& weight, double eps, double gain,
+                Numbers fields) {
   Backend& backend = from_handle(handle);
   const int64_t rows = gate.size(0), columns = gate.size(1);
   Tensor out = backend.allocate(rows, columns, gate.scalar_type());
-  backend.launch(backend.kernels.gate_input,
+  backend.launch(backend.kernels.gate_ple,
                  {matrix(gate), matrix(projected, rows, columns), matrix(looked_up, rows, columns),
                   norm(weight, eps, gain, columns), activation(fields), matrix(out)},
                  rows);
@@ -333,27 +330,27 @@ void cap_logits(const Tensor& handle, const Tensor& logits, double cap) {
   backend.launch(backend.kernels.cap_logits, {matrix(logits), float(cap)}, logits.size(0));
 }
 
-Tensor rope_and_cache(const Tensor& handle, const Tensor& qkv, const Tensor& query_turns,
-                      Optional key_turns, Optional bias, Optional query_norm, double query_eps,
+Tensor rope_and_cache(const Tensor& handle, const Tensor& qkv, const Tensor& query_cos_sin,
+                      Optional key_cos_sin, Optional bias, Optional query_norm, double query_eps,
                       double query_gain, Optional key_norm, double key_eps, double key_gain,
                       Optional value_norm, double value_eps, double value_gain, const Tensor& kv,
                       at::TensorList step) {
   Backend& backend = from_handle(handle);
   const Cache pool = cache(kv, qkv.scalar_type());
   const int64_t rows = qkv.size(0), size = pool.head_size;
-  const int64_t heads = qkv.size(1) / size - (key_turns ? 2 * pool.heads : 0);
+  const int64_t heads = qkv.size(1) / size - (key_cos_sin ? 2 * pool.heads : 0);
   TORCH_CHECK(heads > 0 && qkv.size(1) % size == 0, "qkv ", qkv.sizes(), " does not fit the pool");
-  const auto table = [&](const Tensor& turns) {
-    TORCH_CHECK(turns.is_contiguous() && turns.size(1) * 2 == size, "turns ", turns.sizes(),
+  const auto table = [&](const Tensor& cos_sin) {
+    TORCH_CHECK(cos_sin.is_contiguous() && cos_sin.size(1) * 2 == size, "cos_sin ", cos_sin.sizes(),
                 " do not fit the pool");
-    return turns.data_ptr<float>();
+    return cos_sin.data_ptr<float>();
   };
   Tensor q = backend.allocate(rows, heads * size, qkv.scalar_type());
   backend.launch(
       backend.kernels.rope_and_cache,
       {matrix(qkv), matrix(bias, 1, qkv.size(1)), norm(query_norm, query_eps, query_gain, size),
        norm(key_norm, key_eps, key_gain, size), norm(value_norm, value_eps, value_gain, size),
-       table(query_turns), key_turns ? table(*key_turns) : nullptr, pool, batch(step, rows),
+       table(query_cos_sin), key_cos_sin ? table(*key_cos_sin) : nullptr, pool, batch(step, rows),
        matrix(q)},
       rows);
   return q.view({rows, heads, size});
@@ -377,8 +374,9 @@ Tensor attention(const Tensor& handle, const Tensor& q, const Tensor& kv, at::Te
 }
 
 // `rule`, `states` and `work` hold the tensors of the Python types of those names, in order.
-Tensor recur(const Tensor& handle, const Tensor& x, const Tensor& rates, at::TensorList rule,
-             double eps, at::TensorList states, at::TensorList work) {
+Tensor gated_delta_rule(const Tensor& handle, const Tensor& x, const Tensor& rates,
+                        at::TensorList rule, double eps, at::TensorList states,
+                        at::TensorList work) {
   Backend& backend = from_handle(handle);
   TORCH_CHECK(rule.size() == 4 && states.size() == 4 && work.size() == 3);
   const int rows = x.size(0), channels = rule[0].size(0), taps = rule[0].size(2);
@@ -398,7 +396,7 @@ Tensor recur(const Tensor& handle, const Tensor& x, const Tensor& rates, at::Ten
   };
   Tensor updates = backend.allocate(rows, update + keys, at::kFloat);
   Tensor out = backend.allocate(rows, values, x.scalar_type());
-  backend.launch(backend.kernels.recur,
+  backend.launch(backend.kernels.gated_delta_rule,
                  {keys / key_size,
                   heads,
                   key_size,
@@ -466,20 +464,20 @@ std::vector<Tensor> log_probabilities(const Tensor& handle, const Tensor& logits
 TORCH_LIBRARY(pelton_cpu, library) {
   library.def("instruction_sets", instruction_sets);
   library.def("open_backend", open_backend);
-  library.def("start_recording", start_recording);
-  library.def("finish_recording", finish_recording);
+  library.def("begin_capture", begin_capture);
+  library.def("end_capture", end_capture);
   library.def("replay", replay);
   library.def("begin_step", begin_step);
   library.def("linear", linear);
-  library.def("add_low_rank", add_low_rank);
+  library.def("add_lora", add_lora);
   library.def("activate", activate);
-  library.def("mix_experts", mix_experts);
+  library.def("moe", moe);
   library.def("add_rms_norm", add_rms_norm);
-  library.def("gate_input", gate_input);
+  library.def("gate_ple", gate_ple);
   library.def("cap_logits", cap_logits);
   library.def("rope_and_cache", rope_and_cache);
   library.def("attention", attention);
-  library.def("recur", recur);
+  library.def("gated_delta_rule", gated_delta_rule);
   library.def("sigmoid_gate", sigmoid_gate);
   library.def("sample", sample);
   library.def("log_probabilities", log_probabilities);

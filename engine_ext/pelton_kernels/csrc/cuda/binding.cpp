@@ -65,7 +65,7 @@ KvCache kv_of(const Tensor& kv) {
 }
 
 Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
-               const Tensor& query_turns, const Tensor& key_turns, const Tensor& positions,
+               const Tensor& query_cos_sin, const Tensor& key_cos_sin, const Tensor& positions,
                const Tensor& cache_rows, const MaybeTensor& query_norm, const MaybeTensor& key_norm,
                double eps) {
   return {values(q),
@@ -73,8 +73,8 @@ Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
           kv_of(kv),
           UINT32_MAX / size(kv, 4) + 1,
           values(bias),
-          data<float2>(query_turns, at::kFloat),
-          data<float2>(key_turns, at::kFloat),
+          data<float2>(query_cos_sin, at::kFloat),
+          data<float2>(key_cos_sin, at::kFloat),
           ints(positions),
           ints(cache_rows),
           norm_of(query_norm, eps),
@@ -82,7 +82,7 @@ Heads heads_of(const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
 }
 
 // `layout` starts with the coding and the group.
-PackedMatrix packed_of(const Tensor& pieces, const Tensor& records, at::IntArrayRef layout) {
+QuantMatrix quant_matrix_of(const Tensor& pieces, const Tensor& records, at::IntArrayRef layout) {
   const Coding coding = Coding(layout.at(0));
   const int per_byte = coding == Coding::kInt4 || coding == Coding::kMxfp4 ? 2 : 1;
   return {data<void>(pieces, at::kByte),
@@ -102,43 +102,43 @@ Groups groups_of(const MaybeTensor& tiles, bool settled, const MaybeTensor& sour
 }
 
 // The kernel rounds one row itself.
-void project_strips(const Tensor& x, StripProduct product, const Output& output,
-                    const StripPlan& plan) {
+void quant_gemm(const Tensor& x, QuantGemm product, const Output& output, const QuantPlan& plan) {
   TORCH_CHECK(x.size(1) == product.weight.columns);
-  if (!product.rounds || x.size(0) == 1) return strip_projection(product, output, plan, stream());
+  if (!product.rounds || x.size(0) == 1) return quant_gemm_sm90(product, output, plan, stream());
   const Tensor bytes = x.new_empty({x.size(0), (x.size(1) + 127) / 128 * 64});
   const Tensor scales = x.new_empty({x.size(0) + 3}, at::kFloat);
-  round_rows(product.x, std::exchange(product.norm, {}),
-             {data<uint8_t>(bytes, at::kBFloat16), floats(scales), 2 * size(bytes, 1)}, stream());
+  quantize_rows(product.x, std::exchange(product.norm, {}),
+                {data<uint8_t>(bytes, at::kBFloat16), floats(scales), 2 * size(bytes, 1)},
+                stream());
   product.x = matrix_of(bytes), product.x_scales = floats(scales);
-  strip_projection(product, output, plan, stream());
+  quant_gemm_sm90(product, output, plan, stream());
 }
 
-// `plan` holds the fields of a TilePlan, or nothing for the portable kernel. For a matrix of bytes
-// it holds their layout, and then a PackedPlan, or whether x is rounded and a StripPlan.
-void project(const Tensor& x, const Tensor& matrix, const MaybeTensor& scales, Norm norm,
-             at::IntArrayRef plan, const Output& output, Groups groups = {}, int experts = 1) {
+// `plan` holds the fields of a DensePlan, or nothing for the portable kernel. For a matrix of bytes
+// it holds their layout, and then a QuantSm80Plan, or whether x is rounded and a QuantPlan.
+void gemm(const Tensor& x, const Tensor& matrix, const MaybeTensor& scales, Norm norm,
+          at::IntArrayRef plan, const Output& output, Groups groups = {}, int experts = 1) {
   const auto at = [&](int i) { return int(plan.at(i)); };
   if (matrix.scalar_type() == at::kByte) {
-    const PackedMatrix weight = packed_of(matrix, scales.value(), plan);
-    if (has_tile_projection()) {
-      return project_strips(
+    const QuantMatrix weight = quant_matrix_of(matrix, scales.value(), plan);
+    if (has_sm90_kernels()) {
+      return quant_gemm(
           x, {matrix_of(x), nullptr, norm, bool(at(2)), weight, weight.rows / experts, groups},
           output, {at(3), at(4), at(5), at(6), at(7), at(8)});
     }
     TORCH_CHECK(!norm.weight);
-    return packed_projection(matrix_of(x), weight, experts, groups, output,
-                             {at(2), at(3), at(4), at(5)}, stream());
+    return quant_gemm_sm80(matrix_of(x), weight, experts, groups, output,
+                           {at(2), at(3), at(4), at(5)}, stream());
   }
   const Matrix weight = matrix_of(matrix, scales);
   TORCH_CHECK(x.size(1) == weight.columns);
-  const Projection projection = {matrix_of(x), weight, weight.rows / experts, groups};
+  const DenseGemm gemm = {matrix_of(x), weight, weight.rows / experts, groups};
   if (plan.empty()) {
     TORCH_CHECK(!norm.weight && !weight.scales);
-    stream_projection(projection, output, stream());
+    dense_gemm_sm80(gemm, output, stream());
   } else {
-    tile_projection(projection, norm, output,
-                    {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)}, stream());
+    dense_gemm_sm90(gemm, norm, output, {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)},
+                    stream());
   }
 }
 
@@ -198,98 +198,96 @@ TORCH_LIBRARY(pelton_cuda, library) {
   });
   library.def("rope_and_cache",
               [](const Tensor& qkv, const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
-                 const Tensor& query_turns, const Tensor& key_turns, const Tensor& positions,
+                 const Tensor& query_cos_sin, const Tensor& key_cos_sin, const Tensor& positions,
                  const Tensor& cache_rows, const MaybeTensor& query_norm,
                  const MaybeTensor& key_norm, double head_eps) {
                 rope_and_cache(values(qkv),
-                               heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows,
-                                        query_norm, key_norm, head_eps),
+                               heads_of(q, kv, bias, query_cos_sin, key_cos_sin, positions,
+                                        cache_rows, query_norm, key_norm, head_eps),
                                size(qkv, 0), stream());
               });
-  library.def("close_and_norm",
-              [](const Tensor& residual, const MaybeTensor& pending, const MaybeTensor& closing,
-                 double closing_eps, double closing_gain, const MaybeTensor& scale,
+  library.def("post_norm_add_norm",
+              [](const Tensor& residual, const MaybeTensor& pending, const MaybeTensor& post_norm,
+                 double post_eps, double post_gain, const MaybeTensor& scale,
                  const MaybeTensor& weight, double eps, double gain, const MaybeTensor& out) {
-                close_and_norm(values(residual), values(pending),
-                               {any_norm_of(closing, closing_eps, closing_gain),
-                                scale ? floats(*scale) : nullptr},
-                               any_norm_of(weight, eps, gain), values(out), size(residual, 0),
-                               size(residual, 1), stream());
+                post_norm_add_norm(
+                    values(residual), values(pending),
+                    {any_norm_of(post_norm, post_eps, post_gain), scale ? floats(*scale) : nullptr},
+                    any_norm_of(weight, eps, gain), values(out), size(residual, 0),
+                    size(residual, 1), stream());
               });
-  library.def("norm_heads",
-              [](const Tensor& qkv, const Tensor& q, const Tensor& kv, const MaybeTensor& bias,
-                 const Tensor& query_turns, const Tensor& key_turns, const Tensor& positions,
-                 const Tensor& cache_rows, const MaybeTensor& query_norm, double query_eps,
-                 double query_gain, const MaybeTensor& key_norm, double key_eps, double key_gain,
-                 const MaybeTensor& value_norm, double value_eps, double value_gain) {
-                norm_heads(
-                    values(qkv),
-                    heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows, {}, {}, 0),
-                    {any_norm_of(query_norm, query_eps, query_gain),
-                     any_norm_of(key_norm, key_eps, key_gain),
-                     any_norm_of(value_norm, value_eps, value_gain)},
-                    size(qkv, 0), size(qkv, 1), stream());
-              });
+  library.def("norm_heads", [](const Tensor& qkv, const Tensor& q, const Tensor& kv,
+                               const MaybeTensor& bias, const Tensor& query_cos_sin,
+                               const Tensor& key_cos_sin, const Tensor& positions,
+                               const Tensor& cache_rows, const MaybeTensor& query_norm,
+                               double query_eps, double query_gain, const MaybeTensor& key_norm,
+                               double key_eps, double key_gain, const MaybeTensor& value_norm,
+                               double value_eps, double value_gain) {
+    norm_heads(
+        values(qkv),
+        heads_of(q, kv, bias, query_cos_sin, key_cos_sin, positions, cache_rows, {}, {}, 0),
+        {any_norm_of(query_norm, query_eps, query_gain), any_norm_of(key_norm, key_eps, key_gain),
+         any_norm_of(value_norm, value_eps, value_gain)},
+        size(qkv, 0), size(qkv, 1), stream());
+  });
   library.def(
       "activate", [](const Tensor& gate_up, at::ArrayRef<double> activation, const Tensor& out) {
         activate(values(gate_up), activation_of(activation), values(out), out.numel(), stream());
       });
-  library.def("gate_input", [](const Tensor& gate, const Tensor& projected, const Tensor& looked_up,
-                               const Tensor& weight, double eps, double gain,
-                               at::ArrayRef<double> activation, const Tensor& out) {
+  library.def("gate_ple", [](const Tensor& gate, const Tensor& projected, const Tensor& looked_up,
+                             const Tensor& weight, double eps, double gain,
+                             at::ArrayRef<double> activation, const Tensor& out) {
     TORCH_CHECK(projected.strides() == looked_up.strides() && projected.stride(0) % 8 == 0);
-    const LayerInput input = {values(projected.select(0, 0)), values(looked_up.select(0, 0)),
-                              projected.stride(0), any_norm_of(weight, eps, gain)};
-    gate_input(values(gate), input, activation_of(activation), values(out), size(out, 0),
-               size(out, 1), stream());
+    const PerLayerEmbedding input = {values(projected.select(0, 0)), values(looked_up.select(0, 0)),
+                                     projected.stride(0), any_norm_of(weight, eps, gain)};
+    gate_ple(values(gate), input, activation_of(activation), values(out), size(out, 0),
+             size(out, 1), stream());
   });
   library.def("cap_logits", [](const Tensor& logits, double cap) {
     cap_logits(values(logits), float(cap), logits.numel(), stream());
   });
-  library.def("project", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
-                            const MaybeTensor& norm, double eps, double gain, at::IntArrayRef plan,
-                            int64_t kind, const Tensor& out) {
-    project(x, weight, scales, norm_of(norm, eps, gain), plan, {Output::Kind(kind), values(out)});
+  library.def("gemm", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
+                         const MaybeTensor& norm, double eps, double gain, at::IntArrayRef plan,
+                         int64_t kind, const Tensor& out) {
+    gemm(x, weight, scales, norm_of(norm, eps, gain), plan, {Output::Kind(kind), values(out)});
   });
-  library.def(
-      "project_sharing_x",
-      [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& norm,
-         double eps, double gain, at::IntArrayRef plan, const Tensor& out) {
-        project(x, weight, scales, norm_of(norm, eps, gain), plan,
-                {.kind = Output::kStore, .data = values(out), .shares_x = true});
-      });
-  library.def("project_activated",
+  library.def("gemm_sharing_x", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
+                                   const MaybeTensor& norm, double eps, double gain,
+                                   at::IntArrayRef plan, const Tensor& out) {
+    gemm(x, weight, scales, norm_of(norm, eps, gain), plan,
+         {.kind = Output::kStore, .data = values(out), .shares_x = true});
+  });
+  library.def("gemm_activated",
               [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
                  const MaybeTensor& norm, double eps, double gain, at::IntArrayRef plan,
                  at::ArrayRef<double> activation, const Tensor& out) {
-                project(x, weight, scales, norm_of(norm, eps, gain), plan,
-                        output_of(Output::kActivate, out, activation, {}));
+                gemm(x, weight, scales, norm_of(norm, eps, gain), plan,
+                     output_of(Output::kActivate, out, activation, {}));
               });
-  library.def("project_heads", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
-                                  const MaybeTensor& norm, double eps, double gain,
-                                  at::IntArrayRef plan, const Tensor& q, const Tensor& kv,
-                                  const MaybeTensor& bias, const Tensor& query_turns,
-                                  const Tensor& key_turns, const Tensor& positions,
-                                  const Tensor& cache_rows, const MaybeTensor& query_norm,
-                                  const MaybeTensor& key_norm, double head_eps, const Tensor& work,
-                                  const Tensor& tables, int64_t pages_ahead) {
-    project(
-        x, weight, scales, norm_of(norm, eps, gain), plan,
-        {.kind = Output::kHeads,
-         .heads = heads_of(q, kv, bias, query_turns, key_turns, positions, cache_rows, query_norm,
-                           key_norm, head_eps),
-         .keys_ahead = {data<AttentionWork>(work, at::kInt), tables_of(tables), int(pages_ahead)}});
-  });
   library.def(
-      "project_groups",
+      "gemm_heads",
       [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales, const MaybeTensor& norm,
-         double eps, double gain, at::IntArrayRef plan, int64_t kind, const Tensor& out,
-         const Tensor& tiles, bool settled, const MaybeTensor& sources, int64_t experts,
-         at::ArrayRef<double> activation, const MaybeTensor& bias) {
-        project(x, weight, scales, norm_of(norm, eps, gain), plan,
-                output_of(kind, out, activation, bias), groups_of(tiles, settled, sources),
-                int(experts));
+         double eps, double gain, at::IntArrayRef plan, const Tensor& q, const Tensor& kv,
+         const MaybeTensor& bias, const Tensor& query_cos_sin, const Tensor& key_cos_sin,
+         const Tensor& positions, const Tensor& cache_rows, const MaybeTensor& query_norm,
+         const MaybeTensor& key_norm, double head_eps, const Tensor& work, const Tensor& tables,
+         int64_t pages_ahead) {
+        gemm(x, weight, scales, norm_of(norm, eps, gain), plan,
+             {.kind = Output::kHeads,
+              .heads = heads_of(q, kv, bias, query_cos_sin, key_cos_sin, positions, cache_rows,
+                                query_norm, key_norm, head_eps),
+              .kv_prefetch = {data<AttentionWork>(work, at::kInt), tables_of(tables),
+                              int(pages_ahead)}});
       });
+  library.def("grouped_gemm", [](const Tensor& x, const Tensor& weight, const MaybeTensor& scales,
+                                 const MaybeTensor& norm, double eps, double gain,
+                                 at::IntArrayRef plan, int64_t kind, const Tensor& out,
+                                 const Tensor& tiles, bool settled, const MaybeTensor& sources,
+                                 int64_t experts, at::ArrayRef<double> activation,
+                                 const MaybeTensor& bias) {
+    gemm(x, weight, scales, norm_of(norm, eps, gain), plan, output_of(kind, out, activation, bias),
+         groups_of(tiles, settled, sources), int(experts));
+  });
   library.def("route_rows", [](const Tensor& choices, const Tensor& starts, const Tensor& logits,
                                bool renormalizes, const Tensor& slots, int64_t padding_slot,
                                const Tensor& tallies, const Tensor& tiles, int64_t tile_rows) {
@@ -309,12 +307,12 @@ TORCH_LIBRARY(pelton_cuda, library) {
                  size(out, 0), size(out, 1), {values(bias), gains ? floats(*gains) : nullptr},
                  stream());
   });
-  library.def("widen", [](const Tensor& matrix, const Tensor& scales, const Tensor& out) {
-    widen(matrix_of(matrix, scales), values(out), stream());
+  library.def("dequantize", [](const Tensor& matrix, const Tensor& scales, const Tensor& out) {
+    dequantize(matrix_of(matrix, scales), values(out), stream());
   });
-  library.def("widen_packed", [](const Tensor& pieces, const Tensor& records,
-                                 at::IntArrayRef layout, const Tensor& out) {
-    widen(packed_of(pieces, records, layout), values(out), stream());
+  library.def("dequantize_packed", [](const Tensor& pieces, const Tensor& records,
+                                      at::IntArrayRef layout, const Tensor& out) {
+    dequantize(quant_matrix_of(pieces, records, layout), values(out), stream());
   });
   library.def(
       "gather_inputs", [](const Tensor& x, const MaybeTensor& order, const MaybeTensor& tiles,
@@ -330,7 +328,7 @@ TORCH_LIBRARY(pelton_cuda, library) {
     const c10::WarningUtils::WarningHandlerGuard guard(&silence);
     at::globalContext().setBlasPreferredBackend(at::BlasBackend::Cublaslt);
   });
-  library.def("has_tile_projection", [] { return has_tile_projection(); });
+  library.def("has_sm90_kernels", [] { return has_sm90_kernels(); });
   library.def(
       "decode_attention",
       [](const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
@@ -340,51 +338,51 @@ TORCH_LIBRARY(pelton_cuda, library) {
                          data<AttentionWork>(work, at::kInt), int(expected_items), is_crowded,
                          floats(partials), ints(arrivals), stream());
       });
-  library.def("prompt_attention",
+  library.def("prefill_attention",
               [](const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
                  const Tensor& work, std::optional<int64_t> window, const MaybeTensor& sinks) {
-                prompt_attention(attention_of(q, kv, tables, out, window, sinks),
-                                 data<AttentionWork>(work, at::kInt), size(q, 0), stream());
+                prefill_attention(attention_of(q, kv, tables, out, window, sinks),
+                                  data<AttentionWork>(work, at::kInt), size(q, 0), stream());
               });
-  library.def("prefix_attention",
+  library.def("cascade_attention",
               [](const Tensor& q, const Tensor& kv, const Tensor& tables, const Tensor& out,
                  const Tensor& work, const Tensor& partials) {
-                prefix_attention(attention_of(q, kv, tables, out),
-                                 data<AttentionWork>(work, at::kInt), floats(partials), stream());
+                cascade_attention(attention_of(q, kv, tables, out),
+                                  data<AttentionWork>(work, at::kInt), floats(partials), stream());
               });
   library.def("item_limits", [](int64_t head_size) {
     const KvCache kv = {nullptr, 0, int(head_size), false};  // FP8 has the same pairs
-    const ItemLimits prompt = prompt_limits(kv), prefix = prefix_limits(kv);
+    const ItemLimits prompt = prefill_limits(kv), prefix = cascade_limits(kv);
     return std::vector<int64_t>{prompt.pairs, prefix.pairs, prefix.units_at_once};
   });
-  library.def("recur", [](const Tensor& x, const Tensor& rates, at::TensorList rule, double eps,
-                          at::TensorList states, at::TensorList work, const Tensor& updates,
-                          const Tensor& out) {
+  library.def("gated_delta_rule", [](const Tensor& x, const Tensor& rates, at::TensorList rule,
+                                     double eps, at::TensorList states, at::TensorList work,
+                                     const Tensor& updates, const Tensor& out) {
     const int value_heads = size(states[0], 1),
               key_heads = (size(x, 1) / 128 - 2 * value_heads) / 2;
     TORCH_CHECK(states[0].size(2) == 128 && states[0].size(3) == 128 && rule[0].size(2) == 4 &&
                 states[2].size(1) == kRecentRows && rates.size(1) % 2 == 0);
-    recur({key_heads,
-           value_heads,
-           values(x),
-           values(rates),
-           size(rates, 1),
-           floats(rule[0]),
-           floats(rule[1]),
-           floats(rule[2]),
-           floats(rule[3]),
-           float(eps),
-           floats(states[0]),
-           values(states[1]),
-           values(states[2]),
-           floats(states[3]),
-           data<StateSpan>(work[0], at::kInt),
-           size(work[0], 0),
-           data<StateSave>(work[1], at::kInt),
-           ints(work[2]),
-           floats(updates),
-           values(out)},
-          size(x, 0), stream());
+    gated_delta_rule({key_heads,
+                      value_heads,
+                      values(x),
+                      values(rates),
+                      size(rates, 1),
+                      floats(rule[0]),
+                      floats(rule[1]),
+                      floats(rule[2]),
+                      floats(rule[3]),
+                      float(eps),
+                      floats(states[0]),
+                      values(states[1]),
+                      values(states[2]),
+                      floats(states[3]),
+                      data<StateSpan>(work[0], at::kInt),
+                      size(work[0], 0),
+                      data<StateSave>(work[1], at::kInt),
+                      ints(work[2]),
+                      floats(updates),
+                      values(out)},
+                     size(x, 0), stream());
   });
   library.def("sigmoid_gate",
               [](const Tensor& x, const Tensor& gates, bool per_row, const Tensor& out) {
@@ -392,25 +390,25 @@ TORCH_LIBRARY(pelton_cuda, library) {
                 sigmoid_gate(values(x), values(gates), size(gates, 1), per_row, values(out),
                              size(x, 0), size(x, 1), stream());
               });
-  library.def("add_low_rank", [](const Tensor& product, const Tensor& x, const Tensor& down,
-                                 const Tensor& up, const Tensor& parts, const Tensor& ranks,
-                                 const Tensor& slots, const Tensor& places, const Tensor& reduced) {
+  library.def("add_lora", [](const Tensor& product, const Tensor& x, const Tensor& down,
+                             const Tensor& up, const Tensor& parts, const Tensor& ranks,
+                             const Tensor& slots, const Tensor& lora_slots, const Tensor& reduced) {
     const int rows = size(x, 0), inputs = size(down, 3), outputs = size(up, 2);
     TORCH_CHECK(slots.numel() == rows && x.size(1) == inputs && product.size(1) == outputs);
     TORCH_CHECK(inputs % 32 == 0 && outputs % 8 == 0 && size(up, 1) % 16 == 0);
-    add_low_rank({values(product), values(x), values(down), values(up),
-                  data<int8_t>(parts, at::kChar), ints(ranks), ints(slots), ints(places),
-                  values(reduced), rows, inputs, outputs, size(up, 0), size(down, 1), size(up, 1)},
-                 stream());
+    add_lora({values(product), values(x), values(down), values(up), data<int8_t>(parts, at::kChar),
+              ints(ranks), ints(slots), ints(lora_slots), values(reduced), rows, inputs, outputs,
+              size(up, 0), size(down, 1), size(up, 1)},
+             stream());
   });
   library.def("pin", [](const Tensor& memory) { pin(memory.data_ptr(), memory.nbytes()); });
   library.def("unpin", [](const Tensor& memory) { unpin(memory.data_ptr()); });
   library.def("fetch_masks", [](const Tensor& stamps, const Tensor& masks, const Tensor& wanted,
                                 double patience, const Tensor& allowed, const Tensor& late) {
     TORCH_CHECK(stamps.is_contiguous() && masks.is_contiguous() && masks.size(1) % 4 == 0);
-    const MaskBoard board = {reinterpret_cast<const uint64_t*>(stamps.data_ptr<int>()),
-                             masks.data_ptr<int>(), size(masks, 1)};
-    fetch_masks(board, data<WantedMask>(wanted, at::kInt), size(wanted, 0), int(patience * 1e9),
+    const BitmaskBuffer bitmasks = {reinterpret_cast<const uint64_t*>(stamps.data_ptr<int>()),
+                                    masks.data_ptr<int>(), size(masks, 1)};
+    fetch_masks(bitmasks, data<WantedMask>(wanted, at::kInt), size(wanted, 0), int(patience * 1e9),
                 ints(allowed), data<bool>(late, at::kBool), stream());
   });
   library.def("sample", [](const Tensor& logits, const MaybeTensor& allowed, const Tensor& settings,

@@ -34,7 +34,7 @@ struct Matrix {
 enum class Coding { kInt4, kInt8, kFp8, kMxfp4 };
 
 // See quant_layout.cuh.
-struct PackedMatrix {
+struct QuantMatrix {
   const void* pieces;
   const char* records;
   int rows, columns;
@@ -53,9 +53,9 @@ struct Heads {
   bf16* q;  // [rows, query_heads, head_size]
   int query_heads;
   KvCache kv;
-  uint32_t per_head_size;                 // 2^32 / head_size, rounded up
-  const bf16* bias;                       // or null
-  const float2 *query_turns, *key_turns;  // [positions, head_size / 2] cosine and sine
+  uint32_t per_head_size;                     // 2^32 / head_size, rounded up
+  const bf16* bias;                           // or null
+  const float2 *query_cos_sin, *key_cos_sin;  // [positions, head_size / 2] cosine and sine
   const int* positions;
   const int* cache_rows;
   Norm query_norm, key_norm;  // over each head, after the bias
@@ -95,7 +95,7 @@ struct AnyNorm {
   float eps, gain;
 };
 
-struct Closing {
+struct PostNorm {
   AnyNorm norm;
   const float* scale;  // one value, or null
 };
@@ -104,8 +104,8 @@ struct HeadNorms {
   AnyNorm query, key, value;
 };
 
-void close_and_norm(bf16* residual, const bf16* pending, const Closing& closing, AnyNorm norm,
-                    bf16* out, int rows, int width, cudaStream_t stream);
+void post_norm_add_norm(bf16* residual, const bf16* pending, const PostNorm& post_norm,
+                        AnyNorm norm, bf16* out, int rows, int width, cudaStream_t stream);
 void norm_heads(const bf16* qkv, const Heads& heads, const HeadNorms& norms, int rows, int width,
                 cudaStream_t stream);
 
@@ -116,7 +116,7 @@ struct Activation {
   float slope, cubic, limit, up_shift;
 };
 
-struct LayerInput {
+struct PerLayerEmbedding {
   const bf16 *projected, *looked_up;
   int64_t stride;  // of both
   AnyNorm norm;
@@ -124,14 +124,14 @@ struct LayerInput {
 
 void activate(const bf16* gate_up, Activation activation, bf16* out, int64_t outputs,
               cudaStream_t stream);
-void gate_input(const bf16* gate, const LayerInput& input, Activation activation, bf16* out,
-                int rows, int width, cudaStream_t stream);
+void gate_ple(const bf16* gate, const PerLayerEmbedding& input, Activation activation, bf16* out,
+              int rows, int width, cudaStream_t stream);
 void cap_logits(bf16* logits, float cap, int64_t count, cudaStream_t stream);
 
 // dequantize.cu
 
-void widen(const Matrix& matrix, bf16* out, cudaStream_t stream);
-void widen(const PackedMatrix& matrix, bf16* out, cudaStream_t stream);
+void dequantize(const Matrix& matrix, bf16* out, cudaStream_t stream);
+void dequantize(const QuantMatrix& matrix, bf16* out, cudaStream_t stream);
 
 // dense_gemm_sm80.cu and dense_gemm_sm90.cu
 
@@ -149,28 +149,28 @@ struct Groups {
   const int* sources;  // the row of x that each row of a tile stands for; null: itself
 };
 
-struct Projection {
+struct DenseGemm {
   Matrix x;       // [tokens, inputs]
   Matrix weight;  // [outputs, inputs] for each expert in turn
   int outputs;
   Groups groups;
 };
 
-struct TilePlan {
+struct DensePlan {
   int tile_tokens;   // up to 128
   int tile_outputs;  // 16, 32, 64, 128 or 256
   int cluster;       // 1 or 2 blocks, with tokens of their own and the same weights
-  int stage_panels;  // 64-input panels in one stage of the ring
+  int stage_panels;  // 64-input panels in one stage of the pipeline
   int stages;
   int stages_in_flight;  // of weights, asked for and not yet arrived
   int shared_bytes;
-  int fp8_stages;  // of the ring that FP8 weights arrive in; else 0
+  int fp8_stages;  // of the pipeline that FP8 weights arrive in; else 0
 };
 
 struct AttentionWork;
 
 // See kv_prefetch.cuh.
-struct KeysAhead {
+struct KvPrefetch {
   const AttentionWork* work;
   BlockTables tables;
   int pages;  // for each block
@@ -184,48 +184,47 @@ struct Output {
   const bf16* bias;       // for each row of the weights, or null
   // The next kernel starts only once x is written, and so may read x without waiting for this one.
   bool shares_x;
-  KeysAhead keys_ahead;  // for kHeads
+  KvPrefetch kv_prefetch;  // for kHeads
 };
 
-void stream_projection(const Projection& projection, const Output& output, cudaStream_t stream);
-void tile_projection(const Projection& projection, Norm norm, const Output& output,
-                     const TilePlan& plan, cudaStream_t stream);
-bool has_tile_projection();
+void dense_gemm_sm80(const DenseGemm& gemm, const Output& output, cudaStream_t stream);
+void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output, const DensePlan& plan,
+                     cudaStream_t stream);
+bool has_sm90_kernels();
 
 // quant_gemm_sm80.cu and gather.cu
 
-struct PackedPlan {
+struct QuantSm80Plan {
   int most_rows;    // of x, or of one tile in a list
   int tile_tokens;  // 8, 16, 32 or 64
   int warps;        // that multiply
   int shared_bytes;
 };
 
-void packed_projection(const Matrix& x, const PackedMatrix& weight, int experts,
-                       const Groups& groups, const Output& output, const PackedPlan& plan,
-                       cudaStream_t stream);
+void quant_gemm_sm80(const Matrix& x, const QuantMatrix& weight, int experts, const Groups& groups,
+                     const Output& output, const QuantSm80Plan& plan, cudaStream_t stream);
 void gather_inputs(const Matrix& x, const int* order, int columns, const Groups& groups,
                    int most_rows, bf16* out, cudaStream_t stream);
 
 // quantize_rows.cu and quant_gemm_sm90.cu
 
-struct RoundedRows {
+struct QuantizedRows {
   uint8_t* bytes;
   float* scales;  // with room for a multiple of 4 rows
   int columns;
 };
 
-struct StripProduct {
+struct QuantGemm {
   Matrix x;               // if it is rounded, each two of its bytes count as a column
   const float* x_scales;  // null unless it is
   Norm norm;
-  bool rounds;  // whether the product is in FP8
-  PackedMatrix weight;
+  bool rounds;  // whether the GEMM is in FP8
+  QuantMatrix weight;
   int outputs;  // of one expert
   Groups groups;
 };
 
-struct StripPlan {
+struct QuantPlan {
   int tile_tokens;   // up to 256; a multiple of 8 if there are several tiles of x
   int tile_outputs;  // 64 or 128; or 32, for up to 32 tokens of bf16 and groups of 128 inputs
   int residents;     // blocks on each multiprocessor
@@ -234,9 +233,9 @@ struct StripPlan {
   int flight_bytes;  // of weights, asked for and not yet arrived
 };
 
-void round_rows(const Matrix& x, Norm norm, const RoundedRows& out, cudaStream_t stream);
-void strip_projection(const StripProduct& product, const Output& output, const StripPlan& plan,
-                      cudaStream_t stream);
+void quantize_rows(const Matrix& x, Norm norm, const QuantizedRows& out, cudaStream_t stream);
+void quant_gemm_sm90(const QuantGemm& product, const Output& output, const QuantPlan& plan,
+                     cudaStream_t stream);
 
 // routing.cu
 
@@ -280,8 +279,8 @@ void combine_rows(const Routing& routing, const bf16* y, const bf16* extra, bool
 // decode_attention.cu, prefill_attention.cu and cascade_attention.cu
 
 constexpr int kTileKeys = 64;
-constexpr int kStrands = 4;
-constexpr int kSegmentKeys = 2048;
+constexpr int kSubsplits = 4;
+constexpr int kSplitKeys = 2048;
 constexpr int kMaxGroup = 16;  // query heads per KV head
 constexpr int kNoWindow = INT32_MAX;
 
@@ -295,19 +294,19 @@ struct Attention {
   const float* sinks;  // one for each query head, or null
 };
 
-// One row against one segment of its keys.
+// One row against one split of its keys.
 struct DecodeItem {
   int row;
   int slot;
   int position;
-  int segment;
-  int first_partial;  // where the row's segments meet in the workspace
+  int split;
+  int first_partial;  // where the row's splits meet in the workspace
   int span_start;     // keys before it may be read before the previous kernel ends
-  int shared_tiles;   // that prefix_attention has been through
+  int shared_tiles;   // that cascade_attention has been through
 };
 
 // One block of a span's (token, query head of the group) pairs.
-struct PromptItem {
+struct PrefillItem {
   int first_row;  // of the span
   int slot;
   int start;
@@ -319,39 +318,39 @@ struct PromptItem {
 struct Sharer {
   int row;
   int first_partial;
-  int segments;
+  int splits;
 };
 
-// One block of the (sharer, query head) pairs of a prefix, against some strands of one segment.
-struct PrefixItem {
+// One block of the (sharer, query head) pairs of a prefix, against some subsplits of one split.
+struct CascadeItem {
   int first_sharer;
   int slot;  // of any of them
   int first_pair, end_pair;
-  int first_tile, stop_tile;  // the first of its own strands, and of the next item's
+  int first_tile, stop_tile;  // the first of its own subsplits, and of the next item's
   int shared_tiles;
 };
 
 // A step's items follow this, kind by kind. Offsets are in words, from its start.
 struct AttentionWork {
   int decode_items;
-  int prompt_items, prompt_offset;
-  int prefix_items, prefix_offset, sharer_offset;
+  int prefill_items, prefill_offset;
+  int cascade_items, cascade_offset, sharer_offset;
 };
 
 void decode_attention(const Attention& attention, const AttentionWork* work, int expected_items,
                       bool is_crowded, float* partials, int* arrivals, cudaStream_t stream);
-void prompt_attention(const Attention& attention, const AttentionWork* work, int most_items,
-                      cudaStream_t stream);
-void prefix_attention(const Attention& attention, const AttentionWork* work, float* partials,
-                      cudaStream_t stream);
+void prefill_attention(const Attention& attention, const AttentionWork* work, int most_items,
+                       cudaStream_t stream);
+void cascade_attention(const Attention& attention, const AttentionWork* work, float* partials,
+                       cudaStream_t stream);
 
 struct ItemLimits {
   int pairs;
   int units_at_once;  // a unit is an item for one slice of a KV head
 };
 
-ItemLimits prompt_limits(const KvCache& kv);
-ItemLimits prefix_limits(const KvCache& kv);
+ItemLimits prefill_limits(const KvCache& kv);
+ItemLimits cascade_limits(const KvCache& kv);
 
 // fetch_masks.cu
 
@@ -361,7 +360,7 @@ struct WantedMask {
 };
 
 // Host memory, which must be pinned.
-struct MaskBoard {
+struct BitmaskBuffer {
   const uint64_t* stamps;
   const int* masks;
   int words;  // of a mask; a multiple of 4
@@ -369,8 +368,8 @@ struct MaskBoard {
 
 void pin(void* memory, size_t bytes);
 void unpin(void* memory);
-void fetch_masks(MaskBoard board, const WantedMask* wanted, int rows, int patience_ns, int* allowed,
-                 bool* late, cudaStream_t stream);
+void fetch_masks(BitmaskBuffer bitmasks, const WantedMask* wanted, int rows, int patience_ns,
+                 int* allowed, bool* late, cudaStream_t stream);
 
 // deltanet.cu. `states.py` describes the spans, the saves and the memory.
 
@@ -384,7 +383,7 @@ struct StateSave {
   int position, state;
 };
 
-struct Recurrence {
+struct DeltaNet {
   int key_heads, value_heads;
   const bf16 *x, *rates;
   int rates_width;
@@ -401,23 +400,23 @@ struct Recurrence {
   bf16* out;
 };
 
-void recur(const Recurrence& op, int rows, cudaStream_t stream);
+void gated_delta_rule(const DeltaNet& op, int rows, cudaStream_t stream);
 void sigmoid_gate(const bf16* x, const bf16* gates, int gates_width, bool per_row, bf16* out,
                   int rows, int width, cudaStream_t stream);
 
-// lora.cu. `LowRank` and `RowAdapters` in low_rank.py have the layouts.
+// lora.cu. `LoraWeights` and `RowAdapters` in low_rank.py have the layouts.
 
-struct LowRank {
+struct LoraWeights {
   bf16* product;  // [rows, outputs]
   const bf16 *x, *down, *up;
   const int8_t* part_of;
-  const int *ranks, *slots, *places;
+  const int *ranks, *slots, *lora_slots;
   bf16* reduced;  // [rows, parts, max_rank], for its own use
-  int rows, inputs, outputs, place_count, parts, max_rank;
+  int rows, inputs, outputs, lora_slot_count, parts, max_rank;
 };
 
-// The kernel before it must be the product, with `shares_x`, or follow that.
-void add_low_rank(const LowRank& op, cudaStream_t stream);
+// The kernel before it must be the GEMM, with `shares_x`, or follow that.
+void add_lora(const LoraWeights& op, cudaStream_t stream);
 
 // sample.cu and log_probabilities.cu
 

@@ -1,4 +1,4 @@
-"""Products of many rows on cards other than Hopper.
+"""GEMMs of many rows on cards other than Hopper.
 
 Without split-K, cuBLASLt has been seen to sum in the order of our kernels. Nothing promises that,
 so it is given only a few row counts, and each is tried at start.
@@ -13,7 +13,7 @@ from pelton_kernels.cuda.graphs import STEP_SHAPES
 from pelton_kernels.cuda.native import empty, kernels
 from pelton_kernels.cuda.rounding import round_up
 
-_RECORDED_ROWS = sorted({shape.rows for shape in STEP_SHAPES})
+_GRAPH_ROWS = sorted({shape.rows for shape in STEP_SHAPES})
 _LARGE_MULTIPLE = 512
 
 
@@ -24,9 +24,9 @@ def forbid_split_sums() -> None:
 
 
 def padded_rows(rows: int) -> int:
-    if rows > _RECORDED_ROWS[-1]:
+    if rows > _GRAPH_ROWS[-1]:
         return round_up(rows, _LARGE_MULTIPLE)
-    return _RECORDED_ROWS[bisect_left(_RECORDED_ROWS, rows)]
+    return _GRAPH_ROWS[bisect_left(_GRAPH_ROWS, rows)]
 
 
 def multiply(x: Tensor, matrix: Tensor, out: Tensor) -> None:

@@ -1,11 +1,11 @@
-"""How a matrix product is divided on the GPU. No choice here changes a bit of its result."""
+"""How a GEMM is divided on the GPU. No choice here changes a bit of its result."""
 
 import itertools
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from pelton_kernels.cuda.gemm.tunings import SHARING_FLIGHT_KIB, Ring, Tuning, find_tuning
+from pelton_kernels.cuda.gemm.tunings import SHARING_FLIGHT_KIB, Pipeline, Tuning, find_tuning
 from pelton_kernels.cuda.rounding import ceil_div, round_up
 
 MAX_PORTABLE_TOKENS = 32
@@ -30,7 +30,7 @@ class Card(NamedTuple):
     hopper: bool
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     tokens: int
     outputs: int
     inputs: int
@@ -45,7 +45,7 @@ class Tiling(NamedTuple):
     cluster: int = 1
 
 
-class TilePlan(NamedTuple):
+class DensePlan(NamedTuple):
     """See launchers.h."""
 
     tile_tokens: int
@@ -71,26 +71,24 @@ def fuses_norm(card: Card, tokens: int, inputs: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def plan_projection(card: Card, product: Product) -> tuple[int, ...] | None:
-    """A `TilePlan`; nothing for the portable kernel; None leaves the product to cuBLAS."""
+def plan_dense_gemm(card: Card, product: Gemm) -> tuple[int, ...] | None:
+    """A `DensePlan`; nothing for the portable kernel; None leaves the GEMM to cuBLAS."""
     if not card.hopper:
         return () if product.tokens <= MAX_PORTABLE_TOKENS else None
     if tuning := find_tuning(product.tokens, product.outputs, product.inputs, product.fp8):
-        tiling, ring = _tuned_tiling(card, product, tuning), tuning.ring
+        tiling, pipeline = _tuned_tiling(card, product, tuning), tuning.pipeline
         if product.shares_x and tiling.tile_outputs >= WIDE:
-            ring = ring._replace(flight_kib=SHARING_FLIGHT_KIB)
-        return plan_tiles(card, product, tiling, ring)
+            pipeline = pipeline._replace(flight_kib=SHARING_FLIGHT_KIB)
+        return plan_tiles(card, product, tiling, pipeline)
     tiling = min(tilings(product), key=lambda each: _cycles(card, product, each))
-    return plan_tiles(card, product, tiling, _ring_of(tiling))
+    return plan_tiles(card, product, tiling, _pipeline_of(tiling))
 
 
 @lru_cache(maxsize=4096)
-def plan_experts(
-    card: Card, gate_up: Product, count: int, chosen: int, most_rows: int
-) -> ExpertPlans:
+def plan_experts(card: Card, gate_up: Gemm, count: int, chosen: int, most_rows: int) -> ExpertPlans:
     """`gate_up` is one expert's, with all of the step's tokens."""
     tokens, pairs = gate_up.tokens, gate_up.tokens * chosen
-    down = Product(tokens, gate_up.inputs, gate_up.outputs // 2, False, gate_up.fp8)
+    down = Gemm(tokens, gate_up.inputs, gate_up.outputs // 2, False, gate_up.fp8)
     # Few experts get three deviations more than an even share. One that does takes two tiles.
     share = pairs / count
     rows = min(tokens, most_rows, round_up(int(share + 3 * share**0.5) + 8, 8))
@@ -107,16 +105,16 @@ def plan_experts(
         return ExpertPlans(tile_rows, most_tiles, (), ())
     # Its chains are short, so `down` is better off with fewer and wider tiles.
     down_tiling = tiling._replace(tile_outputs=max(WIDE, tiling.tile_outputs))
-    ring = Ring(flight_kib=64) if 1 < rows <= _GROUP_TOKENS // 2 else Ring()
+    pipeline = Pipeline(flight_kib=64) if 1 < rows <= _GROUP_TOKENS // 2 else Pipeline()
     return ExpertPlans(
         tile_rows,
         most_tiles,
-        plan_tiles(card, gate_up, tiling, ring, most_tiles),
-        plan_tiles(card, down, down_tiling, ring, most_tiles),
+        plan_tiles(card, gate_up, tiling, pipeline, most_tiles),
+        plan_tiles(card, down, down_tiling, pipeline, most_tiles),
     )
 
 
-def _tuned_tiling(card: Card, product: Product, tuning: Tuning) -> Tiling:
+def _tuned_tiling(card: Card, product: Gemm, tuning: Tuning) -> Tiling:
     """The narrowest tiles that leave no multiprocessor two of them.
 
     A kernel beside it is slow on a multiprocessor that streams weights, and so gets half of them.
@@ -130,21 +128,21 @@ def _tuned_tiling(card: Card, product: Product, tuning: Tuning) -> Tiling:
     return _evened_out(product, Tiling(tuning.tile_tokens, width))
 
 
-def tilings(product: Product) -> Iterator[Tiling]:
+def tilings(product: Gemm) -> Iterator[Tiling]:
     sizes = (_GROUP_TOKENS, 2 * _GROUP_TOKENS)
     for tokens, width, cluster in itertools.product(sizes, _WIDTHS, (1, 2)):
         if width >= WIDE or product.inputs // _PANEL % cluster == 0:
             yield _evened_out(product, Tiling(tokens, width, cluster))
 
 
-def _evened_out(product: Product, most: Tiling) -> Tiling:
+def _evened_out(product: Gemm, most: Tiling) -> Tiling:
     """As many tiles, with the tokens shared out evenly."""
     blocks = round_up(ceil_div(product.tokens, most.tile_tokens), most.cluster)
     even = round_up(ceil_div(product.tokens, blocks), 8)
     return most._replace(tile_tokens=product.tokens if product.tokens < 8 else even)
 
 
-def _cycles(card: Card, product: Product, tiling: Tiling) -> float:
+def _cycles(card: Card, product: Gemm, tiling: Tiling) -> float:
     """Each step of 16 inputs waits for the tensor cores, shared memory, L2 or its stage."""
     tokens, width, cluster = tiling
     groups, tiles = ceil_div(tokens, _GROUP_TOKENS), _count_tiles(product, tiling)
@@ -153,7 +151,7 @@ def _cycles(card: Card, product: Product, tiling: Tiling) -> float:
         groups * width / 2,
         shared_lines * _LINE_BYTES / _SHARED_BYTES_PER_CYCLE,
         (tokens + width / cluster) * _LINE_BYTES / L2_BYTES_PER_CYCLE,
-        _STAGE_CYCLES / (4 * _stage_panels(product, tiling, _ring_of(tiling))),
+        _STAGE_CYCLES / (4 * _stage_panels(product, tiling, _pipeline_of(tiling))),
     )
     tile = product.inputs / 16 * step + _WRITE_CYCLES_PER_COLUMN * groups * width
     readings = tiles * width * 2 * product.inputs / _WEIGHT_BYTES_PER_CYCLE
@@ -161,45 +159,45 @@ def _cycles(card: Card, product: Product, tiling: Tiling) -> float:
     return readings + crowding + tile * ceil_div(tiles, card.multiprocessors // cluster)
 
 
-def _ring_of(tiling: Tiling) -> Ring:
+def _pipeline_of(tiling: Tiling) -> Pipeline:
     """The narrowest tiles are done with a panel too soon for small stages."""
-    return Ring(stage_kib=50) if tiling.tile_outputs <= 32 else Ring()
+    return Pipeline(stage_kib=50) if tiling.tile_outputs <= 32 else Pipeline()
 
 
 def plan_tiles(
-    card: Card, product: Product, tiling: Tiling, ring: Ring, listed_rows: int | None = None
-) -> TilePlan:
+    card: Card, product: Gemm, tiling: Tiling, pipeline: Pipeline, listed_rows: int | None = None
+) -> DensePlan:
     """`listed_rows` is the room in a list of row tiles, if the kernel goes by one."""
     tiles = _count_tiles(product, tiling, listed_rows)
     rounds = ceil_div(tiles, card.multiprocessors // tiling.cluster)
-    panels, stage_panels = product.inputs // _PANEL, _stage_panels(product, tiling, ring)
+    panels, stage_panels = product.inputs // _PANEL, _stage_panels(product, tiling, pipeline)
     most_stages = min(_MAX_STAGES, rounds * panels // stage_panels)
-    widened_kib = stage_panels * tiling.tile_outputs // 8
-    weight_kib = widened_kib // 2 if product.fp8 else widened_kib
-    fp8_stages = min(most_stages, ring.fp8_kib // weight_kib) if product.fp8 else 0
-    overhang_kib = max(0, 8 - widened_kib)  # wgmma reads 64 rows of x, however few there are
+    dequantized_kib = stage_panels * tiling.tile_outputs // 8
+    weight_kib = dequantized_kib // 2 if product.fp8 else dequantized_kib
+    fp8_stages = min(most_stages, pipeline.fp8_kib // weight_kib) if product.fp8 else 0
+    overhang_kib = max(0, 8 - dequantized_kib)  # wgmma reads 64 rows of x, however few there are
     normed_kib = ceil_div(panels, 8) if product.normed else 0
-    left_kib = ring.shared_kib - overhang_kib - fp8_stages * weight_kib - normed_kib
+    left_kib = pipeline.shared_kib - overhang_kib - fp8_stages * weight_kib - normed_kib
     fitting = left_kib // ceil_div(stage_panels * _lines(product, tiling), 8)
     stages = max(2, min(most_stages, fitting))
-    in_flight = max(1, min(fp8_stages or stages, ring.flight_kib // weight_kib))
-    sizes = (stage_panels, stages, in_flight, ring.shared_kib * 1024, fp8_stages)
-    return TilePlan(*tiling, *sizes)
+    in_flight = max(1, min(fp8_stages or stages, pipeline.flight_kib // weight_kib))
+    sizes = (stage_panels, stages, in_flight, pipeline.shared_kib * 1024, fp8_stages)
+    return DensePlan(*tiling, *sizes)
 
 
-def _stage_panels(product: Product, tiling: Tiling, ring: Ring) -> int:
+def _stage_panels(product: Gemm, tiling: Tiling, pipeline: Pipeline) -> int:
     if tiling.tile_outputs >= WIDE:
         return 1
-    most = max(tiling.cluster, ring.stage_kib * 8 // _lines(product, tiling))
+    most = max(tiling.cluster, pipeline.stage_kib * 8 // _lines(product, tiling))
     counts = range(tiling.cluster, most + 1, tiling.cluster)
     return max(count for count in counts if product.inputs // _PANEL % count == 0)
 
 
-def _lines(product: Product, tiling: Tiling) -> int:
-    """The rows of a panel in the ring."""
+def _lines(product: Gemm, tiling: Tiling) -> int:
+    """The rows of a panel in the pipeline."""
     return tiling.tile_outputs + (0 if product.normed else tiling.tile_tokens)
 
 
-def _count_tiles(product: Product, tiling: Tiling, rows: int | None = None) -> int:
+def _count_tiles(product: Gemm, tiling: Tiling, rows: int | None = None) -> int:
     rows = rows or ceil_div(product.tokens, tiling.tile_tokens * tiling.cluster)
     return rows * ceil_div(product.outputs, tiling.tile_outputs)

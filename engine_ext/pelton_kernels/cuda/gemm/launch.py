@@ -1,4 +1,4 @@
-"""Matrix products, fused with what comes before and after them wherever a kernel takes them."""
+"""GEMMs, fused with what comes before and after them wherever a kernel takes them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +12,10 @@ from pelton_kernels.cuda.gemm.dense_plans import (
     MAX_PORTABLE_TOKENS,
     WIDE,
     Card,
-    Product,
-    TilePlan,
+    DensePlan,
+    Gemm,
     fuses_norm,
-    plan_projection,
+    plan_dense_gemm,
 )
 from pelton_kernels.cuda.gemm.tunings import MAX_STREAMED_TOKENS, pages_ahead
 from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
@@ -24,10 +24,10 @@ from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Format, Weight
 
 
-class CudaProjections(elementwise.CudaPasses, Unfused):
+class CudaGemm(elementwise.CudaElementwise, Unfused):
     def __init__(self) -> None:
         multiprocessors = torch.cuda.get_device_properties().multi_processor_count
-        self.card = Card(multiprocessors, kernels.has_tile_projection())
+        self.card = Card(multiprocessors, kernels.has_sm90_kernels())
         if not self.card.hopper:
             cublas.forbid_split_sums()
 
@@ -36,7 +36,7 @@ class CudaProjections(elementwise.CudaPasses, Unfused):
 
     def is_repeatable(self, weights: Sequence[Weight], most_rows: int) -> bool:
         """One kernel agrees with itself by construction. Whether another does has to be tried."""
-        if self.card.hopper:  # large steps widen a packed matrix, and swap the operands' roles
+        if self.card.hopper:  # large steps dequantize a packed matrix, and swap the operands' roles
             weights = [each for each in weights if each.group and not self._always_streams(each)]
             counts = {MAX_STREAMED_TOKENS + 1}
         else:
@@ -67,8 +67,8 @@ class CudaProjections(elementwise.CudaPasses, Unfused):
 
     def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
         out = torch.empty_like(stream.values)
-        if stream.closing or not elementwise.is_narrow(norm):
-            elementwise.close_and_norm(stream, norm, out)
+        if stream.post_norm or not elementwise.is_narrow(norm):
+            elementwise.post_norm_add_norm(stream, norm, out)
         else:
             kernels.add_rms_norm(stream.values, stream.pending, *norm_fields(norm), out)
             stream.pending = None
@@ -94,56 +94,54 @@ class CudaProjections(elementwise.CudaPasses, Unfused):
         kernels.rope_and_cache(qkv, q, *destination)
         return q
 
-    def project_qkv(
+    def qkv_gemm(
         self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
     ) -> Tensor:
         if not (fused := self._fuse(stream, norm, weight)):
-            return super().project_qkv(stream, norm, weight, heads, kv, batch)
+            return super().qkv_gemm(stream, norm, weight, heads, kv, batch)
         width, plan = weight.values.shape[0], fused[-1]
         # A head's norm needs the whole head, which only the lanes of a wide tile hold.
-        wide = isinstance(plan, TilePlan) and plan.tile_outputs >= WIDE
+        wide = isinstance(plan, DensePlan) and plan.tile_outputs >= WIDE
         fits = heads.query_norm is None or (wide and heads.bias is None)
         if not (fits and elementwise.can_fuse(heads, kv)):
-            kernels.project(*fused, Epilogue.STORE, qkv := empty(stream.values.shape[0], width))
+            kernels.gemm(*fused, Epilogue.STORE, qkv := empty(stream.values.shape[0], width))
             return self.rope_and_cache(qkv, heads, kv, batch)
         q, destination = _heads_destination(width, heads, kv, batch)
         ahead = pages_ahead(len(q), kv.stride(1) * kv.itemsize, batch.attention_kernels)
-        kernels.project_heads(
-            *fused, q, *destination, batch.attention_work, batch.block_tables, ahead
-        )
+        kernels.gemm_heads(*fused, q, *destination, batch.attention_work, batch.block_tables, ahead)
         return q
 
-    def project_gated(
+    def gated_gemm(
         self, stream: Residual, norm: Norm, weight: Weight, activation: Activation = SILU
     ) -> Tensor:
         if not (fused := self._fuse(stream, norm, weight)):
-            return super().project_gated(stream, norm, weight, activation)
+            return super().gated_gemm(stream, norm, weight, activation)
         out = empty(stream.values.shape[0], weight.values.shape[0] // 2)
         if activation == SILU:
-            kernels.project(*fused, Epilogue.GATE, out)
+            kernels.gemm(*fused, Epilogue.GATE, out)
         else:
-            kernels.project_activated(*fused, activation, out)
+            kernels.gemm_activated(*fused, activation, out)
         return out
 
-    def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
+    def residual_gemm(self, stream: Residual, x: Tensor, weight: Weight) -> None:
         if weight.bias is not None or not (operands := self._operands(x, weight)):
-            return super().project_into(stream, x, weight)
-        kernels.project(*operands, Epilogue.ADD, stream.values)
+            return super().residual_gemm(stream, x, weight)
+        kernels.gemm(*operands, Epilogue.ADD, stream.values)
 
-    def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
+    def logits_gemm(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
         if not (fused := self._fuse(stream, norm, weight)):
-            return super().project_logits(stream, norm, weight, out)
-        kernels.project(*fused, Epilogue.STORE, out)
+            return super().logits_gemm(stream, norm, weight, out)
+        kernels.gemm(*fused, Epilogue.STORE, out)
 
     def _linear(self, x: Tensor, weight: Weight, out: Tensor | None, shares_x: bool) -> Tensor:
         """`Output` in launchers.h explains `shares_x`."""
         out = empty(x.shape[0], weight.values.shape[0]) if out is None else out
         if not (operands := self._operands(x, weight, shares_x=shares_x)):
-            cublas.multiply(quant.gathered(x, weight), _widened(weight), out)
+            cublas.multiply(quant.gathered(x, weight), _dequantized(weight), out)
         elif shares_x:
-            kernels.project_sharing_x(*operands, out)
+            kernels.gemm_sharing_x(*operands, out)
         else:
-            kernels.project(*operands, Epilogue.STORE, out)
+            kernels.gemm(*operands, Epilogue.STORE, out)
         if weight.bias is not None:
             kernels.add_bias(out, weight.bias)
         return out
@@ -154,17 +152,17 @@ class CudaProjections(elementwise.CudaPasses, Unfused):
         streamed = self._is_streamed(x, weight)
         if streamed and weight.group:
             return quant.plan(self.card, weight, x.shape[0])
-        product = Product(x.shape[0], *weight.shape, normed, streamed, shares_x)
-        return plan_projection(self.card, product)
+        product = Gemm(x.shape[0], *weight.shape, normed, streamed, shares_x)
+        return plan_dense_gemm(self.card, product)
 
     def _operands(
         self, x: Tensor, weight: Weight, norm: Norm | None = None, shares_x: bool = False
     ) -> tuple[Any, ...]:
-        """The leading arguments of a projection kernel; empty if cuBLAS takes this product."""
+        """The leading arguments of a GEMM kernel; empty if cuBLAS takes this GEMM."""
         if (plan := self._plan(x, weight, norm is not None, shares_x)) is None:
             return ()
         streamed = self._is_streamed(x, weight)
-        matrix = (weight.values, weight.scales) if streamed else (_widened(weight), None)
+        matrix = (weight.values, weight.scales) if streamed else (_dequantized(weight), None)
         return quant.gathered(x, weight), *matrix, *norm_fields(norm), plan
 
     def _fuse(self, stream: Residual, norm: Norm, weight: Weight) -> tuple[Any, ...]:
@@ -182,25 +180,25 @@ class CudaProjections(elementwise.CudaPasses, Unfused):
             or weight.order is not None
         ):
             return False
-        return weight.rounds_inputs or fuses_norm(self.card, *stream.values.shape)
+        return weight.quantizes_inputs or fuses_norm(self.card, *stream.values.shape)
 
     def _is_streamed(self, x: Tensor, weight: Weight) -> bool:
-        """Whether the kernel reads quantized weights. Else they are first widened into a copy."""
+        """Whether the kernel reads quantized weights. Else it reads a dequantized copy."""
         is_few = x.shape[0] <= MAX_STREAMED_TOKENS
         return self._always_streams(weight) or (is_few and weight.format is not Format.PLAIN)
 
     def _always_streams(self, weight: Weight) -> bool:
-        return weight.rounds_inputs or (self.card.hopper and weight.format.codes_per_byte == 2)
+        return weight.quantizes_inputs or (self.card.hopper and weight.format.codes_per_byte == 2)
 
 
-def _widened(weight: Weight) -> Tensor:
+def _dequantized(weight: Weight) -> Tensor:
     if weight.format is Format.PLAIN:
         return weight.values
     if weight.group:
-        return quant.widened(weight)
-    widened = empty(*weight.values.shape)
-    kernels.widen(weight.values, weight.scales, widened)
-    return widened
+        return quant.dequantized(weight)
+    dequantized = empty(*weight.values.shape)
+    kernels.dequantize(weight.values, weight.scales, dequantized)
+    return dequantized
 
 
 def _heads_destination(
@@ -208,7 +206,7 @@ def _heads_destination(
 ) -> tuple[Tensor, tuple[Any, ...]]:
     _, kv_heads, _, _, head_size = kv.shape
     q = empty(batch.positions.shape[0], width // head_size - 2 * kv_heads, head_size)
-    turns = (heads.query_turns, heads.key_turns)
+    cos_sin = (heads.query_cos_sin, heads.key_cos_sin)
     (query_norm, eps, _), (key_norm, *_) = map(norm_fields, (heads.query_norm, heads.key_norm))
     rows = (batch.positions, batch.cache_rows)
-    return q, (kv, heads.bias, *turns, *rows, query_norm, key_norm, eps)
+    return q, (kv, heads.bias, *cos_sin, *rows, query_norm, key_norm, eps)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pelton_kernels.cuda.gemm.dense_plans import Card
-from pelton_kernels.cuda.gemm.quant_plans import StripProduct, plan_strips
+from pelton_kernels.cuda.gemm.quant_plans import QuantGemm, plan_quant_gemm
 from pelton_kernels.cuda.native import empty, kernels
 from pelton_kernels.cuda.rounding import ceil_div
 from pelton_kernels.weights import Format, Weight, join_nibbles, split_nibbles
@@ -44,9 +44,9 @@ def _pieces(rows: Tensor, format: Format) -> Tensor:
     return join_nibbles(codes.permute(0, 3, 1, 6, 4, 7, 5, 2))
 
 
-def widened(weight: Weight) -> Tensor:
+def dequantized(weight: Weight) -> Tensor:
     out = empty(*weight.shape)
-    kernels.widen_packed(weight.values, weight.scales, _layout(weight), out)
+    kernels.dequantize_packed(weight.values, weight.scales, _layout(weight), out)
     return out
 
 
@@ -66,8 +66,8 @@ def plan(
     outputs, inputs = len(weight.values) // experts, weight.shape[1]
     if not card.hopper:
         return *_layout(weight), *_divide(card, outputs, rows, listed or 1)
-    product = StripProduct(rows, outputs, inputs, weight.format, weight.group, weight.rounds_inputs)
-    return *_layout(weight), weight.rounds_inputs, *plan_strips(card, product, listed)
+    product = QuantGemm(rows, outputs, inputs, weight.format, weight.group, weight.quantizes_inputs)
+    return *_layout(weight), weight.quantizes_inputs, *plan_quant_gemm(card, product, listed)
 
 
 def _layout(weight: Weight) -> tuple[int, int]:
@@ -76,7 +76,7 @@ def _layout(weight: Weight) -> tuple[int, int]:
 
 @lru_cache(maxsize=4096)
 def _divide(card: Card, outputs: int, rows: int, tiles: int) -> tuple[int, int, int, int]:
-    """A `PackedPlan` that gives each multiprocessor about as many warps."""
+    """A `QuantSm80Plan` that gives each multiprocessor about as many warps."""
     tokens = next((size for size in _TILE_TOKENS if size >= rows), _TILE_TOKENS[-1])
     is_widest = tokens == _TILE_TOKENS[-1]  # its warps take two strips, and twice the registers
     across = ceil_div(outputs, _STRIP_ROWS * (2 if is_widest else 1))

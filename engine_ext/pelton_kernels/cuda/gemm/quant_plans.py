@@ -1,26 +1,26 @@
-"""How a product with a packed matrix is divided on Hopper. No choice here changes a bit of it."""
+"""How a GEMM with a packed matrix is divided on Hopper. No choice here changes a bit of it."""
 
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 from pelton_kernels.cuda.gemm.dense_plans import L2_BYTES_PER_CYCLE, Card
-from pelton_kernels.cuda.gemm.tunings import RESIDENT_KIB, find_strip_ring
+from pelton_kernels.cuda.gemm.tunings import RESIDENT_KIB, find_quant_pipeline
 from pelton_kernels.cuda.rounding import ceil_div, round_up
 from pelton_kernels.weights import Format
 
 _WIDTHS = (16, 32, 64, 128, 256)  # the tokens that a kernel's wgmma takes
 _GROUP_OUTPUTS = 64  # of one warpgroup; a block has up to two
-_TURN_INPUTS = 128
+_TILE_K = 128
 _HALVED_OUTPUTS = 32
-_FEW_TOKENS = 32  # past it, the tensor cores take longer than the widening
-# In a turn, to read and widen the weights; by the warpgroups on a multiprocessor.
+_FEW_TOKENS = 32  # past it, the tensor cores take longer than the dequantizing
+# In a K tile, to read and dequantize the weights; by the warpgroups on a multiprocessor.
 _WARP_CYCLES = {1: 230, 2: 370, 3: 540, 4: 690}
-_WAIT_CYCLES = 50  # in a turn
+_WAIT_CYCLES = 50  # in a K tile
 _WRITE_CYCLES_PER_TOKEN = 8  # for each warpgroup
 
 
-class StripProduct(NamedTuple):
+class QuantGemm(NamedTuple):
     tokens: int
     outputs: int
     inputs: int
@@ -35,7 +35,7 @@ class _Tiling(NamedTuple):
     residents: int
 
 
-class StripPlan(NamedTuple):
+class QuantPlan(NamedTuple):
     """See launchers.h."""
 
     tile_tokens: int
@@ -47,13 +47,13 @@ class StripPlan(NamedTuple):
 
 
 def most_tile_tokens(format: Format, in_fp8: bool = False) -> int:
-    """Beside more rows of bf16, whole bytes of weights would leave the ring only two stages."""
+    """Beside more rows of bf16, whole bytes of weights would leave the pipeline only two stages."""
     return _WIDTHS[-1] if in_fp8 or format.codes_per_byte == 2 else _WIDTHS[-2]
 
 
 @lru_cache(maxsize=4096)
-def plan_strips(card: Card, product: StripProduct, listed: int) -> StripPlan:
-    """`listed` is about how many tiles of `product.tokens` rows a list has, or 0 for no list."""
+def plan_quant_gemm(card: Card, product: QuantGemm, listed: int) -> QuantPlan:
+    """`listed` is about how many tiles of `GEMM.tokens` rows a list has, or 0 for no list."""
     tiling = min(
         _tilings(product, listed),
         key=lambda each: (_cycles(card, product, listed, each), each.residents),
@@ -62,43 +62,49 @@ def plan_strips(card: Card, product: StripProduct, listed: int) -> StripPlan:
     if not listed and _is_better_halved(card, product):
         outputs = _HALVED_OUTPUTS
     bits = 8 // product.format.codes_per_byte
-    ring = find_strip_ring(tiling.tokens, product.outputs, product.inputs, bits, product.in_fp8)
-    sizes = (ring.stage_kib, min(ring.shared_kib, RESIDENT_KIB[tiling.residents]), ring.flight_kib)
-    return StripPlan(tiling.tokens, outputs, tiling.residents, *(1024 * kib for kib in sizes))
+    pipeline = find_quant_pipeline(
+        tiling.tokens, product.outputs, product.inputs, bits, product.in_fp8
+    )
+    sizes = (
+        pipeline.stage_kib,
+        min(pipeline.shared_kib, RESIDENT_KIB[tiling.residents]),
+        pipeline.flight_kib,
+    )
+    return QuantPlan(tiling.tokens, outputs, tiling.residents, *(1024 * kib for kib in sizes))
 
 
-def _tilings(product: StripProduct, listed: int) -> Iterator[_Tiling]:
+def _tilings(product: QuantGemm, listed: int) -> Iterator[_Tiling]:
     most = most_tile_tokens(product.format, product.in_fp8)
     for width in [most] if listed else [width for width in _WIDTHS if 64 <= width <= most]:
         count = ceil_div(product.tokens, width)
         tokens = round_up(ceil_div(product.tokens, count), 8) if count > 1 else product.tokens
         if tokens <= _WIDTHS[-2]:
             yield _Tiling(tokens, 1, 1)
-        # Four bits a weight take longer to widen than to read, and more warps hide some of that.
+        # Four bits take longer to dequantize than to read, and more warps hide some of that.
         if product.format.codes_per_byte == 2 and tokens <= _FEW_TOKENS:
             yield from (_Tiling(tokens, groups, 2) for groups in (1, 2))
-            if tokens <= 8:  # more would leave so small a ring too few stages
+            if tokens <= 8:  # more would leave so small a pipeline too few stages
                 yield _Tiling(tokens, 1, 3)
         yield _Tiling(tokens, 2, 1)
 
 
-def _is_better_halved(card: Card, product: StripProduct) -> bool:
+def _is_better_halved(card: Card, product: QuantGemm) -> bool:
     """Long chains, for so few outputs that half of the multiprocessors would idle."""
-    if product.in_fp8 or product.group % _TURN_INPUTS or product.tokens > _FEW_TOKENS:
+    if product.in_fp8 or product.group % _TILE_K or product.tokens > _FEW_TOKENS:
         return False
     return product.outputs <= min(product.inputs // 2, _HALVED_OUTPUTS * card.multiprocessors)
 
 
-def _cycles(card: Card, product: StripProduct, listed: int, tiling: _Tiling) -> float:
-    """Each turn waits for the tensor cores, for L2 or for its warps."""
+def _cycles(card: Card, product: QuantGemm, listed: int, tiling: _Tiling) -> float:
+    """Each K tile waits for the tensor cores, for L2 or for its warps."""
     tokens, groups, residents = tiling
     width, outputs = next(each for each in _WIDTHS if each >= tokens), groups * _GROUP_OUTPUTS
     tiles = (listed or ceil_div(product.tokens, tokens)) * ceil_div(product.outputs, outputs)
     rounds = ceil_div(tiles, card.multiprocessors * residents)
     blocks = ceil_div(tiles, card.multiprocessors * rounds)  # on the busiest multiprocessor
     value_bytes = 1 if product.in_fp8 else 2
-    loaded = _TURN_INPUTS * (tokens * value_bytes + outputs / product.format.codes_per_byte)
+    loaded = _TILE_K * (tokens * value_bytes + outputs / product.format.codes_per_byte)
     busiest = max(2 * groups * width * value_bytes, loaded / L2_BYTES_PER_CYCLE)
-    turn = max(blocks * busiest, _WARP_CYCLES[blocks * groups]) + _WAIT_CYCLES
+    k_tile = max(blocks * busiest, _WARP_CYCLES[blocks * groups]) + _WAIT_CYCLES
     writing = _WRITE_CYCLES_PER_TOKEN * groups * width
-    return rounds * (product.inputs / _TURN_INPUTS * turn + writing)
+    return rounds * (product.inputs / _TILE_K * k_tile + writing)

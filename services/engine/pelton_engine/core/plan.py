@@ -42,7 +42,7 @@ class StepPlan:
     step: int
     spans: Sequence[Span]  # one per slot at most; lengths sum to at most the token budget
     admissions: Sequence[Admission] = ()
-    drafted: Sequence[Span] = ()  # those of `spans` whose tokens after the first are guesses
+    drafted: Sequence[Span] = ()  # those of `spans` whose tokens after the first are drafts
     groups: Sequence[object] = ()  # what each of the capacity's groups laid out
 
 

@@ -33,7 +33,7 @@ from pelton_engine.core.step import PlannedStep
 _NOT_FINITE = "the model's logits are not finite; check the checkpoint, or try --dtype float32"
 _HITS_PER_STEP = 32_768  # cached pages; finding and sharing so many takes about 20 ms
 _LOOK_AHEAD = 64  # waiting requests, past those that would fill the step, that may pass them
-_rank = attrgetter("rank")
+_order = attrgetter("order")
 
 
 class Scheduler:
@@ -68,7 +68,7 @@ class Scheduler:
         if reason and sequence.first_logit_row == len(sequence.tokens) - 1:
             return Output(request.id, end=sequence.end(reason))
         self._unfinished[request.id] = sequence
-        insort(self._waiting, sequence, key=_rank)
+        insort(self._waiting, sequence, key=_order)
         return None
 
     def cancel(self, request_id: int) -> Sequence | None:
@@ -205,7 +205,7 @@ class Scheduler:
 
     def _plan_prompts(self, step: PlannedStep, lacking: dict[Sequence, int]) -> None:
         """The most urgent go first, then the shortest; but the first in line keeps half."""
-        first = min(lacking, key=_rank)
+        first = min(lacking, key=_order)
         kept = min(lacking[first], (step.budget + 1) // 2)
         for sequence in sorted(lacking, key=lambda each: (each.priority, lacking[each])):
             kept = 0 if sequence is first else kept
@@ -245,7 +245,7 @@ class Scheduler:
             waited = time.monotonic() - sequence.arrived_at
             step.started.append(Started(sequence.request.id, waited, sequence.cached_tokens))
         self._leave_queue(sequence)
-        insort(self._running, sequence, key=_rank)
+        insort(self._running, sequence, key=_order)
         step.admissions.append(Admission(sequence.slot, sequence.request, sequence.output_ids))
         return sequence.pages
 
@@ -259,7 +259,7 @@ class Scheduler:
     def _preempt(self, step: PlannedStep) -> Sequence:
         last = self._running[-1]
         self._release(last)
-        insort(self._waiting, last, key=_rank)
+        insort(self._waiting, last, key=_order)
         self._preemptions += 1
         step.preempted = True
         return last
@@ -283,7 +283,7 @@ class Scheduler:
             self._release(sequence)
 
     def _leave_queue(self, sequence: Sequence) -> None:
-        del self._waiting[bisect_left(self._waiting, sequence.rank, key=_rank)]
+        del self._waiting[bisect_left(self._waiting, sequence.order, key=_order)]
 
     def _release(self, sequence: Sequence) -> None:
         """The one way out of running, for every ending and for preemption."""

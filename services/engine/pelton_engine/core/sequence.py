@@ -22,10 +22,10 @@ class Sequence:
         "ended",
         "final_position",
         "keys",
+        "order",
         "pages",
         "priority",
         "published",
-        "rank",
         "request",
         "scored",
         "slot",
@@ -36,7 +36,7 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.priority = request.priority
-        self.rank = (request.priority, next(_arrivals))  # the lowest is first in line
+        self.order = (request.priority, next(_arrivals))  # the lowest is first in line
         self.tokens = array("i", request.prompt_ids)  # then each output, once it is read back
         self.tokens.extend(request.output_ids)
         # Of the last token that max_tokens allows. Nothing follows it, so it is never computed.

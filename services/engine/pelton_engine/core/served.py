@@ -15,7 +15,7 @@ class UnknownAdapter(InvalidRequest):
     pass
 
 
-class NoPlace(InvalidRequest):
+class NoLoraSlot(InvalidRequest):
     """As many adapters are loaded as there is memory for."""
 
 
@@ -23,7 +23,7 @@ class Adapter(NamedTuple):
     folder: str
     rank: int
     digest: str  # of all that decides its results
-    place: int  # in the runner's memory
+    lora_slot: int  # in the runner's memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,14 +34,14 @@ class Served:
     epoch: int = 0  # goes up whenever cached pages become worthless
     # The one with an empty name was given as the model, and serves requests that name none.
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
-    places: int = 0
+    lora_slots: int = 0
     max_rank: int = 0
 
     def bind(self, request: Request, name: str = "") -> Request:
         """Gives a request its adapter, and a salt under which it finds only pages that suit it."""
         if name or name in self.adapters:
-            _, _, digest, place = self.adapter(name)
-            request = replace(request, adapter=place)
+            _, _, digest, lora_slot = self.adapter(name)
+            request = replace(request, adapter=lora_slot)
         else:
             digest = ""
         return replace(request, cache_salt=f"{self.epoch} {digest} {request.cache_salt}")
@@ -58,20 +58,25 @@ class Served:
             raise UnknownAdapter(f"there is no adapter {name!r:.300}; loaded: {loaded}")
         return self.adapters[name]
 
-    def place_for(self, name: str, replaces: bool, busy: Collection[int] = ()) -> int:
+    def lora_slot_for(self, name: str, replaces: bool, busy: Collection[int] = ()) -> int:
         """Where to load an adapter. It is a `busy` place, or the name's own, only if it must be."""
-        if not self.places:
-            raise NoPlace("the engine has no memory for adapters: start it with --max-loras N")
+        if not self.lora_slots:
+            raise NoLoraSlot("the engine has no memory for adapters: start it with --max-loras N")
         check_name(name)
         if name in self.adapters and not replaces:
             raise InvalidRequest(f"an adapter {name!r} is already loaded; unload or replace it")
-        holders = {adapter.place: holder for holder, adapter in self.adapters.items()}
-        places = [place for place in range(self.places) if holders.get(place, name) == name]
-        if not places:
-            raise NoPlace(
-                f"{self.places} adapters are loaded, which is the limit (--max-loras); unload one"
+        holders = {adapter.lora_slot: holder for holder, adapter in self.adapters.items()}
+        lora_slots = [
+            lora_slot
+            for lora_slot in range(self.lora_slots)
+            if holders.get(lora_slot, name) == name
+        ]
+        if not lora_slots:
+            raise NoLoraSlot(
+                f"{self.lora_slots} adapters are loaded, which is the limit (--max-loras); "
+                "unload one"
             )
-        return min(places, key=lambda place: place in busy or place in holders)
+        return min(lora_slots, key=lambda lora_slot: lora_slot in busy or lora_slot in holders)
 
 
 def check_name(name: str) -> None:
@@ -94,7 +99,7 @@ class UpdateWeights:
 class LoadAdapter:
     name: str
     folder: str
-    place: int  # which no unfinished request uses
+    lora_slot: int  # which no unfinished request uses
 
 
 @dataclass(frozen=True, slots=True)

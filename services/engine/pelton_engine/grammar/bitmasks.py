@@ -20,7 +20,7 @@ class Stamp(NamedTuple):
     position: int  # of the token that the mask is to choose
 
 
-class Board:
+class Bitmasks:
     """Bit t % 32 of `masks[row, t // 32]` allows token t."""
 
     def __init__(self, rows: int, vocab_size: int, descriptor: int | None = None) -> None:

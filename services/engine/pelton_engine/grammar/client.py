@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pelton_engine.core.output import FinishReason, StepOutputs
 from pelton_engine.core.request import Constraint, Request
-from pelton_engine.grammar.bitmasks import Board
+from pelton_engine.grammar.bitmasks import Bitmasks
 from pelton_engine.grammar.messages import (
     Advance,
     Begin,
@@ -21,11 +21,11 @@ from pelton_engine.grammar.messages import (
     Release,
     VocabularySource,
 )
-from pelton_engine.grammar.worker_pool import Lanes, lane_count
+from pelton_engine.grammar.worker_pool import WorkerPool, worker_count
 
-MASK_TIMEOUT = 20.0  # seconds that a lane may be silent; llguidance keeps a mask far below it
+MASK_TIMEOUT = 20.0  # seconds that a worker may be silent; llguidance keeps a mask far below it
 _PINGS = 20  # in that time
-_DRAFT_ROWS = 64  # of the board, for each lane: the masks that follow guessed tokens
+_DRAFT_ROWS = 64  # of the bitmask buffer, for each worker: the masks that follow drafted tokens
 
 
 class Failure(NamedTuple):
@@ -41,11 +41,11 @@ _LOST = Failure(
 
 @dataclass(slots=True, eq=False)
 class _SharedGrammar:
-    """The completions of one call have one, in one lane."""
+    """The completions of one call have one, in one worker."""
 
     key: tuple[Hashable, Constraint]
     id: int
-    lane: int
+    worker: int
     users: int = 0
 
 
@@ -60,44 +60,44 @@ class _Entry:
 class Grammars:
     """A request is `compile`d, comes up in `news`, is `place`d, `advance`s, and is `release`d.
 
-    Nothing here waits for a mask. Each is posted on the `board` when it is ready.
+    Nothing here waits for a mask. Each is posted on the `bitmasks` when it is ready.
     """
 
     def __init__(self, folder: Path, vocab_size: int, slots: int, cores: int = 1) -> None:
         self._folder, self._vocab_size, self._slots = folder, vocab_size, slots
-        self._lane_rows = slots + _DRAFT_ROWS
-        self._lanes: Lanes | None = None
-        self._lane_loads = [0] * lane_count(cores)
+        self._worker_rows = slots + _DRAFT_ROWS
+        self._workers: WorkerPool | None = None
+        self._worker_loads = [0] * worker_count(cores)
         self._serials = count()
         self._entries: dict[int, _Entry] = {}  # by request ID
-        self._by_ticket: dict[int, _Entry] = {}  # those that their lane knows
+        self._by_ticket: dict[int, _Entry] = {}  # those that their worker knows
         self._shared: dict[tuple[Hashable, Constraint], _SharedGrammar] = {}
         self._news: dict[int, Failure | None] = {}  # by request ID
         self._next_ping = 0.0
 
     @cached_property
-    def board(self) -> Board:
-        """Each lane has its own row for each slot, so no two write to one. The last is spare."""
-        return Board(len(self._lane_loads) * self._lane_rows + 1, self._vocab_size)
+    def bitmasks(self) -> Bitmasks:
+        """Each worker has its own row for each slot, so no two write to one. The last is spare."""
+        return Bitmasks(len(self._worker_loads) * self._worker_rows + 1, self._vocab_size)
 
     @property
     def in_use(self) -> bool:
-        return bool(self._entries or (self._lanes and self._lanes.has_backlog))
+        return bool(self._entries or (self._workers and self._workers.has_backlog))
 
     def compile(self, request: Request, tell_forced: bool = False) -> None:
         assert request.constraint is not None
-        self._receive(0)  # in case a lane has died since it was last needed
-        if self._lanes is None:
+        self._receive(0)  # in case a worker has died since it was last needed
+        if self._workers is None:
             source = VocabularySource(self._folder, self._vocab_size, request.constraint.end_ids)
-            self._lanes = Lanes(len(self._lane_loads), source, self.board)
+            self._workers = WorkerPool(len(self._worker_loads), source, self.bitmasks)
         ticket = next(self._serials)
         key = (ticket if request.call is None else request.call, request.constraint)
         if not (shared := self._shared.get(key)):
-            lane = self._lane_loads.index(min(self._lane_loads))
-            shared = self._shared[key] = _SharedGrammar(key, ticket, lane)
+            worker = self._worker_loads.index(min(self._worker_loads))
+            shared = self._shared[key] = _SharedGrammar(key, ticket, worker)
         constraint = None if shared.users else request.constraint
         shared.users += 1
-        self._lane_loads[shared.lane] += 1
+        self._worker_loads[shared.worker] += 1
         self._entries[request.id] = self._by_ticket[ticket] = _Entry(request.id, ticket, shared)
         begin = Begin(
             ticket,
@@ -109,57 +109,57 @@ class Grammars:
             request.end_ids,
             tell_forced,
         )
-        self._lanes.send(shared.lane, begin)
+        self._workers.send(shared.worker, begin)
 
     def news(self, timeout: float) -> dict[int, Failure | None]:
         """By request ID: None for a grammar that is now compiled, or why its request must end."""
         self._receive(timeout)
-        if self._lanes and (now := time.monotonic()) > self._next_ping:
+        if self._workers and (now := time.monotonic()) > self._next_ping:
             self._next_ping = now + MASK_TIMEOUT / _PINGS
-            if self._lanes.ping() >= _PINGS:
-                self._lose_lanes()
+            if self._workers.ping() >= _PINGS:
+                self._lose_workers()
         news, self._news = self._news, {}
         return news
 
     def place(self, request_id: int, slot: int) -> tuple[int, int]:
         """Returns the row in which the request's masks will be, and their stamps' `placing`."""
-        assert self._lanes is not None
+        assert self._workers is not None
         entry = self._entries[request_id]
-        row, placing = entry.shared.lane * self._lane_rows + slot, next(self._serials) % 2**31
-        self._lanes.send(entry.shared.lane, Place(entry.ticket, row, placing))
+        row, placing = entry.shared.worker * self._worker_rows + slot, next(self._serials) % 2**31
+        self._workers.send(entry.shared.worker, Place(entry.ticket, row, placing))
         return row, placing
 
     def advance(self, outputs: StepOutputs) -> None:
         """Asks for the mask that follows each new token."""
         tokens = list(zip(outputs.request_ids, outputs.token_ids, strict=True))
         tokens += [(each.request_id, token) for each in outputs.others for token in each.token_ids]
-        by_lane: dict[int, list[tuple[int, int]]] = {}
+        by_worker: dict[int, list[tuple[int, int]]] = {}
         for request_id, token in tokens:
             if entry := self._entries.get(request_id):
-                by_lane.setdefault(entry.shared.lane, []).append((entry.ticket, token))
-        for lane, sampled in by_lane.items():
-            assert self._lanes is not None
-            self._lanes.send(lane, Advance(sampled))
+                by_worker.setdefault(entry.shared.worker, []).append((entry.ticket, token))
+        for worker, sampled in by_worker.items():
+            assert self._workers is not None
+            self._workers.send(worker, Advance(sampled))
 
     def foresee(self, drafts: Mapping[int, Sequence[int]]) -> dict[int, tuple[int, int]]:
-        """Asks for the masks that follow guesses, as far as there are rows for them.
+        """Asks for the masks that follow drafts, as far as there are rows for them.
 
         By request ID, it returns the first of their rows and their stamps' `placing`.
         """
-        assert self._lanes is not None
+        assert self._workers is not None
         placing, found = next(self._serials) % 2**31, {}
-        by_lane: dict[int, list[tuple[int, Sequence[int], int]]] = {}
-        taken = [self._slots] * len(self._lane_loads)
-        for request_id, guesses in drafts.items():
+        by_worker: dict[int, list[tuple[int, Sequence[int], int]]] = {}
+        taken = [self._slots] * len(self._worker_loads)
+        for request_id, drafted_tokens in drafts.items():
             entry = self._entries[request_id]
-            lane = entry.shared.lane
-            if taken[lane] + len(guesses) <= self._lane_rows:
-                row = lane * self._lane_rows + taken[lane]
-                taken[lane] += len(guesses)
+            worker = entry.shared.worker
+            if taken[worker] + len(drafted_tokens) <= self._worker_rows:
+                row = worker * self._worker_rows + taken[worker]
+                taken[worker] += len(drafted_tokens)
                 found[request_id] = (row, placing)
-                by_lane.setdefault(lane, []).append((entry.ticket, guesses, row))
-        for lane, own in by_lane.items():
-            self._lanes.send(lane, Foresee(own, placing))
+                by_worker.setdefault(worker, []).append((entry.ticket, drafted_tokens, row))
+        for worker, own in by_worker.items():
+            self._workers.send(worker, Foresee(own, placing))
         return found
 
     def forced(self, request_id: int, position: int) -> list[int]:
@@ -174,16 +174,16 @@ class Grammars:
         if entry := self._entries.pop(request_id, None):
             self._news.pop(request_id, None)
             shared = entry.shared
-            self._lane_loads[shared.lane] -= 1
-            if self._lanes and self._by_ticket.pop(entry.ticket, None):
-                self._lanes.send(shared.lane, Release(entry.ticket))
+            self._worker_loads[shared.worker] -= 1
+            if self._workers and self._by_ticket.pop(entry.ticket, None):
+                self._workers.send(shared.worker, Release(entry.ticket))
                 shared.users -= 1
                 if not shared.users:
                     del self._shared[shared.key]
 
     def _receive(self, timeout: float) -> None:
         try:
-            for message in self._lanes.receive(timeout) if self._lanes else ():
+            for message in self._workers.receive(timeout) if self._workers else ():
                 if not (entry := self._by_ticket.get(message.ticket)):
                     continue  # it has ended meanwhile
                 if isinstance(message, Forced):
@@ -192,13 +192,13 @@ class Grammars:
                     rejected = isinstance(message, Rejected) and _refusal(entry, message)
                     self._news[entry.request_id] = rejected or None
         except ConnectionError:
-            self._lose_lanes()
+            self._lose_workers()
 
-    def _lose_lanes(self) -> None:
-        """Fails every request with a grammar. The next one starts the lanes again."""
-        assert self._lanes is not None
-        self._lanes.stop()
-        self._lanes = None
+    def _lose_workers(self) -> None:
+        """Fails every request with a grammar. The next one starts the workers again."""
+        assert self._workers is not None
+        self._workers.stop()
+        self._workers = None
         for entry in self._by_ticket.values():
             self._news[entry.request_id] = self._news.get(entry.request_id) or _LOST
         self._by_ticket.clear()

@@ -14,7 +14,7 @@ from pelton_common.checkpoint import read_json
 from pelton_common.json_text import parse_json
 from pelton_engine.core.request import Constraint
 from pelton_engine.grammar.messages import Begin, VocabularySource
-from pelton_engine.grammar.sandbox import Outline, Trials
+from pelton_engine.grammar.sandbox import Outline, Sandbox
 
 MAX_SCHEMA_DEPTH = 100
 TOKEN_SECONDS = 0.025  # of CPU that a call's masks may take on average; most take under 0.0001
@@ -82,12 +82,14 @@ class Matcher:
             raise ValueError(_reason(self.state))
         return self._hold_back_end(mask, self.position)
 
-    def masks_after(self, guesses: Sequence[int], mask: bytes) -> Iterator[bytes]:
-        """`mask` is the next one. Past a guess that cannot be kept, any mask will do."""
+    def masks_after(self, drafted_tokens: Sequence[int], mask: bytes) -> Iterator[bytes]:
+        """`mask` is the next one. Past a draft that cannot be kept, any mask will do."""
         state, is_possible = self.state.deep_copy(), True
-        for position, guess in enumerate(guesses, self.position + 1):
-            if is_possible := is_possible and bool(mask[guess // 8] >> guess % 8 & 1):
-                state.consume_token(guess)
+        for position, drafted_token in enumerate(drafted_tokens, self.position + 1):
+            if is_possible := is_possible and bool(
+                mask[drafted_token // 8] >> drafted_token % 8 & 1
+            ):
+                state.consume_token(drafted_token)
                 mask = self._hold_back_end(state.compute_bitmask(), position)
                 if state.is_error():  # it is for `next_mask` to report, if it comes to that
                     return
@@ -109,7 +111,7 @@ class Compiler:
         end_ids = sorted(source.end_ids)
         self._tokenizer = LLTokenizer(json.dumps(saved), source.size, end_ids, _SLICES)
         added = {each["id"]: each["content"].encode() for each in kept}
-        self._trials = Trials(Outline(self._tokenizer.vocab_size, added, end_ids[0]))
+        self._sandbox = Sandbox(Outline(self._tokenizer.vocab_size, added, end_ids[0]))
         self._spares: deque[Grammar] = deque(maxlen=_SPARES)
         self._lending = threading.Lock()
         self._dropped_strain = 0.0
@@ -120,7 +122,7 @@ class Compiler:
             spare.credit = BURST_SECONDS
             return spare
         source = _source(constraint)
-        self._trials.check(source, dropped)
+        self._sandbox.check(source, dropped)
         start, limits = time.thread_time(), LLParserLimits(verbose_errors=False)
         state = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         state.compute_bitmask()  # which fails if nothing at all matches
@@ -143,7 +145,7 @@ class Compiler:
 
     def tidy(self) -> None:
         """Hands back the memory of what is no longer used."""
-        self._trials.shrink()
+        self._sandbox.shrink()
         if self._dropped_strain > _SPARE_STRAIN:
             self._dropped_strain = 0.0
             heap.release()

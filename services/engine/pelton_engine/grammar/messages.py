@@ -30,7 +30,7 @@ class Begin(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Post this request's masks in a row of the board, from its next one on."""
+    """Post this request's masks in a row of the bitmask buffer, from its next one on."""
 
     ticket: int
     row: int
@@ -42,9 +42,9 @@ class Advance(NamedTuple):
 
 
 class Foresee(NamedTuple):
-    """Also post the mask that would follow each guessed token. It voids the last such message."""
+    """Also post the mask that would follow each drafted token. It voids the last such message."""
 
-    drafts: Sequence[tuple[int, Sequence[int], int]]  # a ticket, its guesses, their first row
+    drafts: Sequence[tuple[int, Sequence[int], int]]  # a ticket, its drafts, their first row
     placing: int  # for their stamps
 
 
@@ -55,7 +55,7 @@ class Release(NamedTuple):
 
 
 class Ping(NamedTuple):
-    """A lane sends it back."""
+    """A worker sends it back."""
 
 
 class Compiled(NamedTuple):
@@ -78,5 +78,5 @@ class Rejected(NamedTuple):
     transient: bool = False  # the grammar is not at fault: its trial's process was lost
 
 
-ToLane = Begin | Place | Advance | Foresee | Release | Ping
-FromLane = Compiled | Forced | Rejected
+ToWorker = Begin | Place | Advance | Foresee | Release | Ping
+FromWorker = Compiled | Forced | Rejected

@@ -1,4 +1,4 @@
-"""A grammar process, which serves one lane. It ends when its channel closes.
+"""A grammar process, which serves one worker. It ends when its channel closes.
 
 In the loop's process, loading the vocabulary would hold the GIL for seconds, and a grammar that
 crashed llguidance would take every request with it.
@@ -14,28 +14,28 @@ from concurrent.futures import ThreadPoolExecutor
 from pelton_common import heap
 from pelton_common.channel import Channel
 from pelton_common.children import attach
-from pelton_engine.grammar.bitmasks import Board
+from pelton_engine.grammar.bitmasks import Bitmasks
 from pelton_engine.grammar.matchers import Compiler
 from pelton_engine.grammar.messages import Begin, Ping, Rejected, VocabularySource
-from pelton_engine.grammar.worker import Lane
+from pelton_engine.grammar.worker import Worker
 
 # Far more than a trial has, since llguidance recurses. Only what it touches is ever resident.
 _STACK_BYTES = 256 << 20
 
 
-def serve(channels: list[Channel], board: Board, source: VocabularySource) -> None:
+def serve(channels: list[Channel], bitmasks: Bitmasks, source: VocabularySource) -> None:
     try:
         compiler = Compiler(source)
     except Exception as error:  # llguidance documents no type for a vocabulary it cannot use
-        _refuse_all(_fork_lanes(channels), str(error))
+        _refuse_all(_fork_workers(channels), str(error))
         return
     heap.release()
-    gc.freeze()  # a collection would copy the pages that the lanes share
-    lane = Lane(_fork_lanes(channels), board, compiler)
-    ThreadPoolExecutor(1).submit(lane.serve).result()  # for the sake of its stack
+    gc.freeze()  # a collection would copy the pages that the workers share
+    worker = Worker(_fork_workers(channels), bitmasks, compiler)
+    ThreadPoolExecutor(1).submit(worker.serve).result()  # for the sake of its stack
 
 
-def _fork_lanes(channels: list[Channel]) -> Channel:
+def _fork_workers(channels: list[Channel]) -> Channel:
     """Returns in a process for each channel, and they all share the vocabulary's memory."""
     warnings.filterwarnings("ignore", ".*multi-threaded")  # the keeper's thread holds no lock
     own = next((each for each in channels[1:] if not os.fork()), channels[0])
@@ -57,9 +57,9 @@ def main() -> None:
     parent = attach()
     threading.stack_size(_STACK_BYTES)
     try:
-        source, rows, board_descriptor, *descriptors = next(iter(parent))
+        source, rows, bitmasks_descriptor, *descriptors = next(iter(parent))
         channels = [Channel(socket.socket(fileno=descriptor)) for descriptor in descriptors]
-        serve(channels, Board(rows, source.size, board_descriptor), source)
+        serve(channels, Bitmasks(rows, source.size, bitmasks_descriptor), source)
     except ConnectionError:
         os._exit(0)  # without waiting for the compilers
 

@@ -16,7 +16,7 @@ from hashlib import sha256
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from pelton_common.children import BEAT_SECONDS, KeptProcess, attach
+from pelton_common.children import BEAT_SECONDS, ChildProcess, attach
 
 CPU_SECONDS = 2.0
 _MEMORY_BYTES = 512 << 20
@@ -41,12 +41,12 @@ class Outline:
         return [len(self.tokens) - 256 + byte for byte in text]
 
 
-class Trials:
+class Sandbox:
     """Any thread may call `check`. Each trial that runs at one time has its own process."""
 
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
-        self._idle: deque[KeptProcess] = deque()
+        self._idle: deque[ChildProcess] = deque()
         self._verdicts: OrderedDict[bytes, bool] = OrderedDict()  # by hash: whether it passed
         self._lock = threading.Lock()
 
@@ -89,32 +89,32 @@ class Trials:
             raise ChildProcessError(cause)
         return False
 
-    def _take_process(self) -> KeptProcess:
+    def _take_process(self) -> ChildProcess:
         with suppress(IndexError):
             while (process := self._idle.pop()).status is not None:
                 process.end()
             return process
         return self._start_process()
 
-    def _start_process(self) -> KeptProcess:
-        process = KeptProcess("a grammar's trial", "pelton_engine.grammar.sandbox")
+    def _start_process(self) -> ChildProcess:
+        process = ChildProcess("a grammar's trial", "pelton_engine.grammar.sandbox")
         process.send(self._outline)
         return process
 
 
 def main() -> None:
-    lane = attach()
+    worker = attach()
     os.nice(5)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Rust announces an abort
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    messages = iter(lane)
+    messages = iter(worker)
     tokenizer = LLTokenizer(TokenizerWrapper(next(messages)))
     for grammar in messages:
         start = time.process_time()
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # whose signal ends the process
         LLMatcher(tokenizer, grammar, log_level=0).compute_bitmask()
-        lane.send(time.process_time() - start)
+        worker.send(time.process_time() - start)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One lane's work: compiling its calls' grammars, and posting their masks in fair turns."""
+"""One worker's work: compiling its calls' grammars, and posting their masks in fair turns."""
 
 import os
 import select
@@ -16,7 +16,7 @@ import psutil
 from pelton_common import heap
 from pelton_common.channel import Channel
 from pelton_engine.core.request import Constraint
-from pelton_engine.grammar.bitmasks import Board, Stamp
+from pelton_engine.grammar.bitmasks import Bitmasks, Stamp
 from pelton_engine.grammar.matchers import Compiler, Grammar, Matcher
 from pelton_engine.grammar.messages import (
     Advance,
@@ -28,10 +28,10 @@ from pelton_engine.grammar.messages import (
     Place,
     Rejected,
     Release,
-    ToLane,
+    ToWorker,
 )
 
-MEMORY_BYTES = 1 << 30  # for all of a lane's grammars
+MEMORY_BYTES = 1 << 30  # for all of a worker's grammars
 _COMPILERS = 4
 _SPIN_SECONDS = 0.003  # between messages this close, sleeping would make masks late
 _WORK_SECONDS = 0.0005  # between two looks at the channel
@@ -58,17 +58,17 @@ class _Member:
     matcher: Matcher | None = None
     place: Place | None = None
     mask: bytes = b""  # the next one, once it is posted
-    draft: tuple[Sequence[int], int, int] | None = None  # guesses, their first row, its placing
+    draft: tuple[Sequence[int], int, int] | None = None  # drafts, their first row, its placing
     is_due: bool = False
     is_announced: bool = False
 
 
-class Lane:
+class Worker:
     """The call whose clock is furthest behind goes next, so a slow one makes only itself late."""
 
-    def __init__(self, channel: Channel, board: Board, compiler: Compiler) -> None:
+    def __init__(self, channel: Channel, bitmasks: Bitmasks, compiler: Compiler) -> None:
         self._channel = channel
-        self._board = board
+        self._bitmasks = bitmasks
         self._compiler = compiler
         self._threads = ThreadPoolExecutor(_COMPILERS)
         self._compiled: SimpleQueue[tuple[_Call, Grammar | Exception]] = SimpleQueue()
@@ -79,7 +79,7 @@ class Lane:
         self._spins = False
         self._calls: dict[int, _Call] = {}
         self._members: dict[int, _Member] = {}  # by ticket
-        self._owners: dict[int, int] = {}  # tickets, by row of the board
+        self._owners: dict[int, int] = {}  # tickets, by row of the bitmask buffer
         self._turns: list[tuple[float, int, _Call]] = []  # a heap of the calls with members due
         self._clock = 0.0
         self._placing_of_drafts = -1  # older ones' rows have been given to these
@@ -113,7 +113,7 @@ class Lane:
         self._spins = time.monotonic() - start < _SPIN_SECONDS
         return ready
 
-    def _take(self, message: ToLane) -> None:
+    def _take(self, message: ToWorker) -> None:
         match message:
             case Advance(sampled):
                 for ticket, token in sampled:
@@ -125,8 +125,8 @@ class Lane:
                 self._place(self._members[ticket], message)
             case Foresee(drafts, placing):
                 self._placing_of_drafts = placing
-                for ticket, guesses, row in drafts:
-                    self._members[ticket].draft = (guesses, row, placing)
+                for ticket, drafted_tokens, row in drafts:
+                    self._members[ticket].draft = (drafted_tokens, row, placing)
                     self._make_due(self._members[ticket])
             case Begin():
                 self._begin(message)
@@ -228,15 +228,15 @@ class Lane:
     def _post(self, member: _Member, matcher: Matcher, place: Place) -> None:
         if not member.mask:
             member.mask = matcher.next_mask()
-            self._board.post(place.row, Stamp(place.placing, matcher.position), member.mask)
-            # The first is being sampled already, so only a longer run can give a guess.
+            self._bitmasks.post(place.row, Stamp(place.placing, matcher.position), member.mask)
+            # The first is being sampled already, so only a longer run can give a draft.
             if member.begin.tell_forced and len(forced := matcher.state.compute_ff_tokens()) > 1:
                 self._channel.send(Forced(place.ticket, matcher.position, forced))
         if member.draft:
-            (guesses, row, placing), member.draft = member.draft, None
+            (drafted_tokens, row, placing), member.draft = member.draft, None
             if placing == self._placing_of_drafts:
-                for index, mask in enumerate(matcher.masks_after(guesses, member.mask)):
-                    self._board.post(
+                for index, mask in enumerate(matcher.masks_after(drafted_tokens, member.mask)):
+                    self._bitmasks.post(
                         row + index, Stamp(placing, matcher.position + index + 1), mask
                     )
 

@@ -17,7 +17,7 @@ from pelton_engine.model.loading.parameters import Table, stored_shapes
 from pelton_engine.model.loading.source import WeightSource
 
 # Keys of the table. A stored matrix that is in one of them is in no other kind.
-_ADAPTABLE = re.compile(r"\d+\.(qkv|output_gate|recurrence|rates|output|gate_up|down|shared_gate)")
+_ADAPTABLE = re.compile(r"\d+\.(qkv|output_gate|deltanet|rates|output|gate_up|down|shared_gate)")
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 

@@ -23,13 +23,13 @@ def find_first_adapters(options: EngineOptions) -> tuple[dict[str, Path], Engine
         except InvalidRequest as error:
             raise StartupError(f"--lora: {error}") from None
         folders[name] = find_adapter(str(path))
-    places = len(folders) if options.max_loras is None else options.max_loras
-    if places < len(folders):
-        raise StartupError(f"--lora gives {len(folders)} adapters, but --max-loras is {places}")
+    lora_slots = len(folders) if options.max_loras is None else options.max_loras
+    if lora_slots < len(folders):
+        raise StartupError(f"--lora gives {len(folders)} adapters, but --max-loras is {lora_slots}")
     if own := adapter_given_as(options.model, TOKENIZER_FILES):
-        folders[""], places = own, places + 1
+        folders[""], lora_slots = own, lora_slots + 1
     ranks = [read_adapter_config(folder).largest_rank for folder in folders.values()]
     rank = options.max_lora_rank or max([_USUAL_RANK, *ranks])
     if not 0 < rank <= _LARGEST_RANK:
         raise StartupError(f"an adapter's rank must be from 1 to {_LARGEST_RANK}, not {rank}")
-    return folders, replace(options, max_loras=places, max_lora_rank=rank if places else 0)
+    return folders, replace(options, max_loras=lora_slots, max_lora_rank=rank if lora_slots else 0)

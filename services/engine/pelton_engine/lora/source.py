@@ -13,7 +13,7 @@ DOWN, UP, PARTS = " down", " up", " parts"
 
 
 def adapter_source(model: WeightSource, adapter: StoredAdapter | None, rank: int) -> TensorSource:
-    """Factors are filled up with zeros to `rank`, and so are those that the adapter lacks."""
+    """Factors are padded with zeros to `rank`, and so are those that the adapter lacks."""
     table: Table = {}
     tensors: dict[str, Tensor] = {}
     for key, row in adaptable(model.table).items():
@@ -51,11 +51,11 @@ def _filled(rows: Tensor, count: int) -> Tensor:
 
 
 def _down_piece(piece: Piece, rank: int) -> Piece:
-    cut = piece.cut if piece.cut and piece.cut.axis == COLUMNS else None
-    return Piece(piece.name + DOWN, (rank, piece.stored_shape[1]), range(rank), cut)
+    sharding = piece.sharding if piece.sharding and piece.sharding.axis == COLUMNS else None
+    return Piece(piece.name + DOWN, (rank, piece.stored_shape[1]), range(rank), sharding)
 
 
 def _piece_by_outputs(piece: Piece, ending: str, width: int) -> Piece:
-    cut = piece.cut if piece.cut and piece.cut.axis == ROWS else None
+    sharding = piece.sharding if piece.sharding and piece.sharding.axis == ROWS else None
     shape = (piece.stored_shape[0], width)
-    return piece._replace(name=piece.name + ending, stored_shape=shape, cut=cut)
+    return piece._replace(name=piece.name + ending, stored_shape=shape, sharding=sharding)

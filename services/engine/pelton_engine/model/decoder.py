@@ -2,33 +2,36 @@
 
 from torch import Tensor
 
-from pelton_engine.model.layers.deltanet import RecurrencePart
+from pelton_engine.model.layers.deltanet import DeltaNetPart
 from pelton_engine.model.layers.parts import AttentionPart, Part, load_feed_forward, stream_eps
-from pelton_engine.model.layers.per_layer_embeddings import LayerInputPart, LayerInputs
-from pelton_engine.model.layers.rope import TurnTables
+from pelton_engine.model.layers.per_layer_embeddings import (
+    PerLayerEmbeddingPart,
+    PerLayerEmbeddings,
+)
+from pelton_engine.model.layers.rope import CosSinCache
 from pelton_engine.model.loading.loader import Loader
 from pelton_engine.model.loading.progress import loading_layers
 from pelton_engine.model.step import StepInputs
 from pelton_kernels.types import Residual
 
 
-def _load_mixer(load: Loader, index: int, turns: TurnTables) -> Part:
-    recurs = index in load.source.spec.recurrences
-    return RecurrencePart(load, index) if recurs else AttentionPart(load, index, turns)
+def _load_mixer(load: Loader, index: int, cos_sin: CosSinCache) -> Part:
+    recurs = index in load.source.spec.recurrent_mixers
+    return DeltaNetPart(load, index) if recurs else AttentionPart(load, index, cos_sin)
 
 
 class Decoder:
-    def __init__(self, load: Loader, turns: TurnTables) -> None:
-        spec, self.turns = load.source.spec, turns
+    def __init__(self, load: Loader, cos_sin: CosSinCache) -> None:
+        spec, self.cos_sin = load.source.spec, cos_sin
         self._ops = load.ops
         self._embedding = load.matrix("embedding")
         self._embedding_scale = spec.embedding_scale / spec.residual_scale  # see stream_eps
-        inputs = LayerInputs(load) if spec.input_width else None
+        inputs = PerLayerEmbeddings(load) if spec.ple_width else None
         self._parts: list[Part] = [inputs] if inputs else []
         for index in loading_layers(len(spec.layers)):
-            self._parts += _load_mixer(load, index, turns), load_feed_forward(load, index)
+            self._parts += _load_mixer(load, index, cos_sin), load_feed_forward(load, index)
             if inputs:
-                self._parts.append(LayerInputPart(load, index, inputs.norm))
+                self._parts.append(PerLayerEmbeddingPart(load, index, inputs.norm))
         self._final_norm = load.norm("final_norm", stream_eps(spec), spec.logit_scale)
         self._head = self._embedding if spec.tied_embeddings else load.matrix("head")
         self._logit_cap = spec.logit_cap
@@ -42,7 +45,7 @@ class Decoder:
         return stream
 
     def logits(self, stream: Residual, out: Tensor) -> None:
-        self._ops.project_logits(stream, self._final_norm, self._head, out)
+        self._ops.logits_gemm(stream, self._final_norm, self._head, out)
         if self._logit_cap:
             self._ops.cap_logits(out, self._logit_cap)
 

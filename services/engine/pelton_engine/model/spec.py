@@ -7,7 +7,7 @@ from typing import Self
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class FixedScaling:
     """Slows each pair of a head's values down, so that RoPE reaches further than it was trained."""
 
     divisors: tuple[float, ...]  # of each pair's frequency
@@ -15,12 +15,12 @@ class Stretch:
 
 
 @dataclass(frozen=True, slots=True)
-class Blend:
+class RampScaling:
     """Pairs that turn often within the original context keep their speed; slow ones are slowed."""
 
     factor: float
-    fewest_turns: float  # up to which a pair is slowed by the whole factor
-    most_turns: float  # from which it keeps its speed
+    fewest_rotations: float  # up to which a pair is slowed by the whole factor
+    most_rotations: float  # from which it keeps its speed
     original_context: int
 
 
@@ -28,7 +28,7 @@ class Blend:
 class Rope:
     theta: float
     size: int  # of a head's values, from the first, that are turned
-    scalings: tuple[Stretch | Blend, ...] = ()  # the last that applies is used
+    scalings: tuple[FixedScaling | RampScaling, ...] = ()  # the last that applies is used
     gain: float = 1.0  # on the turned values of q and k
 
 
@@ -71,7 +71,7 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True)
-class Recurrence:
+class GatedDeltaNet:
     """The gated delta rule: each value head keeps a matrix, which every token corrects."""
 
     key_heads: int  # each serves as many value heads as the next
@@ -107,7 +107,7 @@ class Gelu:
 
 
 @dataclass(frozen=True, slots=True)
-class Gated:
+class Mlp:
     """down(gating(gate(x), up(x)))"""
 
     width: int
@@ -119,17 +119,17 @@ class Gated:
 
 
 @dataclass(frozen=True, slots=True)
-class Mixture:
+class Moe:
     """Gated experts. A router weighs them for each token, which takes the heaviest few."""
 
     count: int
     chosen: int
     width: int  # of one expert
     renormalizes: bool  # the chosen weights add up to 1; otherwise those of all experts do
-    shared: Gated | None = None  # every token takes it too, with a weight of 1
-    shared_gate: bool = False  # or with the sigmoid of a product as its weight
+    shared: Mlp | None = None  # every token takes it too, with a weight of 1
+    shared_gate: bool = False  # or with the sigmoid of a GEMM as its weight
     gating: Swish | Gelu = Swish()
-    bias: bool = False  # on the router and on each expert's products
+    bias: bool = False  # on the router and on each expert's GEMMs
     gains: bool = False  # a learnt factor on each expert's weight
     # The router, the experts and the shared part each read a norm of their own, and the experts'
     # sum and the shared part's result each pass one.
@@ -147,24 +147,24 @@ class Mixture:
 class Layer:
     """Each part reads a norm of the residual stream, and adds its result to the stream."""
 
-    mixer: Attention | Recurrence
-    feed_forward: Gated | Mixture
-    closing_norms: bool = False  # each part's result passes a norm on its way to the stream
-    input_width: int = 0  # of an embedding of its own, which a third part gates by the stream
-    scales_stream: bool = False  # by a learnt factor at its end; only with `closing_norms`
+    mixer: Attention | GatedDeltaNet
+    feed_forward: Mlp | Moe
+    post_norms: bool = False  # each part's result passes a norm on its way to the stream
+    ple_width: int = 0  # of an embedding of its own, which a third part gates by the stream
+    scales_stream: bool = False  # by a learnt factor at its end; only with `post_norms`
 
     def with_mixer(self, **changes: object) -> Self:
         return replace(self, mixer=replace(self.mixer, **changes))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, slots=True)
-class GatedNames:
+class MlpNames:
     gate_up: tuple[str, ...]  # two modules, or one that holds both
     down: str
 
 
 @dataclass(frozen=True, slots=True)
-class MixtureNames:
+class MoeNames:
     """Experts are stored stacked, in two tensors, or apart, in three modules each."""
 
     router: str = "mlp.gate"
@@ -184,7 +184,7 @@ class MixtureNames:
 
 
 @dataclass(frozen=True, slots=True)
-class RecurrenceNames:
+class DeltaNetNames:
     """One module in place of two holds the rows of both, key head by key head."""
 
     inputs: tuple[str, ...] = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
@@ -197,7 +197,7 @@ class RecurrenceNames:
 
 
 @dataclass(frozen=True, slots=True)
-class LayerInputNames:
+class PerLayerEmbeddingNames:
     """The first three hold every layer's share, side by side."""
 
     embedding: str = "model.embed_tokens_per_layer"
@@ -205,7 +205,7 @@ class LayerInputNames:
     norm: str = "model.per_layer_projection_norm"
     gate: str = "per_layer_input_gate"
     output: str = "per_layer_projection"
-    closing_norm: str = "post_per_layer_input_norm"
+    post_norm: str = "post_per_layer_input_norm"
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,12 +221,12 @@ class Names:
     head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
     output: str = "self_attn.o_proj"
     sinks: str = "self_attn.sinks"
-    recurrence: RecurrenceNames = RecurrenceNames()
+    deltanet: DeltaNetNames = DeltaNetNames()
     feed_forward_norm: str = "post_attention_layernorm"
-    gated: GatedNames = GatedNames(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")  # or shared
-    mixture: MixtureNames = MixtureNames()
-    closing_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
-    layer_input: LayerInputNames = LayerInputNames()
+    mlp: MlpNames = MlpNames(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")  # or shared
+    moe: MoeNames = MoeNames()
+    post_norms: tuple[str, str] = ("post_attention_layernorm", "post_feedforward_layernorm")
+    ple: PerLayerEmbeddingNames = PerLayerEmbeddingNames()
     stream_scale: str = "layer_scalar"
     unused: tuple[str, ...] = ()  # prefixes, as respelt, of tensors that the model never reads
     respelt: tuple[tuple[str, str], ...] = ()  # a part of a stored name, and what it stands for
@@ -258,13 +258,13 @@ class ModelSpec:
     def projection_parameters(self) -> int:
         """That the layers multiply a token by."""
         parts = (part for layer in self.layers for part in (layer.mixer, layer.feed_forward))
-        of_inputs = 3 * self.input_width * self.hidden_size
+        of_inputs = 3 * self.ple_width * self.hidden_size
         return sum(part.parameters(self.hidden_size) for part in parts) + of_inputs
 
     @property
-    def input_width(self) -> int:
+    def ple_width(self) -> int:
         """Of all the layers' own embeddings."""
-        return sum(layer.input_width for layer in self.layers)
+        return sum(layer.ple_width for layer in self.layers)
 
     @property
     def step_parameters(self) -> int:
@@ -275,9 +275,9 @@ class ModelSpec:
     def stored_parameters(self) -> int:
         """Of all its matrices."""
         parts = (layer.feed_forward for layer in self.layers)
-        idle = sum(p.idle_parameters(self.hidden_size) for p in parts if isinstance(p, Mixture))
+        idle = sum(p.idle_parameters(self.hidden_size) for p in parts if isinstance(p, Moe))
         embedding = 0 if self.tied_embeddings else self.vocab_size * self.hidden_size
-        return self.step_parameters + idle + embedding + self.vocab_size * self.input_width
+        return self.step_parameters + idle + embedding + self.vocab_size * self.ple_width
 
     @property
     def attentions(self) -> dict[int, Attention]:
@@ -286,9 +286,9 @@ class ModelSpec:
         return {index: mixer for index, mixer in mixers if isinstance(mixer, Attention)}
 
     @property
-    def recurrences(self) -> dict[int, Recurrence]:
+    def recurrent_mixers(self) -> dict[int, GatedDeltaNet]:
         mixers = enumerate(layer.mixer for layer in self.layers)
-        return {index: mixer for index, mixer in mixers if isinstance(mixer, Recurrence)}
+        return {index: mixer for index, mixer in mixers if isinstance(mixer, GatedDeltaNet)}
 
     @property
     def attention(self) -> Attention:
@@ -320,7 +320,7 @@ class ModelSpec:
     def with_mixers(self, **changes: object) -> Self:
         return self.with_layers(layer.with_mixer(**changes) for layer in self.layers)
 
-    def with_feed_forward(self, part: Gated | Mixture) -> Self:
+    def with_feed_forward(self, part: Mlp | Moe) -> Self:
         return self.with_layers(replace(layer, feed_forward=part) for layer in self.layers)
 
     def with_names(self, **changes: object) -> Self:

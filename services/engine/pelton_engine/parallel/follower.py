@@ -24,12 +24,12 @@ def main() -> None:
     try:
         rendezvous, rank = next(messages)
         setup: Setup = next(messages)
-        runner, upkeep = setup.load(setup.join(rendezvous, rank))
+        runner, updater = setup.load(setup.join(rendezvous, rank))
         for message in messages:
             if isinstance(message, StepPlan):
                 runner.launch(message)
             else:
-                message(upkeep)
+                message(updater)
     except StartupError as error:
         leader.send(error)
     except ConnectionError:

@@ -27,7 +27,7 @@ class Group:
         store = _distributed.FileStore(f"/proc/self/fd/{rendezvous}", size)
         self._backend = (_nccl if backend == "nccl" else _gloo)(store, rank, size)
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks: in float32, in order of rank, and rounded once.
 
         An all-reduce would add in an order that depends on a row's place in its batch.

@@ -51,15 +51,15 @@ class _JoinedOps:
         rows = self._group.copy_from_leader(tokens) - self._group.rank * self._tokens
         own_rows = rows.clamp(0, self._tokens - 1)
         embeddings = self._ops.begin_step(own_rows, last_tokens, table, scale, batch)
-        return self._group.add_up(embeddings.masked_fill_((rows != own_rows)[:, None], 0))
+        return self._group.all_reduce(embeddings.masked_fill_((rows != own_rows)[:, None], 0))
 
-    def add_up(self, x: Tensor) -> Tensor:
-        return self._group.add_up(x)
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._group.all_reduce(x)
 
-    def project_into(self, stream: Residual, x: Tensor, weight: Weight) -> None:
-        stream.pending = self._group.add_up(self._ops.linear(x, weight))
+    def residual_gemm(self, stream: Residual, x: Tensor, weight: Weight) -> None:
+        stream.pending = self._group.all_reduce(self._ops.linear(x, weight))
 
-    def project_experts(
+    def residual_moe(
         self,
         stream: Residual,
         norm: Norm,
@@ -69,11 +69,11 @@ class _JoinedOps:
     ) -> None:
         """Every rank has the same stream and the whole router, so all choose the same experts."""
         x = self._ops.add_rms_norm(stream, norm)
-        stream.pending = self._group.add_up(self._ops.mix_experts(x, experts, batch, extra))
+        stream.pending = self._group.all_reduce(self._ops.moe(x, experts, batch, extra))
 
-    def project_logits(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
+    def logits_gemm(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
         own = out.new_empty(len(out), self._tokens)
-        self._ops.project_logits(stream, norm, weight, own)
+        self._ops.logits_gemm(stream, norm, weight, own)
         for rank, part in enumerate(self._group.gather(own)):
             columns = out[:, rank * self._tokens : (rank + 1) * self._tokens]
             columns.copy_(part[:, : columns.shape[1]])

@@ -13,7 +13,7 @@ from pelton_engine.core.request import Request, Sampling
 from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.processes import Followers
 from pelton_engine.parallel.rank import Setup
-from pelton_engine.parallel.updater import LeaderUpkeep
+from pelton_engine.parallel.updater import LeaderUpdater
 from pelton_engine.runtime.device import choose_device
 from pelton_engine.runtime.preflight import check_room
 from pelton_engine.runtime.startup import open_source
@@ -32,9 +32,9 @@ class Leader:
         # Only gloo waits here. A GPU is chosen for the calling thread alone.
         group = followers.meet(join) if setup.backend == "gloo" else join()
         followers.on_stop = group.abort
-        runner, upkeep = setup.load(group)
+        runner, updater = setup.load(group)
         self._runner = runner
-        self.upkeep = LeaderUpkeep(upkeep, followers)
+        self.updater = LeaderUpdater(updater, followers)
         followers.loaded = True
         self.device_name = f"{group.size} x {runner.device_name}"
         self.dtype_name = runner.dtype_name
@@ -45,7 +45,9 @@ class Leader:
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         with self._followers.together():
-            self._followers.send(replace(plan, admissions=list(map(_unsteered, plan.admissions))))
+            self._followers.send(
+                replace(plan, admissions=list(map(_without_sampling, plan.admissions)))
+            )
             return _Launched(self._runner.launch(plan), self._followers)
 
 
@@ -70,7 +72,7 @@ def choose_backend(options: EngineOptions) -> str:
     return "nccl"
 
 
-def _unsteered(admission: Admission) -> Admission:
+def _without_sampling(admission: Admission) -> Admission:
     """A follower's samples are never used: it needs the adapter, and which rows are scored."""
     request = admission.request
     sampling = Sampling(temperature=0, prompt_logprobs=request.sampling.prompt_logprobs)

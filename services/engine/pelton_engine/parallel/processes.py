@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from pelton_common.channel import pack
-from pelton_common.children import BEAT_SECONDS, KeptProcess
+from pelton_common.children import BEAT_SECONDS, ChildProcess
 from pelton_common.errors import EngineFailure, StartupError
 
 T = TypeVar("T")
@@ -23,14 +23,14 @@ _LOADING_SECONDS = 600.0
 _RUNNING_SECONDS = 15.0
 
 
-def _start_follower(rank: int, rendezvous: int) -> KeptProcess:
+def _start_follower(rank: int, rendezvous: int) -> ChildProcess:
     name = f"tensor-parallel rank {rank}"
-    follower = KeptProcess(name, "pelton_engine.parallel.follower", [rendezvous])
+    follower = ChildProcess(name, "pelton_engine.parallel.follower", [rendezvous])
     follower.send((rendezvous, rank))
     return follower
 
 
-def _find_failure(follower: KeptProcess, patience: float) -> Exception | None:
+def _find_failure(follower: ChildProcess, patience: float) -> Exception | None:
     """Call this once a beat."""
     try:
         if errors := follower.receive():

@@ -9,7 +9,7 @@ from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.group import Group
 from pelton_engine.parallel.joined import Ranks
 from pelton_engine.parallel.shard import Shard
-from pelton_engine.parallel.updater import RankUpkeep
+from pelton_engine.parallel.updater import RankUpdater
 from pelton_engine.runtime.device import choose_device
 from pelton_engine.runtime.runner import Runner
 from pelton_engine.runtime.startup import open_source, start_runner
@@ -26,7 +26,7 @@ class Setup(NamedTuple):
             torch.cuda.set_device(rank % torch.cuda.device_count())
         return Group(self.backend, rendezvous, rank, self.options.tensor_parallel)
 
-    def load(self, group: Group) -> tuple[Runner, RankUpkeep]:
+    def load(self, group: Group) -> tuple[Runner, RankUpdater]:
         whole = open_source(self.folder, self.options)
         runner = start_runner(Shard(whole, group.rank, group.size), self.options, Ranks(group))
-        return runner, RankUpkeep(runner.upkeep, whole, group)
+        return runner, RankUpdater(runner.updater, whole, group)

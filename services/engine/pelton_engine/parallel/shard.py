@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from pelton_engine.model.loading.loader import fill_up
+from pelton_engine.model.loading.loader import pad_to
 from pelton_engine.model.loading.parameters import Piece
-from pelton_engine.model.loading.quant.tensor import Coded
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor
 from pelton_engine.model.loading.source import WeightSource
 
 
@@ -18,14 +18,14 @@ class Shard:
         self.quantization = whole.quantization
         self.spec = whole.spec.share(ranks)
 
-    def read(self, piece: Piece, device: torch.device) -> Tensor | Coded:
+    def read(self, piece: Piece, device: torch.device) -> Tensor | QuantizedTensor:
         """A view of this rank's slice. Past the tensor's end, a copy that is filled with zeros."""
         whole = self._whole.read(piece, device)
         if piece.added_once and self._rank and isinstance(whole, Tensor):
             return torch.zeros_like(whole)
-        if piece.cut is None:
+        if piece.sharding is None:
             return whole
-        axis = piece.cut.axis
-        share = piece.cut.share(whole.shape[axis], self._ranks)
+        axis = piece.sharding.axis
+        share = piece.sharding.share(whole.shape[axis], self._ranks)
         start, end = (min(rank * share, whole.shape[axis]) for rank in (self._rank, self._rank + 1))
-        return fill_up(whole.narrow(axis, start, end - start), piece.cut, share)
+        return pad_to(whole.narrow(axis, start, end - start), piece.sharding, share)

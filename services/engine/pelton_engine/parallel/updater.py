@@ -1,4 +1,4 @@
-"""Has every rank do the same upkeep. Only the leader reads the new weights."""
+"""Has every rank do the same updater. Only the leader reads the new weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,19 +8,19 @@ from torch import Tensor
 
 from pelton_engine.lora.files import StoredAdapter
 from pelton_engine.model.loading.parameters import Piece
-from pelton_engine.model.loading.quant.tensor import Coded
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor
 from pelton_engine.model.loading.source import WeightSource
 from pelton_engine.model.loading.updates import FLOATS, outline
 from pelton_engine.parallel.group import Group
 from pelton_engine.parallel.joined import Ranks
 from pelton_engine.parallel.processes import Followers
-from pelton_engine.runtime.updater import RunnerUpkeep
+from pelton_engine.runtime.updater import WeightUpdater
 
 
-class RankUpkeep:
+class RankUpdater:
     """It takes whole sources, and writes this rank's share."""
 
-    def __init__(self, own: RunnerUpkeep, whole: WeightSource, group: Group) -> None:
+    def __init__(self, own: WeightUpdater, whole: WeightSource, group: Group) -> None:
         self.model: WeightSource = outline(whole)
         self._own, self._group = own, group
 
@@ -28,32 +28,32 @@ class RankUpkeep:
         whole = _Broadcast(source or self.model, self._group)
         self._own.write_weights(Ranks(self._group).share(whole))
 
-    def write_adapter(self, place: int, adapter: StoredAdapter) -> None:
-        self._own.write_adapter(place, adapter)
+    def write_adapter(self, lora_slot: int, adapter: StoredAdapter) -> None:
+        self._own.write_adapter(lora_slot, adapter)
 
     def lend_pool(self, lent: bool) -> None:
         self._own.lend_pool(lent)
         self._group.least(0)  # so that the leader returns only once all have
 
 
-Errand = Callable[[RankUpkeep], None]
+Errand = Callable[[RankUpdater], None]
 
 
-class LeaderUpkeep:
-    def __init__(self, own: RankUpkeep, followers: Followers) -> None:
+class LeaderUpdater:
+    def __init__(self, own: RankUpdater, followers: Followers) -> None:
         self.model = own.model
         self._own, self._followers = own, followers
 
     def write_weights(self, source: WeightSource) -> None:
         with self._followers.together():
-            self._followers.send(RankUpkeep.write_weights)
+            self._followers.send(RankUpdater.write_weights)
             self._own.write_weights(source)
 
-    def write_adapter(self, place: int, adapter: StoredAdapter) -> None:
-        self._everywhere(partial(RankUpkeep.write_adapter, place=place, adapter=adapter))
+    def write_adapter(self, lora_slot: int, adapter: StoredAdapter) -> None:
+        self._everywhere(partial(RankUpdater.write_adapter, lora_slot=lora_slot, adapter=adapter))
 
     def lend_pool(self, lent: bool) -> None:
-        self._everywhere(partial(RankUpkeep.lend_pool, lent=lent))
+        self._everywhere(partial(RankUpdater.lend_pool, lent=lent))
 
     def _everywhere(self, errand: Errand) -> None:
         with self._followers.together():
@@ -71,7 +71,7 @@ class _Broadcast:
 
     def read(self, piece: Piece, device: torch.device) -> Tensor:
         own = None if self._group.rank else self._source.read(piece, device)
-        assert not isinstance(own, Coded), "an update is never quantized"
+        assert not isinstance(own, QuantizedTensor), "an update is never quantized"
         kind = torch.tensor([0 if own is None else FLOATS.index(own.dtype)], device=device)
         dtype = FLOATS[int(self._group.copy_from_leader(kind))]
         values = torch.empty(piece.shape, dtype=dtype, device=device)

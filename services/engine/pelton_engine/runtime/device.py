@@ -14,7 +14,7 @@ from pelton_kernels.build import KernelError, builds_for_hopper
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.cpu.threads import default_threads
 from pelton_kernels.cuda import CudaOps, check_sizes
-from pelton_kernels.cuda.deltanet import check_recurrence
+from pelton_kernels.cuda.deltanet import check_deltanet
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import AttentionKind
 from pelton_kernels.weights import FP8, Format
@@ -96,8 +96,8 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
         for attention in spec.attentions.values():
             kind = AttentionKind(*_heads(attention), attention.window)
             check_sizes(spec.hidden_size, kind, attention.head_norms)
-        for recurrence in spec.recurrences.values():
-            check_recurrence(delta_sizes(recurrence))
+        for deltanet in spec.recurrent_mixers.values():
+            check_deltanet(delta_sizes(deltanet))
         if not is_hopper(device):
             _refuse_fp8(options, f"the portable kernels that {torch.cuda.get_device_name()} runs")
 

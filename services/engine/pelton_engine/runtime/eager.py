@@ -1,4 +1,4 @@
-"""Runs a step op by op: one that no recording fits, or that scores a prompt."""
+"""Runs a step eagerly: one that no recording fits, or that scores a prompt."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from pelton_engine.runtime.transfer import upload
 from pelton_kernels.types import Batch, Flags, Ints, Residual
 
 
-class Unrecorded:
+class EagerRunner:
     def __init__(
         self, forward: Forward, sampler: Sampler, block_tables: Tensor, stores: Sequence[Store]
     ) -> None:

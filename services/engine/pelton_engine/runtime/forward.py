@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pelton_engine.model.decoder import Decoder
-from pelton_engine.model.layers.rope import TurnTables
+from pelton_engine.model.layers.rope import CosSinCache
 from pelton_engine.model.loading.loader import Loader
 from pelton_engine.model.loading.parameters import VOCABULARY
 from pelton_engine.model.step import StepInputs, Wanted
@@ -15,12 +15,14 @@ from pelton_kernels.types import Batch, Residual
 
 
 class Forward:
-    def __init__(self, load: Loader, context: int, slots: int, rows: int, spelt: int) -> None:
-        """Up to `rows` rows have logits at a time. Only the first `spelt` tokens are sampled."""
+    def __init__(
+        self, load: Loader, context: int, slots: int, rows: int, tokenizer_size: int
+    ) -> None:
+        """Up to `rows` rows have logits at a time. Only tokens of the tokenizer are sampled."""
         self.ops = load.ops
-        self.decoder = Decoder(load, TurnTables(context, load.device))
+        self.decoder = Decoder(load, CosSinCache(context, load.device))
         self.vocab_size = load.source.spec.vocab_size
-        self.spelt_tokens = spelt
+        self.tokenizer_size = tokenizer_size
         self.kv: list[Any] = []  # allocated last, from the memory that is left
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=load.device)
         self.chosen = self.last_tokens.new_zeros(rows)
@@ -40,5 +42,5 @@ class Forward:
 
     def sample(self, stream: Residual, settings: Tensor) -> None:
         """Fills the first rows of `logits` and `chosen`."""
-        logits = self.project(stream)[:, : self.spelt_tokens]
+        logits = self.project(stream)[:, : self.tokenizer_size]
         self.ops.sample(logits, settings, self.last_tokens, self.chosen[: len(settings)])

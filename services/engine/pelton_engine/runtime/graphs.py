@@ -56,7 +56,7 @@ class _Inputs:
         overwrite(self._words, [columns, padded_extra, *words, plan.words])
 
 
-class _Recording:
+class _Graph:
     def __init__(self, forward: Forward, shape: StepShape, scratch: Scratch) -> None:
         ops, sampled = forward.ops, min(shape.rows, len(forward.chosen))
         padding = np.zeros(sampled, SAMPLING_ROW)
@@ -71,21 +71,21 @@ class _Recording:
             wanted = Wanted(self.all.extra, self.sampled.batch, self.sampled.groups)
         inputs = (self.all.tokens, self.all.batch, self.all.groups, wanted)
         device_settings = self.sampled.extra
-        self.replay = ops.record(lambda: forward.sample(forward.decode(*inputs), device_settings))
+        self.replay = ops.capture(lambda: forward.sample(forward.decode(*inputs), device_settings))
 
 
 class Graphs:
     def __init__(self, forward: Forward, shapes: Sequence[StepShape], scratch: Scratch) -> None:
         self._ops = forward.ops
         # The largest goes first, so that the others reuse its memory.
-        recordings = [_Recording(forward, shape, scratch) for shape in sorted(shapes, reverse=True)]
+        graphs = [_Graph(forward, shape, scratch) for shape in sorted(shapes, reverse=True)]
         # Those that do least come first.
-        recordings.sort(key=lambda each: (each.shape.narrows, each.shape.kernels, each.shape.rows))
-        self._recordings = recordings
-        self._fitting: dict[StepShape, _Recording | None] = {}
+        graphs.sort(key=lambda each: (each.shape.narrows, each.shape.kernels, each.shape.rows))
+        self._graphs = graphs
+        self._fitting: dict[StepShape, _Graph | None] = {}
 
     def replay(self, rows: Rows, indices: Ints | None, sampled: Rows, settings: Ints) -> bool:
-        """Runs the step if a recording fits it. `sampled` are its rows at `indices`, or all."""
+        """Runs the step if a graph fits it. `sampled` are its rows at `indices`, or all."""
         plan = sampled_plan = self._ops.plan_attention(rows.spans, rows.prefixes)
         if indices is not None:
             sampled_plan = self._ops.plan_attention(sampled.spans, rows.prefixes)
@@ -93,16 +93,14 @@ class Graphs:
             len(rows.tokens), plan.kernels | sampled_plan.kernels, indices is not None
         )
         if needs not in self._fitting:
-            self._fitting[needs] = next(
-                (r for r in self._recordings if _fits(r.shape, needs)), None
-            )
-        if (recording := self._fitting[needs]) is None:
+            self._fitting[needs] = next((r for r in self._graphs if _fits(r.shape, needs)), None)
+        if (graph := self._fitting[needs]) is None:
             return False
-        recording.sampled.write(sampled, settings, sampled_plan)
-        if recording.shape.narrows:
+        graph.sampled.write(sampled, settings, sampled_plan)
+        if graph.shape.narrows:
             every_row = np.arange(needs.rows, dtype=np.int32)
-            recording.all.write(rows, every_row if indices is None else indices, plan)
-        recording.replay(needs.rows)
+            graph.all.write(rows, every_row if indices is None else indices, plan)
+        graph.replay(needs.rows)
         return True
 
 

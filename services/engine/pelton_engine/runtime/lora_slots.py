@@ -18,12 +18,12 @@ from pelton_engine.model.loading.source import WeightSource
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime.memory import free_bytes
 from pelton_engine.runtime.transfer import overwrite
-from pelton_kernels.lora import RANK_MULTIPLE, LowRank
+from pelton_kernels.lora import RANK_MULTIPLE, LoraWeights
 from pelton_kernels.ops import Ops
 
 
 class Adapters:
-    """Every place has room for the largest rank, at addresses that recorded steps can keep."""
+    """Every place has room for the largest rank, at addresses that graphs can keep."""
 
     def __init__(
         self,
@@ -35,9 +35,9 @@ class Adapters:
         """`share` gives this rank's part of a source."""
         self._count, self._rank = options.max_loras or 0, _rounded(options.max_lora_rank or 0)
         self._share = share
-        self._places = np.full(options.max_running + 1, -1, np.int32)  # by slot; one is scratch
-        self._factors: dict[str, LowRank] = {}
-        self.ops = AdaptedOps(ops, torch.tensor(self._places, device=device))
+        self._lora_slots = np.full(options.max_running + 1, -1, np.int32)  # by slot; one is scratch
+        self._factors: dict[str, LoraWeights] = {}
+        self.ops = AdaptedOps(ops, torch.tensor(self._lora_slots, device=device))
 
     def make_room(self, load: ResidentLoader) -> None:
         """Call this once the decoder has loaded its matrices."""
@@ -50,26 +50,28 @@ class Adapters:
                     f"{self._count} adapters of rank {self._rank} do not fit in the memory that "
                     "the weights leave; lower --max-loras or --max-lora-rank"
                 )
-            self._factors[key] = LowRank(
+            self._factors[key] = LoraWeights(
                 down.new_empty(self._count, *down.shape),
                 up.new_empty(self._count, *up.shape),
                 _filled(blank.tensor(key + PARTS), outputs).flatten().to(torch.int8),
-                self.ops.places.new_zeros(self._count),
+                self.ops.lora_slots.new_zeros(self._count),
             )
             self.ops.attach(load.matrices[key], self._factors[key])
 
-    def write(self, load: Loader, place: int, adapter: StoredAdapter) -> None:
+    def write(self, load: Loader, lora_slot: int, adapter: StoredAdapter) -> None:
         ranks, load = ranks_by_key(load.source, adapter), self._loader(load, adapter)
         for key, factors in self._factors.items():
-            factors.ranks[place] = _rounded(ranks.get(key, 0))
+            factors.ranks[lora_slot] = _rounded(ranks.get(key, 0))
             if key in ranks:
-                factors.down[place], factors.up[place] = _read(load, key, len(factors.parts))
+                factors.down[lora_slot], factors.up[lora_slot] = _read(
+                    load, key, len(factors.parts)
+                )
 
     def admit(self, admission: Admission) -> None:
-        slot, place = admission.slot, admission.request.adapter
-        if self._places[slot] != place:
-            self._places[slot] = place
-            overwrite(self.ops.places[slot:], [self._places[slot : slot + 1]])
+        slot, lora_slot = admission.slot, admission.request.adapter
+        if self._lora_slots[slot] != lora_slot:
+            self._lora_slots[slot] = lora_slot
+            overwrite(self.ops.lora_slots[slot:], [self._lora_slots[slot : slot + 1]])
 
     def _loader(self, load: Loader, adapter: StoredAdapter | None) -> Loader:
         return replace(load, source=self._share(adapter_source(load.source, adapter, self._rank)))
@@ -81,7 +83,7 @@ def _read(load: Loader, key: str, outputs: int) -> tuple[Tensor, Tensor]:
 
 
 def _filled(rows: Tensor, outputs: int) -> Tensor:
-    """A matrix of a few rows has been filled up with zeros."""
+    """A matrix of a few rows has been padded with zeros."""
     return torch.nn.functional.pad(rows, (0, 0, 0, outputs - len(rows)))
 
 

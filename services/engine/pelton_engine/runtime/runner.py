@@ -10,13 +10,13 @@ from pelton_engine.core.plan import Capacity, StepPlan
 from pelton_engine.grammar.client import Grammars
 from pelton_engine.runtime.batch import BlockTables
 from pelton_engine.runtime.cache.store import Store
-from pelton_engine.runtime.eager import Unrecorded
+from pelton_engine.runtime.eager import EagerRunner
 from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.graphs import Graphs
 from pelton_engine.runtime.launched import Launched
-from pelton_engine.runtime.sampling.processors import Steering
+from pelton_engine.runtime.sampling.processors import LogitsProcessors
 from pelton_engine.runtime.sampling.sampler import LogprobReport, Sampler
-from pelton_engine.runtime.updater import Upkeep
+from pelton_engine.runtime.updater import LocalUpdater
 from pelton_kernels.types import Ints
 
 
@@ -30,11 +30,11 @@ class Facts(NamedTuple):
 
 
 class Runner:
-    """`startup.start_runner` makes one, and gives it its graphs, capacity and upkeep."""
+    """`startup.start_runner` makes one, and gives it its graphs, capacity and updater."""
 
     capacity: Capacity
     graphs: Graphs
-    upkeep: Upkeep
+    updater: LocalUpdater
 
     def __init__(
         self,
@@ -51,11 +51,11 @@ class Runner:
         self.tables = BlockTables(slots, context, device)
         self._forward = forward
         self._sampler = Sampler(forward.ops, slots)
-        self._steering = Steering(
-            forward.ops, grammars, forward.last_tokens, forward.spelt_tokens, context
+        self._processors = LogitsProcessors(
+            forward.ops, grammars, forward.last_tokens, forward.tokenizer_size, context
         )
-        self.on_admission = [self._sampler.admit, self._steering.admit]
-        self._unrecorded = Unrecorded(forward, self._sampler, self.tables.on_device, stores)
+        self.on_admission = [self._sampler.admit, self._processors.admit]
+        self._eager = EagerRunner(forward, self._sampler, self.tables.on_device, stores)
 
     @property
     def kv(self) -> list[Tensor]:
@@ -66,7 +66,7 @@ class Runner:
         for admission in plan.admissions:
             for admit in self.on_admission:
                 admit(admission)
-        self._steering.expect(plan.drafted)
+        self._processors.expect(plan.drafted)
         rows = self.tables.lay_out(plan)
         for store, laid_out in zip(self.stores, plan.groups, strict=True):
             store.begin(laid_out, rows)
@@ -76,7 +76,7 @@ class Runner:
         settings = self._sampler.settings(slots, wanted.positions[~scored])
         scores: list[LogprobReport] = []
         if scored.any() or not self.graphs.replay(rows, indices, wanted, settings):
-            scores = self._unrecorded.run(rows, indices, wanted, scored, settings)
+            scores = self._eager.run(rows, indices, wanted, scored, settings)
         chosen, reports = self._forward.chosen[: len(slots)], self._finish(slots, spans, settings)
         counts = np.bincount(spans, minlength=len(plan.spans))
         return Launched(chosen, counts.tolist(), reports, scores)
@@ -86,6 +86,6 @@ class Runner:
         if not len(slots):
             return []
         logits, chosen = self._forward.logits[: len(slots)], self._forward.chosen[: len(slots)]
-        self._steering.resample(logits, slots, settings, chosen)
+        self._processors.resample(logits, slots, settings, chosen)
         logits = logits[:, : self._forward.vocab_size]
         return self._sampler.report(logits, chosen, slots, spans, prompt=False)

@@ -11,7 +11,7 @@ from pelton_engine.core.cache.pool import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS, Admission, Capacity, Span, StepPlan
 from pelton_engine.core.request import Request, Sampling
 from pelton_engine.grammar.client import Grammars
-from pelton_engine.model.config.generation import count_spelt_tokens
+from pelton_engine.model.config.generation import read_tokenizer_size
 from pelton_engine.model.loading.checkpoint import Checkpoint
 from pelton_engine.model.loading.random_weights import RandomWeights
 from pelton_engine.model.loading.resident import ResidentLoader
@@ -31,7 +31,7 @@ from pelton_engine.runtime.memory import (
     release_freed_host_memory,
 )
 from pelton_engine.runtime.runner import Facts, Runner
-from pelton_engine.runtime.updater import Upkeep
+from pelton_engine.runtime.updater import LocalUpdater
 from pelton_kernels.cpu.threads import usable_cores
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import StepShape
@@ -74,8 +74,8 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     formats = devices.choose_format(options, device, source.quantization)
     load = ResidentLoader(source, ops, device, dtype, *formats)
     rows = max([sampled_rows, *(shape.rows for shape in shapes if not shape.narrows)])
-    spelt = count_spelt_tokens(source.folder, spec.vocab_size)
-    forward = Forward(load, context, slots + 1, rows, spelt)
+    tokenizer_size = read_tokenizer_size(source.folder, spec.vocab_size)
+    forward = Forward(load, context, slots + 1, rows, tokenizer_size)
     release_freed_host_memory()
     facts = Facts(
         device_name=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
@@ -100,7 +100,7 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
         made.graphs = Graphs(forward, shapes, scratch)
 
     def hold_pools(held: bool) -> None:
-        """Recorded steps have the pools' addresses, so they go and come with them."""
+        """Graphs have the pools' addresses, so they go and come with them."""
         take_pools(*((pages, units, shapes) if held else (0, dict.fromkeys(stores, 0), [])))
 
     if device.type == "cuda":
@@ -112,7 +112,7 @@ def start_runner(source: WeightSource, options: EngineOptions, peers: Peers) -> 
     taken = sum(store.bytes_for(count) for store, count in units.items())
     pages = peers.least(pool_pages(spec, options, kv_dtype, device, 0, taken))
     hold_pools(True)
-    runner.upkeep = Upkeep(load, forward.decoder, adapters, hold_pools)
+    runner.updater = LocalUpdater(load, forward.decoder, adapters, hold_pools)
     runner.notes += [store.explain(count) for store, count in units.items()]
     step_tokens = min([step_tokens, *(store.step_tokens_for(n) for store, n in units.items())])
     runner.capacity = Capacity(

@@ -15,18 +15,18 @@ from pelton_engine.runtime.lora_slots import Adapters
 from pelton_engine.runtime.memory import release_freed_host_memory
 
 
-class RunnerUpkeep(Protocol):
+class WeightUpdater(Protocol):
     model: WeightSource  # its outline: no tensor can be read from it
 
     def write_weights(self, source: WeightSource) -> None: ...
 
-    def write_adapter(self, place: int, adapter: StoredAdapter) -> None: ...
+    def write_adapter(self, lora_slot: int, adapter: StoredAdapter) -> None: ...
 
     def lend_pool(self, lent: bool) -> None:
         """Frees the cache's memory, or takes it again. What it held is lost."""
 
 
-class Upkeep:
+class LocalUpdater:
     """Of a runner in this process."""
 
     def __init__(
@@ -44,15 +44,15 @@ class Upkeep:
 
     def write_weights(self, source: WeightSource) -> None:
         """The way is that of a start, so the bits are too."""
-        overwrite(self._decoder, Decoder(replace(self._load, source=source), self._decoder.turns))
+        overwrite(self._decoder, Decoder(replace(self._load, source=source), self._decoder.cos_sin))
         if self._load.device.type == "cuda":
             torch.cuda.synchronize()  # the caller may now change its tensors, on any stream
         else:
             release_freed_host_memory()
 
-    def write_adapter(self, place: int, adapter: StoredAdapter) -> None:
+    def write_adapter(self, lora_slot: int, adapter: StoredAdapter) -> None:
         assert self._adapters
-        self._adapters.write(self._load, place, adapter)
+        self._adapters.write(self._load, lora_slot, adapter)
 
     def lend_pool(self, lent: bool) -> None:
         torch.cuda.empty_cache()  # of the borrower's, which would split the pool's memory up

@@ -1,9 +1,9 @@
-"""The engine service: a gRPC front with no torch, and the loop process behind it."""
+"""The engine service: a gRPC frontend with no torch, and the loop process behind it."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pelton_common.children import KeptProcess
+from pelton_common.children import ChildProcess
 from pelton_engine.options import EngineOptions, ServiceOptions
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def serve(
 
     Raises StartupError if the engine cannot start, and EngineFailure if its loop dies or hangs.
     """
-    child = KeptProcess("the engine's loop", LOOP_MODULE)
+    child = ChildProcess("the engine's loop", LOOP_MODULE)
     try:
         child.send(options)
         from pelton_engine.service.frontend.server import run  # while the child imports torch

@@ -20,30 +20,30 @@ from pelton_engine.service.pipe import Answer, StepReport
 
 
 def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> None:
-    front = attach()
-    logging.getLogger().addHandler(QueueHandler(SimpleNamespace(put_nowait=front.send)))
-    logging.getLogger("pelton_engine").setLevel(logging.INFO)  # the front has the real level
-    with suppress(ConnectionError, EngineFailure, StartupError):  # the front knows of these
-        options = next(iter(front))
+    frontend = attach()
+    logging.getLogger().addHandler(QueueHandler(SimpleNamespace(put_nowait=frontend.send)))
+    logging.getLogger("pelton_engine").setLevel(logging.INFO)  # the frontend has the real level
+    with suppress(ConnectionError, EngineFailure, StartupError):  # the frontend knows of these
+        options = next(iter(frontend))
         gc.disable()  # importing torch goes faster without it
         try:
-            loaded = load_engine(options, front.send)
+            loaded = load_engine(options, frontend.send)
         except StartupError as error:
-            front.send(error)
+            frontend.send(error)
             return
         # A full collection would walk all of torch's objects and hold up a step by 100 ms.
         gc.collect()
         gc.freeze()
         gc.set_threshold(20_000)
         gc.enable()
-        front.send(loaded.description)
-        run(loaded, front)
+        frontend.send(loaded.description)
+        run(loaded, frontend)
 
 
-def run(loaded: Loaded, front: Channel) -> None:
+def run(loaded: Loaded, frontend: Channel) -> None:
     loop, has_worked = loaded.loop, False
     while True:
-        batches = front.receive(BEAT_SECONDS if loop.idle or loop.frozen else 0)
+        batches = frontend.receive(BEAT_SECONDS if loop.idle or loop.frozen else 0)
         if has_worked and loop.idle and not batches:  # after a beat with nothing to do
             heap.release()
         has_worked = bool(batches) or not loop.idle
@@ -54,8 +54,8 @@ def run(loaded: Loaded, front: Channel) -> None:
                 elif isinstance(command, int):
                     loop.cancel(command)
                 else:
-                    front.send(_answer(loaded, command))
-        front.send(StepReport(loop.step(), loop.load))
+                    frontend.send(_answer(loaded, command))
+        frontend.send(StepReport(loop.step(), loop.load))
 
 
 def _answer(loaded: Loaded, command: ControlCommand) -> Answer:

@@ -1,6 +1,6 @@
-"""What the front and its loop process say to each other.
+"""What the frontend and its loop process say to each other.
 
-The front sends EngineOptions, then lists of commands. The loop answers with a Description or a
+The frontend sends EngineOptions, then lists of commands. The loop answers with a Description or a
 StartupError, then a StepReport for every step, and one every beat while it is idle.
 Each control command gets an Answer, in order.
 If it loses a tensor-parallel rank, it sends an EngineFailure. What it logs travels as LogRecords.

@@ -12,7 +12,7 @@ from pelton_engine.core.checker import InvalidRequest, RequestChecker, SamplingP
 from pelton_engine.core.output import End, FinishReason
 from pelton_engine.core.plan import TokenLogprobs
 from pelton_engine.core.request import Request
-from pelton_engine.core.served import NoPlace, UnknownAdapter
+from pelton_engine.core.served import NoLoraSlot, UnknownAdapter
 
 _REASONS = {
     FinishReason.STOP: common_pb2.FINISH_REASON_STOP,
@@ -20,7 +20,7 @@ _REASONS = {
     FinishReason.CANCELLED: common_pb2.FINISH_REASON_CANCELLED,
 }
 _CODES = {FinishReason.REFUSED: Code.INVALID_ARGUMENT, FinishReason.ERROR: Code.INTERNAL}
-_REFUSALS: dict[type, Code] = {UnknownAdapter: Code.NOT_FOUND, NoPlace: Code.RESOURCE_EXHAUSTED}
+_REFUSALS: dict[type, Code] = {UnknownAdapter: Code.NOT_FOUND, NoLoraSlot: Code.RESOURCE_EXHAUSTED}
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 from pelton_common.errors import RequestError
 from pelton_tokenizer.chat.parsers import recognise
-from pelton_tokenizer.chat.parsers.base import PROBE_TOOL, Form, Message, Sample
+from pelton_tokenizer.chat.parsers.base import PROBE_TOOL, Message, ReplyParser, Sample
 from pelton_tokenizer.chat.template import ChatTemplate
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -23,7 +23,7 @@ _BARE_TOOL = {"name": PROBE_TOOL, "parameters": _PARAMETERS}
 _TOOL = _BARE_TOOL | {"description": "d"}
 
 
-class Habits:
+class Capabilities:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         prompt = self._render([_USER], _TOOL)
@@ -31,10 +31,10 @@ class Habits:
         self.keeps_calls = _SIGN in call
         shared = len(commonprefix([answer, call]))  # noqa: RUF071 (by character, as is meant)
         turn = call[shared:] * self.keeps_calls
-        self.form = recognise(Sample(template.source, prompt, turn))
-        thinking = self.form.thinking
+        self.parser = recognise(Sample(template.source, prompt, turn))
+        thinking = self.parser.thinking
         self.opens_thinking = thinking is not None and prompt.rstrip().endswith(thinking.opening)
-        self.takes_tools = PROBE_TOOL in prompt and type(self.form) is not Form
+        self.takes_tools = PROBE_TOOL in prompt and type(self.parser) is not ReplyParser
         self.needs_descriptions = not self._render([_USER], _BARE_TOOL)
         self.keeps_several_calls = _SIGN in self._render([_USER, _calls("a", _SIGN)], _TOOL, False)
 
@@ -50,7 +50,7 @@ class Habits:
         takes_effort = "reasoning_effort" in template.source
         self._efforts = [
             effort
-            for effort in self.form.efforts or EFFORTS
+            for effort in self.parser.efforts or EFFORTS
             if takes_effort and self._render([_USER], variables={"reasoning_effort": effort})
         ]
         self.can_stop_thinking = bool(self._switches) or (

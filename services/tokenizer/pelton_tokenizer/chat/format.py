@@ -8,11 +8,11 @@ from typing import Any
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import Chat, ChatMessage
 from pelton_common.errors import RequestError
-from pelton_tokenizer.chat.capabilities import Habits
+from pelton_tokenizer.chat.capabilities import Capabilities
 from pelton_tokenizer.chat.grammar.builder import Grammar
 from pelton_tokenizer.chat.grammar.reply import reply_grammar
 from pelton_tokenizer.chat.history import reasoning_and_text, template_messages
-from pelton_tokenizer.chat.parsers import FORMS
+from pelton_tokenizer.chat.parsers import PARSERS
 from pelton_tokenizer.chat.splitter import Splitter, Start
 from pelton_tokenizer.chat.template import ChatTemplate
 from pelton_tokenizer.chat.tools import Function, Offer, parse_object, read_offer
@@ -32,10 +32,10 @@ class ReplyPlan:
 class ChatFormat:
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
         self._template, self._vocabulary = template, vocabulary
-        self._habits = Habits(template)
-        self._form = self._habits.form
+        self._capabilities = Capabilities(template)
+        self._parser = self._capabilities.parser
         self._markers = {
-            exact: MarkerTokens(vocabulary, self._form.markers, exact) for exact in (False, True)
+            exact: MarkerTokens(vocabulary, self._parser.markers, exact) for exact in (False, True)
         }
 
     def prepare(self, chat: Chat, params: SamplingParams) -> tuple[str, ReplyPlan]:
@@ -44,16 +44,16 @@ class ChatFormat:
         budget = chat.reasoning_budget if chat.HasField("reasoning_budget") else None
         effort = "none" if budget == 0 else chat.reasoning_effort or ("auto" if budget else "")
         if effort == "none":
-            budget = None if self._habits.can_stop_thinking else 0
+            budget = None if self._capabilities.can_stop_thinking else 0
         elif budget and budget >= min(params.max_tokens or _NO_BUDGET, _NO_BUDGET):
             budget = None
 
         given = parse_object(chat.template_variables, "template_variables")
-        variables = self._habits.effort_variables(effort) | self._as_plain_text(given)
+        variables = self._capabilities.effort_variables(effort) | self._as_plain_text(given)
         tools = self._as_plain_text([self._shown(function) for function in offer.shown])
 
         def render(history: Sequence[ChatMessage], prompting: bool) -> str:
-            messages = template_messages(history, self._habits, self._as_plain_text)
+            messages = template_messages(history, self._capabilities, self._as_plain_text)
             return self._template.render(messages, tools, variables, prompting)
 
         if chat.continue_final_message:
@@ -64,13 +64,17 @@ class ChatFormat:
         return text, self._plan(start, offer, params, budget, chat.split_reasoning)
 
     def _check(self, chat: Chat) -> None:
-        if chat.tools and not self._habits.takes_tools:
+        if chat.tools and not self._capabilities.takes_tools:
             raise RequestError(
                 "tools cannot be used: this model's chat template does not show them in a form "
-                f"that pelton reads ({', '.join(form.name for form in FORMS)}); "
+                f"that pelton reads ({', '.join(parser.name for parser in PARSERS)}); "
                 "start the server with --chat-template FILE"
             )
-        if chat.split_reasoning and self._habits.keeps_reasoning and not self._form.thinking:
+        if (
+            chat.split_reasoning
+            and self._capabilities.keeps_reasoning
+            and not self._parser.thinking
+        ):
             raise RequestError(
                 "this model writes its reasoning in a form that pelton does not read: to have it "
                 'in the text, send reasoning_format "none" or start with --reasoning-format none'
@@ -85,8 +89,8 @@ class ChatFormat:
                 "continue_final_message needs the last message to be an assistant's, "
                 "without tool calls and after another message"
             )
-        thinking = self._form.thinking
-        reasoning, answer = reasoning_and_text(last, self._habits)
+        thinking = self._parser.thinking
+        reasoning, answer = reasoning_and_text(last, self._capabilities)
         if answer:
             # As in transformers, a template that trims messages trims this one too.
             marked = ChatMessage(role=last.role, content=f"{last.content}{_CUT} ")
@@ -108,7 +112,7 @@ class ChatFormat:
         return f"{text}{padding}{thinking.closing}{thinking.resuming}{padding * 2}", Start.ANSWER
 
     def _start_after(self, prompt: str) -> Start:
-        thinking, ending = self._form.thinking, prompt[-256:].rstrip()
+        thinking, ending = self._parser.thinking, prompt[-256:].rstrip()
         if thinking is None or ending.endswith(thinking.closing):
             return Start.ANSWER
         return Start.THINKING if ending.endswith(thinking.opening) else Start.MAY_THINK
@@ -116,22 +120,24 @@ class ChatFormat:
     def _plan(
         self, start: Start, offer: Offer, params: SamplingParams, budget: int | None, apart: bool
     ) -> ReplyPlan:
-        form = self._form
-        if not (form.thinking or offer.callable):
+        parser = self._parser
+        if not (parser.thinking or offer.callable):
             return ReplyPlan()
         if params.WhichOneof("constraint") and not apart:
             # All of the text must match, which leaves thinking no place.
             start = Start.ANSWER if start is Start.MAY_THINK else start
             budget, apart = 0, True
-        grammar = Grammar(self._vocabulary, form.markers)
-        held = reply_grammar(grammar, form, start, offer, params, budget)
+        grammar = Grammar(self._vocabulary, parser.markers)
+        held = reply_grammar(grammar, parser, start, offer, params, budget)
         markers = self._markers[held is not None]
         if not (apart or held or offer.callable or markers.stand_ins):
             return ReplyPlan()  # a splitter would change nothing, and doubles the cost of a token
-        return ReplyPlan(partial(Splitter, form.read, markers, start, offer.callable, apart), held)
+        return ReplyPlan(
+            partial(Splitter, parser.read, markers, start, offer.callable, apart), held
+        )
 
     def _shown(self, function: Function) -> dict[str, Any]:
-        described = function.description or self._habits.needs_descriptions
+        described = function.description or self._capabilities.needs_descriptions
         description = {"description": function.description} if described else {}
         parameters = function.parameters or {"type": "object", "properties": {}}
         shown = {"name": function.name, **description, "parameters": parameters}

@@ -6,38 +6,38 @@ from typing import Any
 
 from pelton.v1.text_pb2 import ChatMessage
 from pelton_common.errors import RequestError
-from pelton_tokenizer.chat.capabilities import REASONING_KEYS, Habits
-from pelton_tokenizer.chat.parsers.base import Form, Message
+from pelton_tokenizer.chat.capabilities import REASONING_KEYS, Capabilities
+from pelton_tokenizer.chat.parsers.base import Message, ReplyParser
 from pelton_tokenizer.chat.tools import parse_object
 
 
 def template_messages(
-    history: Sequence[ChatMessage], habits: Habits, as_plain_text: Callable[[Any], Any]
+    history: Sequence[ChatMessage], capabilities: Capabilities, as_plain_text: Callable[[Any], Any]
 ) -> list[Message]:
-    messages = [as_plain_text(_message(message, habits)) for message in history]
-    if not habits.keeps_later_system:
-        messages = _without_later_system(messages, habits.keeps_first_system)
-    if not habits.takes_empty_turns:
+    messages = [as_plain_text(_message(message, capabilities)) for message in history]
+    if not capabilities.keeps_later_system:
+        messages = _without_later_system(messages, capabilities.keeps_first_system)
+    if not capabilities.takes_empty_turns:
         messages = [m for m in messages if m != {"role": "assistant", "content": ""}]
-    if habits.takes_tools and not habits.keeps_calls:
-        messages = [_with_calls_as_text(message, habits.form) for message in messages]
-    elif habits.takes_tools and not habits.keeps_several_calls:
+    if capabilities.takes_tools and not capabilities.keeps_calls:
+        messages = [_with_calls_as_text(message, capabilities.parser) for message in messages]
+    elif capabilities.takes_tools and not capabilities.keeps_several_calls:
         messages = list(_one_call_a_turn(messages))
-    return list(map(habits.form.adapt, messages))
+    return list(map(capabilities.parser.adapt, messages))
 
 
-def reasoning_and_text(message: ChatMessage, habits: Habits) -> tuple[str, str]:
+def reasoning_and_text(message: ChatMessage, capabilities: Capabilities) -> tuple[str, str]:
     """A reply whose reasoning was left in its text comes back that way."""
-    thinking, text = habits.form.thinking, message.content.lstrip()
+    thinking, text = capabilities.parser.thinking, message.content.lstrip()
     if thinking is None or message.reasoning:
         return message.reasoning, message.content
     reasoning, closed, answer = text.removeprefix(thinking.opening).partition(thinking.closing)
-    if text.startswith(thinking.opening) or (closed and habits.opens_thinking):
+    if text.startswith(thinking.opening) or (closed and capabilities.opens_thinking):
         return reasoning.strip("\n") if closed else reasoning.lstrip("\n"), answer.lstrip("\n")
     return "", message.content
 
 
-def _message(message: ChatMessage, habits: Habits) -> Message:
+def _message(message: ChatMessage, capabilities: Capabilities) -> Message:
     """Templates test whether a key is present, so the unused ones are left out."""
     calls = [
         {
@@ -48,8 +48,8 @@ def _message(message: ChatMessage, habits: Habits) -> Message:
         for call in message.tool_calls
     ]
     reasoning, text = message.reasoning, message.content
-    if message.role == "assistant" and habits.keeps_reasoning:
-        reasoning, text = reasoning_and_text(message, habits)
+    if message.role == "assistant" and capabilities.keeps_reasoning:
+        reasoning, text = reasoning_and_text(message, capabilities)
     extras = {"name": message.name, "tool_calls": calls, "tool_call_id": message.tool_call_id}
     extras |= dict.fromkeys(REASONING_KEYS, reasoning)
     return {"role": message.role, "content": text} | {k: v for k, v in extras.items() if v}
@@ -79,10 +79,10 @@ def _without_later_system(messages: list[Message], keeps_first: bool) -> list[Me
     return kept
 
 
-def _with_calls_as_text(message: Message, form: Form) -> Message:
+def _with_calls_as_text(message: Message, parser: ReplyParser) -> Message:
     functions = [call["function"] for call in message.pop("tool_calls", ())]
     calls = [
-        form.write_call(function["name"], json.dumps(function["arguments"], ensure_ascii=False))
+        parser.write_call(function["name"], json.dumps(function["arguments"], ensure_ascii=False))
         for function in functions
     ]
     return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}

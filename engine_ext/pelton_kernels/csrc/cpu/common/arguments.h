@@ -1,5 +1,5 @@
 // What the binding hands to the kernels. A kernel takes its row count apart from its arguments, so
-// that a recorded step can run on any number of rows.
+// that a graph can run on any number of rows.
 #pragma once
 
 #include <cmath>
@@ -88,13 +88,13 @@ struct Linear {
   Activation activation = {};
 };
 
-// `LowRank` and `RowAdapters` in low_rank.py have the layouts. The factors are of x's type.
-struct AddLowRank {
+// `LoraWeights` and `RowAdapters` in low_rank.py have the layouts. The factors are of x's type.
+struct AddLora {
   Matrix product, x;
   const void *down, *up;
   int parts, max_rank;
   const int8_t* part_of;
-  const int32_t *ranks, *slots, *places;
+  const int32_t *ranks, *slots, *lora_slots;
   float* reduced;  // [rows][parts][max_rank]
 };
 
@@ -104,7 +104,7 @@ struct ActivatePairs {
   Matrix out;
 };
 
-struct MixExperts {
+struct Moe {
   Matrix x;
   Weights router, gate_up, down;
   int count, chosen;
@@ -119,13 +119,13 @@ struct MixExperts {
 
 struct AddRmsNorm {
   Matrix values, pending;
-  Norm closing;
+  Norm post_norm;
   Matrix scale;
   Norm norm;
   Matrix out;
 };
 
-struct GateInput {
+struct GatePle {
   Matrix gate, projected, looked_up;
   Norm norm;
   Activation activation;
@@ -140,7 +140,7 @@ struct CapLogits {
 struct RopeAndCache {
   Matrix qkv, bias;
   Norm query_norm, key_norm, value_norm;
-  const float *query_turns, *key_turns;
+  const float *query_cos_sin, *key_cos_sin;
   Cache cache;
   Batch batch;
   Matrix q;
@@ -165,7 +165,7 @@ struct StateSave {
   int32_t position, state;
 };
 
-struct Recur {
+struct GatedDeltaRule {
   int key_heads, value_heads, key_size, value_size, taps;
   Matrix x, rates;
   const float *filters, *decay_logs, *step_bias;
@@ -208,17 +208,17 @@ using Kernel = void (*)(const Arguments&, int rows, Pool&);
 struct Kernels {
   Kernel<BeginStep> begin_step;
   Kernel<Linear> linear;
-  Kernel<AddLowRank> add_low_rank;
+  Kernel<AddLora> add_lora;
   Kernel<ActivatePairs> activate_pairs;
-  Kernel<MixExperts> mix_experts;
+  Kernel<Moe> moe;
   Kernel<AddRmsNorm> add_rms_norm;
-  Kernel<GateInput> gate_input;
+  Kernel<GatePle> gate_ple;
   Kernel<CapLogits> cap_logits;
   Kernel<RopeAndCache> rope_and_cache;
   Kernel<Attention> attention;
   Kernel<Sample> sample;
   Kernel<LogProbabilities> log_probabilities;
-  Kernel<Recur> recur;
+  Kernel<GatedDeltaRule> gated_delta_rule;
   Kernel<SigmoidGate> sigmoid_gate;
 };
 

@@ -29,14 +29,22 @@ PELTON_INLINE T read(const void* from) {
 #if PELTON_LANES == 16
 constexpr int kSums = 24;
 PELTON_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-PELTON_INLINE Ints widen(const bf16* p) { return Ints(_mm512_cvtepu16_epi32(read<__m256i>(p))); }
-PELTON_INLINE Ints widen(const int8_t* p) { return Ints(_mm512_cvtepi8_epi32(read<__m128i>(p))); }
+PELTON_INLINE Ints dequantize(const bf16* p) {
+  return Ints(_mm512_cvtepu16_epi32(read<__m256i>(p)));
+}
+PELTON_INLINE Ints dequantize(const int8_t* p) {
+  return Ints(_mm512_cvtepi8_epi32(read<__m128i>(p)));
+}
 PELTON_INLINE bool any(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 #elif PELTON_LANES == 8
 constexpr int kSums = 12;
 PELTON_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-PELTON_INLINE Ints widen(const bf16* p) { return Ints(_mm256_cvtepu16_epi32(read<__m128i>(p))); }
-PELTON_INLINE Ints widen(const int8_t* p) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
+PELTON_INLINE Ints dequantize(const bf16* p) {
+  return Ints(_mm256_cvtepu16_epi32(read<__m128i>(p)));
+}
+PELTON_INLINE Ints dequantize(const int8_t* p) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p)));
+}
 PELTON_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Floats(mask)); }
 #else
 #if defined(__aarch64__)
@@ -46,12 +54,16 @@ PELTON_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f
 constexpr int kSums = 12;
 PELTON_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
-PELTON_INLINE Ints widen(const bf16* p) { return __builtin_convertvector(read<Halves>(p), Ints); }
-PELTON_INLINE Ints widen(const int8_t* p) { return __builtin_convertvector(read<Bytes>(p), Ints); }
+PELTON_INLINE Ints dequantize(const bf16* p) {
+  return __builtin_convertvector(read<Halves>(p), Ints);
+}
+PELTON_INLINE Ints dequantize(const int8_t* p) {
+  return __builtin_convertvector(read<Bytes>(p), Ints);
+}
 PELTON_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 #endif
 
-// Operand is the type in which a product takes bf16 activations.
+// Operand is the type in which a GEMM takes bf16 activations.
 #if defined(PELTON_BF16)
 using Operand = bf16;
 PELTON_INLINE Floats dot_pairs(Words a, Words b, Floats c) {
@@ -105,8 +117,10 @@ PELTON_INLINE Floats exponential(Floats x) {
 }
 
 PELTON_INLINE Floats load(const float* p) { return read<Floats>(p); }
-PELTON_INLINE Floats load(const bf16* p) { return Floats(Words(widen(p)) << 16); }
-PELTON_INLINE Floats load(const int8_t* p) { return __builtin_convertvector(widen(p), Floats); }
+PELTON_INLINE Floats load(const bf16* p) { return Floats(Words(dequantize(p)) << 16); }
+PELTON_INLINE Floats load(const int8_t* p) {
+  return __builtin_convertvector(dequantize(p), Floats);
+}
 
 // The first (0) or the second (1) of each of kLanes pairs.
 PELTON_INLINE Floats load_alternate(const bf16* p, int which) {
@@ -130,7 +144,7 @@ PELTON_INLINE void store(bf16* p, Floats values) {
   std::memcpy(p, &halves, sizeof halves);
 }
 
-// These touch only the first `count` values. Lanes past them load as zero.
+// These touch only the first `count` values. WorkerPool past them load as zero.
 template <class T>
 PELTON_INLINE Floats load(const T* p, int count) {
   if (__builtin_expect(count >= kLanes, true)) return load(p);

@@ -7,8 +7,8 @@
 namespace pelton {
 namespace {
 
-// gate_input: out = activate(gate, rms_norm(projected) + looked_up).
-void gate_input(const GateInput& op, int rows, Pool& pool) {
+// gate_ple: out = activate(gate, rms_norm(projected) + looked_up).
+void gate_ple(const GatePle& op, int rows, Pool& pool) {
   for_each_row(rows, pool, [&](int row, int) {
     const Row gate(op.gate, row), projected(op.projected, row), looked_up(op.looked_up, row);
     const Row weight(op.norm.weight, 0), out(op.out, row);

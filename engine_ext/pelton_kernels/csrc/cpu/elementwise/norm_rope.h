@@ -32,8 +32,8 @@ void rms_norm(Row x, const Norm& norm, Row out) {
 }
 
 void add_normed(const AddRmsNorm& op, Row values, Row pending) {
-  const Row weight(op.closing.weight, 0);
-  const float scale = inverse_rms(pending, op.closing);
+  const Row weight(op.post_norm.weight, 0);
+  const float scale = inverse_rms(pending, op.post_norm);
   const float of_sum = op.scale.data ? Row(op.scale, 0).get(0)[0] : 1.f;
   for (int i = 0; i < op.values.columns; i += kLanes) {
     values.set(i, (values.get(i) + pending.get(i) * scale * weight.get(i)) * of_sum);
@@ -44,7 +44,7 @@ void add_normed(const AddRmsNorm& op, Row values, Row pending) {
 void add_rms_norm(const AddRmsNorm& op, int rows, Pool& pool) {
   for_each_row(rows, pool, [&](int row, int) {
     const Row values(op.values, row);
-    if (op.closing.weight.data) {
+    if (op.post_norm.weight.data) {
       add_normed(op, values, Row(op.pending, row));
     } else if (op.pending.data) {
       const Row pending(op.pending, row);
@@ -86,7 +86,7 @@ void store_head(const Cache& cache, int cache_row, int head, bool is_key, const 
 // rope_and_cache: bias, head norm and RoPE in float32; q goes to `q`, k and v to the cache.
 void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
   const int size = op.cache.head_size, padded = round_up(size, kLanes);
-  const int queries = op.q.columns / size, keys = op.key_turns ? op.cache.heads : 0;
+  const int queries = op.q.columns / size, keys = op.key_cos_sin ? op.cache.heads : 0;
   const auto keep = op.qkv.type == Type::bfloat16 ? store_head<bf16> : store_head<float>;
   for_each_row(rows, pool, [&](int row, int thread) {
     float* values = static_cast<float*>(pool.scratch(thread, padded * sizeof(float)));
@@ -101,7 +101,7 @@ void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
       const Norm& norm = head < queries ? op.query_norm : turns ? op.key_norm : op.value_norm;
       if (norm.weight.data) rms_norm(work, norm, work);
       if (turns) {
-        const float* table = head < queries ? op.query_turns : op.key_turns;
+        const float* table = head < queries ? op.query_cos_sin : op.key_cos_sin;
         rotate(values, table + int64_t(op.batch.positions[row]) * size, size);
       }
       if (head < queries) {

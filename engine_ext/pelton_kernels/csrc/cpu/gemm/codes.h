@@ -7,7 +7,7 @@
 namespace pelton {
 namespace {
 
-// add_products: each lane's two 16-bit products, added to its sum.
+// add_products: each lane's two 16-bit GEMMs, added to its sum.
 // twice_e2m1: twice the value of the code in each half of a lane, plus 12 so that none is negative.
 // load_e4m3: the first (0) or second (1) vector of 2 * kLanes values, each times kE4m3Shrinks.
 #if PELTON_LANES >= 8
@@ -58,7 +58,7 @@ PELTON_INLINE Words twice_e2m1(Words codes) {
   return Words(Pairs(codes) > 7 ? 12 - twice : 12 + twice);
 }
 PELTON_INLINE Floats load_e4m3(const uint8_t* p, int which) {
-  const Words extended = Words(widen(reinterpret_cast<const int8_t*>(p) + which * kLanes));
+  const Words extended = Words(dequantize(reinterpret_cast<const int8_t*>(p) + which * kLanes));
   return Floats(extended << 20 & 0x87f00000) * 0x1p120f;
 }
 #endif
@@ -87,7 +87,7 @@ PELTON_INLINE Words load_pair(const uint8_t* piece, int pair, int output) {
   return kFormat == Format::mxfp4 ? twice_e2m1(codes) : codes;
 }
 
-// A step of a product adds 4 bytes of x times a vector of weights to a vector of sums.
+// A step of a GEMM adds 4 bytes of x times a vector of weights to a vector of sums.
 struct FloatSteps {
   using X = float;
   using Sums = Floats;

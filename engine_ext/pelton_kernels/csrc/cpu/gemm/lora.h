@@ -1,10 +1,10 @@
-// add_low_rank: product += (x times its adapter's `down`, rounded) times that adapter's `up`.
+// add_lora: GEMM += (x times its adapter's `down`, rounded) times that adapter's `up`.
 //               A row with no adapter is not touched.
 // Sum:          in float32. Over the inputs by lane, then a fixed tree; over the rank in order.
 // Tasks:        a row and a part; then a row and kSpanColumns outputs.
 // Bound:        the cache's bandwidth, since each row reads its factors itself.
 //
-// activate_pairs: what a gated product ends with, for one that had something added first.
+// activate_pairs: what a gated GEMM ends with, for one that had something added first.
 #pragma once
 
 #include "elementwise/activation.h"
@@ -17,21 +17,21 @@ constexpr int kSpanColumns = 1024;
 constexpr int kSpanVectors = 4;
 
 struct RowAdapter {
-  RowAdapter(const AddLowRank& op, int row)
-      : place(op.places[op.slots[row]]), rank(place < 0 ? 0 : op.ranks[place]) {}
+  RowAdapter(const AddLora& op, int row)
+      : lora_slot(op.lora_slots[op.slots[row]]), rank(lora_slot < 0 ? 0 : op.ranks[lora_slot]) {}
 
-  int64_t place;
+  int64_t lora_slot;
   int rank;
 };
 
 template <class T>
-void reduce_row(const AddLowRank& op, int row, int part, float* reduced) {
-  const auto [place, rank] = RowAdapter(op, row);
+void reduce_row(const AddLora& op, int row, int part, float* reduced) {
+  const auto [lora_slot, rank] = RowAdapter(op, row);
   const int inputs = op.x.columns;
   const T* x = static_cast<const T*>(op.x.data) + row * op.x.stride;
   for (int first = 0; first < rank; first += kRanksAtOnce) {
-    const T* down =
-        static_cast<const T*>(op.down) + ((place * op.parts + part) * op.max_rank + first) * inputs;
+    const T* down = static_cast<const T*>(op.down) +
+                    ((lora_slot * op.parts + part) * op.max_rank + first) * inputs;
     Floats sums[kRanksAtOnce] = {};
     for (int input = 0; input < inputs; input += kLanes) {
       const Floats values = load(x + input, inputs - input);
@@ -49,7 +49,7 @@ void reduce_row(const AddLowRank& op, int row, int part, float* reduced) {
 
 // For the kSpanVectors vectors of outputs from `column` on.
 template <class T>
-PELTON_INLINE void expand_vectors(const AddLowRank& op, const Row& product, const T* up, int rank,
+PELTON_INLINE void expand_vectors(const AddLora& op, const Row& product, const T* up, int rank,
                                   const float* reduced, int column) {
   const int64_t outputs = op.product.columns;
   const int left = outputs - column;
@@ -78,14 +78,15 @@ PELTON_INLINE void expand_vectors(const AddLowRank& op, const Row& product, cons
 }
 
 template <class T>
-void add_low_rank_as(const AddLowRank& op, int rows, Pool& pool) {
+void add_low_rank_as(const AddLora& op, int rows, Pool& pool) {
   std::vector<int> adapted;  // the rows that have work, those of an adapter together
   for (int row = 0; row < rows; ++row) {
     if (RowAdapter(op, row).rank) adapted.push_back(row);
   }
   if (adapted.empty()) return;
-  std::sort(adapted.begin(), adapted.end(),
-            [&](int a, int b) { return RowAdapter(op, a).place < RowAdapter(op, b).place; });
+  std::sort(adapted.begin(), adapted.end(), [&](int a, int b) {
+    return RowAdapter(op, a).lora_slot < RowAdapter(op, b).lora_slot;
+  });
   const int count = adapted.size(), outputs = op.product.columns;
   const auto reduced = [&](int row) { return op.reduced + int64_t(row) * op.parts * op.max_rank; };
   pool.run(op.parts * count, [&](int task, int) {
@@ -95,7 +96,7 @@ void add_low_rank_as(const AddLowRank& op, int rows, Pool& pool) {
   pool.run(divide_up(outputs, kSpanColumns) * count, [&](int task, int) {
     const int row = adapted[task % count], first = task / count * kSpanColumns;
     const RowAdapter adapter(op, row);
-    const T* up = static_cast<const T*>(op.up) + adapter.place * op.max_rank * outputs;
+    const T* up = static_cast<const T*>(op.up) + adapter.lora_slot * op.max_rank * outputs;
     const int end = std::min(first + kSpanColumns, outputs);
     for (int column = first; column < end; column += kSpanVectors * kLanes) {
       expand_vectors(op, Row(op.product, row), up, adapter.rank, reduced(row), column);
@@ -103,7 +104,7 @@ void add_low_rank_as(const AddLowRank& op, int rows, Pool& pool) {
   });
 }
 
-void add_low_rank(const AddLowRank& op, int rows, Pool& pool) {
+void add_lora(const AddLora& op, int rows, Pool& pool) {
   (op.x.type == Type::bfloat16 ? add_low_rank_as<bf16> : add_low_rank_as<float>)(op, rows, pool);
 }
 

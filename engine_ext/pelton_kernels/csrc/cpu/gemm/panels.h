@@ -1,4 +1,4 @@
-// What every product shares: its tasks, each one panel for one block of rows, and its last steps.
+// What every GEMM shares: its tasks, each one panel for one block of rows, and its last steps.
 #pragma once
 
 #include "elementwise/activation.h"

@@ -1,4 +1,4 @@
-// multiply_groups: the product of linear.h, for weights with a scale for each group of inputs.
+// multiply_groups: the GEMM of linear.h, for weights with a scale for each group of inputs.
 // Sum:    in chunks of up to 128 inputs, each within one group. A chunk's sum is of codes times x;
 //         the zero point times the sum of x is taken off, and the scaled rest is added in float32.
 //         Integer codes and MXFP4 take a bf16 x as 16-bit integers, with a power of two for each
@@ -13,7 +13,7 @@
 namespace pelton {
 namespace {
 
-constexpr int kChunk = 128;  // so many products of a byte and a 16-bit integer fit in 32 bits
+constexpr int kChunk = 128;  // so many GEMMs of a byte and a 16-bit integer fit in 32 bits
 constexpr int kStagedBytes = 600'000;  // of a block's x, which should stay in the second cache
 constexpr int kFewestBlockRows = 48, kMostBlockRows = 144;
 
@@ -90,14 +90,14 @@ void stage_row(Row x, const int32_t* order, const Staged<X>& staged, int tile_ro
 
 // One panel of the weights, as a task reads it.
 template <Format kFormat, class Steps>
-class CodedPanel {
+class QuantizedPanel {
  public:
   // After so many steps, codes are again taken from the start of a word.
   static constexpr int kCycle =
       kFormat == Format::fp8 ? 2 : Steps::kSteps * 32 / kCodeBits<kFormat> / kPanel;
 
   // While it is read, `ahead` is fetched, from kStreams places.
-  CodedPanel(const Weights& weights, int64_t index, const char* ahead)
+  QuantizedPanel(const Weights& weights, int64_t index, const char* ahead)
       : groups_(weights.groups),
         codes_(reinterpret_cast<const uint8_t*>(weights.data) + index * weights.panel_bytes),
         first_scale_(index * divide_up(weights.inputs, groups_.size) * kPanel),
@@ -142,7 +142,7 @@ class CodedPanel {
   }
 
   static PELTON_INLINE Ints load_bytes(const void* all, int64_t at) {
-    return widen(fetching<int8_t>(all, at)) & 255;
+    return dequantize(fetching<int8_t>(all, at)) & 255;
   }
 
   PELTON_INLINE Floats load_scales(int64_t at) const {
@@ -211,27 +211,28 @@ PELTON_INLINE void multiply_chunk(const typename Steps::X* x, int size, const Ch
   }
 }
 
-// A few rows widen the codes in registers.
+// A few rows dequantize the codes in registers.
 template <int kRows, Format kFormat, class Steps>
-__attribute__((noinline)) void multiply_few(const CodedPanel<kFormat, Steps> panel,
+__attribute__((noinline)) void multiply_few(const QuantizedPanel<kFormat, Steps> panel,
                                             const Staged<typename Steps::X> staged,
                                             float (*totals)[kPanel]) {
   const ChunkOfX* facts = staged.facts;
   for (int start = 0; start < staged.inputs; start += staged.chunk, facts += kRows) {
     const auto open = [&](int input) PELTON_INLINED { return panel.open(start + input); };
-    multiply_chunk<kRows, CodedPanel<kFormat, Steps>::kCycle, Steps>(
+    multiply_chunk<kRows, QuantizedPanel<kFormat, Steps>::kCycle, Steps>(
         staged.tile(start, 0), staged.size(start), facts, open, panel.chunk_at(start), totals);
   }
 }
 
-struct WidenedChunk : ChunkOfWeights {
+struct DequantizedChunk : ChunkOfWeights {
   Words steps[kChunk][kPanel / kLanes];
 };
 
 template <int kRows, class Steps>
-__attribute__((noinline)) void multiply_widened(const typename Steps::X* x, int size,
-                                                const ChunkOfX* facts, const WidenedChunk& chunk,
-                                                float (*totals)[kPanel]) {
+__attribute__((noinline)) void multiply_dequantized(const typename Steps::X* x, int size,
+                                                    const ChunkOfX* facts,
+                                                    const DequantizedChunk& chunk,
+                                                    float (*totals)[kPanel]) {
   const auto open = [&](int input) PELTON_INLINED {
     return [piece = chunk.steps + input / kPanel * Steps::kSteps](int cycles, int step, int output,
                                                                   int v)
@@ -240,13 +241,13 @@ __attribute__((noinline)) void multiply_widened(const typename Steps::X* x, int 
   multiply_chunk<kRows, 2, Steps>(x, size, facts, open, chunk, totals);
 }
 
-// More rows share a widened copy of each chunk.
+// More rows share a dequantized copy of each chunk.
 template <Format kFormat, class Steps>
-void multiply_many(const CodedPanel<kFormat, Steps> panel, const Staged<typename Steps::X> staged,
-                   float (*totals)[kPanel]) {
+void multiply_many(const QuantizedPanel<kFormat, Steps> panel,
+                   const Staged<typename Steps::X> staged, float (*totals)[kPanel]) {
   const Parts tiles(staged.rows, kTileRows);
   const ChunkOfX* facts = staged.facts;
-  WidenedChunk chunk;
+  DequantizedChunk chunk;
   for (int start = 0; start < staged.inputs; start += staged.chunk, facts += staged.rows) {
     const int size = staged.size(start);
     static_cast<ChunkOfWeights&>(chunk) = panel.chunk_at(start);
@@ -254,8 +255,9 @@ void multiply_many(const CodedPanel<kFormat, Steps> panel, const Staged<typename
     _Pragma("GCC unroll 1") for (int input = 0; input < size; input += kPanel) {
       const auto weights_at = panel.open(start + input);
       _Pragma("GCC unroll 1") for (int cycles = 0; cycles < Steps::kSteps;
-                                   cycles += CodedPanel<kFormat, Steps>::kCycle) {
-        PELTON_UNROLL for (int step = 0; step < CodedPanel<kFormat, Steps>::kCycle; ++step, ++to) {
+                                   cycles += QuantizedPanel<kFormat, Steps>::kCycle) {
+        PELTON_UNROLL for (int step = 0; step < QuantizedPanel<kFormat, Steps>::kCycle;
+                           ++step, ++to) {
           PELTON_UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
             (*to)[v] = weights_at(cycles, step, 0, v);
           }
@@ -265,8 +267,8 @@ void multiply_many(const CodedPanel<kFormat, Steps> panel, const Staged<typename
     for (int tile = 0, row = 0; tile < tiles.parts; ++tile) {
       const int count = tiles.size(tile);
       with_constant<kTileRows>(count, [&](auto rows) {
-        multiply_widened<rows.value, Steps>(staged.tile(start, row), size, facts + row, chunk,
-                                            totals + row);
+        multiply_dequantized<rows.value, Steps>(staged.tile(start, row), size, facts + row, chunk,
+                                                totals + row);
       });
       row += count;
     }
@@ -280,7 +282,7 @@ void multiply_panel(const Weights& weights, int panel, const char* ahead,
   constexpr int kFewRows = std::is_same_v<Steps, FloatSteps> ? 2 * (kFormat == Format::fp8)
                            : kFormat == Format::int4         ? kTileRows * 2 / 3
                                                              : 2;
-  const CodedPanel<kFormat, Steps> coded(weights, panel, ahead);
+  const QuantizedPanel<kFormat, Steps> coded(weights, panel, ahead);
   if (staged.rows > kFewRows) return multiply_many(coded, staged, totals);
   if constexpr (kFewRows > 0) {
     with_constant<kFewRows>(staged.rows,

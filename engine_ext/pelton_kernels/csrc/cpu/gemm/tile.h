@@ -1,4 +1,4 @@
-// The inner step of every product: a tile of rows, broadcast, times vectors of packed outputs.
+// The inner step of every GEMM: a tile of rows, broadcast, times vectors of packed outputs.
 // Each lane sums one output over the inputs in order, so the tile's shape never changes its bits.
 #pragma once
 

@@ -1,5 +1,5 @@
-// mix_experts: routes each row, multiplies it by its experts, and adds their weighted results.
-// Sum:    each product as in linear.h; then a row's experts in float32, in order of their index.
+// moe: routes each row, multiplies it by its experts, and adds their weighted results.
+// Sum:    each GEMM as in linear.h; then a row's experts in float32, in order of their index.
 // Tasks:  one panel of one expert, for a block of the rows that chose it.
 // Bound:  memory bandwidth for the chosen experts' weights; multiply-adds for many rows.
 #pragma once
@@ -16,7 +16,7 @@ struct Choice {
 };
 
 // Fills a row's choices in order of index. Whatever the logits, they are distinct experts.
-void route(const MixExperts& op, int row, float* logits, Choice* choices) {
+void route(const Moe& op, int row, float* logits, Choice* choices) {
   Row(op.logits, row).copy(0, round_up(op.count, kLanes), logits);
   for (int expert = 0; expert < op.count; ++expert) {  // the likeliest so far stay sorted
     int rank = std::min(expert, op.chosen);
@@ -65,7 +65,7 @@ struct Groups {
   std::vector<int> sources;  // each place's row
 };
 
-void add_results(const MixExperts& op, int row, const Choice* choices) {
+void add_results(const Moe& op, int row, const Choice* choices) {
   const int columns = op.out.columns;
   const Row out(op.out, row);
   for (int column = 0; column < columns; column += kLanes) {
@@ -79,7 +79,7 @@ void add_results(const MixExperts& op, int row, const Choice* choices) {
   }
 }
 
-void mix_experts(const MixExperts& op, int rows, Pool& pool) {
+void moe(const Moe& op, int rows, Pool& pool) {
   linear({op.routed, op.router, false, op.logits}, rows, pool);
   std::vector<Choice> choices(size_t(rows) * op.chosen);
   pool.run(rows, [&](int row, int thread) {

@@ -1,7 +1,7 @@
-// recur: the convolution, the gated delta rule and the gated norm; and sigmoid_gate.
+// gated_delta_rule: the convolution, the gated delta rule and the gated norm; and sigmoid_gate.
 // Layout: a head's matrix lies in strips of kStrip columns, each [key size][its width].
 // Sum:    a position's arithmetic is the same in a prompt, in a decode and when it is applied
-//         again: S = fma(k, correction, decay * S), and S's products with k and q add their even
+//         again: S = fma(k, correction, decay * S), and S's GEMMs with k and q add their even
 //         and their odd rows in order, then the two.
 // Bound:  reading the states for a decode; the FMA rate for a prompt.
 #pragma once
@@ -36,7 +36,7 @@ struct Scalars {
 // A row of `updates`, or of a slot's recent ones, which lack q. The scan turns v into the
 // correction.
 struct UpdateRow {
-  UpdateRow(const Recur& op, float* row)
+  UpdateRow(const GatedDeltaRule& op, float* row)
       : keys(row),
         values(keys + op.key_heads * op.key_size),
         scalars(reinterpret_cast<Scalars*>(values + op.value_heads * op.value_size)),
@@ -56,14 +56,14 @@ int recent_row(const StateSpan& span, int position) {
 }
 
 // Of a position that is not negative.
-Row input_at(const Recur& op, const StateSpan& span, int position, int first, int size) {
+Row input_at(const GatedDeltaRule& op, const StateSpan& span, int position, int first, int size) {
   if (position >= span.start) return Row(op.x, span.first_row + position - span.start, first, size);
   if (position >= span.base) return Row(op.recent_inputs, recent_row(span, position), first, size);
   return Row(op.history, (span.source + 1) * (op.taps - 1) + position - span.base, first, size);
 }
 
 // SiLU of the convolution of `size` channels from `first`, into `updates` at `column`.
-void convolve(const Recur& op, int first_row, int end_row, int first, int size, int column,
+void convolve(const GatedDeltaRule& op, int first_row, int end_row, int first, int size, int column,
               float* taps) {
   for (int i = 0; i < size; ++i) {
     for (int t = 0; t < op.taps; ++t) taps[t * size + i] = op.filters[(first + i) * op.taps + t];
@@ -98,7 +98,7 @@ void scale_to(float length, float* x, int size) {
 }
 
 // All that needs no state, for one key head and its value heads.
-void prepare(const Recur& op, int first_row, int end_row, int head, float* taps) {
+void prepare(const GatedDeltaRule& op, int first_row, int end_row, int head, float* taps) {
   const int size = op.key_size, group = op.value_heads / op.key_heads;
   const int keys = op.key_heads * size, values = group * op.value_size;
   convolve(op, first_row, end_row, head * size, size, op.recent_updates.columns + head * size,
@@ -134,7 +134,7 @@ class Strip {
 
   void write(float* to) { pass<false>(to, nullptr, nullptr); }
 
-  // Sets `recalled` and `queried` to the products with k and q. `to` may be null.
+  // Sets `recalled` and `queried` to the GEMMs with k and q. `to` may be null.
   void multiply(const float* k, const float* q, float* to) { pass<true>(to, k, q); }
 
   PELTON_INLINE Floats part(const float* row, int j) const {
@@ -201,7 +201,7 @@ class Strip {
 };
 
 // Takes the strip that starts at `column` of a value head from the span's base to its end.
-void scan(const Recur& op, const StateSpan& span, int head, int column, float* scratch) {
+void scan(const GatedDeltaRule& op, const StateSpan& span, int head, int column, float* scratch) {
   const int size = op.key_size, width = std::min(kStrip, op.value_size - column);
   const int key = head / (op.value_heads / op.key_heads) * size;
   const int value = head * op.value_size + column, end = span.start + span.length;
@@ -241,7 +241,7 @@ void copy_row(Row from, Row to, int size) {
   for (int i = 0; i < size; i += kLanes) to.set(i, from.get(i));
 }
 
-void save_histories(const Recur& op, const StateSpan& span) {
+void save_histories(const GatedDeltaRule& op, const StateSpan& span) {
   const int channels = op.history.columns;
   for (int s = span.first_save; s < span.end_save; ++s) {
     for (int back = 1; back < op.taps; ++back) {
@@ -254,7 +254,7 @@ void save_histories(const Recur& op, const StateSpan& span) {
 }
 
 // The gated norm; and the last rows of a span become its slot's recent ones.
-void finish(const Recur& op, int row) {
+void finish(const GatedDeltaRule& op, int row) {
   const int channels = op.history.columns;
   if (op.row_spans[row] < 0) {
     for (int i = 0; i < op.out.columns; i += kLanes) Row(op.out, row).set(i, Floats{});
@@ -277,7 +277,7 @@ void finish(const Recur& op, int row) {
 }
 
 // Three passes, each of which writes nothing that another task of the same pass reads.
-void recur(const Recur& op, int rows, Pool& pool) {
+void gated_delta_rule(const GatedDeltaRule& op, int rows, Pool& pool) {
   const int widest = std::max(op.key_size, op.value_heads / op.key_heads * op.value_size);
   const auto scratch = [&](int thread) {
     const int floats = std::max(op.taps * widest, op.key_size * kStrip);

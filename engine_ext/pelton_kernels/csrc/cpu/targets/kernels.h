@@ -40,10 +40,10 @@ PELTON_PRAGMA(GCC target(PELTON_TARGET))
 #include "ssm/deltanet.h"
 
 namespace pelton {
-const Kernels PELTON_KERNELS = {begin_step,     linear,       add_low_rank, activate_pairs,
-                                mix_experts,    add_rms_norm, gate_input,   cap_logits,
-                                rope_and_cache, attention,    sample,       log_probabilities,
-                                recur,          sigmoid_gate};
+const Kernels PELTON_KERNELS = {
+    begin_step,       linear,      add_lora,       activate_pairs, moe,    add_rms_norm,
+    gate_ple,         cap_logits,  rope_and_cache, attention,      sample, log_probabilities,
+    gated_delta_rule, sigmoid_gate};
 }
 
 #if defined(PELTON_TARGET) && defined(__clang__)

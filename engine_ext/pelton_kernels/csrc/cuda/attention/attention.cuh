@@ -1,11 +1,11 @@
 // The arithmetic that the attention kernels share, so that a row has the same bits in each.
 //
-// Keys are cut at fixed positions: into tiles of 64, and those into segments of 2,048 keys. Within
-// a segment, tile i belongs to strand i % 4. Each strand runs an online softmax over its tiles,
-// from nothing; then the strands are folded together in order, segment by segment. Decode gives
-// each strand its own warp, and a prompt row visits them one after another. A tile or strand whose
-// keys are all masked changes no bit, so a window skips those that it has left behind. A sink is
-// what the fold starts from.
+// Keys are cut at fixed positions: into tiles of 64, and those into splits of 2,048 keys. Within
+// a split, tile i belongs to subsplit i % 4. Each subsplit runs an online softmax over its tiles,
+// from nothing; then the subsplits are folded together in order, split by split. Decode gives
+// each subsplit its own warp, and a prompt row visits them one after another. A tile or subsplit
+// whose keys are all masked changes no bit, so a window skips those that it has left behind. A sink
+// is what the fold starts from.
 //
 // The sums for a head wider than 128 would not fit in registers. Its values are cut into slices,
 // and each slice is attended on its own, from the same scores.
@@ -16,7 +16,7 @@
 
 namespace pelton {
 
-constexpr int kSegmentTiles = kSegmentKeys / kTileKeys;
+constexpr int kSplitTiles = kSplitKeys / kTileKeys;
 constexpr int kTilePages = kTileKeys / kPageTokens;
 constexpr int kKvPanelBytes = kTileKeys * kPanelRowBytes;
 constexpr int kWidestSlice = 128;
@@ -80,7 +80,7 @@ __device__ inline Softmax sink_of(const Attention& attention, int query_head) {
   return {__fmul_rn(attention.sinks[query_head], kLog2E), 1};
 }
 
-// One query head's share of a strand, for one slice, as far as it has been run.
+// One query head's share of a subsplit, for one slice, as far as it has been run.
 template <int kSize>
 struct alignas(16) Partial {
   float out[kSize];
@@ -88,15 +88,15 @@ struct alignas(16) Partial {
   Softmax softmax;       // if it ends here
 };
 
-// The workspace holds a row's partials by KV head, slice, segment, strand and query head.
+// The workspace holds a row's partials by KV head, slice, split, subsplit and query head.
 template <int kHeadSize>
 __device__ inline auto* slice_partials(const Attention& attention, float* workspace,
-                                       int first_partial, int segments, int head, int slice) {
+                                       int first_partial, int splits, int head, int slice) {
   constexpr int kSlices = head_slices(kHeadSize);
-  const int64_t first_segment =
-      first_partial * attention.kv.heads * kSlices + (head * kSlices + slice) * segments;
+  const int64_t first_split =
+      first_partial * attention.kv.heads * kSlices + (head * kSlices + slice) * splits;
   return reinterpret_cast<Partial<slice_size(kHeadSize)>*>(workspace) +
-         first_segment * kStrands * attention.group;
+         first_split * kSubsplits * attention.group;
 }
 
 // Calls visit(key of the tile, offset in the key, source, valid) for this thread's share of a
@@ -124,7 +124,7 @@ __device__ inline void for_each_kv_run(int tile, int panel, int last_key, PageSt
   }
 }
 
-// An FP8 panel lands without a swizzle, and is still to be widened.
+// An FP8 panel lands without a swizzle, and is still to be dequantized.
 template <int kHeadSize, int kThreads, auto kCopy, class PageStart>
 __device__ inline void copy_kv_panel(uint32_t target, int tile, int panel, int last_key,
                                      PageStart page_start) {
@@ -211,7 +211,7 @@ __host__ __device__ constexpr float inverse_root(int head_size) {
 }
 
 // Turns one row's scores into weights, and returns the factor for its earlier output. Until
-// end_strand, `softmax.total` covers only this lane's columns.
+// end_subsplit, `softmax.total` covers only this lane's columns.
 template <int kHeadSize>
 __device__ inline float weigh(Sums& scores, int half, Softmax& softmax) {
   constexpr float kScale = kLog2E * inverse_root(kHeadSize);
@@ -247,14 +247,14 @@ __device__ inline void rescale(Sums& out, int half, float factor) {
   }
 }
 
-__device__ inline Softmax end_strand(Softmax softmax) {
+__device__ inline Softmax end_subsplit(Softmax softmax) {
   return {softmax.peak, sum_lanes(softmax.total, 4)};
 }
 
 template <int kSize, int kPanels>
-__device__ inline void save_strand(Partial<kSize>* partial, Softmax softmax,
-                                   const Sums (&out)[kPanels], int half) {
-  const Softmax ended = end_strand(softmax);
+__device__ inline void save_subsplit(Partial<kSize>* partial, Softmax softmax,
+                                     const Sums (&out)[kPanels], int half) {
+  const Softmax ended = end_subsplit(softmax);
   const int lane = threadIdx.x % 4;
   if (lane == 0) partial->softmax = ended;
   partial->lane_totals[lane] = softmax.total;
@@ -267,8 +267,8 @@ __device__ inline void save_strand(Partial<kSize>* partial, Softmax softmax,
 
 // From the workspace.
 template <int kSize, int kPanels>
-__device__ inline void resume_strand(const Partial<kSize>* partial, Softmax& softmax,
-                                     Sums (&out)[kPanels], int half) {
+__device__ inline void resume_subsplit(const Partial<kSize>* partial, Softmax& softmax,
+                                       Sums (&out)[kPanels], int half) {
   const int lane = threadIdx.x % 4;
   softmax = {__ldcg(&partial->softmax.peak), __ldcg(partial->lane_totals + lane)};
 #pragma unroll
@@ -279,18 +279,18 @@ __device__ inline void resume_strand(const Partial<kSize>* partial, Softmax& sof
   }
 }
 
-// Folds a finished strand into the ones before it: first the softmax, then each output value.
+// Folds a finished subsplit into the ones before it: first the softmax, then each output value.
 class Fold {
  public:
-  __device__ Fold(Softmax& folded, Softmax strand) {
-    const float peak = fmaxf(folded.peak, strand.peak);
+  __device__ Fold(Softmax& folded, Softmax subsplit) {
+    const float peak = fmaxf(folded.peak, subsplit.peak);
     earlier_ = exp2_fast(__fsub_rn(folded.peak, peak));
-    later_ = exp2_fast(__fsub_rn(strand.peak, peak));
-    folded = {peak, (*this)(folded.total, strand.total)};
+    later_ = exp2_fast(__fsub_rn(subsplit.peak, peak));
+    folded = {peak, (*this)(folded.total, subsplit.total)};
   }
 
-  __device__ float operator()(float folded, float strand) const {
-    return __fmaf_rn(strand, later_, __fmul_rn(folded, earlier_));
+  __device__ float operator()(float folded, float subsplit) const {
+    return __fmaf_rn(subsplit, later_, __fmul_rn(folded, earlier_));
   }
 
  private:

@@ -36,23 +36,23 @@ struct Unit {
   int first_tile, stop_tile;
   int first_key, last_key;
 
-  // Strands start from here: the window's first tile, or one of the few masked ones before it.
-  __device__ static int first_round(int first_key) { return first_key / kTileKeys & -kStrands; }
+  // Subsplits start from here: the window's first tile, or one of the few masked ones before it.
+  __device__ static int first_round(int first_key) { return first_key / kTileKeys & -kSubsplits; }
 
   __device__ int tiles() const { return last_key / kTileKeys + 1; }
 
-  // Tiles are visited strand by strand. After the last comes -1.
+  // Tiles are visited subsplit by subsplit. After the last comes -1.
   __device__ int after(int tile) const {
-    const int segment = tile & -kSegmentTiles, strand = tile & (kStrands - 1);
-    if (tile + kStrands < min(tiles(), segment + kSegmentTiles)) return tile + kStrands;
-    const int start = first_key ? max(segment, first_round(first_key)) : segment;
-    const int next = strand + 1 < kStrands ? start + strand + 1 : segment + kSegmentTiles;
+    const int split = tile & -kSplitTiles, subsplit = tile & (kSubsplits - 1);
+    if (tile + kSubsplits < min(tiles(), split + kSplitTiles)) return tile + kSubsplits;
+    const int start = first_key ? max(split, first_round(first_key)) : split;
+    const int next = subsplit + 1 < kSubsplits ? start + subsplit + 1 : split + kSplitTiles;
     return next < tiles() && next != stop_tile ? next : -1;
   }
 
-  __device__ bool starts_strand(int tile) const {
-    return (tile & (kSegmentTiles - 1)) < kStrands ||
-           (first_key && tile < first_round(first_key) + kStrands);
+  __device__ bool starts_subsplit(int tile) const {
+    return (tile & (kSplitTiles - 1)) < kSubsplits ||
+           (first_key && tile < first_round(first_key) + kSubsplits);
   }
 };
 
@@ -153,12 +153,12 @@ class Fp8Panels {
     }
   }
 
-  __device__ void widen_into(uint32_t target) const {
+  __device__ void dequantize_into(uint32_t target) const {
 #pragma unroll
     for (int i = 0; i < kPanels * kTilePages; ++i) {
       const int panel = i / kTilePages, run = i % kTilePages;
       *shared_pointer<Pack>(target + panel * kKvPanelBytes + offsets_[run]) =
-          Fp8Scale().widen(bytes_[panel][run]);
+          Fp8Scale().dequantize(bytes_[panel][run]);
     }
   }
 
@@ -182,7 +182,7 @@ __device__ void start_scores(Sums& scores, const Fragment (&q)[kSteps], uint32_t
 #pragma unroll
   for (int p = 0; p < kSteps / 4; ++p) multiply_keys(scores, q + 4 * p, keys + p * kKvPanelBytes);
 #endif
-  commit_products();
+  commit_mmas();
 }
 
 template <int kPanels>
@@ -199,7 +199,7 @@ __device__ void start_output(Sums (&out)[kPanels], const Fragment (&weights)[4],
     multiply_values(out[p], weights, values + p * kKvPanelBytes);
 #endif
   }
-  commit_products();
+  commit_mmas();
 }
 
 }  // namespace pelton::tiled

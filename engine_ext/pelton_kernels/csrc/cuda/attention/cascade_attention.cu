@@ -1,8 +1,8 @@
-// prefix_attention: takes decoding rows through the tiles of keys that they share, read once.
+// cascade_attention: takes decoding rows through the tiles of keys that they share, read once.
 // Shapes: as decode_attention, which must run next; no window.
-// Layout: see tile_attention.cuh. Each strand is left in the workspace as it stands, and
+// Layout: see tile_attention.cuh. Each subsplit is left in the workspace as it stands, and
 //         decode_attention goes on from there.
-// Sum:    see attention.cuh. Where a strand is put down changes no bit.
+// Sum:    see attention.cuh. Where a subsplit is put down changes no bit.
 // Bound:  reading the keys and values for small groups; tensor cores and exp for large ones.
 #include <climits>
 
@@ -14,7 +14,7 @@ namespace {
 using namespace tiled;
 
 template <int kHead, class Stored>
-struct PrefixWork {
+struct CascadeWork {
   using Element = Stored;
   static constexpr int kHeadSize = kHead;
   [[maybe_unused]] static constexpr bool kReadsOldKeys = true;
@@ -32,10 +32,10 @@ struct PrefixWork {
   const AttentionWork* work;
   float* workspace;
 
-  __device__ int items() const { return work->prefix_items; }
+  __device__ int items() const { return work->cascade_items; }
 
   __device__ Unit unit(int index, int head, int slice) const {
-    const PrefixItem item = items_at<PrefixItem>(work, work->prefix_offset)[index];
+    const CascadeItem item = items_at<CascadeItem>(work, work->cascade_offset)[index];
     return {head,
             slice,
             item.slot,
@@ -56,7 +56,7 @@ struct PrefixWork {
 
   class Rows {
    public:
-    __device__ Rows(const PrefixWork& work, const Unit& unit) : group_(work.attention.group) {
+    __device__ Rows(const CascadeWork& work, const Unit& unit) : group_(work.attention.group) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         // Pairs past the end repeat the last, and store the same bits in the same place.
@@ -64,22 +64,22 @@ struct PrefixWork {
         const Sharer& sharer = work.sharer(unit, pair / group_);
         partials_[half] = pair % group_ + slice_partials<kHeadSize>(
                                               work.attention, work.workspace, sharer.first_partial,
-                                              sharer.segments, unit.head, unit.slice);
+                                              sharer.splits, unit.head, unit.slice);
       }
     }
 
     __device__ void mask(Sums&, int) const {}
 
-    __device__ void end_strand(int first_tile, const Softmax (&softmax)[2],
-                               const Sums (&out)[slice_panels(kHeadSize)]) const {
-      const int strand = first_tile / kSegmentTiles * kStrands + first_tile % kStrands;
+    __device__ void end_subsplit(int first_tile, const Softmax (&softmax)[2],
+                                 const Sums (&out)[slice_panels(kHeadSize)]) const {
+      const int subsplit = first_tile / kSplitTiles * kSubsplits + first_tile % kSubsplits;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        save_strand(partials_[half] + strand * group_, softmax[half], out, half);
+        save_subsplit(partials_[half] + subsplit * group_, softmax[half], out, half);
       }
     }
 
-    __device__ void finish(const PrefixWork&, const Unit&) const {}
+    __device__ void finish(const CascadeWork&, const Unit&) const {}
 
    private:
     int group_;
@@ -89,18 +89,18 @@ struct PrefixWork {
 
 }  // namespace
 
-ItemLimits prefix_limits(const KvCache& kv) {
+ItemLimits cascade_limits(const KvCache& kv) {
   ItemLimits limits;
   with_kv_types(kv, [&](auto head_size, auto element) {
-    limits = item_limits<PrefixWork<head_size(), decltype(element)>>();
+    limits = item_limits<CascadeWork<head_size(), decltype(element)>>();
   });
   return limits;
 }
 
-void prefix_attention(const Attention& attention, const AttentionWork* work, float* partials,
-                      cudaStream_t stream) {
+void cascade_attention(const Attention& attention, const AttentionWork* work, float* partials,
+                       cudaStream_t stream) {
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
-    launch_units(PrefixWork<head_size(), decltype(element)>{attention, work, partials}, INT_MAX,
+    launch_units(CascadeWork<head_size(), decltype(element)>{attention, work, partials}, INT_MAX,
                  stream);
   });
 }

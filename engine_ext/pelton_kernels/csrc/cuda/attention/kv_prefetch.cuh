@@ -10,12 +10,12 @@ namespace pelton {
 
 // By one warp of each block. It takes the last pages of its unit, so that the unit's first loads
 // keep memory busy. A stale entry of a block table only wastes a fetch.
-__device__ inline void fetch_keys_ahead(const KeysAhead& ahead, const KvCache& kv) {
-  constexpr int kSegmentPages = kSegmentTiles * kTilePages;
+__device__ inline void prefetch_kv(const KvPrefetch& ahead, const KvCache& kv) {
+  constexpr int kSplitPages = kSplitTiles * kTilePages;
   if (!ahead.pages || blockIdx.x >= ahead.work->decode_items * kv.heads) return;
   const DecodeItem item = decode_item(ahead.work, blockIdx.x / kv.heads);
-  const int end = min(item.span_start / kPageTokens, (item.segment + 1) * kSegmentPages);
-  const int own = max(item.segment * kSegmentPages, item.shared_tiles * kTilePages);
+  const int end = min(item.span_start / kPageTokens, (item.split + 1) * kSplitPages);
+  const int own = max(item.split * kSplitPages, item.shared_tiles * kTilePages);
   const int* table = ahead.tables.pages + int64_t(item.slot) * ahead.tables.width;
   const int value_bytes = kv.is_fp8 ? sizeof(fp8) : sizeof(bf16);
 #pragma unroll 1

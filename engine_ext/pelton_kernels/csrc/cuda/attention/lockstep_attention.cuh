@@ -1,6 +1,6 @@
 // A block of tile_attention for the portable path and for heads of 512. With no warpgroup that only
 // copies, each thread may have 255 registers, and its queries wait in shared memory. All threads
-// fill a ring together, two panels to a stage.
+// fill a pipeline together, two panels to a stage.
 #pragma once
 
 #include "attention/attention_units.cuh"
@@ -20,12 +20,12 @@ __host__ __device__ constexpr BlockShape shape(int head_size, bool hopper) {
 // Unlike __syncthreads, warps may meet at it from different places in the code.
 __device__ inline void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
-// Brings a unit's panels into the ring, in the order of their use.
+// Brings a unit's panels into the pipeline, in the order of their use.
 template <int kHeadSize, class Element>
 class PanelStream {
  public:
-  __device__ PanelStream(const Attention& attention, const Unit& unit, uint32_t ring)
-      : attention_(attention), unit_(unit), ring_(ring), tile_(unit.first_tile) {
+  __device__ PanelStream(const Attention& attention, const Unit& unit, uint32_t pipeline)
+      : attention_(attention), unit_(unit), pipeline_(pipeline), tile_(unit.first_tile) {
 #pragma unroll 1
     for (int stage = 0; stage < kShape.stages - 1; ++stage) fill(stage);
   }
@@ -38,7 +38,7 @@ class PanelStream {
     const int stage = place_.stage;
     fill(stage ? stage - 1 : kShape.stages - 1);
     place_.advance(kShape.stages);
-    return ring_ + stage * kStageBytes;
+    return pipeline_ + stage * kStageBytes;
   }
 
  private:
@@ -50,10 +50,10 @@ class PanelStream {
       find_pages<kHeadSize>(attention_, unit_, tile_, pages);
 #pragma unroll 1
       for (int i = threadIdx.x / kGroupThreads; i < kStagePanels; i += kShape.groups) {
-        const uint32_t target = ring_ + stage * kStageBytes + i * kKvPanelBytes;
+        const uint32_t target = pipeline_ + stage * kStageBytes + i * kKvPanelBytes;
         const int panel = cached_panel<kHeadSize>(panel_ + i, unit_.slice);
         if constexpr (std::is_same_v<Element, fp8>) {
-          Fp8Panels<kHeadSize, 1>(unit_, tile_, panel, pages).widen_into(target);
+          Fp8Panels<kHeadSize, 1>(unit_, tile_, panel, pages).dequantize_into(target);
         } else {
           copy_kv_panel<kHeadSize, kGroupThreads, copy_async>(
               target, tile_, panel, unit_.last_key, [&](int page) { return pages[page]; });
@@ -67,9 +67,9 @@ class PanelStream {
 
   const Attention& attention_;
   const Unit& unit_;
-  uint32_t ring_;
+  uint32_t pipeline_;
   int tile_, panel_ = 0;  // to copy next
-  RingCursor place_;
+  PipelineState place_;
 };
 
 // Each thread keeps its own fragments, so no other has to wait for them.
@@ -113,8 +113,8 @@ class StoredQueries {
 template <int kHeadSize, class Element, class Work>
 __device__ void attend(const Work& work, const Unit& unit, uint32_t memory) {
   constexpr int kPanels = slice_panels(kHeadSize);
-  constexpr int kRingStart = query_bytes(kHeadSize, shape(kHeadSize, PELTON_HOPPER).groups);
-  PanelStream<kHeadSize, Element> stream(work.attention, unit, memory + kRingStart);
+  constexpr int kPipelineStart = query_bytes(kHeadSize, shape(kHeadSize, PELTON_HOPPER).groups);
+  PanelStream<kHeadSize, Element> stream(work.attention, unit, memory + kPipelineStart);
   if (unit.first_pair + uniform(threadIdx.x / kGroupThreads) * kGroupRows >= unit.end_pair) {
     for (int tile = unit.first_tile; tile >= 0; tile = unit.after(tile)) {
 #pragma unroll 1
@@ -125,7 +125,7 @@ __device__ void attend(const Work& work, const Unit& unit, uint32_t memory) {
   const StoredQueries<kHeadSize> queries(work, unit, memory);
   typename Work::Rows rows(work, unit);
   for (int tile = unit.first_tile; tile >= 0;) {
-    const int strand = tile;
+    const int subsplit = tile;
     Sums out[kPanels] = {};
     Softmax softmax[2];
     do {
@@ -136,9 +136,9 @@ __device__ void attend(const Work& work, const Unit& unit, uint32_t memory) {
         Fragment q[4 * kPanels];
         stage = stream.next_stage();
         queries.load(q, part);
-        begin_products();
+        begin_mmas();
         start_scores<slice_size(kHeadSize)>(scores, q, stage, /*adds=*/true);
-        wait_for_products<0>();
+        wait_for_mmas<0>();
         pin(scores);
       }
       rows.mask(scores, tile);
@@ -151,14 +151,14 @@ __device__ void attend(const Work& work, const Unit& unit, uint32_t memory) {
         for (Sums& panel : out) rescale(panel, half, factor);
       }
       const uint32_t values = kPanels < kStagePanels ? stage + kKvPanelBytes : stream.next_stage();
-      begin_products();
+      begin_mmas();
       start_output(out, weights, values);
-      wait_for_products<0>();
+      wait_for_mmas<0>();
 #pragma unroll
       for (Sums& panel : out) pin(panel);
       tile = unit.after(tile);
-    } while (tile >= 0 && !unit.starts_strand(tile));
-    rows.end_strand(strand, softmax, out);
+    } while (tile >= 0 && !unit.starts_subsplit(tile));
+    rows.end_subsplit(subsplit, softmax, out);
   }
   rows.finish(work, unit);
 }

@@ -1,5 +1,5 @@
-// A block of tile_attention on Hopper. One warpgroup copies tiles into a ring, and the others keep
-// the tensor cores busy with one tile while they work out the softmax of the next.
+// A block of tile_attention on Hopper. One warpgroup copies tiles into a pipeline, and the others
+// keep the tensor cores busy with one tile while they work out the softmax of the next.
 #pragma once
 
 #include "attention/attention_units.cuh"
@@ -11,7 +11,7 @@ __host__ __device__ constexpr int stage_bytes(int head_size) {
   return tile_panels(head_size) * kKvPanelBytes;
 }
 
-// The queries of a head with several slices lie after the ring, for want of registers.
+// The queries of a head with several slices lie after the pipeline, for want of registers.
 __host__ __device__ constexpr int shared_bytes(int head_size, BlockShape shape) {
   return shape.stages * stage_bytes(head_size) +
          (head_slices(head_size) > 1 ? query_bytes(head_size, shape.groups) : 0);
@@ -25,7 +25,7 @@ struct Shape {
   static constexpr int kStages = kBlock.stages, kGroups = kBlock.groups;
 };
 
-struct Ring {
+struct Pipeline {
   Barriers full, empty;
   uint32_t buffers;
 };
@@ -45,7 +45,7 @@ class HeldQueries {
   __device__ void arrange() { fetched_.arrange(fragments_); }
 
   __device__ void start_scores(Sums& scores, uint32_t keys) const {
-    begin_products();
+    begin_mmas();
     tiled::start_scores<kHeadSize>(scores, fragments_, keys);
   }
 
@@ -88,13 +88,13 @@ class PanelQueries {
 
   __device__ void start_scores(Sums& scores, uint32_t keys) const {
 #if PELTON_HOPPER
-    begin_products();
+    begin_mmas();
 #pragma unroll
     for (int step = 0; step < kHeadSize / 16; ++step) {
       const int offset = step / 4 * kPanelBytes + step % 4 * 32;
       wgmma(scores, Operand(panels_) + offset, Operand(keys) + offset, step > 0);
     }
-    commit_products();
+    commit_mmas();
 #endif
   }
 
@@ -122,19 +122,19 @@ __device__ inline void arrive_after_stores(Barrier full) {
 }
 
 template <int kHeadSize>
-__device__ void widen_stage(const Attention& attention, const Unit& unit, int tile, uint32_t target,
-                            Barrier empty, int empty_lap, Barrier full) {
+__device__ void dequantize_stage(const Attention& attention, const Unit& unit, int tile,
+                                 uint32_t target, Barrier empty, int empty_lap, Barrier full) {
   const fp8* pages[kTilePages];
   find_pages<kHeadSize>(attention, unit, tile, pages);
   constexpr int kFirst =
       head_slices(kHeadSize) > 1 ? head_panels(kHeadSize) : tile_panels(kHeadSize);
   const Fp8Panels<kHeadSize, kFirst> panels(unit, tile, 0, pages);
   empty.wait(empty_lap);
-  panels.widen_into(target);
+  panels.dequantize_into(target);
   if constexpr (kFirst < tile_panels(kHeadSize)) {
     const int values = cached_panel<kHeadSize>(kFirst, unit.slice);
     Fp8Panels<kHeadSize, slice_panels(kHeadSize)>(unit, tile, values, pages)
-        .widen_into(target + kFirst * kKvPanelBytes);
+        .dequantize_into(target + kFirst * kKvPanelBytes);
   }
   arrive_after_stores(full);
 }
@@ -186,13 +186,13 @@ __device__ void fill_stage(const Attention& attention, const CUtensorMap& lines,
 
 template <int kHeadSize, class Element, class Work>
 __device__ void produce(const Work& work, const CUtensorMap& lines, const Unit& unit,
-                        const Ring& ring, RingCursor& place) {
+                        const Pipeline& pipeline, PipelineState& place) {
   using S = Shape<kHeadSize, Work>;
   for (int tile = unit.first_tile; tile >= 0; tile = unit.after(tile)) {
-    const uint32_t target = ring.buffers + place.stage * S::kStageBytes;
-    const Barrier empty = ring.empty[place.stage], full = ring.full[place.stage];
+    const uint32_t target = pipeline.buffers + place.stage * S::kStageBytes;
+    const Barrier empty = pipeline.empty[place.stage], full = pipeline.full[place.stage];
     if constexpr (std::is_same_v<Element, fp8>) {
-      widen_stage<kHeadSize>(work.attention, unit, tile, target, empty, place.lap ^ 1, full);
+      dequantize_stage<kHeadSize>(work.attention, unit, tile, target, empty, place.lap ^ 1, full);
     } else {
       fill_stage<kHeadSize, Work::kReadsOldKeys>(work.attention, lines, unit, tile, target, empty,
                                                  place.lap ^ 1, full);
@@ -201,17 +201,17 @@ __device__ void produce(const Work& work, const CUtensorMap& lines, const Unit& 
   }
 }
 
-__device__ inline void release_stage(const Ring& ring, int stage) {
+__device__ inline void release_stage(const Pipeline& pipeline, int stage) {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) ring.empty[stage].arrive();
+  if (threadIdx.x % 32 == 0) pipeline.empty[stage].arrive();
 }
 
 // For a warpgroup that has none of the unit's pairs.
 template <int kStages>
-__device__ void pass(const Unit& unit, const Ring& ring, RingCursor& place) {
+__device__ void pass(const Unit& unit, const Pipeline& pipeline, PipelineState& place) {
   for (int tile = unit.first_tile; tile >= 0; tile = unit.after(tile)) {
-    ring.full[place.stage].wait_watched(place.lap);
-    release_stage(ring, place.stage);
+    pipeline.full[place.stage].wait_watched(place.lap);
+    release_stage(pipeline, place.stage);
     place.advance(kStages);
   }
 }
@@ -219,7 +219,8 @@ __device__ void pass(const Unit& unit, const Ring& ring, RingCursor& place) {
 // Fetches the next round's queries once it has no more use for these.
 template <int kHeadSize, class Work>
 __device__ void consume(const Work& work, int round, const Unit& unit,
-                        GroupQueries<kHeadSize>& queries, const Ring& ring, RingCursor& place) {
+                        GroupQueries<kHeadSize>& queries, const Pipeline& pipeline,
+                        PipelineState& place) {
   using S = Shape<kHeadSize, Work>;
   typename Work::Rows rows(work, unit);
   constexpr int kPanels = slice_panels(kHeadSize);
@@ -227,11 +228,13 @@ __device__ void consume(const Work& work, int round, const Unit& unit,
   Sums scores, out[kPanels] = {};
   Softmax softmax[2];
   float factors[2];
-  const auto wait_for_tile = [&](RingCursor at) { ring.full[at.stage].wait_watched(at.lap); };
+  const auto wait_for_tile = [&](PipelineState at) {
+    pipeline.full[at.stage].wait_watched(at.lap);
+  };
   // The tile after the one at `place`, which is ready when this returns.
   const auto following = [&](int tile) {
     const int next = unit.after(tile);
-    RingCursor ahead = place;
+    PipelineState ahead = place;
     ahead.advance(S::kStages);
     if (next >= 0) wait_for_tile(ahead);
     return next;
@@ -244,46 +247,46 @@ __device__ void consume(const Work& work, int round, const Unit& unit,
     pin(scores);
   };
   const auto release = [&](int stage) {
-    wait_for_products<0>();
+    wait_for_mmas<0>();
 #pragma unroll
     for (Sums& panel : out) pin(panel);
-    release_stage(ring, stage);
+    release_stage(pipeline, stage);
   };
 
   queries.arrange();
   wait_for_tile(place);
-  queries.start_scores(scores, ring.buffers + place.stage * S::kStageBytes);
-  wait_for_products<0>();
+  queries.start_scores(scores, pipeline.buffers + place.stage * S::kStageBytes);
+  wait_for_mmas<0>();
   weigh_tile(unit.first_tile);
 
   // Each tile's softmax runs while the tensor cores multiply the values of the tile before it.
-  int strand = unit.first_tile;
+  int subsplit = unit.first_tile;
   for (int tile = following(unit.first_tile);;) {
     round_weights(weights, scores, 0);
     round_weights(weights, scores, 1);
     const int stage = place.stage;
-    const uint32_t values = ring.buffers + stage * S::kStageBytes + S::kKeyBytes;
+    const uint32_t values = pipeline.buffers + stage * S::kStageBytes + S::kKeyBytes;
     place.advance(S::kStages);
     if (tile < 0) {
-      begin_products();
+      begin_mmas();
       start_output(out, weights, values);
       queries.fetch(work, round + 1);
       release(stage);
       break;
     }
-    queries.start_scores(scores, ring.buffers + place.stage * S::kStageBytes);
+    queries.start_scores(scores, pipeline.buffers + place.stage * S::kStageBytes);
     start_output(out, weights, values);
     const int current = tile;
-    const bool new_strand = unit.starts_strand(tile);
+    const bool new_subsplit = unit.starts_subsplit(tile);
     const Softmax before[2] = {softmax[0], softmax[1]};
-    if (new_strand) softmax[0] = softmax[1] = {};
-    wait_for_products<1>();
+    if (new_subsplit) softmax[0] = softmax[1] = {};
+    wait_for_mmas<1>();
     weigh_tile(tile);
     tile = following(tile);  // its branch keeps ptxas from hoisting the next wait over the softmax
     release(stage);
-    if (new_strand) {
-      rows.end_strand(strand, before, out);
-      strand = current;
+    if (new_subsplit) {
+      rows.end_subsplit(subsplit, before, out);
+      subsplit = current;
 #pragma unroll
       for (Sums& panel : out) clear(panel), pin(panel);
     } else {
@@ -291,7 +294,7 @@ __device__ void consume(const Work& work, int round, const Unit& unit,
       for (int i = 0; i < 2 * kPanels; ++i) rescale(out[i / 2], i % 2, factors[i % 2]);
     }
   }
-  rows.end_strand(strand, softmax, out);
+  rows.end_subsplit(subsplit, softmax, out);
   rows.finish(work, unit_of(work, round));  // read again, since the loop has no registers to spare
 }
 
@@ -299,34 +302,34 @@ template <int kHeadSize, class Element, class Work>
 __device__ void run_block(const Work& work, const CUtensorMap& lines) {
   using S = Shape<kHeadSize, Work>;
   __shared__ uint64_t barriers[2][S::kStages];
-  const Ring ring = {Barriers(barriers[0]), Barriers(barriers[1]), dynamic_shared_memory()};
+  const Pipeline pipeline = {Barriers(barriers[0]), Barriers(barriers[1]), dynamic_shared_memory()};
   let_next_kernel_start();
   if (threadIdx.x < S::kStages) {
-    ring.full[threadIdx.x].init(kGroupThreads / 32);
-    ring.empty[threadIdx.x].init(S::kGroups * kGroupThreads / 32);
+    pipeline.full[threadIdx.x].init(kGroupThreads / 32);
+    pipeline.empty[threadIdx.x].init(S::kGroups * kGroupThreads / 32);
     fence_async_proxy();
   }
   __syncthreads();
-  RingCursor place;
+  PipelineState place;
   if (threadIdx.x < kGroupThreads) {
     shrink_registers<S::kBlock.copying_registers>();
     if (!Work::kReadsOldKeys) wait_for_inputs();
     for (int round = 0; has_unit(work, round); ++round) {
-      produce<kHeadSize, Element>(work, lines, unit_of(work, round), ring, place);
+      produce<kHeadSize, Element>(work, lines, unit_of(work, round), pipeline, place);
     }
     // So that every wait of the others is watched.
-    wait_until_empty(ring.empty, S::kStages, place);
+    wait_until_empty(pipeline.empty, S::kStages, place);
   } else {
     grow_registers<S::kBlock.computing_registers>();
-    GroupQueries<kHeadSize> queries(ring.buffers + S::kStages * S::kStageBytes);
+    GroupQueries<kHeadSize> queries(pipeline.buffers + S::kStages * S::kStageBytes);
     wait_for_inputs();
     queries.fetch(work, 0);
     for (int round = 0; has_unit(work, round); ++round) {
       const Unit unit = unit_of(work, round);
       if (unit.first_pair + uniform(threadIdx.x / kGroupThreads - 1) * kGroupRows < unit.end_pair) {
-        consume<kHeadSize>(work, round, unit, queries, ring, place);
+        consume<kHeadSize>(work, round, unit, queries, pipeline, place);
       } else {
-        pass<S::kStages>(unit, ring, place);
+        pass<S::kStages>(unit, pipeline, place);
         queries.fetch(work, round + 1);
       }
     }

@@ -1,6 +1,6 @@
-// prompt_attention: causal attention for spans of many tokens, over their cached pages.
+// prefill_attention: causal attention for spans of many tokens, over their cached pages.
 // Shapes: head size 64, 96, 128, 256 or 512; any number of query heads per KV head.
-// Layout: see tile_attention.cuh. A row folds each strand as it ends.
+// Layout: see tile_attention.cuh. A row folds each subsplit as it ends.
 // Sum:    see attention.cuh.
 // Bound:  tensor cores and exp, about equally at head size 64.
 #include "attention/tile_attention.cuh"
@@ -12,26 +12,27 @@ using namespace tiled;
 
 // The pipelined loop has no registers to spare, so it has a plain form, with no window or sinks.
 template <int kHead, class Stored, bool kPlain>
-struct PromptWork {
+struct PrefillWork {
   using Element = Stored;
   static constexpr int kHeadSize = kHead;
   [[maybe_unused]] static constexpr bool kReadsOldKeys = false;
   static constexpr int kSize = slice_size(kHeadSize), kPanels = slice_panels(kHeadSize);
 
   __host__ __device__ static constexpr BlockShape shape(bool hopper) {
-    constexpr bool kWidens = sizeof(Element) < sizeof(bf16);
+    constexpr bool kDequantizes = sizeof(Element) < sizeof(bf16);
     if (!is_pipelined(kHeadSize, hopper)) return lockstep::shape(kHeadSize, hopper);
-    if (kHeadSize == 64) return {3, 6, 1, kWidens ? 56 : 32, kWidens ? 152 : 160};
-    return {2, kHeadSize > kWidestSlice ? 3 : 5, 1, kWidens ? 56 : 40, kWidens ? 224 : 232};
+    if (kHeadSize == 64) return {3, 6, 1, kDequantizes ? 56 : 32, kDequantizes ? 152 : 160};
+    return {2, kHeadSize > kWidestSlice ? 3 : 5, 1, kDequantizes ? 56 : 40,
+            kDequantizes ? 224 : 232};
   }
 
   Attention attention;
   const AttentionWork* work;
 
-  __device__ int items() const { return work->prompt_items; }
+  __device__ int items() const { return work->prefill_items; }
 
   __device__ Unit unit(int index, int head, int slice) const {
-    const PromptItem item = items_at<PromptItem>(work, work->prompt_offset)[index];
+    const PrefillItem item = items_at<PrefillItem>(work, work->prefill_offset)[index];
     const int end_pair = min(item.first_pair + shape(PELTON_HOPPER).groups * kGroupRows,
                              item.length * attention.group);
     const int last_key = item.start + (end_pair - 1) / attention.group;
@@ -53,7 +54,7 @@ struct PromptWork {
 
   class Rows {
    public:
-    __device__ Rows(const PromptWork& work, const Unit& unit) : attention_(work.attention) {
+    __device__ Rows(const PrefillWork& work, const Unit& unit) : attention_(work.attention) {
       const int group = work.attention.group, last_token = (unit.end_pair - 1) / group;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -74,19 +75,20 @@ struct PromptWork {
       mask_future(scores, 1, tile, positions_[1]);
     }
 
-    __device__ void end_strand(int, const Softmax (&strand)[2], const Sums (&strand_out)[kPanels]) {
+    __device__ void end_subsplit(int, const Softmax (&subsplit)[2],
+                                 const Sums (&subsplit_out)[kPanels]) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const Fold fold(softmax_[half], pelton::end_strand(strand[half]));
+        const Fold fold(softmax_[half], pelton::end_subsplit(subsplit[half]));
 #pragma unroll
         for (int i = 0; i < kSize / 4; ++i) {
           const int p = i / 16, block = i % 16 / 2, j = 2 * half + i % 2;
-          out_[p][block][j] = fold(out_[p][block][j], strand_out[p][block][j]);
+          out_[p][block][j] = fold(out_[p][block][j], subsplit_out[p][block][j]);
         }
       }
     }
 
-    __device__ void finish(const PromptWork& work, const Unit& unit) const {
+    __device__ void finish(const PrefillWork& work, const Unit& unit) const {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int pair = thread_pair<kHeadSize>(unit) + 8 * half;
@@ -116,25 +118,25 @@ struct PromptWork {
 
 }  // namespace
 
-ItemLimits prompt_limits(const KvCache& kv) {
+ItemLimits prefill_limits(const KvCache& kv) {
   ItemLimits limits;
   with_kv_types(kv, [&](auto head_size, auto element) {
-    limits = item_limits<PromptWork<head_size(), decltype(element), false>>();
+    limits = item_limits<PrefillWork<head_size(), decltype(element), false>>();
   });
   return limits;
 }
 
-void prompt_attention(const Attention& attention, const AttentionWork* work, int most_items,
-                      cudaStream_t stream) {
+void prefill_attention(const Attention& attention, const AttentionWork* work, int most_items,
+                       cudaStream_t stream) {
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
     using Element = decltype(element);
     if constexpr (head_size() <= kWidestSlice) {
       if (attention.window == kNoWindow && !attention.sinks) {
-        return launch_units(PromptWork<head_size(), Element, true>{attention, work}, most_items,
+        return launch_units(PrefillWork<head_size(), Element, true>{attention, work}, most_items,
                             stream);
       }
     }
-    launch_units(PromptWork<head_size(), Element, false>{attention, work}, most_items, stream);
+    launch_units(PrefillWork<head_size(), Element, false>{attention, work}, most_items, stream);
   });
 }
 

@@ -1,6 +1,6 @@
-// What prompt_attention and prefix_attention share: many rows against the same tiles of keys.
+// What prefill_attention and cascade_attention share: many rows against the same tiles of keys.
 //
-// The rows of the product are (token, query head) pairs for one KV head. A warpgroup takes 64 of
+// The rows of the GEMM are (token, query head) pairs for one KV head. A warpgroup takes 64 of
 // them, by wgmma on Hopper and mma.sync elsewhere. Blocks stay resident and share out the units. A
 // kernel describes its work as:
 //
@@ -10,7 +10,7 @@
 //   work.items(), work.unit(item, head, slice)
 //   work.row(unit, token)    of q
 //   Work::Rows(work, unit)   a thread's two rows, with mask(scores, tile),
-//                            end_strand(tile, softmax, out) and finish(work, unit)
+//                            end_subsplit(tile, softmax, out) and finish(work, unit)
 #pragma once
 
 #include <algorithm>

@@ -1,12 +1,12 @@
-// FP8 (e4m3) values, which every kernel widens to bf16 before it multiplies. Widening is exact, so
-// the sums are those of the bf16 kernels on the widened values.
+// FP8 (e4m3) values, which every kernel dequantizes to bf16 before it multiplies. Dequantizing is
+// exact, so the sums are those of the bf16 kernels on the dequantized values.
 #pragma once
 
 #include "common/pipeline.cuh"
 
 namespace pelton {
 
-// A power of two, ready for `widen`.
+// A power of two, ready for `dequantize`.
 class Fp8Scale {
  public:
   __device__ Fp8Scale() : Fp8Scale(uint16_t(0x3f80)) {}
@@ -16,7 +16,7 @@ class Fp8Scale {
   // The low two of four values, or the high two. Moved into a bf16's place, their bits read as
   // 2^-120 of their worth, subnormal ones too. One multiplication undoes that and applies the
   // scale.
-  __device__ uint32_t widen_pair(uint32_t bytes, bool high) const {
+  __device__ uint32_t dequantize_pair(uint32_t bytes, bool high) const {
     uint32_t extended, pair;  // two bytes, each sign-extended to 16 bits
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "r"(high ? 0xb3a2 : 0x9180));
     asm("fma.rn.bf16x2 %0, %1, %2, %3;"
@@ -25,17 +25,17 @@ class Fp8Scale {
     return pair;
   }
 
-  __device__ Pack widen(uint2 bytes) const {
+  __device__ Pack dequantize(uint2 bytes) const {
     Pack out;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) out.pairs[i] = widen_pair(i < 2 ? bytes.x : bytes.y, i % 2);
+    for (int i = 0; i < 4; ++i) out.pairs[i] = dequantize_pair(i < 2 ? bytes.x : bytes.y, i % 2);
     return out;
   }
 
   // Sixteen values, into a panel. `target` is their place before swizzling.
-  __device__ void widen_into_panel(uint32_t target, uint4 bytes) const {
-    *shared_pointer<Pack>(swizzle(target)) = widen({bytes.x, bytes.y});
-    *shared_pointer<Pack>(swizzle(target) ^ 16) = widen({bytes.z, bytes.w});
+  __device__ void dequantize_into_panel(uint32_t target, uint4 bytes) const {
+    *shared_pointer<Pack>(swizzle(target)) = dequantize({bytes.x, bytes.y});
+    *shared_pointer<Pack>(swizzle(target) ^ 16) = dequantize({bytes.z, bytes.w});
   }
 
  private:
@@ -54,7 +54,7 @@ __device__ inline float2 to_floats(uint16_t bytes) {
       : "h"(bytes));
   return values;
 #else
-  return unpack(Fp8Scale().widen_pair(bytes, false));
+  return unpack(Fp8Scale().dequantize_pair(bytes, false));
 #endif
 }
 

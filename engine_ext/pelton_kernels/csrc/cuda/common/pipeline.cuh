@@ -137,7 +137,7 @@ struct Barrier {
   }
 };
 
-// One barrier per stage of a ring.
+// One barrier per stage of a pipeline.
 class Barriers {
  public:
   __device__ explicit Barriers(uint64_t* storage) : first_(uniform(shared_address(storage))) {}
@@ -148,9 +148,9 @@ class Barriers {
   uint32_t first_;
 };
 
-// A place in a ring of buffers. A reader waits on `full[stage]` for `lap`; a writer waits on
+// A place in a pipeline of buffers. A reader waits on `full[stage]` for `lap`; a writer waits on
 // `empty[stage]` for `lap ^ 1`, which passes at once on the first lap.
-struct RingCursor {
+struct PipelineState {
   int stage = 0;
   int lap = 0;
 
@@ -163,7 +163,7 @@ struct RingCursor {
 };
 
 // For a writer that has filled its last stage, and stands at `place`.
-__device__ inline void wait_until_empty(Barriers empty, int stages, RingCursor place) {
+__device__ inline void wait_until_empty(Barriers empty, int stages, PipelineState place) {
 #pragma unroll 1
   for (int i = 0; i < stages; ++i, place.advance(stages)) empty[place.stage].wait(place.lap ^ 1);
 }

@@ -74,9 +74,9 @@ __device__ inline float activated(uint32_t gate_up, const Activation& activation
   return activated(unpack(gate_up).x, unpack(gate_up).y, activation);
 }
 
-__device__ inline uint32_t rotate(float2 values, float2 turn) {
-  return pack(__fmaf_rn(values.x, turn.x, -__fmul_rn(values.y, turn.y)),
-              __fmaf_rn(values.y, turn.x, __fmul_rn(values.x, turn.y)));
+__device__ inline uint32_t rotate(float2 values, float2 cos_sin) {
+  return pack(__fmaf_rn(values.x, cos_sin.x, -__fmul_rn(values.y, cos_sin.y)),
+              __fmaf_rn(values.y, cos_sin.x, __fmul_rn(values.x, cos_sin.y)));
 }
 
 // One column of a row's q, k, v projection.
@@ -98,15 +98,15 @@ struct HeadColumn {
     return is_query(heads) ? heads.query_norm : heads.key_norm;
   }
 
-  __device__ const float2* turns(const Heads& heads, int position) const {
-    const float2* table = is_query(heads) ? heads.query_turns : heads.key_turns;
+  __device__ const float2* cos_sin(const Heads& heads, int position) const {
+    const float2* table = is_query(heads) ? heads.query_cos_sin : heads.key_cos_sin;
     return table + int64_t(position) * (heads.kv.head_size / 2);
   }
 
   // Of the pairs from this column on. Values are not rotated: theirs is the turn by zero.
   template <int kCount>
-  __device__ void load_turns(const Heads& heads, int position, float2 (&out)[kCount]) const {
-    const float2* first = turns(heads, position) + (index >> 1);
+  __device__ void load_cos_sin(const Heads& heads, int position, float2 (&out)[kCount]) const {
+    const float2* first = cos_sin(heads, position) + (index >> 1);
     if constexpr (kCount == 1) {
       out[0] = is_value(heads) ? float2{1.0f, 0.0f} : __ldg(first);
     } else {

@@ -1,4 +1,4 @@
-// Eight neighbouring values of a row in float32, for the kernels that no product fuses.
+// Eight neighbouring values of a row in float32, for the kernels that no GEMM fuses.
 #pragma once
 
 #include "common/row_math.cuh"

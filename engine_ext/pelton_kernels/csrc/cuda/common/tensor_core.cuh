@@ -56,20 +56,20 @@ __device__ inline Pack transposed(Pack values) {
 // The rest orders wgmma, which runs asynchronously for four warps at once. Without it, they do
 // nothing.
 
-__device__ inline void begin_products() {
+__device__ inline void begin_mmas() {
 #if PELTON_HOPPER
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #endif
 }
 
-__device__ inline void commit_products() {
+__device__ inline void commit_mmas() {
 #if PELTON_HOPPER
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 #endif
 }
 
 template <int kStillPending>
-__device__ inline void wait_for_products() {
+__device__ inline void wait_for_mmas() {
 #if PELTON_HOPPER
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
 #endif

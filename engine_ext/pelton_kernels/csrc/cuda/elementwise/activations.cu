@@ -1,9 +1,9 @@
 // The ops that squash values one by one, other than SiLU.
 // activate:   out = the activation of each gate and the up value that follows it.
-// gate_input: out = the activation of gate, with rms_norm(projected) + looked_up as its up values.
+// gate_ple: out = the activation of gate, with rms_norm(projected) + looked_up as its up values.
 // cap_logits: logits = cap * tanh(logits / cap), in place.
 // Layout: bf16, 16-byte aligned, widths a multiple of 8.
-// Sum:    gate_input's squares by lane, then a fixed tree. A row's bits never depend on its batch.
+// Sum:    gate_ple's squares by lane, then a fixed tree. A row's bits never depend on its batch.
 // Bound:  memory bandwidth; launch latency at few rows.
 #include "common/row_values.cuh"
 
@@ -31,8 +31,8 @@ __global__ void activate_kernel(const bf16* gate_up, const Activation activation
 }
 
 // One warp per row.
-__global__ void gate_input_kernel(const bf16* gate, const LayerInput input,
-                                  const Activation activation, bf16* out, int width) {
+__global__ void gate_ple_kernel(const bf16* gate, const PerLayerEmbedding input,
+                                const Activation activation, bf16* out, int width) {
   let_next_kernel_start();
   wait_for_inputs();
   const int64_t row = int64_t(blockIdx.x) * width, input_row = blockIdx.x * input.stride;
@@ -70,9 +70,9 @@ void activate(const bf16* gate_up, Activation activation, bf16* out, int64_t out
   launch<activate_kernel>(grid_of(outputs), stream, gate_up, activation, out, outputs);
 }
 
-void gate_input(const bf16* gate, const LayerInput& input, Activation activation, bf16* out,
-                int rows, int width, cudaStream_t stream) {
-  launch<gate_input_kernel>({dim3(rows), 32}, stream, gate, input, activation, out, width);
+void gate_ple(const bf16* gate, const PerLayerEmbedding& input, Activation activation, bf16* out,
+              int rows, int width, cudaStream_t stream) {
+  launch<gate_ple_kernel>({dim3(rows), 32}, stream, gate, input, activation, out, width);
 }
 
 void cap_logits(bf16* logits, float cap, int64_t count, cudaStream_t stream) {

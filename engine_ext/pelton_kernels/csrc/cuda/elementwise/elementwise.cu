@@ -1,4 +1,4 @@
-// The ops between matrix products, for steps too large to fuse them in.
+// The ops between GEMMs, for steps too large to fuse them in.
 // Layout: contiguous bf16 rows, 16-byte aligned, widths a multiple of 8.
 // Sum:    see row_math.cuh. A row's bits never depend on its batch.
 // Bound:  memory bandwidth; launch latency at few rows.
@@ -25,9 +25,9 @@ __global__ void begin_step_kernel(StepStart step) {
   const auto& [table, scales, vocab_size, width] = step.embedding;
   for (int column = threadIdx.x * 8; column < width; column += kThreads * 8) {
     const int64_t offset = int64_t(token) * width + column;
-    Pack values = scales
-                      ? Fp8Scale(scales + token).widen(static_cast<const uint2*>(table)[offset / 8])
-                      : load_pack(static_cast<const bf16*>(table) + offset);
+    Pack values =
+        scales ? Fp8Scale(scales + token).dequantize(static_cast<const uint2*>(table)[offset / 8])
+               : load_pack(static_cast<const bf16*>(table) + offset);
 #pragma unroll
     for (uint32_t& pair : values.pairs) {
       pair = pack(__fmul_rn(unpack(pair).x, step.scale), __fmul_rn(unpack(pair).y, step.scale));
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kMaxNormThreads)
   }
 }
 
-// Unlike torch's own kernel, it lets the next product start loading its weights.
+// Unlike torch's own kernel, it lets the next GEMM start loading its weights.
 __global__ void add_bias_kernel(bf16* product, const bf16* bias, int width) {
   let_next_kernel_start();
   const int column = (blockIdx.y * kThreads + threadIdx.x) * 8;
@@ -107,8 +107,8 @@ __global__ void rope_and_cache_kernel(const bf16* qkv, Heads heads, int width) {
   const HeadColumn place(heads, column);
   const int position = heads.positions[row], cache_row = heads.cache_rows[row];
   const Pack bias = heads.bias ? load_pack(heads.bias + column) : Pack{};
-  float2 turns[4], values[4];
-  place.load_turns(heads, position, turns);
+  float2 cos_sin[4], values[4];
+  place.load_cos_sin(heads, position, cos_sin);
   wait_for_inputs();
   Pack bits = load_pack(qkv + int64_t(row) * width + column);
   float squares = 0;
@@ -128,7 +128,7 @@ __global__ void rope_and_cache_kernel(const bf16* qkv, Heads heads, int width) {
     }
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) bits.pairs[i] = rotate(values[i], turns[i]);
+  for (int i = 0; i < 4; ++i) bits.pairs[i] = rotate(values[i], cos_sin[i]);
   if (wanted < width) place.write(heads, row, cache_row, bits);
 }
 

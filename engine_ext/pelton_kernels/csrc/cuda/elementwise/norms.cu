@@ -1,5 +1,5 @@
-// The norms that no product fuses: those with float32 weights, after a part, or over wide heads.
-// close_and_norm: residual = (residual + closing norm of pending) * scale; out = its norm.
+// The norms that no GEMM fuses: those with float32 weights, after a part, or over wide heads.
+// post_norm_add_norm: residual = (residual + closing norm of pending) * scale; out = its norm.
 // norm_heads:     as rope_and_cache, with a norm on values too. The row may hold only queries.
 // Shapes: contiguous bf16 rows of up to 8,192 values, and heads of up to 512; multiples of 8.
 // Sum:    a row's squares by chunks of 256 columns, then the chunks in order; a head's by lane,
@@ -26,23 +26,23 @@ __device__ float sum_row_squares(Values values, float* chunk_sums) {
 
 // One block per row, and a thread per 8 columns.
 __global__ void __launch_bounds__(kMaxChunks * 32)
-    close_and_norm_kernel(bf16* residual, const bf16* pending, const Closing closing,
-                          const AnyNorm norm, bf16* out, int width) {
+    post_norm_add_norm_kernel(bf16* residual, const bf16* pending, const PostNorm post_norm,
+                              const AnyNorm norm, bf16* out, int width) {
   __shared__ float chunk_sums[2][kMaxChunks];
   let_next_kernel_start();
   const bool live = threadIdx.x * 8 < width;
   const int column = live ? threadIdx.x * 8 : 0;
   const int64_t offset = int64_t(blockIdx.x) * width + column;
-  const Values closing_weights = load_weights(closing.norm, column);
+  const Values closing_weights = load_weights(post_norm.norm, column);
   const Values weights = load_weights(norm, column);
-  const float of_sum = closing.scale ? *closing.scale : 1.0f;
+  const float of_sum = post_norm.scale ? *post_norm.scale : 1.0f;
   wait_for_inputs();
   Values values = live ? load_values(residual + offset) : Values{};
   if (pending) {
     Values added = live ? load_values(pending + offset) : Values{};
-    if (closing.norm.weight) {
+    if (post_norm.norm.weight) {
       const float squares = sum_row_squares(added, chunk_sums[0]);
-      added = added * inverse_rms(squares, width, closing.norm) * closing_weights;
+      added = added * inverse_rms(squares, width, post_norm.norm) * closing_weights;
     }
     const Pack sum = ((values + added) * of_sum).rounded();
     if (live) store(residual + offset, sum);
@@ -73,11 +73,11 @@ __global__ void __launch_bounds__(kBlockHeads * 32)
     }
   };
   Values values[kHeadChunks] = {}, weights[kHeadChunks] = {};
-  float2 turns[kHeadChunks][4] = {};
+  float2 cos_sin[kHeadChunks][4] = {};
   for_each_chunk([&](int chunk, int column) {
     if (heads.bias) values[chunk] = load_values(heads.bias + column);
     weights[chunk] = load_weights(norm, column - first);
-    HeadColumn(heads, column).load_turns(heads, position, turns[chunk]);
+    HeadColumn(heads, column).load_cos_sin(heads, position, cos_sin[chunk]);
   });
   wait_for_inputs();
   float squares = 0;
@@ -90,21 +90,21 @@ __global__ void __launch_bounds__(kBlockHeads * 32)
     const Values normed = norm.weight ? values[chunk] * scale * weights[chunk] : values[chunk];
     Pack bits;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) bits.pairs[i] = rotate(normed.pair(i), turns[chunk][i]);
+    for (int i = 0; i < 4; ++i) bits.pairs[i] = rotate(normed.pair(i), cos_sin[chunk][i]);
     if (wanted < width) HeadColumn(heads, column).write(heads, row, cache_row, bits);
   });
 }
 
 }  // namespace
 
-void close_and_norm(bf16* residual, const bf16* pending, const Closing& closing, AnyNorm norm,
-                    bf16* out, int rows, int width, cudaStream_t stream) {
+void post_norm_add_norm(bf16* residual, const bf16* pending, const PostNorm& post_norm,
+                        AnyNorm norm, bf16* out, int rows, int width, cudaStream_t stream) {
   const int chunks = ceil_div(width, kChunkColumns);
   if (chunks > kMaxChunks) {
-    throw std::runtime_error("close_and_norm: a row has at most 8,192 values");
+    throw std::runtime_error("post_norm_add_norm: a row has at most 8,192 values");
   }
-  launch<close_and_norm_kernel>({dim3(rows), chunks * 32}, stream, residual, pending, closing, norm,
-                                out, width);
+  launch<post_norm_add_norm_kernel>({dim3(rows), chunks * 32}, stream, residual, pending, post_norm,
+                                    norm, out, width);
 }
 
 void norm_heads(const bf16* qkv, const Heads& heads, const HeadNorms& norms, int rows, int width,

@@ -1,4 +1,4 @@
-// What a projection kernel does with its sums. It rounds them to bf16, as a plain matrix product
+// What a GEMM kernel does with its sums. It rounds them to bf16, as a plain GEMM
 // would, and hands runs of neighbouring columns to one of these:
 //
 //   row(token)                            safe before the kernel waits for its inputs
@@ -68,7 +68,7 @@ struct GateEpilogue : StoreEpilogue {
   }
 };
 
-// For any activation but SiLU, and for experts with a bias, which is added as to a stored product.
+// For any activation but SiLU, and for experts with a bias, which is added as to a stored GEMM.
 struct ActivationEpilogue : GateEpilogue {
   template <int kCount>
   using Fetched = Pairs<kCount>;
@@ -119,7 +119,7 @@ struct HeadsEpilogue {
 
   template <int kCount>
   struct Fetched {
-    float2 turns[kCount];
+    float2 cos_sin[kCount];
     Pairs<kCount> learnt;  // the bias, or with head norms their weights
   };
 
@@ -133,13 +133,13 @@ struct HeadsEpilogue {
     constexpr int kLineColumns = 128 / sizeof(float2) * 2;
     const int offset = threadIdx.x % 4 * kLineColumns;  // the lanes of a row take a line each
     if (offset >= heads.kv.head_size) return;
-    const float2* turns = HeadColumn(heads, column).turns(heads, row.position);
-    prefetch_line(turns + offset / 2);
+    const float2* cos_sin = HeadColumn(heads, column).cos_sin(heads, row.position);
+    prefetch_line(cos_sin + offset / 2);
   }
 
   template <int kCount>
   __device__ void fetch(Row row, int column, Fetched<kCount>& fetched) const {
-    HeadColumn(heads, column).load_turns(heads, row.position, fetched.turns);
+    HeadColumn(heads, column).load_cos_sin(heads, row.position, fetched.cos_sin);
     fetched.learnt = {};
     if (heads.bias) load(fetched.learnt, heads.bias + column);
   }
@@ -150,7 +150,7 @@ struct HeadsEpilogue {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const float2 biased = add_unrounded(values.pairs[i], fetched.learnt.pairs[i]);
-      values.pairs[i] = rotate(biased, fetched.turns[i]);
+      values.pairs[i] = rotate(biased, fetched.cos_sin[i]);
     }
     HeadColumn(heads, column).write(heads, row.token, row.cache_row, values);
   }
@@ -162,7 +162,7 @@ struct NormedHeadsEpilogue : HeadsEpilogue {
 
   __device__ void fetch(Row row, int column, Fetched<4>& fetched) const {
     const HeadColumn place(heads, column);
-    place.load_turns(heads, row.position, fetched.turns);
+    place.load_cos_sin(heads, row.position, fetched.cos_sin);
     const uint4 bits =
         __ldg(reinterpret_cast<const uint4*>(place.norm(heads).weight + place.index));
     fetched.learnt = {{bits.x, bits.y, bits.z, bits.w}};
@@ -194,7 +194,7 @@ struct NormedHeadsEpilogue : HeadsEpilogue {
         const float2 plain = add_unrounded(runs[run].pairs[i], 0);
         const float2 normed =
             place.is_value(heads) ? plain : normalize(plain, scale, fetched[run].learnt.pairs[i]);
-        values.pairs[i] = rotate(normed, fetched[run].turns[i]);
+        values.pairs[i] = rotate(normed, fetched[run].cos_sin[i]);
       }
       if (column < columns) place.write(heads, row.token, row.cache_row, values);
     }

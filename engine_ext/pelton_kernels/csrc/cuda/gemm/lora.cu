@@ -1,14 +1,14 @@
-// add_low_rank: product += (x times its adapter's `down`, rounded) times that adapter's `up`.
+// add_lora: GEMM += (x times its adapter's `down`, rounded) times that adapter's `up`.
 //               A row with no adapter is not touched.
 // Layout: bf16, 16-byte aligned; inputs % 32 == 0, outputs % 8 == 0, ranks % 16 == 0.
 // Work:   in a tile of 32 rows, up to 16 with one adapter make a group, and each group has its own
 //         blocks. The host never learns who has which adapter. x times `down` runs beside the
-//         product.
+//         GEMM.
 // Sum:    in fp32. Warp w chains inputs 32 * (w + 16 i) and the 31 after; every fourth warp is
 //         added in order, and then those four sums. Then one chain over the rank. A row's bits
 //         never depend on its batch.
 // Bound:  memory bandwidth, each adapter's factors once; launch latency at few rows. There, a block
-//         has to fit beside one of the product.
+//         has to fit beside one of the GEMM.
 #include <algorithm>
 
 #include "common/tensor_core.cuh"
@@ -51,16 +51,16 @@ __device__ LaneRows rows_among(unsigned members, int first) {
 
 // Calls body(place, rank, rows) for this block's share of the groups in its tile.
 template <class Body>
-__device__ void for_each_group(const LowRank& op, const Body& body) {
+__device__ void for_each_group(const LoraWeights& op, const Body& body) {
   const int lane = threadIdx.x % 32, first = blockIdx.x * kTileRows;
-  const int place = first + lane < op.rows ? op.places[op.slots[first + lane]] : -1;
-  const int rank = place < 0 ? 0 : op.ranks[place];
+  const int lora_slot = first + lane < op.rows ? op.lora_slots[op.slots[first + lane]] : -1;
+  const int rank = lora_slot < 0 ? 0 : op.ranks[lora_slot];
   unsigned left = __ballot_sync(kAllLanes, rank > 0);
   for (unsigned turn = 0; left; ++turn) {
     const int leader = __ffs(left) - 1;
-    const int its_place = __shfl_sync(kAllLanes, place, leader);
+    const int its_place = __shfl_sync(kAllLanes, lora_slot, leader);
     const int its_rank = __shfl_sync(kAllLanes, rank, leader);
-    const unsigned alike = __ballot_sync(kAllLanes, place == its_place) & left;
+    const unsigned alike = __ballot_sync(kAllLanes, lora_slot == its_place) & left;
     const unsigned members =
         __ballot_sync(kAllLanes, __popc(alike & (1u << lane) - 1) < kGroupRows) & alike;
     left &= ~members;
@@ -87,15 +87,15 @@ __device__ float4 operator+(float4 a, float4 b) {
 
 // blockIdx.y is a part and 8 * kHalves of its ranks.
 template <int kHalves>
-__global__ void __maxnreg__(kHalves == 1 ? 64 : 80) reduce_kernel(const LowRank op) {
+__global__ void __maxnreg__(kHalves == 1 ? 64 : 80) reduce_kernel(const LoraWeights op) {
   constexpr int kQuarters = 4;
   __shared__ float4 shares[kQuarters][kHalves][32];
   let_next_kernel_start();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int width = op.parts * op.max_rank, first = blockIdx.y * 8 * kHalves;
-  for_each_group(op, [&](int64_t place, int rank, const LaneRows& rows) {
+  for_each_group(op, [&](int64_t lora_slot, int rank, const LaneRows& rows) {
     if (first % op.max_rank >= rank) return;
-    const bf16* down = op.down + (place * width + first) * op.inputs;
+    const bf16* down = op.down + (lora_slot * width + first) * op.inputs;
     if (kHalves == 1) prefetch_run(down, 8 * op.inputs);
     float sums[kHalves][4] = {};
     // A lane loads 8 neighbouring inputs of both operands, so they pair up in any order.
@@ -155,7 +155,7 @@ __device__ uint32_t pair_at(const Pack& low, const Pack& high, int j) {
 
 // Column n of a warp's mma j is output j of its pack n / 2 + n % 2 * 4. So every access is to 8
 // neighbours, and four lanes' accesses lie together.
-__global__ void __launch_bounds__(32 * kExpandWarps, 4) expand_kernel(const LowRank op) {
+__global__ void __launch_bounds__(32 * kExpandWarps, 4) expand_kernel(const LoraWeights op) {
   let_next_kernel_start();
   const int lane = threadIdx.x % 32, width = op.parts * op.max_rank;
   const int first = (blockIdx.y * kExpandWarps + threadIdx.x / 32) * kWarpOutputs;
@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(32 * kExpandWarps, 4) expand_kernel(const LowR
 #pragma unroll
   for (int j = 0; j < 8; ++j) present |= 1 << (parts >> 8 * j & 0xff);
   present = __reduce_or_sync(kAllLanes, present);
-  for_each_group(op, [&](int64_t place, int rank, const LaneRows& rows) {
+  for_each_group(op, [&](int64_t lora_slot, int rank, const LaneRows& rows) {
     const int column = first + 8 * (lane % 4);
     const auto for_each_pack = [&](auto visit) {
 #pragma unroll
@@ -175,7 +175,7 @@ __global__ void __launch_bounds__(32 * kExpandWarps, 4) expand_kernel(const LowR
         }
       }
     };
-    const bf16* up = op.up + (place * op.max_rank + 2 * (lane % 4)) * op.outputs + loaded;
+    const bf16* up = op.up + (lora_slot * op.max_rank + 2 * (lane % 4)) * op.outputs + loaded;
     const bf16* reduced = op.reduced + 2 * (lane % 4);
     Pack values[4];
     float sums[8][4] = {};
@@ -226,10 +226,10 @@ __global__ void __launch_bounds__(32 * kExpandWarps, 4) expand_kernel(const LowR
 
 }  // namespace
 
-void add_low_rank(const LowRank& op, cudaStream_t stream) {
+void add_lora(const LoraWeights& op, cudaStream_t stream) {
   const unsigned tiles = ceil_div(op.rows, kTileRows);
   const unsigned spread =
-      std::clamp(op.rows > kMostSpreadRows ? 1 : std::min(op.rows, op.place_count),
+      std::clamp(op.rows > kMostSpreadRows ? 1 : std::min(op.rows, op.lora_slot_count),
                  kTileRows / kGroupRows, kTileRows);
   const int halves = op.rows > kMostSpreadRows ? 2 : 1;
   const Grid reducing = {dim3(tiles, op.parts * op.max_rank / (8 * halves), spread),

@@ -1,4 +1,4 @@
-// The order in which Hopper's projection kernels take tiles, and their pace in asking for weights.
+// The order in which Hopper's GEMM kernels take tiles, and their pace in asking for weights.
 #pragma once
 
 #include <algorithm>
@@ -88,7 +88,7 @@ class Pace {
   }
 
  private:
-  RingCursor oldest_;
+  PipelineState oldest_;
   int in_flight_ = 0;
 };
 

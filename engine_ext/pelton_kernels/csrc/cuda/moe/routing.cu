@@ -1,6 +1,6 @@
-// What stands around the experts' two grouped products: route_rows, place_rows and combine_rows.
+// What stands around the experts' two grouped GEMMs: route_rows, place_rows and combine_rows.
 // Shapes: up to 512 experts, of which a row takes up to 32; widths a multiple of 8.
-// Layout: the products' rows are (row, expert) pairs, expert after expert. Atomics decide only a
+// Layout: the GEMMs' rows are (row, expert) pairs, expert after expert. Atomics decide only a
 //         pair's place among those of its expert, which changes no bit.
 // Sum:    the softmax by a fixed tree over a warp; a row's experts in order of index, in float32.
 // Bound:  launch latency for few rows; memory bandwidth for many.
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kRouteThreads)
   for (int i = all.y + threadIdx.x; i < most_tiles; i += kRouteThreads) tiles[i] = {};
 }
 
-// The row of the products that a choice has, or -1.
+// The row of the GEMMs that a choice has, or -1.
 __device__ int pair_of(const Routing& routing, int choice) {
   const int expert = __ldcg(&routing.choices[choice].expert),
             rank = __ldcg(&routing.choices[choice].rank);
@@ -148,7 +148,7 @@ __global__ void combine_rows_kernel(const Routing routing, const bf16* y, const 
                                     const Adjustments adjustments) {
   constexpr int kAtOnce = 8;
   let_next_kernel_start();
-  // A lane for each choice. The grouped products have waited for the routing.
+  // A lane for each choice. The grouped GEMMs have waited for the routing.
   const int choice = blockIdx.x * routing.chosen + min(threadIdx.x % 32, routing.chosen - 1);
   const int pair = pair_of(routing, choice);
   float own_weight = __ldcg(&routing.choices[choice].weight);

@@ -22,22 +22,22 @@ __device__ uint64_t acquire_from_host(const uint64_t* source) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    fetch_masks_kernel(MaskBoard board, const WantedMask* all_wanted, int patience_ns, int* allowed,
-                       bool* late) {
+    fetch_masks_kernel(BitmaskBuffer bitmasks, const WantedMask* all_wanted, int patience_ns,
+                       int* allowed, bool* late) {
   const WantedMask wanted = all_wanted[blockIdx.x];
   if (threadIdx.x == 0) {
     const uint64_t stamp = uint64_t(wanted.stamp_high) << 32 | wanted.stamp_low;
     const uint64_t started = nanoseconds();
     bool missing;
     do {
-      missing = acquire_from_host(board.stamps + wanted.row) != stamp;
+      missing = acquire_from_host(bitmasks.stamps + wanted.row) != stamp;
     } while (missing && nanoseconds() - started < patience_ns);
     late[blockIdx.x] = missing;
   }
   __syncthreads();
-  const auto* source = reinterpret_cast<const int4*>(board.masks + wanted.row * board.words);
-  auto* target = reinterpret_cast<int4*>(allowed + blockIdx.x * board.words);
-  for (int i = threadIdx.x; i < board.words / 4; i += kThreads) target[i] = __ldcv(source + i);
+  const auto* source = reinterpret_cast<const int4*>(bitmasks.masks + wanted.row * bitmasks.words);
+  auto* target = reinterpret_cast<int4*>(allowed + blockIdx.x * bitmasks.words);
+  for (int i = threadIdx.x; i < bitmasks.words / 4; i += kThreads) target[i] = __ldcv(source + i);
 }
 
 template <class T>
@@ -55,11 +55,11 @@ void pin(void* memory, size_t bytes) {
 
 void unpin(void* memory) { check(cudaHostUnregister(memory)); }
 
-void fetch_masks(MaskBoard board, const WantedMask* wanted, int rows, int patience_ns, int* allowed,
-                 bool* late, cudaStream_t stream) {
-  point_from_device(board.stamps);
-  point_from_device(board.masks);
-  launch<fetch_masks_kernel>({dim3(rows), kThreads, 0, 1, /*starts_early=*/false}, stream, board,
+void fetch_masks(BitmaskBuffer bitmasks, const WantedMask* wanted, int rows, int patience_ns,
+                 int* allowed, bool* late, cudaStream_t stream) {
+  point_from_device(bitmasks.stamps);
+  point_from_device(bitmasks.masks);
+  launch<fetch_masks_kernel>({dim3(rows), kThreads, 0, 1, /*starts_early=*/false}, stream, bitmasks,
                              wanted, patience_ns, allowed, late);
 }
 

@@ -1,13 +1,13 @@
 // The gated delta rule for one page of positions, on the tensor cores.
 //
-// With S the state before the page, and d(i, j) the product of the decays after position j up to i:
+// With S the state before the page, and d(i, j) the GEMM of the decays after position j up to i:
 //
 //   c[i]   = strength[i] * (v[i] - d(i) * k[i] S - sum[j < i] d(i, j) * (k[i] · k[j]) * c[j])
 //   out[i] = d(i) * q[i] S + sum[j <= i] d(i, j) * (q[i] · k[j]) * c[j]
 //   S      = d(last) * S + sum[j] d(last, j) * k[j].T c[j]
 //
 // Pages start at fixed positions, and later positions enter only as zeros. So a position has the
-// same bits however much of its page is there. Products take TF32, and the state stays float32.
+// same bits however much of its page is there. GEMMs take TF32, and the state stays float32.
 #pragma once
 
 #include "common/tensor_core.cuh"

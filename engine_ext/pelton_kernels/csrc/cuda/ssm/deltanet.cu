@@ -1,4 +1,4 @@
-// recur: the convolution, the gated delta rule and the gated norm, in three launches.
+// gated_delta_rule: the convolution, the gated delta rule and the gated norm, in three launches.
 // Shapes: heads of 128 by 128, 4 taps. x is [rows, q | k | v | gate]. A row of `updates` is
 //         [k | v | a float4 for each value head | q].
 // Layout: a head's matrix is [2 halves of its columns][16][128 threads] float4, as the scan has it.
@@ -25,7 +25,7 @@ constexpr int kSpansAtOnce = 32;   // a block takes every so many, so that few b
 struct Widths {
   int keys, values, channels, update;
 
-  __device__ explicit Widths(const Recurrence& op)
+  __device__ explicit Widths(const DeltaNet& op)
       : keys(op.key_heads * kSize),
         values(op.value_heads * kSize),
         channels(2 * keys + values),
@@ -69,7 +69,7 @@ __device__ inline int64_t recent_row(const StateSpan& span, int position) {
 }
 
 // The convolution's input at a position that is not negative.
-__device__ inline const bf16* input_at(const Recurrence& op, const StateSpan& span, int position) {
+__device__ inline const bf16* input_at(const DeltaNet& op, const StateSpan& span, int position) {
   const Widths widths(op);
   if (position >= span.start) {
     return op.x +
@@ -83,7 +83,7 @@ __device__ inline const bf16* input_at(const Recurrence& op, const StateSpan& sp
 // Of four channels. What earlier steps have left is read before the kernel waits for its inputs.
 class Convolution {
  public:
-  __device__ void begin(const Recurrence& op, const StateSpan& span, int position, int channel) {
+  __device__ void begin(const DeltaNet& op, const StateSpan& span, int position, int channel) {
 #pragma unroll
     for (int t = 0; t < kTaps; ++t) {
       const int earlier = position + t + 1 - kTaps;
@@ -121,13 +121,13 @@ class Convolution {
   float4 taps_[4];  // by channel
 };
 
-__device__ inline float rate(const Recurrence& op, int row, int column) {
+__device__ inline float rate(const DeltaNet& op, int row, int column) {
   const float2 pair = unpack(load_pair(op.rates + int64_t(row) * op.rates_width + (column & ~1)));
   return column & 1 ? pair.y : pair.x;
 }
 
 // All that needs no state. A warp takes one row of a head: of q, of k, or of v with its scalars.
-__global__ void __launch_bounds__(kThreads) prepare_kernel(Recurrence op) {
+__global__ void __launch_bounds__(kThreads) prepare_kernel(DeltaNet op) {
   let_next_kernel_start();
   const Widths widths(op);
   const int row = blockIdx.x, channel = (blockIdx.y * kThreads + threadIdx.x) * 4;
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kThreads) prepare_kernel(Recurrence op) {
   }
 }
 
-__device__ inline float* update_at(const Recurrence& op, const StateSpan& span, int position) {
+__device__ inline float* update_at(const DeltaNet& op, const StateSpan& span, int position) {
   const Widths widths(op);
   if (position < span.start) return op.recent_updates + recent_row(span, position) * widths.update;
   return op.updates +
@@ -166,14 +166,14 @@ __device__ inline float* update_at(const Recurrence& op, const StateSpan& span, 
 }
 
 // A thread's part of one of its block's states.
-__device__ inline float4* in_state(const Recurrence& op, int state) {
+__device__ inline float4* in_state(const DeltaNet& op, int state) {
   const int64_t block = int64_t(state) * gridDim.x + blockIdx.x;
   return reinterpret_cast<float4*>(op.matrices + block * (kSize * kBlockColumns)) + threadIdx.x;
 }
 
 // Starts the copies for those positions of the page at `first` that are from `from` and before
 // `until`, a warp to a position. Past the span's end there are zeros.
-__device__ inline void stage(const Recurrence& op, const StateSpan& span, int first, int from,
+__device__ inline void stage(const DeltaNet& op, const StateSpan& span, int first, int from,
                              int until, Page& page) {
   const Widths widths(op);
   const int lane = threadIdx.x % 32, head = blockIdx.x / kHeadBlocks;
@@ -196,7 +196,7 @@ __device__ inline void stage(const Recurrence& op, const StateSpan& span, int fi
 }
 
 // The blocks of a span share out the channels.
-__device__ inline void save_history(const Recurrence& op, const StateSpan& span, StateSave save) {
+__device__ inline void save_history(const DeltaNet& op, const StateSpan& span, StateSave save) {
   const int channels = Widths(op).channels;
   for (int channel = (blockIdx.x * kThreads + threadIdx.x) * 8; channel < channels;
        channel += gridDim.x * kThreads * 8) {
@@ -207,7 +207,7 @@ __device__ inline void save_history(const Recurrence& op, const StateSpan& span,
   }
 }
 
-__device__ inline void write_out(const Recurrence& op, const StateSpan& span, int first,
+__device__ inline void write_out(const DeltaNet& op, const StateSpan& span, int first,
                                  const ByPosition& out) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -219,7 +219,7 @@ __device__ inline void write_out(const Recurrence& op, const StateSpan& span, in
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 3) scan_kernel(Recurrence op) {
+__global__ void __launch_bounds__(kThreads, 3) scan_kernel(DeltaNet op) {
   __shared__ Page pages[2];
   let_next_kernel_start();
   for (int index = blockIdx.y; index < op.most_spans && op.spans[index].length;
@@ -263,7 +263,7 @@ __global__ void __launch_bounds__(kThreads, 3) scan_kernel(Recurrence op) {
 }
 
 // The gated norm, a warp to a head; and the last rows of a span become its slot's recent ones.
-__global__ void __launch_bounds__(kThreads) finish_kernel(Recurrence op) {
+__global__ void __launch_bounds__(kThreads) finish_kernel(DeltaNet op) {
   let_next_kernel_start();
   const Widths widths(op);
   const int row = blockIdx.x, thread = blockIdx.y * kThreads + threadIdx.x;
@@ -321,7 +321,7 @@ __global__ void sigmoid_gate_kernel(const bf16* x, const bf16* gates, int gates_
 
 }  // namespace
 
-void recur(const Recurrence& op, int rows, cudaStream_t stream) {
+void gated_delta_rule(const DeltaNet& op, int rows, cudaStream_t stream) {
   const dim3 units(rows, ceil_div(2 * op.key_heads + op.value_heads, kWarps));
   const dim3 halves(op.value_heads * kHeadBlocks,
                     op.most_spans < kSpansAtOnce ? op.most_spans : kSpansAtOnce);

@@ -104,8 +104,8 @@ class States:
         return True
 
     def expect(self, sequence: Sequence, claimant: Sequence) -> None:
-        if self._awaited.get(sequence) != claimant.rank:
-            self._awaited[sequence] = claimant.rank
+        if self._awaited.get(sequence) != claimant.order:
+            self._awaited[sequence] = claimant.order
             self._partings.setdefault(claimant, set()).add(_common_pages(sequence, claimant))
 
     def lay_out(self, step: PlannedStep) -> StateSteps:

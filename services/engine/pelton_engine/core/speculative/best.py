@@ -1,4 +1,4 @@
-"""Chooses, for each sequence and step, where its guesses come from."""
+"""Chooses, for each sequence and step, where its drafts come from."""
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import repeat

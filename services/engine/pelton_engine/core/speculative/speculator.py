@@ -1,7 +1,7 @@
-"""Lengthens spans with guessed tokens where that pays, and keeps the guesses that were right.
+"""Lengthens spans with drafted tokens where that pays, and keeps the drafts that were right.
 
-Every position is sampled with the noise it would have had anyway, and a guess is kept only if
-the sample equals it. So guesses change the speed and nothing else.
+Every position is sampled with the noise it would have had anyway, and a draft is kept only if
+the sample equals it. So drafts change the speed and nothing else.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from pelton_engine.core.sequence import Sequence
 from pelton_engine.core.step import PlannedStep
 
 MAX_DRAFT_TOKENS = 7  # decode attention takes spans of up to 8
-MAX_DRAFTING = 64  # past so many rows in a step, a guess gains less than weighing it costs
+MAX_DRAFTING = 64  # past so many rows in a step, a draft gains less than weighing it costs
 _LOST_OVERLAP = 0.25  # of a step: the device idles while the host plans
 
 
@@ -52,7 +52,7 @@ class Speculator:
         lengths = self._lengths(list(places), step.tokens)
         for sequence, draft in self._drafter.draft(lengths).items():
             pages = self._cache.grow(sequence, sequence.computed + len(draft)) if draft else None
-            if pages is None:  # a guess preempts no one
+            if pages is None:  # a draft preempts no one
                 continue
             index = places[sequence]
             slot, start, known, new_pages, _ = step.spans[index]
@@ -80,16 +80,16 @@ class Speculator:
         lengths: Counter[Sequence] = Counter()
         if not sequences or rows > MAX_DRAFTING:
             return lengths
-        guesses = [(c, sequence) for sequence in sequences for c in self._chances(sequence)]
-        guesses.sort(key=itemgetter(0), reverse=True)
-        guess_cost = self._row_cost + self._drafter.cost * (self._row_cost + 1 / len(sequences))
+        drafted_tokens = [(c, sequence) for sequence in sequences for c in self._chances(sequence)]
+        drafted_tokens.sort(key=itemgetter(0), reverse=True)
+        draft_cost = self._row_cost + self._drafter.cost * (self._row_cost + 1 / len(sequences))
         plain_cost = 1 + rows * self._row_cost
         tokens, cost = float(rows), plain_cost
-        for chance, sequence in guesses[: max(0, self._max_rows - rows)]:
-            if chance / guess_cost <= tokens / cost:
+        for chance, sequence in drafted_tokens[: max(0, self._max_rows - rows)]:
+            if chance / draft_cost <= tokens / cost:
                 break
             lengths[sequence] += 1
-            tokens, cost = tokens + chance, cost + guess_cost
+            tokens, cost = tokens + chance, cost + draft_cost
         return lengths if tokens / (cost + self._fixed_cost) > rows / plain_cost else {}
 
     def _chances(self, sequence: Sequence) -> Iterable[float]:
@@ -101,8 +101,12 @@ class Speculator:
 def _count_kept(draft: Iterable[int], sampled: list[int], end_ids: frozenset[int]) -> int:
     """How many of a span's samples a run with no draft would have drawn."""
     count = 1
-    for guess in draft:
-        if sampled[count - 1] != guess or guess in end_ids or sampled[count] in (FAILED, LATE):
+    for drafted_token in draft:
+        if (
+            sampled[count - 1] != drafted_token
+            or drafted_token in end_ids
+            or sampled[count] in (FAILED, LATE)
+        ):
             break
         count += 1
     return count

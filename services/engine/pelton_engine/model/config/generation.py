@@ -49,7 +49,7 @@ def read_generation_config(folder: Path, adapter: Path | None = None) -> Generat
     )
 
 
-def count_spelt_tokens(folder: Path, vocab_size: int) -> int:
+def read_tokenizer_size(folder: Path, vocab_size: int) -> int:
     """The embedding may have spare rows, after the last token that the tokenizer can spell."""
     settings = Settings.read(folder / "tokenizer_config.json", optional=True)
     ids = [int(key) for key in settings.section("added_tokens_decoder").values]

@@ -1,13 +1,13 @@
 """Reads a mixture of experts from config.json."""
 
 from pelton_engine.model.config.settings import Settings
-from pelton_engine.model.spec import Mixture
+from pelton_engine.model.spec import Moe
 
 
-def read_mixture(config: Settings, width_key: str, renormalizes: bool) -> Mixture:
+def read_moe(config: Settings, width_key: str, renormalizes: bool) -> Moe:
     # A published Qwen has the first, and the same model saved again by transformers the second.
     count_key = "num_experts" if "num_experts" in config.values else "num_local_experts"
     count, chosen = config.count(count_key), config.count("num_experts_per_tok")
     if chosen > count:
         raise config.error(f"num_experts_per_tok is {chosen}, but {count_key} is only {count}")
-    return Mixture(count, chosen, config.count(width_key), renormalizes)
+    return Moe(count, chosen, config.count(width_key), renormalizes)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pelton_engine.model.config.generation import GenerationConfig
-from pelton_engine.model.spec import ModelSpec, Stretch
+from pelton_engine.model.spec import FixedScaling, ModelSpec
 
 
 def model_notes(spec: ModelSpec, generation: GenerationConfig, asked: int | None) -> Iterator[str]:
@@ -12,7 +12,7 @@ def model_notes(spec: ModelSpec, generation: GenerationConfig, asked: int | None
     if asked and asked > context:
         yield f"--max-context {asked} is above the model's context, so {context} is used"
     for scaling in spec.attention.rope.scalings if spec.attention.rope else ():
-        if isinstance(scaling, Stretch) and 0 < scaling.beyond < context:
+        if isinstance(scaling, FixedScaling) and 0 < scaling.beyond < context:
             yield (
                 f"every position uses RoPE's factors for texts longer than {scaling.beyond} "
                 f"tokens; --max-context {scaling.beyond} takes those for short texts"

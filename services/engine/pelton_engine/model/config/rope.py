@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pelton_engine.model.config.settings import Settings
-from pelton_engine.model.spec import Blend, Rope, Stretch
+from pelton_engine.model.spec import FixedScaling, RampScaling, Rope
 
 _ORIGINAL = "original_max_position_embeddings"
 _COMMON = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL)
@@ -44,7 +44,9 @@ def read_rope(config: Settings, size: int) -> Rope:
 
 
 def _linear(rope: Rope, settings: Settings, _reach: float) -> Rope:
-    return replace(rope, scalings=(Stretch((settings.positive("factor"),) * (rope.size // 2)),))
+    return replace(
+        rope, scalings=(FixedScaling((settings.positive("factor"),) * (rope.size // 2)),)
+    )
 
 
 def _proportional(rope: Rope, settings: Settings, _reach: float) -> Rope:
@@ -53,7 +55,7 @@ def _proportional(rope: Rope, settings: Settings, _reach: float) -> Rope:
     turning = int(settings.positive("partial_rotary_factor", 1) * rope.size // 2)
     factor = settings.positive("factor", 1)
     divisors = (factor if pair < turning else math.inf for pair in range(rope.size // 2))
-    return replace(rope, scalings=(Stretch(tuple(divisors)),))
+    return replace(rope, scalings=(FixedScaling(tuple(divisors)),))
 
 
 def _llama3(rope: Rope, settings: Settings, _reach: float) -> Rope:
@@ -61,7 +63,7 @@ def _llama3(rope: Rope, settings: Settings, _reach: float) -> Rope:
     factor, fewest, most = factors
     if fewest >= most:
         raise settings.error("low_freq_factor must be below high_freq_factor")
-    return replace(rope, scalings=(Blend(factor, fewest, most, settings.count(_ORIGINAL)),))
+    return replace(rope, scalings=(RampScaling(factor, fewest, most, settings.count(_ORIGINAL)),))
 
 
 def _yarn(rope: Rope, settings: Settings, reach: float) -> Rope:
@@ -69,8 +71,8 @@ def _yarn(rope: Rope, settings: Settings, reach: float) -> Rope:
     settings.require_only(*_COMMON, *own, "max_position_embeddings", "finetuned")
     factor, original = settings.positive("factor", reach), settings.count(_ORIGINAL)
 
-    def pair_that_makes(turns: float) -> float:
-        return rope.size / 2 * math.log(original / (2 * math.pi * turns), rope.theta)
+    def pair_that_makes(rotations: float) -> float:
+        return rope.size / 2 * math.log(original / (2 * math.pi * rotations), rope.theta)
 
     first = pair_that_makes(settings.positive("beta_fast", 32))
     last = pair_that_makes(settings.positive("beta_slow", 1))
@@ -78,7 +80,7 @@ def _yarn(rope: Rope, settings: Settings, reach: float) -> Rope:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rope.size - 1)
     ramp = (min(max((i - first) / (last - first or 1e-3), 0), 1) for i in range(rope.size // 2))
-    stretch = Stretch(tuple(1 / (1 - slowed + slowed / factor) for slowed in ramp))
+    stretch = FixedScaling(tuple(1 / (1 - slowed + slowed / factor) for slowed in ramp))
 
     def sharpening(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
@@ -92,7 +94,9 @@ def _longrope(rope: Rope, settings: Settings, reach: float) -> Rope:
     settings.require_only(*_COMMON, "attention_factor", "short_factor", "long_factor")
     original = settings.count(_ORIGINAL)
     stretches = tuple(
-        Stretch(tuple(item.positive(key) for item in settings.each(key, rope.size // 2)), beyond)
+        FixedScaling(
+            tuple(item.positive(key) for item in settings.each(key, rope.size // 2)), beyond
+        )
         for key, beyond in (("short_factor", 0), ("long_factor", original))
     )
     gain = math.sqrt(1 + math.log(max(settings.positive("factor", reach), 1), original))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.config.window import FULL, SLIDING, layer_types
 from pelton_engine.model.families import llama, multimodal
-from pelton_engine.model.spec import Gated, Gelu, Layer, ModelSpec
+from pelton_engine.model.spec import Gelu, Layer, Mlp, ModelSpec
 
 # A multimodal checkpoint's `text_config` leaves out whatever has these values.
 DEFAULTS = {
@@ -56,8 +56,8 @@ def describe_kinds(config: Settings, kinds: Sequence[str], each: Sequence[Settin
     layers = (
         Layer(
             replace(spec.attention, head_norms=True, window=window if kind == SLIDING else None),
-            Gated(own.count("intermediate_size"), gating=Gelu()),
-            closing_norms=True,
+            Mlp(own.count("intermediate_size"), gating=Gelu()),
+            post_norms=True,
         )
         for kind, own, spec in zip(kinds, each, specs, strict=True)
     )

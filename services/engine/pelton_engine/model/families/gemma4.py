@@ -6,17 +6,17 @@ The large ones take a full layer's values from its keys, and one has experts bes
 
 from dataclasses import replace
 
-from pelton_engine.model.config.moe import read_mixture
+from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.config.window import FULL, SLIDING, layer_types
 from pelton_engine.model.families import gemma3, multimodal
-from pelton_engine.model.spec import Gated, Gelu, MixtureNames, ModelSpec
+from pelton_engine.model.spec import Gelu, Mlp, ModelSpec, MoeNames
 
 _ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
-_MIXTURE = MixtureNames("router.proj", "experts.gate_up_proj", "experts.down_proj", "experts.{}")
+_MOE = MoeNames("router.proj", "experts.gate_up_proj", "experts.down_proj", "experts.{}")
 _TOWERS = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
 
 
@@ -32,7 +32,7 @@ def describe(config: Settings) -> ModelSpec:
         raise config.error("per_layer_config gives layers of one type different heads")
     width = _input_width(config)
     spec = spec.with_layers(
-        replace(layer, input_width=width, scales_stream=True).with_mixer(
+        replace(layer, ple_width=width, scales_stream=True).with_mixer(
             scale=1.0,
             value_norm=True,
             keys_as_values=kind == FULL and config.flag("attention_k_eq_v"),
@@ -42,7 +42,7 @@ def describe(config: Settings) -> ModelSpec:
     )
     # The published checkpoints keep the k and v of layers that share another's.
     unused = (f"model.layers.{index}.self_attn.{part}_" for index in owners for part in "kv")
-    spec = spec.with_names(mixture=_MIXTURE, unused=tuple(unused))
+    spec = spec.with_names(moe=_MOE, unused=tuple(unused))
     return _with_experts(spec, config) if config.flag("enable_moe_block") else spec
 
 
@@ -101,10 +101,10 @@ def _input_width(config: Settings) -> int:
 
 def _with_experts(spec: ModelSpec, config: Settings) -> ModelSpec:
     config = config.with_values(num_experts_per_tok=config.count("top_k_experts"))
-    mixture = read_mixture(config, "moe_intermediate_size", renormalizes=True)
-    mixture = replace(mixture, gating=Gelu(), gains=True, own_norms=True)
+    moe = read_moe(config, "moe_intermediate_size", renormalizes=True)
+    moe = replace(moe, gating=Gelu(), gains=True, own_norms=True)
     return spec.with_layers(
-        replace(layer, feed_forward=replace(mixture, shared=layer.feed_forward))
+        replace(layer, feed_forward=replace(moe, shared=layer.feed_forward))
         for layer in spec.layers
-        if isinstance(layer.feed_forward, Gated)
+        if isinstance(layer.feed_forward, Mlp)
     )

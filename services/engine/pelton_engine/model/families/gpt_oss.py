@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from pelton_engine.model.config.moe import read_mixture
+from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.config.window import with_windows
 from pelton_engine.model.families import llama
-from pelton_engine.model.spec import MixtureNames, ModelSpec, Swish
+from pelton_engine.model.spec import ModelSpec, MoeNames, Swish
 
 _YARN = {
     "rope_type": "yarn",
@@ -26,10 +26,10 @@ def describe(config: Settings) -> ModelSpec:
         rope_parameters=_YARN,
     )
     slope, limit = config.positive("swiglu_alpha", 1.702), config.positive("swiglu_limit", 7)
-    mixture = read_mixture(config, "intermediate_size", renormalizes=True)
+    moe = read_moe(config, "intermediate_size", renormalizes=True)
     spec = with_windows(llama.describe(config), config, lambda index: index % 2 == 0)
     return (
         spec.with_mixers(sinks=True)
-        .with_feed_forward(replace(mixture, bias=True, gating=Swish(slope, limit, up_shift=1.0)))
-        .with_names(mixture=MixtureNames(router="mlp.router", inputs_first=True))
+        .with_feed_forward(replace(moe, bias=True, gating=Swish(slope, limit, up_shift=1.0)))
+        .with_names(moe=MoeNames(router="mlp.router", inputs_first=True))
     )

@@ -2,9 +2,9 @@
 
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import granite, granite_moe
-from pelton_engine.model.spec import Gated, GatedNames, ModelSpec
+from pelton_engine.model.spec import Mlp, MlpNames, ModelSpec
 
-_SHARED = GatedNames(("shared_mlp.input_linear",), "shared_mlp.output_linear")
+_SHARED = MlpNames(("shared_mlp.input_linear",), "shared_mlp.output_linear")
 
 
 def describe(config: Settings) -> ModelSpec:
@@ -14,8 +14,8 @@ def describe(config: Settings) -> ModelSpec:
     config.require("position_embedding_type", "rope", "nope")
     width = config.count("shared_intermediate_size", 1024)
     if config.number("num_local_experts", 0):
-        spec = granite_moe.describe(config, shared=Gated(width))
+        spec = granite_moe.describe(config, shared=Mlp(width))
     else:
         spec = granite.describe(config.with_values(intermediate_size=width))
-    spec = spec.with_names(gated=_SHARED)
+    spec = spec.with_names(mlp=_SHARED)
     return spec if config.get("position_embedding_type") == "rope" else spec.with_mixers(rope=None)

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from pelton_engine.model.config.moe import read_mixture
+from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import granite
-from pelton_engine.model.spec import Gated, MixtureNames, ModelSpec
+from pelton_engine.model.spec import Mlp, ModelSpec, MoeNames
 
-_NAMES = MixtureNames(
+_NAMES = MoeNames(
     router="block_sparse_moe.router.layer",
     gate_up="block_sparse_moe.input_linear.weight",
     down="block_sparse_moe.output_linear.weight",
@@ -20,7 +20,7 @@ _RESPELT = (
 )
 
 
-def describe(config: Settings, shared: Gated | None = None) -> ModelSpec:
-    mixture = replace(read_mixture(config, "intermediate_size", renormalizes=True), shared=shared)
-    spec = granite.describe(config).with_feed_forward(mixture)
-    return spec.with_names(mixture=_NAMES, respelt=_RESPELT)
+def describe(config: Settings, shared: Mlp | None = None) -> ModelSpec:
+    moe = replace(read_moe(config, "intermediate_size", renormalizes=True), shared=shared)
+    spec = granite.describe(config).with_feed_forward(moe)
+    return spec.with_names(moe=_NAMES, respelt=_RESPELT)

@@ -2,7 +2,7 @@
 
 from pelton_engine.model.config.rope import read_rope, rope_section
 from pelton_engine.model.config.settings import Settings
-from pelton_engine.model.spec import Attention, Gated, Layer, ModelSpec
+from pelton_engine.model.spec import Attention, Layer, Mlp, ModelSpec
 
 
 def describe(config: Settings, *, turned_share: float = 1) -> ModelSpec:
@@ -27,12 +27,12 @@ def describe(config: Settings, *, turned_share: float = 1) -> ModelSpec:
         qkv_bias=config.flag("attention_bias"),
         output_bias=config.flag("attention_bias"),
     )
-    gated = Gated(config.count("intermediate_size"), config.flag("mlp_bias"))
+    mlp = Mlp(config.count("intermediate_size"), config.flag("mlp_bias"))
     return ModelSpec(
         hidden_size=hidden_size,
         vocab_size=config.count("vocab_size"),
         positions=config.count("max_position_embeddings"),
-        layers=(Layer(attention, gated),) * config.count("num_hidden_layers"),
+        layers=(Layer(attention, mlp),) * config.count("num_hidden_layers"),
         norm_eps=config.positive("rms_norm_eps", 1e-6),
         tied_embeddings=config.flag("tie_word_embeddings"),
     )

@@ -1,11 +1,11 @@
 """Mixtral: Mistral, with experts in every layer."""
 
-from pelton_engine.model.config.moe import read_mixture
+from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import mistral
-from pelton_engine.model.spec import MixtureNames, ModelSpec
+from pelton_engine.model.spec import ModelSpec, MoeNames
 
-_NAMES = MixtureNames(
+_NAMES = MoeNames(
     router="block_sparse_moe.gate",
     gate_up="block_sparse_moe.experts.gate_up_proj",
     down="block_sparse_moe.experts.down_proj",
@@ -16,6 +16,6 @@ _NAMES = MixtureNames(
 
 def describe(config: Settings) -> ModelSpec:
     config = config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, sliding_window=None)
-    mixture = read_mixture(config, "intermediate_size", renormalizes=True)
-    spec = mistral.describe(config).with_feed_forward(mixture)
-    return spec.with_names(mixture=_NAMES, respelt=((".mlp.", ".block_sparse_moe."),))
+    moe = read_moe(config, "intermediate_size", renormalizes=True)
+    spec = mistral.describe(config).with_feed_forward(moe)
+    return spec.with_names(moe=_NAMES, respelt=((".mlp.", ".block_sparse_moe."),))

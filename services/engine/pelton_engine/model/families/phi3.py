@@ -4,7 +4,7 @@ from pelton_engine.model.config.rope import rope_section
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.config.window import with_windows
 from pelton_engine.model.families import llama
-from pelton_engine.model.spec import GatedNames, ModelSpec
+from pelton_engine.model.spec import MlpNames, ModelSpec
 
 
 def describe(config: Settings) -> ModelSpec:
@@ -18,5 +18,5 @@ def describe(config: Settings) -> ModelSpec:
     if share > 1:
         raise config.error(f"partial_rotary_factor is {share:g}, but must be at most 1")
     return with_windows(llama.describe(config, turned_share=share), config).with_names(
-        qkv=("self_attn.qkv_proj",), gated=GatedNames(("mlp.gate_up_proj",), "mlp.down_proj")
+        qkv=("self_attn.qkv_proj",), mlp=MlpNames(("mlp.gate_up_proj",), "mlp.down_proj")
     )

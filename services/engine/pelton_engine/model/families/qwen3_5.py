@@ -5,7 +5,7 @@ from dataclasses import replace
 from pelton_engine.model.config.rope import rope_section, without_rope_keys
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import llama, multimodal
-from pelton_engine.model.spec import ModelSpec, Recurrence
+from pelton_engine.model.spec import GatedDeltaNet, ModelSpec
 
 _RECURRENT, _ATTENDING = "linear_attention", "full_attention"
 _TAPS = range(2, 17)  # a state's history lies within the page before it
@@ -23,9 +23,9 @@ def describe(config: Settings) -> ModelSpec:
     turned_share = rope_section(config).positive("partial_rotary_factor", 1.0)
     spec = llama.describe(config, turned_share=turned_share)
     spec = spec.with_mixers(head_norms=True, output_gate=True)
-    recurrence, recurs = _read_recurrence(config), _recurrent_layers(config, len(spec.layers))
+    deltanet, recurs = _read_deltanet(config), _recurrent_layers(config, len(spec.layers))
     spec = spec.with_layers(
-        replace(layer, mixer=recurrence) if is_recurrent else layer
+        replace(layer, mixer=deltanet) if is_recurrent else layer
         for layer, is_recurrent in zip(spec.layers, recurs, strict=True)
     )
     # transformers saves the text model under its published names or under plain ones.
@@ -33,7 +33,7 @@ def describe(config: Settings) -> ModelSpec:
     return replace(spec, norm_offset=1.0)
 
 
-def _read_recurrence(config: Settings) -> Recurrence:
+def _read_deltanet(config: Settings) -> GatedDeltaNet:
     keys, values = (
         config.count("linear_num_key_heads", 16),
         config.count("linear_num_value_heads", 32),
@@ -44,7 +44,7 @@ def _read_recurrence(config: Settings) -> Recurrence:
         )
     if config.count("linear_conv_kernel_dim", 4) not in _TAPS:
         raise config.error(f"linear_conv_kernel_dim must be from {_TAPS[0]} to {_TAPS[-1]}")
-    return Recurrence(
+    return GatedDeltaNet(
         key_heads=keys,
         value_heads=values,
         key_size=config.count("linear_key_head_dim", 128),

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from pelton_engine.model.config.moe import read_mixture
+from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import multimodal, qwen3_5
-from pelton_engine.model.spec import Gated, GatedNames, ModelSpec
+from pelton_engine.model.spec import Mlp, MlpNames, ModelSpec
 
-_SHARED = GatedNames(
+_SHARED = MlpNames(
     ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"), "mlp.shared_expert.down_proj"
 )
 
@@ -19,6 +19,6 @@ def describe_multimodal(config: Settings) -> ModelSpec:
 def describe(config: Settings, *, renormalizes: bool = True) -> ModelSpec:
     width = config.count("shared_expert_intermediate_size", 512)
     spec = qwen3_5.describe(config.with_values(intermediate_size=width))
-    mixture = read_mixture(config, "moe_intermediate_size", renormalizes)
-    mixture = replace(mixture, shared=Gated(width), shared_gate=True)
-    return spec.with_feed_forward(mixture).with_names(gated=_SHARED)
+    moe = read_moe(config, "moe_intermediate_size", renormalizes)
+    moe = replace(moe, shared=Mlp(width), shared_gate=True)
+    return spec.with_feed_forward(moe).with_names(mlp=_SHARED)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pelton_engine.model.config.moe import read_mixture
+from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.config.window import with_windows
 from pelton_engine.model.families import llama
@@ -13,9 +13,9 @@ def describe(config: Settings) -> ModelSpec:
     spec = llama.describe(config).with_mixers(head_norms=True)
     if config.flag("use_sliding_window"):
         spec = with_windows(spec, config)
-    mixture = read_mixture(config, "moe_intermediate_size", config.flag("norm_topk_prob"))
+    moe = read_moe(config, "moe_intermediate_size", config.flag("norm_topk_prob"))
     step, dense = config.count("decoder_sparse_step", 1), config.indices("mlp_only_layers")
     return spec.with_layers(
-        layer if index in dense or (index + 1) % step else replace(layer, feed_forward=mixture)
+        layer if index in dense or (index + 1) % step else replace(layer, feed_forward=moe)
         for index, layer in enumerate(spec.layers)
     )

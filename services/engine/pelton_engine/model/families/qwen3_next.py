@@ -2,13 +2,13 @@
 
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import qwen3_5_moe
-from pelton_engine.model.spec import ModelSpec, RecurrenceNames
+from pelton_engine.model.spec import DeltaNetNames, ModelSpec
 
-_BY_KEY_HEAD = RecurrenceNames(("linear_attn.in_proj_qkvz",), ("linear_attn.in_proj_ba",))
+_BY_KEY_HEAD = DeltaNetNames(("linear_attn.in_proj_qkvz",), ("linear_attn.in_proj_ba",))
 
 
 def describe(config: Settings) -> ModelSpec:
     config.require("decoder_sparse_step", 1)
     config.require("mlp_only_layers", [])
     spec = qwen3_5_moe.describe(config, renormalizes=config.flag("norm_topk_prob", True))
-    return spec.with_names(recurrence=_BY_KEY_HEAD)
+    return spec.with_names(deltanet=_BY_KEY_HEAD)

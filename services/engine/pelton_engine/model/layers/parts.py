@@ -6,12 +6,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pelton_engine.model.layers.post_norm import add_product, load_closing
-from pelton_engine.model.layers.rope import TurnTables, query_gain
+from pelton_engine.model.layers.post_norm import add_product, load_post_norm
+from pelton_engine.model.layers.rope import CosSinCache, query_gain
 from pelton_engine.model.loading.loader import Loader, activation_of
-from pelton_engine.model.spec import Attention, Gated, Mixture, ModelSpec
+from pelton_engine.model.spec import Attention, Mlp, ModelSpec, Moe
 from pelton_engine.model.step import WINDOWS, StepInputs, Wanted
-from pelton_kernels.types import Batch, Closing, Heads, Norm, Residual
+from pelton_kernels.types import Batch, Heads, Norm, PostNorm, Residual
 from pelton_kernels.weights import Weight
 
 
@@ -30,7 +30,7 @@ def stream_eps(spec: ModelSpec) -> float:
 
 
 class AttentionPart:
-    def __init__(self, load: Loader, index: int, turns: TurnTables) -> None:
+    def __init__(self, load: Loader, index: int, cos_sin: CosSinCache) -> None:
         spec = load.source.spec
         attention = spec.attentions[index]
         self._ops = load.ops
@@ -38,18 +38,18 @@ class AttentionPart:
         self._narrows, self._is_narrowed = index == spec.last_writer, index > spec.last_writer
         self._norm = load.norm(f"{index}.mixer_norm", stream_eps(spec))
         self._qkv = load.matrix(f"{index}.qkv")
-        self._heads = _load_heads(load, index, attention, turns)
+        self._heads = _load_heads(load, index, attention, cos_sin)
         self._window = attention.window
         self._sinks = load.floats(f"{index}.sinks") if attention.sinks else None
         self._output = load.biased_matrix(f"{index}.output")
-        self._closing = load_closing(load, index, "mixer")
+        self._post_norm = load_post_norm(load, index, "mixer")
         self._gate = load.biased_matrix(f"{index}.output_gate") if attention.output_gate else None
         self.matrices: Sequence[Weight] = [m for m in (self._qkv, self._gate, self._output) if m]
 
     def __call__(self, stream: Residual, step: StepInputs) -> None:
         ops, kv = self._ops, step.kv[self._kv_index]
         batch = self._batch(step.wanted if self._is_narrowed and step.wanted else step)
-        q = ops.project_qkv(stream, self._norm, self._qkv, self._heads, kv, batch)
+        q = ops.qkv_gemm(stream, self._norm, self._qkv, self._heads, kv, batch)
         if self._narrows and step.wanted:  # its KV is all that any other row is computed for
             ops.narrow(stream, step.wanted.indices, step.wanted.batch)
             q, batch = q.index_select(0, step.wanted.indices), self._batch(step.wanted)
@@ -57,18 +57,18 @@ class AttentionPart:
         if self._gate:
             gates = ops.linear(ops.add_rms_norm(stream, self._norm), self._gate)
             attended = ops.sigmoid_gate(attended, gates)
-        add_product(ops, stream, attended, self._output, self._closing)
+        add_product(ops, stream, attended, self._output, self._post_norm)
 
     def _batch(self, rows: StepInputs | Wanted) -> Batch:
         batch: Batch = rows.groups[WINDOWS] if self._window else rows.batch
         return batch
 
 
-def _load_heads(load: Loader, index: int, attention: Attention, turns: TurnTables) -> Heads:
+def _load_heads(load: Loader, index: int, attention: Attention, cos_sin: CosSinCache) -> Heads:
     eps, normed, has_kv = load.source.spec.norm_eps, attention.head_norms, attention.kv_of is None
     return Heads(
-        turns.of_queries(attention),
-        turns.of_keys(attention) if has_kv else None,
+        cos_sin.of_queries(attention),
+        cos_sin.of_keys(attention) if has_kv else None,
         load.bias(f"{index}.qkv"),
         load.norm(f"{index}.query_norm", eps, query_gain(attention)) if normed else None,
         load.norm(f"{index}.key_norm", eps) if normed and has_kv else None,
@@ -78,36 +78,36 @@ def _load_heads(load: Loader, index: int, attention: Attention, turns: TurnTable
     )
 
 
-class GatedPart:
-    def __init__(self, load: Loader, index: int, gated: Gated) -> None:
+class MlpPart:
+    def __init__(self, load: Loader, index: int, gated: Mlp) -> None:
         self._ops = load.ops
         self._norm = load.norm(f"{index}.feed_forward_norm", stream_eps(load.source.spec))
         self._gate_up = load.biased_matrix(f"{index}.gate_up")
         self._activation = activation_of(gated.gating)
         self._down = load.biased_matrix(f"{index}.down")
-        self.closing = load_closing(load, index, "feed_forward")
+        self.post_norm = load_post_norm(load, index, "feed_forward")
         self.matrices: Sequence[Weight] = (self._gate_up, self._down)
 
     def __call__(self, stream: Residual, step: StepInputs) -> None:
-        add_product(self._ops, stream, self._gated(stream), self._down, self.closing)
+        add_product(self._ops, stream, self._gated(stream), self._down, self.post_norm)
 
     def result(self, stream: Residual) -> Tensor:
         """This rank's share of what it would add."""
         return self._ops.linear(self._gated(stream), self._down)
 
     def _gated(self, stream: Residual) -> Tensor:
-        return self._ops.project_gated(stream, self._norm, self._gate_up, self._activation)
+        return self._ops.gated_gemm(stream, self._norm, self._gate_up, self._activation)
 
 
-class MixturePart:
-    def __init__(self, load: Loader, index: int, mixture: Mixture) -> None:
+class MoePart:
+    def __init__(self, load: Loader, index: int, moe: Moe) -> None:
         spec = load.source.spec
         self._ops = load.ops
         self._is_narrowed = index >= spec.last_writer
         self._norm = load.norm(f"{index}.feed_forward_norm", stream_eps(spec))
-        self._experts = load.experts(index, mixture)
-        self._shared = GatedPart(load, index, mixture.shared) if mixture.shared else None
-        self._gate = load.plain_matrix(f"{index}.shared_gate") if mixture.shared_gate else None
+        self._experts = load.experts(index, moe)
+        self._shared = MlpPart(load, index, moe.shared) if moe.shared else None
+        self._gate = load.plain_matrix(f"{index}.shared_gate") if moe.shared_gate else None
         shared = [*self._shared.matrices, *filter(None, [self._gate])] if self._shared else []
         self.matrices: Sequence[Weight] = (self._experts.router, *shared)
 
@@ -117,40 +117,40 @@ class MixturePart:
         if shared is not None and self._gate:
             gates = self._ops.linear(self._ops.add_rms_norm(stream, self._norm), self._gate)
             shared = self._ops.sigmoid_gate(shared, gates, per_row=True)
-        self._ops.project_experts(stream, self._norm, self._experts, batch, shared)
+        self._ops.residual_moe(stream, self._norm, self._experts, batch, shared)
 
 
-class NormedMixturePart:
+class NormedMoePart:
     """Experts and a shared part side by side, each between norms of its own."""
 
-    def __init__(self, load: Loader, index: int, mixture: Mixture, shared: Gated) -> None:
+    def __init__(self, load: Loader, index: int, moe: Moe, shared: Mlp) -> None:
         spec = load.source.spec
         self._ops = load.ops
         self._is_narrowed = index >= spec.last_writer
-        self._shared = GatedPart(load, index, shared)
-        self._shared_closing = load.norm(f"{index}.shared_closing", spec.norm_eps)
+        self._shared = MlpPart(load, index, shared)
+        self._shared_post_norm = load.norm(f"{index}.shared_post_norm", spec.norm_eps)
         gain = spec.hidden_size**-0.5
         self._router_norm = load.norm(f"{index}.router_norm", stream_eps(spec), gain)
         self._norm = load.norm(f"{index}.experts_norm", stream_eps(spec))
-        self._experts = load.experts(index, mixture)
-        self._experts_closing = Closing(load.norm(f"{index}.experts_closing", spec.norm_eps))
+        self._experts = load.experts(index, moe)
+        self._experts_post_norm = PostNorm(load.norm(f"{index}.experts_post_norm", spec.norm_eps))
         self.matrices: Sequence[Weight] = (self._experts.router, *self._shared.matrices)
 
     def __call__(self, stream: Residual, step: StepInputs) -> None:
         ops, batch = self._ops, step.last_batch if self._is_narrowed else step.batch
-        shared = Residual(ops.add_up(self._shared.result(stream)))
+        shared = Residual(ops.all_reduce(self._shared.result(stream)))
         routed, x = (ops.add_rms_norm(stream, norm) for norm in (self._router_norm, self._norm))
-        mixed = ops.add_up(ops.mix_experts(x, self._experts, batch, routed=routed))
+        mixed = ops.all_reduce(ops.moe(x, self._experts, batch, routed=routed))
         both = Residual(
-            ops.add_rms_norm(shared, self._shared_closing), mixed, self._experts_closing
+            ops.add_rms_norm(shared, self._shared_post_norm), mixed, self._experts_post_norm
         )
-        stream.pending, stream.closing = ops.settle(both), self._shared.closing
+        stream.pending, stream.post_norm = ops.settle(both), self._shared.post_norm
 
 
 def load_feed_forward(load: Loader, index: int) -> Part:
     part = load.source.spec.layers[index].feed_forward
-    if isinstance(part, Gated):
-        return GatedPart(load, index, part)
+    if isinstance(part, Mlp):
+        return MlpPart(load, index, part)
     if part.own_norms and part.shared:
-        return NormedMixturePart(load, index, part, part.shared)
-    return MixturePart(load, index, part)
+        return NormedMoePart(load, index, part, part.shared)
+    return MoePart(load, index, part)

@@ -4,24 +4,24 @@ from torch import Tensor
 
 from pelton_engine.model.loading.loader import Loader
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import Closing, Residual
+from pelton_kernels.types import PostNorm, Residual
 from pelton_kernels.weights import Weight
 
 
-def load_closing(load: Loader, index: int, part: str) -> Closing | None:
+def load_post_norm(load: Loader, index: int, part: str) -> PostNorm | None:
     """The last part of a layer also applies the layer's factor on the stream."""
     spec, layer = load.source.spec, load.source.spec.layers[index]
-    if (key := f"{index}.{part}_closing") not in load.source.table:
+    if (key := f"{index}.{part}_post_norm") not in load.source.table:
         return None
-    scales = layer.scales_stream and part == ("input" if layer.input_width else "feed_forward")
+    scales = layer.scales_stream and part == ("ple" if layer.ple_width else "feed_forward")
     scale = load.floats(f"{index}.stream_scale") if scales else None
-    return Closing(load.norm(key, spec.norm_eps), scale)
+    return PostNorm(load.norm(key, spec.norm_eps), scale)
 
 
 def add_product(
-    ops: Ops, stream: Residual, x: Tensor, weight: Weight, closing: Closing | None
+    ops: Ops, stream: Residual, x: Tensor, weight: Weight, post_norm: PostNorm | None
 ) -> None:
-    if closing:
-        stream.pending, stream.closing = ops.add_up(ops.linear(x, weight)), closing
+    if post_norm:
+        stream.pending, stream.post_norm = ops.all_reduce(ops.linear(x, weight)), post_norm
     else:
-        ops.project_into(stream, x, weight)
+        ops.residual_gemm(stream, x, weight)

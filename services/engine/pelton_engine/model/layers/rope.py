@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pelton_engine.model.spec import Attention, Blend, QueryGrowth, Rope
+from pelton_engine.model.spec import Attention, QueryGrowth, RampScaling, Rope
 
 
 def frequencies(rope: Rope, context: int) -> Tensor:
@@ -13,9 +13,11 @@ def frequencies(rope: Rope, context: int) -> Tensor:
     exponents = torch.arange(0, rope.size, 2, dtype=torch.float32) / rope.size
     base: Tensor = 1.0 / rope.theta**exponents
     for scaling in reversed(rope.scalings):
-        if isinstance(scaling, Blend):
-            turns = scaling.original_context * base / (2 * math.pi)
-            kept = (turns - scaling.fewest_turns) / (scaling.most_turns - scaling.fewest_turns)
+        if isinstance(scaling, RampScaling):
+            rotations = scaling.original_context * base / (2 * math.pi)
+            kept = (rotations - scaling.fewest_rotations) / (
+                scaling.most_rotations - scaling.fewest_rotations
+            )
             return torch.lerp(base / scaling.factor, base, kept.clamp(0, 1))
         if context > scaling.beyond:
             return base / torch.tensor(scaling.divisors)
@@ -27,7 +29,7 @@ def query_gain(attention: Attention) -> float:
     return 1.0 if attention.scale is None else attention.scale * math.sqrt(attention.head_size)
 
 
-class TurnTables:
+class CosSinCache:
     """Cosine and sine as [positions, head size / 2, 2], made once for all layers that agree."""
 
     def __init__(self, context: int, device: torch.device) -> None:

@@ -12,7 +12,7 @@ from pelton_engine.model.loading.parameters import Piece, list_parameters, store
 from pelton_engine.model.loading.quant import WHAT_LOADS, read_quantization
 from pelton_engine.model.loading.quant.matrices import QuantizedMatrices
 from pelton_engine.model.loading.quant.scheme import FLOATS, Shape
-from pelton_engine.model.loading.quant.tensor import Coded, note_widened
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor, note_dequantized
 from pelton_engine.model.spec import ModelSpec
 
 _MISMATCH_CURE = "check that both belong to the same model"
@@ -42,7 +42,7 @@ class Checkpoint:
         if (adapter := folder / "adapter_model.safetensors").exists():
             self.notes.append(f"{adapter} is not applied; give its folder with --lora to use it")
 
-    def read(self, piece: Piece, device: torch.device) -> torch.Tensor | Coded:
+    def read(self, piece: Piece, device: torch.device) -> torch.Tensor | QuantizedTensor:
         """A plain tensor is a view of the mapped file, unless experts have to be stacked."""
         if not self._has(piece.name):
             return self._stack(piece.names_apart(), device)
@@ -54,20 +54,20 @@ class Checkpoint:
     def _has(self, name: str) -> bool:
         return name in self._stored or name in self._quantized.found
 
-    def _whole(self, name: str, device: torch.device) -> torch.Tensor | Coded:
+    def _whole(self, name: str, device: torch.device) -> torch.Tensor | QuantizedTensor:
         if name in self._stored:
             return self._read(self._stored[name])
         return self._quantized.read(name, device)
 
-    def _stack(self, names: list[str], device: torch.device) -> torch.Tensor | Coded:
-        """Experts that no one format holds are widened."""
-        if coded := self._quantized.stack(names, device):
-            return coded
+    def _stack(self, names: list[str], device: torch.device) -> torch.Tensor | QuantizedTensor:
+        """Experts that no one format holds are dequantized."""
+        if quantized := self._quantized.stack(names, device):
+            return quantized
         if any(name in self._quantized.found for name in names):
-            note_widened(self.notes, names[0])
+            note_dequantized(self.notes, names[0])
         experts = (self._whole(name, device).to(device) for name in names)
         return torch.stack(
-            [e.widened(torch.float32) if isinstance(e, Coded) else e for e in experts]
+            [e.dequantized(torch.float32) if isinstance(e, QuantizedTensor) else e for e in experts]
         )
 
     def _find_tensors(self) -> dict[str, Stored]:

@@ -11,14 +11,14 @@ from torch import Tensor
 from pelton_engine.model.loading.parameters import (
     ROWS,
     WIDTH_MULTIPLE,
-    Cut,
     Pairing,
     Parameter,
     Piece,
+    Sharding,
 )
-from pelton_engine.model.loading.quant.tensor import Coded, join_rows, note_widened
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor, join_rows, note_dequantized
 from pelton_engine.model.loading.source import WeightSource
-from pelton_engine.model.spec import Gelu, Mixture, Swish
+from pelton_engine.model.spec import Gelu, Moe, Swish
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import Activation, Experts, Norm
 from pelton_kernels.weights import Format, Weight
@@ -39,35 +39,35 @@ class Loader:
     def matrix(self, key: str, bias: Tensor | None = None) -> Weight:
         """It stays quantized as it is stored, unless rows are to be looked up in it."""
         parts = self._parts(key)
-        coded = [part for part in parts if isinstance(part, Coded)]
-        if len(coded) == len(parts) and "embedding" not in key:
-            fused = join_rows(coded, partial(_join, self.source.table[key]))
+        quantized = [part for part in parts if isinstance(part, QuantizedTensor)]
+        if len(quantized) == len(parts) and "embedding" not in key:
+            fused = join_rows(quantized, partial(_join, self.source.table[key]))
             if fused:
                 return self._packed(key, replace(fused.weight(self.dtype), bias=bias))
-        if coded:
-            note_widened(self.source.notes, self.source.table[key].pieces[0].name)
+        if quantized:
+            note_dequantized(self.source.notes, self.source.table[key].pieces[0].name)
         return self._packed(key, Weight(self._plain(key, parts), bias=bias))
 
     def biased_matrix(self, key: str) -> Weight:
         return self.matrix(key, self.bias(key))
 
     def plain_matrix(self, key: str) -> Weight:
-        """A few rows, which are never quantized, filled up with zeros to whole tiles."""
-        whole_tiles, values, bias = Cut(ROWS, WIDTH_MULTIPLE), self.tensor(key), self.bias(key)
+        """A few rows, which are never quantized, padded with zeros to whole tiles."""
+        whole_tiles, values, bias = Sharding(ROWS, WIDTH_MULTIPLE), self.tensor(key), self.bias(key)
         height = whole_tiles.share(len(values))
-        bias = None if bias is None else fill_up(bias, whole_tiles, height)
-        return self.ops.pack(Weight(fill_up(values, whole_tiles, height), bias=bias))
+        bias = None if bias is None else pad_to(bias, whole_tiles, height)
+        return self.ops.pack(Weight(pad_to(values, whole_tiles, height), bias=bias))
 
-    def experts(self, index: int, mixture: Mixture) -> Experts:
+    def experts(self, index: int, moe: Moe) -> Experts:
         return Experts(
             self.plain_matrix(f"{index}.router"),
             self.biased_matrix(f"{index}.experts.gate_up"),
             self.biased_matrix(f"{index}.experts.down"),
-            mixture.count,
-            mixture.chosen,
-            mixture.renormalizes,
-            activation_of(mixture.gating),
-            self.floats(f"{index}.experts.gains") if mixture.gains else None,
+            moe.count,
+            moe.chosen,
+            moe.renormalizes,
+            activation_of(moe.gating),
+            self.floats(f"{index}.experts.gains") if moe.gains else None,
         )
 
     def bias(self, key: str) -> Tensor | None:
@@ -93,24 +93,29 @@ class Loader:
             weight = weight.multiplied_in_fp8()
         return self.ops.pack(weight.rounded_to(self.format))
 
-    def _plain(self, key: str, parts: list[Tensor | Coded]) -> Tensor:
+    def _plain(self, key: str, parts: list[Tensor | QuantizedTensor]) -> Tensor:
         parameter = self.source.table[key]
-        wide = [part.widened(self.dtype) if isinstance(part, Coded) else part for part in parts]
+        wide = [
+            part.dequantized(self.dtype) if isinstance(part, QuantizedTensor) else part
+            for part in parts
+        ]
         return _join(parameter, wide).flatten(0, parameter.pieces[0].row_axis).contiguous()
 
-    def _parts(self, key: str) -> list[Tensor | Coded]:
+    def _parts(self, key: str) -> list[Tensor | QuantizedTensor]:
         return [self._read(piece) for piece in self.source.table[key].pieces]
 
-    def _read(self, piece: Piece) -> Tensor | Coded:
+    def _read(self, piece: Piece) -> Tensor | QuantizedTensor:
         values = self.source.read(piece, self.device).to(self.device)
         if isinstance(values, Tensor):
             values = values.to(self.dtype)
-        if piece.cut:
-            values = fill_up(values, piece.cut, piece.cut.share(values.shape[piece.cut.axis]))
+        if piece.sharding:
+            values = pad_to(
+                values, piece.sharding, piece.sharding.share(values.shape[piece.sharding.axis])
+            )
         if not piece.pairing:
             return values
         order = _paired_order(piece.pairing, values.shape[0], self.device)
-        if isinstance(values, Coded):
+        if isinstance(values, QuantizedTensor):
             return values.with_rows(lambda rows: rows[order])
         return values[order]
 
@@ -123,15 +128,17 @@ def activation_of(gating: Swish | Gelu) -> Activation:
 
 
 @overload
-def fill_up(values: Tensor, cut: Cut, length: int) -> Tensor: ...
+def pad_to(values: Tensor, sharding: Sharding, length: int) -> Tensor: ...
 @overload
-def fill_up(values: Coded, cut: Cut, length: int) -> Coded: ...
-def fill_up(values: Tensor | Coded, cut: Cut, length: int) -> Tensor | Coded:
-    if not (missing := length - values.shape[cut.axis]):
+def pad_to(values: QuantizedTensor, sharding: Sharding, length: int) -> QuantizedTensor: ...
+def pad_to(
+    values: Tensor | QuantizedTensor, sharding: Sharding, length: int
+) -> Tensor | QuantizedTensor:
+    if not (missing := length - values.shape[sharding.axis]):
         return values
-    if isinstance(values, Coded):
-        return values.filled_up(cut.axis, missing)
-    later_axes = values.dim() - 1 - cut.axis
+    if isinstance(values, QuantizedTensor):
+        return values.padded(sharding.axis, missing)
+    later_axes = values.dim() - 1 - sharding.axis
     return torch.nn.functional.pad(values, (*[0, 0] * later_axes, 0, missing))
 
 

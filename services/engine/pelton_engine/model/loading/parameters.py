@@ -6,23 +6,23 @@ from typing import NamedTuple
 
 from pelton_engine.model.spec import (
     Attention,
-    Gated,
-    GatedNames,
+    DeltaNetNames,
+    GatedDeltaNet,
     Layer,
-    Mixture,
-    MixtureNames,
+    Mlp,
+    MlpNames,
     ModelSpec,
+    Moe,
+    MoeNames,
     Names,
-    Recurrence,
-    RecurrenceNames,
 )
 
 ROWS, COLUMNS = 0, 1
-WIDTH_MULTIPLE = 64  # what the GPU's products take; it also keeps every row of logits aligned
+WIDTH_MULTIPLE = 64  # what the GPU's GEMMs take; it also keeps every row of logits aligned
 
 
-class Cut(NamedTuple):
-    """Each rank has an equal share along `axis`, filled up with zeros to a `multiple`."""
+class Sharding(NamedTuple):
+    """Each rank has an equal share along `axis`, padded with zeros to a `multiple`."""
 
     axis: int
     multiple: int
@@ -31,7 +31,7 @@ class Cut(NamedTuple):
         return -(-length // (ranks * self.multiple)) * self.multiple
 
 
-VOCABULARY = Cut(ROWS, WIDTH_MULTIPLE)
+VOCABULARY = Sharding(ROWS, WIDTH_MULTIPLE)
 
 
 class Pairing(NamedTuple):
@@ -57,7 +57,7 @@ class Piece(NamedTuple):
     name: str
     stored_shape: tuple[int, ...]
     rows: range
-    cut: Cut | None = None  # None: every rank has all of it
+    sharding: Sharding | None = None  # None: every rank has all of it
     pairing: Pairing | None = None
     added_once: bool = False  # the ranks' results are summed, so all but the first have zeros
     apart: str = ""  # what expert {}'s matrix is called, if a checkpoint does not stack them
@@ -104,8 +104,8 @@ def list_parameters(spec: ModelSpec) -> Table:
         for key, (pieces, alternate) in (*rows, *_endings(layer, spec.hidden_size, names)):
             named = (piece.under(names.layer.format(index)) for piece in pieces)
             table[f"{index}.{key}"] = Parameter(tuple(named), alternate)
-    if spec.input_width:
-        table |= _layer_inputs(spec)
+    if spec.ple_width:
+        table |= _per_layer_embeddings(spec)
     table["final_norm"] = _whole(f"{names.final_norm}.weight", (spec.hidden_size,))
     table["head"] = _whole(f"{names.head}.weight", vocabulary, VOCABULARY)
     return table
@@ -124,29 +124,29 @@ def stored_shapes(table: Table, apart: bool = False) -> dict[str, tuple[int, ...
     return shapes
 
 
-def _mixer(mixer: Attention | Recurrence, hidden_size: int, names: Names) -> _Rows:
+def _mixer(mixer: Attention | GatedDeltaNet, hidden_size: int, names: Names) -> _Rows:
     if isinstance(mixer, Attention):
         return _attention(mixer, hidden_size, names)
-    return _recurrence(mixer, hidden_size, names.recurrence)
+    return _deltanet(mixer, hidden_size, names.deltanet)
 
 
-def _recurrence(part: Recurrence, hidden_size: int, names: RecurrenceNames) -> _Rows:
-    heads, columns, cut = part.value_heads, (hidden_size,), Cut(ROWS, 1)
+def _deltanet(part: GatedDeltaNet, hidden_size: int, names: DeltaNetNames) -> _Rows:
+    heads, columns, sharding = part.value_heads, (hidden_size,), Sharding(ROWS, 1)
     keys, values = part.key_heads * part.key_size, heads * part.value_size
     qkv = (keys, keys, values)
     if len(names.inputs) == 1:
         inputs = _by_head(f"{names.inputs[0]}.weight", part.key_heads, (*qkv, values), columns)
         rates = _by_head(f"{names.rates[0]}.weight", part.key_heads, (heads, heads), columns)
     else:
-        inputs = _fused(names.inputs[:1], "weight", qkv, columns, cut)
-        inputs += _fused(names.inputs[1:], "weight", (values,), columns, cut)
-        rates = _fused(names.rates, "weight", (heads, heads), columns, cut)
-    yield "recurrence", Parameter(inputs)
+        inputs = _fused(names.inputs[:1], "weight", qkv, columns, sharding)
+        inputs += _fused(names.inputs[1:], "weight", (values,), columns, sharding)
+        rates = _fused(names.rates, "weight", (heads, heads), columns, sharding)
+    yield "deltanet", Parameter(inputs)
     yield "rates", Parameter(rates)
-    yield "filters", Parameter(_fused([names.convolution], "weight", qkv, (1, part.taps), cut))
-    yield "decay_logs", _whole(names.decay_logs, (heads,), cut)
-    yield "step_bias", _whole(names.step_bias, (heads,), cut)
-    yield "recurrence_norm", _whole(f"{names.norm}.weight", (part.value_size,))
+    yield "filters", Parameter(_fused([names.convolution], "weight", qkv, (1, part.taps), sharding))
+    yield "decay_logs", _whole(names.decay_logs, (heads,), sharding)
+    yield "step_bias", _whole(names.step_bias, (heads,), sharding)
+    yield "deltanet_norm", _whole(f"{names.norm}.weight", (part.value_size,))
     yield from _summed("output", names.output, (hidden_size, values), part.value_size, bias=False)
 
 
@@ -155,7 +155,7 @@ def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
     queries, keys = attention.query_heads * size, attention.kv_heads * size
     pairing = Pairing(size, attention.rope.size) if attention.rope else None
     for key, suffix, columns in _tensors("qkv", hidden_size, attention.qkv_bias):
-        q, k, v = _fused(names.qkv, suffix, (queries, keys, keys), columns, Cut(ROWS, size))
+        q, k, v = _fused(names.qkv, suffix, (queries, keys, keys), columns, Sharding(ROWS, size))
         kept = (k._replace(pairing=pairing), k if attention.keys_as_values else v)
         q = q._replace(pairing=pairing)
         if attention.output_gate:
@@ -164,7 +164,7 @@ def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
             yield key.replace("qkv", "output_gate"), Parameter((gate,))
         yield key, Parameter((q, *(kept if has_kv else ())))
     if attention.sinks:
-        yield "sinks", _whole(names.sinks, (attention.query_heads,), Cut(ROWS, 1))
+        yield "sinks", _whole(names.sinks, (attention.query_heads,), Sharding(ROWS, 1))
     if attention.head_norms:
         for key, name in zip(
             ("query_norm", "key_norm")[: 1 + has_kv], names.head_norms, strict=False
@@ -174,87 +174,87 @@ def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
     yield from _summed("output", names.output, shape, size, attention.output_bias)
 
 
-def _feed_forward(part: Gated | Mixture, hidden_size: int, names: Names) -> _Rows:
-    if isinstance(part, Gated):
-        return _gated(part, hidden_size, names.gated)
-    return _mixture(part, hidden_size, names)
+def _feed_forward(part: Mlp | Moe, hidden_size: int, names: Names) -> _Rows:
+    if isinstance(part, Mlp):
+        return _mlp(part, hidden_size, names.mlp)
+    return _moe(part, hidden_size, names)
 
 
-def _mixture(mixture: Mixture, hidden_size: int, names: Names) -> _Rows:
+def _moe(moe: Moe, hidden_size: int, names: Names) -> _Rows:
     """Every rank has a share of each expert's width, so their loads are equal for any routing."""
-    count, width, named = mixture.count, mixture.width, names.mixture
+    count, width, named = moe.count, moe.width, names.moe
     gate, up, down = (f"{named.expert}.{module}.weight" for module in named.apart)
     yield "router", _whole(f"{named.router}.weight", (count, hidden_size))
-    shape, cut = (count, 2 * width, hidden_size), Cut(1 + ROWS, WIDTH_MULTIPLE)
-    gates = Piece(named.gate_up, shape, range(width), cut, apart=gate)
+    shape, sharding = (count, 2 * width, hidden_size), Sharding(1 + ROWS, WIDTH_MULTIPLE)
+    gates = Piece(named.gate_up, shape, range(width), sharding, apart=gate)
     ups = gates._replace(rows=range(width, 2 * width), apart=up)
     if named.inputs_first:
         both = Piece(named.gate_up, shape, range(2 * width), _in_pairs(1 + ROWS), transposed=True)
         yield "experts.gate_up", Parameter((both,))
     else:
         yield "experts.gate_up", Parameter((gates, ups), alternate=True)
-    shape, cut = (count, hidden_size, width), Cut(1 + COLUMNS, WIDTH_MULTIPLE)
-    downs = Piece(named.down, shape, range(hidden_size), cut, transposed=named.inputs_first)
+    shape, sharding = (count, hidden_size, width), Sharding(1 + COLUMNS, WIDTH_MULTIPLE)
+    downs = Piece(named.down, shape, range(hidden_size), sharding, transposed=named.inputs_first)
     yield "experts.down", Parameter((downs._replace(apart="" if named.inputs_first else down),))
-    yield from _mixture_vectors(mixture, hidden_size, named)
-    if mixture.shared:
-        yield from _gated(mixture.shared, hidden_size, names.gated)
+    yield from _moe_vectors(moe, hidden_size, named)
+    if moe.shared:
+        yield from _mlp(moe.shared, hidden_size, names.mlp)
 
 
-def _mixture_vectors(mixture: Mixture, hidden_size: int, names: MixtureNames) -> _Rows:
-    count = mixture.count
-    if mixture.bias:
+def _moe_vectors(moe: Moe, hidden_size: int, names: MoeNames) -> _Rows:
+    count = moe.count
+    if moe.bias:
         yield "router_bias", _whole(f"{names.router}.bias", (count,))
-        shape = (count, 2 * mixture.width)
+        shape = (count, 2 * moe.width)
         yield "experts.gate_up_bias", _whole(f"{names.gate_up}_bias", shape, _in_pairs(COLUMNS))
         piece = Piece(f"{names.down}_bias", (count, hidden_size), range(count), added_once=True)
         yield "experts.down_bias", Parameter((piece,))
-    if mixture.shared_gate:
+    if moe.shared_gate:
         yield "shared_gate", _whole(f"{names.shared_gate}.weight", (1, hidden_size))
-    if mixture.gains:
+    if moe.gains:
         yield "experts.gains", _whole(names.gains, (count,))
-    if mixture.own_norms:
+    if moe.own_norms:
         yield "router_norm", _whole(names.router_norm, (hidden_size,))
-        keys = ("experts_norm", "experts_closing", "shared_closing")
+        keys = ("experts_norm", "experts_post_norm", "shared_post_norm")
         for key, name in zip(keys, names.own_norms, strict=True):
             yield key, _whole(f"{name}.weight", (hidden_size,))
 
 
-def _in_pairs(axis: int) -> Cut:
+def _in_pairs(axis: int) -> Sharding:
     """For gate and up values that are stored in turn."""
-    return Cut(axis, 2 * WIDTH_MULTIPLE)
+    return Sharding(axis, 2 * WIDTH_MULTIPLE)
 
 
 def _endings(layer: Layer, hidden_size: int, names: Names) -> _Rows:
     """What follows a layer's parts."""
-    if layer.closing_norms:
-        for part, name in zip(("mixer", "feed_forward"), names.closing_norms, strict=True):
-            yield f"{part}_closing", _whole(f"{name}.weight", (hidden_size,))
-    if width := layer.input_width:
-        yield "input_gate", _whole(f"{names.layer_input.gate}.weight", (width, hidden_size))
-        yield "input_output", _whole(f"{names.layer_input.output}.weight", (hidden_size, width))
-        yield "input_closing", _whole(f"{names.layer_input.closing_norm}.weight", (hidden_size,))
+    if layer.post_norms:
+        for part, name in zip(("mixer", "feed_forward"), names.post_norms, strict=True):
+            yield f"{part}_post_norm", _whole(f"{name}.weight", (hidden_size,))
+    if width := layer.ple_width:
+        yield "ple_gate", _whole(f"{names.ple.gate}.weight", (width, hidden_size))
+        yield "ple_output", _whole(f"{names.ple.output}.weight", (hidden_size, width))
+        yield "ple_post_norm", _whole(f"{names.ple.post_norm}.weight", (hidden_size,))
     if layer.scales_stream:
         yield "stream_scale", _whole(names.stream_scale, (1,))
 
 
-def _layer_inputs(spec: ModelSpec) -> Table:
-    names, width = spec.names.layer_input, spec.input_width
+def _per_layer_embeddings(spec: ModelSpec) -> Table:
+    names, width = spec.names.ple, spec.ple_width
     embedding = _whole(f"{names.embedding}.weight", (spec.vocab_size, width), VOCABULARY)
     return {
-        "input_embedding": embedding,
-        "input_projection": _whole(f"{names.projection}.weight", (width, spec.hidden_size)),
-        "input_norm": _whole(f"{names.norm}.weight", (spec.layers[0].input_width,)),
+        "ple_embedding": embedding,
+        "ple_projection": _whole(f"{names.projection}.weight", (width, spec.hidden_size)),
+        "ple_norm": _whole(f"{names.norm}.weight", (spec.layers[0].ple_width,)),
     }
 
 
-def _gated(gated: Gated, hidden_size: int, names: GatedNames) -> _Rows:
-    for key, suffix, columns in _tensors("gate_up", hidden_size, gated.bias):
+def _mlp(mlp: Mlp, hidden_size: int, names: MlpNames) -> _Rows:
+    for key, suffix, columns in _tensors("gate_up", hidden_size, mlp.bias):
         pieces = _fused(
-            names.gate_up, suffix, (gated.width,) * 2, columns, Cut(ROWS, WIDTH_MULTIPLE)
+            names.gate_up, suffix, (mlp.width,) * 2, columns, Sharding(ROWS, WIDTH_MULTIPLE)
         )
         yield key, Parameter(pieces, alternate=True)
-    yield from _summed("down", names.down, (hidden_size, gated.width), WIDTH_MULTIPLE, gated.bias)
+    yield from _summed("down", names.down, (hidden_size, mlp.width), WIDTH_MULTIPLE, mlp.bias)
 
 
 def _tensors(key: str, inputs: int, bias: bool) -> list[tuple[str, str, tuple[int, ...]]]:
@@ -263,7 +263,11 @@ def _tensors(key: str, inputs: int, bias: bool) -> list[tuple[str, str, tuple[in
 
 
 def _fused(
-    modules: Sequence[str], suffix: str, heights: Sequence[int], columns: tuple[int, ...], cut: Cut
+    modules: Sequence[str],
+    suffix: str,
+    heights: Sequence[int],
+    columns: tuple[int, ...],
+    sharding: Sharding,
 ) -> tuple[Piece, ...]:
     """A piece for each height: from a module of its own, or in turn from the only one."""
     pieces, first = [], 0
@@ -272,7 +276,7 @@ def _fused(
             module, stored, rows = modules[0], sum(heights), range(first, first + height)
         else:
             module, stored, rows = modules[index], height, range(height)
-        pieces.append(Piece(f"{module}.{suffix}", (stored, *columns), rows, cut))
+        pieces.append(Piece(f"{module}.{suffix}", (stored, *columns), rows, sharding))
         first += height
     return tuple(pieces)
 
@@ -282,18 +286,18 @@ def _by_head(
 ) -> tuple[Piece, ...]:
     """A piece for each height, from a tensor in which each head has its share of all in turn."""
     rows, ends = sum(heights), list(accumulate(height // heads for height in heights))
-    whole = Piece(name, (rows, *columns), range(rows), Cut(ROWS, ends[-1]))
+    whole = Piece(name, (rows, *columns), range(rows), Sharding(ROWS, ends[-1]))
     runs = starmap(range, pairwise([0, *ends]))
     return tuple(whole._replace(pairing=Pairing(ends[-1], 0, run)) for run in runs)
 
 
 def _summed(key: str, module: str, shape: tuple[int, int], multiple: int, bias: bool) -> _Rows:
-    """A product of which each rank computes a partial sum."""
-    yield key, _whole(f"{module}.weight", shape, Cut(COLUMNS, multiple))
+    """A GEMM of which each rank computes a partial sum."""
+    yield key, _whole(f"{module}.weight", shape, Sharding(COLUMNS, multiple))
     if bias:
         piece = Piece(f"{module}.bias", shape[:1], range(shape[0]), added_once=True)
         yield f"{key}_bias", Parameter((piece,))
 
 
-def _whole(name: str, shape: tuple[int, ...], cut: Cut | None = None) -> Parameter:
-    return Parameter((Piece(name, shape, range(shape[0]), cut),))
+def _whole(name: str, shape: tuple[int, ...], sharding: Sharding | None = None) -> Parameter:
+    return Parameter((Piece(name, shape, range(shape[0]), sharding),))

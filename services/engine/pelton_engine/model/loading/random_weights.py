@@ -10,8 +10,8 @@ from pelton_engine.model.families import read_spec
 from pelton_engine.model.loading.parameters import Piece, list_parameters
 from pelton_engine.model.loading.quant import read_quantization
 from pelton_engine.model.loading.quant.scheme import Scheme, Shape
-from pelton_engine.model.loading.quant.tensor import Coded
-from pelton_engine.model.spec import Mixture
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor
+from pelton_engine.model.spec import Moe
 from pelton_kernels.weights import Format, to_fp8
 
 # At full strength, random attention makes a sequence's rows alike within a few layers, and they
@@ -32,9 +32,9 @@ class RandomWeights:
         self.quantization = read_quantization(folder)
         self.table = list_parameters(self.spec)
         self.notes = ["the weights are random, so the output means nothing"]
-        self._has_experts = any(isinstance(each.feed_forward, Mixture) for each in self.spec.layers)
+        self._has_experts = any(isinstance(each.feed_forward, Moe) for each in self.spec.layers)
 
-    def read(self, piece: Piece, device: torch.device) -> Tensor | Coded:
+    def read(self, piece: Piece, device: torch.device) -> Tensor | QuantizedTensor:
         """A piece's values depend on its name and the kind of device alone."""
         if len(piece.shape) == 1 or piece.name.endswith("bias"):
             return torch.full(
@@ -51,7 +51,7 @@ class RandomWeights:
     def _constant(self, piece: Piece) -> float:
         if piece.name.endswith("bias"):
             return 0
-        is_recurrent = piece.name.endswith(f"{self.spec.names.recurrence.norm}.weight")
+        is_recurrent = piece.name.endswith(f"{self.spec.names.deltanet.norm}.weight")
         return 1 if is_recurrent else 1 - self.spec.norm_offset
 
     def _gain(self, piece: Piece) -> float:
@@ -60,14 +60,16 @@ class RandomWeights:
             return 2.0
         outputs = (
             f"{self.spec.names.output}.weight",
-            f"{self.spec.names.recurrence.output}.weight",
+            f"{self.spec.names.deltanet.output}.weight",
         )
         if self._has_experts and piece.name.endswith(outputs):
             return _ATTENTION_BESIDE_EXPERTS
         return 1.5 if piece.pairing else 1.0
 
 
-def _random_codes(scheme: Scheme, shape: Shape, spread: float, generator: torch.Generator) -> Coded:
+def _random_codes(
+    scheme: Scheme, shape: Shape, spread: float, generator: torch.Generator
+) -> QuantizedTensor:
     format, groups = scheme.format, (*shape[:-1], scheme.groups(shape))
 
     def draw(shape: Shape, least: int, most: int) -> Tensor:
@@ -84,4 +86,4 @@ def _random_codes(scheme: Scheme, shape: Shape, spread: float, generator: torch.
         zeros = draw(groups, format.middle - 1, format.middle)
     else:  # the codes' mean is half a step below the middle, which signs even out
         scales *= draw(groups, 0, 1) * 2.0 - 1
-    return Coded(format, values, scales, scheme.group_size(shape), zeros)
+    return QuantizedTensor(format, values, scales, scheme.group_size(shape), zeros)

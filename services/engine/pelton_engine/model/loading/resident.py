@@ -1,4 +1,4 @@
-"""Loads a model again into the memory that it has, so that recorded steps stay valid."""
+"""Loads a model again into the memory that it has, so that graphs stay valid."""
 
 from dataclasses import dataclass, field, fields, is_dataclass
 

@@ -75,10 +75,10 @@ def _check_same_model(running: ModelSpec, folder: Path) -> None:
 
 def _from_tensors(model: WeightSource, given: Mapping[str, Tensor], origin: str) -> TensorSource:
     tensors = {}
-    for spelt, tensor in given.items():
-        bare = ".".join(part for part in str(spelt).split(".") if part not in _WRAPPERS)
+    for tokenizer_size, tensor in given.items():
+        bare = ".".join(part for part in str(tokenizer_size).split(".") if part not in _WRAPPERS)
         if name := table_name(bare, model.spec):
-            tensors[name] = _plain(tensor, f"{origin}: {spelt}")
+            tensors[name] = _plain(tensor, f"{origin}: {tokenizer_size}")
     ends = [model.table[key].pieces[0].name for key in ("embedding", "head")]
     if model.spec.tied_embeddings and len(present := tensors.keys() & ends) == 1:
         tensors |= dict.fromkeys(ends, tensors[present.pop()])

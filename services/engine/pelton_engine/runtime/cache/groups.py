@@ -23,4 +23,4 @@ def read_limits(spec: ModelSpec, options: EngineOptions) -> Limits:
 
 def open_stores(spec: ModelSpec, limits: Limits) -> list[Store]:
     windows: list[Store] = [WindowStore(spec, limits)] if windowed_layers(spec) else []
-    return [*windows, StateStore(spec, limits)] if spec.recurrences else windows
+    return [*windows, StateStore(spec, limits)] if spec.recurrent_mixers else windows

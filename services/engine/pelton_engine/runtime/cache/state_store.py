@@ -31,7 +31,7 @@ class StateStore:
 
     def __init__(self, spec: ModelSpec, limits: Limits) -> None:
         self._limits = limits
-        self._sizes = {index: delta_sizes(each) for index, each in spec.recurrences.items()}
+        self._sizes = {index: delta_sizes(each) for index, each in spec.recurrent_mixers.items()}
         self._token_bytes = token_bytes(full_layers(spec), limits.kv_dtype)
         self._steps = _NO_STEPS
 

@@ -61,7 +61,7 @@ class Store(Protocol):
         """
 
     def bind(self, words: Tensor, batch: Batch) -> object:
-        """What its layers are given, as views of `words`, which a recorded step rewrites."""
+        """What its layers are given, as views of `words`, which a graph rewrites."""
 
 
 def bind_all(stores: Sequence[Store], words: Sequence[Tensor], batch: Batch) -> dict[str, Any]:

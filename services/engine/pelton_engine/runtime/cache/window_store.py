@@ -111,7 +111,7 @@ class WindowStore:
         return words
 
     def bind(self, words: Tensor, batch: Batch) -> Batch:
-        """A recording launches the kernels of its shape, and any other step those of its plan."""
+        """A graph launches the kernels of its shape, and any other step those of its plan."""
         size = len(batch.positions)
         return replace(
             batch,

@@ -35,11 +35,11 @@ class Penalties:
             ]
             overwrite(self._histories[slot], parts)
 
-    def guess(self, span: Span) -> None:
+    def drafted_token(self, span: Span) -> None:
         """`record` then writes the samples over them, which is the same where they were right."""
         if self.wanted[span.slot]:
-            guesses = np.asarray(span.tokens[1:], np.int32)
-            overwrite(self._histories[span.slot, span.start + 1 :], [guesses])
+            drafted_tokens = np.asarray(span.tokens[1:], np.int32)
+            overwrite(self._histories[span.slot, span.start + 1 :], [drafted_tokens])
 
     def apply(self, logits: Tensor, slots: Ints, positions: Ints) -> None:
         """`logits` is float32, with a row for the token at each of `positions`."""

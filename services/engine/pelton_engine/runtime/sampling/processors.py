@@ -1,6 +1,6 @@
 """Samples again the rows whose requests have penalties, a bias, min_tokens or a grammar.
 
-The plain sample is part of the recorded step, so a step without such rows pays nothing here.
+The plain sample is part of the graph, so a step without such rows pays nothing here.
 """
 
 import math
@@ -16,7 +16,7 @@ from pelton_engine.grammar.client import Grammars
 from pelton_engine.runtime.sampling.penalties import Penalties
 from pelton_engine.runtime.transfer import upload
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import SAMPLING_ROW, Ints, MaskBoard
+from pelton_kernels.types import SAMPLING_ROW, BitmaskBuffer, Ints
 
 # A late mask costs its row two steps. Waiting for it costs every row, so they share this time.
 _MASK_WAIT_SECONDS = 0.002
@@ -30,7 +30,7 @@ class _Bias(NamedTuple):
     late_from: int  # the first position that min_tokens allows an end token at
 
 
-class Steering:
+class LogitsProcessors:
     def __init__(
         self,
         ops: Ops,
@@ -47,16 +47,18 @@ class Steering:
         self._penalties = Penalties(slots, max_context, last_tokens.device)
         self._biases: dict[int, _Bias] = {}
         self._has_grammar = np.zeros(slots, np.bool_)
-        self._masks = np.zeros((slots, 3), np.int32)  # a row of the board, and a stamp
+        self._masks = np.zeros((slots, 3), np.int32)  # a row of the bitmask buffer, and a stamp
         self._request_ids = [0] * slots
         self._foreseen: dict[int, tuple[int, int, int]] = {}  # by slot: a position, row and placing
-        self._steered_until = np.zeros(slots, np.int32)  # a position
+        self._processed_until = np.zeros(slots, np.int32)  # a position
         self._max_context = max_context
-        board = grammars.board
-        board.masks[-1] = -1  # for requests with no grammar, the spare row allows everything
-        self._open_mask = (len(board.masks) - 1, *board.stamp(-1))
-        self._shared_memory = ops.share(torch.from_numpy(board.words))
-        self._board = MaskBoard(torch.from_numpy(board.stamps), torch.from_numpy(board.masks))
+        bitmasks = grammars.bitmasks
+        bitmasks.masks[-1] = -1  # for requests with no grammar, the spare row allows everything
+        self._open_mask = (len(bitmasks.masks) - 1, *bitmasks.stamp(-1))
+        self._shared_memory = ops.share(torch.from_numpy(bitmasks.words))
+        self._bitmasks = BitmaskBuffer(
+            torch.from_numpy(bitmasks.stamps), torch.from_numpy(bitmasks.masks)
+        )
 
     def admit(self, admission: Admission) -> None:
         slot, request, sampling = admission.slot, admission.request, admission.request.sampling
@@ -74,13 +76,13 @@ class Steering:
             early = {**sampling.logit_bias, **dict.fromkeys(request.end_ids, -math.inf)}
             self._biases[slot] = _Bias(_table(early), _table(sampling.logit_bias), late_from)
         always = sampling.has_penalties or sampling.logit_bias or request.constraint
-        self._steered_until[slot] = self._max_context if always else late_from
+        self._processed_until[slot] = self._max_context if always else late_from
 
     def expect(self, drafted: Sequence[Span]) -> None:
-        """A row that follows guessed tokens is steered as if they had been sampled."""
+        """A row that follows drafted tokens is steered as if they had been sampled."""
         self._foreseen.clear()
         for span in drafted:
-            self._penalties.guess(span)
+            self._penalties.drafted_token(span)
         if spans := {self._request_ids[s.slot]: s for s in drafted if self._has_grammar[s.slot]}:
             found = self._grammars.foresee({key: span.tokens[1:] for key, span in spans.items()})
             for key, (row, placing) in found.items():
@@ -89,16 +91,16 @@ class Steering:
     def resample(self, logits: Tensor, slots: Ints, settings: Ints, chosen: Tensor) -> None:
         """Replaces `chosen` where needed. `logits`, which may be padded, is left as it is."""
         positions = settings.view(SAMPLING_ROW)["position"][:, 0]
-        steered = positions < self._steered_until[slots]
-        if not steered.any():
+        processed = positions < self._processed_until[slots]
+        if not processed.any():
             return
-        rows = np.flatnonzero(steered).astype(np.int32)
+        rows = np.flatnonzero(processed).astype(np.int32)
         slots, positions = slots[rows], positions[rows]
         masks, has_grammar = self._masks[slots], self._has_grammar[slots]
         masks[has_grammar, 2] = positions[has_grammar]
         for slot, (first, row, placing) in self._foreseen.items():  # any others will be LATE
-            guessed = (slots == slot) & (positions >= first)
-            masks[guessed, 0], masks[guessed, 1] = row + positions[guessed] - first, placing
+            drafted = (slots == slot) & (positions >= first)
+            masks[drafted, 0], masks[drafted, 1] = row + positions[drafted] - first, placing
         device_rows, device_settings, wanted = upload([rows, settings[rows], masks], logits.device)
         is_subset, patience = len(rows) < len(logits), _MASK_WAIT_SECONDS / len(logits)
         logits = self._adjust(logits[device_rows] if is_subset else logits, slots, positions)
@@ -107,7 +109,7 @@ class Steering:
         if not has_grammar.any():
             self._ops.sample(logits, device_settings, self._last_tokens, tokens)
         else:
-            allowed, missed = self._ops.fetch_masks(self._board, wanted, patience)
+            allowed, missed = self._ops.fetch_masks(self._bitmasks, wanted, patience)
             self._ops.sample(logits, device_settings, self._last_tokens, tokens, allowed)
             tokens.masked_fill_(missed, LATE)
         self._penalties.record(tokens, slots, positions)

@@ -38,7 +38,7 @@ class _Call:
     inside: int = 0
 
 
-class Gate:
+class AdmissionControl:
     def __init__(self, served: Served) -> None:
         self.served = served
         self.paused = self.changing = False
@@ -55,8 +55,8 @@ class Gate:
         return list(self._inside)
 
     @property
-    def busy_places(self) -> set[int]:
-        return {place for _, place in self._inside.values()}
+    def busy_lora_slots(self) -> set[int]:
+        return {lora_slot for _, lora_slot in self._inside.values()}
 
     def enter(self, arrival: Arrival) -> Passed | None:
         """None if it is held. Raises RequestError if it cannot run."""

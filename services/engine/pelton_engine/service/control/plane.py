@@ -25,7 +25,7 @@ from pelton_engine.service.pipe import Answer, Command
 log = logging.getLogger(__name__)
 
 
-class Steward:
+class ControlPlane:
     """Whoever calls one of its coroutines holds `turn`. Each may raise RequestError."""
 
     def __init__(
@@ -38,8 +38,8 @@ class Steward:
         self.turn = asyncio.Lock()
         self.is_loading = False  # which may keep the loop silent for as long as a start does
         self._dispatcher = dispatcher
-        self._gate = dispatcher.gate
-        self._first_adapters = set(self._gate.served.adapters)
+        self._admission = dispatcher.admission
+        self._first_adapters = set(self._admission.served.adapters)
         self._send = send
         self._root = root
         self._journal = journal
@@ -50,30 +50,30 @@ class Steward:
 
     def abort_requests(self) -> None:
         """It needs no turn, since the change that has one may be waiting for these requests."""
-        self._dispatcher.cancel(self._gate.inside)
+        self._dispatcher.cancel(self._admission.inside)
 
     async def update_weights(self, weight_dir: str, version: int | None) -> None:
         command = UpdateWeights(self._root.find(weight_dir), version)
         async with self._alone():
             await self._load(command)
-            self._gate.lost_weights = ""
-            served, changes = self._gate.served, self._journal.changes
+            self._admission.lost_weights = ""
+            served, changes = self._admission.served, self._journal.changes
             changes.weight_dir, changes.fingerprint = served.weight_dir, served.fingerprint
             changes.version = served.version
             self._journal.save()
         log.info("serving version %d of the weights, from %r", served.version, served.weight_dir)
 
     async def load_adapter(self, name: str, folder: str, replaces: bool) -> None:
-        gate = self._gate
-        served, busy = gate.served, gate.busy_places
+        admission = self._admission
+        served, busy = admission.served, admission.busy_lora_slots
         with wire.as_request_errors():
-            place = served.place_for(name, replaces, busy)
-        command = LoadAdapter(name, self._root.find(folder), place)
-        in_use = busy | {adapter.place for adapter in served.adapters.values()}
-        async with self._alone() if place in in_use else nullcontext():
+            lora_slot = served.lora_slot_for(name, replaces, busy)
+        command = LoadAdapter(name, self._root.find(folder), lora_slot)
+        in_use = busy | {adapter.lora_slot for adapter in served.adapters.values()}
+        async with self._alone() if lora_slot in in_use else nullcontext():
             await self._ask(command)
-            gate.lost_adapters.pop(name, None)
-        adapter = gate.served.adapters[name]
+            admission.lost_adapters.pop(name, None)
+        adapter = admission.served.adapters[name]
         self._journal.changes.loaded[name] = (adapter.folder, adapter.digest)
         self._journal.save()
         log.info("loaded the adapter %r from %r", name, adapter.folder)
@@ -81,7 +81,7 @@ class Steward:
     async def unload_adapter(self, name: str) -> None:
         with wire.as_request_errors():
             check_name(name)
-        if not self._gate.lost_adapters.pop(name, None):
+        if not self._admission.lost_adapters.pop(name, None):
             await self._ask(UnloadAdapter(name))
         changes = self._journal.changes
         changes.loaded.pop(name, None)
@@ -107,50 +107,50 @@ class Steward:
 
     async def restore(self) -> None:
         """Makes the changes in the journal again. What is lost stays in it, for the next start."""
-        gate, changes = self._gate, self._journal.changes
+        admission, changes = self._admission, self._journal.changes
         if changes.weight_dir:
             try:
                 await self._load(
                     UpdateWeights(self._root.find(changes.weight_dir), changes.version)
                 )
-                if gate.served.fingerprint != changes.fingerprint:
+                if admission.served.fingerprint != changes.fingerprint:
                     raise RequestError("they, or the engine's settings, have changed since")
             except RequestError as error:
-                gate.lost_weights = _report_loss(
+                admission.lost_weights = _report_loss(
                     f"version {changes.version} of the weights", changes.weight_dir, error
                 )
-        for name in gate.served.adapters.keys() & {*changes.unloaded, *changes.loaded}:
+        for name in admission.served.adapters.keys() & {*changes.unloaded, *changes.loaded}:
             await self._ask(UnloadAdapter(name))
         for name, (folder, digest) in changes.loaded.items():
             try:
                 with wire.as_request_errors():
-                    place = gate.served.place_for(name, replaces=False)
-                await self._load(LoadAdapter(name, self._root.find(folder), place))
-                if gate.served.adapters[name].digest != digest:
+                    lora_slot = admission.served.lora_slot_for(name, replaces=False)
+                await self._load(LoadAdapter(name, self._root.find(folder), lora_slot))
+                if admission.served.adapters[name].digest != digest:
                     await self._ask(UnloadAdapter(name))
                     raise RequestError("its files have changed since")
             except RequestError as error:
-                gate.lost_adapters[name] = _report_loss(f"the adapter {name!r}", folder, error)
-        gate.paused = changes.paused
+                admission.lost_adapters[name] = _report_loss(f"the adapter {name!r}", folder, error)
+        admission.paused = changes.paused
 
     def _set_paused(self, paused: bool) -> None:
-        self._gate.paused = self._journal.changes.paused = paused
+        self._admission.paused = self._journal.changes.paused = paused
         self._journal.save()
 
     @asynccontextmanager
     async def _alone(self) -> AsyncIterator[None]:
         """The loop has no request meanwhile: those that it had have finished, and new ones wait."""
-        self._gate.changing = True
+        self._admission.changing = True
         try:
             await self._drain()
             yield
         finally:
-            self._gate.changing = False
+            self._admission.changing = False
             self._dispatcher.release()
 
     async def _drain(self) -> None:
         await self._ask(Freeze(False))
-        await self._gate.emptied()
+        await self._admission.emptied()
 
     async def _load(self, command: ControlCommand) -> None:
         """For a loop with no requests."""
@@ -166,7 +166,7 @@ class Steward:
         if isinstance(outcome, InvalidRequest):
             with wire.as_request_errors():
                 raise outcome
-        self._gate.served = outcome
+        self._admission.served = outcome
 
 
 def _report_loss(what: str, folder: str, error: RequestError) -> str:

@@ -12,7 +12,7 @@ from pelton.v1 import engine_pb2, engine_pb2_grpc
 from pelton_common.errors import Code, RequestError
 from pelton_common.serving import abort
 from pelton_engine.options import ServiceOptions
-from pelton_engine.service.control.plane import Steward
+from pelton_engine.service.control.plane import ControlPlane
 from pelton_engine.service.frontend.dispatcher import Dispatcher
 from pelton_engine.service.frontend.stream import Stream
 
@@ -22,7 +22,7 @@ _PIECE_TOKENS = 8192
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Info = engine_pb2.GetEngineInfoResponse
-Change = Callable[[Steward], Awaitable[None]]
+Change = Callable[[ControlPlane], Awaitable[None]]
 log = logging.getLogger(__name__)
 
 
@@ -30,18 +30,18 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
     def __init__(self, options: ServiceOptions) -> None:
         self._options = options
         self._dispatcher: Dispatcher | None = None
-        self._steward: Steward | None = None
+        self._control_plane: ControlPlane | None = None
         self._changes: set[asyncio.Task[Info | RequestError]] = set()
         self._why_closed = "the engine is still loading"
         self._streams: set[Stream] = set()
 
-    def open(self, dispatcher: Dispatcher, steward: Steward | None) -> None:
-        self._dispatcher, self._steward = dispatcher, steward
+    def open(self, dispatcher: Dispatcher, control_plane: ControlPlane | None) -> None:
+        self._dispatcher, self._control_plane = dispatcher, control_plane
 
     def unpause(self) -> None:
         """So that the requests can finish before a shutdown."""
-        if self._dispatcher and self._steward:
-            self._begin(Steward.resume, self._dispatcher, self._steward)
+        if self._dispatcher and self._control_plane:
+            self._begin(ControlPlane.resume, self._dispatcher, self._control_plane)
 
     def close(self, reason: str) -> None:
         self._dispatcher, self._why_closed = None, reason
@@ -86,49 +86,53 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
         self, request: engine_pb2.LoadAdapterRequest, context: Context
     ) -> engine_pb2.LoadAdapterResponse:
         arguments = (request.name, request.folder, request.replace)
-        info = await self._change(lambda steward: steward.load_adapter(*arguments), context)
+        info = await self._change(
+            lambda control_plane: control_plane.load_adapter(*arguments), context
+        )
         return engine_pb2.LoadAdapterResponse(info=info)
 
     async def UnloadAdapter(
         self, request: engine_pb2.UnloadAdapterRequest, context: Context
     ) -> engine_pb2.UnloadAdapterResponse:
-        info = await self._change(lambda steward: steward.unload_adapter(request.name), context)
+        info = await self._change(
+            lambda control_plane: control_plane.unload_adapter(request.name), context
+        )
         return engine_pb2.UnloadAdapterResponse(info=info)
 
     async def Pause(
         self, request: engine_pb2.PauseRequest, context: Context
     ) -> engine_pb2.PauseResponse:
-        if self._steward and request.mode == engine_pb2.PAUSE_MODE_ABORT:
-            self._steward.abort_requests()
-        info = await self._change(lambda steward: steward.pause(request.mode), context)
+        if self._control_plane and request.mode == engine_pb2.PAUSE_MODE_ABORT:
+            self._control_plane.abort_requests()
+        info = await self._change(lambda control_plane: control_plane.pause(request.mode), context)
         return engine_pb2.PauseResponse(info=info)
 
     async def Resume(
         self, request: engine_pb2.ResumeRequest, context: Context
     ) -> engine_pb2.ResumeResponse:
-        return engine_pb2.ResumeResponse(info=await self._change(Steward.resume, context))
+        return engine_pb2.ResumeResponse(info=await self._change(ControlPlane.resume, context))
 
     async def _change(self, change: Change, context: Context) -> Info:
         dispatcher = await self._ready_dispatcher(context)
-        if self._steward is None:
+        if self._control_plane is None:
             message = "the engine takes no changes: start it with --weights-root DIR"
             await abort(context, RequestError(message, Code.FAILED_PRECONDITION))
         if dispatcher.draining:
             await abort(context, RequestError("the engine is shutting down", Code.UNAVAILABLE))
-        outcome = await asyncio.shield(self._begin(change, dispatcher, self._steward))
+        outcome = await asyncio.shield(self._begin(change, dispatcher, self._control_plane))
         if isinstance(outcome, RequestError):
             await abort(context, outcome)
         return outcome
 
     def _begin(
-        self, change: Change, dispatcher: Dispatcher, steward: Steward
+        self, change: Change, dispatcher: Dispatcher, control_plane: ControlPlane
     ) -> "asyncio.Task[Info | RequestError]":
         """A change is a task of its own, so that a caller who leaves cannot cut it short."""
 
         async def carry_out() -> Info | RequestError:
             try:
-                async with steward.turn:
-                    await change(steward)
+                async with control_plane.turn:
+                    await change(control_plane)
             except RequestError as error:
                 return error
             except asyncio.CancelledError:

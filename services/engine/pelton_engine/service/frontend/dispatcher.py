@@ -12,7 +12,7 @@ from pelton_engine.core.output import End, FinishReason, Load, Output, Started
 from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
 from pelton_engine.options import ServiceOptions
 from pelton_engine.service import wire
-from pelton_engine.service.control.admission import CALL_COMPLETIONS, Arrival, Gate
+from pelton_engine.service.control.admission import CALL_COMPLETIONS, AdmissionControl, Arrival
 from pelton_engine.service.frontend.stream import Stream
 from pelton_engine.service.pipe import Command, StepReport
 
@@ -40,7 +40,7 @@ class Dispatcher:
         tracer: Tracer,
     ) -> None:
         self.draining = False
-        self.gate = Gate(description.served)
+        self.admission = AdmissionControl(description.served)
         self._description = description
         self._send = send
         self._max_waiting = options.max_waiting
@@ -55,7 +55,7 @@ class Dispatcher:
         return len(self._routes)
 
     def info(self) -> engine_pb2.GetEngineInfoResponse:
-        description, gate, served = self._description, self.gate, self.gate.served
+        description, admission, served = self._description, self.admission, self.admission.served
         return engine_pb2.GetEngineInfoResponse(
             model=description.model,
             device=description.device,
@@ -78,11 +78,11 @@ class Dispatcher:
                 for name, adapter in served.adapters.items()
                 if name
             ],
-            max_adapters=served.places - ("" in served.adapters),
+            max_adapters=served.lora_slots - ("" in served.adapters),
             max_adapter_rank=served.max_rank,
-            paused=gate.paused,
+            paused=admission.paused,
             takes_updates=self._takes_updates,
-            not_restored=filter(None, [gate.lost_weights, *gate.lost_adapters.values()]),
+            not_restored=filter(None, [admission.lost_weights, *admission.lost_adapters.values()]),
         )
 
     def apply(self, stream: Stream, commands: Iterable[engine_pb2.Command]) -> None:
@@ -110,8 +110,8 @@ class Dispatcher:
             self._send(cancels)
 
     def release(self) -> None:
-        """Brings the held requests to the gate again."""
-        held = self.gate.held
+        """Brings the held requests to admission control again."""
+        held = self.admission.held
         for request_id in list(held):
             if arrival := held.pop(request_id, None):  # a refusal can make its stream fail
                 for request in self._enter(arrival):
@@ -154,7 +154,7 @@ class Dispatcher:
 
     def _enter(self, arrival: Arrival) -> list[Command]:
         try:
-            passed = self.gate.enter(arrival)
+            passed = self.admission.enter(arrival)
         except RequestError as error:
             self._end_outside(arrival.request.id, wire.error_message(error))
             return []
@@ -179,7 +179,11 @@ class Dispatcher:
         fresh = [request_id for request_id in request_ids if not self._routes[request_id].cancelled]
         for request_id in fresh:
             self._routes[request_id].cancelled = True
-        held = {each: self.gate.held.pop(each).request for each in fresh if each in self.gate.held}
+        held = {
+            each: self.admission.held.pop(each).request
+            for each in fresh
+            if each in self.admission.held
+        }
         for request_id, request in held.items():
             usage = (len(request.prompt_ids), len(request.output_ids))
             end = End(FinishReason.CANCELLED, *usage, seed=request.sampling.seed)
@@ -211,7 +215,7 @@ class Dispatcher:
         if output.end:
             self._end(route, message, wire.end_message(output.end))
             self._forget(output.request_id)
-            self.gate.leave(output.request_id)
+            self.admission.leave(output.request_id)
 
     def _output(self, route: _Route, tokens: int) -> engine_pb2.Output:
         output = route.stream.output(route.caller_id, tokens)

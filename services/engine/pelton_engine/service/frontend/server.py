@@ -12,14 +12,14 @@ import uvloop
 
 from pelton.v1 import engine_pb2, engine_pb2_grpc
 from pelton_common.channel import Unpacker, pack
-from pelton_common.children import BEAT_SECONDS, KeptProcess
+from pelton_common.children import BEAT_SECONDS, ChildProcess
 from pelton_common.errors import EngineFailure, StartupError
 from pelton_common.serving import GrpcServer
 from pelton_common.tracing import Tracer
 from pelton_engine.assembly import Description
 from pelton_engine.options import ServiceOptions
 from pelton_engine.service.control.journal import Journal
-from pelton_engine.service.control.plane import Steward
+from pelton_engine.service.control.plane import ControlPlane
 from pelton_engine.service.control.weights_root import WeightsRoot
 from pelton_engine.service.frontend.calls import EngineService
 from pelton_engine.service.frontend.dispatcher import Dispatcher
@@ -32,15 +32,15 @@ OnReady = Callable[[engine_pb2.GetEngineInfoResponse], None]
 log = logging.getLogger(__name__)
 
 
-def run(child: KeptProcess, options: ServiceOptions, on_ready: OnReady | None) -> None:
-    uvloop.run(_Front(child, options, on_ready).run())
+def run(child: ChildProcess, options: ServiceOptions, on_ready: OnReady | None) -> None:
+    uvloop.run(_Frontend(child, options, on_ready).run())
 
 
-class _Front(asyncio.Protocol):
-    """As a protocol, it is the front's end of the pipe."""
+class _Frontend(asyncio.Protocol):
+    """As a protocol, it is the frontend's end of the pipe."""
 
     def __init__(
-        self, child: KeptProcess, options: ServiceOptions, on_ready: OnReady | None
+        self, child: ChildProcess, options: ServiceOptions, on_ready: OnReady | None
     ) -> None:
         self._child = child
         self._options = options
@@ -49,7 +49,7 @@ class _Front(asyncio.Protocol):
         self._tracer = Tracer("pelton-engine")
         self._service = EngineService(options)
         self._dispatcher: Dispatcher | None = None
-        self._steward: Steward | None = None
+        self._control_plane: ControlPlane | None = None
         self._root = None if options.weights_root is None else WeightsRoot(options.weights_root)
         self._journal = Journal(options.weights_journal)
         self._draining = False
@@ -75,8 +75,10 @@ class _Front(asyncio.Protocol):
             while not (self._dispatcher or self._stopped):
                 await self._next_beat()
             if self._dispatcher and self._root:
-                self._steward = Steward(self._dispatcher, self._send, self._root, self._journal)
-                await self._restore(self._steward)
+                self._control_plane = ControlPlane(
+                    self._dispatcher, self._send, self._root, self._journal
+                )
+                await self._restore(self._control_plane)
             if self._dispatcher and not (self._stopped or self._draining):
                 await self._serve(server, self._dispatcher)
         finally:
@@ -87,8 +89,8 @@ class _Front(asyncio.Protocol):
         if self._failure:
             raise self._failure
 
-    async def _restore(self, steward: Steward) -> None:
-        task = asyncio.create_task(steward.restore())
+    async def _restore(self, control_plane: ControlPlane) -> None:
+        task = asyncio.create_task(control_plane.restore())
         task.add_done_callback(lambda _: self._changed.set())
         while not (task.done() or self._stopped or self._draining):
             await self._next_beat()
@@ -98,7 +100,7 @@ class _Front(asyncio.Protocol):
     async def _serve(self, server: GrpcServer, dispatcher: Dispatcher) -> None:
         gc.collect()
         gc.freeze()
-        self._service.open(dispatcher, self._steward)
+        self._service.open(dispatcher, self._control_plane)
         await server.set_serving(True)
         if self._on_ready:
             self._on_ready(dispatcher.info())
@@ -112,7 +114,7 @@ class _Front(asyncio.Protocol):
         with suppress(TimeoutError):
             await asyncio.wait_for(self._changed.wait(), BEAT_SECONDS)
         self._changed.clear()
-        if self._steward and self._steward.is_loading:
+        if self._control_plane and self._control_plane.is_loading:
             return
         limit = self._options.stall_timeout
         if self._dispatcher and self._child.count_beat() > limit:
@@ -140,8 +142,8 @@ class _Front(asyncio.Protocol):
         for message in self._unpacker.feed(data):
             if isinstance(message, StepReport) and self._dispatcher:
                 self._dispatcher.deliver(message)
-            elif isinstance(message, Answer) and self._steward:
-                self._steward.hear(message)
+            elif isinstance(message, Answer) and self._control_plane:
+                self._control_plane.hear(message)
             elif isinstance(message, Description):
                 for note in message.notes:
                     log.warning("%s", note)

@@ -6,7 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from pelton_tokenizer.chat.grammar.builder import string
 
-# Closing quotes and brackets are optional, so that a missing one costs no second pass.
+# PostNorm quotes and brackets are optional, so that a missing one costs no second pass.
 _TOKEN = re.compile(
     r"""(?P<comment>(?://|\#)[^\n]*|->\s*\w+)
     |%import\s+common\.(?P<common>\w+)(?![ \t]*->|\w)

@@ -4,33 +4,33 @@ from pelton.v1.common_pb2 import SamplingParams
 from pelton_common.errors import RequestError
 from pelton_tokenizer.chat.grammar.builder import Grammar, regex
 from pelton_tokenizer.chat.grammar.schemas import parse_schema
-from pelton_tokenizer.chat.parsers.base import Form, Thinking
+from pelton_tokenizer.chat.parsers.base import ReplyParser, Thinking
 from pelton_tokenizer.chat.splitter import Start
 from pelton_tokenizer.chat.tools import Offer
 
 
 def reply_grammar(
     grammar: Grammar,
-    form: Form,
+    parser: ReplyParser,
     start: Start,
     offer: Offer,
     params: SamplingParams,
     budget: int | None,
 ) -> Grammar | None:
     """None if the request's own constraint, or none at all, is enough."""
-    thinking = form.thinking if start in (Start.MAY_THINK, Start.THINKING) else None
+    thinking = parser.thinking if start in (Start.MAY_THINK, Start.THINKING) else None
     kind = params.WhichOneof("constraint")
     if kind and offer.required:
         if kind != "json_schema":  # agents send their answer's schema with every turn
             raise RequestError(f"{kind} cannot be combined with a forced tool call")
         kind = None
-    framed = form.frames_answers and start is not Start.MID_ANSWER
+    framed = parser.frames_answers and start is not Start.MID_ANSWER
     has_company = thinking or offer.callable or framed
     if not (offer.needs_grammar or (kind and has_company) or (thinking and budget is not None)):
         return None
 
-    answer = _constraint(grammar, form, offer, params, kind) if kind else None
-    rule = form.answer(grammar, offer, answer, start)
+    answer = _constraint(grammar, parser, offer, params, kind) if kind else None
+    rule = parser.answer(grammar, offer, answer, start)
     if thinking is None:
         return grammar.start_with(rule)
     gap = r"/\n{1,2}/?" if thinking.padding and (answer or offer.required) else ""
@@ -53,11 +53,11 @@ def _thought(grammar: Grammar, thinking: Thinking, budget: int | None) -> str:
 
 
 def _constraint(
-    grammar: Grammar, form: Form, offer: Offer, params: SamplingParams, kind: str
+    grammar: Grammar, parser: ReplyParser, offer: Offer, params: SamplingParams, kind: str
 ) -> str:
     with grammar.about(kind):
         if kind == "regex":
             return grammar.rule(regex(params.regex))
         if kind == "lark_grammar":
             return grammar.nested(params.lark_grammar)
-        return grammar.json(parse_schema(params.json_schema, kind), form.answer_layout(offer))
+        return grammar.json(parse_schema(params.json_schema, kind), parser.answer_layout(offer))

@@ -36,7 +36,7 @@ class Thinking:
 THINK_TAGS = Thinking("<think>", "</think>", ("<think>", "</think>"), "\n")
 
 
-class Form:
+class ReplyParser:
     """Thinking, if the template has it, and then text. Each family's subclass adds its calls."""
 
     name: ClassVar[str] = ""
@@ -107,7 +107,7 @@ class Form:
         return message
 
 
-class TaggedForm(Form):
+class TaggedParser(ReplyParser):
     """Calls stand anywhere in the text, each between two tags."""
 
     opening: ClassVar[str]

@@ -12,7 +12,7 @@ from pelton_tokenizer.chat.grammar import schemas
 from pelton_tokenizer.chat.grammar.arguments import COMPACT, json_value
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
 from pelton_tokenizer.chat.grammar.embedding import embed
-from pelton_tokenizer.chat.parsers.base import Sample, TaggedForm, Thinking
+from pelton_tokenizer.chat.parsers.base import Sample, TaggedParser, Thinking
 from pelton_tokenizer.chat.parsers.json_calls import JSON
 from pelton_tokenizer.chat.splitter import Splitter
 from pelton_tokenizer.chat.tools import Function, Schema, new_call
@@ -23,7 +23,7 @@ _NATIVE_DEPTH = 4  # deeper values are JSON, which also ends a recursive schema
 _BARE_KEY = re.compile(r"[\w.$-]+")
 
 
-class Gemma(TaggedForm):
+class Gemma(TaggedParser):
     name = "Gemma 4"
     thinks_with = Thinking("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), "\n")
     opening, closing, between = "<|tool_call>", "<tool_call|>", ""

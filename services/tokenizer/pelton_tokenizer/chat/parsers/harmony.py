@@ -9,7 +9,7 @@ from functools import partial
 from pelton.v1.text_pb2 import ToolCall
 from pelton_tokenizer.chat.grammar.arguments import COMPACT, json_arguments
 from pelton_tokenizer.chat.grammar.builder import Grammar
-from pelton_tokenizer.chat.parsers.base import Form, Message, Sample, Thinking
+from pelton_tokenizer.chat.parsers.base import Message, ReplyParser, Sample, Thinking
 from pelton_tokenizer.chat.parsers.json_calls import JSON
 from pelton_tokenizer.chat.splitter import Splitter, Start, Step
 from pelton_tokenizer.chat.tools import Function, Offer, new_call
@@ -21,7 +21,7 @@ _ANALYSIS = f"{_CHANNEL}analysis{_MESSAGE}"
 _RECIPIENT = re.compile(r"\bto=(functions\.)?([^\s<]+)")
 
 
-class Harmony(Form):
+class Harmony(ReplyParser):
     name = "Harmony"
     thinks_with = Thinking(_ANALYSIS, _END, _TOKENS, resuming=f"{_START}assistant")
     frames_answers = True

@@ -5,7 +5,7 @@ import re
 from pelton.v1.text_pb2 import ToolCall
 from pelton_tokenizer.chat.grammar.arguments import json_arguments
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
-from pelton_tokenizer.chat.parsers.base import Sample, TaggedForm
+from pelton_tokenizer.chat.parsers.base import Sample, TaggedParser
 from pelton_tokenizer.chat.parsers.json_calls import parse_calls
 from pelton_tokenizer.chat.splitter import Splitter
 from pelton_tokenizer.chat.tools import Function
@@ -13,7 +13,7 @@ from pelton_tokenizer.chat.tools import Function
 _ESCAPE = re.compile(r"\\.")
 
 
-class Hermes(TaggedForm):
+class Hermes(TaggedParser):
     name = "Hermes"
     opening, closing = call_tokens = "<tool_call>", "</tool_call>"
 

@@ -5,7 +5,7 @@ import re
 from pelton.v1.text_pb2 import ToolCall
 from pelton_tokenizer.chat.grammar.arguments import SPACED, json_arguments
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
-from pelton_tokenizer.chat.parsers.base import PROBE_TOOL, Form, Sample
+from pelton_tokenizer.chat.parsers.base import PROBE_TOOL, ReplyParser, Sample
 from pelton_tokenizer.chat.parsers.json_calls import parse_calls
 from pelton_tokenizer.chat.splitter import Splitter, Start, Step
 from pelton_tokenizer.chat.tools import Function, Offer, Schema
@@ -13,7 +13,7 @@ from pelton_tokenizer.chat.tools import Function, Offer, Schema
 _TAG = "<|python_tag|>"
 
 
-class Llama(Form):
+class Llama(ReplyParser):
     name = "Llama 3"
     call_tokens = (_TAG,)
 

@@ -7,7 +7,7 @@ from functools import partial
 from pelton.v1.text_pb2 import ToolCall
 from pelton_tokenizer.chat.grammar.arguments import json_arguments
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
-from pelton_tokenizer.chat.parsers.base import Form, Message, Sample, Thinking
+from pelton_tokenizer.chat.parsers.base import Message, ReplyParser, Sample, Thinking
 from pelton_tokenizer.chat.parsers.json_calls import JSON, parse_calls
 from pelton_tokenizer.chat.splitter import Splitter, Step
 from pelton_tokenizer.chat.tools import Function, Offer, new_call
@@ -16,7 +16,7 @@ _CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID_PATTERN = "[A-Za-z0-9]{9}"
 
 
-class Mistral(Form):
+class Mistral(ReplyParser):
     name = "Mistral"
     thinks_with = Thinking("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"))
     call_tokens = (_CALLS,)

@@ -12,7 +12,7 @@ from pelton_tokenizer.chat.grammar import schemas
 from pelton_tokenizer.chat.grammar.arguments import json_value
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
 from pelton_tokenizer.chat.grammar.embedding import embed
-from pelton_tokenizer.chat.parsers.base import Sample, TaggedForm
+from pelton_tokenizer.chat.parsers.base import Sample, TaggedParser
 from pelton_tokenizer.chat.parsers.json_calls import JSON
 from pelton_tokenizer.chat.splitter import Splitter
 from pelton_tokenizer.chat.tools import Function, Schema, new_call
@@ -24,7 +24,7 @@ _END = "\n</parameter>"
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as Qwen3-Coder's template has them
 
 
-class QwenXml(TaggedForm):
+class QwenXml(TaggedParser):
     name = "Qwen's XML"
     opening, closing = call_tokens = "<tool_call>", "</tool_call>"
 

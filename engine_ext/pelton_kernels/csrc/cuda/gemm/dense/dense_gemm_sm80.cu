@@ -1,7 +1,7 @@
-// stream_projection: epilogue(x @ weight.T) on cards other than Hopper, for up to 32 tokens or
+// dense_gemm_sm80: epilogue(x @ weight.T) on cards other than Hopper, for up to 32 tokens or
 // for any number of tiles of that many, each with an expert's weights.
 // Shapes: x [T, K], weight [N, K], bf16; K % 64 == 0, N % 16 == 0.
-// Layout: a block takes 16 rows of the weight, and streams them and x through a ring in shared
+// Layout: a block takes 16 rows of the weight, and streams them and x through a pipeline in shared
 //         memory. Each warp multiplies 8 of the rows by 16 of the tokens.
 // Sum:    each output is one chain of mma over K, in order: the bits of cuBLASLt without split-K.
 // Bound:  reading the weight once.
@@ -26,22 +26,22 @@ __host__ __device__ int panel_bytes(int tokens) {
 
 template <class Epilogue>
 __global__ void __launch_bounds__(kThreads)
-    stream_projection_kernel(const Projection projection, const Epilogue epilogue) {
-  const RowTile* tiles = projection.groups.tiles;
-  const RowTile tile = tiles ? tiles[blockIdx.y] : RowTile{0, uint16_t(projection.x.rows), 0};
-  const int tokens = tile.rows, inputs = projection.x.columns, panels = inputs / kPanelWidth;
+    dense_gemm_sm80_kernel(const DenseGemm gemm, const Epilogue epilogue) {
+  const RowTile* tiles = gemm.groups.tiles;
+  const RowTile tile = tiles ? tiles[blockIdx.y] : RowTile{0, uint16_t(gemm.x.rows), 0};
+  const int tokens = tile.rows, inputs = gemm.x.columns, panels = inputs / kPanelWidth;
   if (!tokens) return;
-  const auto* x = static_cast<const bf16*>(projection.x.data);
+  const auto* x = static_cast<const bf16*>(gemm.x.data);
   const auto x_row = [&](int token) {
-    const int* sources = projection.groups.sources;
+    const int* sources = gemm.groups.sources;
     return x + int64_t(sources ? sources[tile.first_row + token] : tile.first_row + token) * inputs;
   };
-  const auto* weight = static_cast<const bf16*>(projection.weight.data) +
-                       int64_t(tile.expert) * projection.outputs * inputs;
+  const auto* weight =
+      static_cast<const bf16*>(gemm.weight.data) + int64_t(tile.expert) * gemm.outputs * inputs;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const uint32_t ring = dynamic_shared_memory();
+  const uint32_t pipeline = dynamic_shared_memory();
   const auto address = [&](int panel, int line, int piece) {
-    return ring + panel % (kStages * kStagePanels) * panel_bytes(tokens) +
+    return pipeline + panel % (kStages * kStagePanels) * panel_bytes(tokens) +
            swizzle(line * kPanelRowBytes + piece * 16);
   };
   const auto load_stage = [&](int first_panel) {
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads)
   };
 
   const int first_token = warp / 2 * 16, first_row = warp % 2 * 8;
-  // Lanes past the last token read it again, and their sums are dropped.
+  // WorkerPool past the last token read it again, and their sums are dropped.
   const int x_line = kRows + min(first_token + lane % 16, tokens - 1);
   float sums[4] = {};
   for (int stage = 0; stage < kStages - 1; ++stage) load_stage(stage * kStagePanels);
@@ -92,26 +92,25 @@ __global__ void __launch_bounds__(kThreads)
     if (token >= tokens) return;
     const auto row = epilogue.row(tile.first_row + token);
     typename Epilogue::template Fetched<1> fetched;
-    for_expert(epilogue, tile.expert * projection.outputs).fetch(row, column, fetched);
+    for_expert(epilogue, tile.expert * gemm.outputs).fetch(row, column, fetched);
     epilogue.finish(row, column, fetched, Pairs<1>{pack(sums[2 * half], sums[2 * half + 1])});
   }
 }
 
 }  // namespace
 
-void stream_projection(const Projection& projection, const Output& output, cudaStream_t stream) {
-  const auto& [tiles, most_tiles, settled, sources] = projection.groups;
-  if ((!tiles && projection.x.rows > kMaxTokens) || projection.x.columns % kPanelWidth ||
-      projection.outputs % kRows) {
-    throw std::runtime_error("stream_projection: the shapes do not fit");
+void dense_gemm_sm80(const DenseGemm& gemm, const Output& output, cudaStream_t stream) {
+  const auto& [tiles, most_tiles, settled, sources] = gemm.groups;
+  if ((!tiles && gemm.x.rows > kMaxTokens) || gemm.x.columns % kPanelWidth ||
+      gemm.outputs % kRows) {
+    throw std::runtime_error("dense_gemm_sm80: the shapes do not fit");
   }
   const Grid grid = {
-      dim3(projection.outputs / kRows, tiles ? most_tiles : 1), kThreads,
-      kSwizzleSpan + kStages * kStagePanels * panel_bytes(std::min(projection.x.rows, kMaxTokens)),
-      1,
+      dim3(gemm.outputs / kRows, tiles ? most_tiles : 1), kThreads,
+      kSwizzleSpan + kStages * kStagePanels * panel_bytes(std::min(gemm.x.rows, kMaxTokens)), 1,
       /*starts_early=*/false};
-  with_epilogue(output, projection.outputs, [&](auto epilogue) {
-    launch<stream_projection_kernel<decltype(epilogue)>>(grid, stream, projection, epilogue);
+  with_epilogue(output, gemm.outputs, [&](auto epilogue) {
+    launch<dense_gemm_sm80_kernel<decltype(epilogue)>>(grid, stream, gemm, epilogue);
   });
 }
 

@@ -1,16 +1,17 @@
-// tile_projection: epilogue(rms_norm(x) @ weight.T) on Hopper, for any number of tokens.
+// dense_gemm_sm90: epilogue(rms_norm(x) @ weight.T) on Hopper, for any number of tokens.
 // Shapes: x [T, K], weight [N, K] in bf16 or FP8; K % 64 == 0, N % 32 == 0. The norm is optional,
 //         and only for one token of at most 4,096 values. With groups, each tile of rows takes
 //         its own expert's weights; a normed token stands for every row.
-// Layout: resident blocks share out tiles of the output. Two threads feed a ring by TMA, one with
+// Layout: resident blocks share out tiles of the output. Two threads feed a pipeline by TMA, one
+// with
 //         weights and one with x; one or two warpgroups take 64 tokens each. The blocks of a
 //         cluster split the loading of their weights.
-//         Further warpgroups widen FP8 weights on their way.
+//         Further warpgroups dequantize FP8 weights on their way.
 // Sum:    each output is one chain over K, in order: the bits of cuBLASLt without split-K.
 // Bound:  reading the weights, up to some 300 tokens; then the tensor cores.
 //
-// Weights depend on no kernel, so the ring fills while the kernels before this one still run, and
-// memory stays busy while they hand over their results.
+// Weights depend on no kernel, so the pipeline fills while the kernels before this one still run,
+// and memory stays busy while they hand over their results.
 #include "attention/kv_prefetch.cuh"
 #include "common/wgmma.cuh"
 #include "gemm/dense/dense_operands.cuh"
@@ -35,10 +36,10 @@ class RowWriter {
       : epilogue_(epilogue),
         row_(epilogue.row(min(token, last_token))),
         first_column_(first_output + threadIdx.x % 4 * 2 * kPairs),
-        columns_(job.projection.outputs),
+        columns_(job.gemm.outputs),
         present_(token <= last_token) {}
 
-  // A narrow tile has the registers to do this before its product.
+  // A narrow tile has the registers to do this before its GEMM.
   __device__ void fetch_early() {
     if (kFetchesEarly && present_) fetch(0);
     if (!kFetchesEarly) epilogue_.prefetch(row_, first_column_);
@@ -96,33 +97,34 @@ class RowWriter {
 };
 
 template <int kOutputs, bool kFp8, class Epilogue>
-__device__ void consume(const Job& job, const Epilogue& epilogue, const Ring& ring, int group) {
-  const TilePlan& plan = job.plan;
+__device__ void consume(const Job& job, const Epilogue& epilogue, const Pipeline& pipeline,
+                        int group) {
+  const DensePlan& plan = job.plan;
   const bool normed = !is_wide(kOutputs) && job.norm.weight;
   // A stage of narrow tiles is done in 200 cycles, so its loop can afford no loads and no sums.
-  const int turns = uniform(job.projection.x.columns / kPanelWidth / plan.stage_panels);
+  const int k_tiles = uniform(job.gemm.x.columns / kPanelWidth / plan.stage_panels);
   const int stage_panels = is_wide(kOutputs) ? 1 : uniform(plan.stage_panels),
             stages = uniform(plan.stages);
-  const Operand first_weights = Operand(ring.buffers + job.x_bytes).settled();
-  const Operand first_x = Operand(normed ? ring.buffers - job.normed_bytes
-                                         : ring.buffers + group * kGroupTokens * kPanelRowBytes)
+  const Operand first_weights = Operand(pipeline.buffers + job.x_bytes).settled();
+  const Operand first_x = Operand(normed ? pipeline.buffers - job.normed_bytes
+                                         : pipeline.buffers + group * kGroupTokens * kPanelRowBytes)
                               .settled();
   const uint32_t stage_step = Operand::step_of(job.stage_bytes);
   const uint32_t x_step = Operand::step_of(plan.tile_tokens * kPanelRowBytes);
   const bool x_streams = is_wide(kOutputs) || uniform(!normed),
-             gathers = uniform(job.projection.groups.sources != nullptr);
-  const Barriers x_full = normed ? ring.weights_full : ring.x_full;
+             gathers = uniform(job.gemm.groups.sources != nullptr);
+  const Barriers x_full = normed ? pipeline.weights_full : pipeline.x_full;
   const int released_block = threadIdx.x % kGroupThreads;
   const bool releases = released_block < uniform(plan.cluster);
   const auto release = [&](int stage) {
-    if (releases) ring.empty[stage].arrive_in(released_block);
+    if (releases) pipeline.empty[stage].arrive_in(released_block);
   };
-  RingCursor place;
+  PipelineState place;
   bool started = false;
   for_each_tile<kOutputs, true>(job, [&](const Tile& tile) {
     if (is_wide(kOutputs) && uniform(tile.first_token + group * kGroupTokens >= tile.end_token)) {
-      for (int turn = 0; turn < turns; ++turn, place.advance(stages)) {
-        ring.weights_full[place.stage].wait_with(x_full[place.stage], place.lap);
+      for (int k_tile = 0; k_tile < k_tiles; ++k_tile, place.advance(stages)) {
+        pipeline.weights_full[place.stage].wait_with(x_full[place.stage], place.lap);
         sync_group(group);  // no warp may be left waiting for a stage that is filled again
         release(place.stage);
       }
@@ -134,7 +136,7 @@ __device__ void consume(const Job& job, const Epilogue& epilogue, const Ring& ri
     const auto& own = for_expert(epilogue, tile.weight_row - output);
     Writer upper(job, own, token, last_token, output);
     Writer lower(job, own, token + 8, last_token, output);
-    if (!started && normed) norm_into_shared(job, ring.buffers - job.normed_bytes);
+    if (!started && normed) norm_into_shared(job, pipeline.buffers - job.normed_bytes);
     started = true;
     wait_for_inputs();
     upper.fetch_early();
@@ -144,29 +146,29 @@ __device__ void consume(const Job& job, const Epilogue& epilogue, const Ring& ri
     int previous = 0;
     Operand x = first_x;
     const auto multiply_panel = [&](Operand weights) {
-      begin_products();
+      begin_mmas();
 #pragma unroll
       for (int step = 0; step < 4; ++step) wgmma(sums, x + step * 32, weights + step * 32);
-      commit_products();
+      commit_mmas();
       x = x.stepped(x_step);
     };
 #pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn, place.advance(stages)) {
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, place.advance(stages)) {
       Operand weights = first_weights.stepped(place.stage * stage_step);
       if (x_streams) x = first_x.stepped(place.stage * stage_step);
-      ring.weights_full[place.stage].wait_with(x_full[place.stage], place.lap);
+      pipeline.weights_full[place.stage].wait_with(x_full[place.stage], place.lap);
       // Here it has no stores of its own to wait for.
       if (kFp8 || (std::is_base_of_v<GateEpilogue, Epilogue> && gathers)) fence_async_proxy();
       multiply_panel(weights);
-      wait_for_products<1>();
-      if (turn > 0) release(previous);
+      wait_for_mmas<1>();
+      if (k_tile > 0) release(previous);
       previous = place.stage;
 #pragma unroll 1
       for (int panel = 1; panel < stage_panels; ++panel) {
         multiply_panel(weights = weights + kOutputs * kPanelRowBytes);
       }
     }
-    wait_for_products<0>();
+    wait_for_mmas<0>();
     pin(sums);
     release(previous);
     upper.round(sums, 0);
@@ -189,31 +191,31 @@ __device__ void sync_cluster() {
 
 template <class Epilogue, int kOutputs, bool kFp8>
 __global__ void __maxnreg__(is_wide(kOutputs) ? (kFp8 ? 128 : 168) : (kFp8 ? 64 : 96))
-    tile_projection_kernel(const __grid_constant__ Job job, const Epilogue epilogue) {
+    dense_gemm_sm90_kernel(const __grid_constant__ Job job, const Epilogue epilogue) {
 #if PELTON_HOPPER
   __shared__ uint64_t barriers[kFp8 ? 5 : 3][kMaxStages];
-  const Ring ring = {Barriers(barriers[0]),
-                     Barriers(barriers[1]),
-                     Barriers(barriers[2]),
-                     Barriers(barriers[kFp8 ? 3 : 0]),
-                     Barriers(barriers[kFp8 ? 4 : 0]),
-                     dynamic_shared_memory() + job.normed_bytes};
-  // The warpgroups that multiply, those that widen, then a warp for weights and one for x.
-  constexpr int kWideners = kFp8 ? widening_groups(kOutputs) : 0;
-  const int warp = uniform(threadIdx.x / 32), groups = blockDim.x / kGroupThreads - kWideners;
-  const int weight_warp = 4 * (groups + kWideners);
+  const Pipeline pipeline = {Barriers(barriers[0]),
+                             Barriers(barriers[1]),
+                             Barriers(barriers[2]),
+                             Barriers(barriers[kFp8 ? 3 : 0]),
+                             Barriers(barriers[kFp8 ? 4 : 0]),
+                             dynamic_shared_memory() + job.normed_bytes};
+  // The warpgroups that multiply, those that dequantize, then a warp for weights and one for x.
+  constexpr int kDequantizers = kFp8 ? dequantizing_groups(kOutputs) : 0;
+  const int warp = uniform(threadIdx.x / 32), groups = blockDim.x / kGroupThreads - kDequantizers;
+  const int weight_warp = 4 * (groups + kDequantizers);
   const bool clustered = job.plan.cluster > 1;
   // The next kernel may read the groups as soon as it starts.
-  const bool awaits_groups = job.projection.groups.tiles && !job.projection.groups.settled;
+  const bool awaits_groups = job.gemm.groups.tiles && !job.gemm.groups.settled;
   if (!awaits_groups && !job.shares_x) let_next_kernel_start();
   if (blockIdx.x >= job.walk.clusters * job.walk.cluster) return wait_for_inputs();
   if (threadIdx.x < kMaxStages) {
-    ring.weights_full[threadIdx.x].init(kFp8 ? 4 * kWideners : 1);
-    ring.x_full[threadIdx.x].init(job.projection.groups.sources ? 32 : 1);
-    ring.empty[threadIdx.x].init(groups * job.plan.cluster);
+    pipeline.weights_full[threadIdx.x].init(kFp8 ? 4 * kDequantizers : 1);
+    pipeline.x_full[threadIdx.x].init(job.gemm.groups.sources ? 32 : 1);
+    pipeline.empty[threadIdx.x].init(groups * job.plan.cluster);
     if constexpr (kFp8) {
-      ring.fp8_full[threadIdx.x].init(1);
-      ring.fp8_empty[threadIdx.x].init(4 * kWideners);
+      pipeline.fp8_full[threadIdx.x].init(1);
+      pipeline.fp8_empty[threadIdx.x].init(4 * kDequantizers);
     }
     fence_async_proxy();
   }
@@ -224,68 +226,67 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? (kFp8 ? 128 : 168) : (kFp8 ? 64 
     let_next_kernel_start();
   }
   if (warp < 4 * groups) {
-    consume<kOutputs, kFp8>(job, epilogue, ring, warp / 4);
+    consume<kOutputs, kFp8>(job, epilogue, pipeline, warp / 4);
   } else if (kFp8 && warp < weight_warp) {
-    widen_weights<kOutputs>(job, ring, weight_inlet<true>(job, ring),
-                            threadIdx.x - groups * kGroupThreads);
+    dequantize_weights<kOutputs>(job, pipeline, weight_inlet<true>(job, pipeline),
+                                 threadIdx.x - groups * kGroupThreads);
   } else if (warp == weight_warp) {
-    RingCursor place;
+    PipelineState place;
     const bool elected = elect_one();
-    if (elected) place = produce_weights<kOutputs>(job, weight_inlet<kFp8>(job, ring));
+    if (elected) place = produce_weights<kOutputs>(job, weight_inlet<kFp8>(job, pipeline));
     __syncwarp();
     if constexpr (std::is_base_of_v<HeadsEpilogue, Epilogue>) {
-      fetch_keys_ahead(job.keys_ahead, epilogue.heads.kv);
+      prefetch_kv(job.kv_prefetch, epilogue.heads.kv);
     }
     // An arrival from the other block faults if this one has ended.
-    if (elected && clustered) wait_until_empty(ring.empty, job.plan.stages, place);
-  } else if (job.projection.groups.sources) {
-    if constexpr (std::is_base_of_v<GateEpilogue, Epilogue>) gather_x<kOutputs>(job, ring);
+    if (elected && clustered) wait_until_empty(pipeline.empty, job.plan.stages, place);
+  } else if (job.gemm.groups.sources) {
+    if constexpr (std::is_base_of_v<GateEpilogue, Epilogue>) gather_x<kOutputs>(job, pipeline);
   } else if (!job.norm.weight) {
     if (job.shares_x) wait_for_inputs(), let_next_kernel_start();
-    if (elect_one()) produce_x<kOutputs>(job, ring);
+    if (elect_one()) produce_x<kOutputs>(job, pipeline);
   }
 #endif
 }
 
 template <int kOutputs, class Epilogue>
 void launch_tiles(const Job& job, const Epilogue& epilogue, cudaStream_t stream) {
-  const TilePlan& plan = job.plan;
-  const int groups =
-      ceil_div(plan.tile_tokens, kGroupTokens) + (plan.fp8_stages ? widening_groups(kOutputs) : 0);
+  const DensePlan& plan = job.plan;
+  const int groups = ceil_div(plan.tile_tokens, kGroupTokens) +
+                     (plan.fp8_stages ? dequantizing_groups(kOutputs) : 0);
   // Every multiprocessor gets a block, if only to hold its place. One left empty would take two
   // blocks of the next kernel, which would then finish last.
   const int blocks = device().multiprocessors / plan.cluster * plan.cluster;
   const Grid grid = {dim3(blocks), groups * kGroupThreads + kProducerThreads,
                      kSwizzleSpan + plan.shared_bytes, plan.cluster};
   if (!plan.fp8_stages) {
-    launch<tile_projection_kernel<Epilogue, kOutputs, false>>(grid, stream, job, epilogue);
+    launch<dense_gemm_sm90_kernel<Epilogue, kOutputs, false>>(grid, stream, job, epilogue);
   } else if constexpr (kOutputs <= 128) {
-    launch<tile_projection_kernel<Epilogue, kOutputs, true>>(grid, stream, job, epilogue);
+    launch<dense_gemm_sm90_kernel<Epilogue, kOutputs, true>>(grid, stream, job, epilogue);
   } else {
-    throw std::runtime_error("tile_projection: tiles of FP8 weights are at most 128 wide");
+    throw std::runtime_error("dense_gemm_sm90: tiles of FP8 weights are at most 128 wide");
   }
 }
 
 }  // namespace
 
-bool has_tile_projection() { return device().hopper; }
+bool has_sm90_kernels() { return device().hopper; }
 
-void tile_projection(const Projection& projection, Norm norm, const Output& output,
-                     const TilePlan& plan, cudaStream_t stream) {
-  const Job job = make_job(projection, norm, plan, output);
-  if (projection.groups.sources && output.kind != Output::kGate &&
-      output.kind != Output::kActivate) {
-    throw std::runtime_error("tile_projection: only a gated product gathers its rows");
+void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output, const DensePlan& plan,
+                     cudaStream_t stream) {
+  const Job job = make_job(gemm, norm, plan, output);
+  if (gemm.groups.sources && output.kind != Output::kGate && output.kind != Output::kActivate) {
+    throw std::runtime_error("dense_gemm_sm90: only a gated product gathers its rows");
   }
   if (output.kind == Output::kHeads && output.heads.query_norm.weight) {
     const NormedHeadsEpilogue epilogue = {{output.heads}};
     if (!is_wide(plan.tile_outputs) || output.heads.bias) {
-      throw std::runtime_error("tile_projection: head norms need wide tiles, and no bias");
+      throw std::runtime_error("dense_gemm_sm90: head norms need wide tiles, and no bias");
     }
     return plan.tile_outputs == 128 ? launch_tiles<128>(job, epilogue, stream)
                                     : launch_tiles<256>(job, epilogue, stream);
   }
-  with_epilogue(output, projection.outputs, [&](const auto& epilogue) {
+  with_epilogue(output, gemm.outputs, [&](const auto& epilogue) {
     switch (job.plan.tile_outputs) {
       case 16:
         return launch_tiles<16>(job, epilogue, stream);
@@ -298,7 +299,7 @@ void tile_projection(const Projection& projection, Norm norm, const Output& outp
       case 256:
         return launch_tiles<256>(job, epilogue, stream);
     }
-    throw std::runtime_error("tile_projection: no kernel for tiles of this width");
+    throw std::runtime_error("dense_gemm_sm90: no kernel for tiles of this width");
   });
 }
 

@@ -1,4 +1,4 @@
-// What a launch of tile_projection is to do.
+// What a launch of dense_gemm_sm90 is to do.
 #pragma once
 
 #include <algorithm>
@@ -19,28 +19,27 @@ __host__ __device__ constexpr int most_gathered(int tile_outputs) {
   return is_wide(tile_outputs) ? 2 * kGroupTokens : kGroupTokens / 2;
 }
 
-// Warpgroups that widen FP8 weights. Wide tiles leave the registers for only one.
-__host__ __device__ constexpr int widening_groups(int tile_outputs) {
+// Warpgroups that dequantize FP8 weights. Wide tiles leave the registers for only one.
+__host__ __device__ constexpr int dequantizing_groups(int tile_outputs) {
   return is_wide(tile_outputs) ? 1 : 2;
 }
 
 struct Job {
   CUtensorMap weight_map, x_map;
-  Projection projection;
+  DenseGemm gemm;
   Norm norm;
-  TilePlan plan;
+  DensePlan plan;
   Walk walk;
   bool shares_x;
-  KeysAhead keys_ahead;
-  int normed_bytes;  // they come before the ring
+  KvPrefetch kv_prefetch;
+  int normed_bytes;  // they come before the pipeline
   int x_bytes;       // of a stage; its weights follow
   int stage_bytes;
-  int fp8_stage_bytes;  // that ring comes after the other
+  int fp8_stage_bytes;  // that pipeline comes after the other
 };
 
-inline Job make_job(const Projection& projection, Norm norm, const TilePlan& plan,
-                    const Output& output) {
-  const auto& [x, weight, outputs, groups] = projection;
+inline Job make_job(const DenseGemm& gemm, Norm norm, const DensePlan& plan, const Output& output) {
+  const auto& [x, weight, outputs, groups] = gemm;
   const int inputs = weight.columns;
   const bool wide = is_wide(plan.tile_outputs);
   // The blocks of a cluster split a wide tile's weights by rows, and a narrow one's by panels.
@@ -52,11 +51,11 @@ inline Job make_job(const Projection& projection, Norm norm, const TilePlan& pla
       (weight.scales && plan.cluster > 1) ||
       (groups.sources && plan.tile_tokens > most_gathered(plan.tile_outputs)) ||
       (norm.weight && (wide || plan.tile_tokens > 1 || inputs > kNormPacks * kGroupThreads * 8))) {
-    throw std::runtime_error("tile_projection: the plan does not fit the shapes");
+    throw std::runtime_error("dense_gemm_sm90: the plan does not fit the shapes");
   }
   const auto aligned = [](int bytes) { return ceil_div(bytes, kSwizzleSpan) * kSwizzleSpan; };
-  Job job = {.projection = projection, .norm = norm, .plan = plan};
-  job.shares_x = output.shares_x, job.keys_ahead = output.keys_ahead;
+  Job job = {.gemm = gemm, .norm = norm, .plan = plan};
+  job.shares_x = output.shares_x, job.kv_prefetch = output.kv_prefetch;
   job.weight_map = wide ? shuffled_panel_map(weight, plan.tile_outputs / plan.cluster)
                         : panel_map(weight, plan.tile_outputs, plan.stage_panels / plan.cluster);
   job.walk =
@@ -74,14 +73,14 @@ inline Job make_job(const Projection& projection, Norm norm, const TilePlan& pla
   const int last_bytes = std::max(job.stage_bytes + plan.fp8_stages * job.fp8_stage_bytes,
                                   job.x_bytes + kGroupTokens * kPanelRowBytes);
   if (job.normed_bytes + (plan.stages - 1) * job.stage_bytes + last_bytes > plan.shared_bytes) {
-    throw std::runtime_error("tile_projection: the ring does not fit its shared memory");
+    throw std::runtime_error("dense_gemm_sm90: the pipeline does not fit its shared memory");
   }
   return job;
 }
 
 #if PELTON_HOPPER
 
-struct Ring {
+struct Pipeline {
   Barriers weights_full, x_full, empty;
   Barriers fp8_full, fp8_empty;
   uint32_t buffers;
@@ -97,14 +96,14 @@ struct Tile {
 // Calls visit(tile) for each of this block's tiles.
 template <int kOutputs, bool kWholeWarps = false, class Visit>
 __device__ void for_each_tile(const Job& job, Visit visit) {
-  const TilePlan& plan = job.plan;
+  const DensePlan& plan = job.plan;
   for_each_stop<kWholeWarps>(job.walk, [&](const Stop& stop) {
     // With few tokens, each block leaves a warpgroup idle, and is done sooner.
     const bool is_few = stop.tokens <= plan.cluster * kGroupTokens;
     const int share = is_few ? min(plan.tile_tokens, kGroupTokens) : plan.tile_tokens;
     const int skipped = cluster_rank(job.walk) * share, output = stop.column * kOutputs;
     visit(Tile{stop.first_token + skipped, stop.first_token + min(stop.tokens, skipped + share),
-               output, stop.expert * job.projection.outputs + output});
+               output, stop.expert * job.gemm.outputs + output});
   });
 }
 

@@ -1,4 +1,4 @@
-// How the operands of tile_projection get into shared memory.
+// How the operands of dense_gemm_sm90 get into shared memory.
 #pragma once
 
 #include "common/row_math.cuh"
@@ -8,7 +8,7 @@
 
 namespace pelton::tile {
 
-// Where TMA puts weights: in the ring itself, or if they are FP8, in a ring of their own.
+// Where TMA puts weights: in the pipeline itself, or if they are FP8, in a pipeline of their own.
 struct Inlet {
   Barriers full, empty;
   uint32_t buffers;
@@ -16,25 +16,26 @@ struct Inlet {
 };
 
 template <bool kFp8>
-__device__ Inlet weight_inlet(const Job& job, const Ring& ring) {
-  const TilePlan& plan = job.plan;
+__device__ Inlet weight_inlet(const Job& job, const Pipeline& pipeline) {
+  const DensePlan& plan = job.plan;
   if constexpr (kFp8) {
-    return {ring.fp8_full,   ring.fp8_empty,      ring.buffers + plan.stages * job.stage_bytes,
-            plan.fp8_stages, job.fp8_stage_bytes, job.fp8_stage_bytes};
+    return {
+        pipeline.fp8_full, pipeline.fp8_empty,  pipeline.buffers + plan.stages * job.stage_bytes,
+        plan.fp8_stages,   job.fp8_stage_bytes, job.fp8_stage_bytes};
   }
-  return {ring.weights_full, ring.empty,      ring.buffers + job.x_bytes,
-          plan.stages,       job.stage_bytes, job.stage_bytes - job.x_bytes};
+  return {pipeline.weights_full, pipeline.empty,  pipeline.buffers + job.x_bytes,
+          plan.stages,           job.stage_bytes, job.stage_bytes - job.x_bytes};
 }
 
 // Returns where it stopped.
 template <int kOutputs>
-__device__ RingCursor produce_weights(const Job& job, const Inlet& inlet) {
-  const TilePlan& plan = job.plan;
-  const int panels = job.projection.x.columns / kPanelWidth;
+__device__ PipelineState produce_weights(const Job& job, const Inlet& inlet) {
+  const DensePlan& plan = job.plan;
+  const int panels = job.gemm.x.columns / kPanelWidth;
   const int rows_before = is_wide(kOutputs) ? cluster_rank(job.walk) * kOutputs / 2 : 0;
   const int panels_before = is_wide(kOutputs) ? 0 : cluster_rank(job.walk) * plan.stage_panels / 2;
   const int share = (panels_before * kOutputs + rows_before) * kPanelRowBytes;
-  RingCursor place;
+  PipelineState place;
   Pace pace;
   for_each_tile<kOutputs>(job, [&](const Tile& tile) {
 #pragma unroll 1
@@ -55,15 +56,16 @@ __device__ RingCursor produce_weights(const Job& job, const Inlet& inlet) {
   return place;
 }
 
-// Moves FP8 weights from their inlet into the ring.
+// Moves FP8 weights from their inlet into the pipeline.
 template <int kOutputs>
-__device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inlet, int thread) {
-  constexpr int kThreads = widening_groups(kOutputs) * kGroupThreads;
+__device__ void dequantize_weights(const Job& job, const Pipeline& pipeline, const Inlet& inlet,
+                                   int thread) {
+  constexpr int kThreads = dequantizing_groups(kOutputs) * kGroupThreads;
   constexpr int kAtOnce = 512 / kThreads;  // runs of 16 values, four to a row of a panel
-  const Matrix& weight = job.projection.weight;
+  const Matrix& weight = job.gemm.weight;
   const int line = thread / 4, runs = inlet.bytes / 16;
   const int row = is_wide(kOutputs) ? line % 8 / 2 * 8 + line / 8 * 2 + line % 2 : line;
-  RingCursor from, to;
+  PipelineState from, to;
   for_each_tile<kOutputs>(job, [&](const Tile& tile) {
     Fp8Scale scales[kAtOnce];
 #pragma unroll
@@ -78,9 +80,9 @@ __device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inl
 #pragma unroll 1
     for (int column = 0; column < weight.columns; column += job.plan.stage_panels * kPanelWidth) {
       const uint4* source = shared_pointer<uint4>(inlet.buffers + from.stage * inlet.stride);
-      const uint32_t target = ring.buffers + to.stage * job.stage_bytes + job.x_bytes;
+      const uint32_t target = pipeline.buffers + to.stage * job.stage_bytes + job.x_bytes;
       inlet.full[from.stage].wait(from.lap);
-      ring.empty[to.stage].wait(to.lap ^ 1);
+      pipeline.empty[to.stage].wait(to.lap ^ 1);
 #pragma unroll 1
       for (int first = thread; first < runs; first += kAtOnce * kThreads) {
         int at[kAtOnce];
@@ -93,11 +95,12 @@ __device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inl
           bytes[i] = source[at[i]];
         }
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) scales[i].widen_into_panel(target + at[i] * 32, bytes[i]);
+        for (int i = 0; i < kAtOnce; ++i)
+          scales[i].dequantize_into_panel(target + at[i] * 32, bytes[i]);
       }
       __syncwarp();
       if (thread % 32 == 0) {
-        ring.weights_full[to.stage].arrive();
+        pipeline.weights_full[to.stage].arrive();
         inlet.empty[from.stage].arrive();
       }
       from.advance(inlet.stages);
@@ -107,38 +110,38 @@ __device__ void widen_weights(const Job& job, const Ring& ring, const Inlet& inl
 }
 
 template <int kOutputs>
-__device__ void produce_x(const Job& job, const Ring& ring) {
-  const TilePlan& plan = job.plan;
-  const int panels = job.projection.x.columns / kPanelWidth;
+__device__ void produce_x(const Job& job, const Pipeline& pipeline) {
+  const DensePlan& plan = job.plan;
+  const int panels = job.gemm.x.columns / kPanelWidth;
   const int panel_bytes = plan.tile_tokens * kPanelRowBytes;
-  RingCursor place;
+  PipelineState place;
   prefetch_map(job.x_map);
   for_each_tile<kOutputs>(job, [&](const Tile& tile) {
     wait_for_inputs();
 #pragma unroll 1
     for (int panel = 0; panel < panels; panel += plan.stage_panels, place.advance(plan.stages)) {
-      ring.empty[place.stage].wait(place.lap ^ 1);
-      ring.x_full[place.stage].arrive_expecting(plan.stage_panels * panel_bytes);
-      load_box({ring.buffers + place.stage * job.stage_bytes, ring.x_full[place.stage]}, job.x_map,
-               tile.first_token, panel);
+      pipeline.empty[place.stage].wait(place.lap ^ 1);
+      pipeline.x_full[place.stage].arrive_expecting(plan.stage_panels * panel_bytes);
+      load_box({pipeline.buffers + place.stage * job.stage_bytes, pipeline.x_full[place.stage]},
+               job.x_map, tile.first_token, panel);
     }
   });
 }
 
 // By a whole warp, since TMA takes only rows that lie together.
 template <int kOutputs>
-__device__ void gather_x(const Job& job, const Ring& ring) {
-  constexpr int kRowsAtOnce = 4, kTurns = most_gathered(kOutputs) / kRowsAtOnce;
-  const TilePlan& plan = job.plan;
-  const Matrix& x = job.projection.x;
+__device__ void gather_x(const Job& job, const Pipeline& pipeline) {
+  constexpr int kRowsAtOnce = 4, kTilesK = most_gathered(kOutputs) / kRowsAtOnce;
+  const DensePlan& plan = job.plan;
+  const Matrix& x = job.gemm.x;
   const int line = threadIdx.x % 32 / 8, piece = threadIdx.x % 8;
-  RingCursor place;
+  PipelineState place;
   for_each_tile<kOutputs>(job, [&](const Tile& tile) {
     const int rows = tile.end_token - tile.first_token - line;
-    uint32_t offsets[kTurns];  // in pieces
+    uint32_t offsets[kTilesK];  // in pieces
 #pragma unroll
-    for (int i = 0; i < kTurns; ++i) {
-      const int* source = job.projection.groups.sources + tile.first_token + line + i * kRowsAtOnce;
+    for (int i = 0; i < kTilesK; ++i) {
+      const int* source = job.gemm.groups.sources + tile.first_token + line + i * kRowsAtOnce;
       offsets[i] = i * kRowsAtOnce < rows ? __ldcg(source) * (x.columns / 8) : 0;
     }
     const Pack* source = static_cast<const Pack*>(x.data) + piece;
@@ -146,21 +149,21 @@ __device__ void gather_x(const Job& job, const Ring& ring) {
     for (int column = 0; column < x.columns;
          column += plan.stage_panels * kPanelWidth, place.advance(plan.stages)) {
       uint32_t target =
-          ring.buffers + place.stage * job.stage_bytes + line * kPanelRowBytes + piece * 16;
-      ring.empty[place.stage].wait(place.lap ^ 1);
+          pipeline.buffers + place.stage * job.stage_bytes + line * kPanelRowBytes + piece * 16;
+      pipeline.empty[place.stage].wait(place.lap ^ 1);
 #pragma unroll 1
       for (int panel = 0; panel < plan.stage_panels; ++panel) {
         const uint32_t targets[] = {swizzle(target),
                                     swizzle(target + kRowsAtOnce * kPanelRowBytes)};
 #pragma unroll
-        for (int i = 0; i < kTurns; ++i) {
+        for (int i = 0; i < kTilesK; ++i) {
           if (i * kRowsAtOnce < rows)
             copy_async(targets[i % 2] + i / 2 * kSwizzleSpan, source + offsets[i]);
         }
         target += plan.tile_tokens * kPanelRowBytes;
         source += kPanelWidth / 8;
       }
-      ring.x_full[place.stage].arrive_after_copies();
+      pipeline.x_full[place.stage].arrive_after_copies();
     }
   });
   commit_copies();
@@ -178,7 +181,7 @@ __device__ inline void sync_group(int group) {
 // Leaves rms_norm(x) at `normed` as panels of one row, by one warpgroup.
 __device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
   __shared__ float chunk_sums[kNormPacks * kGroupThreads / 32];
-  const int inputs = job.projection.x.columns;
+  const int inputs = job.gemm.x.columns;
   const auto for_each_pack = [&](auto visit) {
 #pragma unroll
     for (int i = 0; i < kNormPacks; ++i) {
@@ -193,7 +196,7 @@ __device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
   for_each_pack([&](int, int column) { slot(column) = load_pack(job.norm.weight + column); });
   wait_for_inputs();
   for_each_pack([&](int i, int column) {
-    values[i] = load_pack(static_cast<const bf16*>(job.projection.x.data) + column);
+    values[i] = load_pack(static_cast<const bf16*>(job.gemm.x.data) + column);
   });
 #pragma unroll
   for (int i = 0; i < kNormPacks; ++i) {

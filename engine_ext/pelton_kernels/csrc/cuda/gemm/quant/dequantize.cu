@@ -1,4 +1,4 @@
-// widen: an FP8 or a packed matrix as bf16, for products too large to widen it on the way.
+// dequantize: an FP8 or a packed matrix as bf16, for GEMMs too large to dequantize it on the way.
 // Bound: memory bandwidth, up to 3 bytes a value.
 #include "gemm/quant/quant_layout.cuh"
 
@@ -13,20 +13,20 @@ __device__ void publish() {
   __syncthreads();
 }
 
-__global__ void widen_kernel(Matrix matrix, bf16* out) {
+__global__ void dequantize_kernel(Matrix matrix, bf16* out) {
   const int64_t row = int64_t(blockIdx.x) * matrix.columns;
   const Fp8Scale scale(matrix.scales + blockIdx.x);
 #pragma unroll 4
   for (int column = threadIdx.x * 8; column < matrix.columns; column += kThreads * 8) {
     const fp8* source = static_cast<const fp8*>(matrix.data) + row + column;
-    store(out + row + column, scale.widen(__ldcs(reinterpret_cast<const uint2*>(source))));
+    store(out + row + column, scale.dequantize(__ldcs(reinterpret_cast<const uint2*>(source))));
   }
   publish();
 }
 
 // One block per strip.
 template <Coding kCoding>
-__global__ void widen_packed_kernel(PackedMatrix matrix, bf16* out) {
+__global__ void dequantize_packed_kernel(QuantMatrix matrix, bf16* out) {
   using namespace packed;
   const int lane = threadIdx.x % 32, strip = blockIdx.x;
   bf16* rows = out + (int64_t(strip) * kStripRows + lane / 4 * 2) * matrix.columns + lane % 4 * 8;
@@ -36,11 +36,11 @@ __global__ void widen_packed_kernel(PackedMatrix matrix, bf16* out) {
 #pragma unroll
     for (int i = 0; i < piece_chunks(kCoding); ++i) {
       const int chunk = index * piece_chunks(kCoding) + i;
-      const Widener<kCoding> widener(record_of(matrix, strip, group_of(matrix, chunk)),
-                                     matrix.record_bytes);
+      const Dequantizer<kCoding> dequantizer(record_of(matrix, strip, group_of(matrix, chunk)),
+                                             matrix.record_bytes);
       Fragment first, second;
-      widener.widen(first, piece, 2 * i);
-      widener.widen(second, piece, 2 * i + 1);
+      dequantizer.dequantize(first, piece, 2 * i);
+      dequantizer.dequantize(second, piece, 2 * i + 1);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         store(rows + row * matrix.columns + chunk * kChunkInputs,
@@ -55,14 +55,14 @@ Grid grid_of(int blocks) { return {dim3(blocks), kThreads, 0, 1, /*starts_early=
 
 }  // namespace
 
-void widen(const Matrix& matrix, bf16* out, cudaStream_t stream) {
-  launch<widen_kernel>(grid_of(matrix.rows), stream, matrix, out);
+void dequantize(const Matrix& matrix, bf16* out, cudaStream_t stream) {
+  launch<dequantize_kernel>(grid_of(matrix.rows), stream, matrix, out);
 }
 
-void widen(const PackedMatrix& matrix, bf16* out, cudaStream_t stream) {
+void dequantize(const QuantMatrix& matrix, bf16* out, cudaStream_t stream) {
   packed::with_coding(matrix.coding, [&](auto coding) {
-    launch<widen_packed_kernel<coding()>>(grid_of(matrix.rows / packed::kStripRows), stream, matrix,
-                                          out);
+    launch<dequantize_packed_kernel<coding()>>(grid_of(matrix.rows / packed::kStripRows), stream,
+                                               matrix, out);
   });
 }
 

@@ -1,11 +1,11 @@
-// packed_projection: epilogue(x @ weight.T) for weights with a scale for each group, on cards
+// quant_gemm_sm80: epilogue(x @ weight.T) for weights with a scale for each group, on cards
 //                    other than Hopper.
 // Shapes: x [T, K] bf16, weight [N, K] as quant_layout.cuh has it; K % 64 == 0, N % 16 == 0. With
 // groups
 //         of rows, each tile of them takes its own expert's weights.
 // Layout: weights are the rows of mma, so they go from packed bytes to its operand in registers,
 //         and tokens are its columns. A warp takes one strip or two against up to 64 tokens. One
-//         more warp feeds a ring with weights, and another with x.
+//         more warp feeds a pipeline with weights, and another with x.
 // Sum:    each output is one chain over K, in order, as in the other projections.
 // Bound:  reading the weights; with few outputs, the length of the chain.
 #include <algorithm>
@@ -23,10 +23,10 @@ constexpr int kMostStages = 16;
 
 struct Job {
   Matrix x;
-  PackedMatrix weight;
+  QuantMatrix weight;
   int outputs;
   Groups groups;
-  PackedPlan plan;
+  QuantSm80Plan plan;
   int stages;
 };
 
@@ -41,7 +41,8 @@ struct Stage {
 
   int strips;
 
-  __host__ __device__ explicit Stage(const PackedPlan& plan) : strips(plan.warps * kWarpStrips) {}
+  __host__ __device__ explicit Stage(const QuantSm80Plan& plan)
+      : strips(plan.warps * kWarpStrips) {}
 
   __host__ __device__ static int piece(int strip, int index) {
     return kPanels * kPanelBytes + (strip * kPieces + index) * kPieceBytes;
@@ -56,19 +57,19 @@ struct Stage {
   }
 };
 
-struct Ring {
+struct Pipeline {
   Barriers full, empty;
   uint32_t buffers;
-  int stage_bytes, stages, turns;
+  int stage_bytes, stages, k_tiles;
 
-  // Calls copy(turn, address) for each turn, by a whole warp.
+  // Calls copy(turn, address) for each K tile, by a whole warp.
   template <class Copy>
   __device__ void fill(Copy copy) const {
-    RingCursor place;
+    PipelineState place;
 #pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn, place.advance(stages)) {
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, place.advance(stages)) {
       empty[place.stage].wait(place.lap ^ 1);
-      copy(turn, buffers + place.stage * stage_bytes);
+      copy(k_tile, buffers + place.stage * stage_bytes);
       full[place.stage].arrive_after_copies();
     }
     commit_copies();
@@ -76,7 +77,7 @@ struct Ring {
   }
 };
 
-// A block's part of the product.
+// A block's part of the GEMM.
 struct Tile {
   int first_token, tokens;
   int first_strip;    // of the outputs
@@ -85,14 +86,14 @@ struct Tile {
 
 // Past the last input, both operands are zeros.
 template <class S>
-__device__ void produce_weights(const Job& job, const Tile& tile, const Ring& ring) {
-  const PackedMatrix& weight = job.weight;
+__device__ void produce_weights(const Job& job, const Tile& tile, const Pipeline& pipeline) {
+  const QuantMatrix& weight = job.weight;
   const S stage(job.plan);
   const int lane = threadIdx.x % 32, chunk = lane / 4, offset = lane % 4 * 16;
   const int strips = min(stage.strips, job.outputs / kStripRows - tile.first_strip);
-  ring.fill([&](int turn, uint32_t target) {
-    const int first_piece = turn * S::kPieces, pieces = strip_pieces(weight) - first_piece;
-    const int group = min(group_of(weight, turn * S::kChunks + chunk), weight.groups - 1);
+  pipeline.fill([&](int k_tile, uint32_t target) {
+    const int first_piece = k_tile * S::kPieces, pieces = strip_pieces(weight) - first_piece;
+    const int group = min(group_of(weight, k_tile * S::kChunks + chunk), weight.groups - 1);
     const bool in_row = chunk < pieces * piece_chunks(weight.coding);
     for (int i = 0; i < strips; ++i) {
       const int strip = tile.strips_before + tile.first_strip + i;
@@ -111,7 +112,7 @@ __device__ void produce_weights(const Job& job, const Tile& tile, const Ring& ri
 }
 
 template <class S, int kTokens>
-__device__ void produce_x(const Job& job, const Tile& tile, const Ring& ring) {
+__device__ void produce_x(const Job& job, const Tile& tile, const Pipeline& pipeline) {
   constexpr int kRowsAtOnce = 4;
   const int line = threadIdx.x % 32 / 8, piece = threadIdx.x % 8;
   const int* sources = job.groups.sources;
@@ -122,10 +123,10 @@ __device__ void produce_x(const Job& job, const Tile& tile, const Ring& ring) {
     const int64_t row = sources ? __ldcg(sources + token) : token;
     rows[i] = static_cast<const bf16*>(job.x.data) + row * job.x.columns + piece * 8;
   }
-  ring.fill([&](int turn, uint32_t target) {
+  pipeline.fill([&](int k_tile, uint32_t target) {
 #pragma unroll
     for (int panel = 0; panel < S::kPanels; ++panel) {
-      const int column = (turn * S::kPanels + panel) * kPanelWidth;
+      const int column = (k_tile * S::kPanels + panel) * kPanelWidth;
       const bool in_row = column < job.x.columns;
 #pragma unroll
       for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
@@ -162,13 +163,13 @@ __device__ void multiply_stage(const Job& job, uint32_t buffer,
         pieces[i] =
             shared_pointer<Pack>(buffer + S::piece(first_strip + i, chunk / kPieceChunks))[lane];
       }
-      const Widener<kCoding> widener(
+      const Dequantizer<kCoding> dequantizer(
           shared_pointer<char>(buffer + stage.record(first_strip + i, chunk)),
           job.weight.record_bytes);
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
         Fragment weights;
-        widener.widen(weights, pieces[i], chunk % kPieceChunks * 2 + step);
+        dequantizer.dequantize(weights, pieces[i], chunk % kPieceChunks * 2 + step);
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block) {
           mma(sums[i][block], weights, x[block][2 * step], x[block][2 * step + 1]);
@@ -205,16 +206,17 @@ __device__ void finish_strip(const Epilogue& epilogue, const Tile& tile, int fir
 }
 
 template <Coding kCoding, int kTokens>
-__device__ void consume(const Job& job, const Tile& tile, const Ring& ring, const Output& output) {
+__device__ void consume(const Job& job, const Tile& tile, const Pipeline& pipeline,
+                        const Output& output) {
   using S = Stage<kCoding, kTokens>;
   float sums[S::kWarpStrips][kTokens / 8][4] = {};
-  RingCursor place;
+  PipelineState place;
 #pragma unroll 1
-  for (int turn = 0; turn < ring.turns; ++turn, place.advance(ring.stages)) {
-    ring.full[place.stage].wait(place.lap);
-    multiply_stage<kCoding, S>(job, ring.buffers + place.stage * ring.stage_bytes, sums);
+  for (int k_tile = 0; k_tile < pipeline.k_tiles; ++k_tile, place.advance(pipeline.stages)) {
+    pipeline.full[place.stage].wait(place.lap);
+    multiply_stage<kCoding, S>(job, pipeline.buffers + place.stage * pipeline.stage_bytes, sums);
     __syncwarp();
-    if (threadIdx.x % 32 == 0) ring.empty[place.stage].arrive();
+    if (threadIdx.x % 32 == 0) pipeline.empty[place.stage].arrive();
   }
 #pragma unroll
   for (int i = 0; i < S::kWarpStrips; ++i) {
@@ -228,21 +230,20 @@ __device__ void consume(const Job& job, const Tile& tile, const Ring& ring, cons
 
 template <Coding kCoding, int kTokens>
 __global__ void __launch_bounds__(32 * (kMostWarps + 2), kTokens > 32 ? 1 : 2)
-    packed_projection_kernel(const __grid_constant__ Job job,
-                             const __grid_constant__ Output output) {
+    quant_gemm_sm80_kernel(const __grid_constant__ Job job, const __grid_constant__ Output output) {
 #if !PELTON_HOPPER
   using S = Stage<kCoding, kTokens>;
   __shared__ uint64_t barriers[2][kMostStages];
   const S stage(job.plan);
-  const Ring ring = {Barriers(barriers[0]),
-                     Barriers(barriers[1]),
-                     dynamic_shared_memory(),
-                     stage.bytes(),
-                     job.stages,
-                     ceil_div(job.x.columns, S::kChunks * kChunkInputs)};
+  const Pipeline pipeline = {Barriers(barriers[0]),
+                             Barriers(barriers[1]),
+                             dynamic_shared_memory(),
+                             stage.bytes(),
+                             job.stages,
+                             ceil_div(job.x.columns, S::kChunks * kChunkInputs)};
   if (threadIdx.x < kMostStages) {
-    ring.full[threadIdx.x].init(2 * 32);
-    ring.empty[threadIdx.x].init(job.plan.warps);
+    pipeline.full[threadIdx.x].init(2 * 32);
+    pipeline.empty[threadIdx.x].init(job.plan.warps);
   }
   __syncthreads();
   uint2 listed = {0, unsigned(job.x.rows)};
@@ -254,38 +255,37 @@ __global__ void __launch_bounds__(32 * (kMostWarps + 2), kTokens > 32 ? 1 : 2)
   const int warp = uniform(threadIdx.x / 32);
   if (tile.tokens <= 0) return;
   if (warp < job.plan.warps) {
-    consume<kCoding, kTokens>(job, tile, ring, output);
+    consume<kCoding, kTokens>(job, tile, pipeline, output);
   } else if (warp == job.plan.warps) {
-    produce_weights<S>(job, tile, ring);
+    produce_weights<S>(job, tile, pipeline);
   } else {
-    produce_x<S, kTokens>(job, tile, ring);
+    produce_x<S, kTokens>(job, tile, pipeline);
   }
 #endif
 }
 
 template <Coding kCoding, int kTokens>
 void launch_tiles(Job job, const Output& output, cudaStream_t stream) {
-  const PackedPlan& plan = job.plan;
+  const QuantSm80Plan& plan = job.plan;
   const Stage<kCoding, kTokens> stage(plan);
   job.stages = std::clamp(plan.shared_bytes / stage.bytes(), 2, kMostStages);
   const dim3 blocks(ceil_div(plan.most_rows, kTokens),
                     ceil_div(job.outputs / kStripRows, stage.strips),
                     job.groups.tiles ? job.groups.most_tiles : 1);
-  launch<packed_projection_kernel<kCoding, kTokens>>(
+  launch<quant_gemm_sm80_kernel<kCoding, kTokens>>(
       {blocks, 32 * (plan.warps + 2), kSwizzleSpan + job.stages * stage.bytes()}, stream, job,
       output);
 }
 
 }  // namespace
 
-void packed_projection(const Matrix& x, const PackedMatrix& weight, int experts,
-                       const Groups& groups, const Output& output, const PackedPlan& plan,
-                       cudaStream_t stream) {
+void quant_gemm_sm80(const Matrix& x, const QuantMatrix& weight, int experts, const Groups& groups,
+                     const Output& output, const QuantSm80Plan& plan, cudaStream_t stream) {
   const Job job = {x, weight, weight.rows / experts, groups, plan};
   if (x.columns != weight.columns || x.columns % kPanelWidth || job.outputs % kStripRows ||
       plan.most_rows > UINT16_MAX || plan.warps > kMostWarps ||
       (output.kind == Output::kHeads && output.heads.query_norm.weight)) {
-    throw std::runtime_error("packed_projection: the plan does not fit the shapes");
+    throw std::runtime_error("quant_gemm_sm80: the plan does not fit the shapes");
   }
   with_coding(weight.coding, [&](auto coding) {
     if (plan.tile_tokens == 8) return launch_tiles<coding(), 8>(job, output, stream);

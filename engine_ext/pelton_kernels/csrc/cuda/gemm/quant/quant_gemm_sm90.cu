@@ -1,13 +1,13 @@
-// strip_projection: epilogue(rms_norm(x) @ weight.T) on Hopper, for weights with a scale for each
-//                   group. They are widened to bf16, or x is rounded to FP8 as they are.
+// quant_gemm_sm90: epilogue(rms_norm(x) @ weight.T) on Hopper, for weights with a scale for each
+//                   group. They are dequantized to bf16, or x is rounded to FP8 as they are.
 // Shapes: x [T, K], weight [N, K] as quant_layout.cuh has it; K % 64 == 0, N % 16 == 0. The kernel
 // norms
-//         or rounds only one token; round_rows does so for more. With groups of rows, each tile of
-//         them takes its own expert's weights.
+//         or rounds only one token; quantize_rows does so for more. With groups of rows, each tile
+//         of them takes its own expert's weights.
 // Layout: resident blocks share out tiles. Weights are wgmma's rows, which it takes from registers,
 //         and tokens are its columns. Each warp of one or two warpgroups takes a strip, or half
-//         of one where that gives more multiprocessors work. Two threads feed a ring by TMA, one
-//         with weights and one with x.
+//         of one where that gives more multiprocessors work. Two threads feed a pipeline by TMA,
+//         one with weights and one with x.
 // Sum:    see quant_mma.cuh. Widened weights give the bits of the other projections.
 // Bound:  reading the weights; with few outputs, the length of the chain; with many tokens, the
 //         tensor cores and L2.
@@ -29,21 +29,22 @@ __host__ __device__ constexpr int producer_threads(int tokens) {
 
 #if PELTON_HOPPER
 
-// Lanes exchange their sums, so that each has the same 8 neighbouring outputs of several tokens.
+// WorkerPool exchange their sums, so that each has the same 8 neighbouring outputs of several
+// tokens.
 template <int kBlocks, int kRows>
 class TileWriter {
  public:
   __device__ TileWriter(const Job& job, const Output& output, const Tile& tile)
       : output_(output), tile_(tile), columns_(job.product.outputs) {}
 
-  // Where the product is short, the epilogue's loads should not come after it.
+  // Where the GEMM is short, the epilogue's loads should not come after it.
   __device__ void prefetch() const {
     if (kRuns > 2 || output_.kind != Output::kHeads) return;
     const HeadColumn place(output_.heads, min(column(), columns_ - 8));
     for (int run = 0; run < kRuns; ++run) {
       const int row = tile_.first_token + min(token(run), tile_.tokens - 1);
       prefetch_line(output_.heads.cache_rows + row);
-      prefetch_line(place.turns(output_.heads, output_.heads.positions[row]) + place.index / 2);
+      prefetch_line(place.cos_sin(output_.heads, output_.heads.positions[row]) + place.index / 2);
     }
   }
 
@@ -103,10 +104,10 @@ class TileWriter {
   int columns_;
 };
 
-// Leaves the one row of x before the ring, and its scale at `scale`.
+// Leaves the one row of x before the pipeline, and its scale at `scale`.
 template <bool kRounds>
-__device__ void stage_row(const Job& job, const Ring& ring, int threads, uint32_t scale) {
-  const uint32_t memory = ring.buffers - job.staged_bytes;
+__device__ void stage_row(const Job& job, const Pipeline& pipeline, int threads, uint32_t scale) {
+  const uint32_t memory = pipeline.buffers - job.staged_bytes;
   const StagedRow row(memory, job.product.weight.columns, job.product.norm, threads);
   wait_for_inputs();
   row.load(static_cast<const bf16*>(job.product.x.data));
@@ -133,17 +134,19 @@ __device__ void scale_tokens(float (&sums)[kBlocks][4], uint32_t scales) {
 }
 
 template <Coding kCoding, bool kRounds, int kTokens, int kRows>
-__device__ void consume(const Job& job, const Ring& ring, const Output& output, int threads) {
+__device__ void consume(const Job& job, const Pipeline& pipeline, const Output& output,
+                        int threads) {
   const int lane = threadIdx.x % 32;
   const auto own_scales = [&] {
-    return ring.buffers + job.stages * job.stage_bytes + threadIdx.x / 32 * kTokens * sizeof(float);
+    return pipeline.buffers + job.stages * job.stage_bytes +
+           threadIdx.x / 32 * kTokens * sizeof(float);
   };
-  Reader<kRows> reader(job, ring);
+  Reader<kRows> reader(job, pipeline);
   bool is_staged = kTokens > 16 || !job.staged_bytes;
   for_each_tile<true>(job, [&](const Tile& tile) {
     const TileWriter<kTokens / 8, kRows> writer(job, output, tile);
     writer.prefetch();
-    if (!is_staged) stage_row<kRounds>(job, ring, threads, own_scales());
+    if (!is_staged) stage_row<kRounds>(job, pipeline, threads, own_scales());
     is_staged = true;
     wait_for_inputs();
     float sums[kTokens / 8][4] = {};
@@ -154,11 +157,10 @@ __device__ void consume(const Job& job, const Ring& ring, const Output& output, 
       }
       multiply_in_fp8(job, reader, sums);
       scale_tokens(sums, own_scales());
-    } else if (kRows == 2 &&
-               (kCoding == Coding::kMxfp4 || job.product.weight.group % kTurnInputs)) {
-      multiply_widened<kCoding, 4>(job, reader, sums);
+    } else if (kRows == 2 && (kCoding == Coding::kMxfp4 || job.product.weight.group % kTileK)) {
+      multiply_dequantized<kCoding, 4>(job, reader, sums);
     } else {
-      multiply_widened<kCoding, 1>(job, reader, sums);
+      multiply_dequantized<kCoding, 1>(job, reader, sums);
     }
     writer.write(sums);
   });
@@ -170,21 +172,20 @@ __device__ void consume(const Job& job, const Ring& ring, const Output& output, 
 // The warpgroups that multiply, then a warp for weights and one for x.
 template <Coding kCoding, bool kRounds, int kTokens, int kRows>
 __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), kTokens > 32 ? 1 : 2)
-    strip_projection_kernel(const __grid_constant__ Job job,
-                            const __grid_constant__ Output output) {
+    quant_gemm_sm90_kernel(const __grid_constant__ Job job, const __grid_constant__ Output output) {
 #if PELTON_HOPPER
   __shared__ uint64_t barriers[3][kMaxStages];
-  const Ring ring = {Barriers(barriers[0]), Barriers(barriers[1]), Barriers(barriers[2]),
-                     dynamic_shared_memory() + job.staged_bytes};
+  const Pipeline pipeline = {Barriers(barriers[0]), Barriers(barriers[1]), Barriers(barriers[2]),
+                             dynamic_shared_memory() + job.staged_bytes};
   const int warp = uniform(threadIdx.x / 32), warps = job.tile_outputs / (8 * kRows);
   // The next kernel may read the groups as soon as it starts.
   const bool awaits_groups = job.product.groups.tiles && !job.product.groups.settled;
   if (!awaits_groups && !output.shares_x) let_next_kernel_start();
   if (blockIdx.x >= job.walk.clusters) return wait_for_inputs();
   if (threadIdx.x < kMaxStages) {
-    ring.weights_full[threadIdx.x].init(1);
-    ring.x_full[threadIdx.x].init(1);
-    ring.empty[threadIdx.x].init(warps);
+    pipeline.weights_full[threadIdx.x].init(1);
+    pipeline.x_full[threadIdx.x].init(1);
+    pipeline.empty[threadIdx.x].init(warps);
     fence_async_proxy();
   }
   if (warp == warps) prefetch_map(job.piece_map), prefetch_map(job.record_map);
@@ -195,34 +196,34 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
   }
   if (warp < warps) {
     if constexpr (kTokens == kMostTokens) grow_registers<232>();
-    consume<kCoding, kRounds, kTokens, kRows>(job, ring, output, 32 * warps);
+    consume<kCoding, kRounds, kTokens, kRows>(job, pipeline, output, 32 * warps);
   } else {
     if constexpr (kTokens == kMostTokens) shrink_registers<40>();
     if (warp == warps) {
-      if (elect_one()) produce_weights(job, ring);
+      if (elect_one()) produce_weights(job, pipeline);
     } else if (warp == warps + 1) {
       if (output.shares_x) wait_for_inputs(), let_next_kernel_start();
-      if (!job.staged_bytes && elect_one()) produce_x(job, ring);
+      if (!job.staged_bytes && elect_one()) produce_x(job, pipeline);
       __syncwarp();
-      fetch_keys_ahead(output.keys_ahead, output.heads.kv);
+      prefetch_kv(output.kv_prefetch, output.heads.kv);
     }
   }
 #endif
 }
 
 template <Coding kCoding, bool kRounds, int kTokens, int kRows = 2>
-void launch_tiles(const StripProduct& product, const Output& output, const StripPlan& plan,
+void launch_tiles(const QuantGemm& product, const Output& output, const QuantPlan& plan,
                   cudaStream_t stream) {
   const int threads = 32 * plan.tile_outputs / (8 * kRows) + producer_threads(kTokens);
-  // As in tile_projection, every multiprocessor gets a block.
+  // As in dense_gemm_sm90, every multiprocessor gets a block.
   const int blocks = device().multiprocessors * plan.residents;
   const Grid grid = {dim3(blocks), threads, kSwizzleSpan + plan.shared_bytes};
-  launch<strip_projection_kernel<kCoding, kRounds, kTokens, kRows>>(
+  launch<quant_gemm_sm90_kernel<kCoding, kRounds, kTokens, kRows>>(
       grid, stream, make_job(product, plan, kTokens), output);
 }
 
 template <Coding kCoding, bool kRounds, class... Args>
-void launch_sized(const StripPlan& plan, const Args&... args) {
+void launch_sized(const QuantPlan& plan, const Args&... args) {
   if constexpr (!kRounds && kCoding != Coding::kMxfp4) {
     if (plan.tile_outputs == kHalvedOutputs) {
       return plan.tile_tokens <= 16 ? launch_tiles<kCoding, kRounds, 16, 1>(args...)
@@ -240,10 +241,10 @@ void launch_sized(const StripPlan& plan, const Args&... args) {
 
 }  // namespace
 
-void strip_projection(const StripProduct& product, const Output& output, const StripPlan& plan,
-                      cudaStream_t stream) {
+void quant_gemm_sm90(const QuantGemm& product, const Output& output, const QuantPlan& plan,
+                     cudaStream_t stream) {
   if (output.kind == Output::kHeads && output.heads.query_norm.weight) {
-    throw std::runtime_error("strip_projection: it has no epilogue for head norms");
+    throw std::runtime_error("quant_gemm_sm90: it has no epilogue for head norms");
   }
   if (product.rounds) return launch_sized<Coding::kFp8, true>(plan, product, output, plan, stream);
   with_coding(product.weight.coding, [&](auto coding) {

@@ -1,4 +1,4 @@
-// What a launch of strip_projection is to do, and how its operands get into shared memory.
+// What a launch of quant_gemm_sm90 is to do, and how its operands get into shared memory.
 #pragma once
 
 #include <algorithm>
@@ -11,61 +11,61 @@ namespace pelton::strips {
 
 using namespace packed;
 
-constexpr int kTurnInputs = kFp8PanelInputs;
+constexpr int kTileK = kFp8PanelInputs;
 constexpr int kHalvedOutputs = 32;  // of a tile whose warps take half a strip each
 constexpr int kMostWarps = 8;       // that multiply
 
-// Shared memory has a staged row, the ring, and each warp's scales for x. A stage has panels of x,
-// then each strip's pieces, then each strip's records.
+// Shared memory has a staged row, the pipeline, and each warp's scales for x. A stage has panels of
+// x, then each strip's pieces, then each strip's records.
 struct Job {
   CUtensorMap piece_map, record_map, x_map;
-  StripProduct product;
+  QuantGemm product;
   int tile_tokens, tile_outputs;
   Walk walk;
-  int turns, stage_turns, stages, stages_in_flight;
+  int k_tiles, stage_k_tiles, stages, stages_in_flight;
   int staged_bytes;  // 0 unless the kernel prepares its one row of x itself
-  int turn_panels, x_bytes, strip_piece_bytes, records_at, strip_record_bytes, stage_bytes;
+  int k_tile_panels, x_bytes, strip_piece_bytes, records_at, strip_record_bytes, stage_bytes;
   uint32_t per_group;  // 2^32 / the group's inputs, rounded up
 };
 
 // The most groups that a stage's inputs belong to.
-inline int stage_groups(const PackedMatrix& weight, int inputs) {
+inline int stage_groups(const QuantMatrix& weight, int inputs) {
   const bool aligned = inputs % weight.group == 0 || weight.group % inputs == 0;
   return std::min(weight.groups, ceil_div(inputs, weight.group) + !aligned);
 }
 
 // `width` is the tokens that the kernel's wgmma takes.
-inline Job make_job(const StripProduct& product, const StripPlan& plan, int width) {
+inline Job make_job(const QuantGemm& product, const QuantPlan& plan, int width) {
   const auto& [x, x_scales, norm, rounds, weight, outputs, groups] = product;
   const bool stages_row = norm.weight || (rounds && !x_scales);
-  const bool may_halve = !rounds && weight.group % kTurnInputs == 0 && plan.tile_tokens <= 32;
+  const bool may_halve = !rounds && weight.group % kTileK == 0 && plan.tile_tokens <= 32;
   if (weight.columns % kPanelWidth || outputs % kStripRows || groups.sources ||
       plan.tile_tokens > width || (width > 128 && plan.tile_outputs < 128) ||
       (plan.tile_outputs == kHalvedOutputs && !may_halve) || (stages_row && x.rows > 1) ||
       (norm.weight && weight.columns > kWidestNormedRow) ||
       (rounds && (weight.coding != Coding::kFp8 || groups.tiles ||
-                  (weight.groups > 1 && weight.group % kTurnInputs)))) {
-    throw std::runtime_error("strip_projection: the plan does not fit the shapes");
+                  (weight.groups > 1 && weight.group % kTileK)))) {
+    throw std::runtime_error("quant_gemm_sm90: the plan does not fit the shapes");
   }
   const auto aligned = [](int bytes) { return ceil_div(bytes, kSwizzleSpan) * kSwizzleSpan; };
   Job job = {
       .product = product, .tile_tokens = plan.tile_tokens, .tile_outputs = plan.tile_outputs};
   job.walk = Walk::over(x, groups, plan.tile_tokens, ceil_div(outputs, plan.tile_outputs), 1,
                         device().multiprocessors * plan.residents);
-  job.turns = ceil_div(weight.columns, kTurnInputs);
+  job.k_tiles = ceil_div(weight.columns, kTileK);
   job.staged_bytes = stages_row ? StagedRow::bytes(weight.columns, norm) : 0;
-  job.turn_panels = rounds ? 1 : kTurnInputs / kPanelWidth;
+  job.k_tile_panels = rounds ? 1 : kTileK / kPanelWidth;
   job.per_group = UINT32_MAX / weight.group + 1;
 
   const int strips = plan.tile_outputs / kStripRows;
-  const int turn_pieces = kTurnInputs / kChunkInputs / piece_chunks(weight.coding);
-  const int turn_x_bytes = stages_row ? 0 : job.turn_panels * plan.tile_tokens * kPanelRowBytes;
-  const int turn_bytes = turn_x_bytes + strips * turn_pieces * kPieceBytes;
+  const int k_tile_pieces = kTileK / kChunkInputs / piece_chunks(weight.coding);
+  const int k_tile_x_bytes = stages_row ? 0 : job.k_tile_panels * plan.tile_tokens * kPanelRowBytes;
+  const int k_tile_bytes = k_tile_x_bytes + strips * k_tile_pieces * kPieceBytes;
   const int most_bytes = std::min(plan.stage_bytes, (plan.shared_bytes - job.staged_bytes) / 3);
-  job.stage_turns = std::clamp(most_bytes / turn_bytes, 1, job.turns);
-  const int stage_pieces = job.stage_turns * turn_pieces;
-  const int records = stage_groups(weight, job.stage_turns * kTurnInputs);
-  job.x_bytes = aligned(job.stage_turns * turn_x_bytes);
+  job.stage_k_tiles = std::clamp(most_bytes / k_tile_bytes, 1, job.k_tiles);
+  const int stage_pieces = job.stage_k_tiles * k_tile_pieces;
+  const int records = stage_groups(weight, job.stage_k_tiles * kTileK);
+  job.x_bytes = aligned(job.stage_k_tiles * k_tile_x_bytes);
   job.strip_piece_bytes = stage_pieces * kPieceBytes;
   job.strip_record_bytes = records * weight.record_bytes;
   job.records_at = job.x_bytes + strips * job.strip_piece_bytes;
@@ -78,7 +78,7 @@ inline Job make_job(const StripProduct& product, const StripPlan& plan, int widt
   job.stages =
       std::min(kMaxStages, (plan.shared_bytes - job.staged_bytes - last_bytes) / job.stage_bytes);
   if (job.stages < 2) {
-    throw std::runtime_error("strip_projection: the ring does not fit its shared memory");
+    throw std::runtime_error("quant_gemm_sm90: the pipeline does not fit its shared memory");
   }
   job.stages_in_flight =
       std::clamp(plan.flight_bytes / (strips * job.strip_piece_bytes), 2, job.stages);
@@ -88,13 +88,14 @@ inline Job make_job(const StripProduct& product, const StripPlan& plan, int widt
                           {all_strips, strips});
   job.record_map =
       run_map(weight.records, weight.record_bytes, {weight.groups, records}, {all_strips, strips});
-  if (!stages_row) job.x_map = panel_map(x, plan.tile_tokens, job.stage_turns * job.turn_panels);
+  if (!stages_row)
+    job.x_map = panel_map(x, plan.tile_tokens, job.stage_k_tiles * job.k_tile_panels);
   return job;
 }
 
 #if PELTON_HOPPER
 
-struct Ring {
+struct Pipeline {
   Barriers weights_full, x_full, empty;
   uint32_t buffers;
 };
@@ -115,42 +116,45 @@ __device__ void for_each_tile(const Job& job, Visit visit) {
 }
 
 // Past the last input, TMA gives zeros for both operands.
-__device__ inline void produce_weights(const Job& job, const Ring& ring) {
+__device__ inline void produce_weights(const Job& job, const Pipeline& pipeline) {
   const int strips = job.tile_outputs / kStripRows;
-  RingCursor place;
+  PipelineState place;
   Pace pace;
   for_each_tile<false>(job, [&](const Tile& tile) {
     const int strip = (tile.expert_row + tile.output) / kStripRows;
 #pragma unroll 1
-    for (int turn = 0, piece = 0; turn < job.turns; turn += job.stage_turns) {
-      pace.wait_for_room(ring.weights_full, job.stages, job.stages_in_flight);
-      const Barrier full = ring.weights_full[place.stage];
-      const uint32_t stage = ring.buffers + place.stage * job.stage_bytes;
-      ring.empty[place.stage].wait(place.lap ^ 1);
+    for (int k_tile = 0, piece = 0; k_tile < job.k_tiles; k_tile += job.stage_k_tiles) {
+      pace.wait_for_room(pipeline.weights_full, job.stages, job.stages_in_flight);
+      const Barrier full = pipeline.weights_full[place.stage];
+      const uint32_t stage = pipeline.buffers + place.stage * job.stage_bytes;
+      pipeline.empty[place.stage].wait(place.lap ^ 1);
       full.arrive_expecting(strips * (job.strip_piece_bytes + job.strip_record_bytes));
       load_box({stage + job.records_at, full}, job.record_map,
-               __umulhi(turn * kTurnInputs, job.per_group), strip);
+               __umulhi(k_tile * kTileK, job.per_group), strip);
       load_box({stage + job.x_bytes, full, 1, job.walk.evicts_first}, job.piece_map, piece, strip);
       piece += job.strip_piece_bytes / kPieceBytes;
       place.advance(job.stages);
     }
   });
-  wait_until_empty(ring.empty, job.stages, place);  // so every wait of the multipliers is watched
+  wait_until_empty(pipeline.empty, job.stages,
+                   place);  // so every wait of the multipliers is watched
 }
 
 // One row of x stands for every row of a list of tiles.
-__device__ inline void produce_x(const Job& job, const Ring& ring) {
-  const int bytes = job.stage_turns * job.turn_panels * job.tile_tokens * kPanelRowBytes;
-  RingCursor place;
+__device__ inline void produce_x(const Job& job, const Pipeline& pipeline) {
+  const int bytes = job.stage_k_tiles * job.k_tile_panels * job.tile_tokens * kPanelRowBytes;
+  PipelineState place;
   prefetch_map(job.x_map);
   for_each_tile<false>(job, [&](const Tile& tile) {
     wait_for_inputs();
 #pragma unroll 1
-    for (int turn = 0; turn < job.turns; turn += job.stage_turns, place.advance(job.stages)) {
-      ring.empty[place.stage].wait(place.lap ^ 1);
-      ring.x_full[place.stage].arrive_expecting(bytes);
-      load_box({ring.buffers + place.stage * job.stage_bytes, ring.x_full[place.stage]}, job.x_map,
-               job.product.x.rows > 1 ? tile.first_token : 0, turn * job.turn_panels);
+    for (int k_tile = 0; k_tile < job.k_tiles;
+         k_tile += job.stage_k_tiles, place.advance(job.stages)) {
+      pipeline.empty[place.stage].wait(place.lap ^ 1);
+      pipeline.x_full[place.stage].arrive_expecting(bytes);
+      load_box({pipeline.buffers + place.stage * job.stage_bytes, pipeline.x_full[place.stage]},
+               job.x_map, job.product.x.rows > 1 ? tile.first_token : 0,
+               k_tile * job.k_tile_panels);
     }
   });
 }

@@ -1,4 +1,4 @@
-// Weights with a scale for each group of inputs, and how a lane widens its share in registers.
+// Weights with a scale for each group of inputs, and how a lane dequantizes its share in registers.
 //
 // A matrix is kept as strips of 16 rows. A strip is a run of pieces: 16 bytes for each lane, which
 // hold its values of the first operand of mma, step after step. Row i of that operand is row 2i of
@@ -88,9 +88,9 @@ __device__ Pack as_first_row(Pack piece, int row) {
 
 // Each weight is its exact value, rounded once to bf16.
 template <Coding kCoding>
-class Widener {
+class Dequantizer {
  public:
-  __device__ explicit Widener(Record record) {
+  __device__ explicit Dequantizer(Record record) {
     const auto [scales, zeros] = record.words;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -107,17 +107,17 @@ class Widener {
     }
   }
 
-  __device__ Widener(const char* record, int record_bytes)
-      : Widener(read_record<kCoding>(record, record_bytes)) {}
+  __device__ Dequantizer(const char* record, int record_bytes)
+      : Dequantizer(read_record<kCoding>(record, record_bytes)) {}
 
   // `step` counts through the piece.
   template <int kRows = 2>
-  __device__ void widen(Fragment& out, const Pack& piece, int step) const {
+  __device__ void dequantize(Fragment& out, const Pack& piece, int step) const {
 #pragma unroll
     for (int i = 0; i < 4; i += 2 / kRows) {
       out[i] = piece_chunks(kCoding) == 2
-                   ? widen_nibbles(piece.pairs[step], i)
-                   : widen_bytes(piece.pairs[step * 2 + i % 2], i % 2, i / 2);
+                   ? dequantize_nibbles(piece.pairs[step], i)
+                   : dequantize_bytes(piece.pairs[step * 2 + i % 2], i % 2, i / 2);
     }
   }
 
@@ -128,7 +128,7 @@ class Widener {
   }
 
   // Nibbles i and i + 4.
-  __device__ uint32_t widen_nibbles(uint32_t word, int i) const {
+  __device__ uint32_t dequantize_nibbles(uint32_t word, int i) const {
     if constexpr (kCoding == Coding::kInt4) {
       const uint32_t shifted = masked_into(word >> 4 * i, 0x000f000f, 0x43004300);  // 128 + code
       return fma_pairs(fma_pairs(shifted, 0x3f803f80, offsets_[i % 2]), scales_[i % 2]);
@@ -142,7 +142,7 @@ class Widener {
   }
 
   // A word holds two pairs of one row.
-  __device__ uint32_t widen_bytes(uint32_t word, int row, int pair) const {
+  __device__ uint32_t dequantize_bytes(uint32_t word, int row, int pair) const {
     if constexpr (kCoding == Coding::kInt8) {
       const auto difference = [&](int index) {
         return __fsub_rn(__uint_as_float(as_large_float(word, index)),
@@ -159,20 +159,20 @@ class Widener {
   uint32_t scales_[2], offsets_[2];  // of the lane's two rows
 };
 
-__host__ __device__ inline int strip_pieces(const PackedMatrix& matrix) {
+__host__ __device__ inline int strip_pieces(const QuantMatrix& matrix) {
   return matrix.columns / kChunkInputs / piece_chunks(matrix.coding);
 }
 
-__device__ inline const Pack* piece_of(const PackedMatrix& matrix, int strip, int piece) {
+__device__ inline const Pack* piece_of(const QuantMatrix& matrix, int strip, int piece) {
   const int64_t index = int64_t(strip) * strip_pieces(matrix) + piece;
   return static_cast<const Pack*>(matrix.pieces) + index * 32;
 }
 
-__device__ inline int group_of(const PackedMatrix& matrix, int chunk) {
+__device__ inline int group_of(const QuantMatrix& matrix, int chunk) {
   return unsigned(chunk) * kChunkInputs / unsigned(matrix.group);
 }
 
-__device__ inline const char* record_of(const PackedMatrix& matrix, int strip, int group) {
+__device__ inline const char* record_of(const QuantMatrix& matrix, int strip, int group) {
   return matrix.records + (int64_t(strip) * matrix.groups + group) * matrix.record_bytes;
 }
 

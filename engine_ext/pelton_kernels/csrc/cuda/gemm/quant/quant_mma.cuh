@@ -1,4 +1,4 @@
-// The two ways in which a warpgroup of strip_projection multiplies one tile. The sums of tokens and
+// The two ways in which a warpgroup of quant_gemm_sm90 multiplies one tile. The sums of tokens and
 // strips that the tile lacks come from whatever the stage holds, and are dropped.
 #pragma once
 
@@ -9,32 +9,32 @@
 
 namespace pelton::strips {
 
-// A warp's place in the ring, and in the stage that it holds. What is `uniform` here would
+// A warp's place in the pipeline, and in the stage that it holds. What is `uniform` here would
 // otherwise be fetched again in every turn. A lane takes kRows rows. With one, two warps share a
 // strip, and row i of a warp's operand is row i of its half.
 template <int kRows>
 class Reader {
  public:
-  __device__ Reader(const Job& job, const Ring& ring)
+  __device__ Reader(const Job& job, const Pipeline& pipeline)
       : job_(job),
-        ring_(ring),
+        pipeline_(pipeline),
         panel_step_(Operand::step_of(job.tile_tokens * kPanelRowBytes)),
         record_bytes_(uniform(job.product.weight.record_bytes)),
         per_group_(uniform(job.per_group)),
         last_group_(uniform(job.product.weight.groups - 1)) {}
 
-  // Waits for the stage that starts with this turn. Returns the turn that follows it.
-  __device__ int enter(int turn) {
-    const uint32_t stage = ring_.buffers + place_.stage * job_.stage_bytes;
-    const uint32_t row = ring_.buffers - job_.staged_bytes, strip = threadIdx.x * kRows / 64;
-    x_ = Operand(job_.staged_bytes ? row + turn * job_.turn_panels * kPanelRowBytes : stage);
+  // Waits for the stage that starts with this turn. Returns the K tile that follows it.
+  __device__ int enter(int k_tile) {
+    const uint32_t stage = pipeline_.buffers + place_.stage * job_.stage_bytes;
+    const uint32_t row = pipeline_.buffers - job_.staged_bytes, strip = threadIdx.x * kRows / 64;
+    x_ = Operand(job_.staged_bytes ? row + k_tile * job_.k_tile_panels * kPanelRowBytes : stage);
     pieces_ = stage + job_.x_bytes + strip * job_.strip_piece_bytes +
               (row_pair() * 4 + threadIdx.x % 4) * 16;
     records_ = stage + job_.records_at + strip * job_.strip_record_bytes -
-               group(turn * kTurnInputs) * record_bytes_;
-    ring_.weights_full[place_.stage].wait_watched(place_.lap);
-    if (!job_.staged_bytes) ring_.x_full[place_.stage].wait_watched(place_.lap);
-    return min(job_.turns, turn + job_.stage_turns);
+               group(k_tile * kTileK) * record_bytes_;
+    pipeline_.weights_full[place_.stage].wait_watched(place_.lap);
+    if (!job_.staged_bytes) pipeline_.x_full[place_.stage].wait_watched(place_.lap);
+    return min(job_.k_tiles, k_tile + job_.stage_k_tiles);
   }
 
   // Returns the stage, which is still to be released.
@@ -45,7 +45,7 @@ class Reader {
   }
 
   __device__ void release(int stage) const {
-    if (threadIdx.x % 32 == 0) ring_.empty[stage].arrive();
+    if (threadIdx.x % 32 == 0) pipeline_.empty[stage].arrive();
   }
 
   __device__ Operand next_panel() {
@@ -61,7 +61,8 @@ class Reader {
     pieces_ += kCount * kPieceBytes;
   }
 
-  // The clamp lengthens each turn, so it is only for records that may be used past the last input.
+  // The clamp lengthens each K tile, so it is only for records that may be used past the last
+  // input.
   template <Coding kCoding, bool kClamps = false>
   __device__ Record record(int input) const {
     const char* record = shared_pointer<char>(records_ + group<kClamps>(input) * record_bytes_);
@@ -79,90 +80,92 @@ class Reader {
   }
 
   const Job& job_;
-  const Ring& ring_;
+  const Pipeline& pipeline_;
   uint32_t panel_step_, record_bytes_, per_group_, last_group_;
-  RingCursor place_;
+  PipelineState place_;
   Operand x_{0};
   uint32_t pieces_, records_;
 };
 
-// One chain over K. A panel's weights are widened while those of the panel before are multiplied,
-// and are read a turn before that. A turn has kRecords groups: one, or one for each chunk.
+// One chain over K. A panel's weights are dequantized while those of the panel before are
+// multiplied, and are read a K tile before that. A turn has kRecords groups: one, or one for each
+// chunk.
 template <Coding kCoding, int kRecords, int kRows, int kBlocks>
-__device__ void multiply_widened(const Job& job, Reader<kRows>& reader, float (&sums)[kBlocks][4]) {
+__device__ void multiply_dequantized(const Job& job, Reader<kRows>& reader,
+                                     float (&sums)[kBlocks][4]) {
   constexpr int kPieces = 2 / piece_chunks(kCoding), kPieceSteps = 4 / kPieces;
   Pack pieces[2][kPieces];
   Record records[kRecords];
   Fragment panels[2][4];
 #pragma unroll
   for (int i = 0; i < 16 * (2 - kRows); ++i) {
-    // The unused rows. If ptxas knew that they are all alike, it would serialize the products.
+    // The unused rows. If ptxas knew that they are all alike, it would serialize the GEMMs.
     panels[i / 8][i / 2 % 4][i % 2 * 2 + 1] = uniform(threadIdx.x % 32 * (i + 1));
   }
   const auto own = [](auto both) {
     return kRows == 2 ? both : as_first_row<kCoding>(both, threadIdx.x / 4 % 2);
   };
-  const auto read = [&](int turn, int panel) {
+  const auto read = [&](int k_tile, int panel) {
     reader.next_pieces(pieces[panel]);
 #pragma unroll
     for (int i = panel * kRecords / 2; i < (panel + 1) * kRecords / 2; ++i) {
       records[i] =
-          reader.template record<kCoding, (kRecords > 1)>(turn * kTurnInputs + i * kChunkInputs);
+          reader.template record<kCoding, (kRecords > 1)>(k_tile * kTileK + i * kChunkInputs);
     }
   };
-  const auto multiply = [&](int turn, int panel) {
+  const auto multiply = [&](int k_tile, int panel) {
     auto& weights = panels[panel];
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      Widener<kCoding>(own(records[(4 * panel + step) * kRecords / 8]))
-          .template widen<kRows>(weights[step], own(pieces[panel][step / kPieceSteps]),
-                                 step % kPieceSteps);
+      Dequantizer<kCoding>(own(records[(4 * panel + step) * kRecords / 8]))
+          .template dequantize<kRows>(weights[step], own(pieces[panel][step / kPieceSteps]),
+                                      step % kPieceSteps);
       pin(weights[step]);
     }
-    read(turn + 1, panel);
+    read(k_tile + 1, panel);
     const Operand x = reader.next_panel();
-    begin_products();
+    begin_mmas();
 #pragma unroll
     for (int step = 0; step < 4; ++step) wgmma_bf16(sums, weights[step], x + step * 32, true);
-    commit_products();
-    wait_for_products<1>();
+    commit_mmas();
+    wait_for_mmas<1>();
   };
   int unreleased = -1;
   pin(sums);
 #pragma unroll 1
-  for (int turn = 0; turn < job.turns; unreleased = reader.leave()) {
-    const int end = reader.enter(turn);
-    read(turn, 0), read(turn, 1);
+  for (int k_tile = 0; k_tile < job.k_tiles; unreleased = reader.leave()) {
+    const int end = reader.enter(k_tile);
+    read(k_tile, 0), read(k_tile, 1);
 #pragma unroll 1
     do {
-      multiply(turn, 0);
+      multiply(k_tile, 0);
       if (unreleased >= 0) reader.release(unreleased);
       unreleased = -1;
-      multiply(turn, 1);
-    } while (++turn < end);
+      multiply(k_tile, 1);
+    } while (++k_tile < end);
   }
-  wait_for_products<0>();
+  wait_for_mmas<0>();
   pin(sums);
   reader.release(unreleased);
 }
 
-// The tensor cores keep few bits of a running FP8 sum, so they take a turn's inputs at a time.
+// The tensor cores keep few bits of a running FP8 sum, so they take a K tile's inputs at a time.
 // Those sums are scaled and added in float32, in order: a run of tokens while the next is
 // multiplied.
 template <int kBlocks>
 __device__ void multiply_in_fp8(const Job& job, Reader<2>& reader, float (&totals)[kBlocks][4]) {
   constexpr int kRunBlocks = kBlocks < 8 ? kBlocks : 8, kRuns = kBlocks / kRunBlocks;
-  Pack pieces[kTurnInputs / kChunkInputs];
+  Pack pieces[kTileK / kChunkInputs];
   float sums[2][kRunBlocks][4] = {};
   const auto multiply = [&](int run, Operand x) {
     pin(sums[run % 2]);
-    begin_products();
+    begin_mmas();
 #pragma unroll
-    for (int i = 0; i < kTurnInputs / kChunkInputs; ++i) {
+    for (int i = 0; i < kTileK / kChunkInputs; ++i) {
       wgmma_fp8(sums[run % 2], pieces[i].pairs,
                 x + (run * kRunBlocks * kSwizzleSpan + i * kChunkInputs), i > 0);
     }
-    commit_products();
+    commit_mmas();
   };
   const auto add = [&](int run, Record scales) {
     pin(sums[run % 2]);
@@ -174,24 +177,24 @@ __device__ void multiply_in_fp8(const Job& job, Reader<2>& reader, float (&total
     }
   };
 #pragma unroll 1
-  for (int turn = 0; turn < job.turns;) {
-    const int end = reader.enter(turn);
+  for (int k_tile = 0; k_tile < job.k_tiles;) {
+    const int end = reader.enter(k_tile);
     reader.next_pieces(pieces);
 #pragma unroll 1
     do {
       const Operand x = reader.next_panel();
-      const Record scales = reader.record<Coding::kFp8>(turn * kTurnInputs);
+      const Record scales = reader.record<Coding::kFp8>(k_tile * kTileK);
       multiply(0, x);
 #pragma unroll
       for (int run = 1; run < kRuns; ++run) {
         multiply(run, x);
-        wait_for_products<1>();
+        wait_for_mmas<1>();
         add(run - 1, scales);
       }
-      wait_for_products<0>();
-      turn + 1 < end ? reader.next_pieces(pieces) : reader.release(reader.leave());
+      wait_for_mmas<0>();
+      k_tile + 1 < end ? reader.next_pieces(pieces) : reader.release(reader.leave());
       add(kRuns - 1, scales);
-    } while (++turn < end);
+    } while (++k_tile < end);
   }
 }
 

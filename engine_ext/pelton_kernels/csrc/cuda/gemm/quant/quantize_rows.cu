@@ -1,4 +1,5 @@
-// round_rows: rms_norm(x) in FP8, for strip_projection: each row over a scale of its own, which is
+// quantize_rows: rms_norm(x) in FP8, for quant_gemm_sm90: each row over a scale of its own, which
+// is
 //             its peak / 448. The norm is optional.
 // Layout: a block to a row, which it fills up with zeros to a multiple of 128.
 // Bound:  memory bandwidth; launch latency at few rows.
@@ -9,7 +10,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void round_rows_kernel(const Matrix x, const Norm norm, const RoundedRows out) {
+__global__ void quantize_rows_kernel(const Matrix x, const Norm norm, const QuantizedRows out) {
 #if PELTON_HOPPER
   let_next_kernel_start();
   const StagedRow row(dynamic_shared_memory(), x.columns, norm, kThreads);
@@ -24,12 +25,12 @@ __global__ void round_rows_kernel(const Matrix x, const Norm norm, const Rounded
 
 }  // namespace
 
-void round_rows(const Matrix& x, Norm norm, const RoundedRows& out, cudaStream_t stream) {
+void quantize_rows(const Matrix& x, Norm norm, const QuantizedRows& out, cudaStream_t stream) {
   if (norm.weight && x.columns > kWidestNormedRow) {
-    throw std::runtime_error("round_rows: a row with a norm has at most 16,384 values");
+    throw std::runtime_error("quantize_rows: a row with a norm has at most 16,384 values");
   }
   const Grid grid = {dim3(x.rows), kThreads, kSwizzleSpan + StagedRow::bytes(x.columns, norm)};
-  launch<round_rows_kernel>(grid, stream, x, norm, out);
+  launch<quantize_rows_kernel>(grid, stream, x, norm, out);
 }
 
 }  // namespace pelton

@@ -1,4 +1,4 @@
-// One row of activations in shared memory, where it is normed and rounded to FP8 for a product.
+// One row of activations in shared memory, where it is normed and rounded to FP8 for a GEMM.
 #pragma once
 
 #include "common/row_math.cuh"
@@ -9,7 +9,7 @@ constexpr int kWidestNormedRow = 16384;
 constexpr int kFp8PanelInputs = kPanelRowBytes;
 
 // The first `threads` threads of a block call each method together. The row lies as panels of one
-// row, with zeros after it, and the norm's weights follow. tile_projection norms in registers
+// row, with zeros after it, and the norm's weights follow. dense_gemm_sm90 norms in registers
 // instead, which hold a row of only 4,096.
 class StagedRow {
  public:

@@ -22,7 +22,7 @@ from pelton_engine.model.loading.quant.scheme import (
     read_group,
     skipping,
 )
-from pelton_engine.model.loading.quant.tensor import Coded
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor
 from pelton_kernels.weights import Format
 
 _NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # that hold a word's outputs, in their order
@@ -38,13 +38,15 @@ class Awq(Scheme):
             "scales": Part(f"{module}.scales", (*experts, groups, outputs), FLOATS),
         }
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> Coded:
+    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> QuantizedTensor:
         outputs, inputs = shape[-2:]
         nibbles = torch.unflatten(self.split_words(parts["zeros"]), -1, (-1, 8))
         zeros = nibbles[..., _NIBBLES].flatten(-2).mT[..., :outputs, :]
         words = _by_input(parts["values"])[..., _NIBBLES, :].mT.flatten(-2).mT
         values = as_bytes(words)[..., :outputs, : inputs // 2]
-        return Coded(self.format, values, parts["scales"].mT, self.group_size(shape), zeros)
+        return QuantizedTensor(
+            self.format, values, parts["scales"].mT, self.group_size(shape), zeros
+        )
 
 
 def _by_input(stored: Tensor) -> Tensor:

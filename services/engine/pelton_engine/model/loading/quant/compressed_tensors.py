@@ -25,7 +25,7 @@ from pelton_engine.model.loading.quant.scheme import (
     read_pattern,
     spread_blocks,
 )
-from pelton_engine.model.loading.quant.tensor import Coded
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor
 from pelton_kernels.weights import Format
 
 _PACKED = "pack-quantized"
@@ -59,10 +59,10 @@ class Integers(Scheme):
             "groups": Part(f"{name}_g_idx", (*experts, inputs), ("I32", "I64"), optional=True),
         }
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> Coded:
+    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> QuantizedTensor:
         outputs, inputs = shape[-2:]
         values = as_bytes(parts["values"])[..., : inputs // self.format.codes_per_byte]
-        return Coded(
+        return QuantizedTensor(
             self.format,
             values if self.packed else values ^ 128,
             spread_blocks(parts["scales"], self.block_rows, outputs),

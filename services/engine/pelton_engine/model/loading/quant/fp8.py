@@ -21,7 +21,7 @@ from pelton_engine.model.loading.quant.scheme import (
     skipping,
     spread_blocks,
 )
-from pelton_engine.model.loading.quant.tensor import Coded
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor
 from pelton_kernels.weights import Format
 
 
@@ -38,9 +38,11 @@ class Fp8(Scheme):
             "scales": Part(name + self.suffix, blocks, (*FLOATS, "F8_E8M0")),
         }
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> Coded:
+    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> QuantizedTensor:
         scales = spread_blocks(parts["scales"], self.block_rows, shape[-2])
-        return Coded(self.format, as_bytes(parts["values"]), scales, self.group_size(shape))
+        return QuantizedTensor(
+            self.format, as_bytes(parts["values"]), scales, self.group_size(shape)
+        )
 
 
 def describe(config: Settings) -> Quantization:

@@ -22,7 +22,7 @@ from pelton_engine.model.loading.quant.scheme import (
     read_group,
     read_pattern,
 )
-from pelton_engine.model.loading.quant.tensor import Coded
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor
 from pelton_kernels.weights import Format
 
 _ONE_IN_EACH_CODE = {Format.INT4_GROUPS: 0x1111_1111, Format.INT8_GROUPS: 0x0101_0101}
@@ -42,12 +42,12 @@ class Gptq(Scheme):
             "groups": Part(f"{module}.g_idx", (*experts, inputs), ("I32", "I64"), optional=True),
         }
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> Coded:
+    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> QuantizedTensor:
         # To the whole word, which gives back what a zero point of 0 borrowed from its neighbour.
         words = parts["zeros"] + _ONE_IN_EACH_CODE[self.format] * self.zeros_less_one
         zeros = self.split_words(words).mT[..., : shape[-2], :]
         values = as_bytes(parts["values"].mT)[..., : shape[-1] // self.format.codes_per_byte]
-        return Coded(
+        return QuantizedTensor(
             self.format,
             values,
             parts["scales"].mT,

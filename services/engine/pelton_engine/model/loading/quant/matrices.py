@@ -10,7 +10,7 @@ from torch import Tensor
 from pelton_common.errors import CheckpointError
 from pelton_engine.model.loading.files import Reader, Stored
 from pelton_engine.model.loading.quant.scheme import Part, Quantization, Scheme, Shape, module_of
-from pelton_engine.model.loading.quant.tensor import Coded, stack_experts
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor, stack_experts
 
 # What a tool has measured of the activations and the KV cache, which do not take its formats.
 _UNUSED = re.compile(r"[._](activation|input|output|[qkv]|kv|prob)_(scale|zero_point)$")
@@ -51,10 +51,10 @@ class QuantizedMatrices:
                 if bias in stored and bias not in shapes and not self._read(stored[bias]).any():
                     del stored[bias]
 
-    def read(self, name: str, device: torch.device) -> Coded:
+    def read(self, name: str, device: torch.device) -> QuantizedTensor:
         return self._decode(name, (), lambda role: self._part(name, role, device))
 
-    def stack(self, names: list[str], device: torch.device) -> Coded | None:
+    def stack(self, names: list[str], device: torch.device) -> QuantizedTensor | None:
         """None if no one format holds these experts."""
         if not all(name in self.found for name in names):
             return None
@@ -70,7 +70,7 @@ class QuantizedMatrices:
         stored, shape = self.found[name].parts[role]
         return self._read(stored).to(device).reshape(shape)
 
-    def _decode(self, name: str, experts: Shape, read: Callable[[str], Tensor]) -> Coded:
+    def _decode(self, name: str, experts: Shape, read: Callable[[str], Tensor]) -> QuantizedTensor:
         scheme, shape, parts = self.found[name]
         try:
             return scheme.decode({role: read(role) for role in parts}, (*experts, *shape))

@@ -14,7 +14,7 @@ from pelton_engine.model.loading.quant.scheme import (
     Shape,
     skipping,
 )
-from pelton_engine.model.loading.quant.tensor import Coded
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor
 from pelton_kernels.weights import Format
 
 _GROUP = 32
@@ -29,9 +29,9 @@ class Mxfp4(Scheme):
             "scales": Part(f"{name}_scales", groups, ("U8",)),
         }
 
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> Coded:
+    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> QuantizedTensor:
         values = parts["values"].flatten(-2)[..., : shape[-1] // 2]
-        return Coded(self.format, values, parts["scales"], _GROUP)
+        return QuantizedTensor(self.format, values, parts["scales"], _GROUP)
 
 
 def describe(config: Settings) -> Quantization:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.loading.parameters import Piece, list_parameters
-from pelton_engine.model.loading.quant.tensor import Coded, whole_row
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor, whole_row
 from pelton_engine.model.spec import ModelSpec
 from pelton_kernels.weights import GROUP_MULTIPLE, Format, split_nibbles
 
@@ -44,7 +44,7 @@ class Scheme(ABC):
         """By role, for the matrix that would be stored under `name`."""
 
     @abstractmethod
-    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> Coded:
+    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> QuantizedTensor:
         """Experts that are stored apart are stacked first."""
 
     def __str__(self) -> str:
@@ -90,7 +90,7 @@ class Quantization(NamedTuple):
 
     def scheme_of(self, piece: Piece) -> Scheme | None:
         """For when there are no tensors to ask. Only a matrix that ranks share out is quantized."""
-        if piece.cut is None or len(piece.shape) != 2 + piece.row_axis or "bias" in piece.name:
+        if piece.sharding is None or len(piece.shape) != 2 + piece.row_axis or "bias" in piece.name:
             return None
         return self.scheme(piece.apart.format(0) or piece.name)
 

@@ -12,8 +12,8 @@ from pelton_engine.model.loading.parameters import WIDTH_MULTIPLE
 from pelton_kernels.weights import GROUP_MULTIPLE, Format, Weight, join_nibbles, split_nibbles
 
 INTEGERS = frozenset((Format.INT4_GROUPS, Format.INT8_GROUPS))
-_WIDENED = (
-    "a quantized embedding, or a fused matrix whose parts have no format in common, is widened "
+_DEQUANTIZED = (
+    "a quantized embedding, or a fused matrix whose parts have no format in common, is dequantized "
     "and takes more memory; the first is"
 )
 
@@ -21,7 +21,7 @@ Join = Callable[[list[Tensor]], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
-class Coded:
+class QuantizedTensor:
     """Like a `Weight`, but with its columns as they are stored, and experts along a first axis."""
 
     format: Format
@@ -35,15 +35,15 @@ class Coded:
     def shape(self) -> tuple[int, ...]:
         return (*self.values.shape[:-1], self.values.shape[-1] * self.format.codes_per_byte)
 
-    def with_rows(self, change: Callable[[Tensor], Tensor]) -> "Coded":
+    def with_rows(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
         zeros = None if self.zeros is None else change(self.zeros)
         return replace(self, values=change(self.values), scales=change(self.scales), zeros=zeros)
 
-    def to(self, device: torch.device) -> "Coded":
+    def to(self, device: torch.device) -> "QuantizedTensor":
         groups = None if self.column_groups is None else self.column_groups.to(device)
         return replace(self.with_rows(lambda part: part.to(device)), column_groups=groups)
 
-    def scattered(self, column_groups: Tensor | None) -> "Coded":
+    def scattered(self, column_groups: Tensor | None) -> "QuantizedTensor":
         """With each column in the group that this names."""
         if column_groups is None or (groups := column_groups.long()).equal(self._groups()):
             return self
@@ -51,7 +51,7 @@ class Coded:
             raise ValueError(f"its g_idx names groups outside 0 to {self.scales.shape[-1] - 1}")
         return replace(self, column_groups=groups)
 
-    def narrow(self, axis: int, start: int, length: int) -> "Coded":
+    def narrow(self, axis: int, start: int, length: int) -> "QuantizedTensor":
         if axis < self.values.dim() - 1:
             return self.with_rows(lambda part: part.narrow(axis, start, length))
         pair = self.format.codes_per_byte
@@ -59,7 +59,7 @@ class Coded:
         groups = self._groups()[..., start : start + length]
         return replace(self, values=values, column_groups=groups)
 
-    def filled_up(self, axis: int, missing: int) -> "Coded":
+    def padded(self, axis: int, missing: int) -> "QuantizedTensor":
         """New rows are zero. New columns are only finite, which will do as their inputs are 0."""
         if axis < self.values.dim() - 1:
             return self.with_rows(lambda part: pad(part, (0, 0, 0, missing)))
@@ -71,7 +71,7 @@ class Coded:
             column_groups=torch.cat([groups, last.expand(*last.shape[:-1], missing)], -1),
         )
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
         """With its columns in place. An expert at a time bounds the float32 copies."""
         weight, rows = self.weight(dtype), self.shape[-2]
         count = len(weight.values) // rows
@@ -79,7 +79,7 @@ class Coded:
         for index, matrix in enumerate(wide):
             expert = weight.expert(index, count)
             places = slice(-1) if expert.order is None else expert.order[0]
-            matrix[:, places] = expert.widened(dtype)
+            matrix[:, places] = expert.dequantized(dtype)
         return wide[..., :-1].reshape(self.shape)
 
     def weight(self, dtype: torch.dtype) -> Weight:
@@ -100,13 +100,13 @@ class Coded:
     def _codes(self) -> Tensor:
         return split_nibbles(self.values) if self.format.codes_per_byte == 2 else self.values
 
-    def _regrouped(self, size: int, sources: Tensor) -> "Coded":
+    def _regrouped(self, size: int, sources: Tensor) -> "QuantizedTensor":
         """Each run of `size` columns takes the scale and zero point of a group in `sources`."""
         scales = _columns_at(self.scales, sources)
         zeros = None if self.zeros is None else _columns_at(self.zeros, sources)
-        return Coded(self.format, self.values, scales, size, zeros)
+        return QuantizedTensor(self.format, self.values, scales, size, zeros)
 
-    def _in_runs(self) -> tuple["Coded", Tensor | None]:
+    def _in_runs(self) -> tuple["QuantizedTensor", Tensor | None]:
         if (groups := self.column_groups) is None:
             return self, None
         changes = (groups.diff() != 0).nonzero()[:, -1] + 1
@@ -115,8 +115,8 @@ class Coded:
             return self._regrouped(size, groups[..., ::size]), None
         return self._sorted(groups)
 
-    def _sorted(self, groups: Tensor) -> tuple["Coded", Tensor]:
-        """A rank may have only part of each group, which is then filled up to whole runs."""
+    def _sorted(self, groups: Tensor) -> tuple["QuantizedTensor", Tensor]:
+        """A rank may have only part of each group, which is then padded to whole runs."""
         counts = groups.new_zeros(*groups.shape[:-1], self.scales.shape[-1])
         counts.scatter_add_(-1, groups, torch.ones_like(groups))
         size = GROUP_MULTIPLE if (counts[..., :-1] % self.group).any() else self.group
@@ -137,13 +137,13 @@ def whole_row(columns: int) -> int:
     return -(-columns // GROUP_MULTIPLE) * GROUP_MULTIPLE
 
 
-def note_widened(notes: list[str], name: str) -> None:
+def note_dequantized(notes: list[str], name: str) -> None:
     """Only for the first."""
-    if not any(note.startswith(_WIDENED) for note in notes):
-        notes.append(f"{_WIDENED} {name}")
+    if not any(note.startswith(_DEQUANTIZED) for note in notes):
+        notes.append(f"{_DEQUANTIZED} {name}")
 
 
-def join_rows(parts: Sequence[Coded], join: Join) -> Coded | None:
+def join_rows(parts: Sequence[QuantizedTensor], join: Join) -> QuantizedTensor | None:
     """The parts of a fused matrix. None if they do not take their inputs in one order."""
     if not (alike := _made_alike(parts)):
         return None
@@ -153,7 +153,7 @@ def join_rows(parts: Sequence[Coded], join: Join) -> Coded | None:
     return _joined(alike, join, groups)
 
 
-def stack_experts(experts: Sequence[Coded]) -> Coded | None:
+def stack_experts(experts: Sequence[QuantizedTensor]) -> QuantizedTensor | None:
     if not (alike := _made_alike(experts)):
         return None
     in_runs = alike[0].column_groups is None
@@ -161,7 +161,7 @@ def stack_experts(experts: Sequence[Coded]) -> Coded | None:
     return _joined(alike, torch.stack, groups)
 
 
-def _made_alike(parts: Sequence[Coded]) -> list[Coded]:
+def _made_alike(parts: Sequence[QuantizedTensor]) -> list[QuantizedTensor]:
     """In the narrowest format and the longest groups that hold them all. Empty if none does."""
     formats = {part.format for part in parts}
     if len(formats) > 1:
@@ -182,7 +182,9 @@ def _made_alike(parts: Sequence[Coded]) -> list[Coded]:
     return [part._regrouped(size, part._groups()[..., ::size]) for part in parts]
 
 
-def _joined(parts: Sequence[Coded], join: Join, column_groups: Tensor | None) -> Coded:
+def _joined(
+    parts: Sequence[QuantizedTensor], join: Join, column_groups: Tensor | None
+) -> QuantizedTensor:
     zeros = [part.zeros for part in parts if part.zeros is not None]
     return replace(
         parts[0],
@@ -193,10 +195,10 @@ def _joined(parts: Sequence[Coded], join: Join, column_groups: Tensor | None) ->
     )
 
 
-def _zeros(coded: Coded) -> Tensor:
-    if coded.zeros is not None:
-        return coded.zeros
-    return torch.full_like(coded.scales, coded.format.middle, dtype=torch.uint8)
+def _zeros(quantized: QuantizedTensor) -> Tensor:
+    if quantized.zeros is not None:
+        return quantized.zeros
+    return torch.full_like(quantized.scales, quantized.format.middle, dtype=torch.uint8)
 
 
 def _columns_at(rows: Tensor, columns: Tensor) -> Tensor:
