@@ -1,5 +1,6 @@
 """A matrix in the format that it is kept in, and the formats that pelton can round one to."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -11,22 +12,20 @@ FP8 = torch.float8_e4m3fn
 GROUP_MULTIPLE = 32
 _E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 _LARGEST_FP8 = 448.0
-_FP8_EXPONENTS = (-100, 7)  # of a scale: what the kernels' dequantizing can apply
-_FP8_SUM_INPUTS = 128  # that tensor cores add up before a scale can be applied
+_FP8_EXPONENTS = (-100, 7)  # of a scale, so that every dequantized weight is a normal bf16
+_TILE_K = 128  # inputs that the tensor cores add up before a scale can be applied
 _ROWS_AT_ONCE = 1024  # bounds the float32 copy that rounding to int8 makes
 
 
 class Format(Enum):
     PLAIN = "plain"  # the dtype of the activations
 
-    # What pelton rounds a plain matrix to. There is one scale for each output.
-    FP8 = "fp8"  # e4m3; a scale is a bf16 power of two, so that dequantizing is exact
-    INT8 = "int8"  # float32 scales
+    INT8 = "int8"  # what the CPU rounds a plain matrix to: a float32 scale for each output
 
     # What checkpoints store. Each output has a scale for each group of its inputs.
     INT4_GROUPS = "4-bit integers"  # unsigned codes; scales in the dtype of the activations
     INT8_GROUPS = "8-bit integers"  # likewise
-    FP8_GROUPS = "8-bit floats"  # e4m3; float32 scales
+    FP8_GROUPS = "8-bit floats"  # e4m3; float32 scales. The GPU rounds a plain matrix to this
     MXFP4 = "4-bit floats"  # e2m1, in groups of 32; a scale is a byte e that means 2^(e - 127)
 
     @property
@@ -101,8 +100,7 @@ class Weight:
         """A matrix that is not plain stays as it is."""
         if format is Format.PLAIN or self.format is not Format.PLAIN:
             return self
-        values, scales = _ROUNDINGS[format](self.values)
-        return replace(self, values=values, format=format, scales=scales)
+        return replace(_ROUNDINGS[format](self.values), bias=self.bias)
 
     def multiplied_in_fp8(self) -> "Weight":
         """A matrix in another format, or in groups that are too small for it, stays as it is."""
@@ -110,7 +108,7 @@ class Weight:
             values, scales = quantize_rows_to_fp8(self.values)
             codes, group = values.view(torch.uint8), values.shape[1]
             return Weight(codes, Format.FP8_GROUPS, scales, self.bias, group, quantizes_inputs=True)
-        is_coarse = self.group % _FP8_SUM_INPUTS == 0 or self.group >= self.shape[1]
+        is_coarse = self.group % _TILE_K == 0 or self.group >= self.shape[1]
         return replace(self, quantizes_inputs=self.format is Format.FP8_GROUPS and is_coarse)
 
 
@@ -134,14 +132,17 @@ def quantize_rows_to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
     return to_fp8(rows * scales.reciprocal()), scales
 
 
-def _round_to_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    peaks = matrix.abs().amax(1).float()
+def _round_to_fp8(matrix: Tensor) -> Weight:
+    """A row is one group. Its scale is a power of two, so that dequantizing to bf16 is exact."""
+    peaks = matrix.abs().amax(1, keepdim=True).float()
     exponents = (peaks / _LARGEST_FP8).log2().ceil().clamp(*_FP8_EXPONENTS).int()
-    scales = ((exponents + 127) << 23).view(torch.float32).to(torch.bfloat16)
-    return to_fp8(matrix / scales[:, None]), scales
+    scales = ((exponents + 127) << 23).view(torch.float32)
+    codes = to_fp8(matrix / scales.to(matrix.dtype)).view(torch.uint8)
+    group = math.ceil(matrix.shape[1] / _TILE_K) * _TILE_K  # the GEMM is quickest with such groups
+    return Weight(codes, Format.FP8_GROUPS, scales, group=group)
 
 
-def _round_to_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def _round_to_int8(matrix: Tensor) -> Weight:
     values = torch.empty_like(matrix, dtype=torch.int8)
     scales = matrix.new_empty(len(matrix), dtype=torch.float32)
     for first in range(0, len(matrix), _ROWS_AT_ONCE):
@@ -149,10 +150,7 @@ def _round_to_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
         scales[rows] = matrix[rows].abs().amax(1).float() / 127
         steps = scales[rows, None].clamp(min=torch.finfo(torch.float32).tiny)
         values[rows] = (matrix[rows] / steps).round_()
-    return values, scales
+    return Weight(values, Format.INT8, scales)
 
 
-_ROUNDINGS: dict[Format, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
-    Format.FP8: _round_to_fp8,
-    Format.INT8: _round_to_int8,
-}
+_ROUNDINGS = {Format.FP8_GROUPS: _round_to_fp8, Format.INT8: _round_to_int8}

@@ -52,7 +52,7 @@ def test_it_reads_the_forms_from_the_template_that_would_be_used(small_files, ca
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "quantized"),
         ({"intermediate_size": 2**30}, [], "GB of memory to load"),
         ({}, ["--tensor-parallel=3"], "does not divide"),
-        ({}, ["--quantize=fp8"], "needs a Hopper GPU"),
+        ({}, ["--quantize=fp8"], "needs a GPU"),
         ({}, [f"--kv-cache-tokens={10**12}"], "does not fit"),
     ],
 )

@@ -95,11 +95,9 @@ def test_pefts_settings_are_followed(engine, base, tmp_path, config):
 
 
 @pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.slow), "fp8"])
-def test_a_row_has_the_same_bits_under_any_strain(base, lora, device, quantize, request):
+def test_a_row_has_the_same_bits_under_any_strain(base, lora, device, quantize):
     if quantize == ("int8" if device == "cuda" else "fp8"):
         pytest.skip("that format is for the other device")
-    if quantize == "fp8":
-        request.getfixturevalue("hopper")
 
     def start(**options):
         settings = {"dtype": "bfloat16", "quantize": quantize, "max_context": 256}

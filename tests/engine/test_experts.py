@@ -93,9 +93,7 @@ def test_a_missing_expert_is_named(tmp_path):
         make_engine(tmp_path)
 
 
-def test_quantized_experts_stay_close_and_repeatable(tmp_path, device, request):
-    if device == "cuda":
-        request.getfixturevalue("hopper")
+def test_quantized_experts_stay_close_and_repeatable(tmp_path, device):
     folder = save_family(tmp_path, "granite4 with experts")
     plain = prompt_scores(make_engine(folder, device), PROMPT)
     engine = make_engine(folder, device, quantize="int8" if device == "cpu" else "fp8")

@@ -60,9 +60,7 @@ def test_every_family_has_the_bits_of_a_fresh_start(family, tmp_path, device, mo
     ],
     ids=str,
 )
-def test_an_update_and_a_sleep_keep_to_the_engines_options(folders, options, request, monkeypatch):
-    if options.get("quantize") == "fp8":
-        request.getfixturevalue("hopper")
+def test_an_update_and_a_sleep_keep_to_the_engines_options(folders, options, monkeypatch):
     monkeypatch.setattr(leader, "choose_backend", lambda _: "gloo")
     engine = make_engine(folders[0], **options)
     before = answers(engine)

@@ -13,7 +13,6 @@ from pelton_kernels.cuda.gemm.dense_plans import (
     plan_experts,
 )
 from pelton_kernels.cuda.gemm.quant_plans import QuantGemm, plan_quant_gemm
-from pelton_kernels.cuda.gemm.tunings import MAX_STREAMED_TOKENS
 from pelton_kernels.weights import Format
 
 # Hidden size, MLP size, and the width of q, k and v together.
@@ -32,8 +31,7 @@ MODELS += [
 
 
 @pytest.mark.parametrize("card", [Card(132, True), Card(114, True), Card(78, True)])
-@pytest.mark.parametrize("fp8", [False, True])
-def test_every_plan_fits_the_kernel_and_its_shared_memory(card, fp8):
+def test_every_plan_fits_the_kernel_and_its_shared_memory(card):
     for (hidden, mlp, qkv), tokens in product(
         MODELS, [*range(1, 70), 127, 129, 256, 257, 700, 2048, 8192]
     ):
@@ -48,23 +46,21 @@ def test_every_plan_fits_the_kernel_and_its_shared_memory(card, fp8):
         ]
         for (outputs, inputs), use in product(shapes, ("plain", "normed", "adapted")):
             normed = use == "normed" and fuses_norm(card, tokens, inputs)
-            streamed = fp8 and tokens <= MAX_STREAMED_TOKENS
-            each = Gemm(tokens, outputs, inputs, normed, streamed, use == "adapted")
+            each = Gemm(tokens, outputs, inputs, normed, use == "adapted")
             assert_fits(each, plan_dense_gemm(card, each))
 
 
-@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize(
     ("hidden", "width", "count", "chosen"),
     [(2048, 768, 128, 8), (1024, 512, 32, 8), (4096, 14336, 8, 2), (64, 64, 3, 1)],
 )
-def test_the_experts_plans_fit_too_and_have_room_for_any_routing(hidden, width, count, chosen, fp8):
+def test_the_experts_plans_fit_too_and_have_room_for_any_routing(hidden, width, count, chosen):
     card = Card(132, True)
     for tokens in [*range(1, 70), 127, 256, 600, 2048, 8192]:
-        gate_up = Gemm(tokens, 2 * width, hidden, fuses_norm(card, tokens, hidden), fp8)
+        gate_up = Gemm(tokens, 2 * width, hidden, fuses_norm(card, tokens, hidden))
         plans = plan_experts(card, gate_up, count, chosen, 256)
         assert_fits(gate_up, plans.gate_up)
-        assert_fits(Gemm(tokens, hidden, width, False, fp8), plans.down)
+        assert_fits(Gemm(tokens, hidden, width, False), plans.down)
         for plan in (plans.gate_up, plans.down):
             assert plan.tile_tokens * plan.cluster == plans.tile_rows
         busy = min(count, tokens * chosen)  # each takes one row of a tile, and the rest fill more
@@ -92,9 +88,8 @@ def test_a_packed_matrix_gets_tiles_that_a_kernel_has_and_two_stages(format, in_
 def assert_fits(product, plan):
     assert isinstance(plan, DensePlan)
     assert product.inputs % (64 * plan.stage_panels) == 0 and plan.tile_tokens <= 128
-    assert bool(plan.fp8_stages) == product.fp8
     assert not product.normed or plan.tile_outputs <= 64
     x = 0 if product.normed else -(-plan.stage_panels * plan.tile_tokens // 8) * 1024
     weights = plan.stage_panels * plan.tile_outputs * 128
-    pipelines = plan.stages * (x + weights) + plan.fp8_stages * weights // 2
+    pipelines = plan.stages * (x + weights)
     assert pipelines + product.normed * 2 * product.inputs <= plan.shared_bytes <= 225 * 1024, plan

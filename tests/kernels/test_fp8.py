@@ -12,7 +12,7 @@ from tests.grouped import random_grouped
 
 
 def through_fp8(matrix):
-    return Weight(matrix).rounded_to(Format.FP8).dequantized(torch.bfloat16)
+    return Weight(matrix).rounded_to(Format.FP8_GROUPS).dequantized(torch.bfloat16)
 
 
 def test_each_weight_rounds_to_the_nearest_fp8_value_at_its_rows_scale():
@@ -35,11 +35,16 @@ def test_a_row_of_zeros_stays_zeros():
 
 
 @pytest.mark.parametrize(
-    ("option", "flag"), [("quantize", "--quantize"), ("kv_dtype", "--kv-dtype")]
+    ("option", "words"),
+    [
+        ({"quantize": "fp8"}, "--quantize fp8 needs a GPU; on the CPU use --quantize int8"),
+        ({"quantize": "fp8-dynamic"}, "--quantize fp8-dynamic needs a Hopper GPU"),
+        ({"kv_dtype": "fp8"}, "--kv-dtype fp8 needs a Hopper GPU"),
+    ],
 )
-def test_fp8_is_refused_on_the_cpu(tiny_model, option, flag):
-    with pytest.raises(StartupError, match=f"{flag} fp8 needs a Hopper GPU"):
-        Engine(EngineOptions(model=str(tiny_model), device="cpu", **{option: "fp8"}))
+def test_fp8_is_refused_on_the_cpu(tiny_model, option, words):
+    with pytest.raises(StartupError, match=words):
+        Engine(EngineOptions(model=str(tiny_model), device="cpu", **option))
 
 
 def test_a_product_in_fp8_rounds_each_row_of_both_operands_by_itself():

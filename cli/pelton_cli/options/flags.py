@@ -138,7 +138,7 @@ ENGINE = _flags(
     (
         "quantize",
         one_of("int8", "fp8", "fp8-dynamic"),
-        "shrink the weights at load: int8 on a CPU, fp8 on Hopper; fp8-dynamic multiplies in FP8",
+        "shrink the weights at load: int8 on a CPU, fp8 on a GPU; fp8-dynamic multiplies in FP8",
     ),
     ("fp8_activations", SWITCH, "on Hopper, multiply in FP8 if an FP8 checkpoint asks for it"),
     ("kv_dtype", one_of("auto", "fp8"), "the type of the KV cache; fp8 halves it, on Hopper"),

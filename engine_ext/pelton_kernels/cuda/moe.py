@@ -12,7 +12,7 @@ from pelton_kernels.cuda.gemm.launch import CudaGemm
 from pelton_kernels.cuda.gemm.quant_plans import most_tile_tokens
 from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
 from pelton_kernels.types import SILU, Activation, Batch, Experts, Norm, Residual
-from pelton_kernels.weights import Format, Weight
+from pelton_kernels.weights import Weight
 
 _MAX_EXPERTS = 512
 _MAX_CHOSEN = 32
@@ -108,8 +108,7 @@ class CudaMoe(CudaGemm):
             )
         (rows, hidden), width = x.shape, len(experts.gate_up.values) // (2 * experts.count)
         pairs = rows * experts.chosen
-        fp8 = Format.FP8 in (experts.gate_up.format, experts.down.format)
-        product = Gemm(rows, 2 * width, hidden, norm is not None, fp8)
+        product = Gemm(rows, 2 * width, hidden, norm is not None)
         matrices = (each for each in (experts.gate_up, experts.down) if each.group)
         most_rows = min((most_tile_tokens(each.format) for each in matrices), default=rows)
         plans = plan_experts(self.card, product, experts.count, experts.chosen, most_rows)

@@ -57,7 +57,7 @@ def large(tmp_path_factory):
         (
             {},
             {"cuda": 40, "cpu": 8},
-            "fp8 on a Hopper GPU (31.8 GB), or use --tensor-parallel 2 (31.2 GB)",
+            "--quantize fp8 (31.8 GB), or use --tensor-parallel 2 (31.2 GB)",
         ),
     ],
 )

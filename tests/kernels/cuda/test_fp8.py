@@ -15,7 +15,7 @@ from tests.kernels.cuda.inputs import (
     same_bits,
 )
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+pytestmark = pytest.mark.gpu
 
 TOKENS = [1, 2, 8, 9, 17, 32, 50, 64, 100, 200, 256, 300]
 
@@ -23,9 +23,8 @@ TOKENS = [1, 2, 8, 9, 17, 32, 50, 64, 100, 200, 256, 300]
 def matrix(outputs, inputs):
     """Its rows have many scales, and small values that are subnormal in FP8."""
     rows = 2.0 ** torch.randint(-3, 3, (outputs, 1), device="cuda")
-    return Weight((randn(outputs, inputs) ** 3 * rows / (8 * inputs**0.5)).bfloat16()).rounded_to(
-        Format.FP8
-    )
+    values = randn(outputs, inputs) ** 3 * rows / (8 * inputs**0.5)
+    return Weight(values.bfloat16()).rounded_to(Format.FP8_GROUPS)
 
 
 @pytest.mark.parametrize(
@@ -36,8 +35,9 @@ def test_projections(hidden, mlp, query_heads, kv_heads, head_size):
     width, vocab_size = (query_heads + 2 * kv_heads) * head_size, 49_216
     norm, heads = random_norm(hidden), random_heads(width, head_size, max(TOKENS), bias=True)
     shapes = [(width, hidden), (hidden, hidden), (2 * mlp, hidden), (hidden, mlp)]
-    packed = [matrix(*shape) for shape in [*shapes, (vocab_size, hidden)]]
-    dequantized = [Weight(weight.dequantized(torch.bfloat16)) for weight in packed]
+    rounded = [matrix(*shape) for shape in [*shapes, (vocab_size, hidden)]]
+    dequantized = [Weight(weight.dequantized(torch.bfloat16)) for weight in rounded]
+    packed = [cuda_ops().pack(weight) for weight in rounded]
 
     def run(ops, weights, tokens, kv, batch):
         qkv, output, gate_up, down, head = weights
@@ -58,6 +58,7 @@ def test_projections(hidden, mlp, query_heads, kv_heads, head_size):
         assert list(map(same_bits, actual, expected)) == [True] * 4, count
 
 
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("tokens", [1, 40, 200, 300])
 def test_an_fp8_cache_keeps_the_rounded_and_saturated_keys_and_values(tokens):
     ops, pool = cuda_ops(), Pool([tokens], 8, 64)
@@ -73,6 +74,7 @@ def test_an_fp8_cache_keeps_the_rounded_and_saturated_keys_and_values(tokens):
     assert same_bits(narrow, to_fp8(wide))
 
 
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(
     ("group", "kv_heads", "head_size"),
     [(4, 8, 64), (3, 3, 64), (3, 2, 128), (10, 2, 96), (2, 2, 256)],

@@ -105,11 +105,11 @@ def test_adding_to_the_stream_has_the_bits_of_the_ops_it_replaces(shape):
         assert same_bits(fused.values, plain.values + plain.pending), tokens
 
 
-@pytest.mark.usefixtures("hopper")
-def test_fp8_experts_have_the_bits_of_their_widened_twins():
+def test_fp8_experts_have_the_bits_of_their_dequantized_twins():
     x, experts = make(*SHAPES[1])
-    narrow = {k: getattr(experts, k).rounded_to(Format.FP8) for k in ("gate_up", "down")}
+    narrow = {k: getattr(experts, k).rounded_to(Format.FP8_GROUPS) for k in ("gate_up", "down")}
     wide = {k: Weight(weight.dequantized(torch.bfloat16)) for k, weight in narrow.items()}
+    narrow = {k: cuda_ops().pack(weight) for k, weight in narrow.items()}
     norm = random_norm(x.shape[1])
     for tokens in TOKENS:
         streams = Residual(x[:tokens].clone()), Residual(x[:tokens].clone())

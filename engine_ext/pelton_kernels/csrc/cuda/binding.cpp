@@ -29,10 +29,8 @@ int size(const Tensor& tensor, int dimension) { return int(tensor.size(dimension
 
 bool is_fp8(const Tensor& tensor) { return tensor.scalar_type() == at::kFloat8_e4m3fn; }
 
-Matrix matrix_of(const Tensor& matrix, const MaybeTensor& scales = {}) {
-  TORCH_CHECK(!scales || scales->numel() == matrix.size(0));
-  return {data<void>(matrix, scales ? at::kFloat8_e4m3fn : at::kBFloat16), values(scales),
-          size(matrix, 0), size(matrix, 1)};
+Matrix matrix_of(const Tensor& matrix) {
+  return {values(matrix), size(matrix, 0), size(matrix, 1)};
 }
 
 Norm norm_of(const MaybeTensor& weight, double eps, double gain = 1) {
@@ -130,14 +128,14 @@ void gemm(const Tensor& x, const Tensor& matrix, const MaybeTensor& scales, Norm
     return quant_gemm_sm80(matrix_of(x), weight, experts, groups, output,
                            {at(2), at(3), at(4), at(5)}, stream());
   }
-  const Matrix weight = matrix_of(matrix, scales);
+  const Matrix weight = matrix_of(matrix);
   TORCH_CHECK(x.size(1) == weight.columns);
   const DenseGemm gemm = {matrix_of(x), weight, weight.rows / experts, groups};
   if (plan.empty()) {
-    TORCH_CHECK(!norm.weight && !weight.scales);
+    TORCH_CHECK(!norm.weight);
     dense_gemm_sm80(gemm, output, stream());
   } else {
-    dense_gemm_sm90(gemm, norm, output, {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)},
+    dense_gemm_sm90(gemm, norm, output, {at(0), at(1), at(2), at(3), at(4), at(5), at(6)},
                     stream());
   }
 }
@@ -180,8 +178,11 @@ TORCH_LIBRARY(pelton_cuda, library) {
       [](const Tensor& tokens, const Tensor& last_tokens, const Tensor& positions,
          const Tensor& slots, const Tensor& cache_rows, const Tensor& tables,
          const Tensor& embedding, const MaybeTensor& scales, double scale, const Tensor& out) {
+        const int64_t layout[] = {int64_t(Coding::kFp8), embedding.size(1)};
         begin_step({ints(tokens), ints(last_tokens), ints(positions), ints(slots), ints(cache_rows),
-                    tables_of(tables), matrix_of(embedding, scales), float(scale), values(out)},
+                    tables_of(tables), scales ? Matrix{} : matrix_of(embedding),
+                    scales ? quant_matrix_of(embedding, *scales, layout) : QuantMatrix{},
+                    float(scale), values(out)},
                    size(out, 0), stream());
       });
   library.def("add_rms_norm", [](const Tensor& residual, const MaybeTensor& pending,
@@ -307,11 +308,8 @@ TORCH_LIBRARY(pelton_cuda, library) {
                  size(out, 0), size(out, 1), {values(bias), gains ? floats(*gains) : nullptr},
                  stream());
   });
-  library.def("dequantize", [](const Tensor& matrix, const Tensor& scales, const Tensor& out) {
-    dequantize(matrix_of(matrix, scales), values(out), stream());
-  });
-  library.def("dequantize_packed", [](const Tensor& pieces, const Tensor& records,
-                                      at::IntArrayRef layout, const Tensor& out) {
+  library.def("dequantize", [](const Tensor& pieces, const Tensor& records, at::IntArrayRef layout,
+                               const Tensor& out) {
     dequantize(quant_matrix_of(pieces, records, layout), values(out), stream());
   });
   library.def(

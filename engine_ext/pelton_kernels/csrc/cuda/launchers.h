@@ -23,10 +23,9 @@ struct KvCache {
   int pages;
 };
 
-// Row-major: bf16, or FP8 with a power of two per row.
+// Row-major bf16.
 struct Matrix {
   const void* data;
-  const bf16* scales;  // null for bf16
   int rows;
   int columns;
 };
@@ -75,7 +74,8 @@ struct StepStart {
   const int* slots;
   const int* cache_rows;
   BlockTables tables;
-  Matrix embedding;
+  Matrix embedding;  // or, if that is null:
+  QuantMatrix fp8_embedding;
   float scale;
   bf16* out;
 };
@@ -130,7 +130,6 @@ void cap_logits(bf16* logits, float cap, int64_t count, cudaStream_t stream);
 
 // dequantize.cu
 
-void dequantize(const Matrix& matrix, bf16* out, cudaStream_t stream);
 void dequantize(const QuantMatrix& matrix, bf16* out, cudaStream_t stream);
 
 // dense_gemm_sm80.cu and dense_gemm_sm90.cu
@@ -164,7 +163,6 @@ struct DensePlan {
   int stages;
   int stages_in_flight;  // of weights, asked for and not yet arrived
   int shared_bytes;
-  int fp8_stages;  // of the pipeline that FP8 weights arrive in; else 0
 };
 
 struct AttentionWork;

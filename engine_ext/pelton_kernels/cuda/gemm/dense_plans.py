@@ -35,7 +35,6 @@ class Gemm(NamedTuple):
     outputs: int
     inputs: int
     normed: bool  # by the kernel itself
-    fp8: bool
     shares_x: bool = False  # with a kernel that runs beside it
 
 
@@ -55,7 +54,6 @@ class DensePlan(NamedTuple):
     stages: int
     stages_in_flight: int
     shared_bytes: int
-    fp8_stages: int
 
 
 class ExpertPlans(NamedTuple):
@@ -75,7 +73,7 @@ def plan_dense_gemm(card: Card, product: Gemm) -> tuple[int, ...] | None:
     """A `DensePlan`; nothing for the portable kernel; None leaves the GEMM to cuBLAS."""
     if not card.hopper:
         return () if product.tokens <= MAX_PORTABLE_TOKENS else None
-    if tuning := find_tuning(product.tokens, product.outputs, product.inputs, product.fp8):
+    if tuning := find_tuning(product.tokens, product.outputs, product.inputs):
         tiling, pipeline = _tuned_tiling(card, product, tuning), tuning.pipeline
         if product.shares_x and tiling.tile_outputs >= WIDE:
             pipeline = pipeline._replace(flight_kib=SHARING_FLIGHT_KIB)
@@ -88,14 +86,14 @@ def plan_dense_gemm(card: Card, product: Gemm) -> tuple[int, ...] | None:
 def plan_experts(card: Card, gate_up: Gemm, count: int, chosen: int, most_rows: int) -> ExpertPlans:
     """`gate_up` is one expert's, with all of the step's tokens."""
     tokens, pairs = gate_up.tokens, gate_up.tokens * chosen
-    down = Gemm(tokens, gate_up.inputs, gate_up.outputs // 2, False, gate_up.fp8)
+    down = Gemm(tokens, gate_up.inputs, gate_up.outputs // 2, False)
     # Few experts get three deviations more than an even share. One that does takes two tiles.
     share = pairs / count
     rows = min(tokens, most_rows, round_up(int(share + 3 * share**0.5) + 8, 8))
     if rows <= _GROUP_TOKENS // 2:
         tiling = Tiling(rows, WIDE // 2)
-    elif rows <= _GROUP_TOKENS or gate_up.fp8:
-        tiling = Tiling(min(rows, 2 * _GROUP_TOKENS), WIDE)
+    elif rows <= _GROUP_TOKENS:
+        tiling = Tiling(rows, WIDE)
     else:
         cluster = 1 if rows <= 2 * _GROUP_TOKENS else 2
         tiling = Tiling(min(round_up(rows // cluster, 8), 2 * _GROUP_TOKENS), 2 * WIDE, cluster)
@@ -120,12 +118,12 @@ def _tuned_tiling(card: Card, product: Gemm, tuning: Tuning) -> Tiling:
     A kernel beside it is slow on a multiprocessor that streams weights, and so gets half of them.
     """
     room = card.multiprocessors // (2 if product.shares_x else 1)
-    rows, width = ceil_div(product.tokens, tuning.tile_tokens), tuning.narrowest
+    rows, width = ceil_div(product.tokens, _GROUP_TOKENS), tuning.narrowest
     widest = max(tuning.widest, WIDE // 2) if product.shares_x else tuning.widest
     widest = min(widest, WIDE // 2) if product.normed else widest
     while width < widest and rows * ceil_div(product.outputs, width) > room:
         width *= 2
-    return _evened_out(product, Tiling(tuning.tile_tokens, width))
+    return _evened_out(product, Tiling(_GROUP_TOKENS, width))
 
 
 def tilings(product: Gemm) -> Iterator[Tiling]:
@@ -172,16 +170,14 @@ def plan_tiles(
     rounds = ceil_div(tiles, card.multiprocessors // tiling.cluster)
     panels, stage_panels = product.inputs // _PANEL, _stage_panels(product, tiling, pipeline)
     most_stages = min(_MAX_STAGES, rounds * panels // stage_panels)
-    dequantized_kib = stage_panels * tiling.tile_outputs // 8
-    weight_kib = dequantized_kib // 2 if product.fp8 else dequantized_kib
-    fp8_stages = min(most_stages, pipeline.fp8_kib // weight_kib) if product.fp8 else 0
-    overhang_kib = max(0, 8 - dequantized_kib)  # wgmma reads 64 rows of x, however few there are
+    weight_kib = stage_panels * tiling.tile_outputs // 8
+    overhang_kib = max(0, 8 - weight_kib)  # wgmma reads 64 rows of x, however few there are
     normed_kib = ceil_div(panels, 8) if product.normed else 0
-    left_kib = pipeline.shared_kib - overhang_kib - fp8_stages * weight_kib - normed_kib
+    left_kib = pipeline.shared_kib - overhang_kib - normed_kib
     fitting = left_kib // ceil_div(stage_panels * _lines(product, tiling), 8)
     stages = max(2, min(most_stages, fitting))
-    in_flight = max(1, min(fp8_stages or stages, pipeline.flight_kib // weight_kib))
-    sizes = (stage_panels, stages, in_flight, pipeline.shared_kib * 1024, fp8_stages)
+    in_flight = max(1, min(stages, pipeline.flight_kib // weight_kib))
+    sizes = (stage_panels, stages, in_flight, pipeline.shared_kib * 1024)
     return DensePlan(*tiling, *sizes)
 
 

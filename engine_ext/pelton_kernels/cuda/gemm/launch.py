@@ -137,7 +137,7 @@ class CudaGemm(elementwise.CudaElementwise, Unfused):
         """`Output` in launchers.h explains `shares_x`."""
         out = empty(x.shape[0], weight.values.shape[0]) if out is None else out
         if not (operands := self._operands(x, weight, shares_x=shares_x)):
-            cublas.multiply(quant.gathered(x, weight), _dequantized(weight), out)
+            cublas.multiply(quant.gathered(x, weight), quant.dequantized(weight), out)
         elif shares_x:
             kernels.gemm_sharing_x(*operands, out)
         else:
@@ -149,10 +149,9 @@ class CudaGemm(elementwise.CudaElementwise, Unfused):
     def _plan(
         self, x: Tensor, weight: Weight, normed: bool, shares_x: bool = False
     ) -> tuple[int, ...] | None:
-        streamed = self._is_streamed(x, weight)
-        if streamed and weight.group:
+        if self._is_streamed(x, weight):
             return quant.plan(self.card, weight, x.shape[0])
-        product = Gemm(x.shape[0], *weight.shape, normed, streamed, shares_x)
+        product = Gemm(x.shape[0], *weight.shape, normed, shares_x)
         return plan_dense_gemm(self.card, product)
 
     def _operands(
@@ -162,7 +161,7 @@ class CudaGemm(elementwise.CudaElementwise, Unfused):
         if (plan := self._plan(x, weight, norm is not None, shares_x)) is None:
             return ()
         streamed = self._is_streamed(x, weight)
-        matrix = (weight.values, weight.scales) if streamed else (_dequantized(weight), None)
+        matrix = (weight.values, weight.scales) if streamed else (quant.dequantized(weight), None)
         return quant.gathered(x, weight), *matrix, *norm_fields(norm), plan
 
     def _fuse(self, stream: Residual, norm: Norm, weight: Weight) -> tuple[Any, ...]:
@@ -189,16 +188,6 @@ class CudaGemm(elementwise.CudaElementwise, Unfused):
 
     def _always_streams(self, weight: Weight) -> bool:
         return weight.quantizes_inputs or (self.card.hopper and weight.format.codes_per_byte == 2)
-
-
-def _dequantized(weight: Weight) -> Tensor:
-    if weight.format is Format.PLAIN:
-        return weight.values
-    if weight.group:
-        return quant.dequantized(weight)
-    dequantized = empty(*weight.values.shape)
-    kernels.dequantize(weight.values, weight.scales, dequantized)
-    return dequantized
 
 
 def _heads_destination(

@@ -45,8 +45,10 @@ def _pieces(rows: Tensor, format: Format) -> Tensor:
 
 
 def dequantized(weight: Weight) -> Tensor:
+    if not weight.group:
+        return weight.values
     out = empty(*weight.shape)
-    kernels.dequantize_packed(weight.values, weight.scales, _layout(weight), out)
+    kernels.dequantize(weight.values, weight.scales, _layout(weight), out)
     return out
 
 

@@ -4,7 +4,6 @@ There, what counts is how a kernel hands over to the next, which only timing who
 These were timed on an H100. Most go by a GEMM's proportions.
 """
 
-from math import inf
 from typing import NamedTuple
 
 from pelton_kernels.cuda.attention_plans import CASCADE, DECODE
@@ -21,15 +20,13 @@ class Pipeline(NamedTuple):
     stage_kib: int = 34
     shared_kib: int = 222  # a block of 112 has room beside it for one of 110, but not for its twin
     flight_kib: int = 222  # of weights that are asked for and have not yet arrived
-    fp8_kib: int = 64  # of shared_kib, for FP8 weights that wait to be dequantized
 
 
 class Tuning(NamedTuple):
-    up_to_tokens: float
+    up_to_tokens: int
     pipeline: Pipeline
     narrowest: int = 16
     widest: int = 64
-    tile_tokens: int = 64  # at most
     from_tokens: int = 1
 
 
@@ -100,41 +97,6 @@ _SIZED_TUNINGS = {
     (2880, 4096): (_of_width(32, 1, _PACED),),
 }
 
-_FP8_SMALL = Pipeline(stage_kib=34, shared_kib=112, flight_kib=32, fp8_kib=32)
-_FP8_NARROW = Tuning(up_to_tokens=inf, pipeline=Pipeline(stage_kib=50, flight_kib=48, fp8_kib=32))
-_FP8_WIDE = Tuning(up_to_tokens=inf, pipeline=Pipeline(flight_kib=64), widest=128, tile_tokens=128)
-_FP8_QKV = (
-    Tuning(up_to_tokens=8, pipeline=_FP8_SMALL._replace(stage_kib=20, shared_kib=110)),
-    Tuning(
-        up_to_tokens=inf, pipeline=Pipeline(stage_kib=50, flight_kib=64, fp8_kib=48), widest=128
-    ),
-)
-_FP8_DOWN = (
-    Tuning(
-        up_to_tokens=1, pipeline=Pipeline(stage_kib=18, shared_kib=112, flight_kib=16, fp8_kib=16)
-    ),
-    Tuning(up_to_tokens=8, pipeline=_FP8_SMALL),
-    _FP8_NARROW,
-)
-_FP8_TUNINGS = {
-    "qkv": _FP8_QKV,
-    "wide_qkv": _FP8_QKV,
-    "output": (Tuning(up_to_tokens=8, pipeline=_FP8_SMALL), _FP8_NARROW),
-    "gate_up": (
-        Tuning(
-            up_to_tokens=8,
-            pipeline=Pipeline(stage_kib=36, shared_kib=110, flight_kib=48, fp8_kib=32),
-        ),
-        _FP8_WIDE,
-    ),
-    "down": _FP8_DOWN,
-    "router": _FP8_DOWN,
-    "head": (
-        Tuning(up_to_tokens=8, pipeline=Pipeline(stage_kib=36, shared_kib=200, flight_kib=128)),
-        _FP8_WIDE,
-    ),
-}
-
 # For packed weights and up to 8 tokens: by kind, or for any.
 _DEQUANTIZED_PIPELINES = {
     "wide_qkv": Pipeline(shared_kib=150, flight_kib=64),
@@ -180,9 +142,9 @@ def find_quant_pipeline(
     return pipelines.get(_kind(outputs, inputs), pipelines["any"])
 
 
-def find_tuning(tokens: int, outputs: int, inputs: int, fp8: bool) -> Tuning | None:
+def find_tuning(tokens: int, outputs: int, inputs: int) -> Tuning | None:
     kind, sized = _kind(outputs, inputs), _SIZED_TUNINGS.get((outputs, inputs), ())
-    tunings = _FP8_TUNINGS[kind] if fp8 else (*sized, *_TUNINGS[kind])
+    tunings = (*sized, *_TUNINGS[kind])
     return next((each for each in tunings if each.from_tokens <= tokens <= each.up_to_tokens), None)
 
 

@@ -19,7 +19,12 @@ from pelton_kernels.ops import Ops
 from pelton_kernels.types import AttentionKind
 from pelton_kernels.weights import FP8, Format
 
-_FORMATS = {None: Format.PLAIN, "int8": Format.INT8, "fp8": Format.FP8, "fp8-dynamic": Format.FP8}
+_FORMATS = {
+    None: Format.PLAIN,
+    "int8": Format.INT8,
+    "fp8": Format.FP8_GROUPS,
+    "fp8-dynamic": Format.FP8_GROUPS,
+}
 _HOPPER_STEP_TOKENS = 132 * 64  # its tiles come out even over an H100's multiprocessors
 _CPU_STEP_MULTIPLY_ADDS = 2**36  # for each thread: about half a second on a fast core
 _CPU_ATTENTION_MULTIPLY_ADDS = 2**32  # for each thread: about a twentieth of a second
@@ -90,7 +95,9 @@ def describe_dtypes(
 def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device) -> None:
     """Refuses what the device's kernels cannot run, without building them."""
     if device.type == "cpu":
-        _refuse_fp8(options, "the CPU")
+        if options.quantize == "fp8":
+            raise StartupError("--quantize fp8 needs a GPU; on the CPU use --quantize int8")
+        _refuse_hopper_options(options, "the CPU")
         return
     with _as_startup_error():
         for attention in spec.attentions.values():
@@ -99,7 +106,8 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
         for deltanet in spec.recurrent_mixers.values():
             check_deltanet(delta_sizes(deltanet))
         if not is_hopper(device):
-            _refuse_fp8(options, f"the portable kernels that {torch.cuda.get_device_name()} runs")
+            card = torch.cuda.get_device_name()
+            _refuse_hopper_options(options, f"the portable kernels that {card} runs")
 
 
 def load_ops(
@@ -124,12 +132,12 @@ def _heads(attention: Attention) -> tuple[int, int, int]:
     return attention.query_heads, attention.kv_heads, attention.head_size
 
 
-def _refuse_fp8(options: EngineOptions, where: str) -> None:
-    for flag, value in (("--quantize", options.quantize), ("--kv-dtype", options.kv_dtype)):
-        if value and value.startswith("fp8"):
-            raise StartupError(
-                f"{flag} {value} needs a Hopper GPU, such as an H100, and not {where}"
-            )
+def _refuse_hopper_options(options: EngineOptions, where: str) -> None:
+    needs = f"needs a Hopper GPU, such as an H100, and not {where}"
+    if options.quantize == "fp8-dynamic":
+        raise StartupError(f"--quantize fp8-dynamic {needs}")
+    if options.kv_dtype == "fp8":
+        raise StartupError(f"--kv-dtype fp8 {needs}")
 
 
 def token_budgets(spec: ModelSpec, options: EngineOptions, device: torch.device) -> tuple[int, int]:

@@ -67,7 +67,7 @@ def _alternatives(
         yield "drop --dtype float32", replace(options, dtype="auto"), device
         yield "use --quantize int8", replace(options, quantize="int8"), device
         return
-    yield "use --quantize fp8 on a Hopper GPU", replace(options, quantize="fp8"), device
+    yield "use --quantize fp8", replace(options, quantize="fp8"), device
     for ranks in spec.rank_counts:
         split = replace(options, tensor_parallel=ranks)
         if needs(split, device) <= free_bytes(device):

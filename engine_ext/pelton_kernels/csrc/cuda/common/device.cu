@@ -8,8 +8,6 @@ namespace {
 
 __global__ void probe() {}
 
-int value_bytes(const Matrix& matrix) { return matrix.scales ? sizeof(fp8) : sizeof(bf16); }
-
 struct Axis {
   int size, box, stride_bytes;
 };
@@ -46,9 +44,7 @@ CUtensorMap encode_map(const void* data, CUtensorMapDataType type,
 }
 
 CUtensorMap encode_map(const Matrix& matrix, std::initializer_list<Axis> axes) {
-  const auto type =
-      matrix.scales ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-  return encode_map(matrix.data, type, axes);
+  return encode_map(matrix.data, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, axes);
 }
 
 }  // namespace
@@ -66,15 +62,14 @@ const Device& device() {
 }
 
 CUtensorMap panel_map(const Matrix& matrix, int box_rows, int box_panels) {
-  const int row_bytes = matrix.columns * value_bytes(matrix);
-  return encode_map(
-      matrix, {{kPanelWidth, kPanelWidth},
-               {matrix.rows, box_rows, row_bytes},
-               {matrix.columns / kPanelWidth, box_panels, kPanelWidth * value_bytes(matrix)}});
+  const int row_bytes = matrix.columns * sizeof(bf16);
+  return encode_map(matrix, {{kPanelWidth, kPanelWidth},
+                             {matrix.rows, box_rows, row_bytes},
+                             {matrix.columns / kPanelWidth, box_panels, kPanelRowBytes}});
 }
 
 CUtensorMap shuffled_panel_map(const Matrix& matrix, int box_rows) {
-  const int row_bytes = matrix.columns * value_bytes(matrix);
+  const int row_bytes = matrix.columns * sizeof(bf16);
   return encode_map(matrix, {{matrix.columns, kPanelWidth},
                              {2, 2, row_bytes},
                              {4, 4, 8 * row_bytes},

@@ -6,22 +6,17 @@
 
 namespace pelton {
 
-// A power of two, ready for `dequantize`.
+// Dequantizes the values of an FP8 KV cache, whose scale is 1.
 class Fp8Scale {
  public:
-  __device__ Fp8Scale() : Fp8Scale(uint16_t(0x3f80)) {}
-  __device__ explicit Fp8Scale(const bf16* scale)
-      : Fp8Scale(*reinterpret_cast<const uint16_t*>(scale)) {}
-
   // The low two of four values, or the high two. Moved into a bf16's place, their bits read as
-  // 2^-120 of their worth, subnormal ones too. One multiplication undoes that and applies the
-  // scale.
+  // 2^-120 of their worth, subnormal ones too. One multiplication undoes that.
   __device__ uint32_t dequantize_pair(uint32_t bytes, bool high) const {
     uint32_t extended, pair;  // two bytes, each sign-extended to 16 bits
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "r"(high ? 0xb3a2 : 0x9180));
     asm("fma.rn.bf16x2 %0, %1, %2, %3;"
         : "=r"(pair)
-        : "r"(extended << 4 & 0x87f087f0), "r"(factors_), "r"(0x80008000));
+        : "r"(extended << 4 & 0x87f087f0), "r"(kTwoToThe120), "r"(0x80008000));
     return pair;
   }
 
@@ -39,9 +34,7 @@ class Fp8Scale {
   }
 
  private:
-  __device__ explicit Fp8Scale(uint16_t bits) : factors_((bits + (120 << 7)) * 0x10001u) {}
-
-  uint32_t factors_;
+  static constexpr uint32_t kTwoToThe120 = 0x7b807b80;  // twice, in bf16
 };
 
 // Two values, with no scale.

@@ -1,5 +1,4 @@
-// Hopper's copy engine, loading boxes of a matrix as panels. FP8 panels have rows of 64
-// bytes, and no swizzle.
+// Hopper's copy engine, loading boxes of a matrix as panels.
 #pragma once
 
 #include <cuda.h>

@@ -3,6 +3,7 @@
 // Sum:    see row_math.cuh. A row's bits never depend on its batch.
 // Bound:  memory bandwidth; launch latency at few rows.
 #include "common/row_math.cuh"
+#include "gemm/quant/quant_layout.cuh"
 
 namespace pelton {
 namespace {
@@ -22,12 +23,11 @@ __global__ void begin_step_kernel(StepStart step) {
   __syncthreads();
   let_next_kernel_start();
   if (token < 0) token = max(step.last_tokens[slot], 0);
-  const auto& [table, scales, vocab_size, width] = step.embedding;
+  const auto* table = static_cast<const bf16*>(step.embedding.data);
+  const int width = table ? step.embedding.columns : step.fp8_embedding.columns;
   for (int column = threadIdx.x * 8; column < width; column += kThreads * 8) {
-    const int64_t offset = int64_t(token) * width + column;
-    Pack values =
-        scales ? Fp8Scale(scales + token).dequantize(static_cast<const uint2*>(table)[offset / 8])
-               : load_pack(static_cast<const bf16*>(table) + offset);
+    Pack values = table ? load_pack(table + int64_t(token) * width + column)
+                        : packed::load_fp8_weights(step.fp8_embedding, token, column);
 #pragma unroll
     for (uint32_t& pair : values.pairs) {
       pair = pack(__fmul_rn(unpack(pair).x, step.scale), __fmul_rn(unpack(pair).y, step.scale));

@@ -1,13 +1,11 @@
 // dense_gemm_sm90: epilogue(rms_norm(x) @ weight.T) on Hopper, for any number of tokens.
-// Shapes: x [T, K], weight [N, K] in bf16 or FP8; K % 64 == 0, N % 32 == 0. The norm is optional,
-//         and only for one token of at most 4,096 values. With groups, each tile of rows takes
-//         its own expert's weights; a normed token stands for every row.
-// Layout: resident blocks share out tiles of the output. Two threads feed a pipeline by TMA, one
-// with
-//         weights and one with x; one or two warpgroups take 64 tokens each. The blocks of a
+// Shapes: x [T, K], weight [N, K], bf16; K % 64 == 0, N % 32 == 0. The norm is optional, and only
+//         for one token of at most 4,096 values. With groups, each tile of rows takes its own
+//         expert's weights; a normed token stands for every row.
+// Layout: persistent blocks share out tiles of the output. Two threads feed a pipeline by TMA, one
+//         with weights and one with x; one or two warpgroups take 64 tokens each. The blocks of a
 //         cluster split the loading of their weights.
-//         Further warpgroups dequantize FP8 weights on their way.
-// Sum:    each output is one chain over K, in order: the bits of cuBLASLt without split-K.
+// Sum:    each output is one K loop, in order: the bits of cuBLASLt without split-K.
 // Bound:  reading the weights, up to some 300 tokens; then the tensor cores.
 //
 // Weights depend on no kernel, so the pipeline fills while the kernels before this one still run,
@@ -96,7 +94,7 @@ class RowWriter {
   Pairs<kPairs> values_[kRuns];
 };
 
-template <int kOutputs, bool kFp8, class Epilogue>
+template <int kOutputs, class Epilogue>
 __device__ void consume(const Job& job, const Epilogue& epilogue, const Pipeline& pipeline,
                         int group) {
   const DensePlan& plan = job.plan;
@@ -158,7 +156,7 @@ __device__ void consume(const Job& job, const Epilogue& epilogue, const Pipeline
       if (x_streams) x = first_x.stepped(place.stage * stage_step);
       pipeline.weights_full[place.stage].wait_with(x_full[place.stage], place.lap);
       // Here it has no stores of its own to wait for.
-      if (kFp8 || (std::is_base_of_v<GateEpilogue, Epilogue> && gathers)) fence_async_proxy();
+      if (std::is_base_of_v<GateEpilogue, Epilogue> && gathers) fence_async_proxy();
       multiply_panel(weights);
       wait_for_mmas<1>();
       if (k_tile > 0) release(previous);
@@ -189,34 +187,25 @@ __device__ void sync_cluster() {
 
 #endif
 
-template <class Epilogue, int kOutputs, bool kFp8>
-__global__ void __maxnreg__(is_wide(kOutputs) ? (kFp8 ? 128 : 168) : (kFp8 ? 64 : 96))
+template <class Epilogue, int kOutputs>
+__global__ void __maxnreg__(is_wide(kOutputs) ? 168 : 96)
     dense_gemm_sm90_kernel(const __grid_constant__ Job job, const Epilogue epilogue) {
 #if PELTON_HOPPER
-  __shared__ uint64_t barriers[kFp8 ? 5 : 3][kMaxStages];
-  const Pipeline pipeline = {Barriers(barriers[0]),
-                             Barriers(barriers[1]),
-                             Barriers(barriers[2]),
-                             Barriers(barriers[kFp8 ? 3 : 0]),
-                             Barriers(barriers[kFp8 ? 4 : 0]),
+  __shared__ uint64_t barriers[3][kMaxStages];
+  const Pipeline pipeline = {Barriers(barriers[0]), Barriers(barriers[1]), Barriers(barriers[2]),
                              dynamic_shared_memory() + job.normed_bytes};
-  // The warpgroups that multiply, those that dequantize, then a warp for weights and one for x.
-  constexpr int kDequantizers = kFp8 ? dequantizing_groups(kOutputs) : 0;
-  const int warp = uniform(threadIdx.x / 32), groups = blockDim.x / kGroupThreads - kDequantizers;
-  const int weight_warp = 4 * (groups + kDequantizers);
+  // The warpgroups that multiply, then a warp for weights and one for x.
+  const int warp = uniform(threadIdx.x / 32), groups = blockDim.x / kGroupThreads;
+  const int weight_warp = 4 * groups;
   const bool clustered = job.plan.cluster > 1;
   // The next kernel may read the groups as soon as it starts.
   const bool awaits_groups = job.gemm.groups.tiles && !job.gemm.groups.settled;
   if (!awaits_groups && !job.shares_x) let_next_kernel_start();
   if (blockIdx.x >= job.walk.clusters * job.walk.cluster) return wait_for_inputs();
   if (threadIdx.x < kMaxStages) {
-    pipeline.weights_full[threadIdx.x].init(kFp8 ? 4 * kDequantizers : 1);
+    pipeline.weights_full[threadIdx.x].init(1);
     pipeline.x_full[threadIdx.x].init(job.gemm.groups.sources ? 32 : 1);
     pipeline.empty[threadIdx.x].init(groups * job.plan.cluster);
-    if constexpr (kFp8) {
-      pipeline.fp8_full[threadIdx.x].init(1);
-      pipeline.fp8_empty[threadIdx.x].init(4 * kDequantizers);
-    }
     fence_async_proxy();
   }
   if (warp == weight_warp) prefetch_map(job.weight_map);
@@ -225,15 +214,12 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? (kFp8 ? 128 : 168) : (kFp8 ? 64 
     wait_for_inputs();
     let_next_kernel_start();
   }
-  if (warp < 4 * groups) {
-    consume<kOutputs, kFp8>(job, epilogue, pipeline, warp / 4);
-  } else if (kFp8 && warp < weight_warp) {
-    dequantize_weights<kOutputs>(job, pipeline, weight_inlet<true>(job, pipeline),
-                                 threadIdx.x - groups * kGroupThreads);
+  if (warp < weight_warp) {
+    consume<kOutputs>(job, epilogue, pipeline, warp / 4);
   } else if (warp == weight_warp) {
     PipelineState place;
     const bool elected = elect_one();
-    if (elected) place = produce_weights<kOutputs>(job, weight_inlet<kFp8>(job, pipeline));
+    if (elected) place = produce_weights<kOutputs>(job, pipeline);
     __syncwarp();
     if constexpr (std::is_base_of_v<HeadsEpilogue, Epilogue>) {
       prefetch_kv(job.kv_prefetch, epilogue.heads.kv);
@@ -252,20 +238,13 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? (kFp8 ? 128 : 168) : (kFp8 ? 64 
 template <int kOutputs, class Epilogue>
 void launch_tiles(const Job& job, const Epilogue& epilogue, cudaStream_t stream) {
   const DensePlan& plan = job.plan;
-  const int groups = ceil_div(plan.tile_tokens, kGroupTokens) +
-                     (plan.fp8_stages ? dequantizing_groups(kOutputs) : 0);
+  const int groups = ceil_div(plan.tile_tokens, kGroupTokens);
   // Every multiprocessor gets a block, if only to hold its place. One left empty would take two
   // blocks of the next kernel, which would then finish last.
   const int blocks = device().multiprocessors / plan.cluster * plan.cluster;
   const Grid grid = {dim3(blocks), groups * kGroupThreads + kProducerThreads,
                      kSwizzleSpan + plan.shared_bytes, plan.cluster};
-  if (!plan.fp8_stages) {
-    launch<dense_gemm_sm90_kernel<Epilogue, kOutputs, false>>(grid, stream, job, epilogue);
-  } else if constexpr (kOutputs <= 128) {
-    launch<dense_gemm_sm90_kernel<Epilogue, kOutputs, true>>(grid, stream, job, epilogue);
-  } else {
-    throw std::runtime_error("dense_gemm_sm90: tiles of FP8 weights are at most 128 wide");
-  }
+  launch<dense_gemm_sm90_kernel<Epilogue, kOutputs>>(grid, stream, job, epilogue);
 }
 
 }  // namespace

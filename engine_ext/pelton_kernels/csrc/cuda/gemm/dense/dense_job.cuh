@@ -19,11 +19,6 @@ __host__ __device__ constexpr int most_gathered(int tile_outputs) {
   return is_wide(tile_outputs) ? 2 * kGroupTokens : kGroupTokens / 2;
 }
 
-// Warpgroups that dequantize FP8 weights. Wide tiles leave the registers for only one.
-__host__ __device__ constexpr int dequantizing_groups(int tile_outputs) {
-  return is_wide(tile_outputs) ? 1 : 2;
-}
-
 struct Job {
   CUtensorMap weight_map, x_map;
   DenseGemm gemm;
@@ -35,7 +30,6 @@ struct Job {
   int normed_bytes;  // they come before the pipeline
   int x_bytes;       // of a stage; its weights follow
   int stage_bytes;
-  int fp8_stage_bytes;  // that pipeline comes after the other
 };
 
 inline Job make_job(const DenseGemm& gemm, Norm norm, const DensePlan& plan, const Output& output) {
@@ -46,9 +40,7 @@ inline Job make_job(const DenseGemm& gemm, Norm norm, const DensePlan& plan, con
   const bool splits = wide ? plan.stage_panels == 1 : plan.stage_panels % plan.cluster == 0;
   if (inputs % (plan.stage_panels * kPanelWidth) || outputs % 32 || !splits ||
       plan.tile_tokens > 2 * kGroupTokens || plan.stages < 2 || plan.stages > kMaxStages ||
-      plan.fp8_stages > kMaxStages || !plan.fp8_stages != !weight.scales ||
-      plan.stages_in_flight > (weight.scales ? plan.fp8_stages : plan.stages) ||
-      (weight.scales && plan.cluster > 1) ||
+      plan.stages_in_flight > plan.stages ||
       (groups.sources && plan.tile_tokens > most_gathered(plan.tile_outputs)) ||
       (norm.weight && (wide || plan.tile_tokens > 1 || inputs > kNormPacks * kGroupThreads * 8))) {
     throw std::runtime_error("dense_gemm_sm90: the plan does not fit the shapes");
@@ -68,10 +60,8 @@ inline Job make_job(const DenseGemm& gemm, Norm norm, const DensePlan& plan, con
     job.x_bytes = aligned(plan.stage_panels * plan.tile_tokens * kPanelRowBytes);
   }
   job.stage_bytes = job.x_bytes + plan.stage_panels * plan.tile_outputs * kPanelRowBytes;
-  job.fp8_stage_bytes = (job.stage_bytes - job.x_bytes) / 2;
   // wgmma reads 64 rows of x even where there are fewer, and their sums are dropped.
-  const int last_bytes = std::max(job.stage_bytes + plan.fp8_stages * job.fp8_stage_bytes,
-                                  job.x_bytes + kGroupTokens * kPanelRowBytes);
+  const int last_bytes = std::max(job.stage_bytes, job.x_bytes + kGroupTokens * kPanelRowBytes);
   if (job.normed_bytes + (plan.stages - 1) * job.stage_bytes + last_bytes > plan.shared_bytes) {
     throw std::runtime_error("dense_gemm_sm90: the pipeline does not fit its shared memory");
   }
@@ -82,7 +72,6 @@ inline Job make_job(const DenseGemm& gemm, Norm norm, const DensePlan& plan, con
 
 struct Pipeline {
   Barriers weights_full, x_full, empty;
-  Barriers fp8_full, fp8_empty;
   uint32_t buffers;
 };
 

@@ -8,28 +8,9 @@
 
 namespace pelton::tile {
 
-// Where TMA puts weights: in the pipeline itself, or if they are FP8, in a pipeline of their own.
-struct Inlet {
-  Barriers full, empty;
-  uint32_t buffers;
-  int stages, stride, bytes;
-};
-
-template <bool kFp8>
-__device__ Inlet weight_inlet(const Job& job, const Pipeline& pipeline) {
-  const DensePlan& plan = job.plan;
-  if constexpr (kFp8) {
-    return {
-        pipeline.fp8_full, pipeline.fp8_empty,  pipeline.buffers + plan.stages * job.stage_bytes,
-        plan.fp8_stages,   job.fp8_stage_bytes, job.fp8_stage_bytes};
-  }
-  return {pipeline.weights_full, pipeline.empty,  pipeline.buffers + job.x_bytes,
-          plan.stages,           job.stage_bytes, job.stage_bytes - job.x_bytes};
-}
-
 // Returns where it stopped.
 template <int kOutputs>
-__device__ PipelineState produce_weights(const Job& job, const Inlet& inlet) {
+__device__ PipelineState produce_weights(const Job& job, const Pipeline& pipeline) {
   const DensePlan& plan = job.plan;
   const int panels = job.gemm.x.columns / kPanelWidth;
   const int rows_before = is_wide(kOutputs) ? cluster_rank(job.walk) * kOutputs / 2 : 0;
@@ -39,12 +20,12 @@ __device__ PipelineState produce_weights(const Job& job, const Inlet& inlet) {
   Pace pace;
   for_each_tile<kOutputs>(job, [&](const Tile& tile) {
 #pragma unroll 1
-    for (int panel = 0; panel < panels; panel += plan.stage_panels, place.advance(inlet.stages)) {
-      pace.wait_for_room(inlet.full, inlet.stages, plan.stages_in_flight);
-      inlet.empty[place.stage].wait(place.lap ^ 1);
-      const Barrier full = inlet.full[place.stage];
-      const uint32_t target = inlet.buffers + place.stage * inlet.stride;
-      full.arrive_expecting(inlet.bytes);
+    for (int panel = 0; panel < panels; panel += plan.stage_panels, place.advance(plan.stages)) {
+      pace.wait_for_room(pipeline.weights_full, plan.stages, plan.stages_in_flight);
+      pipeline.empty[place.stage].wait(place.lap ^ 1);
+      const Barrier full = pipeline.weights_full[place.stage];
+      const uint32_t target = pipeline.buffers + job.x_bytes + place.stage * job.stage_bytes;
+      full.arrive_expecting(job.stage_bytes - job.x_bytes);
       const Delivery to = {target + share, full, plan.cluster, job.walk.evicts_first};
       if constexpr (is_wide(kOutputs)) {
         load_shuffled_box(to, job.weight_map, tile.weight_row + rows_before, panel);
@@ -54,59 +35,6 @@ __device__ PipelineState produce_weights(const Job& job, const Inlet& inlet) {
     }
   });
   return place;
-}
-
-// Moves FP8 weights from their inlet into the pipeline.
-template <int kOutputs>
-__device__ void dequantize_weights(const Job& job, const Pipeline& pipeline, const Inlet& inlet,
-                                   int thread) {
-  constexpr int kThreads = dequantizing_groups(kOutputs) * kGroupThreads;
-  constexpr int kAtOnce = 512 / kThreads;  // runs of 16 values, four to a row of a panel
-  const Matrix& weight = job.gemm.weight;
-  const int line = thread / 4, runs = inlet.bytes / 16;
-  const int row = is_wide(kOutputs) ? line % 8 / 2 * 8 + line / 8 * 2 + line % 2 : line;
-  PipelineState from, to;
-  for_each_tile<kOutputs>(job, [&](const Tile& tile) {
-    Fp8Scale scales[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      scales[i] =
-          Fp8Scale(weight.scales +
-                   min(tile.weight_row + (row + kThreads / 4 * i) % kOutputs, weight.rows - 1));
-    }
-    const int next_row =
-        min(tile.weight_row + job.walk.clusters * kOutputs + row % kOutputs, weight.rows - 1);
-    prefetch_line(weight.scales + next_row);
-#pragma unroll 1
-    for (int column = 0; column < weight.columns; column += job.plan.stage_panels * kPanelWidth) {
-      const uint4* source = shared_pointer<uint4>(inlet.buffers + from.stage * inlet.stride);
-      const uint32_t target = pipeline.buffers + to.stage * job.stage_bytes + job.x_bytes;
-      inlet.full[from.stage].wait(from.lap);
-      pipeline.empty[to.stage].wait(to.lap ^ 1);
-#pragma unroll 1
-      for (int first = thread; first < runs; first += kAtOnce * kThreads) {
-        int at[kAtOnce];
-        uint4 bytes[kAtOnce];
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          // Past the end, redoing a run of the same row is cheaper than a branch.
-          const unsigned run = first + i * kThreads;
-          at[i] = run < runs ? run : run % (4 * kOutputs);
-          bytes[i] = source[at[i]];
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i)
-          scales[i].dequantize_into_panel(target + at[i] * 32, bytes[i]);
-      }
-      __syncwarp();
-      if (thread % 32 == 0) {
-        pipeline.weights_full[to.stage].arrive();
-        inlet.empty[from.stage].arrive();
-      }
-      from.advance(inlet.stages);
-      to.advance(job.plan.stages);
-    }
-  });
 }
 
 template <int kOutputs>

@@ -1,4 +1,4 @@
-// dequantize: an FP8 or a packed matrix as bf16, for GEMMs too large to dequantize it on the way.
+// dequantize: a quantized matrix as bf16, for GEMMs too large to dequantize it on the way.
 // Bound: memory bandwidth, up to 3 bytes a value.
 #include "gemm/quant/quant_layout.cuh"
 
@@ -7,26 +7,9 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A projection reads its weights before it waits for its inputs.
-__device__ void publish() {
-  __threadfence();
-  __syncthreads();
-}
-
-__global__ void dequantize_kernel(Matrix matrix, bf16* out) {
-  const int64_t row = int64_t(blockIdx.x) * matrix.columns;
-  const Fp8Scale scale(matrix.scales + blockIdx.x);
-#pragma unroll 4
-  for (int column = threadIdx.x * 8; column < matrix.columns; column += kThreads * 8) {
-    const fp8* source = static_cast<const fp8*>(matrix.data) + row + column;
-    store(out + row + column, scale.dequantize(__ldcs(reinterpret_cast<const uint2*>(source))));
-  }
-  publish();
-}
-
 // One block per strip.
 template <Coding kCoding>
-__global__ void dequantize_packed_kernel(QuantMatrix matrix, bf16* out) {
+__global__ void dequantize_kernel(QuantMatrix matrix, bf16* out) {
   using namespace packed;
   const int lane = threadIdx.x % 32, strip = blockIdx.x;
   bf16* rows = out + (int64_t(strip) * kStripRows + lane / 4 * 2) * matrix.columns + lane % 4 * 8;
@@ -48,21 +31,18 @@ __global__ void dequantize_packed_kernel(QuantMatrix matrix, bf16* out) {
       }
     }
   }
-  publish();
+  // The GEMM reads its weights before it waits for its inputs.
+  __threadfence();
+  __syncthreads();
 }
-
-Grid grid_of(int blocks) { return {dim3(blocks), kThreads, 0, 1, /*starts_early=*/false}; }
 
 }  // namespace
 
-void dequantize(const Matrix& matrix, bf16* out, cudaStream_t stream) {
-  launch<dequantize_kernel>(grid_of(matrix.rows), stream, matrix, out);
-}
-
 void dequantize(const QuantMatrix& matrix, bf16* out, cudaStream_t stream) {
+  const Grid grid = {dim3(matrix.rows / packed::kStripRows), kThreads, 0, 1,
+                     /*starts_early=*/false};
   packed::with_coding(matrix.coding, [&](auto coding) {
-    launch<dequantize_packed_kernel<coding()>>(grid_of(matrix.rows / packed::kStripRows), stream,
-                                               matrix, out);
+    launch<dequantize_kernel<coding()>>(grid, stream, matrix, out);
   });
 }
 

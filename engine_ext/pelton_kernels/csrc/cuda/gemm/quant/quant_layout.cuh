@@ -176,6 +176,22 @@ __device__ inline const char* record_of(const QuantMatrix& matrix, int strip, in
   return matrix.records + (int64_t(strip) * matrix.groups + group) * matrix.record_bytes;
 }
 
+// Eight neighbouring weights of one row of an FP8 matrix. Four lanes of a piece hold a pair each.
+__device__ inline Pack load_fp8_weights(const QuantMatrix& matrix, int row, int column) {
+  const int strip = row / kStripRows, line = row % kStripRows, chunk = column / kChunkInputs;
+  const int step = column % kChunkInputs / 16, half = column % 16 / 8;
+  const Pack* lanes = piece_of(matrix, strip, chunk) + line / 2 * 4;
+  const char* record = record_of(matrix, strip, group_of(matrix, chunk));
+  const float scale = reinterpret_cast<const float*>(record)[line];
+  Pack weights;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 values = to_floats(lanes[i].pairs[step * 2 + line % 2] >> 16 * half);
+    weights.pairs[i] = pack(__fmul_rn(values.x, scale), __fmul_rn(values.y, scale));
+  }
+  return weights;
+}
+
 // Calls use(the coding as a constant).
 template <class Use>
 void with_coding(Coding coding, Use use) {
