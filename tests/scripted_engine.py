@@ -49,6 +49,7 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
         self.info = engine_pb2.GetEngineInfoResponse(
             model="scripted", vocab_size=vocab_size, max_context=max_context, total_pages=8
         )
+        self.info.fingerprint = "fp_scripted"
         self._access = Access(api_key)
         self._scripts = {}
         self._salts = map(str, itertools.count())
@@ -132,9 +133,8 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
             tokens, end = tokens[: params.max_tokens], End(reason=FinishReason.FINISH_REASON_LENGTH)
 
         output = engine_pb2.Output(request_id=command.request_id, cached_tokens=CACHED_TOKENS)
-        if self.info.takes_updates:
-            output.weights_version = self.info.weights_version
-            output.fingerprint = self.info.fingerprint + start.adapter
+        output.weights_version = self.info.weights_version
+        output.fingerprint = self.info.fingerprint + start.adapter
         if params.HasField("prompt_logprobs"):
             scores = [script.score(id, params.prompt_logprobs) for id in start.prompt_ids[1:]]
             output.prompt_logprobs.extend(scores[:1])

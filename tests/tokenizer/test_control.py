@@ -216,7 +216,7 @@ def test_an_engine_without_adapters_is_never_sent_one(scripted_server, scripted_
     config = fetch(scripted_server, "/server_info").json["vllm_config"]
     assert config["lora_config"] is None
     assert config["model_config"]["logprobs_mode"] == "raw_logprobs"
-    assert "x-weights-version" not in complete(scripted_server).headers
+    assert complete(scripted_server).headers["x-weights-version"] == "0"
 
 
 def test_the_server_says_what_a_trainer_asks_and_keeps_to_it(server, client):

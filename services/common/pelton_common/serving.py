@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import grpc
-from grpc_health.v1 import health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 from grpc_reflection.v1alpha import reflection
 
 from pelton_common.access import Access
 from pelton_common.errors import RequestError, StartupError
-from pelton_common.health import Health
 from pelton_common.network import address, check_port
 
 MAX_REQUEST_BYTES = 16 << 20
@@ -51,24 +51,24 @@ class GrpcServer:
             ],
         )
         self._services = ("", *services)
-        self._health = Health(self._services)
-        self._stopping = False
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         reflection.enable_server_reflection([*services, _HEALTH], self.server)
         self._listen(address(host, port), access)
 
     async def start(self) -> None:
+        await self.set_serving(False)
         await self.server.start()
 
     async def set_serving(self, serving: bool, service: str | None = None) -> None:
         """Set the health of one service, or of the whole server and all its services."""
-        if not self._stopping:
-            self._health.set(self._services if service is None else [service], serving)
+        status = HealthCheckResponse.SERVING if serving else HealthCheckResponse.NOT_SERVING
+        for name in self._services if service is None else [service]:
+            await self._health.set(name, status)
 
     async def stop(self, grace: float) -> None:
         """Refuse new calls, give running ones `grace` seconds, then cancel them."""
-        await self.set_serving(False)
-        self._stopping = True
+        await self._health.enter_graceful_shutdown()
         await self.server.stop(grace)
 
     def _listen(self, where: str, access: Access) -> None:

@@ -83,14 +83,14 @@ class Generation:
     @property
     def weights(self) -> Weights:
         """Known once there has been a piece."""
-        assert self._call is not None
-        return self._call.weights or Weights(self._call.engine.fingerprint, None)
+        assert self._call and self._call.weights
+        return self._call.weights
 
     def start(
         self, request: GenerateRequest, prompts: Sequence[Prompt], engine: GetEngineInfoResponse
     ) -> None:
         """Run `request` on each of the prompts. Completions are numbered in that order."""
-        call = Call(engine, request.adapter, request.cache_salt, self._record.traceparent)
+        call = Call(request.adapter, request.cache_salt, self._record.traceparent)
         self._call = call
         context = engine.max_context
         most_tokens = fit_logprobs(request, [len(prompt.ids) for prompt in prompts], context)
@@ -198,9 +198,7 @@ class Generation:
         piece = completion.piece(output, self._record)
         self.cached_tokens[completion.index] = completion.cached_tokens or 0
         if piece.HasField("end"):
-            piece.end.fingerprint, version = self.weights
-            if version is not None:
-                piece.end.weights_version = version
+            piece.end.fingerprint, piece.end.weights_version = self.weights
             del self._unfinished[completion.index]
             self._link.cancel(completion.job)  # still running, after a stop string
         return piece

@@ -289,7 +289,7 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     accepted_draft_tokens: builtins.int
     fingerprint: builtins.str
     """Of the weights and of the settings that change results. Resume a request
-    only on an engine with the same one. Empty: the engine reports none.
+    only on an engine with the same one.
     """
     weights_version: builtins.int
     """0 for the weights that the engine was started on."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pelton.v1.common_pb2 import SamplingParams
-from pelton.v1.engine_pb2 import Command, GetEngineInfoResponse, Output
+from pelton.v1.engine_pb2 import Command, Output
 from pelton_common.errors import Code, RequestError
 
 _ids = itertools.count(1)
@@ -16,33 +16,25 @@ _ids = itertools.count(1)
 class Weights(NamedTuple):
     """What computes a call."""
 
-    fingerprint: str  # empty if the engine reports none
-    version: int | None  # likewise
+    fingerprint: str
+    version: int
 
 
 @dataclass(slots=True)
 class Call:
     """What the jobs of one call share."""
 
-    engine: GetEngineInfoResponse  # of the engine that it began on
     adapter: str
     cache_salt: str
     traceparent: str
     id: int = field(default_factory=_ids.__next__)
     weights: Weights | None = None  # as its first output named them
 
-    def can_run_on(self, engine: GetEngineInfoResponse) -> bool:
-        """Another model's tokens must not be spliced into a reply."""
-        if self.adapter and not engine.max_adapters:
-            return False
-        if self.engine.takes_updates and engine.takes_updates:
-            return True  # their fingerprints change, so `keeps_to` judges by the outputs
-        if self.engine.fingerprint and engine.fingerprint:
-            return self.engine.fingerprint == engine.fingerprint
-        return (self.engine.model, self.engine.dtype) == (engine.model, engine.dtype)
-
     def keeps_to(self, first: Output) -> bool:
-        """Whether a job's first output from an engine comes from the weights of all the others."""
+        """Whether a job's first output from an engine comes from the weights of all the others.
+
+        Another model's tokens must not be spliced into a reply.
+        """
         named = Weights(first.fingerprint, first.weights_version)
         self.weights = self.weights or named
         return self.weights == named

@@ -15,7 +15,7 @@ from pelton.v1 import engine_pb2_grpc
 from pelton.v1.engine_pb2 import GetEngineInfoRequest, GetEngineInfoResponse, LoadAdapterRequest
 from pelton_common.errors import Code, RequestError
 from pelton_common.serving import read_pem
-from pelton_tokenizer.engine_client.job import Job, other_weights
+from pelton_tokenizer.engine_client.job import Job
 from pelton_tokenizer.engine_client.stream import EngineStream, reported_error
 from pelton_tokenizer.options import TokenizerOptions
 from pelton_tokenizer.telemetry import metrics
@@ -103,13 +103,11 @@ class EngineLink:
         )
 
     def start(self, job: Job) -> None:
-        if self._current is None or self.info is None or not self.ready:
+        if self._current is None or not self.ready:
             delay = self._options.resume_timeout
             self._parked[job] = asyncio.get_running_loop().call_later(delay, self._give_up, job)
-        elif job.call.can_run_on(self.info):
-            self._current.start(job)
         else:
-            job.fail(other_weights())
+            self._current.start(job)
 
     def cancel(self, job: Job) -> None:
         if timer := self._parked.pop(job, None):

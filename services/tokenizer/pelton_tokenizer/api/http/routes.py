@@ -121,8 +121,7 @@ async def _no_route(exchange: Exchange) -> None:
 
 
 def _name_version(exchange: Exchange, generation: Generation) -> None:
-    if (version := generation.weights.version) is not None:
-        exchange.reply_headers["x-weights-version"] = str(version)
+    exchange.reply_headers["x-weights-version"] = str(generation.weights.version)
 
 
 class _Api:

@@ -44,11 +44,7 @@ class ChoicesReply(Reply):
             "created": self._created,
             "model": self._model,
         }
-        fingerprint, version = self._generation.weights
-        if fingerprint:
-            envelope["system_fingerprint"] = fingerprint
-        if version is not None:
-            envelope["weights_version"] = version
+        envelope["system_fingerprint"], envelope["weights_version"] = self._generation.weights
         return envelope
 
     def chunks(self, pieces: list[GenerateResponse]) -> Iterator[JsonObject]:
