@@ -11,7 +11,9 @@ from benchmarks.shapes import SHAPES, Shape
 
 END_TOKENS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
 CHAT_TEMPLATE = (
-    "<|begin_of_text|>{% for m in messages %}"
+    "<|begin_of_text|>{% if tools %}"
+    'Reply {"name": ..., "parameters": ...} to call one of {{ tools | tojson }}{% endif %}'
+    "{% for m in messages %}"
     "<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content }}<|eot_id|>{% endfor %}"
     "<|start_header_id|>assistant<|end_header_id|>\n\n"
 )

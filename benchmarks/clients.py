@@ -122,8 +122,8 @@ async def _http_calls(settings: Settings, jobs: Sequence[Job], stack: AsyncExitS
     )
     await stack.enter_async_context(session)
 
-    async def call(body: str) -> AsyncIterator[int]:
-        async with session.post("/v1/completions", data=body) as response:
+    async def call(path: str, body: str) -> AsyncIterator[int]:
+        async with session.post(path, data=body) as response:
             async for line in response.content:
                 if line.startswith(b"data: {") and (usage := json.loads(line[6:]).get("usage")):
                     yield usage["completion_tokens"]  # only the last event says how many
@@ -133,6 +133,13 @@ async def _http_calls(settings: Settings, jobs: Sequence[Job], stack: AsyncExitS
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    return [
-        partial(call, json.dumps(common | job.params | {"prompt": job.prompt_ids})) for job in jobs
-    ]
+
+    def prepare(job: Job) -> Call:
+        body = common | job.params
+        if "tools" not in body:
+            return partial(call, "/v1/completions", json.dumps(body | {"prompt": job.prompt_ids}))
+        text = "".join(str(id % 1000).zfill(3) for id in job.prompt_ids)  # Llama 3's tokens
+        body["messages"] = [{"role": "user", "content": text}]
+        return partial(call, "/v1/chat/completions", json.dumps(body))
+
+    return list(map(prepare, jobs))

@@ -22,6 +22,11 @@ RECORDS_SCHEMA = {
         "additionalProperties": False,
     },
 }
+_ARGUMENTS = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+TOOLS = [
+    {"type": "function", "function": {"name": f"tool_{number}", "parameters": _ARGUMENTS}}
+    for number in range(30)
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +34,7 @@ class Job:
     """One request."""
 
     prompt_ids: list[int]
-    params: dict[str, Any]  # in the names of SamplingParams
+    params: dict[str, Any]  # in the names of SamplingParams; with `tools`, the request is a chat
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +56,7 @@ class Workload:
     logprobs: int | None = None
     json_schema: str | None = None
     http: bool = False
+    tools: Sequence[Any] | None = None
     shared_tokens: int = 0  # at the start of their prompts
     sharers: int = 1  # of each such prefix
 
@@ -69,6 +75,7 @@ class Workload:
             "top_p": self.top_p,
             "logprobs": self.logprobs,
             "json_schema": self.json_schema,
+            "tools": self.tools,
             "ignore_eos": True,
         }
         params = {name: value for name, value in settings.items() if value is not None}
@@ -121,5 +128,6 @@ VARIANTS = (
     Workload("chat32_logprobs", _CHAT32, logprobs=5),
     Workload("chat32_schema", _CHAT32, json_schema=json.dumps(RECORDS_SCHEMA)),
     Workload("chat32_http", _CHAT32, http=True),
+    Workload("chat32_tools", _CHAT32, http=True, tools=TOOLS),
 )
 WORKLOADS = {workload.name: workload for workload in STANDARD + VARIANTS}

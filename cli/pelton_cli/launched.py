@@ -47,7 +47,7 @@ def main() -> int:
             address=address(_HOST, args.port),
             api_key=args.api_key,
             url=f"http://{address(_HOST, args.http_port)}/v1",
-            model=args.served_name or args.model,
+            model=args.served_name[0] if args.served_name else args.model,
         )
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback, before the service takes it over

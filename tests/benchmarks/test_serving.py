@@ -64,7 +64,7 @@ def test_every_part_gives_figures_and_they_can_be_drawn(tmp_path):
         assert figures["pelton"][name] > 0
     assert figures["limit"].keys() >= workloads
     training = {"chat32_lora", "chat32_lora_idle", "update", "sleep_wake"}
-    assert figures["embedded"].keys() == training | workloads - {"chat32_http"}
+    assert figures["embedded"].keys() == training | workloads - {"chat32_http", "chat32_tools"}
     assert figures["transformers"]["single"] > 0
 
     chart = tmp_path / "chart.svg"

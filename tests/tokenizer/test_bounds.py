@@ -171,7 +171,7 @@ def test_a_long_array_is_never_whole_in_memory():
 
 def test_a_prompt_past_the_context_gets_the_error_that_clients_know(server, scripted_client):
     context = server.engine.info.max_context
-    for reply in (chat(server, max_tokens=context), complete(server, max_tokens=context)):
+    for reply in (chat(server, min_tokens=context), complete(server, max_tokens=context)):
         assert f"This model's maximum context length is {context} tokens" in reply.refusal
         assert reply.json["error"]["code"] == "context_length_exceeded"
     assert str(context) in refusal(scripted_client.generate("hi", max_tokens=context))
@@ -184,7 +184,7 @@ def test_litellm_and_langchain_raise_their_own_overflow_errors(server, monkeypat
     from langchain_core.exceptions import ContextOverflowError
 
     options = {"base_url": f"{server.url}/v1", "api_key": "unused"}
-    options["max_tokens"] = server.engine.info.max_context
+    options["extra_body"] = {"min_tokens": server.engine.info.max_context}
     with pytest.raises(litellm.ContextWindowExceededError):
         litellm.completion("openai/m", [{"role": "user", "content": "hi"}], **options)
     with pytest.raises(ContextOverflowError):

@@ -303,7 +303,7 @@ def test_each_turn_of_a_tool_loop_starts_with_the_last_prompt_and_its_reply(serv
 def test_each_dialects_fields_reach_the_prompt_and_the_grammar(
     server, path, body, ending, in_grammar
 ):
-    prompt, params = sent(server, path, **body)
+    prompt, params = sent(server, path, **({} if in_grammar else {"tools": []}) | body)
     assert prompt.endswith(ending)
     assert in_grammar in params.lark_grammar and bool(in_grammar) == bool(params.lark_grammar)
 
@@ -323,9 +323,8 @@ def test_each_dialects_fields_reach_the_prompt_and_the_grammar(
         (MESSAGES, {"messages": [USER | {"content": [{"type": "image"}]}]}, "image"),
         (MESSAGES, {"thread": {"type": "create"}}, "keeps no state"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
-        (MESSAGES, {"max_tokens": 2**31}, "prompt is too long"),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_what_is_not_served_is_refused_by_name(server, path, body, named):
     reply = fetch(server, path, BODIES[path] | body)

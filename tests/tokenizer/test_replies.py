@@ -175,7 +175,6 @@ def test_markers_need_no_tokens_of_their_own_except_for_a_budget(tmp_path):
 
 
 def test_a_strict_tool_is_held_once_its_call_opens(hermes):
-    assert hermes.ask(tools=[WEATHER, CLOCK]).grammar is None
     turn = hermes.ask(tools=[WEATHER | {"strict": True}, CLOCK])
     assert turn.allows("Any text.") and turn.allows(f"<think>{call('weather')}</think>No.")
     assert turn.allows(f"So: {call('weather', OSLO)} and {call('clock', OSLO)}!")

@@ -92,6 +92,7 @@ def _server(args: argparse.Namespace, named_model: str | None) -> Iterator[str]:
     if not (model := args.model or named_model):
         raise StartupError("the rows do not name one model: give --model")
     options = {flag.name: getattr(args, flag.name) for flag in flags.LAUNCHED}
+    options["served_name"] = args.served_name or None
     try:
         client = pelton.launch(model, **options)
     except pelton.LaunchError as error:

@@ -29,7 +29,7 @@ _FAILURE_GRACE_SECONDS = 5.0
 def serve(args: argparse.Namespace, on_ready: Callable[[], None] = lambda: None) -> None:
     if args.engine_port in (args.port, args.http_port):
         raise StartupError(f"--engine-port {args.engine_port} is also given as another port")
-    if (name := args.served_name or args.model) in args.lora:
+    for name in args.lora.keys() & (args.served_name or [args.model]):
         raise StartupError(f"--lora gives an adapter the model's own name, {name}; choose another")
     check_port(_LOOPBACK, args.engine_port)
     # Only this machine can reach the engine, so it takes the key but needs no TLS.

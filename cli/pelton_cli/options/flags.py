@@ -56,6 +56,33 @@ def _adapters(text: str) -> dict[str, str]:
     return adapters
 
 
+# What --override-generation-config may set, and the range of each.
+_GENERATION_RANGES = {
+    "temperature": (0, 10**6),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**32 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.001, 1000),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "max_new_tokens": (1, 2**32 - 1),
+}
+
+
+def _generation_config(text: str) -> dict[str, float]:
+    if not isinstance(given := json.loads(text), dict):
+        raise ValueError(text)
+    for name, value in given.items():
+        if name not in _GENERATION_RANGES:
+            known = ", ".join(_GENERATION_RANGES)
+            raise argparse.ArgumentTypeError(f"{name!r} cannot be set: use {known}")
+        (low, high), whole = _GENERATION_RANGES[name], name in ("top_k", "max_new_tokens")
+        if type(value) not in (int, int if whole else float) or not low <= value <= high:
+            number = "a whole number" if whole else "a number"
+            raise argparse.ArgumentTypeError(f"{name} must be {number} from {low} to {high}")
+    return given | ({"top_k": 0} if given.get("top_k") == -1 else {})
+
+
 class _Gather(argparse.Action):
     """For a flag that may be repeated. The first takes the place of the variable's value."""
 
@@ -96,6 +123,13 @@ ADAPTERS = Kind(
     _adapters,
     lambda adapters: all(isinstance(path, str) and path for path in adapters.values()),
 )
+NAMES = Kind(
+    "NAME,...",
+    "one name, or several with commas between them",
+    lambda text: tuple(dict.fromkeys(name.strip() for name in text.split(","))),
+    all,
+)
+OBJECT = Kind("JSON", "a JSON object", json.loads, lambda value: isinstance(value, dict))
 DATE = Kind("YYYY-MM-DD", "a date such as 2025-01-31", date.fromisoformat)
 PENALTY = Kind("X", "a number from -2 to 2", float, lambda x: -2 <= x <= 2)
 WHOLE_32 = dataclasses.replace(WHOLE, accepts=lambda n: 0 <= n < 2**32)
@@ -183,7 +217,11 @@ TOKENIZER = [
         _TOKENIZER,
         ("port", PORT, "the gRPC port"),
         ("http_port", PORT, "the port of the OpenAI-compatible routes, /health and /metrics"),
-        ("served_name", Kind("NAME"), "the model's name over HTTP; unset: as --model"),
+        (
+            "served_name",
+            NAMES,
+            "the model's names over HTTP, of which replies give the first; unset: as --model",
+        ),
         ("chat_template", FILE, "a Jinja template in place of the checkpoint's"),
         ("template_date", DATE, "the day that a chat template sees; unset: today"),
         ("cors_origins", ORIGINS, "let web pages from these origins call; * is any"),
@@ -194,6 +232,13 @@ TOKENIZER = [
             one_of("raw", "after-temperature"),
             "the log probabilities of generated tokens, for requests that do not say",
         ),
+        ("default_chat_template_kwargs", OBJECT, "template variables that a request may replace"),
+        (
+            "override_generation_config",
+            dataclasses.replace(OBJECT, parse=_generation_config),
+            "sampling defaults in place of the checkpoint's; max_new_tokens caps every reply",
+        ),
+        ("constrain_tool_calls", SWITCH, "hold each tool call to its form and to an offered name"),
         ("resume_timeout", SECONDS, "how long open streams wait for a lost engine; 0 is off"),
         ("drain_delay", SECONDS, "how long after SIGTERM new calls are still taken"),
     ),
@@ -233,6 +278,8 @@ LAUNCHED = [
     *ENGINE,
     *named(TOKENIZER, "served_name", "chat_template", "template_date", "resume_timeout", "workers"),
     *named(TOKENIZER, "reasoning_format", "default_temperature", "default_logprobs"),
+    *named(TOKENIZER, "default_chat_template_kwargs", "override_generation_config"),
+    *named(TOKENIZER, "constrain_tool_calls"),
     *named(ENGINE_SERVICE, "stall_timeout"),
     *named(SERVER, "api_key"),
 ]

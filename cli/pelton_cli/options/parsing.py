@@ -159,5 +159,5 @@ def _settle_model(parser: Parser, args: argparse.Namespace, words: list[str]) ->
         if os.path.isdir(os.path.expanduser(args.model)):
             parser.error(f"--revision is for a Hugging Face name, but {args.model} is a folder")
         if "served_name" in args:
-            args.served_name = args.served_name or args.model
+            args.served_name = args.served_name or (args.model,)
         args.model = f"{args.model}@{args.revision}"

@@ -91,7 +91,7 @@ _TEXT_ONLY = "only text is served"
 _OWN_FILES = "the files that transformers reads are always used"
 _ONE_BACK_END = "there is one back end"
 _LOG_LEVEL = "--log-level sets how much is logged"
-_OWN_SAMPLING = "use --default-temperature, or send the sampling fields with each request"
+_OWN_SAMPLING = "use --override-generation-config, or send the sampling fields with each request"
 _ONE_COPY = "run a server for each replica, behind a proxy"
 _GENERATES = Needless("the only task is to generate", ("auto", "generate"), "pelton only generates")
 _EDIT_CONFIG = Unsupported("make the change in the config.json of a local copy of the model")
@@ -178,8 +178,6 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--cpu-offload-gb": Unsupported("use --quantize, --tensor-parallel or --device cpu"),
     "--rope-scaling": _EDIT_CONFIG,
     "--hf-overrides": _EDIT_CONFIG,
-    "--override-generation-config": Unsupported(_OWN_SAMPLING),
-    "--default-chat-template-kwargs": Unsupported("send chat_template_kwargs with each request"),
     "--return-tokens-as-token-ids": Unsupported("send the field of that name with each request"),
     "--weight-transfer-config": Unsupported("use --weights-root, and save each update there"),
     "--tokenizer": Unsupported("put its files in the folder of a local copy of the model"),
@@ -203,7 +201,14 @@ def translate(
     """The words in pelton's terms, and lines for the user. `own` are the command's options."""
     translated, notes, rest = [], [], iter(words)
     entry = None
+    # Otherwise a word after the served name is the model.
+    has_model = any(re.match("--model(=|$)", w) for w in words) or not "".join(words).startswith(
+        "-"
+    )
     for word in rest:
+        if has_model and entry is FLAGS["--served-model-name"] and not word.startswith("-"):
+            translated[-1] += f",{word}"
+            continue
         if isinstance(entry, Alias) and entry.takes_several and re.match(r"\{|[^-].*=", word):
             translated.append(f"{entry.option}={word}")
             continue

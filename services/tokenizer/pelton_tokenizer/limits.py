@@ -87,13 +87,17 @@ def check_copies(params: SamplingParams, other_bytes: int, completions: int) -> 
     check_limit("the size of params and stop times the completions", copied, MAX_COPIED_BYTES)
 
 
-def check_context(prompt_tokens: int, params: SamplingParams, context: int) -> None:
-    if not params.HasField("max_tokens"):
-        if prompt_tokens >= context:
+def check_context(prompt_tokens: int, request: GenerateRequest, context: int) -> None:
+    """A chat's max_tokens is only a ceiling, since agents send one figure to every model."""
+    params, room = request.params, context - prompt_tokens
+    if not params.HasField("max_tokens") or (request.HasField("chat") and params.max_tokens):
+        if room < 1:
             raise ContextOverflow(f"its {prompt_tokens} tokens leave no room for output", context)
-    elif prompt_tokens + params.max_tokens > context:
-        problem = f"it has {prompt_tokens} tokens, and max_tokens adds {params.max_tokens}"
-        raise ContextOverflow(problem, context)
+        name, needed = "min_tokens", params.min_tokens
+    else:
+        name, needed = "max_tokens", params.max_tokens
+    if needed > room:
+        raise ContextOverflow(f"it has {prompt_tokens} tokens, and {name} adds {needed}", context)
 
 
 def fit_logprobs(

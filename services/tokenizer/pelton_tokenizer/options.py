@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import date
+from typing import Any
 
 from pelton_common.access import Access
 
@@ -9,7 +10,7 @@ from pelton_common.access import Access
 @dataclass(frozen=True, slots=True)
 class TokenizerOptions:
     model: str  # a folder or a Hugging Face name
-    served_name: str | None = None  # None serves it under `model`
+    served_name: tuple[str, ...] = ()  # none serves it under `model`
     chat_template: str | None = None  # a Jinja file that replaces the checkpoint's template
     template_date: date | None = None  # the day that the template sees; None is today
     host: str = "127.0.0.1"
@@ -25,7 +26,15 @@ class TokenizerOptions:
     reasoning_format: str = "auto"  # "none": over HTTP, thinking stays in the text
     default_temperature: float | None = None  # None: the checkpoint's
     default_logprobs: str = "raw"  # or "after-temperature", for requests that do not say
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    override_generation_config: dict[str, Any] = field(default_factory=dict)
+    constrain_tool_calls: bool = True
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_name or (self.model,)
 
     @property
     def model_name(self) -> str:
-        return self.served_name or self.model
+        """The one that replies give."""
+        return self.model_names[0]

@@ -75,6 +75,7 @@ class Pipeline:
                 sum(len(request.prompt) or request.chat.ByteSize() for request in requests),
                 lambda: [self.prompts.build(request, engine.max_context) for request in wanted],
             )
+            self._fit_max_tokens(first, min((p.room for p in prompts), default=engine.max_context))
             if ids := first.allowed_token_ids:
                 if first.params.WhichOneof("constraint") or prompts[0].reply.grammar:
                     raise RequestError(
@@ -138,8 +139,22 @@ class Pipeline:
         options = self._options
         if options.default_temperature is not None and not params.HasField("temperature"):
             params.temperature = options.default_temperature
+        given = {field.name for field, _ in params.ListFields()}
+        for name, value in options.override_generation_config.items():
+            if name != "max_new_tokens" and name not in given:
+                setattr(params, name, value)
         if options.default_logprobs != "raw" and not params.HasField("logprobs_after_temperature"):
             params.logprobs_after_temperature = True
+
+    def _fit_max_tokens(self, request: GenerateRequest, room: int) -> None:
+        params, most = (
+            request.params,
+            self._options.override_generation_config.get("max_new_tokens"),
+        )
+        if params.HasField("max_tokens"):
+            params.max_tokens = min(params.max_tokens, most or room, room)
+        elif most:
+            params.max_tokens = min(most, room)
 
     async def _tokenize_prediction(
         self, request: GenerateRequest, prompts: int, max_context: int

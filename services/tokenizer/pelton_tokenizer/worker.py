@@ -44,7 +44,13 @@ def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
     heap.keep_little()
     template = options.chat_template or _adapters_template(options.model)
     folder = find_checkpoint(options.model, TOKENIZER_FILES)
-    prompts = PromptBuilder(folder, template, options.template_date)
+    prompts = PromptBuilder(
+        folder,
+        template,
+        options.template_date,
+        options.default_chat_template_kwargs,
+        options.constrain_tool_calls,
+    )
     # A thread asks for the GIL only once another has held it this long without a break. A busy
     # loop breaks every few milliseconds, so at the default of 5 gRPC's thread could wait seconds.
     sys.setswitchinterval(0.0005)

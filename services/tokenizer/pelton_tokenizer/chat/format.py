@@ -1,6 +1,6 @@
 """A chat as the text of a prompt, with how its reply is to be held and read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,15 +30,19 @@ class ReplyPlan:
 
 
 class ChatFormat:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, template: ChatTemplate, vocabulary: Vocabulary, default_variables: Mapping[str, Any]
+    ) -> None:
         self._template, self._vocabulary = template, vocabulary
+        self._default_variables = dict(default_variables)
         self._capabilities = Capabilities(template)
         self._parser = self._capabilities.parser
         self._markers = {
             exact: MarkerTokens(vocabulary, self._parser.markers, exact) for exact in (False, True)
         }
 
-    def prepare(self, chat: Chat, params: SamplingParams) -> tuple[str, ReplyPlan]:
+    def prepare(self, chat: Chat, params: SamplingParams, guard: bool) -> tuple[str, ReplyPlan]:
+        """With `guard`, calls that no constraint holds are still held to their form and names."""
         self._check(chat)
         offer = read_offer(chat)
         budget = chat.reasoning_budget if chat.HasField("reasoning_budget") else None
@@ -49,7 +53,8 @@ class ChatFormat:
             budget = None
 
         given = parse_object(chat.template_variables, "template_variables")
-        variables = self._capabilities.effort_variables(effort) | self._as_plain_text(given)
+        variables = self._default_variables | self._capabilities.effort_variables(effort)
+        variables |= self._as_plain_text(given)
         tools = self._as_plain_text([self._shown(function) for function in offer.shown])
 
         def render(history: Sequence[ChatMessage], prompting: bool) -> str:
@@ -61,7 +66,7 @@ class ChatFormat:
         else:
             text = render(chat.messages, True)
             start = self._start_after(text)
-        return text, self._plan(start, offer, params, budget, chat.split_reasoning)
+        return text, self._plan(start, offer, params, budget, chat.split_reasoning, guard)
 
     def _check(self, chat: Chat) -> None:
         if chat.tools and not self._capabilities.takes_tools:
@@ -118,7 +123,13 @@ class ChatFormat:
         return Start.THINKING if ending.endswith(thinking.opening) else Start.MAY_THINK
 
     def _plan(
-        self, start: Start, offer: Offer, params: SamplingParams, budget: int | None, apart: bool
+        self,
+        start: Start,
+        offer: Offer,
+        params: SamplingParams,
+        budget: int | None,
+        apart: bool,
+        guard: bool,
     ) -> ReplyPlan:
         parser = self._parser
         if not (parser.thinking or offer.callable):
@@ -130,6 +141,9 @@ class ChatFormat:
         grammar = Grammar(self._vocabulary, parser.markers)
         held = reply_grammar(grammar, parser, start, offer, params, budget)
         markers = self._markers[held is not None]
+        if guard and held is None and offer.callable and grammar.all_tokens:
+            rule = parser.guard(grammar, offer, start)
+            held = grammar.start_with(rule) if rule else None
         if not (apart or held or offer.callable or markers.stand_ins):
             return ReplyPlan()  # a splitter would change nothing, and doubles the cost of a token
         return ReplyPlan(

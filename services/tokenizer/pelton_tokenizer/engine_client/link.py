@@ -85,7 +85,7 @@ class EngineLink:
 
     async def relay(self, request: Message) -> Any:
         """Make the engine's call that this request is named for, and return its response."""
-        if isinstance(request, LoadAdapterRequest) and request.name == self._options.model_name:
+        if isinstance(request, LoadAdapterRequest) and request.name in self._options.model_names:
             raise RequestError("the adapter's name is that of the model: choose another")
         await self.wait_ready()
         call = getattr(self._stub, request.DESCRIPTOR.name.removesuffix("Request"))

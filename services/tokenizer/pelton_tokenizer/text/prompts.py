@@ -4,10 +4,11 @@ The template adds the special tokens of a chat, the tokenizer those of a plain p
 adds any to IDs. Nothing that a chat holds can become a control token.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.errors import RequestError
@@ -37,12 +38,19 @@ class Prompt:
     ids: Sequence[int]
     reply: ReplyPlan = _ALL_TEXT
     offsets: Sequence[int] = ()  # of a scored text: where each token starts
+    room: int = MAX_TOKENIZED  # the tokens that it leaves of the context
 
 
 class PromptBuilder:
     def __init__(
-        self, folder: Path, template_file: str | None = None, day: date | None = None
+        self,
+        folder: Path,
+        template_file: str | None = None,
+        day: date | None = None,
+        default_variables: Mapping[str, Any] | None = None,
+        constrain_calls: bool = True,
     ) -> None:
+        self._constrain_calls = constrain_calls
         self.vocabulary = Vocabulary(folder)
         self.template, self._tool_template = load_templates(
             folder, template_file, self.vocabulary.named_tokens, day
@@ -50,7 +58,7 @@ class PromptBuilder:
         self._formats = {}
         for template in filter(None, {self.template, self._tool_template}):
             self.vocabulary.reserve_markers(template.own_text(), but=_REPLY_MARKERS)
-            self._formats[template] = ChatFormat(template, self.vocabulary)
+            self._formats[template] = ChatFormat(template, self.vocabulary, default_variables or {})
 
     def build(self, request: GenerateRequest, context: int | None = None) -> Prompt:
         """With a `context`, a prompt that leaves too little of it for the output is refused."""
@@ -64,7 +72,8 @@ class PromptBuilder:
             case _:
                 raise RequestError("the request has no input: set prompt, chat or token_ids")
         if context is not None:
-            check_context(len(prompt.ids), request.params, context)
+            check_context(len(prompt.ids), request, context)
+            prompt = replace(prompt, room=context - len(prompt.ids))
         elif len(prompt.ids) > MAX_TOKENIZED:
             raise _too_long(None)
         return prompt
@@ -92,7 +101,8 @@ class PromptBuilder:
         check_chat(chat)
         if (template := self._tool_template if chat.tools else self.template) is None:
             raise RequestError(NO_TEMPLATE)
-        text, reply = self._formats[template].prepare(chat, request.params)
+        guard = self._constrain_calls and not request.allowed_token_ids
+        text, reply = self._formats[template].prepare(chat, request.params, guard)
         check_limit("the length of the rendered chat", len(text), MAX_TEXT_BYTES)
         return Prompt(self._encode(text, False, context), reply)
 

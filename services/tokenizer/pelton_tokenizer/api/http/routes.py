@@ -128,7 +128,7 @@ class _Api:
     def __init__(self, pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) -> None:
         self._pipeline = pipeline
         self._tracer = tracer
-        self._model = options.model_name
+        self._model, self._names = options.model_name, options.model_names
         self._splits_reasoning = options.reasoning_format != "none"
         self._started = int(time.time())
 
@@ -152,12 +152,12 @@ class _Api:
         await exchange.send_json({"input_tokens": len(ids)})
 
     async def list_models(self, exchange: Exchange) -> None:
-        names = [self._model, *await self._pipeline.link.adapters()]
+        names = [*self._names, *await self._pipeline.link.adapters()]
         await exchange.send_json({"object": "list", "data": list(map(self._model_card, names))})
 
     async def show_model(self, exchange: Exchange) -> None:
-        adapter = await self._adapter_of(exchange.path_params["name"])
-        await exchange.send_json(self._model_card(adapter or self._model))
+        await self._adapter_of(name := exchange.path_params["name"])
+        await exchange.send_json(self._model_card(name or self._model))
 
     async def tokenize(self, exchange: Exchange) -> None:
         body, size = await self._read(exchange, TokenizeBody)
@@ -222,13 +222,13 @@ class _Api:
 
     async def _adapter_of(self, model: str) -> str:
         """An adapter is asked for as a model of its name."""
-        if model in ("", self._model):
+        if model in ("", *self._names):
             return ""
         link = self._pipeline.link
         if link.info is None:
             await link.wait_ready()
         if model not in (adapters := await link.adapters(model)):
-            names = ", ".join(map(repr, [self._model, *adapters]))
+            names = ", ".join(map(repr, [*self._names, *adapters]))
             message = f"model is {model[:200]!r}, but this server has only {names}"
             raise HttpError(message, Code.NOT_FOUND, param="model")
         return model
@@ -245,6 +245,6 @@ class _Api:
             "created": self._started,
             "owned_by": "pelton",
             "root": self._model,
-            "parent": None if name == self._model else self._model,
+            "parent": None if name in self._names else self._model,
             "max_model_len": self._context,
         }

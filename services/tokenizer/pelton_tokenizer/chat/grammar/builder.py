@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -23,7 +23,7 @@ class Grammar:
         ids = {marker: vocabulary.token_id(marker) for marker in markers}
         self._ids = {marker: id for marker, id in ids.items() if id is not None}
         self._splitter = re.compile(f"({'|'.join(map(re.escape, self._ids)) or '(?!)'})")
-        self._all_tokens = len(self._ids) == len(ids)
+        self.all_tokens = len(self._ids) == len(ids)
         self._control_ids = vocabulary.control_tokens.keys()
         self._rules: dict[tuple[str, str], str] = {}  # names, by options and body
         self._lines: list[str] = []
@@ -67,6 +67,15 @@ class Grammar:
             self._subjects += [self._subject] * len(lines)
         return self._rules[options, body]
 
+    def recursive(self, name: str, body: Callable[[str], str]) -> str:
+        """A rule whose body is made from its own name."""
+        if ("", name) not in self._rules:
+            self._rules["", name] = name
+            line = f"{name}: {body(name)}"
+            self._lines.append(line)
+            self._subjects.append(_OWN_RULES)
+        return name
+
     def choice(self, expressions: Iterable[str]) -> str:
         return self.rule(" | ".join(expressions))
 
@@ -78,6 +87,10 @@ class Grammar:
         """A marker that has a token of its own must be asked for by ID."""
         parts = filter(None, self._splitter.split(text))
         return " ".join(f"<[{self._ids[p]}]>" if p in self._ids else string(p) for p in parts)
+
+    def any_marker(self) -> str:
+        """Empty if no marker has a token."""
+        return self.choice(map(self.literal, self._ids)) if self._ids else ""
 
     def json(self, schema: Mapping[str, Any], layout: Mapping[str, Any]) -> str:
         given = schema.get("x-guidance")
@@ -97,9 +110,14 @@ class Grammar:
 
     def text(self) -> str:
         """Any text without a marker. llguidance cannot follow tokens and characters at once."""
-        if not self._all_tokens:
+        if not self.all_tokens:
             return ANY_TEXT
         return self.rule(_any_token_but({*self._control_ids, *self._ids.values()}) + "*")
+
+    def tokens_but(self, *markers: str) -> str:
+        """Any tokens but those that these markers start with. All markers must have tokens."""
+        barred = {self._ids[self._splitter.split(marker)[1]] for marker in markers}
+        return self.rule(_any_token_but(barred) + "*")
 
     def text_until(self, marker: str) -> str:
         if self.has_token(marker):

@@ -1,4 +1,4 @@
-"""A form is how one family of models writes reasoning and calls."""
+"""A parser knows how one family of models writes reasoning and calls."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -74,8 +74,30 @@ class ReplyParser:
             return text or grammar.text()
         call = self.one_call(grammar, offer)
         if not (offer.required or text):
-            return self.text_or_calls(grammar, offer, call)
+            return self.text_or_calls(grammar, offer, call, start)
         return grammar.choice(filter(None, [self.calls(grammar, offer, call), text]))
+
+    def guard(self, grammar: Grammar, offer: Offer, start: Start) -> str | None:
+        """The rule for a whole reply that is free, but for the form and the name of each call."""
+        answer = self.free_answer(grammar, offer, start)
+        if self.thinking is None or start not in (Start.MAY_THINK, Start.THINKING):
+            return answer
+        closing = self.thinking.closing
+        thought = f"{grammar.tokens_but(closing)} ({grammar.literal(closing)} {answer})?"
+        if start is Start.THINKING:
+            return thought
+        return f"{grammar.literal(self.thinking.opening)} {thought} | {answer}"
+
+    def free_answer(self, grammar: Grammar, offer: Offer, start: Start) -> str:
+        return self.text_or_calls(grammar, offer, self.one_call(grammar, offer), start)
+
+    def calls_amid_text(self, grammar: Grammar, opening: str, call: str, start: Start) -> str:
+        """The rule for any text, in which `call` follows each `opening`."""
+        if not grammar.all_tokens:
+            return f"({grammar.text_until(opening)} {call})* {grammar.text()}"
+        thinking = [self.thinking.opening] if self.thinking and start is Start.MAY_THINK else []
+        text = grammar.tokens_but(opening, *thinking)
+        return f"({text} {grammar.literal(opening)} {call})* {text}"
 
     def answer_layout(self, offer: Offer) -> Schema:
         return _FREE_LAYOUT
@@ -95,7 +117,7 @@ class ReplyParser:
         """The rule for an answer that is nothing but calls."""
         raise NotImplementedError
 
-    def text_or_calls(self, grammar: Grammar, offer: Offer, call: str) -> str:
+    def text_or_calls(self, grammar: Grammar, offer: Offer, call: str, start: Start) -> str:
         raise NotImplementedError
 
     def write_call(self, name: str, arguments: str) -> str:
@@ -140,5 +162,5 @@ class TaggedParser(ReplyParser):
         further = f"({grammar.literal(self.between + self.opening)} {call})*"
         return first if offer.single else f"{first} {further}"
 
-    def text_or_calls(self, grammar: Grammar, offer: Offer, call: str) -> str:
-        return f"({grammar.text_until(self.opening)} {call})* {grammar.text()}"
+    def text_or_calls(self, grammar: Grammar, offer: Offer, call: str, start: Start) -> str:
+        return self.calls_amid_text(grammar, self.opening, call, start)

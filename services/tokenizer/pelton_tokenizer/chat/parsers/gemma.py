@@ -9,7 +9,7 @@ from typing import Any
 
 from pelton.v1.text_pb2 import ToolCall
 from pelton_tokenizer.chat.grammar import schemas
-from pelton_tokenizer.chat.grammar.arguments import COMPACT, json_value
+from pelton_tokenizer.chat.grammar.arguments import COMPACT, NUMBER, json_value
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
 from pelton_tokenizer.chat.grammar.embedding import embed
 from pelton_tokenizer.chat.parsers.base import Sample, TaggedParser, Thinking
@@ -56,10 +56,23 @@ class Gemma(TaggedParser):
     def call(self, grammar: Grammar, function: Function) -> str:
         if function.held:
             arguments = _value(grammar, function, function.schema, _NATIVE_DEPTH)
-            tail = f"{arguments} {grammar.literal(self.closing)}"
         else:
-            tail = grammar.tokens_until(self.closing)
-        return f"{string(f'call:{function.name}')} {tail}"
+            arguments = _any_object(grammar)
+        return f"{string(f'call:{function.name}')} {arguments} {grammar.literal(self.closing)}"
+
+
+def _any_object(grammar: Grammar) -> str:
+    text = grammar.rule(f"{grammar.literal(_QUOTE)} {grammar.tokens_until(_QUOTE)}")
+
+    def members(value: str) -> str:
+        pair = grammar.rule(rf'(/[\w$@#.\/-][\w$@#.\/ -]*/ | {text}) ":" {value}')
+        return grammar.rule(f'"{{" ({pair} ("," {pair})*)? "}}"')
+
+    def any_value(value: str) -> str:
+        items = f'"[" ({value} ("," {value})*)? "]"'
+        return f"{text} | {NUMBER} | /true|false|null|None/ | {items} | {members(value)}"
+
+    return members(grammar.recursive("any_value", any_value))
 
 
 def _value(grammar: Grammar, function: Function, schema: Any, depth: int) -> str:

@@ -7,8 +7,8 @@ import re
 from functools import partial
 
 from pelton.v1.text_pb2 import ToolCall
-from pelton_tokenizer.chat.grammar.arguments import COMPACT, json_arguments
-from pelton_tokenizer.chat.grammar.builder import Grammar
+from pelton_tokenizer.chat.grammar.arguments import COMPACT, any_object, json_arguments
+from pelton_tokenizer.chat.grammar.builder import Grammar, string
 from pelton_tokenizer.chat.parsers.base import Message, ReplyParser, Sample, Thinking
 from pelton_tokenizer.chat.parsers.json_calls import JSON
 from pelton_tokenizer.chat.splitter import Splitter, Start, Step
@@ -62,6 +62,19 @@ class Harmony(ReplyParser):
             return grammar.choice(rules)
         preamble = grammar.literal(f"{_CHANNEL}commentary{_MESSAGE}")
         return f"({preamble} {grammar.text_until(_NEXT)})? {grammar.choice(rules)}"
+
+    def guard(self, grammar: Grammar, offer: Offer, start: Start) -> str | None:
+        if start is Start.MID_ANSWER:
+            return None
+        literal, text = grammar.literal, grammar.text()
+        to = grammar.choice(string(f" to=functions.{name}") for name in offer.callable)
+        channel = grammar.rule(f'{literal(_CHANNEL)} ("analysis" | "commentary")')
+        kind = f'(" json" | " code" | " "? {literal(_CONSTRAIN)} "json")?'
+        call = f"({to} {channel} | {channel} {to}) {kind} {literal(_MESSAGE)} {any_object(grammar)}"
+        message = grammar.rule(f"{channel} {literal(_MESSAGE)} {text}")
+        last = grammar.choice([message, call, f"{literal(f'{_CHANNEL}final{_MESSAGE}')} {text}"])
+        reply = f"({message} {literal(_NEXT)})* {last}"
+        return f"{text} ({literal(_NEXT)} {reply})?" if start is Start.THINKING else reply
 
     def call(self, grammar: Grammar, function: Function) -> str:
         """With its header, whose recipient the template puts first, and the model often second."""

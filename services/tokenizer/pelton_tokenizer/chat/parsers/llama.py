@@ -48,7 +48,11 @@ class Llama(ReplyParser):
         """One, which is all that Llama's template takes in a turn."""
         return f"{grammar.literal(_TAG)}? {call}" if grammar.has_token(_TAG) else call
 
-    def text_or_calls(self, grammar: Grammar, offer: Offer, call: str) -> str:
+    def free_answer(self, grammar: Grammar, offer: Offer, start: Start) -> str:
+        """Without the tag, a call cannot be told from an answer in JSON as it opens."""
+        return self.calls_amid_text(grammar, _TAG, self.one_call(grammar, offer), start)
+
+    def text_or_calls(self, grammar: Grammar, offer: Offer, call: str, start: Start) -> str:
         return grammar.choice([self.calls(grammar, offer, call), r"/\s*([^{\s](?s:.*))?/"])
 
     def write_call(self, name: str, arguments: str) -> str:

@@ -9,7 +9,7 @@ from pelton_tokenizer.chat.grammar.arguments import json_arguments
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
 from pelton_tokenizer.chat.parsers.base import Message, ReplyParser, Sample, Thinking
 from pelton_tokenizer.chat.parsers.json_calls import JSON, parse_calls
-from pelton_tokenizer.chat.splitter import Splitter, Step
+from pelton_tokenizer.chat.splitter import Splitter, Start, Step
 from pelton_tokenizer.chat.tools import Function, Offer, new_call
 
 _CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
@@ -47,9 +47,9 @@ class Mistral(ReplyParser):
     def calls(self, grammar: Grammar, offer: Offer, call: str) -> str:
         return f"{grammar.literal(_CALLS)} {self._after_marker(grammar, offer, call)}"
 
-    def text_or_calls(self, grammar: Grammar, offer: Offer, call: str) -> str:
-        calls = f"{grammar.text_until(_CALLS)} {self._after_marker(grammar, offer, call)}"
-        return grammar.choice([calls, grammar.text()])
+    def text_or_calls(self, grammar: Grammar, offer: Offer, call: str, start: Start) -> str:
+        calls = call if _ARGUMENTS in self.markers else self._after_marker(grammar, offer, call)
+        return self.calls_amid_text(grammar, _CALLS, calls, start)
 
     def adapt(self, message: Message) -> Message:
         for call in message.get("tool_calls", ()):

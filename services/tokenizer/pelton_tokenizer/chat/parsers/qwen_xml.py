@@ -59,6 +59,9 @@ class QwenXml(TaggedParser):
     def call(self, grammar: Grammar, function: Function) -> str:
         head = string(f"\n<function={function.name}>\n")
         tail = grammar.literal(f"</function>\n{self.closing}")
+        if not function.held:  # a model that forgot an inner closing tag can still end its call
+            parameters = rf"/<parameter=[^<>\n]+>\n/ {grammar.tokens_until(self.closing)}"
+            return f"{head} {grammar.choice([parameters, tail])}"
         return f"{head} {_parameters(grammar, function)} {tail}"
 
 
@@ -67,8 +70,7 @@ def _parameters(grammar: Grammar, function: Function) -> str:
     further = [keyword for each in objects for keyword in schemas.further_keywords(each)]
     if function.strict and further:
         raise ValueError(f"{further[0]} cannot be enforced on the arguments as a whole")
-    free_form = any("properties" not in each for each in objects)
-    if not function.held or free_form:
+    if any("properties" not in each for each in objects):
         value = grammar.tokens_until(_END)
         return rf'(/<parameter=[^>\n]+>\n/ {value} "\n")*'
     return grammar.choice(_members(grammar, function, each) or '""' for each in objects)

@@ -28,7 +28,7 @@ class MessagesReply(BlockReply):
             "role": "assistant",
             "model": self._model,
             "content": [*self._blocks],
-            **_stop(end or End()),
+            **self._stop(end or End()),
             "usage": self._usage(end or End()),
         }
 
@@ -57,11 +57,20 @@ class MessagesReply(BlockReply):
         self._blocks.append({**block, "input": json.loads(call.arguments)})
 
     def _end(self, end: End) -> Events:
-        yield {"type": "message_delta", "delta": _stop(end), "usage": self._usage(end)}
+        yield {"type": "message_delta", "delta": self._stop(end), "usage": self._usage(end)}
         yield {"type": "message_stop"}
 
     def _event(self, stage: str, **fields: Any) -> JsonObject:
         return {"type": f"content_block_{stage}", "index": len(self._blocks), **fields}
+
+    def _stop(self, end: End) -> JsonObject:
+        reason = _STOP_REASONS.get(end.reason)
+        if reason == "end_turn" and end.stop:
+            return {"stop_reason": "stop_sequence", "stop_sequence": end.stop}
+        room = self._generation.prompts[0].room
+        if reason == "max_tokens" and room <= end.usage.completion_tokens < self._body.max_tokens:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self, end: End) -> JsonObject:
         """Anthropic's input_tokens leaves out those that came from the cache."""
@@ -78,10 +87,3 @@ class MessagesReply(BlockReply):
 def _block(kind: Kind, text: str, signature: str) -> JsonObject:
     extras = {"signature": signature} if kind == "reasoning" else {}
     return {"type": _TYPES[kind], _TYPES[kind]: text, **extras}
-
-
-def _stop(end: End) -> JsonObject:
-    reason = _STOP_REASONS.get(end.reason)
-    if reason == "end_turn" and end.stop:
-        return {"stop_reason": "stop_sequence", "stop_sequence": end.stop}
-    return {"stop_reason": reason, "stop_sequence": None}
