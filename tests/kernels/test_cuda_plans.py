@@ -13,6 +13,7 @@ from pelton_kernels.cuda.gemm.dense_plans import (
     plan_experts,
 )
 from pelton_kernels.cuda.gemm.quant_plans import QuantGemm, plan_quant_gemm
+from pelton_kernels.cuda.gemm.tunings import busy_share
 from pelton_kernels.weights import Format
 
 # Hidden size, MLP size, and the width of q, k and v together.
@@ -27,10 +28,18 @@ MODELS += [
     (2560, 9216, 12288),
     (2880, 2880, 5120),
     (1024, 3072, 4096),
+    (1536, 8960, 2048),
+    (2560, 9728, 6144),
+    (5120, 25600, 10240),
+    (5376, 21504, 8192),
+    (12288, 28672, 14336),
+    (16384, 26624, 9216),
 ]
+H100 = Card(132, True)
+CARDS = [H100, Card(114, True), Card(78, True)]
 
 
-@pytest.mark.parametrize("card", [Card(132, True), Card(114, True), Card(78, True)])
+@pytest.mark.parametrize("card", CARDS)
 def test_every_plan_fits_the_kernel_and_its_shared_memory(card):
     for (hidden, mlp, qkv), tokens in product(
         MODELS, [*range(1, 70), 127, 129, 256, 257, 700, 2048, 8192]
@@ -48,6 +57,38 @@ def test_every_plan_fits_the_kernel_and_its_shared_memory(card):
             normed = use == "normed" and fuses_norm(card, tokens, inputs)
             each = Gemm(tokens, outputs, inputs, normed, use == "adapted")
             assert_fits(each, plan_dense_gemm(card, each))
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_a_large_matrix_keeps_the_multiprocessors_busy_when_decoding(card):
+    """Half of them can draw the memory's whole bandwidth. Gate and up, the largest, gets more."""
+    for (hidden, mlp, qkv), tokens in product(MODELS, [1, 8, 9, 32, 64]):
+        for outputs, inputs in [(qkv, hidden), (2 * mlp, hidden), (hidden, mlp)]:
+            if 2 * outputs * inputs < 16 * 2**20:
+                continue
+            plan = plan_dense_gemm(card, Gemm(tokens, outputs, inputs, False))
+            busy = busy_share(card.multiprocessors, -(-outputs // plan.tile_outputs))
+            is_gate_up = outputs >= 4 * inputs and tokens <= 32
+            assert busy > (0.65 if is_gate_up else 0.5), (outputs, inputs, plan)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs", "width", "shared_kib"),
+    [
+        pytest.param(1, 3072, 2048, 32, 112, id="a small qkv fits beside attention"),
+        pytest.param(1, 2816, 1920, 32, 112, id="so does one of another size"),
+        pytest.param(1, 6144, 4096, 32, 222, id="a large one does not"),
+        pytest.param(32, 2048, 2048, 32, 110, id="a small output projection shares"),
+        pytest.param(8, 2048, 4096, 16, 112, id="a longer one does with narrower tiles"),
+        pytest.param(32, 28672, 4096, 128, 222, id="wide tiles that come out even"),
+        pytest.param(32, 18432, 2560, 64, 222, id="wide tiles would leave 45% idle"),
+        pytest.param(32, 20480, 2560, 32, 222, id="only the narrowest come out even"),
+        pytest.param(256, 3072, 2048, 128, 222, id="one wave of short tiles"),
+    ],
+)
+def test_the_tuning_follows_the_load(tokens, outputs, inputs, width, shared_kib):
+    plan = plan_dense_gemm(H100, Gemm(tokens, outputs, inputs, False))
+    assert (plan.tile_outputs, plan.shared_bytes) == (width, 1024 * shared_kib)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def plan_dense_gemm(card: Card, product: Gemm) -> tuple[int, ...] | None:
     """A `DensePlan`; nothing for the portable kernel; None leaves the GEMM to cuBLAS."""
     if not card.hopper:
         return () if product.tokens <= MAX_PORTABLE_TOKENS else None
-    if tuning := find_tuning(product.tokens, product.outputs, product.inputs):
+    if tuning := find_tuning(card.multiprocessors, product.tokens, product.outputs, product.inputs):
         tiling, pipeline = _tuned_tiling(card, product, tuning), tuning.pipeline
         if product.shares_x and tiling.tile_outputs >= WIDE:
             pipeline = pipeline._replace(flight_kib=SHARING_FLIGHT_KIB)

@@ -1,16 +1,18 @@
 """Tiles and pipelines for GEMMs of few tokens.
 
-There, what counts is how a kernel hands over to the next, which only timing whole steps shows.
-These were timed on an H100. Most go by a GEMM's proportions.
+With few tokens, what counts is how a kernel hands over to the next. Only timing whole steps shows
+that, and these were timed on an H100. No model's sizes are named here. A GEMM is tuned by its
+proportions, by the weights that one multiprocessor reads, and by how many of them get a tile.
 """
 
+from math import inf
 from typing import NamedTuple
 
 from pelton_kernels.cuda.attention_plans import CASCADE, DECODE
+from pelton_kernels.cuda.rounding import ceil_div
 
-MAX_STREAMED_TOKENS = (
-    256  # past it, dequantizing the weights once beats dequantizing them for every tile
-)
+# Past this, dequantizing the weights once is quicker than dequantizing them for every tile.
+MAX_STREAMED_TOKENS = 256
 SHARING_FLIGHT_KIB = 32  # more would hold up the loads of a kernel that runs beside the GEMM
 
 
@@ -23,11 +25,14 @@ class Pipeline(NamedTuple):
 
 
 class Tuning(NamedTuple):
+    """Of a kind's tunings, a GEMM takes the first whose limits it is within."""
+
     up_to_tokens: int
     pipeline: Pipeline
-    narrowest: int = 16
+    narrowest: int = 16  # outputs in a tile
     widest: int = 64
-    from_tokens: int = 1
+    up_to_kib: float = inf  # of weights on the busiest multiprocessor, with the narrowest tiles
+    balances: bool = False  # whether tiles are narrowed to keep more multiprocessors busy
 
 
 # Outputs per input, from which a GEMM counts as one of these.
@@ -41,19 +46,41 @@ _LEAST_RATIOS = {
     "router": 0,
 }
 
-_PACED = Pipeline(stage_kib=50, flight_kib=64)
-_FEW = Pipeline(flight_kib=64)
+# So few weights nearly fit in half of the shared memory. They can load there while attention, or
+# another GEMM, runs in the other half.
+_SMALL_KIB = 128
+_BESIDE_ATTENTION = Pipeline(stage_kib=25, shared_kib=112, flight_kib=32)
 _SHARING = Pipeline(stage_kib=18, shared_kib=110)
+_FEW = Pipeline(flight_kib=64)
+_PACED = Pipeline(stage_kib=50, flight_kib=64)
+_DEEP = Pipeline(flight_kib=96)
 _TUNINGS = {
-    "qkv": (Tuning(32, _FEW, widest=32), Tuning(64, _PACED)),
+    "qkv": (
+        Tuning(1, _BESIDE_ATTENTION, narrowest=32, up_to_kib=_SMALL_KIB),
+        Tuning(32, _FEW, widest=32),
+        Tuning(64, _PACED),
+    ),
     "wide_qkv": (Tuning(8, _FEW), Tuning(64, Pipeline())),
-    "output": (Tuning(32, _FEW, narrowest=32), Tuning(64, _PACED, narrowest=32)),
+    "output": (
+        Tuning(16, _SHARING._replace(flight_kib=48), narrowest=32, up_to_kib=_SMALL_KIB),
+        Tuning(32, _SHARING, narrowest=32, up_to_kib=_SMALL_KIB),
+        Tuning(8, _BESIDE_ATTENTION, up_to_kib=_SMALL_KIB),
+        Tuning(32, _FEW, narrowest=32),
+        Tuning(64, _PACED, narrowest=32),
+    ),
     "gate_up": (
+        Tuning(32, _FEW, narrowest=64, up_to_kib=_SMALL_KIB),
         Tuning(8, _FEW, widest=32),
-        Tuning(32, _FEW, widest=128),
+        Tuning(32, _FEW, widest=128, balances=True),
         Tuning(64, _PACED, widest=128),
     ),
-    "down": (Tuning(32, Pipeline(flight_kib=96)), Tuning(64, _PACED)),
+    "down": (
+        Tuning(32, _DEEP, narrowest=32, up_to_kib=Pipeline().shared_kib),
+        Tuning(8, _FEW, up_to_kib=2 * _SMALL_KIB),
+        Tuning(32, _PACED, up_to_kib=2 * _SMALL_KIB),
+        Tuning(32, _DEEP),
+        Tuning(64, _PACED),
+    ),
     "router": (Tuning(64, _SHARING),),
     "head": (
         Tuning(16, Pipeline(shared_kib=200)),
@@ -61,41 +88,8 @@ _TUNINGS = {
         Tuning(64, Pipeline(), widest=128),
     ),
 }
-
-
-def _of_width(width: int, up_to_tokens: int, pipeline: Pipeline = _FEW) -> Tuning:
-    return Tuning(up_to_tokens, pipeline, narrowest=width, widest=width)
-
-
-# By outputs and inputs. Some sizes are small enough to wait whole beside attention, and others have
-# tiles that would leave many multiprocessors idle.
-_BESIDE_ATTENTION = Pipeline(stage_kib=25, shared_kib=112, flight_kib=32)
-_SHORT_QKV = Tuning(256, Pipeline(), widest=128, from_tokens=225)  # taller tiles timed worse
-_SIZED_TUNINGS = {
-    # Llama 3.2 1B
-    (3072, 2048): (_of_width(32, 1, _BESIDE_ATTENTION), _SHORT_QKV),
-    (2048, 2048): (
-        _of_width(32, 16, _SHARING._replace(flight_kib=48)),
-        _of_width(32, 32, _SHARING),
-    ),
-    (2048, 8192): (Tuning(8, _FEW), Tuning(64, _PACED)),
-    # Qwen3 0.6B
-    (4096, 1024): (_of_width(64, 32), _SHORT_QKV),
-    (1024, 2048): (_of_width(32, 1, _SHARING), _of_width(16, 8, _BESIDE_ATTENTION)),
-    (6144, 1024): (_of_width(64, 8),),
-    (1024, 3072): (_of_width(32, 32, Pipeline(flight_kib=96)),),
-    # Qwen3 30B-A3B
-    (2048, 4096): (_of_width(16, 8, _BESIDE_ATTENTION),),
-    # Gemma 3 4B
-    (2560, 2048): (_of_width(32, 1, _BESIDE_ATTENTION),),
-    (20_480, 2560): (_of_width(32, 32),),
-    # Qwen3.5 4B
-    (12_288, 2560): (_of_width(32, 32),),
-    (18_432, 2560): (_of_width(32, 8), _of_width(64, 32)),
-    # gpt-oss
-    (5120, 2880): (_of_width(16, 1, Pipeline(flight_kib=32)),),
-    (2880, 4096): (_of_width(32, 1, _PACED),),
-}
+_ONE_WAVE = Tuning(256, Pipeline(), widest=128)
+_TOLERATED_IDLING = 0.15  # of the multiprocessors, for the sake of wider tiles
 
 # For packed weights and up to 8 tokens: by kind, or for any.
 _DEQUANTIZED_PIPELINES = {
@@ -142,10 +136,41 @@ def find_quant_pipeline(
     return pipelines.get(_kind(outputs, inputs), pipelines["any"])
 
 
-def find_tuning(tokens: int, outputs: int, inputs: int) -> Tuning | None:
-    kind, sized = _kind(outputs, inputs), _SIZED_TUNINGS.get((outputs, inputs), ())
-    tunings = (*sized, *_TUNINGS[kind])
-    return next((each for each in tunings if each.from_tokens <= tokens <= each.up_to_tokens), None)
+def find_tuning(multiprocessors: int, tokens: int, outputs: int, inputs: int) -> Tuning | None:
+    """None leaves the choice to the cost model."""
+    if _is_one_short_wave(multiprocessors, tokens, outputs, inputs):
+        return _ONE_WAVE
+    for tuning in _TUNINGS[_kind(outputs, inputs)]:
+        waves = ceil_div(ceil_div(outputs, tuning.narrowest), multiprocessors)
+        busiest_kib = waves * tuning.narrowest * inputs * 2 / 1024
+        if tokens > tuning.up_to_tokens or busiest_kib > tuning.up_to_kib:
+            continue
+        if tuning.balances:
+            return tuning._replace(widest=_balanced_width(multiprocessors, outputs))
+        return tuning
+    return None
+
+
+def busy_share(multiprocessors: int, tiles: int) -> float:
+    """The share of the multiprocessors that have a tile, over all the waves that these take."""
+    return tiles / (ceil_div(tiles, multiprocessors) * multiprocessors)
+
+
+def _balanced_width(multiprocessors: int, outputs: int) -> int:
+    """The widest tiles that keep nearly as many multiprocessors busy as any would."""
+    busy = {width: busy_share(multiprocessors, ceil_div(outputs, width)) for width in (32, 64, 128)}
+    enough = max(busy.values()) - _TOLERATED_IDLING
+    return max(width for width, share in busy.items() if share >= enough)
+
+
+def _is_one_short_wave(multiprocessors: int, tokens: int, outputs: int, inputs: int) -> bool:
+    """Whether four rows of tiles, each 64 by 128 and nearly full, about fill the card once.
+
+    With a short K loop they are quicker than the taller tiles that the cost model would choose.
+    """
+    tiles = 4 * ceil_div(outputs, 128)
+    is_one_wave = 0.7 * multiprocessors <= tiles <= multiprocessors
+    return 224 < tokens <= 256 and inputs <= 2048 and is_one_wave
 
 
 def pages_ahead(tokens: int, page_bytes: int, attention_kernels: int) -> int:
