@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,22 +16,24 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.parts.card import measure_card
 from benchmarks.shapes import SHAPES
+from pelton_engine.model.spec import Mlp
 from pelton_kernels.cuda import CudaOps
 from pelton_kernels.reference import ReferenceOps
 from pelton_kernels.types import (
     PAGE_TOKENS,
     SAMPLING_ROW,
+    AttentionKind,
     Batch,
     Heads,
     Norm,
-    Residual,
     Spans,
     count_up,
 )
 from pelton_kernels.weights import Weight
 
 SPEC = SHAPES["1B"].spec
-HIDDEN, MLP, VOCAB = SPEC.hidden_size, SPEC.layers[0].feed_forward.width, SPEC.vocab_size
+HIDDEN, VOCAB = SPEC.hidden_size, SPEC.vocab_size
+MLP = cast(Mlp, SPEC.layers[0].feed_forward).width
 QUERY_HEADS, KV_HEADS = SPEC.attention.query_heads, SPEC.attention.kv_heads
 HEAD_SIZE = SPEC.attention.head_size
 QKV = (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE
@@ -103,7 +105,7 @@ def elementwise(ops: CudaOps, tokens: int = 8192) -> Iterator[Case]:
         x,
         4 * x.nbytes,
         0,
-        lambda values: ops.add_rms_norm(Residual(values, x), norm),
+        lambda values: ops.add_rms_norm(values, x, norm),
         [lambda values: functional.rms_norm(values.add_(x), [HIDDEN], norm.weight, norm.eps)],
     )
     gate_up = _randn(tokens, 2 * MLP)
@@ -172,7 +174,9 @@ def _paged(ops: CudaOps, count: int, rows: int, keys: int) -> tuple[Tensor, Batc
     spans = Spans(*np.array([(n, keys - rows, rows) for n in range(count)], np.int32).T)
     positions, slots = count_up(spans.starts, spans.lengths), spans.slots.repeat(rows)
     cache_rows = tables[slots, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-    words, kernels = ops.plan_attention(spans)
+    words, kernels = ops.planner(AttentionKind(QUERY_HEADS, KV_HEADS, HEAD_SIZE)).plan_attention(
+        spans
+    )
     arrays = (positions, slots, cache_rows, tables, words)
     a, b, c, d, work = (torch.from_numpy(np.ascontiguousarray(x, np.int32)).cuda() for x in arrays)
     return _randn(tables.size, KV_HEADS, 2, PAGE_TOKENS, HEAD_SIZE), Batch(
@@ -188,7 +192,7 @@ def _seconds(ops: CudaOps, run: Run, copies: Sequence[Tensor]) -> float:
             run(copy)
 
     run_all()  # torch's kernels set themselves up on first use, which no graph can hold
-    replay, times = ops.capture(run_all), []
+    replay, times = ops.graphs.capture(run_all), []
     for _ in range(5):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         start.record()
@@ -204,7 +208,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
     warnings.filterwarnings("ignore", ".*attention", UserWarning)  # why a backend declines a case
-    ops = CudaOps(QUERY_HEADS, KV_HEADS, HEAD_SIZE)
+    ops = CudaOps()
     bandwidth, flop_rate = measure_card()
     # pelton's kernels don't depend on this, and torch's get their fastest setting back.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True

@@ -6,13 +6,14 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 from tokenizers import Tokenizer
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.options import EngineOptions
+from pelton_engine.runtime import device
 from pelton_kernels.reference import ReferenceOps
 
 TEXT = Path(__file__).with_name("alice.txt")
@@ -42,7 +43,9 @@ def main() -> None:
     args = parser.parse_args()
 
     def measure(options: EngineOptions) -> float:
-        reference = patch("pelton_engine.runtime.device.load_ops", return_value=ReferenceOps())
+        reference = patch.object(
+            device, "load_backend", return_value=(ReferenceOps(), Mock(shapes=()))
+        )
         with reference if args.reference else nullcontext():
             return perplexity(options)
 

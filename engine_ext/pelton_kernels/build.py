@@ -130,7 +130,7 @@ def _arch_of_gpu() -> str:
 def _fingerprint(device: str) -> str:
     settings = (torch.__version__, platform.machine(), _CXX_FLAGS[device], _NVCC_FLAGS)
     digest = hashlib.sha256(repr(settings).encode())
-    for source in sorted((_SOURCES / device).rglob("*.*")):
+    for source in sorted([*_SOURCES.glob("*.h"), *(_SOURCES / device).rglob("*.*")]):
         digest.update(source.name.encode() + source.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -17,13 +17,12 @@ from pelton_kernels.types import (
     AttentionKind,
     AttentionPlan,
     Batch,
-    BitmaskBuffer,
     Experts,
     Heads,
+    LogitsProcessors,
     LogProbabilities,
     Norm,
     Prefixes,
-    Residual,
     Spans,
     StepShape,
 )
@@ -47,31 +46,37 @@ class GemmOps(Protocol):
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor: ...
 
-    def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
-        """Add what is pending to the stream, rounding the sum, and return its norm."""
+    def add_rms_norm(
+        self,
+        residual: Tensor,
+        pending: Tensor | None,
+        norm: Norm | None,
+        post_norm: Norm | None = None,
+        scale: Tensor | None = None,
+    ) -> Tensor:
+        """Set residual = (residual + post_norm(pending)) * scale, rounded, and return its norm.
 
-    def settle(self, stream: Residual) -> Tensor:
-        """Add what is pending through its `post_norm`, and return the stream's own values."""
+        With no `norm` it returns the residual. `scale` is one float32.
+        """
 
-    def narrow(self, stream: Residual, rows: Tensor, batch: Batch) -> None:
-        """Keep only these rows of the stream. The rest of the step is for them, and `batch`."""
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of every rank's `x`. A back end is one rank."""
+    def norm_gemm(
+        self, x: Tensor, norm: Norm | None, weight: Weight, out: Tensor | None = None
+    ) -> Tensor:
+        """`linear` of x's norm. Here and below, x is taken as it is if there is no `norm`."""
 
     def qkv_gemm(
-        self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
+        self, x: Tensor, norm: Norm | None, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
     ) -> Tensor:
-        """Project the stream's norm; apply `heads`; store k and v; return q as [rows, heads, size].
+        """Project x's norm; apply `heads`; store k and v; return q as [rows, heads, size].
 
         `kv` is one layer's pool, [pages, KV heads, 2, PAGE_TOKENS, head size]. An FP8 pool takes
         the rounded k and v and rounds them again, with a scale of 1.
         """
 
     def gated_gemm(
-        self, stream: Residual, norm: Norm, weight: Weight, activation: Activation = SILU
+        self, x: Tensor, norm: Norm | None, weight: Weight, activation: Activation = SILU
     ) -> Tensor:
-        """The activation of the GEMM of the stream's norm, whose outputs alternate gate, up."""
+        """The activation of the GEMM of x's norm, whose outputs alternate gate, up."""
 
     def gate_ple(
         self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
@@ -81,10 +86,8 @@ class GemmOps(Protocol):
         Those two may be some columns of wider tensors.
         """
 
-    def residual_gemm(self, stream: Residual, x: Tensor, weight: Weight) -> None:
-        """Add the GEMM to the stream."""
-
-    def logits_gemm(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None: ...
+    def residual_gemm(self, x: Tensor, weight: Weight, residual: Tensor) -> Tensor | None:
+        """Add `linear` to the residual, or return it for the next `add_rms_norm` to add."""
 
     def cap_logits(self, logits: Tensor, cap: float) -> None:
         """Replace each by cap * tanh(logit / cap)."""
@@ -128,13 +131,14 @@ class MoeOps(Protocol):
 
     def residual_moe(
         self,
-        stream: Residual,
-        norm: Norm,
+        x: Tensor,
+        norm: Norm | None,
         experts: Experts,
         batch: Batch,
-        extra: Tensor | None = None,
-    ) -> None:
-        """Add `moe` of the stream's norm to the stream."""
+        extra: Tensor | None,
+        residual: Tensor,
+    ) -> Tensor | None:
+        """Add `moe` of x's norm to the residual, or return it for the next `add_rms_norm`."""
 
 
 class Planner(Protocol):
@@ -145,7 +149,7 @@ class Planner(Protocol):
         """The most words that a plan for this many rows has. All zeros is a plan for no work."""
 
 
-class AttentionOps(Planner, Protocol):
+class AttentionOps(Protocol):
     def planner(self, kind: AttentionKind) -> Planner:
         """Asked once for each kind, at start. A layer's batch carries the plan for its kind."""
 
@@ -191,50 +195,36 @@ class SamplingOps(Protocol):
     def share(self, memory: Tensor) -> Tensor:
         """Let the device read this host memory, for as long as the result lives."""
 
-    def fetch_masks(
-        self, bitmasks: BitmaskBuffer, wanted: Tensor, patience: float
-    ) -> tuple[Tensor, Tensor]:
-        """Each row's mask as it stands now, and whether it is late: its stamp is not yet there.
-
-        `wanted` holds a row of the board and a stamp, for which a kernel may wait `patience` s.
-        """
-
     def sample(
         self,
         logits: Tensor,
         settings: Tensor,
         last_tokens: Tensor,
         out: Tensor,
-        allowed: Tensor | None = None,
+        processors: LogitsProcessors | None = None,
     ) -> None:
-        """Choose a token per row, into `out` and `last_tokens[slot]`; -1 if the row is not finite.
+        """Choose a token for each row, into `out`, `last_tokens[slot]` and its slot's history.
 
-        `logits` is bf16 or float32 and `settings` holds a `SAMPLING_ROW` per row. Token t may be
-        chosen only if bit t % 32 of the int32 `allowed[row, t // 32]` is set.
+        `logits` is bf16 or float32, and is left as it is. `settings` has a `SAMPLING_ROW` for each
+        row. Penalties, then biases, then the mask apply in float32. A row whose mask has not been
+        stamped gets LATE, and one with no finite peak NOT_FINITE.
         """
 
     def log_probabilities(self, logits: Tensor, chosen: Tensor, count: int) -> LogProbabilities:
         """Of each row's chosen token (a negative one counts as 0) and its `count` likeliest."""
 
 
-class GraphOps(Protocol):
-    step_shapes: Sequence[StepShape]  # worth recording
+class Ops(GemmOps, AdapterOps, MoeOps, AttentionOps, DeltaNetOps, SamplingOps, Protocol):
+    pass
+
+
+class GraphCapturer(Protocol):
+    """CUDA graphs, or their like on the CPU."""
+
+    shapes: Sequence[StepShape]  # that are worth capturing
 
     def capture(self, step: Callable[[], None]) -> Callable[[int], None]:
         """Return a quicker way to run `step` again, on the same tensors.
 
         It is told how many of the rows are live, and may skip the others.
         """
-
-
-class Ops(
-    GemmOps,
-    AdapterOps,
-    MoeOps,
-    AttentionOps,
-    DeltaNetOps,
-    SamplingOps,
-    GraphOps,
-    Protocol,
-):
-    pass

@@ -15,7 +15,7 @@ PAGE_TOKENS = 16
 Ints = NDArray[np.int32]
 Flags = NDArray[np.bool_]
 
-# One row of `Ops.sample`'s settings. It travels to the device as eight int32 words.
+# One row of `Ops.sample`'s settings, as in csrc/sampling_row.h. Zeros turn a processor off.
 SAMPLING_ROW = np.dtype(
     [
         ("seed", np.uint64),
@@ -24,9 +24,21 @@ SAMPLING_ROW = np.dtype(
         ("min_p", np.float32),
         ("top_k", np.int32),
         ("position", np.int32),  # of the token being chosen
-        ("slot", np.int32),  # where in `last_tokens` the choice is kept
+        ("slot", np.int32),
+        ("has_penalties", np.int32),
+        ("repetition_penalty", np.float32),  # counts the whole history
+        ("presence_penalty", np.float32),  # these two count what follows the prompt
+        ("frequency_penalty", np.float32),
+        ("prompt_tokens", np.int32),
+        ("biases", np.int32),  # how many of its slot's apply
+        ("has_mask", np.int32),
+        ("mask_row", np.int32),  # whose stamp must be (mask_placing, position)
+        ("mask_placing", np.int32),
+        ("mask_wait_ns", np.int32),  # for that stamp, on a GPU
     ]
 )
+SAMPLING_WORDS = SAMPLING_ROW.itemsize // 4
+NOT_FINITE, LATE = -1, -2  # in place of a sampled token
 
 
 class Spans(NamedTuple):
@@ -65,7 +77,7 @@ class StepShape(NamedTuple):
 
     rows: int
     kernels: int = 0
-    narrows: bool = False  # whether it goes on to logits with only some of its rows
+    selects: bool = False  # whether only some of its rows go on to logits
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,41 +145,14 @@ class Experts:
     gains: Tensor | None = None  # [count] float32, on each expert's weight after the softmax
 
 
-class PostNorm(NamedTuple):
-    """A part's result joins the stream as (values + norm(pending)) * scale."""
+class LogitsProcessors(NamedTuple):
+    """What penalties, biases and grammar masks read. Every tensor is int32."""
 
-    norm: Norm
-    scale: Tensor | None = None  # [1] float32
-
-
-@dataclass(slots=True)
-class Residual:
-    """The residual stream: `values + pending`. The next norm does the add."""
-
-    values: Tensor
-    pending: Tensor | None = None
-    post_norm: PostNorm | None = None  # of what is pending
-    beside: tuple[Tensor, ...] = ()  # what else later layers read, with the same rows
-
-    def take(self, rows: Tensor) -> "Residual":
-        pending = None if self.pending is None else self.pending.index_select(0, rows)
-        beside = tuple(each.index_select(0, rows) for each in self.beside)
-        return Residual(self.values.index_select(0, rows), pending, self.post_norm, beside)
-
-    def keep(self, rows: Tensor) -> None:
-        kept = self.take(rows)
-        self.values, self.pending, self.beside = kept.values, kept.pending, kept.beside
-
-    def pop_pending(self) -> tuple[Tensor | None, PostNorm | None]:
-        popped, self.pending, self.post_norm = (self.pending, self.post_norm), None, None
-        return popped
-
-
-class BitmaskBuffer(NamedTuple):
-    """Host memory in which another process writes a row's mask, and then its stamp."""
-
-    stamps: Tensor  # [rows, 2] int32
-    masks: Tensor  # [rows, a multiple of 4] int32
+    histories: Tensor  # [slots, positions] the tokens of each sequence that has penalties
+    biases: Tensor  # [slots, any, 2] a token, and the bits of the float32 to add to its logit
+    # In host memory, where another process writes a row's mask and then its stamp.
+    stamps: Tensor  # [mask rows, 2]
+    masks: Tensor  # [mask rows, a multiple of 4] bit t % 32 of word t // 32 allows token t
 
 
 class LogProbabilities(NamedTuple):

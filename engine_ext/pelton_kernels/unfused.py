@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from pelton_kernels.types import SILU, Activation, Batch, Experts, Heads, Norm, Residual
+from pelton_kernels.types import SILU, Activation, Batch, Experts, Heads, Norm
 from pelton_kernels.weights import Weight
 
 
@@ -13,7 +13,9 @@ class Unfused(ABC):
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor: ...
 
     @abstractmethod
-    def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor: ...
+    def add_rms_norm(
+        self, residual: Tensor, pending: Tensor | None, norm: Norm | None
+    ) -> Tensor: ...
 
     @abstractmethod
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor: ...
@@ -31,35 +33,34 @@ class Unfused(ABC):
         routed: Tensor | None = None,
     ) -> Tensor: ...
 
-    def narrow(self, stream: Residual, rows: Tensor, batch: Batch) -> None:
-        stream.keep(rows)
+    def normed(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return self.add_rms_norm(x, None, norm) if norm else x
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return x
+    def norm_gemm(
+        self, x: Tensor, norm: Norm | None, weight: Weight, out: Tensor | None = None
+    ) -> Tensor:
+        return self.linear(self.normed(x, norm), weight, out)
 
     def qkv_gemm(
-        self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
+        self, x: Tensor, norm: Norm | None, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
     ) -> Tensor:
-        qkv = self.linear(self.add_rms_norm(stream, norm), weight)
-        return self.rope_and_cache(qkv, heads, kv, batch)
+        return self.rope_and_cache(self.linear(self.normed(x, norm), weight), heads, kv, batch)
 
     def gated_gemm(
-        self, stream: Residual, norm: Norm, weight: Weight, activation: Activation = SILU
+        self, x: Tensor, norm: Norm | None, weight: Weight, activation: Activation = SILU
     ) -> Tensor:
-        return self.gated_linear(self.add_rms_norm(stream, norm), weight, activation)
+        return self.gated_linear(self.normed(x, norm), weight, activation)
 
-    def residual_gemm(self, stream: Residual, x: Tensor, weight: Weight) -> None:
-        stream.pending = self.linear(x, weight)
+    def residual_gemm(self, x: Tensor, weight: Weight, residual: Tensor) -> Tensor | None:
+        return self.linear(x, weight)
 
     def residual_moe(
         self,
-        stream: Residual,
-        norm: Norm,
+        x: Tensor,
+        norm: Norm | None,
         experts: Experts,
         batch: Batch,
-        extra: Tensor | None = None,
-    ) -> None:
-        stream.pending = self.moe(self.add_rms_norm(stream, norm), experts, batch, extra)
-
-    def logits_gemm(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
-        self.linear(self.add_rms_norm(stream, norm), weight, out)
+        extra: Tensor | None,
+        residual: Tensor,
+    ) -> Tensor | None:
+        return self.moe(self.normed(x, norm), experts, batch, extra)

@@ -61,6 +61,10 @@ class Weight:
     def shape(self) -> tuple[int, int]:
         return len(self.values), self.values.shape[1] * self.format.codes_per_byte
 
+    def tensors(self) -> list[Tensor]:
+        held = (self.values, self.scales, self.bias, self.zeros, self.order)
+        return [tensor for tensor in held if tensor is not None]
+
     def expert(self, index: int, count: int) -> "Weight":
         """One of `count` matrices whose rows follow one another."""
         height = len(self.values) // count

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from pelton_common.errors import StartupError
 from pelton_engine.engine import InvalidRequest, SamplingParams
 from pelton_engine.parallel import leader
-from pelton_engine.runtime import eager, graphs
+from pelton_engine.runtime import graphs, runner
 from tests.adapters import EVERY_FAMILY, peft_scores, save_adapter
 from tests.checkpoints import save_checkpoint
 from tests.engine.reference import edit_json, greedy, make_engine, random_prompt
@@ -130,7 +130,7 @@ def test_adapters_change_places_inside_recorded_steps(base, lora, monkeypatch):
     expected = {name: answers(make_engine(base, lora=lora), [[5]], name) for name in lora}
     engine = make_engine(base, max_loras=1, max_lora_rank=32)
     monkeypatch.delattr(graphs, "_Graph")
-    monkeypatch.delattr(eager.EagerRunner, "run")
+    monkeypatch.delattr(runner.Runner, "_run_eagerly")
     for name in ("b", "c", "a"):
         engine.load_adapter("only", lora[name], replace=True)
         assert answers(engine, [[5]], "only") == expected[name]

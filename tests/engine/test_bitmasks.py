@@ -1,10 +1,6 @@
 """On Arm, a mask and its stamp keep their order only if a fence stands between them."""
 
-import torch
-
 from pelton_engine.grammar.bitmasks import Bitmasks, Stamp
-from pelton_kernels.reference import sampling
-from pelton_kernels.types import BitmaskBuffer
 
 
 def test_a_mask_is_written_before_the_fence_and_its_stamp_after(monkeypatch):
@@ -15,11 +11,3 @@ def test_a_mask_is_written_before_the_fence_and_its_stamp_after(monkeypatch):
     )
     bitmasks.post(0, Stamp(1, 2), b"\x05")
     assert seen == [(5, (0, 0))] and bitmasks.stamp(0) == (1, 2)
-
-
-def test_a_stamp_is_read_before_the_fence_and_its_mask_after(monkeypatch):
-    bitmasks = Bitmasks(1, 32)
-    monkeypatch.setattr(sampling, "fence", lambda: bitmasks.post(0, Stamp(1, 2), b"\x05"))
-    shared = BitmaskBuffer(torch.from_numpy(bitmasks.stamps), torch.from_numpy(bitmasks.masks))
-    masks, late = sampling.ReferenceSampling().fetch_masks(shared, torch.tensor([[0, 1, 2]]), 0)
-    assert late.item() and masks[0, 0] == 5

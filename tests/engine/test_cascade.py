@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pelton_engine.runtime.cascade import group_by_prefix
+from pelton_engine.runtime.cache.cascade import group_by_prefix
 
 
 def grouped(*sequences):

@@ -14,7 +14,6 @@ from pelton_common.checkpoint import find_checkpoint
 from pelton_engine.engine import Engine, SamplingParams
 from pelton_engine.model.layers import rope
 from pelton_engine.options import EngineOptions
-from pelton_kernels.cuda import CudaOps
 from pelton_kernels.cuda.attention_plans import AttentionPlanner
 from tests.checkpoints import load_reference, save_checkpoint, save_shape
 from tests.engine.reference import SMOLLM2, prompt_scores, random_prompt
@@ -152,8 +151,9 @@ def test_requests_that_share_prefixes_have_the_bits_of_those_that_do_not(model, 
         SamplingParams(max_tokens=5 + n, ignore_eos=True, seed=n, logprobs=2) for n in range(80)
     ]
     apart = answers(start(folder, prefix_cache=False, max_running=16).generate(prompts, params))
-    with patch.object(CudaOps, "_cascade_items", autospec=True) as sharing:
-        sharing.side_effect = AttentionPlanner._cascade_items
+    plain = AttentionPlanner._cascade_items
+    with patch.object(AttentionPlanner, "_cascade_items", autospec=True) as sharing:
+        sharing.side_effect = plain
         assert answers(start(folder, **options).generate(prompts, params)) == apart
     assert sharing.call_count > 40
 

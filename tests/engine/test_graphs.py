@@ -12,15 +12,17 @@ from pelton_kernels.cuda.graphs import STEP_SHAPES
 from tests.engine.reference import make_engine, random_prompt
 
 
-class GraphsAsOnGpu(AttentionPlanner, CpuOps):
+class GraphsAsOnGpu(CpuOps):
     """A replay runs every row, those that pad it too."""
 
-    step_shapes = STEP_SHAPES
+    shapes = STEP_SHAPES
 
     def __init__(self, dtype, threads):
-        CpuOps.__init__(self, dtype, threads=threads)
-        AttentionPlanner.__init__(self, 2, ItemLimits(128, 64, 16), least_saving=0)
-        self.replayed = Counter()
+        super().__init__(dtype, threads=threads)
+        self.graphs, self.replayed = self, Counter()
+
+    def planner(self, kind):
+        return AttentionPlanner(2, ItemLimits(128, 64, 16), least_saving=0, window=kind.window)
 
     def capture(self, step):
         def replay(live_rows):
@@ -31,9 +33,7 @@ class GraphsAsOnGpu(AttentionPlanner, CpuOps):
 
 
 @pytest.mark.parametrize("options", [{}, {"step_tokens": 50}, {"speculate": "ngram"}], ids=str)
-def test_every_step_is_a_replay_with_the_bits_of_an_unrecorded_one(
-    tiny_model, monkeypatch, options
-):
+def test_every_step_is_a_replay_with_the_bits_of_an_eager_one(tiny_model, monkeypatch, options):
     shared = random_prompt(280)
     prompts = [random_prompt(n, seed=n) for n in (1, 3, 17, 90)] + [[5, 6] * 20]
     prompts += [[*shared, token] for token in range(3, 9)]

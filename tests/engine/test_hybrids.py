@@ -19,6 +19,7 @@ from pelton_engine.estimate import estimate
 from pelton_engine.model.families import read_spec
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
+from pelton_kernels.types import SAMPLING_ROW
 from tests.checkpoints import load_reference, save_checkpoint, save_tokenizer
 from tests.engine.reference import (
     assert_scores_as_reference,
@@ -94,13 +95,14 @@ def test_rejected_drafts_leave_no_trace(hybrid, device, uncached):
 def test_late_masks_leave_no_trace(hybrid, device, uncached, overlaps, monkeypatch):
     prompts, params = [random_prompt(15)], replace(SAMPLED, regex="[a-z ]{9000}")
     expected, engine = answers(uncached, prompts, params), make_engine(hybrid, device, overlaps)
-    ops, lateness = engine.runner._processors._ops, cycle([True, False, False, False, True])
+    sampler, lateness = engine.runner._forward.sampler, cycle([True, False, False, False, True])
 
-    def fetch_masks(*arguments, fetch=ops.fetch_masks):
-        allowed, late = fetch(*arguments)
-        return allowed, late | next(lateness)
+    def settings(*arguments, make=sampler.settings):
+        words = make(*arguments)
+        words.view(SAMPLING_ROW)["mask_placing"] += next(lateness)
+        return words
 
-    monkeypatch.setattr(ops, "fetch_masks", fetch_masks)
+    monkeypatch.setattr(sampler, "settings", settings)
     assert answers(engine, prompts, params) == expected
 
 

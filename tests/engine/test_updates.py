@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from pelton_engine.engine import InvalidRequest, SamplingParams
 from pelton_engine.parallel import leader
-from pelton_engine.runtime import graphs, updater
+from pelton_engine.runtime import graphs
 from pelton_kernels.cpu.packing import Packer
 from tests.adapters import EVERY_FAMILY
 from tests.checkpoints import load_reference, save_checkpoint
@@ -138,7 +138,7 @@ def test_an_interrupted_update_serves_nothing_until_the_next(folders, monkeypatc
 
     engine = make_engine(folders[0])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(updater, "overwrite", interrupt)
+        patch.setattr("pelton_engine.model.weights._overwrite", interrupt)
         engine.update_weights(tensors_of(folders[1]))
     with pytest.raises(RuntimeError, match="cut short"):
         answers(engine)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pelton_kernels.types import PAGE_TOKENS, Activation, Heads, PostNorm, Residual
+from pelton_kernels.types import PAGE_TOKENS, Activation, Heads
 from pelton_kernels.weights import Weight
 from tests.kernels.test_cpu_ops import (
     REFERENCE,
@@ -61,16 +61,15 @@ def test_values_take_a_norm_and_queries_come_alone(ops, dtype, size):
 
 
 @pytest.mark.parametrize("scale", [None, torch.tensor([0.3])])
-def test_a_result_joins_the_stream_through_its_closing(ops, dtype, scale):
+def test_a_result_joins_the_stream_through_its_post_norm(ops, dtype, scale):
     values, pending = torch.randn(2, 19, 75).to(dtype)
-    post_norm, norm = (
-        PostNorm(random_norm(75, torch.float32), scale),
-        random_norm(75, torch.float32),
-    )
-    normed, settled, theirs = (Residual(values.clone(), pending, post_norm) for _ in range(3))
-    assert_close(ops.settle(settled), REFERENCE.settle(theirs))
-    assert_close(ops.add_rms_norm(normed, norm), REFERENCE.add_rms_norm(settled, norm))
-    assert torch.equal(normed.values, settled.values)
+    post, norm = (random_norm(75, torch.float32), scale), random_norm(75, torch.float32)
+    normed, added, theirs = (values.clone() for _ in range(3))
+    expected = REFERENCE.add_rms_norm(theirs, pending, None, *post)
+    assert_close(ops.add_rms_norm(added, pending, None, *post), expected)
+    expected = REFERENCE.add_rms_norm(added, None, norm)
+    assert_close(ops.add_rms_norm(normed, pending, norm, *post), expected)
+    assert torch.equal(normed, added)
 
 
 @pytest.mark.parametrize("activation", [GELU, CLAMPED])

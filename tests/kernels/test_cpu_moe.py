@@ -83,7 +83,7 @@ def test_a_row_has_the_same_bits_in_any_batch_even_beside_broken_ones(ops, dtype
 def test_a_replay_routes_afresh(ops, dtype):
     experts, x = pack(ops, make_experts(9, 2, 40, dtype)), torch.zeros(16, 40, dtype=dtype)
     results = []
-    replay = ops.capture(lambda: results.append(ops.moe(x, experts, None)))
+    replay = ops.graphs.capture(lambda: results.append(ops.moe(x, experts, None)))
     for rows in (16, 3):
         x.normal_()
         replay(rows)

@@ -10,7 +10,7 @@ import torch
 import pelton_kernels
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.reference import ReferenceOps
-from pelton_kernels.types import PAGE_TOKENS, Batch, Heads, Norm, Residual
+from pelton_kernels.types import PAGE_TOKENS, Batch, Heads, Norm
 from pelton_kernels.weights import Format, Weight
 
 REFERENCE = ReferenceOps()
@@ -128,17 +128,18 @@ def test_begin_step_looks_up_tokens_and_enters_pages(ops, dtype):
 def test_add_rms_norm_matches_the_reference(ops, dtype, size):
     values, pending = torch.randn(2, 19, size).to(dtype)
     norm = random_norm(size, dtype)
-    ours, theirs = Residual(values.clone(), pending), Residual(values.clone(), pending)
-    for _ in ("with something pending", "without"):
-        assert_close(ops.add_rms_norm(ours, norm), REFERENCE.add_rms_norm(theirs, norm))
-        assert torch.equal(ours.values, theirs.values)
+    ours, theirs = values.clone(), values.clone()
+    for added in (pending, None):
+        expected = REFERENCE.add_rms_norm(theirs, added, norm)
+        assert_close(ops.add_rms_norm(ours, added, norm), expected)
+        assert torch.equal(ours, theirs)
 
 
 def test_the_gated_projection_matches_its_parts(ops, dtype):
-    stream, norm = Residual(torch.randn(15, 50).to(dtype)), random_norm(50, dtype)
+    stream, norm = torch.randn(15, 50).to(dtype), random_norm(50, dtype)
     weight = random_weight(2 * 43, 50, dtype) * torch.logspace(-2, 2.5, 2 * 43)[:, None]
     weight = ops.pack(Weight(weight.to(dtype)))
-    gate_up = ops.linear(ops.add_rms_norm(stream, norm), weight)
+    gate_up = ops.linear(ops.add_rms_norm(stream, None, norm), weight)
     assert_close(ops.gated_gemm(stream, norm, weight), REFERENCE.silu_mul(gate_up))
 
 
@@ -207,11 +208,9 @@ def test_a_replay_runs_only_its_live_rows(ops, dtype):
     out = torch.full((9, 40), torch.nan, dtype=dtype)
 
     def step():
-        ops.logits_gemm(
-            Residual(ops.begin_step(tokens, tokens, table, 1, batch)), norm, weight, out
-        )
+        ops.norm_gemm(ops.begin_step(tokens, tokens, table, 1, batch), norm, weight, out)
 
-    replay = ops.capture(step)
+    replay = ops.graphs.capture(step)
     tokens.copy_(torch.arange(9, 18))
     replay(5)
     replayed = out.clone()

@@ -7,6 +7,7 @@ import torch
 from pelton_kernels.cpu import CpuOps, instruction_sets
 from pelton_kernels.reference import ReferenceOps
 from pelton_kernels.types import SAMPLING_ROW
+from tests.kernels.processors import add_processors
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
@@ -30,28 +31,29 @@ def random_settings(rows):
     settings["top_k"] = random.choice([0, 0, 1, 3, 40, 2**31 - 1], rows)
     settings["position"] = random.integers(100_000, size=rows)
     settings["slot"] = random.permutation(rows)
-    return torch.from_numpy(settings.view(np.int32).reshape(rows, -1))
+    return settings
 
 
-def sample(ops, logits, allowed=None):
+def sample(ops, logits, processed=False):
     last_tokens, out = torch.full((2, len(logits)), -7, dtype=torch.int32)
-    ops.sample(logits, random_settings(len(logits)), last_tokens, out, allowed)
-    return out.tolist(), last_tokens.tolist()
+    rows = random_settings(len(logits))
+    _bitmasks, processors = add_processors(rows, logits.shape[1]) if processed else (None, None)
+    settings = torch.from_numpy(rows.view(np.int32).reshape(len(rows), -1))
+    ops.sample(logits, settings, last_tokens, out, processors)
+    return out.tolist(), last_tokens.tolist(), processed and processors.histories.tolist()
 
 
 @pytest.mark.parametrize(("rows", "vocab"), [(50, 1), (600, 19), (600, 1003), (40, 49_152)])
-@pytest.mark.parametrize("kind", ["plain", "ties", "masked"])
+@pytest.mark.parametrize("kind", ["plain", "ties", "processed"])
 def test_sampling_equals_the_reference(every_ops, dtype, rows, vocab, kind):
     logits = torch.full((rows, vocab + 5), torch.nan, dtype=dtype)[:, :vocab].normal_(std=2)
-    allowed = None
     if kind == "ties":
         logits.round_()
-    if kind == "masked":
-        allowed = torch.randint(-(2**31), 2**31, (rows, -(-vocab // 32)), dtype=torch.int32)
+    if kind == "processed":
         logits[torch.rand(rows, vocab) < 0.2] = -torch.inf
-    expected = sample(ReferenceOps(), logits, allowed)
+    expected = sample(ReferenceOps(), logits, kind == "processed")
     for ops in every_ops:
-        assert sample(ops, logits, allowed) == expected, ops.instruction_set
+        assert sample(ops, logits, kind == "processed") == expected, ops.instruction_set
 
 
 def test_only_rows_that_are_not_finite_fail(every_ops, dtype):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pelton_kernels.cpu.native import Native, batch_tensors, norm_fields, weight_fields
 from pelton_kernels.cpu.packing import Packer
-from pelton_kernels.types import SILU, Activation, Batch, Heads, Norm, Residual
+from pelton_kernels.types import SILU, Activation, Batch, Heads, Norm
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Weight
 
@@ -37,14 +37,16 @@ class CpuGemm(Unfused):
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
         return self._run("linear", x, weight_fields(weight), activation, None)
 
-    def add_rms_norm(self, stream: Residual, norm: Norm | None) -> Tensor:
-        pending, post_norm = stream.pop_pending()
-        post, scale = post_norm or (None, None)
-        added = (pending, *norm_fields(post), scale)
-        return self._run("add_rms_norm", stream.values, *added, *norm_fields(norm))
-
-    def settle(self, stream: Residual) -> Tensor:
-        return self.add_rms_norm(stream, None)
+    def add_rms_norm(
+        self,
+        residual: Tensor,
+        pending: Tensor | None,
+        norm: Norm | None,
+        post_norm: Norm | None = None,
+        scale: Tensor | None = None,
+    ) -> Tensor:
+        added = (pending, *norm_fields(post_norm), scale)
+        return self._run("add_rms_norm", residual, *added, *norm_fields(norm))
 
     def gate_ple(
         self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation

@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from pelton_kernels.cpu.native import Native
-from pelton_kernels.reference.sampling import ReferenceSampling
-from pelton_kernels.types import LogProbabilities
+from pelton_kernels.types import LogitsProcessors, LogProbabilities
 
 
-class CpuSampling(ReferenceSampling):
-    """Masks are already in this device's memory, so the reference fetches them."""
-
+class CpuSampling:
     _native: Native
+
+    def share(self, memory: Tensor) -> Tensor:
+        return memory
 
     def sample(
         self,
@@ -18,9 +18,9 @@ class CpuSampling(ReferenceSampling):
         settings: Tensor,
         last_tokens: Tensor,
         out: Tensor,
-        allowed: Tensor | None = None,
+        processors: LogitsProcessors | None = None,
     ) -> None:
-        self._native("sample", logits, settings, last_tokens, out, allowed)
+        self._native("sample", logits, settings, last_tokens, out, processors or ())
 
     def log_probabilities(self, logits: Tensor, chosen: Tensor, count: int) -> LogProbabilities:
         return LogProbabilities(*self._native("log_probabilities", logits, chosen, count))

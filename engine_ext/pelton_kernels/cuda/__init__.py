@@ -15,13 +15,12 @@ _MAX_GROUP = 16
 _WIDTH_MULTIPLE = 64
 
 
-class CudaOps(CudaMoe, CudaLora, CudaAttention, CudaDeltaNet, CudaSampling, CudaGraphs):
-    def __init__(self, query_heads: int, kv_heads: int, head_size: int) -> None:
+class CudaOps(CudaMoe, CudaLora, CudaAttention, CudaDeltaNet, CudaSampling):
+    def __init__(self) -> None:
         build.load("cuda")
         CudaMoe.__init__(self)
-        kind = AttentionKind(query_heads, kv_heads, head_size)
-        CudaAttention.__init__(self, kind, self.card.multiprocessors)
-        CudaGraphs.__init__(self, rehearses=not self.card.hopper)
+        CudaAttention.__init__(self, self.card.multiprocessors)
+        self.graphs = CudaGraphs(rehearses=not self.card.hopper)
 
 
 def check_sizes(hidden_size: int, kind: AttentionKind, head_norms: bool) -> None:

@@ -37,13 +37,11 @@ class _KindPlanner(AttentionPlanner):
         )
 
 
-class CudaAttention(_KindPlanner):
-    def __init__(self, kind: AttentionKind, multiprocessors: int) -> None:
-        super().__init__(kind)
+class CudaAttention:
+    def __init__(self, multiprocessors: int) -> None:
         self._partials = torch.empty(0, device="cuda")
         self._arrivals = torch.empty(0, dtype=torch.int32, device="cuda")
         self._multiprocessors = multiprocessors
-        self._make_room(kind)
 
     def planner(self, kind: AttentionKind) -> Planner:
         self._make_room(kind)

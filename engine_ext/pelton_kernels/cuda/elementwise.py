@@ -4,16 +4,27 @@ import torch
 from torch import Tensor
 
 from pelton_kernels.cuda.native import empty, kernels, norm_fields
-from pelton_kernels.types import Activation, Batch, Heads, Norm, Residual
+from pelton_kernels.types import Activation, Batch, Heads, Norm
 
 _WIDEST_FUSED_HEAD = 128
 
 
 class CudaElementwise:
-    def settle(self, stream: Residual) -> Tensor:
-        if stream.pending is not None:
-            post_norm_add_norm(stream, None, None)
-        return stream.values
+    def add_rms_norm(
+        self,
+        residual: Tensor,
+        pending: Tensor | None,
+        norm: Norm | None,
+        post_norm: Norm | None = None,
+        scale: Tensor | None = None,
+    ) -> Tensor:
+        out = torch.empty_like(residual) if norm else None
+        if norm and is_narrow(norm) and not post_norm:
+            kernels.add_rms_norm(residual, pending, *norm_fields(norm), out)
+        else:
+            added = (pending, *norm_fields(post_norm), scale)
+            kernels.post_norm_add_norm(residual, *added, *norm_fields(norm), out)
+        return residual if out is None else out
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         out = empty(len(gate_up), gate_up.shape[1] // 2)
@@ -40,13 +51,6 @@ def can_fuse(heads: Heads, kv: Tensor) -> bool:
     norm, is_usual = heads.query_norm, heads.key_cos_sin is not None and heads.value_norm is None
     takes_norm = norm is None or (is_narrow(norm) and norm.gain == 1)
     return is_usual and takes_norm and kv.shape[4] <= _WIDEST_FUSED_HEAD
-
-
-def post_norm_add_norm(stream: Residual, norm: Norm | None, out: Tensor | None) -> None:
-    pending, post_norm = stream.pop_pending()
-    post, scale = post_norm or (None, None)
-    added = (pending, *norm_fields(post), scale)
-    kernels.post_norm_add_norm(stream.values, *added, *norm_fields(norm), out)
 
 
 def norm_heads(qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:

@@ -17,12 +17,12 @@ _PREFILL_ROWS = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 2049, 128))
 STEP_SHAPES = (
     *(StepShape(rows, DECODE) for rows in _DECODE_ROWS),
     *(StepShape(rows, DECODE | CASCADE) for rows in _CASCADE_ROWS),
-    *(StepShape(rows, DECODE | CASCADE | PREFILL, narrows=True) for rows in _PREFILL_ROWS),
+    *(StepShape(rows, DECODE | CASCADE | PREFILL, selects=True) for rows in _PREFILL_ROWS),
 )
 
 
 class CudaGraphs:
-    step_shapes: Sequence[StepShape] = STEP_SHAPES
+    shapes: Sequence[StepShape] = STEP_SHAPES
 
     def __init__(self, rehearses: bool) -> None:
         """cuBLAS sets itself up for each new shape, which no graph can hold."""

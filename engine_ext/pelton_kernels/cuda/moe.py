@@ -11,7 +11,7 @@ from pelton_kernels.cuda.gemm.dense_plans import Card, Gemm, plan_experts
 from pelton_kernels.cuda.gemm.launch import CudaGemm
 from pelton_kernels.cuda.gemm.quant_plans import most_tile_tokens
 from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
-from pelton_kernels.types import SILU, Activation, Batch, Experts, Norm, Residual
+from pelton_kernels.types import SILU, Activation, Batch, Experts, Norm
 from pelton_kernels.weights import Weight
 
 _MAX_EXPERTS = 512
@@ -80,17 +80,16 @@ class CudaMoe(CudaGemm):
 
     def residual_moe(
         self,
-        stream: Residual,
-        norm: Norm,
+        x: Tensor,
+        norm: Norm | None,
         experts: Experts,
         batch: Batch,
-        extra: Tensor | None = None,
+        extra: Tensor | None,
+        residual: Tensor,
     ) -> None:
-        if self._fuses_norm(stream, norm, experts.gate_up):
-            results = self._run_experts(stream.values, norm, experts, batch)
-        else:
-            results = self._run_experts(self.add_rms_norm(stream, norm), None, experts, batch)
-        kernels.combine_rows(*results, extra, True, stream.values)
+        if not self._fuses_norm(x, norm, experts.gate_up):
+            x, norm = self.normed(x, norm), None
+        kernels.combine_rows(*self._run_experts(x, norm, experts, batch), extra, True, residual)
 
     def _run_experts(
         self,
@@ -118,8 +117,7 @@ class CudaMoe(CudaGemm):
         sources = None if norm else new(pairs)  # a GEMM that norms has one row for every pair
 
         if norm:
-            logits = empty(rows, experts.router.values.shape[0])
-            self.logits_gemm(Residual(x), norm, experts.router, logits)
+            logits = self.norm_gemm(x, norm, experts.router)
         else:
             logits = self.linear(x if routed is None else routed, experts.router)
         router = (logits, experts.renormalizes, batch.slots, batch.padding_slot, self._tallies)

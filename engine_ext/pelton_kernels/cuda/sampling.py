@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pelton_kernels.cuda.native import kernels
-from pelton_kernels.types import BitmaskBuffer, LogProbabilities
+from pelton_kernels.types import LogitsProcessors, LogProbabilities
 
 
 class CudaSampling:
@@ -16,23 +16,15 @@ class CudaSampling:
         weakref.finalize(shared, kernels.unpin, memory).atexit = False
         return shared
 
-    def fetch_masks(
-        self, bitmasks: BitmaskBuffer, wanted: Tensor, patience: float
-    ) -> tuple[Tensor, Tensor]:
-        allowed = wanted.new_empty(len(wanted), bitmasks.masks.shape[1])
-        late = wanted.new_empty(len(wanted), dtype=torch.bool)
-        kernels.fetch_masks(*bitmasks, wanted, patience, allowed, late)
-        return allowed, late
-
     def sample(
         self,
         logits: Tensor,
         settings: Tensor,
         last_tokens: Tensor,
         out: Tensor,
-        allowed: Tensor | None = None,
+        processors: LogitsProcessors | None = None,
     ) -> None:
-        kernels.sample(_aligned(logits), allowed, settings, last_tokens, out)
+        kernels.sample(_aligned(logits), settings, last_tokens, out, processors or ())
 
     def log_probabilities(self, logits: Tensor, chosen: Tensor, count: int) -> LogProbabilities:
         out = LogProbabilities(

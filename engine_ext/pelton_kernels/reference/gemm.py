@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pelton_kernels.types import PAGE_TOKENS, SILU, Activation, Batch, Heads, Norm, Residual
+from pelton_kernels.types import PAGE_TOKENS, SILU, Activation, Batch, Heads, Norm
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import FP8, Weight, quantize_rows_to_fp8, to_fp8
 
@@ -35,19 +35,18 @@ class ReferenceGemm(Unfused):
         )
         return product if out is None else out.copy_(product)
 
-    def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
-        return _rms_norm(self.settle(stream).float(), norm).to(stream.values.dtype)
-
-    def settle(self, stream: Residual) -> Tensor:
-        pending, post_norm = stream.pop_pending()
-        if pending is None:
-            return stream.values
-        total = stream.values.float() + _rms_norm(
-            pending.float(), post_norm.norm if post_norm else None
-        )
-        if post_norm and post_norm.scale is not None:
-            total *= post_norm.scale
-        return stream.values.copy_(total)
+    def add_rms_norm(
+        self,
+        residual: Tensor,
+        pending: Tensor | None,
+        norm: Norm | None,
+        post_norm: Norm | None = None,
+        scale: Tensor | None = None,
+    ) -> Tensor:
+        if pending is not None:
+            total = residual.float() + _rms_norm(pending.float(), post_norm)
+            residual.copy_(total if scale is None else total * scale)
+        return _rms_norm(residual.float(), norm).to(residual.dtype) if norm else residual
 
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
         return self.activate(self.linear(x, weight), activation)

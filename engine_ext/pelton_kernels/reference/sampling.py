@@ -4,12 +4,11 @@ The noise is a function of (seed, position, token ID), so a seed means the same 
 """
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from pelton_kernels.fence import fence
-from pelton_kernels.types import SAMPLING_ROW, BitmaskBuffer, LogProbabilities
+from pelton_kernels.types import LATE, NOT_FINITE, SAMPLING_ROW, LogitsProcessors, LogProbabilities
 
 _MASK64 = 2**64 - 1
 
@@ -18,30 +17,21 @@ class ReferenceSampling:
     def share(self, memory: Tensor) -> Tensor:
         return memory
 
-    def fetch_masks(
-        self, bitmasks: BitmaskBuffer, wanted: Tensor, patience: float
-    ) -> tuple[Tensor, Tensor]:
-        table = wanted.cpu().numpy()  # in torch, so small a copy would wake its threads
-        late = (bitmasks.stamps.numpy()[table[:, 0]] != table[:, 1:]).any(axis=1)
-        fence()
-        masks = bitmasks.masks.numpy()[table[:, 0]]
-        return torch.from_numpy(masks).to(wanted.device), torch.from_numpy(late).to(wanted.device)
-
     def sample(
         self,
         logits: Tensor,
         settings: Tensor,
         last_tokens: Tensor,
         out: Tensor,
-        allowed: Tensor | None = None,
+        processors: LogitsProcessors | None = None,
     ) -> None:
         rows = settings.cpu().numpy().reshape(-1).view(SAMPLING_ROW)
-        values = logits.cpu().double().numpy()
-        if allowed is not None:
-            bits = np.unpackbits(allowed.cpu().numpy().view(np.uint8), axis=1, bitorder="little")
-            values = np.where(bits[:, : values.shape[1]], values, -np.inf)
-        for index, row in enumerate(rows):
-            last_tokens[int(row["slot"])] = out[index] = _choose(values[index], row)
+        for index, (values, row) in enumerate(zip(logits.cpu().float().numpy(), rows, strict=True)):
+            processed = _process(values.copy(), row, processors) if processors else values
+            token = LATE if processed is None else _choose(processed.astype(np.float64), row)
+            last_tokens[int(row["slot"])] = out[index] = token
+            if processors and row["has_penalties"]:
+                processors.histories[int(row["slot"]), int(row["position"])] = max(token, 0)
 
     def log_probabilities(self, logits: Tensor, chosen: Tensor, count: int) -> LogProbabilities:
         values = logits.float().log_softmax(1)
@@ -51,10 +41,35 @@ class ReferenceSampling:
         return LogProbabilities(picked, top.int(), values.gather(1, top))
 
 
+def _process(
+    logits: NDArray[np.float32], row: np.void, processors: LogitsProcessors
+) -> NDArray[np.float32] | None:
+    """None if the row's mask is late."""
+    slot, size = int(row["slot"]), len(logits)
+    if row["has_penalties"]:
+        history = processors.histories[slot, : int(row["position"])].cpu().numpy()
+        seen = np.unique(history[history < size])
+        counts = np.bincount(history[row["prompt_tokens"] :], minlength=size)[seen]
+        values, repetition = logits[seen], row["repetition_penalty"]
+        values = np.where(values > 0, values / repetition, values * repetition)
+        values -= row["frequency_penalty"] * counts.astype(np.float32)
+        logits[seen] = values - row["presence_penalty"] * (counts > 0)
+    tokens, bits = processors.biases[slot, : int(row["biases"])].cpu().numpy().T
+    np.add.at(logits, tokens[tokens < size], bits[tokens < size].view(np.float32))
+    if row["has_mask"]:
+        stamp = processors.stamps[int(row["mask_row"])].tolist()
+        if stamp != [row["mask_placing"], row["position"]]:
+            return None
+        fence()
+        mask = processors.masks[int(row["mask_row"])].numpy().view(np.uint8)
+        logits[np.unpackbits(mask, bitorder="little")[:size] == 0] = -np.inf
+    return logits
+
+
 def _choose(logits: NDArray[np.float64], row: np.void) -> int:
     peak = logits.max()
     if not np.isfinite(peak):
-        return -1
+        return NOT_FINITE
     temperature = float(row["temperature"])
     if temperature == 0:
         return int(logits.argmax())

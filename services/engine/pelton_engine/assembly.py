@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from pelton_engine.control import Control
     from pelton_engine.parallel.leader import Leader
     from pelton_engine.runtime.runner import Runner
+    from pelton_engine.runtime.updater import WeightUpdater
 
 OnFailure = Callable[[Exception], None]
 
@@ -67,11 +68,11 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
     folder = find_checkpoint(options.model, TOKENIZER_FILES, weights=not options.random_weights)
     generation = read_generation_config(folder, adapters.get(""))
     drafter = _load_drafter(options, spec)  # first, as the KV pool takes what memory is left
-    runner = _load_runner(folder, options, on_failure)
+    runner, updater = _load_runner(folder, options, on_failure)
     context = runner.capacity.max_context
     checker = RequestChecker(spec.vocab_size, context, generation.end_ids, generation.sampling)
     loop = Loop(runner, runner.grammars, options.prefix_cache, drafter)
-    control = _take_control(folder, options, runner, loop, checker)
+    control = _take_control(folder, options, runner, updater, loop, checker)
     for lora_slot, (name, adapter) in enumerate(adapters.items()):
         try:
             control.apply(LoadAdapter(name, str(adapter), lora_slot))
@@ -101,27 +102,32 @@ def check_ranks(spec: ModelSpec, ranks: int) -> None:
         raise StartupError("--tensor-parallel needs Linux")
 
 
-def _load_runner(folder: Path, options: EngineOptions, on_failure: OnFailure) -> "Runner | Leader":
+def _load_runner(
+    folder: Path, options: EngineOptions, on_failure: OnFailure
+) -> "tuple[Runner | Leader, WeightUpdater]":
     """Importing torch takes seconds, which a mistake in a config need not wait for."""
     if options.tensor_parallel > 1:
         followers = Followers(options.tensor_parallel, on_failure)
         with followers.together():
             from pelton_engine.parallel.leader import Leader
 
-            return Leader(folder, options, followers)
+            leader = Leader(folder, options, followers)
+            return leader, leader.updater
 
+    from pelton_engine.model.ranks import Ranks
     from pelton_engine.runtime.preflight import check_room
-    from pelton_engine.runtime.startup import Peers, open_source, start_runner
+    from pelton_engine.runtime.startup import open_source, start_runner
 
     source = open_source(folder, options)
     check_room(source.spec, options, source.quantization)
-    return start_runner(source, options, Peers())
+    return start_runner(source, options, Ranks())
 
 
 def _take_control(
     folder: Path,
     options: EngineOptions,
     runner: "Runner | Leader",
+    updater: "WeightUpdater",
     loop: Loop,
     checker: RequestChecker,
 ) -> "Control":
@@ -141,7 +147,7 @@ def _take_control(
         lora_slots=options.max_loras or 0,
         max_rank=options.max_lora_rank or 0,
     )
-    return Control(loop, runner.updater, served, fingerprint_of)
+    return Control(loop, updater, served, fingerprint_of)
 
 
 def _load_drafter(options: EngineOptions, spec: ModelSpec) -> Drafter | None:

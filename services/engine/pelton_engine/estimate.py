@@ -15,7 +15,8 @@ from pelton_engine.model.loading.quant import read_quantization
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
 from pelton_engine.runtime import memory, preflight
-from pelton_engine.runtime.cache.groups import open_stores, read_limits
+from pelton_engine.runtime.cache.kv_cache import open_groups
+from pelton_engine.runtime.cache.sizing import read_limits, size_cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +47,9 @@ def estimate(options: EngineOptions) -> Estimate:
     gpus = ranks if device.type == "cuda" else 1
     weight_bytes = preflight.weight_bytes(spec, quantization, options) // gpus
     of_a_rank = spec.share(ranks)
-    limits, budget = (
-        read_limits(of_a_rank, options),
-        memory.pool_budget(options, device, weight_bytes),
-    )
-    units = {store: store.units_within(budget) for store in open_stores(of_a_rank, limits)}
-    taken = sum(store.bytes_for(count) for store, count in units.items())
-    pages = memory.pool_pages(of_a_rank, options, limits.kv_dtype, device, weight_bytes, taken)
+    limits = read_limits(of_a_rank, options)
+    groups = open_groups(of_a_rank, limits)
+    pages, units = size_cache(of_a_rank, options, groups, limits, pending=weight_bytes)
     return Estimate(
         device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         dtype=devices.describe_dtypes(options, device, dtype, quantization),

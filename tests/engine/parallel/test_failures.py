@@ -12,7 +12,7 @@ import pytest
 from pelton_common.errors import StartupError
 from pelton_engine.engine import EngineFailure
 from pelton_engine.parallel.processes import Followers
-from pelton_engine.runtime import startup
+from pelton_engine.runtime.cache import sizing
 from tests.checkpoints import save_checkpoint
 from tests.engine.reference import greedy, make_engine
 from tests.engine.service import Service, start
@@ -106,7 +106,7 @@ def test_a_rank_that_dies_with_its_orders_unread_is_not_waited_for(
 def test_the_ranks_take_the_smallest_pool_and_end_with_their_engine(
     tiny_model, new_followers, monkeypatch
 ):
-    monkeypatch.setattr(startup, "pool_pages", lambda *_: 1000)  # on this rank alone
+    monkeypatch.setattr(sizing, "pool_pages", lambda *_: 1000)  # on this rank alone
     engine = make_engine(tiny_model, tensor_parallel=2, kv_cache_tokens=64)
     assert engine.capacity.pages == 4
     assert new_followers()
@@ -116,7 +116,7 @@ def test_the_ranks_take_the_smallest_pool_and_end_with_their_engine(
 
 
 def test_a_rank_that_cannot_load_says_why(tiny_model, new_followers, monkeypatch):
-    monkeypatch.setattr(startup, "pool_pages", lambda *_: 4)
+    monkeypatch.setattr(sizing, "pool_pages", lambda *_: 4)
     with pytest.raises(StartupError, match=r"rank 1: a KV cache of .* does not fit"):
         make_engine(tiny_model, tensor_parallel=2, kv_cache_tokens=10**12)
     assert not new_followers()

@@ -13,9 +13,12 @@ from pelton_kernels.weights import Weight
 REFERENCE = ReferenceOps()
 
 
-@cache
-def cuda_ops(query_heads=8, kv_heads=2, head_size=64):
-    return CudaOps(query_heads, kv_heads, head_size)
+cuda_ops = cache(CudaOps)
+
+
+def settled(ops, residual, pending):
+    """After an op that may have left its result for the next norm to add."""
+    return residual if pending is None else ops.add_rms_norm(residual, pending, None)
 
 
 def randn(*shape, scale=1.0):
@@ -76,12 +79,12 @@ class Pool:
         self.kv[rows // PAGE_TOKENS, :, :, rows % PAGE_TOKENS] = values
         return self
 
-    def batch(self, ops, spans, prefixes=None):
+    def batch(self, planner, spans, prefixes=None):
         """`spans` holds (slot, start, length)."""
         spans = Spans(*np.array(spans, np.int32).T)
         positions, slots = count_up(spans.starts, spans.lengths), spans.slots.repeat(spans.lengths)
         pages = self.tables[slots, positions // PAGE_TOKENS]
         cache_rows = pages * PAGE_TOKENS + positions % PAGE_TOKENS
-        words, kernels = (ops or REFERENCE).plan_attention(spans, prefixes)
+        words, kernels = (planner or REFERENCE).plan_attention(spans, prefixes)
         columns = map(ints, (positions, slots, cache_rows, self.tables))
         return Batch(*columns, ints(words), kernels)

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from pelton_kernels.types import Residual
 from pelton_kernels.weights import Weight
 from tests.kernels.cuda.inputs import (
     REFERENCE,
@@ -36,9 +35,11 @@ def test_begin_step_embeds_tokens_and_enters_their_pages():
 def test_add_rms_norm_matches_the_reference(width, pending):
     values, norm = randn(37, width, scale=30), random_norm(width, gain=0.3)
     added = randn(37, width) if pending else None
-    actual, expected = Residual(values.clone(), added), Residual(values.clone(), added)
-    assert_close(cuda_ops().add_rms_norm(actual, norm), REFERENCE.add_rms_norm(expected, norm))
-    assert same_bits(actual.values, expected.values)
+    actual, expected = values.clone(), values.clone()
+    assert_close(
+        cuda_ops().add_rms_norm(actual, added, norm), REFERENCE.add_rms_norm(expected, added, norm)
+    )
+    assert same_bits(actual, expected)
 
 
 @pytest.mark.parametrize("scale", [1, 100])
@@ -80,7 +81,7 @@ def test_rows_past_four_billion_elements_are_right():
     x[rows] = randn(3, 16_384)
     assert_close(cuda_ops().silu_mul(x)[rows], REFERENCE.silu_mul(x[rows]))
     torch.cuda.empty_cache()
-    normed = cuda_ops().add_rms_norm(Residual(x), norm)[rows]
-    assert_close(normed, REFERENCE.add_rms_norm(Residual(x[rows]), norm))
+    normed = cuda_ops().add_rms_norm(x, None, norm)[rows]
+    assert_close(normed, REFERENCE.add_rms_norm(x[rows], None, norm))
     del x
     torch.cuda.empty_cache()

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from pelton_kernels.types import Residual
 from pelton_kernels.weights import FP8, Format, Weight, to_fp8
 from tests.kernels.cuda.inputs import (
     Pool,
@@ -13,6 +12,7 @@ from tests.kernels.cuda.inputs import (
     random_heads,
     random_norm,
     same_bits,
+    settled,
 )
 
 pytestmark = pytest.mark.gpu
@@ -41,13 +41,13 @@ def test_projections(hidden, mlp, query_heads, kv_heads, head_size):
 
     def run(ops, weights, tokens, kv, batch):
         qkv, output, gate_up, down, head = weights
-        stream = Residual(ops.begin_step(tokens, ints([0]), head, 1, batch))
+        stream = ops.begin_step(tokens, ints([0]), head, 1, batch)
         q = ops.qkv_gemm(stream, norm, qkv, heads, kv, batch)
-        ops.residual_gemm(stream, q.flatten(1), output)
-        ops.residual_gemm(stream, ops.gated_gemm(stream, norm, gate_up), down)
+        settled(ops, stream, ops.residual_gemm(q.flatten(1), output, stream))
+        settled(ops, stream, ops.residual_gemm(ops.gated_gemm(stream, norm, gate_up), down, stream))
         logits = q.new_empty(len(q), vocab_size)
-        ops.logits_gemm(stream, norm, head, logits)
-        return q, kv, stream.values, logits
+        ops.norm_gemm(stream, norm, head, logits)
+        return q, kv, stream, logits
 
     for count in TOKENS:
         pool, tokens = Pool([count], kv_heads, head_size), ints(torch.randint(vocab_size, (count,)))
@@ -66,9 +66,7 @@ def test_an_fp8_cache_keeps_the_rounded_and_saturated_keys_and_values(tokens):
     weight *= torch.logspace(-4, 1, 64, device="cuda").repeat(48)[:, None]
     x, batch = randn(tokens, 2048), pool.batch(None, [(0, 0, tokens)])
     wide, narrow = pool.kv.zero_(), pool.kv.to(FP8)
-    queries = [
-        ops.qkv_gemm(Residual(x), norm, Weight(weight), heads, kv, batch) for kv in (wide, narrow)
-    ]
+    queries = [ops.qkv_gemm(x, norm, Weight(weight), heads, kv, batch) for kv in (wide, narrow)]
     assert same_bits(*queries)
     assert wide.abs().max() > 448
     assert same_bits(narrow, to_fp8(wide))

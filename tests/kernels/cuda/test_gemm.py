@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from pelton_kernels.types import Residual
 from pelton_kernels.unfused import Unfused
 from tests.kernels.cuda.inputs import (
     REFERENCE,
@@ -13,6 +12,7 @@ from tests.kernels.cuda.inputs import (
     random_norm,
     random_weight,
     same_bits,
+    settled,
 )
 
 pytestmark = pytest.mark.gpu
@@ -44,9 +44,9 @@ def test_a_bias_is_added_before_the_gate_and_before_the_stream(tokens):
     gate_up, down = random_weight(2 * 1536, 576, bias=True), random_weight(576, 1536, bias=True)
     results = []
     for ops in (cuda_ops(), REFERENCE):
-        stream = Residual(x.clone())
-        ops.residual_gemm(stream, ops.gated_gemm(stream, norm, gate_up), down)
-        results.append(ops.add_rms_norm(stream, norm))
+        stream = x.clone()
+        pending = ops.residual_gemm(ops.gated_gemm(stream, norm, gate_up), down, stream)
+        results.append(ops.add_rms_norm(stream, pending, norm))
     assert_close(*results, 3)
 
 
@@ -92,12 +92,12 @@ def test_fused_projections_have_the_bits_of_the_ops_they_replace(
     )
 
     def run(version, x, kv, batch):
-        stream, logits = Residual(x.clone()), x.new_empty(len(x), 1088)
+        stream, logits = x.clone(), x.new_empty(len(x), 1088)
         q = version.qkv_gemm(ops, stream, norm, qkv, heads, kv, batch)
         gated = version.gated_gemm(ops, stream, norm, gate_up)
-        version.residual_gemm(ops, stream, gated, down)
-        version.logits_gemm(ops, stream, norm, head, logits)
-        return q, kv, gated, stream.values, logits
+        settled(ops, stream, version.residual_gemm(ops, gated, down, stream))
+        version.norm_gemm(ops, stream, norm, head, logits)
+        return q, kv, gated, stream, logits
 
     for tokens in TOKENS:
         x, pool = randn(tokens, hidden), Pool([tokens + 5], kv_heads, head_size)

@@ -25,9 +25,9 @@ def test_a_step_that_fails_as_it_is_recorded_leaves_the_gpu_usable(fail):
         if torch.cuda.is_current_stream_capturing():
             fail()
 
-    replay = ops.capture(lambda: count.add_(1))
+    replay = ops.graphs.capture(lambda: count.add_(1))
     with pytest.raises(RuntimeError, match=r"out of memory|no plan fits"):
-        ops.capture(failing)
+        ops.graphs.capture(failing)
     torch.cuda.synchronize()
     count.zero_()
     replay(1)
@@ -36,8 +36,11 @@ def test_a_step_that_fails_as_it_is_recorded_leaves_the_gpu_usable(fail):
 
 def test_a_recording_outlasts_the_garbage_of_a_dropped_engine():
     ops, count = cuda_ops(), torch.zeros(1, device="cuda")
-    ops.capture(lambda: count.add_(1))  # the first graph is never freed
-    dropped = [ops.capture(lambda: count.add_(1)), ops.share(torch.zeros(4096, dtype=torch.int32))]
+    ops.graphs.capture(lambda: count.add_(1))  # the first graph is never freed
+    dropped = [
+        ops.graphs.capture(lambda: count.add_(1)),
+        ops.share(torch.zeros(4096, dtype=torch.int32)),
+    ]
 
     def step():
         if torch.cuda.is_current_stream_capturing():
@@ -47,7 +50,7 @@ def test_a_recording_outlasts_the_garbage_of_a_dropped_engine():
             dropped.extend([] for _ in range(50_000))  # enough to set off a collection
         count.add_(1)
 
-    replay = ops.capture(step)
+    replay = ops.graphs.capture(step)
     count.zero_()
     replay(1)
     assert count.item() == 1 and gc.isenabled()

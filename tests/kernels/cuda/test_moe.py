@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pelton_kernels.types import Activation, Batch, Experts, Residual
+from pelton_kernels.types import Activation, Batch, Experts
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Format, Weight
 from tests.kernels.cuda.inputs import (
@@ -99,10 +99,10 @@ def test_rows_that_pad_or_are_not_finite_harm_no_other():
 def test_adding_to_the_stream_has_the_bits_of_the_ops_it_replaces(shape):
     (x, experts), ops, norm = make(*shape), cuda_ops(), random_norm(shape[0])
     for tokens in (1, 2, 40):
-        fused, plain = Residual(x[:tokens].clone()), Residual(x[:tokens].clone())
-        ops.residual_moe(fused, norm, experts, batch_of(x[:tokens]))
-        Unfused.residual_moe(ops, plain, norm, experts, batch_of(x[:tokens]))
-        assert same_bits(fused.values, plain.values + plain.pending), tokens
+        fused, plain = x[:tokens].clone(), x[:tokens].clone()
+        ops.residual_moe(fused, norm, experts, batch_of(fused), None, fused)
+        pending = Unfused.residual_moe(ops, plain, norm, experts, batch_of(plain), None, plain)
+        assert same_bits(fused, plain + pending), tokens
 
 
 def test_fp8_experts_have_the_bits_of_their_dequantized_twins():
@@ -112,8 +112,8 @@ def test_fp8_experts_have_the_bits_of_their_dequantized_twins():
     narrow = {k: cuda_ops().pack(weight) for k, weight in narrow.items()}
     norm = random_norm(x.shape[1])
     for tokens in TOKENS:
-        streams = Residual(x[:tokens].clone()), Residual(x[:tokens].clone())
+        streams = x[:tokens].clone(), x[:tokens].clone()
         for stream, matrices in zip(streams, (narrow, wide), strict=True):
-            batch = batch_of(stream.values)
-            cuda_ops().residual_moe(stream, norm, replace(experts, **matrices), batch)
-        assert same_bits(*(stream.values for stream in streams)), tokens
+            batch = batch_of(stream)
+            cuda_ops().residual_moe(stream, norm, replace(experts, **matrices), batch, None, stream)
+        assert same_bits(*(stream for stream in streams)), tokens

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pelton_kernels.types import Norm, PostNorm, Residual
+from pelton_kernels.types import Norm
 from tests.kernels.cuda.inputs import (
     REFERENCE,
     Pool,
@@ -28,16 +28,17 @@ def wide_norm(width):
 
 @pytest.mark.parametrize("width", [64, 640, 5376, 8192])
 @pytest.mark.parametrize("make_norm", [random_norm, wide_norm])
-def test_a_result_joins_the_stream_through_its_closing(width, make_norm):
+def test_a_result_joins_the_stream_through_its_post_norm(width, make_norm):
     ops, (values, pending), norm = cuda_ops(), randn(2, 5, width), make_norm(width)
     scale = torch.tensor([0.3], device="cuda")
-    for post_norm in (None, PostNorm(make_norm(width)), PostNorm(make_norm(width), scale)):
-        normed, settled, theirs = (Residual(values.clone(), pending, post_norm) for _ in range(3))
-        assert_close(ops.settle(settled), REFERENCE.settle(theirs))
-        whole = ops.add_rms_norm(normed, norm)
-        assert_close(whole, REFERENCE.add_rms_norm(settled, norm))
-        assert same_bits(normed.values, settled.values)
-        assert same_bits(ops.add_rms_norm(Residual(settled.values[3:4]), norm), whole[3:4])
+    for post in ((), (make_norm(width),), (make_norm(width), scale)):
+        normed, added, theirs = (values.clone() for _ in range(3))
+        assert ops.add_rms_norm(added, pending, None, *post) is added
+        assert_close(added, REFERENCE.add_rms_norm(theirs, pending, None, *post))
+        whole = ops.add_rms_norm(normed, pending, norm, *post)
+        assert_close(whole, REFERENCE.add_rms_norm(added, None, norm))
+        assert same_bits(normed, added)
+        assert same_bits(ops.add_rms_norm(added[3:4], None, norm), whole[3:4])
 
 
 @pytest.mark.parametrize("size", [64, 96, 256, 512])
@@ -74,8 +75,10 @@ def test_other_activations_match_the_reference(activation):
 def test_a_gated_product_has_the_bits_of_its_passes(make_norm, activation):
     ops, norm, weight = cuda_ops(), make_norm(192), random_weight(2 * 320, 192)
     for tokens in (1, 7, 150):
-        stream = Residual(randn(tokens, 192))
-        expected = ops.activate(ops.linear(ops.add_rms_norm(stream, norm), weight), activation)
+        stream = randn(tokens, 192)
+        expected = ops.activate(
+            ops.linear(ops.add_rms_norm(stream, None, norm), weight), activation
+        )
         assert same_bits(ops.gated_gemm(stream, norm, weight, activation), expected)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from pelton_kernels.cuda.gemm import quant
 from pelton_kernels.cuda.gemm.quant_plans import QuantPlan
-from pelton_kernels.types import Activation, Residual
+from pelton_kernels.types import Activation
 from pelton_kernels.weights import Weight
 from tests.grouped import KINDS, random_grouped
 from tests.kernels.cuda.inputs import (
@@ -19,6 +19,7 @@ from tests.kernels.cuda.inputs import (
     random_heads,
     random_norm,
     same_bits,
+    settled,
 )
 from tests.kernels.cuda.test_moe import make, mix
 
@@ -108,9 +109,9 @@ def test_a_norm_that_goes_with_a_product_has_the_bits_of_one_before_it(
     if in_fp8:
         request.getfixturevalue("hopper")
     weight, x = ops.pack(stored.multiplied_in_fp8() if in_fp8 else stored), randn(20, inputs)
-    expected = ops.linear(ops.add_rms_norm(Residual(x), norm), weight)
+    expected = ops.linear(ops.add_rms_norm(x, None, norm), weight)
     for tokens in (1, 2, 20):
-        ops.logits_gemm(Residual(x[:tokens]), norm, weight, found := randn(tokens, 192))
+        ops.norm_gemm(x[:tokens], norm, weight, found := randn(tokens, 192))
         assert same_bits(found, expected[:tokens]), tokens
 
 
@@ -124,11 +125,11 @@ def test_what_is_fused_has_its_twins_bits(kind, norms):
 
     def run(weights, x, kv, batch):
         qkv, gate_up, down, head = map(ops.pack, weights)
-        stream, logits = Residual(x.clone()), x.new_empty(len(x), 448)
+        stream, logits = x.clone(), x.new_empty(len(x), 448)
         q = ops.qkv_gemm(stream, norm, qkv, heads, kv, batch)
-        ops.residual_gemm(stream, ops.gated_gemm(stream, norm, gate_up), down)
-        ops.logits_gemm(stream, norm, head, logits)
-        return q, kv, stream.values, logits
+        settled(ops, stream, ops.residual_gemm(ops.gated_gemm(stream, norm, gate_up), down, stream))
+        ops.norm_gemm(stream, norm, head, logits)
+        return q, kv, stream, logits
 
     for tokens in TOKENS:
         x, pool = randn(tokens, 192), Pool([tokens], 1, 64)

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from pelton_engine.grammar.bitmasks import Bitmasks, Stamp
-from pelton_kernels.types import SAMPLING_ROW, BitmaskBuffer
+from pelton_kernels.types import LATE, SAMPLING_ROW, LogitsProcessors
 from tests.kernels.cuda.inputs import REFERENCE, cuda_ops, ints, randn
+from tests.kernels.processors import add_processors, host_tensors
 
 pytestmark = pytest.mark.gpu
 
@@ -18,39 +19,54 @@ FILTERS = [
     {"top_p": 0},
     {"top_k": 1},
     {"top_k": 5},
+    {"top_k": 300},
     {"top_k": 2000},
     {"min_p": 0.2},
     {"temperature": 1.4, "top_k": 40, "top_p": 0.8, "min_p": 0.02},
 ]
 
 
-def settings_for(filters, seeds):
+def rows_for(filters, seeds):
     rows = np.zeros(len(filters), SAMPLING_ROW)
     for index, chosen in enumerate(filters):
         for name, value in ({"temperature": 1, "top_p": 1} | chosen).items():
             rows[name][index] = value
     rows["seed"], rows["position"], rows["slot"] = seeds, 17, np.arange(len(rows))[::-1]
+    return rows
+
+
+def on_device(rows):
     return ints(rows.view(np.int32).reshape(len(rows), -1))
 
 
-def sample(ops, logits, settings, allowed=None):
+def settings_for(filters, seeds):
+    return on_device(rows_for(filters, seeds))
+
+
+def sample(ops, logits, settings, processors=None):
     out, last_tokens = ints([-7] * len(logits)), ints([-7] * len(logits))
-    ops.sample(logits, settings, last_tokens, out, allowed)
+    ops.sample(logits, settings, last_tokens, out, processors)
     assert out.equal(last_tokens.flip(0))
     return out.tolist()
 
 
-@pytest.mark.parametrize("vocab_size", [7, 509, 4097, 128_256])
+@pytest.mark.parametrize("vocab_size", [7, 509, 4097, 128_256, 262_208])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("masked", [False, True])
-def test_each_row_gets_the_token_of_the_reference(vocab_size, dtype, masked):
+@pytest.mark.parametrize("processed", [False, True])
+def test_each_row_gets_the_token_of_the_reference(vocab_size, dtype, processed):
     filters = FILTERS * 4
     logits = (2 * torch.randn(len(filters), vocab_size, device="cuda")).to(dtype)
-    settings = settings_for(filters, np.arange(len(filters), dtype=np.uint64) * (2**58 + 1))
-    words = torch.randint(-(2**31), 2**31, (len(filters), -(-vocab_size // 32)))
-    allowed = ints(words | 1) if masked else None
-    expected = sample(REFERENCE, logits, settings, allowed)
-    assert sample(cuda_ops(), logits, settings, allowed) == expected
+    rows = rows_for(filters, np.arange(len(filters), dtype=np.uint64) * (2**58 + 1))
+    if not processed:
+        expected = sample(REFERENCE, logits, on_device(rows))
+        assert sample(cuda_ops(), logits, on_device(rows)) == expected
+        return
+    bitmasks, ours = add_processors(rows, vocab_size, "cuda")
+    _pinned = cuda_ops().share(torch.from_numpy(bitmasks.words))
+    theirs, before = ours._replace(histories=ours.histories.clone()), logits.clone()
+    expected = sample(REFERENCE, logits, on_device(rows), theirs)
+    assert sample(cuda_ops(), logits, on_device(rows), ours) == expected
+    assert LATE in expected and ours.histories.equal(theirs.histories) and logits.equal(before)
 
 
 @pytest.mark.parametrize(
@@ -105,35 +121,18 @@ def test_skipping_tokens_that_cannot_win_changes_no_rows_token(temperature, spre
         assert [sample(REFERENCE, *row)[0] for row in alone] == together
 
 
-def shared_bitmasks(slots, vocab_size):
-    bitmasks = Bitmasks(slots, vocab_size)
-    pinned = cuda_ops().share(torch.from_numpy(bitmasks.words))
-    return (
-        bitmasks,
-        BitmaskBuffer(torch.from_numpy(bitmasks.stamps), torch.from_numpy(bitmasks.masks)),
-        pinned,
-    )
-
-
-@pytest.mark.parametrize("vocab_size", [7, 509, 151_936])
-def test_masks_are_fetched_afresh_and_are_late_unless_the_whole_stamp_is_there(vocab_size):
-    bitmasks, tensors, _pinned = shared_bitmasks(5, vocab_size)
-    for position in range(1, 4):
-        for slot in range(5):
-            bitmasks.post(slot, Stamp(slot, position), np.random.bytes(bitmasks.masks[0].nbytes))
-        wanted = ints([[4, 4, position], [0, 0, position + 1], [2, 3, position], [1, 1, position]])
-        allowed, late = cuda_ops().fetch_masks(tensors, wanted, 1e-4)
-        assert late.tolist() == [False, True, True, False]
-        assert allowed.equal(REFERENCE.fetch_masks(tensors, wanted, 0)[0])
-
-
 def test_a_mask_that_is_posted_while_the_kernel_waits_arrives_whole():
-    bitmasks, tensors, _pinned = shared_bitmasks(1, 128_256)
-    for position in range(1, 20):
-        allowed, late = cuda_ops().fetch_masks(tensors, ints([[0, 0, position]]), 2.0)
+    vocab_size = 128_256
+    bitmasks, logits = Bitmasks(1, vocab_size), randn(1, vocab_size)
+    _pinned = cuda_ops().share(torch.from_numpy(bitmasks.words))
+    processors = LogitsProcessors(ints([[0]]), ints([[[0, 0]]]), *host_tensors(bitmasks))
+    rows, out = rows_for([{"has_mask": 1, "mask_wait_ns": 2 * 10**9}], 0), ints([0])
+    for position, token in enumerate(range(5, vocab_size, 6000), 1):
+        rows["position"] = position
+        cuda_ops().sample(logits, on_device(rows), ints([0]), out, processors)
         time.sleep(0.002)
-        bitmasks.post(0, Stamp(0, position), mask := np.random.bytes(bitmasks.masks.nbytes))
-        assert not late.item() and allowed.cpu().numpy().tobytes() == mask
+        bitmasks.post(0, Stamp(0, position), (1 << token).to_bytes(bitmasks.masks.nbytes, "little"))
+        assert out.item() == token
 
 
 @pytest.mark.parametrize(("vocab_size", "count"), [(20, 20), (509, 0), (49_152, 5), (128_256, 20)])

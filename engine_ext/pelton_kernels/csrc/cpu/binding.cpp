@@ -434,15 +434,24 @@ Tensor sigmoid_gate(const Tensor& handle, const Tensor& x, const Tensor& gates, 
 }
 
 void sample(const Tensor& handle, const Tensor& logits, const Tensor& settings,
-            const Tensor& last_tokens, const Tensor& out, Optional allowed) {
+            const Tensor& last_tokens, const Tensor& out, at::TensorList state) {
   Backend& backend = from_handle(handle);
-  const int64_t rows = logits.size(0), words = allowed ? allowed->size(1) : 0;
-  TORCH_CHECK(!allowed || words * 32 >= logits.size(1), "the mask is narrower than the logits");
+  const int64_t rows = logits.size(0);
+  LogitsProcessors processors = {};
+  if (!state.empty()) {
+    TORCH_CHECK(state.at(3).size(1) * 32 >= logits.size(1), "a mask is narrower than the logits");
+    processors = {ints(state[0], 0),
+                  reinterpret_cast<const Bias*>(ints(state[1], 0)),
+                  reinterpret_cast<const uint64_t*>(ints(state[2], 0)),
+                  ints(state[3], 0),
+                  state[0].size(1),
+                  state[1].size(1),
+                  state[3].size(1)};
+  }
   const int32_t* packed_settings = ints(settings, rows * sizeof(SamplingRow) / sizeof(int32_t));
   backend.launch(backend.kernels.sample,
-                 {matrix(logits), reinterpret_cast<const SamplingRow*>(packed_settings),
-                  allowed ? ints(*allowed, rows * words) : nullptr, words, ints(last_tokens, 0),
-                  ints(out, rows)},
+                 {matrix(logits), reinterpret_cast<const SamplingRow*>(packed_settings), processors,
+                  ints(last_tokens, 0), ints(out, rows)},
                  rows);
 }
 

@@ -156,18 +156,24 @@ Attention attention_of(const Tensor& q, const Tensor& kv, const Tensor& tables, 
           sinks ? floats(*sinks) : nullptr};
 }
 
-Logits logits_of(const Tensor& logits, const MaybeTensor& allowed) {
+Logits logits_of(const Tensor& logits) {
   const bool is_float = logits.scalar_type() == at::kFloat;
   TORCH_CHECK(is_float || logits.scalar_type() == at::kBFloat16);
   TORCH_CHECK(logits.is_cuda() && logits.stride(1) == 1 && logits.stride(0) % 8 == 0);
-  TORCH_CHECK(!allowed || allowed->size(1) * 32 >= logits.size(1));
-  return {logits.data_ptr(),
-          is_float,
-          size(logits, 0),
-          size(logits, 1),
-          logits.stride(0),
-          allowed ? ints(*allowed) : nullptr,
-          allowed ? allowed->size(1) : 0};
+  return {logits.data_ptr(), is_float, size(logits, 0), size(logits, 1), logits.stride(0)};
+}
+
+LogitsProcessors processors_of(at::TensorList tensors) {
+  if (tensors.empty()) return {};
+  const Tensor &stamps = tensors.at(2), &masks = tensors.at(3);
+  TORCH_CHECK(stamps.is_contiguous() && masks.is_contiguous() && masks.size(1) % 4 == 0);
+  return {ints(tensors[0]),
+          data<Bias>(tensors[1], at::kInt),
+          reinterpret_cast<const uint64_t*>(stamps.data_ptr<int>()),
+          masks.data_ptr<int>(),
+          tensors[0].size(1),
+          tensors[1].size(1),
+          masks.size(1)};
 }
 
 }  // namespace
@@ -401,25 +407,25 @@ TORCH_LIBRARY(pelton_cuda, library) {
   });
   library.def("pin", [](const Tensor& memory) { pin(memory.data_ptr(), memory.nbytes()); });
   library.def("unpin", [](const Tensor& memory) { unpin(memory.data_ptr()); });
-  library.def("fetch_masks", [](const Tensor& stamps, const Tensor& masks, const Tensor& wanted,
-                                double patience, const Tensor& allowed, const Tensor& late) {
-    TORCH_CHECK(stamps.is_contiguous() && masks.is_contiguous() && masks.size(1) % 4 == 0);
-    const BitmaskBuffer bitmasks = {reinterpret_cast<const uint64_t*>(stamps.data_ptr<int>()),
-                                    masks.data_ptr<int>(), size(masks, 1)};
-    fetch_masks(bitmasks, data<WantedMask>(wanted, at::kInt), size(wanted, 0), int(patience * 1e9),
-                ints(allowed), data<bool>(late, at::kBool), stream());
-  });
-  library.def("sample", [](const Tensor& logits, const MaybeTensor& allowed, const Tensor& settings,
-                           const Tensor& last_tokens, const Tensor& out) {
-    const int64_t slices = (logits.size(1) + kSampleSlice - 1) / kSampleSlice;
-    const Tensor workspace = out.new_empty({logits.size(0), slices, 4});
-    sample(logits_of(logits, allowed), data<SamplingRow>(settings, at::kInt), ints(workspace),
-           ints(last_tokens), ints(out), stream());
+  library.def("sample", [](const Tensor& logits, const Tensor& settings, const Tensor& last_tokens,
+                           const Tensor& out, at::TensorList processors) {
+    const auto for_each_row = [&](int64_t words) { return out.new_empty({logits.size(0), words}); };
+    const auto pieces = [&](int size) { return (logits.size(1) + size - 1) / size; };
+    const LogitsProcessors state = processors_of(processors);
+    TORCH_CHECK(!state.masks || state.mask_words * 32 >= logits.size(1));
+    const Tensor slices = for_each_row(4 * pieces(kSampleSlice));
+    const Tensor peaks = for_each_row(pieces(kSampleChunk));
+    const Tensor adjusted = for_each_row(processors.empty() ? 0 : logits.stride(0));
+    const Tensor allowed = for_each_row(state.mask_words);
+    sample({logits_of(logits), data<SamplingRow>(settings, at::kInt), state, ints(last_tokens),
+            ints(out), ints(slices), data<float>(peaks, at::kInt), data<float>(adjusted, at::kInt),
+            ints(allowed)},
+           stream());
   });
   library.def("log_probabilities",
               [](const Tensor& logits, const Tensor& chosen, const Tensor& chosen_values,
                  const Tensor& top_ids, const Tensor& top_values) {
-                log_probabilities(logits_of(logits, {}), ints(chosen), floats(chosen_values),
+                log_probabilities(logits_of(logits), ints(chosen), floats(chosen_values),
                                   size(top_ids, 1), ints(top_ids), floats(top_values), stream());
               });
 }

@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#include "../sampling_row.h"
+
 namespace pelton {
 
 using bf16 = __nv_bfloat16;
@@ -350,25 +352,6 @@ struct ItemLimits {
 ItemLimits prefill_limits(const KvCache& kv);
 ItemLimits cascade_limits(const KvCache& kv);
 
-// fetch_masks.cu
-
-struct WantedMask {
-  int row;  // of the board
-  uint32_t stamp_low, stamp_high;
-};
-
-// Host memory, which must be pinned.
-struct BitmaskBuffer {
-  const uint64_t* stamps;
-  const int* masks;
-  int words;  // of a mask; a multiple of 4
-};
-
-void pin(void* memory, size_t bytes);
-void unpin(void* memory);
-void fetch_masks(BitmaskBuffer bitmasks, const WantedMask* wanted, int rows, int patience_ns,
-                 int* allowed, bool* late, cudaStream_t stream);
-
 // deltanet.cu. `states.py` describes the spans, the saves and the memory.
 
 constexpr int kRecentRows = 24;
@@ -418,7 +401,7 @@ void add_lora(const LoraWeights& op, cudaStream_t stream);
 
 // sample.cu and log_probabilities.cu
 
-constexpr int kSampleSlice = 4096;
+constexpr int kSampleSlice = 4096, kSampleChunk = 256;
 
 struct Logits {
   const void* data;
@@ -430,15 +413,21 @@ struct Logits {
   int64_t allowed_stride;
 };
 
-struct SamplingRow {
-  uint32_t seed_low, seed_high;
-  float temperature, top_p, min_p;
-  int top_k, position, slot;
+struct Sampling {
+  Logits logits;
+  const SamplingRow* settings;
+  LogitsProcessors processors;  // the stamps and masks are in pinned host memory
+  int *last_tokens, *out;
+  // Workspaces, for each row.
+  void* slices;        // 16 bytes for each kSampleSlice tokens
+  float* chunk_peaks;  // one for each kSampleChunk tokens
+  float* adjusted;     // logits.stride of them
+  int* allowed;        // a mask
 };
 
-// `workspace` has 16 bytes for each slice of each row.
-void sample(const Logits& logits, const SamplingRow* settings, void* workspace, int* last_tokens,
-            int* out, cudaStream_t stream);
+void pin(void* memory, size_t bytes);
+void unpin(void* memory);
+void sample(Sampling op, cudaStream_t stream);
 void log_probabilities(const Logits& logits, const int* chosen, float* chosen_values, int count,
                        int* top_ids, float* top_values, cudaStream_t stream);
 

@@ -19,7 +19,7 @@ from pelton_kernels.cuda.gemm.dense_plans import (
 )
 from pelton_kernels.cuda.gemm.tunings import MAX_STREAMED_TOKENS, pages_ahead
 from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
-from pelton_kernels.types import SILU, Activation, Batch, Heads, Norm, Residual
+from pelton_kernels.types import SILU, Activation, Batch, Heads, Norm
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Format, Weight
 
@@ -65,15 +65,6 @@ class CudaGemm(elementwise.CudaElementwise, Unfused):
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
         return self._linear(x, weight, out, shares_x=False)
 
-    def add_rms_norm(self, stream: Residual, norm: Norm) -> Tensor:
-        out = torch.empty_like(stream.values)
-        if stream.post_norm or not elementwise.is_narrow(norm):
-            elementwise.post_norm_add_norm(stream, norm, out)
-        else:
-            kernels.add_rms_norm(stream.values, stream.pending, *norm_fields(norm), out)
-            stream.pending = None
-        return out
-
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
         return self.activate(self.linear(x, weight), activation)
 
@@ -95,16 +86,16 @@ class CudaGemm(elementwise.CudaElementwise, Unfused):
         return q
 
     def qkv_gemm(
-        self, stream: Residual, norm: Norm, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
+        self, x: Tensor, norm: Norm | None, weight: Weight, heads: Heads, kv: Tensor, batch: Batch
     ) -> Tensor:
-        if not (fused := self._fuse(stream, norm, weight)):
-            return super().qkv_gemm(stream, norm, weight, heads, kv, batch)
+        if not (fused := self._fuse(x, norm, weight)):
+            return super().qkv_gemm(x, norm, weight, heads, kv, batch)
         width, plan = weight.values.shape[0], fused[-1]
         # A head's norm needs the whole head, which only the lanes of a wide tile hold.
         wide = isinstance(plan, DensePlan) and plan.tile_outputs >= WIDE
         fits = heads.query_norm is None or (wide and heads.bias is None)
         if not (fits and elementwise.can_fuse(heads, kv)):
-            kernels.gemm(*fused, Epilogue.STORE, qkv := empty(stream.values.shape[0], width))
+            kernels.gemm(*fused, Epilogue.STORE, qkv := empty(x.shape[0], width))
             return self.rope_and_cache(qkv, heads, kv, batch)
         q, destination = _heads_destination(width, heads, kv, batch)
         ahead = pages_ahead(len(q), kv.stride(1) * kv.itemsize, batch.attention_kernels)
@@ -112,26 +103,31 @@ class CudaGemm(elementwise.CudaElementwise, Unfused):
         return q
 
     def gated_gemm(
-        self, stream: Residual, norm: Norm, weight: Weight, activation: Activation = SILU
+        self, x: Tensor, norm: Norm | None, weight: Weight, activation: Activation = SILU
     ) -> Tensor:
-        if not (fused := self._fuse(stream, norm, weight)):
-            return super().gated_gemm(stream, norm, weight, activation)
-        out = empty(stream.values.shape[0], weight.values.shape[0] // 2)
+        if not (fused := self._fuse(x, norm, weight)):
+            return super().gated_gemm(x, norm, weight, activation)
+        out = empty(x.shape[0], weight.values.shape[0] // 2)
         if activation == SILU:
             kernels.gemm(*fused, Epilogue.GATE, out)
         else:
             kernels.gemm_activated(*fused, activation, out)
         return out
 
-    def residual_gemm(self, stream: Residual, x: Tensor, weight: Weight) -> None:
+    def residual_gemm(self, x: Tensor, weight: Weight, residual: Tensor) -> Tensor | None:
         if weight.bias is not None or not (operands := self._operands(x, weight)):
-            return super().residual_gemm(stream, x, weight)
-        kernels.gemm(*operands, Epilogue.ADD, stream.values)
+            return self.linear(x, weight)
+        kernels.gemm(*operands, Epilogue.ADD, residual)
+        return None
 
-    def logits_gemm(self, stream: Residual, norm: Norm, weight: Weight, out: Tensor) -> None:
-        if not (fused := self._fuse(stream, norm, weight)):
-            return super().logits_gemm(stream, norm, weight, out)
+    def norm_gemm(
+        self, x: Tensor, norm: Norm | None, weight: Weight, out: Tensor | None = None
+    ) -> Tensor:
+        if not (fused := self._fuse(x, norm, weight)):
+            return super().norm_gemm(x, norm, weight, out)
+        out = empty(x.shape[0], weight.values.shape[0]) if out is None else out
         kernels.gemm(*fused, Epilogue.STORE, out)
+        return out
 
     def _linear(self, x: Tensor, weight: Weight, out: Tensor | None, shares_x: bool) -> Tensor:
         """`Output` in launchers.h explains `shares_x`."""
@@ -164,22 +160,18 @@ class CudaGemm(elementwise.CudaElementwise, Unfused):
         matrix = (weight.values, weight.scales) if streamed else (quant.dequantized(weight), None)
         return quant.gathered(x, weight), *matrix, *norm_fields(norm), plan
 
-    def _fuse(self, stream: Residual, norm: Norm, weight: Weight) -> tuple[Any, ...]:
-        """`_operands` for the stream's norm; empty if the passes must stay separate."""
-        if weight.bias is not None or self._plan(stream.values, weight, False) is None:
+    def _fuse(self, x: Tensor, norm: Norm | None, weight: Weight) -> tuple[Any, ...]:
+        """`_operands` for x's norm; empty if the passes must stay separate."""
+        if weight.bias is not None or self._plan(x, weight, False) is None:
             return ()
-        if self._fuses_norm(stream, norm, weight):
-            return self._operands(stream.values, weight, norm)
-        return self._operands(self.add_rms_norm(stream, norm), weight)
+        if self._fuses_norm(x, norm, weight):
+            return self._operands(x, weight, norm)
+        return self._operands(self.normed(x, norm), weight)
 
-    def _fuses_norm(self, stream: Residual, norm: Norm, weight: Weight) -> bool:
-        if (
-            stream.pending is not None
-            or not elementwise.is_narrow(norm)
-            or weight.order is not None
-        ):
+    def _fuses_norm(self, x: Tensor, norm: Norm | None, weight: Weight) -> bool:
+        if norm is None or not elementwise.is_narrow(norm) or weight.order is not None:
             return False
-        return weight.quantizes_inputs or fuses_norm(self.card, *stream.values.shape)
+        return weight.quantizes_inputs or fuses_norm(self.card, *x.shape)
 
     def _is_streamed(self, x: Tensor, weight: Weight) -> bool:
         """Whether the kernel reads quantized weights. Else it reads a dequantized copy."""

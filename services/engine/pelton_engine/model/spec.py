@@ -147,13 +147,19 @@ class Moe:
 class Layer:
     """Each part reads a norm of the residual stream, and adds its result to the stream."""
 
-    mixer: Attention | GatedDeltaNet
-    feed_forward: Mlp | Moe
+    mixer: Attention | GatedDeltaNet | None
+    feed_forward: Mlp | Moe | None
     post_norms: bool = False  # each part's result passes a norm on its way to the stream
     ple_width: int = 0  # of an embedding of its own, which a third part gates by the stream
     scales_stream: bool = False  # by a learnt factor at its end; only with `post_norms`
 
+    @property
+    def parts(self) -> list[Attention | GatedDeltaNet | Mlp | Moe]:
+        return [part for part in (self.mixer, self.feed_forward) if part]
+
     def with_mixer(self, **changes: object) -> Self:
+        if self.mixer is None:
+            return self
         return replace(self, mixer=replace(self.mixer, **changes))  # type: ignore[arg-type]
 
 
@@ -249,15 +255,17 @@ class ModelSpec:
     names: Names = Names()
 
     @property
-    def last_writer(self) -> int:
-        """The last layer that writes to the cache. Only rows that need logits go on from there."""
-        sharers = {index for index, each in self.attentions.items() if each.kv_of is not None}
-        return max(set(range(len(self.layers))) - sharers)
+    def stream_eps(self) -> float:
+        """The stream is kept divided by the residual scale, so that no part has to apply it.
+
+        A norm cannot tell, except by its epsilon.
+        """
+        return self.norm_eps / self.residual_scale**2
 
     @property
     def projection_parameters(self) -> int:
         """That the layers multiply a token by."""
-        parts = (part for layer in self.layers for part in (layer.mixer, layer.feed_forward))
+        parts = (part for layer in self.layers for part in layer.parts)
         of_inputs = 3 * self.ple_width * self.hidden_size
         return sum(part.parameters(self.hidden_size) for part in parts) + of_inputs
 
@@ -298,12 +306,15 @@ class ModelSpec:
     @property
     def rank_counts(self) -> list[int]:
         """Into which its heads can be split."""
-        counts, mixers = range(1, self.attention.kv_heads + 1), {each.mixer for each in self.layers}
+        counts = range(1, self.attention.kv_heads + 1)
+        mixers = {layer.mixer for layer in self.layers if layer.mixer}
         return [ranks for ranks in counts if all(mixer.splits_into(ranks) for mixer in mixers)]
 
     def share(self, ranks: int) -> Self:
         """With the heads of one rank."""
-        return self.with_layers(replace(e, mixer=e.mixer.share(ranks)) for e in self.layers)
+        return self.with_layers(
+            replace(layer, mixer=layer.mixer and layer.mixer.share(ranks)) for layer in self.layers
+        )
 
     def within(self, context: int | None) -> Self:
         """For at most so many tokens, and without the windows that they never fill."""

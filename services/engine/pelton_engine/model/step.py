@@ -5,29 +5,22 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from pelton_kernels.types import Batch
+# The cache groups' names. The input of the first two is a `Batch`, and of the last a `StateWork`.
+FULL, WINDOWS, STATES = "full", "windows", "states"
 
-WINDOWS = "windows"  # the group whose input is the batch of the layers with a sliding window
-STATES = "states"  # and that whose input is the work of the recurrent layers
+GroupInputs = Mapping[str, Any]  # for some rows, by the group's name
 
 
-class Wanted(NamedTuple):
-    """The rows that need logits, where they are not all of a step's."""
+class Selection(NamedTuple):
+    """Some of a step's rows."""
 
     indices: Tensor
-    batch: Batch
-    groups: Mapping[str, Any]
+    groups: GroupInputs
 
 
 class StepInputs(NamedTuple):
     tokens: Tensor  # a negative one stands for its slot's entry in `last_tokens`
     last_tokens: Tensor
-    batch: Batch
-    groups: Mapping[str, Any]  # by name: the inputs of each cache group beside the full pages
+    groups: GroupInputs
     kv: Sequence[Any]  # per layer: its pool of pages, or what its cache group keeps instead
-    wanted: Wanted | None = None
-
-    @property
-    def last_batch(self) -> Batch:
-        """Of the rows that go on past the last layer's KV."""
-        return self.wanted.batch if self.wanted else self.batch
+    logits_rows: Selection | None = None  # None: every row needs logits

@@ -11,12 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pelton_engine.model.loading.source import WeightSource
+from pelton_engine.model.ranks import Ranks
+from pelton_engine.parallel.shard import Shard
+
 _distributed: Any = torch.distributed  # its backends' classes are not fully typed
 _TIMEOUT = timedelta(minutes=10)  # the first collective waits for the slowest rank's weights
 _SPARE_BYTES = 2**20  # the traffic that one collective fewer is worth
 
 
-class Group:
+class Group(Ranks):
     """A collective that fails, as when another rank is gone, raises ConnectionError."""
 
     def __init__(self, backend: str, rendezvous: int, rank: int, size: int) -> None:
@@ -27,32 +31,35 @@ class Group:
         store = _distributed.FileStore(f"/proc/self/fd/{rendezvous}", size)
         self._backend = (_nccl if backend == "nccl" else _gloo)(store, rank, size)
 
+    def shard(self, whole: WeightSource) -> WeightSource:
+        return Shard(whole, self.rank, self.size)
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks: in float32, in order of rank, and rounded once.
 
-        An all-reduce would add in an order that depends on a row's place in its batch.
+        NCCL's own would add in an order that depends on a row's place in its batch.
         """
         if (self.size - 2) * tensor.nbytes <= _SPARE_BYTES:
-            return _add_in_order(self.gather(tensor))
+            return _add_in_order(self.all_gather(tensor))
         # Each rank adds up a share, which takes one more collective and far less traffic.
         values = torch.nn.functional.pad(tensor.flatten(), (0, -tensor.numel() % self.size))
         shares = torch.empty_like(values)
         _run(self._backend.alltoall_base, shares, values, [], [])
-        sums = self.gather(_add_in_order(shares.chunk(self.size)))
+        sums = self.all_gather(_add_in_order(shares.chunk(self.size)))
         return torch.cat(sums)[: tensor.numel()].view_as(tensor)
 
-    def copy_from_leader(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         _run(self._backend.broadcast, tensor, 0)
         return tensor
 
-    def gather(self, tensor: Tensor) -> list[Tensor]:
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor, on every rank."""
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
         _run(self._backend.allgather, [parts], [tensor])
         return parts
 
     def least(self, count: int) -> int:
-        return min(map(int, self.gather(torch.tensor([count], device=self._device))))
+        return min(map(int, self.all_gather(torch.tensor([count], device=self._device))))
 
     def abort(self) -> None:
         """NCCL would wait on the device for a rank that is gone. Any thread may call this."""

@@ -7,8 +7,6 @@ import torch
 
 from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.group import Group
-from pelton_engine.parallel.joined import Ranks
-from pelton_engine.parallel.shard import Shard
 from pelton_engine.parallel.updater import RankUpdater
 from pelton_engine.runtime.device import choose_device
 from pelton_engine.runtime.runner import Runner
@@ -28,5 +26,5 @@ class Setup(NamedTuple):
 
     def load(self, group: Group) -> tuple[Runner, RankUpdater]:
         whole = open_source(self.folder, self.options)
-        runner = start_runner(Shard(whole, group.rank, group.size), self.options, Ranks(group))
-        return runner, RankUpdater(runner.updater, whole, group)
+        runner, updater = start_runner(whole, self.options, group)
+        return runner, RankUpdater(updater, whole, group)

@@ -12,7 +12,6 @@ from pelton_engine.model.loading.quant.tensor import QuantizedTensor
 from pelton_engine.model.loading.source import WeightSource
 from pelton_engine.model.loading.updates import FLOATS, outline
 from pelton_engine.parallel.group import Group
-from pelton_engine.parallel.joined import Ranks
 from pelton_engine.parallel.processes import Followers
 from pelton_engine.runtime.updater import WeightUpdater
 
@@ -26,7 +25,7 @@ class RankUpdater:
 
     def write_weights(self, source: WeightSource | None = None) -> None:
         whole = _Broadcast(source or self.model, self._group)
-        self._own.write_weights(Ranks(self._group).share(whole))
+        self._own.write_weights(self._group.shard(whole))
 
     def write_adapter(self, lora_slot: int, adapter: StoredAdapter) -> None:
         self._own.write_adapter(lora_slot, adapter)
@@ -73,6 +72,6 @@ class _Broadcast:
         own = None if self._group.rank else self._source.read(piece, device)
         assert not isinstance(own, QuantizedTensor), "an update is never quantized"
         kind = torch.tensor([0 if own is None else FLOATS.index(own.dtype)], device=device)
-        dtype = FLOATS[int(self._group.copy_from_leader(kind))]
+        dtype = FLOATS[int(self._group.broadcast(kind))]
         values = torch.empty(piece.shape, dtype=dtype, device=device)
-        return self._group.copy_from_leader(values if own is None else values.copy_(own))
+        return self._group.broadcast(values if own is None else values.copy_(own))

@@ -1,98 +1,151 @@
-"""Turns a plan's spans into rows, and keeps the block tables that place them in the pool."""
+"""A step's inputs: built once on the host, and written to the device for a graph or eagerly."""
 
 from array import array
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
+from operator import or_
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from pelton_engine.core.cache.pool import pages_for
-from pelton_engine.core.plan import PAGE_TOKENS, StepPlan
-from pelton_engine.runtime.cascade import SHORTEST_SHARED, group_by_prefix
-from pelton_engine.runtime.transfer import overwrite
-from pelton_kernels.types import Ints, Prefixes, Spans, count_up
+from pelton_engine.core.plan import StepPlan
+from pelton_engine.model.step import Selection, StepInputs
+from pelton_engine.runtime.cache.kv_cache import KvCache
+from pelton_engine.runtime.cache.store import Rows
+from pelton_engine.runtime.sampling.sampler import Sampler
+from pelton_kernels.transfer import overwrite
+from pelton_kernels.types import AttentionPlan, Ints, Spans, StepShape, count_up
 
-
-@dataclass(frozen=True, slots=True)
-class Rows:
-    """A step on the host: one row per token."""
-
-    spans: Spans
-    logit_rows: Ints  # per span
-    tokens: Ints
-    positions: Ints
-    slots: Ints
-    cache_rows: Ints
-    prefixes: Prefixes | None
-
-    def columns(self) -> tuple[Ints, Ints, Ints, Ints]:
-        return self.tokens, self.positions, self.slots, self.cache_rows
-
-    def span_of_row(self) -> Ints:
-        return np.arange(len(self.logit_rows), dtype=np.int32).repeat(self.spans.lengths)
-
-    def wanted(self) -> tuple[Ints | None, "Rows"]:
-        """The indices of the rows that need logits, or None if all do; and those rows."""
-        if len(self.tokens) == self.logit_rows.sum():
-            return None, self
-        return self._trailing(self.logit_rows)
-
-    def last(self) -> tuple[Ints, "Rows"]:
-        counts = np.zeros_like(self.logit_rows)
-        counts[-1] = 1
-        return self._trailing(counts)
-
-    def _trailing(self, counts: Ints) -> tuple[Ints, "Rows"]:
-        slots, starts, lengths = self.spans
-        indices = count_up(lengths.cumsum(dtype=np.int32) - counts, counts)
-        spans = Spans(slots, starts + lengths - counts, counts)
-        tokens, positions, slots, cache_rows = (column[indices] for column in self.columns())
-        return indices, Rows(spans, counts, tokens, positions, slots, cache_rows, self.prefixes)
+_NO_INTS = np.zeros(0, np.int32)
+_NO_ROWS = Rows(Spans(_NO_INTS, _NO_INTS, _NO_INTS), _NO_INTS, _NO_INTS, _NO_INTS)
 
 
-class BlockTables:
-    """Each slot's pages, on the host and on the device.
+class PlannedRows(NamedTuple):
+    rows: Rows
+    plans: Sequence[AttentionPlan]  # one for each of the cache's stores
 
-    A step enters the pages that it writes in the device's copy itself, so only pages that come
-    from the prefix cache are uploaded.
-    """
 
-    def __init__(self, slots: int, max_context: int, device: torch.device) -> None:
-        shape = (slots, pages_for(max_context))
-        self._pages = np.zeros(shape, np.int32)
-        self._lengths = [0] * slots
-        self._prefixes: Prefixes | None = None
-        self.on_device = torch.zeros(shape, dtype=torch.int32, device=device)
+class StepBatch(NamedTuple):
+    """On the host."""
 
-    def lay_out(self, plan: StepPlan) -> Rows:
-        for admission in plan.admissions:
-            self._lengths[admission.slot] = 0
-            if self._prefixes:
-                self._prefixes.groups[admission.slot] = admission.slot
-                self._prefixes.keys[admission.slot] = 0
-        tokens, has_new_sharer = array("i"), False
-        for slot, start, span_tokens, new_pages, _ in plan.spans:
-            tokens.extend(span_tokens)
-            if new_pages:
-                held = self._lengths[slot]
-                self._lengths[slot] = held + len(new_pages)
-                self._pages[slot, held : held + len(new_pages)] = new_pages
-                if start and not held:
-                    overwrite(self.on_device[slot], [self._pages[slot, : len(new_pages)]])
-                    has_new_sharer |= start >= SHORTEST_SHARED
-        slots, starts, token_runs, _, logit_rows = zip(*plan.spans, strict=True)
-        spans = Spans(*np.array([slots, starts, list(map(len, token_runs))], np.int32))
-        if has_new_sharer:  # groups stay right as their members end
-            self._prefixes = group_by_prefix(self._pages, spans.slots, spans.starts)
-        positions = count_up(spans.starts, spans.lengths)
-        row_slots = spans.slots.repeat(spans.lengths)
-        page_index, offsets = np.divmod(positions, PAGE_TOKENS)
-        return Rows(
-            spans,
-            np.array(logit_rows, np.int32),
-            np.frombuffer(tokens, np.int32),
-            positions,
-            row_slots,
-            self._pages[row_slots, page_index] * PAGE_TOKENS + offsets,
-            self._prefixes,
-        )
+    all: PlannedRows
+    logits: PlannedRows  # the rows that need logits
+    logits_indices: Ints | None  # None if all do
+
+    @property
+    def shape(self) -> StepShape:
+        kernels = reduce(or_, (plan.kernels for plan in (*self.all.plans, *self.logits.plans)))
+        return StepShape(len(self.all.rows.tokens), kernels, self.logits_indices is not None)
+
+
+def build_batch(plan: StepPlan, cache: KvCache) -> StepBatch:
+    """Also enters the plan's pages in the cache's tables."""
+    slots, starts, token_runs, _, logit_rows = zip(*plan.spans, strict=True)
+    tokens = array("i")
+    for run in token_runs:
+        tokens.extend(run)
+    spans = Spans(*np.array([slots, starts, list(map(len, token_runs))], np.int32))
+    positions = count_up(spans.starts, spans.lengths)
+    rows = Rows(
+        spans, np.frombuffer(tokens, np.int32), positions, spans.slots.repeat(spans.lengths)
+    )
+    cache.begin(plan, rows)
+    every_row = PlannedRows(rows, cache.plan(rows))
+    if sum(logit_rows) == len(tokens):
+        return StepBatch(every_row, every_row, None)
+    counts = np.array(logit_rows, np.int32)
+    indices = count_up(spans.lengths.cumsum(dtype=np.int32) - counts, counts)
+    trailing = Spans(spans.slots, spans.starts + spans.lengths - counts, counts)
+    logits = Rows(trailing, rows.tokens[indices], positions[indices], rows.slots[indices])
+    return StepBatch(every_row, PlannedRows(logits, cache.plan(logits)), indices)
+
+
+def idle_batch(shape: StepShape, logit_rows: int, cache: KvCache) -> StepBatch:
+    """All padding, with room for the plans of any step of that shape."""
+    every_row, logits = (
+        PlannedRows(_NO_ROWS, cache.idle_plans(size, shape.kernels))
+        for size in (shape.rows, logit_rows)
+    )
+    return StepBatch(every_row, logits, _NO_INTS if shape.selects else None)
+
+
+class DeviceBatch:
+    """Views of some words on the device. They are padded to fixed counts of rows."""
+
+    def __init__(
+        self,
+        cache: KvCache,
+        sampler: Sampler,
+        rows: int,
+        logit_rows: int,
+        batch: StepBatch,
+        settings: Ints,
+        memory: Tensor | None = None,
+    ) -> None:
+        """It takes the layout of this batch. Graphs pass `memory` on, to share it."""
+        self._cache, self._sampler = cache, sampler
+        self._rows, self._logit_rows = rows, logit_rows
+        self._selects = batch.logits_indices is not None
+        runs = self._runs(batch, settings)
+        self._starts = [[0, *accumulate(map(len, sections[:-1]))] for sections in runs]
+        sizes = [sum(map(len, sections)) for sections in runs]
+        if memory is None or memory.shape[1] < max(sizes):
+            memory = torch.empty(2, max(sizes), dtype=torch.int32, device=cache.device)
+        self.memory = memory
+        self._write(runs)
+
+        views = []
+        for words, size, sections, planned in zip(memory, sizes, runs, batch[:2], strict=False):
+            tokens, positions, slots, extra, *of_stores = words[:size].split_with_sizes(
+                list(map(len, sections))
+            )
+            views.append((tokens, extra, cache.bind(of_stores, positions, slots, planned.plans)))
+        (tokens, indices, groups), (_, device_settings, logits_groups) = views[0], views[-1]
+        selection = Selection(indices, logits_groups) if self._selects else None
+        self.inputs = StepInputs(tokens, sampler.last_tokens, groups, cache.layers, selection)
+        self.settings = device_settings.view(logit_rows, -1)
+
+    def write(self, batch: StepBatch, settings: Ints) -> None:
+        self._write(self._runs(batch, settings))
+
+    def _runs(self, batch: StepBatch, settings: Ints) -> list[list[Ints]]:
+        """The sections of words for every row, and then those for the selected rows, if any."""
+        settings = self._sampler.padded(settings, self._logit_rows).ravel()
+        if not self._selects:
+            return [self._sections(batch.all, self._rows, settings, selected=False)]
+        indices = batch.logits_indices
+        if indices is None:
+            indices = np.arange(len(batch.all.rows.tokens), dtype=np.int32)
+        indices = _padded(indices, self._logit_rows, 0)
+        return [
+            self._sections(batch.all, self._rows, indices, selected=False),
+            self._sections(batch.logits, self._logit_rows, settings, selected=True),
+        ]
+
+    def _sections(self, planned: PlannedRows, size: int, extra: Ints, selected: bool) -> list[Ints]:
+        rows = planned.rows
+        return [
+            _padded(rows.tokens, size, 0),
+            _padded(rows.positions, size, 0),
+            _padded(rows.slots, size, self._cache.scratch_slot),
+            extra,
+            *self._cache.words(rows, planned.plans, size, selected),
+        ]
+
+    def _write(self, runs: list[list[Ints]]) -> None:
+        for words, starts, sections in zip(self.memory, self._starts, runs, strict=False):
+            staged = np.zeros(starts[-1] + len(sections[-1]), np.int32)
+            for start, section in zip(starts, sections, strict=True):
+                staged[start : start + len(section)] = section
+            overwrite(words, [staged])
+
+
+def _padded(values: Ints, size: int, padding: int) -> Ints:
+    if len(values) == size:
+        return values
+    padded = np.full(size, padding, np.int32)
+    padded[: len(values)] = values
+    return padded

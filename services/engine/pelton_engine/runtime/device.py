@@ -8,14 +8,14 @@ import torch
 from pelton_common.errors import StartupError
 from pelton_engine.model.layers.deltanet import delta_sizes
 from pelton_engine.model.loading.quant.scheme import Quantization
-from pelton_engine.model.spec import Attention, ModelSpec
+from pelton_engine.model.spec import ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_kernels.build import KernelError, builds_for_hopper
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.cpu.threads import default_threads
 from pelton_kernels.cuda import CudaOps, check_sizes
 from pelton_kernels.cuda.deltanet import check_deltanet
-from pelton_kernels.ops import Ops
+from pelton_kernels.ops import GraphCapturer, Ops
 from pelton_kernels.types import AttentionKind
 from pelton_kernels.weights import FP8, Format
 
@@ -57,9 +57,9 @@ def idle_options(options: EngineOptions, device: torch.device) -> list[str]:
         return []
     if options.kv_cache_tokens is not None:
         return ["--memory-fraction has no effect beside --kv-cache-tokens"]
-    return ["--memory-fraction has no effect on a CPU; use --kv-cache-tokens"] * (
-        device.type == "cpu"
-    )
+    if device.type == "cpu":
+        return ["--memory-fraction has no effect on a CPU; use --kv-cache-tokens"]
+    return []
 
 
 def choose_format(
@@ -86,10 +86,12 @@ def describe_dtypes(
 ) -> str:
     name = str(dtype).removeprefix("torch.")
     kinds = dict.fromkeys((stored and stored.method, options.quantize))
-    shrunk = [f"{kind} weights" for kind in kinds if kind]
-    shrunk += ["fp8 activations"] * bool(choose_format(options, device, stored)[1])
-    shrunk += ["fp8 KV"] * (options.kv_dtype == "fp8")
-    return f"{name} with {' and '.join(shrunk)}" if shrunk else name
+    quantized = [f"{kind} weights" for kind in kinds if kind]
+    if choose_format(options, device, stored)[1]:
+        quantized.append("fp8 activations")
+    if options.kv_dtype == "fp8":
+        quantized.append("fp8 KV")
+    return f"{name} with {' and '.join(quantized)}" if quantized else name
 
 
 def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device) -> None:
@@ -101,7 +103,8 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
         return
     with _as_startup_error():
         for attention in spec.attentions.values():
-            kind = AttentionKind(*_heads(attention), attention.window)
+            heads = attention.query_heads, attention.kv_heads, attention.head_size
+            kind = AttentionKind(*heads, attention.window)
             check_sizes(spec.hidden_size, kind, attention.head_norms)
         for deltanet in spec.recurrent_mixers.values():
             check_deltanet(delta_sizes(deltanet))
@@ -110,14 +113,13 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
             _refuse_hopper_options(options, f"the portable kernels that {card} runs")
 
 
-def load_ops(
+def load_backend(
     spec: ModelSpec, options: EngineOptions, device: torch.device, dtype: torch.dtype
-) -> Ops:
+) -> tuple[Ops, GraphCapturer]:
     check_support(spec, options, device)
     with _as_startup_error():
-        if device.type == "cpu":
-            return CpuOps(dtype, threads=_cpu_threads(options))
-        return CudaOps(*_heads(spec.attention))
+        ops = CpuOps(dtype, threads=_cpu_threads(options)) if device.type == "cpu" else CudaOps()
+    return ops, ops.graphs
 
 
 @contextmanager
@@ -126,10 +128,6 @@ def _as_startup_error() -> Iterator[None]:
         yield
     except KernelError as error:
         raise StartupError(str(error)) from None
-
-
-def _heads(attention: Attention) -> tuple[int, int, int]:
-    return attention.query_heads, attention.kv_heads, attention.head_size
 
 
 def _refuse_hopper_options(options: EngineOptions, where: str) -> None:

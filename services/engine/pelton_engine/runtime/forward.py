@@ -1,46 +1,37 @@
-"""The decoder with the memory that it works on: from a step's inputs to its logits and samples."""
-
-from collections.abc import Mapping
-from typing import Any
+"""One forward pass: from a step's inputs on the device to its logits and sampled tokens."""
 
 import torch
 from torch import Tensor
 
 from pelton_engine.model.decoder import Decoder
-from pelton_engine.model.layers.rope import CosSinCache
-from pelton_engine.model.loading.loader import Loader
+from pelton_engine.model.layers.stream import Stream
 from pelton_engine.model.loading.parameters import VOCABULARY
-from pelton_engine.model.step import StepInputs, Wanted
-from pelton_kernels.types import Batch, Residual
+from pelton_engine.model.weights import ModelWeights
+from pelton_engine.runtime.batch import DeviceBatch
+from pelton_engine.runtime.sampling.sampler import Sampler
 
 
 class Forward:
     def __init__(
-        self, load: Loader, context: int, slots: int, rows: int, tokenizer_size: int
+        self, weights: ModelWeights, decoder: Decoder, sampler: Sampler, most_logit_rows: int
     ) -> None:
-        """Up to `rows` rows have logits at a time. Only tokens of the tokenizer are sampled."""
-        self.ops = load.ops
-        self.decoder = Decoder(load, CosSinCache(context, load.device))
-        self.vocab_size = load.source.spec.vocab_size
-        self.tokenizer_size = tokenizer_size
-        self.kv: list[Any] = []  # allocated last, from the memory that is left
-        self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=load.device)
-        self.chosen = self.last_tokens.new_zeros(rows)
-        width = VOCABULARY.share(self.vocab_size)
-        self.logits = torch.empty(rows, width, dtype=load.dtype, device=load.device)
+        self.decoder, self.sampler, self.most_logit_rows = decoder, sampler, most_logit_rows
+        self._vocab_size, loader = weights.spec.vocab_size, weights.loader
+        shape = (most_logit_rows, VOCABULARY.share(self._vocab_size))
+        self._logits = torch.empty(shape, dtype=loader.dtype, device=loader.device)
+        self.tokens = sampler.last_tokens.new_zeros(most_logit_rows)
 
-    def decode(
-        self, tokens: Tensor, batch: Batch, groups: Mapping[str, Any], wanted: Wanted | None
-    ) -> Residual:
-        step = StepInputs(tokens, self.last_tokens, batch, groups, self.kv, wanted)
-        return self.decoder.forward(step)
+    def run(self, batch: DeviceBatch) -> None:
+        self.sample(self.decoder.forward(batch.inputs), batch.settings)
 
-    def project(self, stream: Residual) -> Tensor:
-        logits = self.logits[: len(stream.values)]
-        self.decoder.logits(stream, logits)
-        return logits[:, : self.vocab_size]
+    def sample(self, stream: Stream, settings: Tensor) -> None:
+        """Fills the first rows of `logits` and `tokens`."""
+        self.sampler.sample(self.project(stream), settings, self.tokens[: len(settings)])
 
-    def sample(self, stream: Residual, settings: Tensor) -> None:
-        """Fills the first rows of `logits` and `chosen`."""
-        logits = self.project(stream)[:, : self.tokenizer_size]
-        self.ops.sample(logits, settings, self.last_tokens, self.chosen[: len(settings)])
+    def project(self, stream: Stream) -> Tensor:
+        rows = len(stream.values)
+        self.decoder.head(stream, self._logits[:rows])
+        return self.logits(rows)
+
+    def logits(self, rows: int) -> Tensor:
+        return self._logits[:rows, : self._vocab_size]

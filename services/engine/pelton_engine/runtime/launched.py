@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from pelton_engine.core.plan import StepResult, TokenLogprobs
-from pelton_engine.runtime.sampling.sampler import LogprobReport
-from pelton_engine.runtime.transfer import Download
+from pelton_engine.runtime.sampling.logprobs import LogprobReport
+from pelton_kernels.transfer import Download
 
 # A span, how many alternatives it wants, a token, its log probability, and the likeliest.
 _Row = tuple[int, int, int, float, list[int], list[float]]

@@ -1,23 +1,24 @@
 """Runs step plans on the device. Launching a step only enqueues it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from pelton_engine.core.plan import Capacity, StepPlan
-from pelton_engine.grammar.client import Grammars
-from pelton_engine.runtime.batch import BlockTables
-from pelton_engine.runtime.cache.store import Store
-from pelton_engine.runtime.eager import EagerRunner
+from pelton_engine.core.plan import Admission, Capacity, StepPlan
+from pelton_engine.model.layers.stream import Stream
+from pelton_engine.model.step import Selection
+from pelton_engine.runtime.batch import DeviceBatch, StepBatch, build_batch
+from pelton_engine.runtime.cache.kv_cache import CacheSizes, KvCache
+from pelton_engine.runtime.cache.store import Rows
 from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.graphs import Graphs
 from pelton_engine.runtime.launched import Launched
-from pelton_engine.runtime.sampling.processors import LogitsProcessors
-from pelton_engine.runtime.sampling.sampler import LogprobReport, Sampler
-from pelton_engine.runtime.updater import LocalUpdater
-from pelton_kernels.types import Ints
+from pelton_engine.runtime.sampling.logprobs import LogprobReport, Logprobs
+from pelton_kernels.ops import GraphCapturer
+from pelton_kernels.transfer import upload
+from pelton_kernels.types import Flags, Ints, StepShape
 
 
 class Facts(NamedTuple):
@@ -29,63 +30,90 @@ class Facts(NamedTuple):
     notes: list[str]
 
 
+class Model(NamedTuple):
+    """What a runner is made of, whatever the size of its cache."""
+
+    forward: Forward
+    logprobs: Logprobs
+    cache: KvCache
+    capturer: GraphCapturer
+    on_admission: Sequence[Callable[[Admission], None]]
+
+
 class Runner:
-    """`startup.start_runner` makes one, and gives it its graphs, capacity and updater."""
-
-    capacity: Capacity
-    graphs: Graphs
-    updater: LocalUpdater
-
     def __init__(
         self,
-        forward: Forward,
-        stores: Sequence[Store],
-        context: int,
-        grammars: Grammars,
+        model: Model,
+        sizes: CacheSizes,
+        shapes: Sequence[StepShape],
+        capacity: Capacity,
         facts: Facts,
     ) -> None:
-        self.stores = stores
+        self._forward, self._logprobs, self._cache, self._capturer, self._on_admission = model
+        self._sizes, self._shapes = sizes, shapes
+        self.capacity = capacity
         self.device_name, self.dtype_name, self.repeatable, self.notes = facts
-        self.grammars = grammars
-        slots, device = len(forward.last_tokens), forward.last_tokens.device
-        self.tables = BlockTables(slots, context, device)
-        self._forward = forward
-        self._sampler = Sampler(forward.ops, slots)
-        self._processors = LogitsProcessors(
-            forward.ops, grammars, forward.last_tokens, forward.tokenizer_size, context
-        )
-        self.on_admission = [self._sampler.admit, self._processors.admit]
-        self._eager = EagerRunner(forward, self._sampler, self.tables.on_device, stores)
+        self.grammars = model.forward.sampler.grammars
+        self.hold_cache(True)
 
     @property
     def kv(self) -> list[Tensor]:
         """Each layer's pool of pages, if it has one."""
-        return [kept for kept in self._forward.kv if isinstance(kept, Tensor)]
+        return [kept for kept in self._cache.layers if isinstance(kept, Tensor)]
+
+    def hold_cache(self, held: bool) -> None:
+        """Takes the cache's memory, or frees it. Graphs have its addresses, and go with it."""
+        self._graphs = Graphs(self._capturer, [], self._forward, self._cache)
+        self._cache.allocate(self._sizes if held else self._cache.no_sizes)
+        if held:
+            self._graphs = Graphs(self._capturer, self._shapes, self._forward, self._cache)
 
     def launch(self, plan: StepPlan) -> Launched:
+        forward = self._forward
         for admission in plan.admissions:
-            for admit in self.on_admission:
+            for admit in self._on_admission:
                 admit(admission)
-        self._processors.expect(plan.drafted)
-        rows = self.tables.lay_out(plan)
-        for store, laid_out in zip(self.stores, plan.groups, strict=True):
-            store.begin(laid_out, rows)
-        indices, wanted = rows.wanted()
-        scored = self._sampler.is_scored(wanted)
-        slots, spans = wanted.slots[~scored], wanted.span_of_row()[~scored]
-        settings = self._sampler.settings(slots, wanted.positions[~scored])
+        batch = build_batch(plan, self._cache)
+        rows = batch.logits.rows
+        scored = self._logprobs.is_scored(rows.slots, rows.positions)
+        slots, spans = rows.slots[~scored], rows.span_of_row()[~scored]
+        settings = forward.sampler.settings(slots, rows.positions[~scored], plan.drafted)
         scores: list[LogprobReport] = []
-        if scored.any() or not self.graphs.replay(rows, indices, wanted, settings):
-            scores = self._eager.run(rows, indices, wanted, scored, settings)
-        chosen, reports = self._forward.chosen[: len(slots)], self._finish(slots, spans, settings)
+        if scored.any() or not self._graphs.replay(batch, settings):
+            scores = self._run_eagerly(batch, scored, settings)
+        tokens = forward.tokens[: len(slots)]
+        reports = self._logprobs.of_sampled(forward.logits(len(slots)), tokens, slots, spans)
         counts = np.bincount(spans, minlength=len(plan.spans))
-        return Launched(chosen, counts.tolist(), reports, scores)
+        return Launched(tokens, counts.tolist(), reports, scores)
 
-    def _finish(self, slots: Ints, spans: Ints, settings: Ints) -> list[LogprobReport]:
-        """What only some requests need after the plain sample."""
-        if not len(slots):
-            return []
-        logits, chosen = self._forward.logits[: len(slots)], self._forward.chosen[: len(slots)]
-        self._processors.resample(logits, slots, settings, chosen)
-        logits = logits[:, : self._forward.vocab_size]
-        return self._sampler.report(logits, chosen, slots, spans, prompt=False)
+    def _run_eagerly(self, batch: StepBatch, scored: Flags, settings: Ints) -> list[LogprobReport]:
+        """Scores the rows of logits that are `scored`, and samples the others."""
+        forward, rows = self._forward, batch.logits.rows
+        sizes = batch.shape.rows, max(1, len(rows.tokens))  # the ops take at least one row
+        inputs = DeviceBatch(self._cache, forward.sampler, *sizes, batch, settings)
+        stream, scores = forward.decoder.forward(inputs.inputs), []
+        if scored.any():
+            scores = self._score(stream, rows, _where(scored))
+            stream = _select(stream, _where(~scored))
+        if len(settings):
+            forward.sample(stream, inputs.settings[: len(settings)])
+        return scores
+
+    def _score(self, stream: Stream, rows: Rows, scored: Ints) -> list[LogprobReport]:
+        """In slices, so that scoring a prompt needs no more logits than a decode step."""
+        reports, spans, most = [], rows.span_of_row(), self._forward.most_logit_rows
+        for first in range(0, len(scored), most):
+            part = scored[first : first + most]
+            logits = self._forward.project(_select(stream, part))
+            slots, positions = rows.slots[part], rows.positions[part]
+            reports += self._logprobs.of_prompts(logits, slots, positions, spans[part])
+        return reports
+
+
+def _select(stream: Stream, rows: Ints) -> Stream:
+    [indices] = upload([rows], stream.values.device)
+    return stream.select(Selection(indices, {}))
+
+
+def _where(mask: Flags) -> Ints:
+    return np.flatnonzero(mask).astype(np.int32)

@@ -1,18 +1,17 @@
-"""What is done to a runner between its steps."""
+"""Changes a runner's weights, adapters and memory between its steps."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
 import torch
 
 from pelton_engine.lora.files import StoredAdapter
-from pelton_engine.model.decoder import Decoder
-from pelton_engine.model.loading.resident import ResidentLoader, overwrite
+from pelton_engine.lora.slots import LoraSlots
 from pelton_engine.model.loading.source import WeightSource
 from pelton_engine.model.loading.updates import outline
-from pelton_engine.runtime.lora_slots import Adapters
+from pelton_engine.model.weights import ModelWeights
 from pelton_engine.runtime.memory import release_freed_host_memory
+from pelton_engine.runtime.runner import Runner
 
 
 class WeightUpdater(Protocol):
@@ -29,32 +28,24 @@ class WeightUpdater(Protocol):
 class LocalUpdater:
     """Of a runner in this process."""
 
-    def __init__(
-        self,
-        load: ResidentLoader,
-        decoder: Decoder,
-        adapters: Adapters | None,
-        hold_pools: Callable[[bool], None],
-    ) -> None:
-        self.model: WeightSource = outline(load.source)
-        self._load = replace(load, source=self.model)
-        self._decoder = decoder
-        self._adapters = adapters
-        self._hold_pools = hold_pools
+    def __init__(self, weights: ModelWeights, lora: LoraSlots | None, runner: Runner) -> None:
+        self.model: WeightSource = outline(weights.loader.source)
+        weights.loader = replace(weights.loader, source=self.model)  # so that the files are closed
+        self._weights, self._lora, self._runner = weights, lora, runner
 
     def write_weights(self, source: WeightSource) -> None:
         """The way is that of a start, so the bits are too."""
-        overwrite(self._decoder, Decoder(replace(self._load, source=source), self._decoder.cos_sin))
-        if self._load.device.type == "cuda":
+        self._weights.reload(source)
+        if self._weights.loader.device.type == "cuda":
             torch.cuda.synchronize()  # the caller may now change its tensors, on any stream
         else:
             release_freed_host_memory()
 
     def write_adapter(self, lora_slot: int, adapter: StoredAdapter) -> None:
-        assert self._adapters
-        self._adapters.write(self._load, lora_slot, adapter)
+        assert self._lora
+        self._lora.write(lora_slot, adapter)
 
     def lend_pool(self, lent: bool) -> None:
         torch.cuda.empty_cache()  # of the borrower's, which would split the pool's memory up
-        self._hold_pools(not lent)
+        self._runner.hold_cache(not lent)
         torch.cuda.empty_cache()

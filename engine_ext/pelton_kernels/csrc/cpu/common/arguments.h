@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "../sampling_row.h"
 #include "common/pool.h"
 
 namespace pelton {
@@ -64,12 +65,6 @@ struct Norm {
 // `Activation` in types.py. As it stands here, it is silu(gate) * up.
 struct Activation {
   float slope = 1, cubic = 0, limit = INFINITY, up_shift = 0;
-};
-
-struct SamplingRow {
-  uint32_t seed_low, seed_high;
-  float temperature, top_p, min_p;
-  int32_t top_k, position, slot;
 };
 
 struct BeginStep {
@@ -188,8 +183,7 @@ struct SigmoidGate {
 struct Sample {
   Matrix logits;
   const SamplingRow* settings;
-  const int32_t* allowed;
-  int64_t allowed_stride;
+  LogitsProcessors processors;
   int32_t *last_tokens, *out;
 };
 

@@ -20,22 +20,49 @@ float with_rank(int32_t rank) {
 
 // A row in float32, padded to whole vectors. Padding and forbidden tokens are -inf.
 struct Logits {
-  Logits(const Matrix& matrix, int row, const int32_t* allowed, Pool& pool, int thread)
-      : size(round_up(matrix.columns, kLanes)),
+  Logits(const Matrix& matrix, int row, Pool& pool, int thread)
+      : tokens(matrix.columns),
+        size(round_up(tokens, kLanes)),
         values(static_cast<float*>(pool.scratch(thread, 2 * size * sizeof(float)))),
         weights(values + size) {
     const Row source(matrix, row);
+    for (int i = 0; i < size; i += kLanes) store(values + i, source.get(i));
+    std::fill(values + tokens, values + size, -INFINITY);
+  }
+
+  void penalize(const int32_t* history, const SamplingRow& row) {
+    float* counts = weights;  // of each token in the output; -1 once it is penalized
+    std::fill(counts, counts + size, 0.f);
+    for (int i = row.prompt_tokens; i < row.position; ++i) {
+      if (history[i] < tokens) ++counts[history[i]];
+    }
+    for (int i = 0; i < row.position; ++i) {
+      if (history[i] >= tokens || counts[history[i]] < 0) continue;
+      const float count = std::exchange(counts[history[i]], -1.f);
+      float& logit = values[history[i]];
+      logit = logit > 0 ? logit / row.repetition_penalty : logit * row.repetition_penalty;
+      logit -= row.frequency_penalty * count;
+      if (count) logit -= row.presence_penalty;
+    }
+  }
+
+  void add(const Bias* biases, int count) {
+    for (int i = 0; i < count; ++i) {
+      if (biases[i].token < tokens) values[biases[i].token] += biases[i].value;
+    }
+  }
+
+  void mask(const int32_t* allowed) {
+    for (int i = 0; i < size; i += kLanes) {
+      const Ints bits = Ints{} + (allowed[i / 32] >> i % 32);
+      store(values + i, (bits >> lane_numbers() & 1) != 0 ? load(values + i) : splat(-INFINITY));
+    }
+  }
+
+  void find_peak() {
     Floats peaks = splat(-INFINITY);
     for (int i = 0; i < size; i += kLanes) {
-      Floats logits = source.get(i);
-      if (i + kLanes > matrix.columns) {
-        logits = lane_numbers() + i < matrix.columns ? logits : splat(-INFINITY);
-      }
-      if (allowed) {
-        const Ints bits = Ints{} + (allowed[i / 32] >> i % 32);
-        logits = (bits >> lane_numbers() & 1) != 0 ? logits : splat(-INFINITY);
-      }
-      store(values + i, logits);
+      const Floats logits = load(values + i);
       peaks = larger(logits == logits ? logits : splat(INFINITY), peaks);
     }
     peak = largest_of(peaks);
@@ -84,9 +111,9 @@ struct Logits {
     return with_rank(int32_t(low));
   }
 
-  int size;
+  int tokens, size;
   float *values, *weights;
-  float peak;  // +inf if a logit is NaN
+  float peak = 0;  // +inf if a logit is NaN
 };
 
 float filter_floor(const Logits& logits, const SamplingRow& row) {
@@ -138,8 +165,18 @@ int draw(const Logits& logits, const SamplingRow& row, float floor) {
   return winner;
 }
 
-int choose(Logits logits, const SamplingRow& row) {
-  if (!std::isfinite(logits.peak)) return -1;
+int choose(Logits logits, const SamplingRow& row, const LogitsProcessors& processors) {
+  if (row.has_penalties) {
+    logits.penalize(processors.histories + row.slot * processors.history_width, row);
+  }
+  logits.add(processors.biases + row.slot * processors.bias_width, row.biases);
+  if (row.has_mask) {
+    const uint64_t stamp = __atomic_load_n(processors.stamps + row.mask_row, __ATOMIC_ACQUIRE);
+    if (stamp != (uint64_t(row.position) << 32 | uint32_t(row.mask_placing))) return kLate;
+    logits.mask(processors.masks + row.mask_row * processors.mask_words);
+  }
+  logits.find_peak();
+  if (!std::isfinite(logits.peak)) return kNotFinite;
   if (row.temperature == 0) return logits.first_peak();
   logits.weigh(row.temperature);
   return draw(logits, row, filter_floor(logits, row));
@@ -147,15 +184,22 @@ int choose(Logits logits, const SamplingRow& row) {
 
 void sample(const Sample& op, int rows, Pool& pool) {
   pool.run(rows, [&](int row, int thread) {
-    const int32_t* allowed = op.allowed ? op.allowed + row * op.allowed_stride : nullptr;
-    op.out[row] = choose(Logits(op.logits, row, allowed, pool, thread), op.settings[row]);
+    op.out[row] = choose(Logits(op.logits, row, pool, thread), op.settings[row], op.processors);
   });
-  for (int row = 0; row < rows; ++row) op.last_tokens[op.settings[row].slot] = op.out[row];
+  for (int i = 0; i < rows; ++i) {
+    const SamplingRow& row = op.settings[i];
+    op.last_tokens[row.slot] = op.out[i];
+    if (row.has_penalties) {
+      op.processors.histories[row.slot * op.processors.history_width + row.position] =
+          std::max(op.out[i], 0);
+    }
+  }
 }
 
 void log_probabilities(const LogProbabilities& op, int rows, Pool& pool) {
   pool.run(rows, [&](int row, int thread) {
-    Logits logits(op.logits, row, nullptr, pool, thread);
+    Logits logits(op.logits, row, pool, thread);
+    logits.find_peak();
     logits.weigh(1);
     const float log_total =
         std::isfinite(logits.peak) ? std::log(logits.total_from<true>(-INFINITY)) : NAN;

@@ -30,16 +30,21 @@ struct Run {
   }
 };
 
-// Calls visit(run) for this thread's tokens in [begin, end), in ascending order. Runs are the same
+struct EveryRun {
+  __device__ bool operator()(int) const { return true; }
+};
+
+// Calls visit(run) for this thread's tokens in [begin, end), in ascending order, but reads only the
+// runs for whose first token is_wanted() holds. Runs are the same
 // for either type, so sums over bf16 logits and over the same values as floats agree.
-template <class Visit>
-__device__ inline void for_each_run(const Logits& logits, int row, int begin, int end,
-                                    Visit visit) {
+template <class Visit, class Wanted = EveryRun>
+__device__ inline void for_each_run(const Logits& logits, int row, int begin, int end, Visit visit,
+                                    Wanted is_wanted = {}) {
   const int step = blockDim.x * kRunTokens;
   const bf16* narrow = static_cast<const bf16*>(logits.data) + row * logits.stride;
   const float* wide = static_cast<const float*>(logits.data) + row * logits.stride;
   const auto fetch = [&](int first) {
-    return first < end && !logits.is_float ? load_pack(narrow + first) : Pack{};
+    return first < end && !logits.is_float && is_wanted(first) ? load_pack(narrow + first) : Pack{};
   };
   int first = begin + threadIdx.x * kRunTokens;
 #pragma unroll 1
@@ -51,6 +56,7 @@ __device__ inline void for_each_run(const Logits& logits, int row, int begin, in
       run.logits[2 * i] = pair.x, run.logits[2 * i + 1] = pair.y;
     }
     bits = fetch(first + step);
+    if (!is_wanted(first)) continue;
     if (logits.is_float | (logits.allowed != nullptr) | (end - first < kRunTokens)) {
       if (logits.is_float) {
 #pragma unroll

@@ -1,13 +1,14 @@
 // sample: one token per row, by Gumbel-max under top-k, top-p and min-p, without a sort.
-// Layout: many blocks per row find the winner with no filter; then one block per row checks it.
-//         Every filter keeps the logits above some threshold, so if the winner fails, the answer is
-//         the winner among the likelier tokens, with the same noise. Top-p 0.9 needs a second look
-//         at one row in ten.
+// Layout: many blocks per row apply its logits processors, and find the winner with no filter; then
+//         one block per row checks it. Every filter keeps the logits above some threshold, so if
+//         the winner fails, the answer is the winner among the likelier tokens, with the same
+//         noise. The check reads only the chunks of 256 tokens whose peak reaches the threshold.
 // Sum:    masses are float32 sums in a fixed order; top-k counts with integer atomics.
-// Bound:  hashing the noise; for greedy rows, reading the logits.
+// Bound:  hashing the noise; for greedy rows, reading the logits. A row with a grammar waits for
+//         its mask for at most `mask_wait_ns`.
 #include <cfloat>
 
-#include "sampling/logits.cuh"
+#include "sampling/processors.cuh"
 
 namespace pelton {
 namespace {
@@ -18,8 +19,15 @@ constexpr int kRowThreads = 1024;
 
 struct alignas(16) Slice {
   Best winner;
-  float peak;  // +inf if a logit is NaN
+  float peak;    // +inf if a logit is NaN
+  bool is_late;  // its mask
 };
+
+static_assert(kSampleChunk == 32 * kRunTokens, "a warp reads one chunk at a time");
+
+__device__ bool has_filters(const SamplingRow& row) {
+  return row.temperature > 0 && (row.top_k > 0 || row.top_p < 1 || row.min_p > 0);
+}
 
 // Unsigned keys in the order of the floats.
 __device__ uint32_t order_key(float value) {
@@ -104,39 +112,84 @@ struct Race {
   }
 };
 
-__global__ void __launch_bounds__(kSliceThreads, kResidentSlices)
-    race_slices_kernel(const Logits logits, const SamplingRow* settings, int slice_tokens,
-                       Slice* slices) {
-  let_next_kernel_start();
-  const int row = blockIdx.y, begin = blockIdx.x * slice_tokens;
-  const int end = min(begin + slice_tokens, logits.vocab_size);
-  const Noise noise(settings[row]);
-  const bool greedy = settings[row].temperature == 0;
-  wait_for_inputs();
-  Race race;
-  float peak = -INFINITY;
-  for_each_run(logits, row, begin, end, [&](const Run& run) {
-    peak = fmaxf(peak, run.peak());
-    if (!greedy) return race.enter(run, noise);
-    run.for_each([&](int token, float logit) { race.enter(token, logit); });
-  });
-  const Slice slice = {best_of_block(race.winner), max_block(peak)};
-  if (threadIdx.x == 0) slices[row * gridDim.x + blockIdx.x] = slice;
+// By the lanes of a warp that have a run of the chunk.
+__device__ void save_chunk_peak(const Run& run, int end, float* chunk_peaks) {
+  const int chunk = run.first_token / kSampleChunk;
+  const int lanes = min(32, ceil_div(end - chunk * kSampleChunk, kRunTokens));
+  const uint32_t key = __reduce_max_sync(kAllLanes >> (32 - lanes), order_key(run.peak()));
+  if (threadIdx.x % 32 == 0) chunk_peaks[chunk] = from_order_key(key);
 }
 
+__global__ void __launch_bounds__(kSliceThreads, kResidentSlices)
+    race_slices_kernel(const Sampling op, int slice_tokens) {
+  let_next_kernel_start();
+  const int row = blockIdx.y, begin = blockIdx.x * slice_tokens;
+  const int end = min(begin + slice_tokens, op.logits.vocab_size);
+  const SamplingRow& settings = op.settings[row];
+  const Noise noise(settings);
+  const bool greedy = settings.temperature == 0, filters = has_filters(settings);
+  const bool adjusts = is_adjusted(settings), has_mask = settings.has_mask;
+  const auto run_race = [&](const Logits& logits, bool is_late) {
+    Race race;
+    float peak = -INFINITY;
+    for_each_run(logits, row, begin, end, [&](const Run& run) {
+      peak = fmaxf(peak, run.peak());
+      if (filters) {
+        save_chunk_peak(run, end, op.chunk_peaks + row * ceil_div(logits.vocab_size, kSampleChunk));
+      }
+      if (!greedy) return race.enter(run, noise);
+      run.for_each([&](int token, float logit) { race.enter(token, logit); });
+    });
+    const Slice slice = {best_of_block(race.winner), max_block(peak), is_late};
+    if (threadIdx.x == 0) static_cast<Slice*>(op.slices)[row * gridDim.x + blockIdx.x] = slice;
+  };
+  wait_for_inputs();
+  if (!adjusts && !has_mask) return run_race(op.logits, false);
+  if (adjusts) adjust_slice(op, row, begin, end);
+  const bool is_late = has_mask && !fetch_mask(op, row, begin, end);
+  __syncthreads();
+  run_race(processed(op.logits, op, settings), is_late);
+}
+
+// One row, with the peak of each of its chunks in shared memory.
+struct ChunkedRow {
+  Logits logits;
+  int row, chunks;
+  const float* chunk_peaks;
+
+  // Some logits below `floor` are visited too.
+  template <class Visit>
+  __device__ void for_each_run_from(float floor, Visit visit) const {
+    for_each_run(logits, row, 0, logits.vocab_size, visit,
+                 [&](int token) { return chunk_peaks[token / kSampleChunk] >= floor; });
+  }
+
+  template <class Visit>
+  __device__ void for_each_logit_from(float floor, Visit visit) const {
+    for_each_run_from(floor, [&](const Run& run) { run.for_each(visit); });
+  }
+
+  // A bound that k chunks reach, and so the k-th largest logit does too.
+  __device__ float floor_of_top(int k) const {
+    const uint32_t key = order_key(threadIdx.x < chunks ? chunk_peaks[threadIdx.x] : -INFINITY);
+    uint32_t floor = 0;
+    for (uint32_t bit = 1u << 31; bit >> 16; bit >>= 1) {
+      if (__syncthreads_count(key >= (floor | bit)) >= k) floor |= bit;
+    }
+    return from_order_key(max(floor, order_key(-INFINITY)));
+  }
+};
+
 // The k-th largest logit, found a byte of its key at a time.
-__device__ float kth_largest(const Logits& logits, int row, int k) {
+__device__ float kth_largest(const ChunkedRow& row, int k) {
   __shared__ int counts[256], found_digit, found_rank;
-  // Each thread's own peak is at least `floor`, so smaller logits cannot be among the first k.
-  float own_peak = -INFINITY;
-  for_each_logit(logits, row, [&](int, float x) { own_peak = fmaxf(own_peak, x); });
-  const float floor = k <= kRowThreads ? -max_block(-own_peak) : -INFINITY;
+  const float floor = row.floor_of_top(k);
   uint32_t prefix = 0, known = 0;
-  for (int shift = 24; shift >= (logits.is_float ? 0 : 16); shift -= 8) {
+  for (int shift = 24; shift >= (row.logits.is_float ? 0 : 16); shift -= 8) {
     if (threadIdx.x < 256) counts[threadIdx.x] = 0;
     if (threadIdx.x == 0) found_digit = -1;
     __syncthreads();
-    for_each_logit(logits, row, [&](int, float x) {
+    row.for_each_logit_from(floor, [&](int, float x) {
       const uint32_t key = order_key(x);
       if (x >= floor && x > -INFINITY && (key & known) == prefix) {
         atomicAdd(counts + (key >> shift & 255), 1);
@@ -161,81 +214,109 @@ __device__ float kth_largest(const Logits& logits, int row, int k) {
   return from_order_key(prefix);
 }
 
-__device__ int apply_filters(const Logits& logits, int row, const SamplingRow& settings, int token,
+__device__ int apply_filters(const ChunkedRow& row, const SamplingRow& settings, int token,
                              float peak) {
+  const auto logit_of = [&](int token) { return logit_at(row.logits, row.row, token); };
   const Noise noise(settings);
   const auto winner_from = [&](float floor) {
     Race race;
-    for_each_run(logits, row, 0, logits.vocab_size, [&](const Run& run) {
+    row.for_each_run_from(floor, [&](const Run& run) {
       if (run.peak() >= floor) race.enter(run, noise, floor);
     });
     return best_of_block(race.winner).token;
   };
-  float logit = logit_at(logits, row, token);
+  float logit = logit_of(token);
   if (logit == peak) return token;
 
-  const float top_k_floor = settings.top_k > 0 && settings.top_k < logits.vocab_size
-                                ? kth_largest(logits, row, settings.top_k)
+  const float top_k_floor = settings.top_k > 0 && settings.top_k < row.logits.vocab_size
+                                ? kth_largest(row, settings.top_k)
                                 : -INFINITY;
   const float floor =
       fmaxf(top_k_floor, __fmaf_rn(settings.temperature, logf(settings.min_p), peak));
-  if (logit < floor) logit = logit_at(logits, row, token = winner_from(floor));
+  if (logit < floor) logit = logit_of(token = winner_from(floor));
 
   const float scale = sharpness(settings.temperature);
   while (settings.top_p < 1 && logit < peak) {
     float total = 0, likelier = 0;
-    for_each_logit(logits, row, [&](int, float x) {
+    row.for_each_logit_from(top_k_floor, [&](int, float x) {
       const float weight = exp2_fast(__fmul_rn(x - peak, scale));
       if (x >= top_k_floor) total = __fadd_rn(total, weight);
       if (x > logit) likelier = __fadd_rn(likelier, weight);
     });
     likelier = sum_block(likelier);
     if (likelier < __fmul_rn(settings.top_p, sum_block(total))) break;
-    logit = logit_at(logits, row, token = winner_from(nextafterf(logit, INFINITY)));
+    logit = logit_of(token = winner_from(nextafterf(logit, INFINITY)));
   }
   return token;
 }
 
-__global__ void __launch_bounds__(kRowThreads)
-    choose_kernel(const Logits logits, const SamplingRow* all_settings, const Slice* slices,
-                  int count, int* last_tokens, int* out) {
+__global__ void __launch_bounds__(kRowThreads) choose_kernel(const Sampling op, int slices) {
   let_next_kernel_start();
-  const int row = blockIdx.x;
-  const SamplingRow settings = all_settings[row];
-  const bool filters =
-      settings.temperature > 0 && (settings.top_k > 0 || settings.top_p < 1 || settings.min_p > 0);
+  extern __shared__ float chunk_peaks[];
+  const int row = blockIdx.x, chunks = ceil_div(op.logits.vocab_size, kSampleChunk);
+  const SamplingRow settings = op.settings[row];
+  const bool filters = has_filters(settings);
   if (!filters && threadIdx.x >= 32) return;
   wait_for_inputs();
+  for (int i = threadIdx.x; filters && i < chunks; i += kRowThreads) {
+    chunk_peaks[i] = __ldcg(op.chunk_peaks + row * chunks + i);
+  }
   Best winner;
   float peak = -INFINITY;
-  for (int i = threadIdx.x % 32; i < count; i += 32) {
-    const Slice slice = slices[row * count + i];
+  bool is_late = false;
+  for (int i = threadIdx.x % 32; i < slices; i += 32) {
+    const Slice slice = static_cast<const Slice*>(op.slices)[row * slices + i];
     winner.offer(slice.winner);
     peak = fmaxf(peak, slice.peak);
+    is_late |= slice.is_late;
   }
   int token = best_of_lanes(winner).token;
   peak = max_lanes(peak);
-  if (isinf(peak) || token >= logits.vocab_size) {
-    token = -1;
+  if (__any_sync(kAllLanes, is_late)) {
+    token = kLate;
+  } else if (isinf(peak) || token >= op.logits.vocab_size) {
+    token = kNotFinite;
   } else if (filters) {
-    token = apply_filters(logits, row, settings, token, peak);
+    __syncthreads();
+    const Logits logits = processed(op.logits, op, settings);
+    token = apply_filters({logits, row, chunks, chunk_peaks}, settings, token, peak);
   }
-  if (threadIdx.x == 0) last_tokens[settings.slot] = out[row] = token;
+  if (threadIdx.x > 0) return;
+  op.last_tokens[settings.slot] = op.out[row] = token;
+  if (settings.has_penalties) {
+    const int64_t first = settings.slot * op.processors.history_width;
+    op.processors.histories[first + settings.position] = max(token, 0);
+  }
+}
+
+template <class T>
+void point_from_device(const T*& host) {
+  void* mapped;
+  check(cudaHostGetDevicePointer(&mapped, const_cast<T*>(host), 0));
+  host = static_cast<const T*>(mapped);
 }
 
 }  // namespace
 
-void sample(const Logits& logits, const SamplingRow* settings, void* workspace, int* last_tokens,
-            int* out, cudaStream_t stream) {
-  Slice* slices = static_cast<Slice*>(workspace);
+void pin(void* memory, size_t bytes) {
+  check(cudaHostRegister(memory, bytes, cudaHostRegisterMapped));
+}
+
+void unpin(void* memory) { check(cudaHostUnregister(memory)); }
+
+void sample(Sampling op, cudaStream_t stream) {
+  if (op.processors.masks) {
+    point_from_device(op.processors.stamps);
+    point_from_device(op.processors.masks);
+  }
+  const int rows = op.logits.rows, vocab_size = op.logits.vocab_size;
   // Long slices soon have a leader that rules out most tokens.
-  const int most = max(1, kResidentSlices * device().multiprocessors / logits.rows);
-  const int slice_tokens = ceil_div(logits.vocab_size, most * kSampleSlice) * kSampleSlice;
-  const int count = ceil_div(logits.vocab_size, slice_tokens);
-  launch<race_slices_kernel>({dim3(count, logits.rows), kSliceThreads}, stream, logits, settings,
-                             slice_tokens, slices);
-  launch<choose_kernel>({dim3(logits.rows), kRowThreads}, stream, logits, settings, slices, count,
-                        last_tokens, out);
+  const int most = max(1, kResidentSlices * device().multiprocessors / rows);
+  const int slice_tokens = ceil_div(vocab_size, most * kSampleSlice) * kSampleSlice;
+  const int slices = ceil_div(vocab_size, slice_tokens);
+  const int peak_bytes = ceil_div(vocab_size, kSampleChunk) * sizeof(float);
+  launch<race_slices_kernel>({dim3(slices, rows), kSliceThreads}, stream, op, slice_tokens);
+  launch<choose_kernel>({dim3(rows), kRowThreads, peak_bytes}, stream, op, slices);
 }
 
 }  // namespace pelton

@@ -1,6 +1,5 @@
 """Brings parameters to the device, in the layout that the ops take."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import overload
@@ -18,9 +17,7 @@ from pelton_engine.model.loading.parameters import (
 )
 from pelton_engine.model.loading.quant.tensor import QuantizedTensor, join_rows, note_dequantized
 from pelton_engine.model.loading.source import WeightSource
-from pelton_engine.model.spec import Gelu, Moe, Swish
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import Activation, Experts, Norm
 from pelton_kernels.weights import Format, Weight
 
 
@@ -48,27 +45,12 @@ class Loader:
             note_dequantized(self.source.notes, self.source.table[key].pieces[0].name)
         return self._packed(key, Weight(self._plain(key, parts), bias=bias))
 
-    def biased_matrix(self, key: str) -> Weight:
-        return self.matrix(key, self.bias(key))
-
     def plain_matrix(self, key: str) -> Weight:
         """A few rows, which are never quantized, padded with zeros to whole tiles."""
         whole_tiles, values, bias = Sharding(ROWS, WIDTH_MULTIPLE), self.tensor(key), self.bias(key)
         height = whole_tiles.share(len(values))
         bias = None if bias is None else pad_to(bias, whole_tiles, height)
         return self.ops.pack(Weight(pad_to(values, whole_tiles, height), bias=bias))
-
-    def experts(self, index: int, moe: Moe) -> Experts:
-        return Experts(
-            self.plain_matrix(f"{index}.router"),
-            self.biased_matrix(f"{index}.experts.gate_up"),
-            self.biased_matrix(f"{index}.experts.down"),
-            moe.count,
-            moe.chosen,
-            moe.renormalizes,
-            activation_of(moe.gating),
-            self.floats(f"{index}.experts.gains") if moe.gains else None,
-        )
 
     def bias(self, key: str) -> Tensor | None:
         """Experts' biases follow one another."""
@@ -78,11 +60,6 @@ class Loader:
     def floats(self, key: str) -> Tensor:
         """A few values, which stay in float32."""
         return replace(self, dtype=torch.float32).tensor(key).clone()
-
-    def norm(self, key: str, eps: float, gain: float = 1.0) -> Norm:
-        if offset := self.source.spec.norm_offset:  # 16 bits would lose most of a small weight
-            return Norm(self.floats(key) + offset, eps, gain)
-        return Norm(self.tensor(key).clone(), eps, gain)
 
     def tensor(self, key: str) -> Tensor:
         """Experts' rows follow one another. On a CPU it may be a view of a file."""
@@ -118,13 +95,6 @@ class Loader:
         if isinstance(values, QuantizedTensor):
             return values.with_rows(lambda rows: rows[order])
         return values[order]
-
-
-def activation_of(gating: Swish | Gelu) -> Activation:
-    if isinstance(gating, Swish):
-        return Activation(gating.slope, 0.0, gating.limit, gating.up_shift)
-    slope = math.sqrt(8 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2x)
-    return Activation(slope, 0.044715 * slope)
 
 
 @overload

@@ -95,13 +95,7 @@ def list_parameters(spec: ModelSpec) -> Table:
     names, vocabulary = spec.names, (spec.vocab_size, spec.hidden_size)
     table = {"embedding": _whole(f"{names.embedding}.weight", vocabulary, VOCABULARY)}
     for index, layer in enumerate(spec.layers):
-        rows = (
-            ("mixer_norm", _whole(f"{names.mixer_norm}.weight", (spec.hidden_size,))),
-            *_mixer(layer.mixer, spec.hidden_size, names),
-            ("feed_forward_norm", _whole(f"{names.feed_forward_norm}.weight", (spec.hidden_size,))),
-            *_feed_forward(layer.feed_forward, spec.hidden_size, names),
-        )
-        for key, (pieces, alternate) in (*rows, *_endings(layer, spec.hidden_size, names)):
+        for key, (pieces, alternate) in _layer(layer, spec.hidden_size, names):
             named = (piece.under(names.layer.format(index)) for piece in pieces)
             table[f"{index}.{key}"] = Parameter(tuple(named), alternate)
     if spec.ple_width:
@@ -124,10 +118,20 @@ def stored_shapes(table: Table, apart: bool = False) -> dict[str, tuple[int, ...
     return shapes
 
 
-def _mixer(mixer: Attention | GatedDeltaNet, hidden_size: int, names: Names) -> _Rows:
-    if isinstance(mixer, Attention):
-        return _attention(mixer, hidden_size, names)
-    return _deltanet(mixer, hidden_size, names.deltanet)
+def _layer(layer: Layer, hidden_size: int, names: Names) -> _Rows:
+    if layer.mixer:
+        yield "mixer_norm", _whole(f"{names.mixer_norm}.weight", (hidden_size,))
+    if isinstance(layer.mixer, Attention):
+        yield from _attention(layer.mixer, hidden_size, names)
+    elif layer.mixer:
+        yield from _deltanet(layer.mixer, hidden_size, names.deltanet)
+    if layer.feed_forward:
+        yield "feed_forward_norm", _whole(f"{names.feed_forward_norm}.weight", (hidden_size,))
+    if isinstance(layer.feed_forward, Mlp):
+        yield from _mlp(layer.feed_forward, hidden_size, names.mlp)
+    elif layer.feed_forward:
+        yield from _moe(layer.feed_forward, hidden_size, names)
+    yield from _endings(layer, hidden_size, names)
 
 
 def _deltanet(part: GatedDeltaNet, hidden_size: int, names: DeltaNetNames) -> _Rows:
@@ -172,12 +176,6 @@ def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
             yield key, Parameter((Piece(f"{name}.weight", (size,), range(size), None, pairing),))
     shape = (hidden_size, queries)
     yield from _summed("output", names.output, shape, size, attention.output_bias)
-
-
-def _feed_forward(part: Mlp | Moe, hidden_size: int, names: Names) -> _Rows:
-    if isinstance(part, Mlp):
-        return _mlp(part, hidden_size, names.mlp)
-    return _moe(part, hidden_size, names)
 
 
 def _moe(moe: Moe, hidden_size: int, names: Names) -> _Rows:
@@ -259,7 +257,8 @@ def _mlp(mlp: Mlp, hidden_size: int, names: MlpNames) -> _Rows:
 
 def _tensors(key: str, inputs: int, bias: bool) -> list[tuple[str, str, tuple[int, ...]]]:
     """Of a module: each tensor's key, the end of its name, and its shape after the rows."""
-    return [(key, "weight", (inputs,)), *[(f"{key}_bias", "bias", ())] * bias]
+    weight = (key, "weight", (inputs,))
+    return [weight, (f"{key}_bias", "bias", ())] if bias else [weight]
 
 
 def _fused(

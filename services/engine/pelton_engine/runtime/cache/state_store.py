@@ -1,22 +1,19 @@
 """The memory of recurrent layers: a pool of states, and each slot's recent positions."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
 from pelton_engine.core.cache.state import StatesSize, StateSteps
-from pelton_engine.core.plan import Span
 from pelton_engine.model.layers.deltanet import delta_sizes
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.model.step import STATES
-from pelton_engine.runtime.batch import Rows
-from pelton_engine.runtime.cache.store import Limits
+from pelton_engine.runtime.cache.store import Limits, Rows
 from pelton_engine.runtime.memory import allocate, full_layers, token_bytes
 from pelton_kernels.deltanet import States, StateWork, work_words
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import Batch, Ints, Spans
+from pelton_kernels.types import AttentionPlan, Ints, Spans
 
 _SNAPSHOTS_A_SLOT = 2  # a request leaves one at the end of its prompt, and one after its reply
 _FEWEST_STATES = 8  # however small --kv-cache-tokens is
@@ -54,8 +51,9 @@ class StateStore:
 
     def explain(self, units: int) -> str:
         slots, state = self.slots_for(units), self._bytes(1, 0)
-        has_room = self._limits.device.type == "cpu" or self._limits.cache_tokens is not None
-        capped = "; --kv-cache-tokens raises both" * (has_room and slots < self._limits.slots)
+        can_grow = self._limits.device.type == "cpu" or self._limits.cache_tokens is not None
+        is_capped = can_grow and slots < self._limits.slots
+        capped = "; --kv-cache-tokens raises both" if is_capped else ""
         return (
             f"recurrent layers take {self.bytes_for(units) / 1e6:,.0f} MB beside the KV cache: "
             f"{slots} running requests at {self._bytes(1, 1) / 1e6:,.1f} MB, and {units - slots} "
@@ -74,21 +72,26 @@ class StateStore:
             for index, layout in layouts.items()
         }
 
-    def rehearsal(self, spans: Sequence[Span]) -> None:
-        """With no work, the op takes the same memory."""
-
     def begin(self, laid_out: StateSteps | None, rows: Rows) -> None:
         self._steps = laid_out or _NO_STEPS
 
-    def words(self, rows: Rows | None, size: int, narrowed: bool) -> Ints:
-        if narrowed:  # every row passes through every recurrence
+    def plan(self, rows: Rows) -> AttentionPlan:
+        return AttentionPlan()
+
+    def idle_plan(self, size: int, kernels: int) -> AttentionPlan:
+        return AttentionPlan()
+
+    def words(self, rows: Rows, plan: AttentionPlan, size: int, selected: bool) -> Ints:
+        if selected:  # every row passes through every recurrent layer
             return np.zeros(0, np.int32)
-        if rows is None or self._steps is _NO_STEPS:
+        if not len(rows.slots) or self._steps is _NO_STEPS:
             return work_words(_NO_SPANS, *_NO_STEPS, size, self._limits.slots)
         return work_words(rows.spans, *self._steps, size, self._limits.slots)
 
-    def bind(self, words: Tensor, batch: Batch) -> StateWork | None:
-        return StateWork.of(words, len(batch.slots), self._limits.slots) if len(words) else None
+    def bind(
+        self, words: Tensor, positions: Tensor, slots: Tensor, plan: AttentionPlan
+    ) -> StateWork | None:
+        return StateWork.of(words, len(slots), self._limits.slots) if len(words) else None
 
     def _bytes(self, states: int, slots: int) -> int:
         return sum(

@@ -1,15 +1,15 @@
 """The device's side of a cache group: its memory, and what its layers are given in a step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pelton_engine.core.plan import GroupSize, Span
-from pelton_engine.runtime.batch import Rows
+from pelton_engine.core.plan import GroupSize
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import Batch, Ints
+from pelton_kernels.types import AttentionPlan, Ints, Spans
 
 
 class Limits(NamedTuple):
@@ -24,10 +24,43 @@ class Limits(NamedTuple):
     device: torch.device
 
 
+class Rows(NamedTuple):
+    """Some of a step's tokens, on the host."""
+
+    spans: Spans
+    tokens: Ints
+    positions: Ints
+    slots: Ints
+
+    def span_of_row(self) -> Ints:
+        return np.arange(len(self.spans.slots), dtype=np.int32).repeat(self.spans.lengths)
+
+
 class Store(Protocol):
     """Making one allocates nothing, so that it can also serve an estimate."""
 
     name: str  # under which its layers find their inputs
+
+    def allocate(self, units: int, ops: Ops) -> Mapping[int, Any]:
+        """Each of its layers' memory, by index. With no units, enough for a rehearsal."""
+
+    def begin(self, laid_out: Any, rows: Rows) -> None:
+        """Takes what its group laid out for the step. None is a step run only to be measured."""
+
+    def plan(self, rows: Rows) -> AttentionPlan: ...
+
+    def idle_plan(self, size: int, kernels: int) -> AttentionPlan:
+        """For no work, and as long as any plan for `size` rows that a graph can run."""
+
+    def words(self, rows: Rows, plan: AttentionPlan, size: int, selected: bool) -> Ints:
+        """Its inputs for `rows`, padded to `size` rows. `selected` rows are those for logits."""
+
+    def bind(self, words: Tensor, positions: Tensor, slots: Tensor, plan: AttentionPlan) -> object:
+        """What its layers are given, as views of `words`, which are rewritten for a graph."""
+
+
+class GroupStore(Store, Protocol):
+    """A store beside the full pages, which are sized last."""
 
     def units_within(self, budget: int) -> int:
         """How many it takes of a budget in bytes, leaving the full pages their share."""
@@ -44,25 +77,3 @@ class Store(Protocol):
         """For the start-up lines."""
 
     def size(self, units: int) -> GroupSize: ...
-
-    def allocate(self, units: int, ops: Ops) -> Mapping[int, Any]:
-        """Each of its layers' memory, by index. With no units, enough for `rehearsal`."""
-
-    def rehearsal(self, spans: Sequence[Span]) -> object:
-        """In place of the group's `lay_out`, for a step that is run only to be measured."""
-
-    def begin(self, laid_out: Any, rows: Rows) -> None:
-        """Takes what the group laid out for the step that is about to run."""
-
-    def words(self, rows: Rows | None, size: int, narrowed: bool) -> Ints:
-        """Its inputs for `rows`, padded to `size` rows; their count depends on no other value.
-
-        None stands for padding alone. `narrowed` rows are those of the step that need logits.
-        """
-
-    def bind(self, words: Tensor, batch: Batch) -> object:
-        """What its layers are given, as views of `words`, which a graph rewrites."""
-
-
-def bind_all(stores: Sequence[Store], words: Sequence[Tensor], batch: Batch) -> dict[str, Any]:
-    return {each.name: each.bind(own, batch) for each, own in zip(stores, words, strict=True)}

@@ -1,112 +1,109 @@
-"""Each slot's sampling settings, and what a step reports beside its tokens."""
+"""Each slot's sampling settings, and the state of its logits processors on the device.
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+Penalties, biases, `min_tokens` and grammar masks are all part of the step's one sampling pass.
+"""
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pelton_engine.core.plan import Admission
-from pelton_engine.core.request import Sampling
-from pelton_engine.runtime.batch import Rows
-from pelton_engine.runtime.transfer import upload
+from pelton_engine.core.checker import MAX_BIAS_ENTRIES
+from pelton_engine.core.plan import Admission, Span
+from pelton_engine.grammar.client import Grammars
+from pelton_engine.runtime.cache.store import Limits
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import SAMPLING_ROW, Flags, Ints, LogProbabilities
+from pelton_kernels.transfer import overwrite
+from pelton_kernels.types import SAMPLING_ROW, SAMPLING_WORDS, Ints, LogitsProcessors
 
-_OFF = -1
+NO_SETTINGS = np.zeros((0, SAMPLING_WORDS), np.int32)
 
-
-class LogprobReport(NamedTuple):
-    """Log probabilities of some of a step's rows, still on the device."""
-
-    spans: list[int]  # per row: its span's place in the plan
-    alternatives: list[int]  # per row: how many were asked for, or -1 for no report
-    token_ids: Tensor
-    values: LogProbabilities
+_MOST_BIASES = 2 * MAX_BIAS_ENTRIES  # with the end tokens that min_tokens forbids
+# A late mask costs its row two steps. Waiting for it costs every row, so they share this time.
+_MASK_WAIT_NS = 2_000_000
 
 
 class Sampler:
     """The last slot is scratch: no request owns it."""
 
-    def __init__(self, ops: Ops, slots: int) -> None:
-        self._ops = ops
-        self._settings = np.zeros(slots, SAMPLING_ROW)
-        self._scratch_slot = slots - 1
-        self._logprobs = np.full(slots, _OFF)
-        self._unusual: dict[int, Sampling] = {}  # by slot: with named tokens or a temperature
-        self._prompt_logprobs = np.full(slots, _OFF)
-        self._prompt_lengths = np.zeros(slots, np.int32)
-        self._prompts: list[Sequence[int]] = [()] * slots
+    def __init__(self, ops: Ops, grammars: Grammars, limits: Limits, tokenizer_size: int) -> None:
+        """Only the first `tokenizer_size` tokens are sampled."""
+        slots, bitmasks = limits.slots + 1, grammars.bitmasks
+        self.grammars = grammars
+        self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=limits.device)
+        self._ops, self._tokenizer_size = ops, tokenizer_size
+        self._rows = np.zeros(slots, SAMPLING_ROW)
+        self._rows["slot"] = range(slots)
+        self._request_ids = [0] * slots
+        self._ends_from = np.zeros(slots, np.int32)  # the first position that may be an end token
+        self._end_biases = np.zeros(slots, np.int32)  # how many biases apply only before it
+        self._shared_memory = ops.share(torch.from_numpy(bitmasks.words))
+        self._processors = LogitsProcessors(
+            self.last_tokens.new_empty(slots, limits.context),
+            self.last_tokens.new_empty(slots, _MOST_BIASES, 2),
+            torch.from_numpy(bitmasks.stamps),
+            torch.from_numpy(bitmasks.masks),
+        )
 
     def admit(self, admission: Admission) -> None:
         slot, request, sampling = admission.slot, admission.request, admission.request.sampling
-        filters = (sampling.top_p, sampling.min_p, sampling.top_k)
-        self._settings[slot] = (sampling.seed, sampling.temperature, *filters, 0, slot)
-        self._logprobs[slot] = _OFF if sampling.logprobs is None else sampling.logprobs
-        self._unusual.pop(slot, None)
-        is_unusual = sampling.logprob_token_ids or sampling.logprobs_temperature != 1
-        if is_unusual and sampling.logprobs is not None:
-            self._unusual[slot], self._logprobs[slot] = sampling, _OFF
-        scored = sampling.prompt_logprobs is not None
-        self._prompt_logprobs[slot] = sampling.prompt_logprobs if scored else _OFF
-        self._prompts[slot] = request.prompt_ids if scored else ()
-        self._prompt_lengths[slot] = len(request.prompt_ids)
+        self._rows[slot] = tuple(getattr(sampling, name, 0) for name in SAMPLING_ROW.names or ())
+        row = self._rows[slot]
+        row["slot"], row["prompt_tokens"] = slot, len(request.prompt_ids)
+        self._request_ids[slot] = request.id
+        if sampling.has_penalties:
+            history = [
+                np.asarray(ids, np.int32) for ids in (request.prompt_ids, admission.output_ids)
+            ]
+            overwrite(self._processors.histories[slot], history)
+        if request.constraint:
+            row["has_mask"] = True
+            row["mask_row"], row["mask_placing"] = self.grammars.place(request.id, slot)
+        # A grammar's mask takes care of min_tokens.
+        ends = request.end_ids if sampling.min_tokens and not request.constraint else ()
+        self._ends_from[slot] = len(request.prompt_ids) + sampling.min_tokens
+        self._end_biases[slot], row["biases"] = len(ends), len(sampling.logit_bias)
+        if biases := [*sampling.logit_bias.items(), *((token, -math.inf) for token in ends)]:
+            entries = np.array(biases, [("token", np.int32), ("bias", np.float32)])
+            overwrite(self._processors.biases[slot].view(-1), [entries.view(np.int32)])
 
-    def is_scored(self, rows: Rows) -> Flags:
-        """Per row: whether the prompt already says which token comes next."""
-        return rows.positions + 1 < self._prompt_lengths[rows.slots]
+    def settings(self, slots: Ints, positions: Ints, drafted: Sequence[Span]) -> Ints:
+        """A `SAMPLING_ROW` for each row at these positions, as int32 words."""
+        rows = self._rows[slots]
+        rows["position"] = positions + 1
+        rows["biases"] += self._end_biases[slots] * (positions + 1 < self._ends_from[slots])
+        rows["mask_wait_ns"] = _MASK_WAIT_NS // max(1, len(slots))
+        if drafted:
+            self._follow_drafts(rows, drafted)
+        return rows.view(np.int32).reshape(len(slots), SAMPLING_WORDS)
 
-    def settings(self, slots: Ints, positions: Ints) -> Ints:
-        """`Ops.sample`'s settings for rows at these positions, as int32 words."""
-        settings = self._settings[slots]
-        settings["position"] = positions + 1
-        # Of a slot's rows, only the last one's token is kept for the next step.
-        settings["slot"][:-1][slots[1:] == slots[:-1]] = self._scratch_slot
-        return settings.view(np.int32).reshape(len(slots), SAMPLING_ROW.itemsize // 4)
+    def padded(self, settings: Ints, rows: int) -> Ints:
+        if len(settings) == rows:
+            return settings
+        padding = self._rows[-1:].view(np.int32)[None].repeat(rows - len(settings), axis=0)
+        return np.concatenate([settings, padding])
 
-    def next_prompt_tokens(self, slots: Ints, positions: Ints) -> Ints:
-        pairs = zip(slots.tolist(), positions.tolist(), strict=True)
-        return np.array([self._prompts[slot][position + 1] for slot, position in pairs], np.int32)
+    def sample(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
+        logits = logits[:, : self._tokenizer_size]
+        self._ops.sample(logits, settings, self.last_tokens, out, self._processors)
 
-    def report(
-        self, logits: Tensor, chosen: Tensor, slots: Ints, spans: Ints, *, prompt: bool
-    ) -> list[LogprobReport]:
-        """The rows' log probabilities, if any of them wants its own."""
-        alternatives = (self._prompt_logprobs if prompt else self._logprobs)[slots]
-        most, reports = int(alternatives.max()), []
-        if most != _OFF:
-            values = self._ops.log_probabilities(logits, chosen, min(most, logits.shape[1]))
-            reports.append(LogprobReport(spans.tolist(), alternatives.tolist(), chosen, values))
-        if self._unusual and not prompt:
-            reports += self._report_unusual(logits, chosen, slots, spans)
-        return reports
-
-    def _report_unusual(
-        self, logits: Tensor, chosen: Tensor, slots: Ints, spans: Ints
-    ) -> Iterator[LogprobReport]:
-        """These rows are copied out, so that no other row's path depends on them."""
-        by_naming: dict[bool, dict[int, Sampling]] = {}
-        for row, slot in enumerate(slots.tolist()):
-            if sampling := self._unusual.get(slot):
-                by_naming.setdefault(bool(sampling.logprob_token_ids), {})[row] = sampling
-        for names_tokens, by_row in by_naming.items():
-            rows, samplings = np.array(list(by_row), np.int32), by_row.values()
-            counts = [len(each.logprob_token_ids) or each.logprobs or 0 for each in samplings]
-            named = np.zeros((len(rows), max(counts) * names_tokens), np.int32)
-            for ids, each in zip(named, samplings, strict=True):
-                ids[: len(each.logprob_token_ids)] = each.logprob_token_ids
-            divisors = np.array([[each.logprobs_temperature] for each in samplings], np.float32)
-            indices, bits, token_ids = upload([rows, divisors.view(np.int32), named], logits.device)
-            scaled, own = logits[indices] / bits.view(torch.float32), chosen[indices]
-            values = self._ops.log_probabilities(scaled, own, 1 if names_tokens else max(counts))
-            if names_tokens:
-                values = _of_named_tokens(scaled, values, token_ids)
-            yield LogprobReport(spans[rows].tolist(), counts, own, values)
-
-
-def _of_named_tokens(logits: Tensor, best: LogProbabilities, ids: Tensor) -> LogProbabilities:
-    """`best` has each row's likeliest token. Reckoning from it gives the kernels' own bits."""
-    chosen, best_ids, best_values = best
-    below_best = logits.gather(1, ids.long()) - logits.gather(1, best_ids.long())
-    return LogProbabilities(chosen, ids, below_best + best_values)
+    def _follow_drafts(self, rows: np.ndarray, drafted: Sequence[Span]) -> None:
+        """A row that follows drafted tokens is processed as if they had been sampled."""
+        constrained = {}
+        for span in drafted:
+            if self._rows["has_penalties"][span.slot]:
+                history = self._processors.histories[span.slot, span.start + 1 :]
+                overwrite(history, [np.asarray(span.tokens[1:], np.int32)])
+            if self._rows["has_mask"][span.slot]:
+                constrained[self._request_ids[span.slot]] = span
+        if not constrained:
+            return
+        drafts = {request_id: span.tokens[1:] for request_id, span in constrained.items()}
+        # The rows of a draft that finds no room for its masks will be LATE.
+        for request_id, (first_row, placing) in self.grammars.foresee(drafts).items():
+            span = constrained[request_id]
+            following = (rows["slot"] == span.slot) & (rows["position"] > span.start + 1)
+            rows["mask_row"][following] = first_row + np.arange(following.sum())
+            rows["mask_placing"][following] = placing

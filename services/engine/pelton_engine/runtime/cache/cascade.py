@@ -44,8 +44,9 @@ def _best_groups(marks: Ints, rows: Ints, known: int) -> list[_Group]:
         for branch in _branches(marks[rows, common])
         for group in _best_groups(marks, rows[branch], common + 1)
     ]
-    together = [(rows, common)] * (common * _RUN_TOKENS >= SHORTEST_SHARED)
-    return max(together, apart, key=lambda groups: sum((len(g) - 1) * n for g, n in groups))
+    if common * _RUN_TOKENS < SHORTEST_SHARED:
+        return apart
+    return max([(rows, common)], apart, key=lambda groups: sum((len(g) - 1) * n for g, n in groups))
 
 
 def _branches(marks: Ints) -> Iterator[Ints]:

@@ -1,0 +1,50 @@
+"""The embedding and the head. Each rank has a run of the vocabulary's rows."""
+
+import torch
+from torch import Tensor
+
+from pelton_engine.model.layers.stream import Stream
+from pelton_engine.model.loading.parameters import VOCABULARY
+from pelton_engine.model.step import FULL, StepInputs
+from pelton_engine.model.weights import ModelWeights
+
+
+class Embedding:
+    def __init__(self, weights: ModelWeights, key: str, scale: float) -> None:
+        self.weight = weights.matrix(key)
+        self._ops, self._ranks, self._scale = weights.ops, weights.ranks, scale
+        self._rows = VOCABULARY.share(weights.spec.vocab_size, weights.ranks.size)
+
+    def __call__(self, step: StepInputs) -> Tensor:
+        if self._ranks.size == 1:
+            return self._look_up(step.tokens, step)
+        # The leader names the tokens, so no other rank has to sample as it does.
+        pending = step.last_tokens[step.groups[FULL].slots]
+        tokens = torch.where(step.tokens < 0, pending, step.tokens).clamp(min=0)
+        rows = self._ranks.broadcast(tokens) - self._ranks.rank * self._rows
+        own_rows = rows.clamp(0, self._rows - 1)
+        embeddings = self._look_up(own_rows, step).masked_fill_((rows != own_rows)[:, None], 0)
+        return self._ranks.all_reduce(embeddings)
+
+    def _look_up(self, rows: Tensor, step: StepInputs) -> Tensor:
+        batch = step.groups[FULL]
+        return self._ops.begin_step(rows, step.last_tokens, self.weight, self._scale, batch)
+
+
+class Head:
+    def __init__(self, weights: ModelWeights, embedding: Embedding) -> None:
+        spec = weights.spec
+        self._ops, self._ranks, self._cap = weights.ops, weights.ranks, spec.logit_cap
+        self.norm = weights.norm("final_norm", spec.stream_eps, spec.logit_scale)
+        self.weight = embedding.weight if spec.tied_embeddings else weights.matrix("head")
+
+    def __call__(self, stream: Stream, out: Tensor) -> None:
+        if self._ranks.size == 1:
+            self._ops.norm_gemm(*stream.operand(self.norm), self.weight, out)
+        else:
+            own = self._ops.norm_gemm(*stream.operand(self.norm), self.weight)
+            shares = out.split(own.shape[1], dim=1)  # type: ignore[no-untyped-call]
+            for columns, logits in zip(shares, self._ranks.all_gather(own), strict=False):
+                columns.copy_(logits[:, : columns.shape[1]])
+        if self._cap:
+            self._ops.cap_logits(out, self._cap)

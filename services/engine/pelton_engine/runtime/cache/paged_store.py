@@ -1,0 +1,51 @@
+"""What the full and the windowed layers share: pages, block tables and attention plans."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pelton_engine.core.cache.pool import pages_for
+from pelton_engine.core.plan import PAGE_TOKENS
+from pelton_engine.model.spec import Attention
+from pelton_engine.runtime.cache.store import Limits, Rows
+from pelton_engine.runtime.memory import allocate_pages
+from pelton_kernels.ops import Ops
+from pelton_kernels.types import AttentionKind, AttentionPlan, Batch, Ints, Prefixes
+
+
+class PagedStore:
+    """Rows that pad a step use a slot and a page that no request owns."""
+
+    def __init__(self, layers: Mapping[int, Attention], heads: Attention, limits: Limits) -> None:
+        self._layers, self._limits = layers, limits
+        self._kind = AttentionKind(heads.query_heads, heads.kv_heads, heads.head_size, heads.window)
+        self._prefixes: Prefixes | None = None
+
+    def allocate(self, units: int, ops: Ops) -> Mapping[int, Tensor]:
+        limits = self._limits
+        self._planner = ops.planner(self._kind)
+        self._scratch_row = units * PAGE_TOKENS
+        self._pages = np.zeros((limits.slots + 1, pages_for(limits.context)), np.int32)
+        self._tables = torch.zeros(self._pages.shape, dtype=torch.int32, device=limits.device)
+        return allocate_pages(self._layers, units + 1, limits.kv_dtype, limits.device)
+
+    def plan(self, rows: Rows) -> AttentionPlan:
+        return self._planner.plan_attention(rows.spans, self._prefixes)
+
+    def idle_plan(self, size: int, kernels: int) -> AttentionPlan:
+        return AttentionPlan(np.zeros(self._planner.attention_room(size), np.int32), kernels)
+
+    def words(self, rows: Rows, plan: AttentionPlan, size: int, selected: bool) -> Ints:
+        """Each row's place in the pool, and then the plan."""
+        cache_rows = np.full(size, self._scratch_row, np.int32)
+        indices, offsets = np.divmod(rows.positions, PAGE_TOKENS)
+        cache_rows[: len(indices)] = self._pages[rows.slots, indices] * PAGE_TOKENS + offsets
+        return np.concatenate([cache_rows, plan.words])
+
+    def bind(self, words: Tensor, positions: Tensor, slots: Tensor, plan: AttentionPlan) -> Batch:
+        cache_rows, work = words[: len(slots)], words[len(slots) :]
+        return Batch(
+            positions, slots, cache_rows, self._tables, work, plan.kernels, self._limits.slots
+        )
