@@ -174,7 +174,7 @@ def _paged(ops: CudaOps, count: int, rows: int, keys: int) -> tuple[Tensor, Batc
     spans = Spans(*np.array([(n, keys - rows, rows) for n in range(count)], np.int32).T)
     positions, slots = count_up(spans.starts, spans.lengths), spans.slots.repeat(rows)
     cache_rows = tables[slots, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-    words, kernels = ops.planner(AttentionKind(QUERY_HEADS, KV_HEADS, HEAD_SIZE)).plan_attention(
+    words, kernels, _ = ops.planner(AttentionKind(QUERY_HEADS, KV_HEADS, HEAD_SIZE)).plan_attention(
         spans
     )
     arrays = (positions, slots, cache_rows, tables, words)

@@ -66,10 +66,11 @@ class AttentionKind(NamedTuple):
 
 
 class AttentionPlan(NamedTuple):
-    """Both fields mean something only to the back end that made them."""
+    """Its fields mean something only to the back end that made them."""
 
     words: Ints = np.zeros(0, np.int32)
     kernels: int = 0  # a bit for each kernel that has work
+    waves: tuple[tuple[int, int], ...] = ()  # further launches: each one's first word and kernels
 
 
 class StepShape(NamedTuple):
@@ -91,6 +92,7 @@ class Batch:
     attention_work: Tensor  # an `AttentionPlan`'s words
     attention_kernels: int = 0
     padding_slot: int = -1  # its rows only pad the step, and an op may skip them
+    attention_waves: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,8 @@ import pytest
 from pelton_engine.engine import SamplingParams
 from pelton_engine.runtime import device
 from pelton_kernels.cpu import CpuOps
-from pelton_kernels.cuda.attention_plans import AttentionPlanner, ItemLimits
+from pelton_kernels.cuda.attention_plans import AttentionPlanner
+from pelton_kernels.cuda.attention_routes import KernelLimits
 from pelton_kernels.cuda.graphs import STEP_SHAPES
 from tests.engine.reference import make_engine, random_prompt
 
@@ -22,7 +23,9 @@ class GraphsAsOnGpu(CpuOps):
         self.graphs, self.replayed = self, Counter()
 
     def planner(self, kind):
-        return AttentionPlanner(2, ItemLimits(128, 64, 16), least_saving=0, window=kind.window)
+        return AttentionPlanner(
+            2, KernelLimits(128, 64, 16, 16, 2048), least_saving=0, window=kind.window
+        )
 
     def capture(self, step):
         def replay(live_rows):

@@ -9,10 +9,13 @@ from pelton_kernels.cuda.attention_plans import (
     CASCADE,
     DECODE,
     PREFILL,
+    WAVES,
     AttentionPlanner,
-    ItemLimits,
 )
+from pelton_kernels.cuda.attention_routes import KernelLimits
 from pelton_kernels.types import Prefixes, Spans
+
+LIMITS = KernelLimits(128, 64, 33, 16.5, 2048)
 
 
 def items(words, start, count, width):
@@ -56,9 +59,10 @@ def test_each_row_and_head_meets_each_of_its_tiles_once(seed):
     lengths = random.choice([1, 1, 1, 3, 8, 9, 70], count)
     starts = keys + random.choice([0, 1, 63, 200, 2100], count)
     spans = Spans(*np.array([np.arange(count), starts, lengths], np.int32))
+    at_once, partials = int(random.choice([4, 16, 132])), int(random.choice([20, 2048]))
     planner = AttentionPlanner(
         group,
-        ItemLimits(item_pairs, item_pairs - 64, int(random.choice([4, 16, 132]))),
+        KernelLimits(item_pairs, item_pairs - 64, at_once, at_once / 2, partials),
         least_saving=0,
     )
     plan = planner.plan_attention(spans, Prefixes(groups, keys))
@@ -72,19 +76,24 @@ def test_each_row_and_head_meets_each_of_its_tiles_once(seed):
         for head in range(group)
         for tile in range(position // 64 + 1)
     )
-    visits, owners = walk(plan.words, group, item_pairs)
+    visits = Counter()
+    for start, kernels in ((0, plan.kernels & ~WAVES), *plan.waves):
+        words = plan.words[start:]
+        own_visits, owners = walk(words, group, item_pairs)
+        visits += own_visits
+        assert max(owners, default=0) < partials
+        counts = zip((DECODE, PREFILL, CASCADE), words[[0, 1, 3]], strict=True)
+        assert kernels == sum(kernel for kernel, count in counts if count)
     assert visits == expected
-    assert max(owners, default=0) < 2048
-    assert len(plan.words) <= planner.attention_room(len(positions))
-    counts = zip((DECODE, PREFILL, CASCADE), plan.words[[0, 1, 3]], strict=True)
-    assert plan.kernels == sum(kernel for kernel, count in counts if count)
+    assert bool(plan.waves) == bool(plan.kernels & WAVES)
+    assert plan.waves or len(plan.words) <= planner.attention_room(len(positions))
 
 
 @pytest.mark.parametrize("window", [16, 1024, 2048, 2049, 5000])
-def test_a_window_has_work_and_workspace_for_just_the_segments_in_its_sight(window):
+def test_a_window_has_work_and_workspace_for_just_the_splits_in_its_sight(window):
     positions = [0, 2047, 2048, 2047 + window, 2046 + window, 40_000]
     spans = Spans(*np.array([range(6), positions, [1] * 6], np.int32))
-    planner = AttentionPlanner(4, ItemLimits(192, 64, 48), least_saving=0, window=window)
+    planner = AttentionPlanner(4, LIMITS, least_saving=0, window=window)
     words = planner.plan_attention(spans).words
     decodes = items(words, 6, words[0], 7)
     seen = [{key // 2048 for key in range(max(0, p + 1 - window), p + 1)} for p in positions]
@@ -102,20 +111,40 @@ def decoding(count, position):
 @pytest.mark.parametrize(("count", "kernels"), [(1, DECODE), (3, DECODE), (4, DECODE | CASCADE)])
 def test_a_prefix_is_read_together_only_where_that_saves_enough(count, kernels):
     prefixes = Prefixes(np.zeros(4, np.int32), np.full(4, 64 * 50, np.int32))
-    planner = AttentionPlanner(4, ItemLimits(192, 64, 48), least_saving=120)
+    planner = AttentionPlanner(4, LIMITS, least_saving=120)
     assert planner.plan_attention(decoding(count, 4000), prefixes).kernels == kernels
 
 
 def test_rows_are_decoded_longest_first_and_then_group_by_group():
     groups, positions = np.arange(12, dtype=np.int32) % 3, [1100 + i for i in range(11)] + [1500]
     spans = Spans(*np.array([range(12), positions, [1] * 12], np.int32))
-    planner = AttentionPlanner(4, ItemLimits(192, 64, 48), least_saving=0)
+    planner = AttentionPlanner(4, LIMITS, least_saving=0)
     words = planner.plan_attention(spans, Prefixes(groups, np.full(12, 960, np.int32))).words
     rows = [row for row, *_ in items(words, 6, words[0], 7)]
     assert rows == [11, 0, 3, 6, 9, 1, 4, 7, 10, 2, 5, 8]
 
 
-def test_rows_that_would_overflow_the_workspace_go_to_the_prompt_kernel():
-    planner = AttentionPlanner(4, ItemLimits(192, 64, 48), least_saving=0)
-    assert planner.plan_attention(decoding(256, 2048 * 8 - 1)).kernels == DECODE
-    assert planner.plan_attention(decoding(256, 2048 * 8)).kernels == PREFILL
+@pytest.mark.parametrize("rows", [8, 64, 256])
+@pytest.mark.parametrize("position", [16_000, 66_560, 131_000])
+def test_decoding_rows_share_their_prefix_in_a_step_of_any_size(rows, position):
+    prefixes = Prefixes(np.full(rows, rows, np.int32), np.full(rows, position - 100, np.int32))
+    plan = AttentionPlanner(4, LIMITS, 120).plan_attention(decoding(rows, position), prefixes)
+    launches = [plan.kernels & ~WAVES, *(kernels for _, kernels in plan.waves)]
+    assert set(launches) == {DECODE | CASCADE}
+    assert len(launches) <= rows * (position // 2048 + 1) // 1900 + 1
+
+
+@pytest.mark.parametrize(
+    ("count", "start", "length", "kernels"),
+    [
+        (1, 640, 8, DECODE),
+        (32, 640, 8, PREFILL),
+        (1, 65_536, 8, DECODE | CASCADE),
+        (1, 65_536, 50, DECODE | CASCADE),
+        (1, 65_536, 2048, PREFILL),
+        (4, 0, 2048, PREFILL),
+    ],
+)
+def test_only_few_rows_with_many_keys_are_split(count, start, length, kernels):
+    spans = Spans(*np.array([range(count), [start] * count, [length] * count], np.int32))
+    assert AttentionPlanner(4, LIMITS, 192).plan_attention(spans).kernels == kernels

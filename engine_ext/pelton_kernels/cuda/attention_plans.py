@@ -1,18 +1,19 @@
 """Divides a step's attention between the kernels. `AttentionWork` in launchers.h is the layout."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
+from pelton_kernels.cuda.attention_routes import SPLIT_TILES, TILE_KEYS, KernelLimits, choose_routes
 from pelton_kernels.cuda.rounding import ceil_div
 from pelton_kernels.types import AttentionPlan, Flags, Ints, Prefixes, Spans, count_up
 
 DECODE, PREFILL, CASCADE = 1, 2, 4  # the kernels
+WAVES = 8  # they are launched more than once, which no graph does
 
 # These mirror the kernels' constants.
-TILE_KEYS = 64
 SUBSPLITS = 4
-SPLIT_TILES = 32
 WIDEST_SLICE = 128
 GROUP_PAIRS = 64
 HEADER_WORDS = 6
@@ -21,17 +22,9 @@ PREFILL_ITEM_WORDS = 5
 CASCADE_ITEM_WORDS = 7
 SHARER_WORDS = 3
 
-MAX_DECODE_SPAN = 8  # longer spans suit the prefill kernel
-MAX_PARTIALS = 2048  # a row's splits, over all rows; past it the prefill kernel takes them
 _SPLIT_KEYS = SPLIT_TILES * TILE_KEYS
 _UNIT_START_TILES = 3  # what starting on a unit costs
 _NOTHING = np.zeros((0, 0), np.int32)
-
-
-class ItemLimits(NamedTuple):
-    prefill_pairs: int
-    cascade_pairs: int
-    cascade_items_at_once: int
 
 
 class _DecodeRows(NamedTuple):
@@ -41,74 +34,109 @@ class _DecodeRows(NamedTuple):
     slots: Ints
     positions: Ints
     span_starts: Ints
-    first_splits: Ints | int
+    first_splits: Ints
     splits: Ints  # from those on
-    first_partials: Ints
+    groups: Ints
+    shared_tiles: Ints  # that its group reads together
+
+    @property
+    def first_partials(self) -> Ints:
+        firsts: Ints = self.splits.cumsum(dtype=np.int32) - self.splits
+        return firsts
 
 
 class AttentionPlanner:
     def __init__(
-        self, group: int, limits: ItemLimits, least_saving: int, window: int | None = None
+        self, group: int, limits: KernelLimits, least_saving: int, window: int | None = None
     ) -> None:
-        """An item has pairs of a token and one of `group` query heads.
+        """There are `group` query heads for each KV head.
 
-        Prefixes are read together if that saves reading `least_saving` tiles, but not within a
-        window, which soon leaves them behind.
+        Keys are read together if that saves reading `least_saving` tiles, but not within a
+        window, which soon leaves a prefix behind.
         """
         self._group = group
-        self._prefill_pairs, self._cascade_pairs, self._items_at_once = limits
+        self._limits = limits
         self.least_saving = least_saving
         self._window = window
 
     def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
-        decodes = spans.lengths <= MAX_DECODE_SPAN
-        rows = _decode_rows(spans, decodes, self._window)
-        if rows.splits.sum() > MAX_PARTIALS:
-            decodes = np.zeros_like(decodes)
-            rows = _decode_rows(spans, decodes, self._window)
-        groups = shared_tiles = np.zeros_like(rows.slots)
-        prefix = sharers = _NOTHING
-        if prefixes and len(rows.slots) and not self._window:
-            groups, tiles = prefixes.groups[rows.slots], prefixes.keys[rows.slots] // TILE_KEYS
-            sizes = np.bincount(groups)[groups]
-            if (tiles - tiles / sizes).sum() > self.least_saving:
-                shared_tiles = tiles * (sizes > 1)
-                prefix, sharers = self._cascade_items(rows, groups, shared_tiles)
-        decode = _decode_items(rows, groups, shared_tiles)
-        prompt = _NOTHING if decodes.all() else self._prefill_items(spans, ~decodes)
-
-        prefill_at = HEADER_WORDS + decode.size
-        cascade_at = prefill_at + prompt.size
-        header = [
-            len(decode),
-            len(prompt),
-            prefill_at,
-            len(prefix),
-            cascade_at,
-            cascade_at + prefix.size,
-        ]
-        words = np.concatenate([header, decode, prompt, prefix, sharers], axis=None, dtype=np.int32)
-        work = ((DECODE, decode), (PREFILL, prompt), (CASCADE, prefix))
-        return AttentionPlan(words, sum(kernel for kernel, items in work if len(items)))
+        groups, tiles = spans.slots, np.zeros_like(spans.slots)
+        if prefixes and not self._window:
+            groups, tiles = prefixes.groups[spans.slots], prefixes.keys[spans.slots] // TILE_KEYS
+            tiles *= np.bincount(groups)[groups] > 1
+        prefill, counts = _NOTHING, spans.lengths
+        if counts.max(initial=0) > 1:
+            prefills, cascades = choose_routes(
+                spans, tiles, self._group, self._limits, self._window
+            )
+            groups = np.where(cascades, groups.max() + 1 + spans.slots, groups)
+            tiles = np.where(cascades, spans.starts // TILE_KEYS, tiles)
+            prefill, counts = self._prefill_items(spans, prefills), counts * ~prefills
+        first, *later = self._waves(_decode_rows(spans, counts, groups, tiles, self._window))
+        plan = self._plan_wave(first, prefill)
+        if not later:
+            return plan
+        plans = [plan, *(self._plan_wave(rows, _NOTHING) for rows in later)]
+        starts = accumulate(len(each.words) for each in plans[:-1])
+        waves = tuple(zip(starts, (each.kernels for each in plans[1:]), strict=True))
+        return AttentionPlan(
+            np.concatenate([each.words for each in plans]), plan.kernels | WAVES, waves
+        )
 
     def attention_room(self, rows: int) -> int:
-        # An item has the pairs of at least one row. Prefix items are split only while few.
-        cascade_items = MAX_PARTIALS + SUBSPLITS * self._items_at_once
-        room = HEADER_WORDS + MAX_PARTIALS * DECODE_ITEM_WORDS + cascade_items * CASCADE_ITEM_WORDS
+        partials = self._limits.partials
+        if self._window:
+            decode_items, cascade_items = min(partials, rows * (self._window // _SPLIT_KEYS + 2)), 0
+        else:  # an item has the pairs of at least one row, and is cut up only while there are few
+            decode_items = partials
+            cascade_items = partials + SUBSPLITS * self._limits.cascade_items_at_once
+        room = HEADER_WORDS + decode_items * DECODE_ITEM_WORDS + cascade_items * CASCADE_ITEM_WORDS
         return room + rows * (PREFILL_ITEM_WORDS + SHARER_WORDS)
+
+    def _waves(self, rows: _DecodeRows) -> list[_DecodeRows]:
+        """Rows whose splits overflow the workspace take it in turn, group by group."""
+        total, partials = int(rows.splits.sum()), self._limits.partials
+        if total <= partials:
+            return [rows]
+        order = rows.groups.argsort(kind="stable")
+        ends = rows.splits[order].cumsum()
+        waves = ceil_div(total, partials - int(rows.splits.max()))
+        cuts = ends.searchsorted(np.arange(1, waves) * total / waves, "right")
+        columns = np.array(rows)
+        return [_DecodeRows(*columns[:, wave]) for wave in np.split(order, cuts)]
+
+    def _plan_wave(self, rows: _DecodeRows, prefill: Ints) -> AttentionPlan:
+        cascade = sharers = _NOTHING
+        if rows.shared_tiles.any():
+            sizes = np.bincount(rows.groups)[rows.groups]
+            is_worth_it = (rows.shared_tiles * (1 - 1 / sizes)).sum() > self.least_saving
+            rows = rows._replace(shared_tiles=rows.shared_tiles * (is_worth_it & (sizes > 1)))
+            if is_worth_it:
+                cascade, sharers = self._cascade_items(rows)
+        decode = _decode_items(rows)
+        prefill_at = HEADER_WORDS + decode.size
+        cascade_at = prefill_at + prefill.size
+        sharers_at = cascade_at + cascade.size
+        header = [len(decode), len(prefill), prefill_at, len(cascade), cascade_at, sharers_at]
+        words = np.concatenate(
+            [header, decode, prefill, cascade, sharers], axis=None, dtype=np.int32
+        )
+        work = ((DECODE, decode), (PREFILL, prefill), (CASCADE, cascade))
+        return AttentionPlan(words, sum(kernel for kernel, items in work if len(items)))
 
     def _prefill_items(self, spans: Spans, taken: Flags) -> Ints:
         """A `PrefillItem` per block of the spans that are taken, heaviest first."""
         slots, starts, lengths = spans
-        blocks = ceil_div(lengths * self._group, self._prefill_pairs) * taken
+        blocks = ceil_div(lengths * self._group, self._limits.prefill_pairs) * taken
         first_rows = lengths.cumsum(dtype=np.int32) - lengths
-        first_pairs = count_up(np.zeros_like(blocks), blocks) * self._prefill_pairs
+        first_pairs = count_up(np.zeros_like(blocks), blocks) * self._limits.prefill_pairs
         per_span = np.array([first_rows, slots, starts, lengths]).repeat(blocks, axis=1)
         items: Ints = np.vstack([per_span, first_pairs]).T
         return items[(-items[:, 2] * self._group - first_pairs).argsort()]
 
-    def _cascade_items(self, rows: _DecodeRows, groups: Ints, tiles: Ints) -> tuple[Ints, Ints]:
+    def _cascade_items(self, rows: _DecodeRows) -> tuple[Ints, Ints]:
         """The `CascadeItem`s, heaviest first, and the `Sharer`s that they point into."""
+        groups, tiles = rows.groups, rows.shared_tiles
         sharing = np.flatnonzero(tiles)
         sharing = sharing[groups[sharing].argsort(kind="stable")]
         sharers = np.array([rows.rows, rows.first_partials, rows.splits]).T[sharing]
@@ -116,7 +144,7 @@ class AttentionPlanner:
         slots, tiles = rows.slots[sharing[firsts]], tiles[sharing[firsts]]
 
         pairs = sizes.astype(np.int32) * self._group
-        blocks, splits = ceil_div(pairs, self._cascade_pairs), ceil_div(tiles, SPLIT_TILES)
+        blocks, splits = ceil_div(pairs, self._limits.cascade_pairs), ceil_div(tiles, SPLIT_TILES)
         block_pairs = ceil_div(pairs, blocks * GROUP_PAIRS) * GROUP_PAIRS
         parts = self._items_per_split(int((blocks * splits).sum()), min(tiles.max(), SPLIT_TILES))
         counts, subsplits = blocks * splits * parts, SUBSPLITS // parts
@@ -134,34 +162,34 @@ class AttentionPlanner:
     def _items_per_split(self, items: int, tiles: int) -> int:
         """Into how many items to cut each split, so that the last is done soonest."""
 
+        at_once = self._limits.cascade_items_at_once
+
         def duration(parts: int) -> float:
-            rounds = ceil_div(items * parts, self._items_at_once)
+            rounds = ceil_div(items * parts, at_once)
             return rounds * (tiles / parts + _UNIT_START_TILES)
 
-        return min(1, 2, SUBSPLITS, key=duration) if items <= self._items_at_once else 1
+        return min(1, 2, SUBSPLITS, key=duration) if items <= at_once else 1
 
 
-def _decode_rows(spans: Spans, taken: Flags, window: int | None) -> _DecodeRows:
+def _decode_rows(
+    spans: Spans, counts: Ints, groups: Ints, shared_tiles: Ints, window: int | None
+) -> _DecodeRows:
+    """`counts` is a span's length, or 0 if the prefill kernel takes it."""
     slots, starts, lengths = spans
-    counts = lengths * taken
     rows = count_up(lengths.cumsum(dtype=np.int32) - lengths, counts)
     positions = count_up(starts, counts)
-    firsts = np.maximum(positions + 1 - window, 0) // _SPLIT_KEYS if window else 0
-    splits = positions // _SPLIT_KEYS + (1 - firsts)
-    first_partials = splits.cumsum(dtype=np.int32) - splits
-    return _DecodeRows(
-        rows,
-        slots.repeat(counts),
-        positions,
-        starts.repeat(counts),
-        firsts,
-        splits,
-        first_partials,
+    first_keys = np.maximum(positions + 1 - window, 0) if window else np.zeros_like(positions)
+    first_splits = first_keys // _SPLIT_KEYS
+    splits = positions // _SPLIT_KEYS + 1 - first_splits
+    slots, starts, groups, shared_tiles = np.repeat(
+        [slots, starts, groups, shared_tiles], counts, 1
     )
+    return _DecodeRows(rows, slots, positions, starts, first_splits, splits, groups, shared_tiles)
 
 
-def _decode_items(rows: _DecodeRows, groups: Ints, shared_tiles: Ints) -> Ints:
+def _decode_items(rows: _DecodeRows) -> Ints:
     """A `DecodeItem` per row and split that is in sight, and not all shared."""
+    groups, shared_tiles = rows.groups, rows.shared_tiles
     first_splits = shared_tiles // SPLIT_TILES
     counts = rows.splits - first_splits
     place = (rows.rows, rows.slots, rows.positions, first_splits, rows.first_partials)

@@ -85,6 +85,6 @@ class Pool:
         positions, slots = count_up(spans.starts, spans.lengths), spans.slots.repeat(spans.lengths)
         pages = self.tables[slots, positions // PAGE_TOKENS]
         cache_rows = pages * PAGE_TOKENS + positions % PAGE_TOKENS
-        words, kernels = (planner or REFERENCE).plan_attention(spans, prefixes)
+        plan = (planner or REFERENCE).plan_attention(spans, prefixes)
         columns = map(ints, (positions, slots, cache_rows, self.tables))
-        return Batch(*columns, ints(words), kernels)
+        return Batch(*columns, ints(plan.words), plan.kernels, attention_waves=plan.waves)

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from pelton_kernels.cuda.attention_plans import CASCADE, DECODE, MAX_PARTIALS, PREFILL
-from pelton_kernels.types import Prefixes
+from pelton_kernels.cuda import CudaOps, attention_plans
+from pelton_kernels.cuda.attention_plans import CASCADE, DECODE, PREFILL
+from pelton_kernels.cuda.attention_routes import Routes
+from pelton_kernels.types import AttentionKind, Prefixes
 from pelton_kernels.weights import FP8
 from tests.kernels.cuda.inputs import (
     REFERENCE,
@@ -40,18 +42,42 @@ HEADS += [
 
 def attend(ops, pool, queries, spans):
     q = torch.cat([queries[slot][start : start + length] for slot, start, length in spans])
-    return ops.attention(q, pool.kv, pool.batch(ops, spans))
+    return ops.attention(q, pool.kv, pool.batch(planner_for(ops, q, pool), spans))
+
+
+def planner_for(ops, q, pool):
+    return ops.planner(AttentionKind(q.shape[1], pool.kv.shape[1], q.shape[2]))
+
+
+@pytest.fixture(params=["as planned", "decode", "cascade", "prefill"])
+def route(request, monkeypatch):
+    """Of every span with several rows."""
+
+    def forced(spans, *_):
+        several = spans.lengths > 1
+        return Routes(
+            several & (request.param == "prefill"), several & (request.param == "cascade")
+        )
+
+    def planner(kind):
+        made = CudaOps.planner(cuda_ops(), kind)
+        made.least_saving = 0
+        return made
+
+    if request.param != "as planned":
+        monkeypatch.setattr(attention_plans, "choose_routes", forced)
+        monkeypatch.setattr(cuda_ops(), "planner", planner)
 
 
 def make(heads, lengths):
     group, kv_heads, head_size = heads
     queries = [randn(n, group * kv_heads, head_size, scale=2) for n in lengths]
     pool = Pool(lengths, kv_heads, head_size).fill()
-    return cuda_ops(group * kv_heads, kv_heads, head_size), pool, queries
+    return cuda_ops(), pool, queries
 
 
 @pytest.mark.parametrize("heads", HEADS)
-def test_decode_rows_match_the_reference(heads):
+def test_short_spans_match_the_reference(heads, route):
     lengths = [1, 2, 15, 16, 17, 63, 64, 65, 255, 257, 700, 2048, 2049, 2300, 6500]
     ops, pool, queries = make(heads, lengths)
     spans = [
@@ -61,17 +87,17 @@ def test_decode_rows_match_the_reference(heads):
 
 
 @pytest.mark.parametrize("heads", HEADS)
-def test_prompt_chunks_beside_decode_rows_match_the_reference(heads):
+def test_prompt_chunks_beside_decode_rows_match_the_reference(heads, route):
     spans = [(0, 0, 9), (1, 0, 333), (2, 77, 1), (3, 16, 49), (4, 1990, 131), (5, 4200, 70)]
     ops, pool, queries = make(heads, [start + length for _, start, length in spans])
     assert_close(attend(ops, pool, queries, spans), attend(REFERENCE, pool, queries, spans), 2)
 
 
 @pytest.mark.parametrize("heads", HEADS)
-def test_a_row_has_the_same_bits_through_either_kernel_in_any_batch(heads):
+def test_a_row_has_the_same_bits_through_any_kernel_in_any_batch(heads, route):
     length = 4400
     ops, pool, queries = make(heads, [length, 900, 50])
-    whole = attend(ops, pool, queries, [(0, 0, length)])
+    whole = attend(ops, pool, queries, [(0, position, 1) for position in range(length)])
     generator = np.random.default_rng(0)
     edges = [0, 60, 252, 2044, 2300, 4090, length - 8]
     for start in [*edges, *generator.integers(0, length - 8, 12)]:
@@ -87,8 +113,10 @@ def test_a_row_has_the_same_bits_through_either_kernel_in_any_batch(heads):
 )
 def test_work_that_is_written_over_a_blank_as_for_a_graph_gives_those_bits_too(spans):
     ops, pool, queries = make(HEADS[0], [700, 100])
-    batch, q = pool.batch(ops, spans), torch.cat([queries[s][a : a + n] for s, a, n in spans])
-    work = ints([10**9] * ops.attention_room(768))  # what an earlier step left must not be read
+    q = torch.cat([queries[s][a : a + n] for s, a, n in spans])
+    planner = planner_for(ops, q, pool)
+    batch = pool.batch(planner, spans)
+    work = ints([10**9] * planner.attention_room(768))  # what an earlier step left must not be read
     work[: len(batch.attention_work)] = batch.attention_work
     batch = replace(batch, attention_work=work, attention_kernels=DECODE | CASCADE | PREFILL)
     padded = torch.cat([q, randn(768 - len(q), *q.shape[1:])])
@@ -100,7 +128,7 @@ def test_work_that_is_written_over_a_blank_as_for_a_graph_gives_those_bits_too(s
 PREFIXES = [64, 100, 256, 400, 1990, 2048, 2130, 4096, 4400]
 
 
-def attend_in_groups(ops, heads, sizes, prefix_keys, monkeypatch, kv_dtype=torch.bfloat16):
+def attend_in_groups(ops, heads, sizes, prefix_keys, kv_dtype=torch.bfloat16):
     """Rows' results with their prefixes read together, and with each row reading its own."""
     group, kv_heads, head_size = heads
     groups = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
@@ -111,34 +139,35 @@ def attend_in_groups(ops, heads, sizes, prefix_keys, monkeypatch, kv_dtype=torch
     for slot, first in enumerate(np.searchsorted(groups, groups)):
         pool.tables[slot, : keys[slot] // 16] = pool.tables[first, : keys[slot] // 16]
     q = randn(sum(length for *_, length in spans), group * kv_heads, head_size, scale=2)
-    monkeypatch.setattr(ops, "least_saving", 0)
-    batch, kv = pool.batch(ops, spans, Prefixes(groups, keys)), pool.kv.to(kv_dtype)
+    planner = planner_for(ops, q, pool)
+    planner.least_saving = 0
+    batch, kv = pool.batch(planner, spans, Prefixes(groups, keys)), pool.kv.to(kv_dtype)
     assert batch.attention_kernels & CASCADE
-    return ops.attention(q, kv, batch), ops.attention(q, kv, pool.batch(ops, spans))
+    return ops.attention(q, kv, batch), ops.attention(q, kv, pool.batch(planner, spans))
 
 
 @pytest.mark.parametrize("heads", HEADS)
-def test_a_row_has_the_same_bits_alone_and_sharing_a_prefix_that_ends_anywhere(heads, monkeypatch):
-    ops = cuda_ops(heads[0] * heads[1], *heads[1:])
+def test_a_row_has_the_same_bits_alone_and_sharing_a_prefix_that_ends_anywhere(heads):
+    ops = cuda_ops()
     mixed = ([2, 1, 5, 17, 3, 9, 2, 30, 4], PREFIXES)
     for sizes, keys in [mixed, *(([6], [keys]) for keys in PREFIXES)]:
-        together, alone = attend_in_groups(ops, heads, sizes, keys, monkeypatch)
+        together, alone = attend_in_groups(ops, heads, sizes, keys)
         assert together.isfinite().all() and same_bits(together, alone), keys
 
 
 @pytest.mark.parametrize("heads", [(4, 1, 64), (3, 1, 128)])
-def test_a_row_has_the_same_bits_in_a_group_of_any_size(heads, monkeypatch):
-    ops = cuda_ops(heads[0] * heads[1], *heads[1:])
+def test_a_row_has_the_same_bits_in_a_group_of_any_size(heads):
+    ops = cuda_ops()
     for size in (*range(2, 67), 96, 97, 128, 129, 256):
         keys = PREFIXES[size % len(PREFIXES)]
-        assert same_bits(*attend_in_groups(ops, heads, [size], [keys], monkeypatch)), size
+        assert same_bits(*attend_in_groups(ops, heads, [size], [keys])), size
 
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("heads", [(4, 8, 64), (4, 2, 128)])
-def test_a_shared_prefix_in_fp8_keeps_those_bits(heads, monkeypatch):
-    ops = cuda_ops(heads[0] * heads[1], *heads[1:])
-    assert same_bits(*attend_in_groups(ops, heads, [7, 20], [400, 2130], monkeypatch, FP8))
+def test_a_shared_prefix_in_fp8_keeps_those_bits(heads):
+    ops = cuda_ops()
+    assert same_bits(*attend_in_groups(ops, heads, [7, 20], [400, 2130], FP8))
 
 
 def test_a_split_that_depends_on_the_batch_would_change_those_bits():
@@ -159,27 +188,34 @@ def test_a_split_that_depends_on_the_batch_would_change_those_bits():
     assert not same_bits(in_parts(2), in_parts(16))
 
 
-def test_a_long_context_folds_more_strands_than_shared_memory_holds():
+def test_a_long_context_folds_more_subsplits_than_shared_memory_holds():
     ops, pool, queries = make((8, 1, 128), [40_000])
     decoded = attend(ops, pool, queries, [(0, 39_999, 1)])
     assert_close(decoded, attend(REFERENCE, pool, queries, [(0, 39_999, 1)]), 2)
     assert same_bits(decoded, attend(ops, pool, queries, [(0, 39_980, 20)])[-1:])
 
 
-def test_more_decode_work_than_the_workspace_holds_keeps_its_bits():
+@pytest.mark.parametrize("shares", [False, True])
+def test_more_splits_than_the_workspace_holds_keep_their_bits(shares):
     ops, pool, queries = make((2, 1, 64), [9000])
-    many = attend(ops, pool, queries, [(0, 8992, 8)] * (MAX_PARTIALS // 40 + 1))
-    assert same_bits(many[-8:], attend(ops, pool, queries, [(0, 8992, 8)]))
+    pool.tables, q = pool.tables.repeat(3500, axis=0), queries[0][-3500:]
+    prefixes = Prefixes(np.arange(3500, dtype=np.int32) % 3, np.full(3500, 5000, np.int32))
+    spans = [(slot, 5500 + slot, 1) for slot in range(3500)]
+    batch = pool.batch(planner_for(ops, q, pool), spans, prefixes if shares else None)
+    assert batch.attention_waves
+    assert same_bits(
+        ops.attention(q, pool.kv, batch), attend(ops, pool, queries, [(0, 5500, 3500)])
+    )
 
 
 def test_pages_past_two_billion_elements_work_like_the_first():
-    ops, heads, qkv = cuda_ops(8, 8, 128), random_heads(3072, 128, 48), randn(48, 3072)
+    ops, heads, qkv = cuda_ops(), random_heads(3072, 128, 48), randn(48, 3072)
     results = []
     for first_page in (1, 2**31 // (8 * 2 * 16 * 128) - 1):
         pool = Pool([48], 8, 128)
         pool.kv = pool.kv.new_empty(first_page + 3, *pool.kv.shape[1:])
         pool.tables[0] = np.arange(3) + first_page
-        q = ops.rope_and_cache(qkv, heads, pool.kv, pool.batch(ops, [(0, 0, 48)]))
+        q = ops.rope_and_cache(qkv, heads, pool.kv, pool.batch(None, [(0, 0, 48)]))
         results.append(attend(ops, pool, [q], [(0, 0, 47), (0, 47, 1)]))
     assert results[0].isfinite().all()
     assert same_bits(*results)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pelton_kernels.types import AttentionKind
 from pelton_kernels.weights import FP8, Format, Weight, to_fp8
 from tests.kernels.cuda.inputs import (
     Pool,
@@ -79,9 +80,10 @@ def test_an_fp8_cache_keeps_the_rounded_and_saturated_keys_and_values(tokens):
 )
 def test_attention(group, kv_heads, head_size):
     spans = [(0, 0, 1), (1, 0, 333), (2, 77, 3), (3, 700, 1), (4, 1990, 131), (5, 6500, 2)]
-    ops = cuda_ops(group * kv_heads, kv_heads, head_size)
+    ops = cuda_ops()
     pool = Pool([start + length for _, start, length in spans], kv_heads, head_size).fill()
-    batch, narrow = pool.batch(ops, spans), pool.kv.to(FP8)
+    planner = ops.planner(AttentionKind(group * kv_heads, kv_heads, head_size))
+    batch, narrow = pool.batch(planner, spans), pool.kv.to(FP8)
     q = randn(len(batch.slots), group * kv_heads, head_size, scale=2)
     attended = ops.attention(q, narrow, batch)
     assert attended.isfinite().all()

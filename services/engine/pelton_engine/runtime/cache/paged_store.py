@@ -46,6 +46,5 @@ class PagedStore:
 
     def bind(self, words: Tensor, positions: Tensor, slots: Tensor, plan: AttentionPlan) -> Batch:
         cache_rows, work = words[: len(slots)], words[len(slots) :]
-        return Batch(
-            positions, slots, cache_rows, self._tables, work, plan.kernels, self._limits.slots
-        )
+        rows, scratch_slot = (positions, slots, cache_rows), self._limits.slots
+        return Batch(*rows, self._tables, work, plan.kernels, scratch_slot, plan.waves)
