@@ -49,6 +49,9 @@ class Harness:
         assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.total))
         assert set(scheduler._cache._scores._scoring) <= set(scheduler._running)
         assert set(scheduler._cache._prefixes._claims.values()) <= set(scheduler._running)
+        queue = scheduler._waiting
+        everyone = [*queue.line, *queue._parked_in, *scheduler._running]
+        assert Counter(everyone) == Counter(scheduler._unfinished.values())
 
     def computed_tokens(self):
         return sum(len(span.tokens) for plan in self.runner.plans for span in plan.spans)

@@ -233,6 +233,18 @@ def test_completions_that_arrive_together_compute_and_hold_their_prompt_once():
     assert all(harness.tokens[request.id] == expected_tokens(request) for request in requests)
 
 
+def test_requests_that_wait_for_a_prefix_are_not_matched_again_until_it_is_there():
+    harness = Harness(pages=128, step_tokens=32)
+    requests = [Request(index, prompt(640) + prompt(3, index + 1), 2) for index in range(200)]
+    early = Request(200, prompt(64) + prompt(3, 999), 2)
+    cache = harness.loop._scheduler._cache
+    with patch.object(cache, "match", wraps=cache.match) as match:
+        harness.run(*requests, early)
+    assert max(Counter(call.args[0] for call in match.call_args_list).values()) <= 4
+    assert next(iter(harness.ends)) == early.id, "it waits only for its own part of the prefix"
+    assert {harness.ends[each.id].cached_tokens for each in requests[1:]} == {640}
+
+
 def test_a_completion_takes_over_the_prompt_when_the_one_it_waits_for_is_cancelled():
     harness = Harness(step_tokens=32)
     follower = Request(1, prompt(96), 4)

@@ -1,5 +1,7 @@
 """Scoring a prompt whose prefix was scored before."""
 
+from unittest.mock import patch
+
 import pytest
 
 from pelton_engine.core.request import Request, Sampling
@@ -79,5 +81,6 @@ def test_an_ending_goes_on_when_the_one_that_it_waits_for_is_cancelled():
 
 def test_a_step_reports_a_bounded_number_of_cached_scores():
     harness = Harness(pages=600, slots=16, step_tokens=512, shared_step_tokens=512)
-    cached_tokens(harness, *(scoring(index, prompt(4100), 0) for index in range(8)))
+    with patch("pelton_engine.core.scheduler._HITS_PER_STEP", 32_768):
+        cached_tokens(harness, *(scoring(index, prompt(4100), 0) for index in range(8)))
     assert max(len(plan.admissions) for plan in harness.runner.plans) == 2

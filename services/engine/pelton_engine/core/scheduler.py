@@ -6,11 +6,12 @@ slots are released at once: whoever takes them next writes after every step alre
 
 import math
 import time
-from bisect import bisect_left, insort
+from bisect import insort
 from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter
 
+from pelton_engine.core.cache.group import Wait
 from pelton_engine.core.cache.manager import Cache, Hit
 from pelton_engine.core.output import FinishReason, Load, Output, Started, StepOutputs
 from pelton_engine.core.plan import (
@@ -25,13 +26,15 @@ from pelton_engine.core.plan import (
     StepResult,
     lone_entry,
 )
+from pelton_engine.core.queue import WaitingQueue
 from pelton_engine.core.request import Request
 from pelton_engine.core.sequence import NO_SLOT, Sequence
 from pelton_engine.core.speculative.speculator import Drafter, Speculator
 from pelton_engine.core.step import PlannedStep
 
 _NOT_FINITE = "the model's logits are not finite; check the checkpoint, or try --dtype float32"
-_HITS_PER_STEP = 32_768  # cached pages; finding and sharing so many takes about 20 ms
+_HITS_PER_STEP = 16_384  # cached pages; finding and sharing so many takes about 5 ms
+_PARKING_HITS = 48  # parking a sequence takes as long, and as one more for every 8 that it shares
 _LOOK_AHEAD = 64  # waiting requests, past those that would fill the step, that may pass them
 _order = attrgetter("order")
 
@@ -46,8 +49,8 @@ class Scheduler:
         # No more run than the smaller budget has tokens, so every step has room for each.
         self._free_slots = list(reversed(range(min(capacity.slots, capacity.shared_step_tokens))))
         self._unfinished: dict[int, Sequence] = {}
-        self._waiting: list[Sequence] = []  # both by rank
-        self._running: list[Sequence] = []
+        self._waiting = WaitingQueue()
+        self._running: list[Sequence] = []  # in order
         self._uncommitted: deque[PlannedStep] = deque()
         self._steps = 0
         self._preemptions = 0
@@ -68,7 +71,7 @@ class Scheduler:
         if reason and sequence.first_logit_row == len(sequence.tokens) - 1:
             return Output(request.id, end=sequence.end(reason))
         self._unfinished[request.id] = sequence
-        insort(self._waiting, sequence, key=_order)
+        self._waiting.add(sequence)
         return None
 
     def cancel(self, request_id: int) -> Sequence | None:
@@ -99,7 +102,7 @@ class Scheduler:
         step.budget -= len(step.spans)
         prompts = {sequence: sequence.computable - sequence.computed for sequence in mid_prompt}
         # A preempted sequence must see its last sample committed before it starts again.
-        if self._waiting and not step.preempted:
+        if self._waiting.line and not step.preempted:
             prompts |= self._admissible(step.budget)
         if prompts:
             self._plan_prompts(step, prompts)
@@ -150,14 +153,15 @@ class Scheduler:
                 output = Output(sequence.request.id, sampled, logprobs, scores)
                 outputs.others.append(self._commit_rows(sequence, written, output))
         self._cache.commit(step)
+        self._waiting.wake_served()
         return outputs
 
     def _make_way(self, step: PlannedStep) -> None:
         """Preempts less urgent sequences until the head of the queue has room."""
-        waiting, running = self._waiting, self._running
+        waiting, running = self._waiting.line, self._running
         if waiting and running and waiting[0].priority < running[-1].priority:
             head, hit = waiting[0], self._cache.match(waiting[0])
-            while hit is not None and running and head.priority < running[-1].priority:
+            while isinstance(hit, Hit) and running and head.priority < running[-1].priority:
                 if self._free_slots and self._fits(head, hit):
                     break
                 self._preempt(step)
@@ -185,21 +189,25 @@ class Scheduler:
     def _admissible(self, budget: int) -> dict[Sequence, int]:
         """The head of the queue, as far as there is room for it all, and the tokens each lacks.
 
-        Only a sequence whose prefix another is computing, or is about to, is passed over.
+        A sequence whose prefix another is computing, or is about to, is parked until that is done.
         """
         found: dict[Sequence, int] = {}
         room, allowance = self._cache.room(len(self._running)), _HITS_PER_STEP
         look_ahead, ahead = _LOOK_AHEAD, None
-        for sequence in self._waiting:
+        for sequence in self._waiting.line.copy():
             if len(found) == len(self._free_slots) or allowance <= 0 or not look_ahead:
                 break
-            if (hit := self._cache.match(sequence, ahead)) is None:
+            if isinstance(hit := self._cache.match(sequence, ahead), Wait):
+                pages = self._cache.await_prefix(sequence, hit.producer)
+                self._waiting.park(sequence, hit.producer, pages * PAGE_TOKENS)
+                allowance -= _PARKING_HITS + pages // 8
                 continue
             if not self._cache.take_room(room, sequence, hit):
                 break
             found[sequence] = sequence.computable - len(hit.pages) * PAGE_TOKENS
             allowance, ahead = allowance - hit.work, sequence
-            look_ahead -= budget <= 0
+            if budget <= 0:
+                look_ahead -= 1
             budget -= found[sequence]
         return found
 
@@ -235,7 +243,7 @@ class Scheduler:
     def _admit(self, step: PlannedStep, sequence: Sequence) -> list[int] | None:
         """Returns the pages for its whole prompt, or None if it must wait after all."""
         hit = self._cache.match(sequence)  # another admission may have claimed or evicted some
-        if hit is None or not self._fits(sequence, hit):
+        if isinstance(hit, Wait) or not self._fits(sequence, hit):
             return None
         sequence.slot = self._free_slots.pop()
         self._cache.admit(sequence, hit)
@@ -244,7 +252,7 @@ class Scheduler:
             sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt_ids))
             waited = time.monotonic() - sequence.arrived_at
             step.started.append(Started(sequence.request.id, waited, sequence.cached_tokens))
-        self._leave_queue(sequence)
+        self._waiting.remove(sequence)
         insort(self._running, sequence, key=_order)
         step.admissions.append(Admission(sequence.slot, sequence.request, sequence.output_ids))
         return sequence.pages
@@ -259,7 +267,7 @@ class Scheduler:
     def _preempt(self, step: PlannedStep) -> Sequence:
         last = self._running[-1]
         self._release(last)
-        insort(self._waiting, last, key=_order)
+        self._waiting.add(last)
         self._preemptions += 1
         step.preempted = True
         return last
@@ -278,16 +286,15 @@ class Scheduler:
     def _remove(self, sequence: Sequence) -> None:
         del self._unfinished[sequence.request.id]
         if sequence.slot == NO_SLOT:
-            self._leave_queue(sequence)
+            self._waiting.remove(sequence)
+            self._waiting.wake_waiters_of(sequence)
         else:
             self._release(sequence)
-
-    def _leave_queue(self, sequence: Sequence) -> None:
-        del self._waiting[bisect_left(self._waiting, sequence.order, key=_order)]
 
     def _release(self, sequence: Sequence) -> None:
         """The one way out of running, for every ending and for preemption."""
         self._running.remove(sequence)
         self._cache.release(sequence)
+        self._waiting.wake_waiters_of(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot = NO_SLOT

@@ -5,7 +5,7 @@ from array import array
 from itertools import count
 
 from pelton_engine.core.output import End, FinishReason
-from pelton_engine.core.plan import TokenLogprobs
+from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
 from pelton_engine.core.request import Request
 
 NO_SLOT = -1
@@ -78,6 +78,17 @@ class Sequence:
     @property
     def output_ids(self) -> "array[int]":
         return self.tokens[len(self.request.prompt_ids) :]
+
+    def common_pages(self, other: "Sequence", known: int, most: int) -> int:
+        """How many of its first `most` pages the other has too. The first `known` are the same."""
+        while known < most:
+            middle = (known + most + 1) // 2
+            part = slice(known * PAGE_TOKENS, middle * PAGE_TOKENS)
+            if self.tokens[part].tobytes() == other.tokens[part].tobytes():
+                known = middle
+            else:
+                most = middle - 1
+        return known
 
     def finish_reason(self) -> FinishReason | None:
         """Why its tokens so far are all there will be, if they are."""

@@ -4,10 +4,16 @@ A group has a pool of its own. It sets aside what a sequence will hold when that
 whenever its full pages grow, so laying a step out never fails.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pelton_engine.core.sequence import Sequence
 from pelton_engine.core.step import PlannedStep
+
+
+class Wait(NamedTuple):
+    """In place of a prefix: another sequence is computing a longer one."""
+
+    producer: Sequence
 
 
 class CacheGroup(Protocol):
@@ -19,8 +25,8 @@ class CacheGroup(Protocol):
     def used(self) -> int:
         """Units that sequences or uncommitted steps hold, or that are set aside for them."""
 
-    def restorable(self, sequence: Sequence, pages: int) -> int | None:
-        """The longest prefix, up to `pages`, that it can go on from. None: wait for a longer."""
+    def restorable(self, sequence: Sequence, pages: int) -> int | Wait:
+        """The longest prefix, up to `pages`, that it can go on from."""
 
     def needs(self, sequence: Sequence, pages: int) -> int:
         """By how much `used` would grow if the sequence were admitted after that prefix."""
@@ -31,8 +37,8 @@ class CacheGroup(Protocol):
     def grow(self, sequence: Sequence, pages: int) -> bool:
         """Sets aside what the sequence needs to have so many full pages, if there is room."""
 
-    def expect(self, sequence: Sequence, claimant: Sequence) -> None:
-        """The sequence waits for a prefix that the claimant computes. Called in every step."""
+    def expect(self, producer: Sequence, pages: int) -> None:
+        """Another sequence waits to go on from so many of the producer's pages."""
 
     def lay_out(self, step: PlannedStep) -> object:
         """What the runner needs for the step's spans, which are final, as plain data.

@@ -6,6 +6,7 @@ talks to this alone, and never learns which groups there are.
 
 from typing import NamedTuple
 
+from pelton_engine.core.cache.group import Wait
 from pelton_engine.core.cache.pool import PagePool, pages_for
 from pelton_engine.core.cache.prefix import PrefixCache
 from pelton_engine.core.cache.scores import ScoreCache
@@ -26,8 +27,8 @@ class Cache:
     def __init__(self, capacity: Capacity, reuses_prefixes: bool) -> None:
         self.pool = PagePool(capacity.pages)
         self._groups = [size.open(capacity, reuses_prefixes) for size in capacity.groups]
-        self._prefixes = PrefixCache(self.pool, reuses_prefixes, self._expect)
-        self._scores = ScoreCache(self.pool, self._expect)
+        self._prefixes = PrefixCache(self.pool, reuses_prefixes)
+        self._scores = ScoreCache(self.pool)
         self.publish, self.pass_on_scores = self._prefixes.publish, self._scores.pass_on
 
     @property
@@ -38,21 +39,31 @@ class Cache:
             used = max(used, -(-group.used * self.pool.total // group.total))
         return used
 
-    def match(self, sequence: Sequence, ahead: Sequence | None = None) -> Hit | None:
-        """The prefix that a waiting sequence can reuse, or None if more is being computed."""
-        if (pages := self._prefixes.match(sequence, ahead)) is None:
-            return None
-        if (found := self._scores.restorable(sequence, len(pages))) is None:
-            return None
+    def match(self, sequence: Sequence, ahead: Sequence | None = None) -> Hit | Wait:
+        """The prefix that a waiting sequence can reuse, unless more of it is being computed."""
+        if isinstance(pages := self._prefixes.match(sequence, ahead), Wait):
+            return pages
+        if isinstance(found := self._scores.restorable(sequence, len(pages)), Wait):
+            return found
         work, agreed = len(pages), -1
         del pages[found:]
         while agreed != len(pages):  # a group may lack the shorter prefix that another settles on
             agreed = len(pages)
             for group in self._groups:
-                if (restorable := group.restorable(sequence, len(pages))) is None:
-                    return None
+                if isinstance(restorable := group.restorable(sequence, len(pages)), Wait):
+                    return restorable
                 del pages[restorable:]
-        return Hit(pages, found, work + len(pages) * _SCORED_PAGE_WORK * sequence.awaits_all_scores)
+        if sequence.awaits_all_scores:
+            work += len(pages) * _SCORED_PAGE_WORK
+        return Hit(pages, found, work)
+
+    def await_prefix(self, sequence: Sequence, producer: Sequence) -> int:
+        """Returns how many of the producer's pages the sequence can reuse once they are there."""
+        most = min(sequence.reusable, producer.computable) // PAGE_TOKENS
+        pages = sequence.common_pages(producer, 0, most)
+        for group in self._groups:
+            group.expect(producer, pages)
+        return pages
 
     def room(self, running: int) -> list[int]:
         """In each pool. A page kept for each running sequence saves a newcomer from preemption."""
@@ -109,7 +120,3 @@ class Cache:
     def abandon(self) -> None:
         for group in self._groups:
             group.abandon()
-
-    def _expect(self, sequence: Sequence, claimant: Sequence) -> None:
-        for group in self._groups:
-            group.expect(sequence, claimant)

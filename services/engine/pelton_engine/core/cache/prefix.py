@@ -1,10 +1,9 @@
 """Finds pages that already hold a prefix, by a hash chained over its salt and its tokens."""
 
-from bisect import bisect_left
-from collections.abc import Callable
 from hashlib import sha256
 from weakref import WeakValueDictionary
 
+from pelton_engine.core.cache.group import Wait
 from pelton_engine.core.cache.pool import PagePool
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.core.sequence import Sequence
@@ -13,11 +12,7 @@ from pelton_engine.core.sequence import Sequence
 class PrefixCache:
     """Pages are hashed one at a time as they are needed, so a cold prompt starts after one hash."""
 
-    def __init__(
-        self, pool: PagePool, enabled: bool, on_wait: Callable[[Sequence, Sequence], None]
-    ) -> None:
-        """`on_wait` hears of a sequence, and of the one whose pages it waits for."""
-        self._on_wait = on_wait
+    def __init__(self, pool: PagePool, enabled: bool) -> None:
         self._pool = pool
         self._enabled = enabled
         # Each running sequence claims the next page it will publish. That is the very page at
@@ -26,8 +21,8 @@ class PrefixCache:
         # By its first key: the sequence that last hashed a prefix, whose keys others may borrow.
         self._lenders: WeakValueDictionary[bytes, Sequence] = WeakValueDictionary()
 
-    def match(self, sequence: Sequence, ahead: Sequence | None = None) -> list[int] | None:
-        """The pages that a waiting sequence can reuse, or None if more are being computed.
+    def match(self, sequence: Sequence, ahead: Sequence | None = None) -> list[int] | Wait:
+        """The pages that a waiting sequence can reuse, unless more are being computed.
 
         So they are if the one `ahead` of it, which is about to start, lacks the same page.
         """
@@ -35,7 +30,9 @@ class PrefixCache:
         # It goes on from where it last looked, so that waiting does not walk the whole prefix.
         first = max(0, len(sequence.keys) - 1)
         pages = self._walk(sequence, first, reusable, ahead)
-        return self._walk(sequence, 0, reusable, ahead) if first and pages is not None else pages
+        if first and not isinstance(pages, Wait):
+            return self._walk(sequence, 0, reusable, ahead)
+        return pages
 
     def publish(self, sequence: Sequence, written: int) -> None:
         """Keys the full pages among the first `written` positions, and claims the next."""
@@ -59,7 +56,7 @@ class PrefixCache:
 
     def _walk(
         self, sequence: Sequence, first: int, end: int, ahead: Sequence | None
-    ) -> list[int] | None:
+    ) -> list[int] | Wait:
         pages: list[int] = []
         if first < end and self._pool.find(_key(sequence, first)) is not None:
             keys = sequence.keys
@@ -77,8 +74,7 @@ class PrefixCache:
                 claimant = ahead
             if not claimant or claimant.priority > sequence.priority:  # it may not get to it soon
                 return pages
-            self._on_wait(sequence, claimant)
-            return None
+            return Wait(claimant)
         return pages
 
 
@@ -87,12 +83,7 @@ def _common_keys(sequence: Sequence, lender: Sequence) -> list[bytes]:
     known = len(sequence.keys)
     if len(lender.keys) <= known or lender.keys[known - 1] != sequence.keys[-1]:
         return []
-
-    def differs(page: int) -> bool:
-        tokens = slice(known * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)
-        return sequence.tokens[tokens] != lender.tokens[tokens]
-
-    return lender.keys[known : bisect_left(range(len(lender.keys)), True, known, key=differs)]
+    return lender.keys[known : sequence.common_pages(lender, known, len(lender.keys))]
 
 
 def _key(sequence: Sequence, index: int) -> bytes:

@@ -9,6 +9,7 @@ from collections import abc
 from dataclasses import dataclass, field
 from itertools import chain
 
+from pelton_engine.core.cache.group import Wait
 from pelton_engine.core.cache.pool import PagePool
 from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
 from pelton_engine.core.sequence import Sequence
@@ -41,22 +42,20 @@ class _Progress:
 class ScoreCache:
     """Only a sequence that `awaits_all_scores` takes from it. Any other passes unhindered."""
 
-    def __init__(self, pool: PagePool, on_wait: abc.Callable[[Sequence, Sequence], None]) -> None:
+    def __init__(self, pool: PagePool) -> None:
         self._pool = pool
-        self._on_wait = on_wait
         self._scored: dict[bytes, _ScoredPage] = {}  # by key
         self._scoring: dict[Sequence, _Progress] = {}
 
-    def restorable(self, sequence: Sequence, pages: int) -> int | None:
-        """How many of its first `pages` have the scores that it wants. None: wait for more."""
+    def restorable(self, sequence: Sequence, pages: int) -> int | Wait:
+        """How many of its first `pages` have the scores that it wants."""
         if not sequence.awaits_all_scores:
             return pages
         for index in range(pages):
             scored = self._find(sequence, index)
             if scored is None:
                 if scorer := self._scorer_of(sequence, index):
-                    self._on_wait(sequence, scorer)
-                    return None
+                    return Wait(scorer)
                 return index
             if sequence.tokens[(index + 1) * PAGE_TOKENS] not in scored.followers:
                 return index

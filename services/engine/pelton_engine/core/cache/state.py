@@ -8,12 +8,12 @@ can be written again, and each step applies them afresh.
 A snapshot is such a state, found by the key of the page that it follows.
 """
 
-from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from pelton_engine.core.cache.group import Wait
 from pelton_engine.core.cache.pool import PagePool
 from pelton_engine.core.plan import PAGE_TOKENS, Capacity
 from pelton_engine.core.sequence import Sequence
@@ -73,19 +73,18 @@ class States:
         self._promises: dict[bytes, tuple[Sequence, int]] = {}
         # The page counts at which a sequence's prompt parts from another's.
         self._partings: WeakKeyDictionary[Sequence, set[int]] = WeakKeyDictionary()
-        self._awaited: WeakKeyDictionary[Sequence, object] = WeakKeyDictionary()  # by its rank
 
     @property
     def used(self) -> int:
         return self._pool.used
 
-    def restorable(self, sequence: Sequence, pages: int) -> int | None:
+    def restorable(self, sequence: Sequence, pages: int) -> int | Wait:
         for count in range(pages, 0, -1):
             key = sequence.keys[count - 1]
             if self._pool.find(key) is not None:
                 return count
             if key in self._promises and self._promises[key][0].priority <= sequence.priority:
-                return None
+                return Wait(self._promises[key][0])
         return 0
 
     def needs(self, sequence: Sequence, pages: int) -> int:
@@ -103,10 +102,8 @@ class States:
     def grow(self, sequence: Sequence, pages: int) -> bool:
         return True
 
-    def expect(self, sequence: Sequence, claimant: Sequence) -> None:
-        if self._awaited.get(sequence) != claimant.order:
-            self._awaited[sequence] = claimant.order
-            self._partings.setdefault(claimant, set()).add(_common_pages(sequence, claimant))
+    def expect(self, producer: Sequence, pages: int) -> None:
+        self._partings.setdefault(producer, set()).add(pages)
 
     def lay_out(self, step: PlannedStep) -> StateSteps:
         steps, held = StateSteps([], [], []), _Held()
@@ -171,13 +168,3 @@ class States:
         self._pool.release([state])
         if not is_wanted:
             self._pool.evict_first(state)
-
-
-def _common_pages(sequence: Sequence, other: Sequence) -> int:
-    """That the first could reuse."""
-
-    def differs(page: int) -> bool:
-        tokens = slice((page + 1) * PAGE_TOKENS)
-        return sequence.tokens[tokens] != other.tokens[tokens]
-
-    return bisect_left(range(sequence.reusable // PAGE_TOKENS), True, key=differs)

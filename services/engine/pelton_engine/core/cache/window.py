@@ -88,7 +88,7 @@ class WindowGroup:
             self._set_aside_for(held, pages)
         return fits
 
-    def expect(self, sequence: Sequence, claimant: Sequence) -> None:
+    def expect(self, producer: Sequence, pages: int) -> None:
         """The pages that it waits for will be the last to be evicted."""
 
     def lay_out(self, step: PlannedStep) -> list[Entries]:
