@@ -27,6 +27,7 @@ class Script:
     step_seconds: float = 0.0
     pause_after: int | None = None  # tokens; it goes on when this is set to None
     error: Error | None = None  # sent after the tokens, in place of the stop
+    refusal: Error | None = None  # sent at once, with no weights named
     reason: int = FinishReason.FINISH_REASON_STOP
     top_logprobs: list | None = None
     starts: list = field(default_factory=list)
@@ -126,6 +127,10 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
         start, params = command.start, command.start.params
         script = self._scripts.get(start.cache_salt) or Script("", [END_ID])
         script.starts.append(start)
+        if script.refusal:
+            end = End(reason=FinishReason.FINISH_REASON_ERROR, error=script.refusal)
+            outputs.put_nowait(engine_pb2.Output(request_id=command.request_id, end=end))
+            return
         tokens, end = script.tokens, End(reason=script.reason)
         if script.error:
             end = End(reason=FinishReason.FINISH_REASON_ERROR, error=script.error)

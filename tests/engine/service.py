@@ -6,6 +6,7 @@ import queue
 import subprocess
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import grpc
@@ -25,6 +26,8 @@ from pelton_engine.options import EngineOptions, ServiceOptions
 engine, service, access = json.loads(sys.argv[1])
 if engine["model"].startswith("{"):
     pelton_engine.service.LOOP_MODULE = "tests.engine.fake_loop"
+    from tests.engine.control import faults
+    faults.lay_in_journal()
 try:
     options = ServiceOptions(access=Access(**access), **service)
     pelton_engine.service.serve(EngineOptions(**engine), options)
@@ -94,6 +97,11 @@ class Service:
 
     def info(self):
         return self.stub.GetEngineInfo(engine_pb2.GetEngineInfoRequest(), timeout=TIMEOUT)
+
+    def has_loaded(self):
+        """Which it may have without being healthy."""
+        with suppress(grpc.RpcError):
+            return self.info()
 
     def wait_until_idle(self):
         wait_for(lambda: (info := self.info()).running + info.waiting + info.used_pages == 0)

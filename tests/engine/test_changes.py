@@ -234,6 +234,19 @@ def test_a_bad_folder_leaves_the_old_weights(service, root, tmp_path, expected, 
     assert (reply.token_ids, reply.weights_version) == (expected["old"][:8], 0)
 
 
+def test_a_folder_that_changes_while_its_update_waits_is_refused(service, root, expected):
+    folder = shutil.copytree(root / "new", root / "rewritten")
+    call = service.call(endless()).read_tokens(1, 1)
+    pending = service.stub.UpdateWeights.future(pb.UpdateWeightsRequest(weight_dir="rewritten"))
+    wait_for(lambda: service.info().state == "updating")
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(bytes(4))
+    call.send(cancel(1))
+    assert "has changed since it was checked" in refusal(pending.result)[1]
+    assert answer(service).token_ids == expected["old"][:8]
+
+
 @pytest.mark.parametrize("path", ["", "..", "new/../..", "{root}-sibling", "a\0b", "x" * 5000])
 def test_a_path_that_is_not_below_the_root_is_refused(service, root, path):
     assert refusal(update, service, path.format(root=root))[0] == Status.INVALID_ARGUMENT
@@ -293,7 +306,8 @@ def test_a_restart_restores_the_weights_or_says_that_it_has_not(root, tmp_path, 
         reply = answer(service)
         assert (reply.token_ids, reply.weights_version) == (expected["new"][:8], 3)
     shutil.copy(root / "old" / "model.safetensors", folder)
-    with serve(root, weights_journal=journal).ready() as service:
+    with serve(root, weights_journal=journal) as service:
+        wait_for(service.has_loaded)
         [line] = service.info().not_restored
         assert "restarted without version 3" in line
         assert answer(service).end.error.message == line

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from pelton_engine import fingerprint
@@ -14,7 +16,7 @@ from tests.checkpoints import save_checkpoint
 
 def fingerprint_of(folder, **options):
     options = {"device": "cpu", "kv_cache_tokens": 64, "max_running": 2, **options}
-    return load(EngineOptions(str(folder), **options)).description.served.fingerprint
+    return load(EngineOptions(str(folder), **options)).description.served.fingerprint_with()
 
 
 def edit(path, **settings):
@@ -45,6 +47,21 @@ def test_each_setting_that_changes_results_changes_it(folder):
     ]:
         edit(folder / name, **settings)
         found.append(fingerprint_of(folder))
+    assert len({*found}) == len(found)
+
+
+def test_another_release_or_instruction_set_changes_it(folder, monkeypatch, tmp_path):
+    found = [fingerprint_of(folder)]
+    monkeypatch.setattr("pelton_kernels.cpu.instruction_sets", lambda: ["portable"])
+    found.append(fingerprint_of(folder))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    found.append(fingerprint_of(folder))
+    copy = shutil.copytree(Path(fingerprint.__file__).parent, tmp_path / "engine")
+    monkeypatch.setattr(fingerprint, "__file__", str(copy / "fingerprint.py"))
+    monkeypatch.setattr(fingerprint, "_release", fingerprint._release.__wrapped__)
+    assert fingerprint_of(folder) == found[-1], "where it is installed does not count"
+    (copy / "loop.py").write_text("another release")
+    found.append(fingerprint_of(folder))
     assert len({*found}) == len(found)
 
 

@@ -8,7 +8,8 @@ import pytest
 
 import pelton
 from pelton.v1 import engine_pb2 as pb
-from pelton.v1.common_pb2 import FinishReason
+from pelton.v1.common_pb2 import Error, FinishReason
+from pelton_common.errors import Code
 from tests.calls import chat, complete, failure, fetch, is_serving, joined
 from tests.scripted_engine import ScriptedEngine
 from tests.server import Server, wait_for
@@ -64,6 +65,7 @@ def server(shared):
     engine.requests, engine.refusal, engine.hangs = [], None, False
     engine.info.weights_version, engine.info.fingerprint = 0, "f"
     del engine.info.adapters[:]
+    engine.info.lost_adapters.clear()
     return shared
 
 
@@ -248,6 +250,25 @@ def test_a_stream_resumes_only_on_its_own_version(server, client, version, finge
     else:
         with pytest.raises(pelton.Error, match=r"UNAVAILABLE.*other weights"):
             next(pieces)
+
+
+@pytest.mark.parametrize("code", [Code.NOT_FOUND, Code.INVALID_ARGUMENT])
+def test_a_stream_that_the_next_engine_refuses_may_be_retried(server, client, code):
+    """As when its adapter was unloaded, or the next engine's context is shorter."""
+    script = server.engine.script([5, 6, 2], pause_after=1)
+    pieces = client.generate("hi", cache_salt=script.salt)
+    next(pieces)
+    script.refusal = Error(code=code, message="there is no adapter")
+    restart(server)
+    error = failure(pieces)
+    assert error.code == grpc.StatusCode.UNAVAILABLE and "no adapter" in error.message
+
+
+def test_an_adapter_that_a_restart_has_lost_is_unavailable(server, client):
+    server.engine.info.lost_adapters["poet"] = "its folder is gone"
+    reply = post(server, "/v1/completions", {"prompt": "hi", "model": "poet"})
+    assert reply.status == 503 and "folder is gone" in reply.text
+    assert failure(client.generate("hi", adapter="poet")).code == grpc.StatusCode.UNAVAILABLE
 
 
 def test_a_request_that_a_pause_aborts_fails_and_is_not_resumed(server, client):

@@ -7,12 +7,11 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from pelton_cli.options.flags import options_from
-from pelton_cli.supervisor.supervisor import Child, Supervisor
+from pelton_cli.supervisor.supervisor import Child, Keep, Supervisor
 from pelton_common.access import Access
 from pelton_common.errors import EngineFailure, StartupError
 from pelton_common.logs import configure_logs
@@ -36,11 +35,8 @@ def serve(args: argparse.Namespace, on_ready: Callable[[], None] = lambda: None)
     service = options_from(
         args, ServiceOptions, host=_LOOPBACK, port=args.engine_port, access=Access(args.api_key)
     )
-    with tempfile.TemporaryDirectory(prefix="pelton-journal-") as folder:
-        journal = service.weights_journal or os.path.join(folder, "changes.json")
-        options = (options_from(args, EngineOptions), replace(service, weights_journal=journal))
-        engine = Child("the engine", partial(_run_engine, *options))
-        _supervise(args, address(_LOOPBACK, args.engine_port), [engine], on_ready)
+    engine = Child("the engine", partial(_run_engine, options_from(args, EngineOptions), service))
+    _supervise(args, address(_LOOPBACK, args.engine_port), [engine], on_ready)
 
 
 def tokenizer(args: argparse.Namespace) -> None:
@@ -51,11 +47,12 @@ def engine(args: argparse.Namespace) -> None:
     configure_logs(args.log_format)
     service = options_from(args, ServiceOptions, access=_access(args))
     where = f"  engine    {address(service.host, service.port)}"
-    _run_engine(
-        options_from(args, EngineOptions),
-        service,
-        lambda loaded: print(loaded, where, sep="\n", flush=True),
-    )
+
+    def report(news: str | Keep) -> None:
+        if isinstance(news, str):
+            print(news, where, sep="\n", flush=True)
+
+    _run_engine(options_from(args, EngineOptions), service, report, None)
 
 
 def build(args: argparse.Namespace) -> None:
@@ -91,17 +88,19 @@ def _supervise(
 
 
 def _run_engine(
-    options: EngineOptions, service: ServiceOptions, report: Callable[[Any], None]
+    options: EngineOptions, service: ServiceOptions, report: Callable[[Any], None], kept: Any
 ) -> None:
     from pelton_engine.service import serve as serve_engine
+    from pelton_engine.service.control.journal import SupervisorCopy
 
+    copy = SupervisorCopy(kept, lambda changes: report(Keep(changes)))
     try:
-        serve_engine(options, service, lambda info: report(_describe(info)))
+        serve_engine(options, service, lambda info: report(_describe(info)), copy)
     except EngineFailure as error:
         raise StartupError(str(error)) from None
 
 
-def _run_worker(options: TokenizerOptions, report: Callable[[Any], None]) -> None:
+def _run_worker(options: TokenizerOptions, report: Callable[[Any], None], _kept: None) -> None:
     from pelton_tokenizer import worker
 
     worker.serve(options, lambda chats, info: report((chats, _describe(info) if info else None)))
@@ -109,8 +108,9 @@ def _run_worker(options: TokenizerOptions, report: Callable[[Any], None]) -> Non
 
 def _describe(info: Any) -> str:
     same = ", the same answers under any load" if info.repeatable else ""
+    doing = "needs an update before it can serve" if info.state == "lost" else "is serving"
     return (
-        f"pelton is serving {info.model}\n"
+        f"pelton {doing} {info.model}\n"
         f"  device    {info.device}, {info.dtype}{same}\n"
         f"  KV cache  {info.total_pages * info.page_tokens:,} tokens; "
         f"a request may use {info.max_context:,}"

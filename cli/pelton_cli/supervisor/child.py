@@ -5,13 +5,14 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from pelton_common.children import attach, start_beating
+from pelton_common.children import LEAVING_SIGNAL, attach, start_beating
 from pelton_common.errors import StartupError
 from pelton_common.logs import configure_logs
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback, before the service takes it over
+    signal.signal(LEAVING_SIGNAL, signal.SIG_IGN)
     supervisor = attach()
 
     def send(message: Any) -> None:
@@ -19,13 +20,13 @@ def main() -> None:
             supervisor.send(message)
 
     try:
-        target, log_format = next(iter(supervisor))
+        target, kept, log_format = next(iter(supervisor))
     except ConnectionError:
         return
     start_beating(supervisor)
     configure_logs(log_format)
     try:
-        target(send)
+        target(send, kept)
     except StartupError as error:
         send(error)
         sys.exit(1)

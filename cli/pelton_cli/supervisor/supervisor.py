@@ -6,9 +6,9 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from selectors import EVENT_READ, DefaultSelector
-from typing import Any
+from typing import Any, NamedTuple
 
-from pelton_common.children import BEAT_SECONDS, ChildProcess
+from pelton_common.children import BEAT_SECONDS, LEAVING_SIGNAL, ChildProcess
 from pelton_common.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -20,20 +20,30 @@ _FROZEN_SECONDS = 30.0
 _INTERRUPT_SECONDS = 3.0
 
 
-class Child:
-    """A function run in a process of its own. Its one argument reports a value to the parent."""
+class Keep(NamedTuple):
+    """A child reports this to have a value handed to its successor."""
 
-    def __init__(self, name: str, target: Callable[[Callable[[Any], None]], None]) -> None:
+    value: Any
+
+
+class Child:
+    """A function run in a process of its own.
+
+    It gets a function that reports a value to the parent, and what its predecessor kept, or None.
+    """
+
+    def __init__(self, name: str, target: Callable[[Callable[[Any], None], Any], None]) -> None:
         self.name = name
         self.report: Any = None  # the latest; the first says that the child is up
         self.process: ChildProcess | None = None  # None while it is not running
         self.start_at: float | None = 0.0
         self._target = target
+        self._kept: Any = None
         self._restarts = 0
 
     def start(self, log_format: str) -> None:
         self.process = ChildProcess(self.name, "pelton_cli.supervisor.child")
-        self.process.send((self._target, log_format))
+        self.process.send((self._target, self._kept, log_format))
         self.start_at = None
         self._up_since: float | None = None
         self._failure = ""
@@ -52,6 +62,8 @@ class Child:
         for message in messages:
             if isinstance(message, StartupError):
                 self._failure = str(message)
+            elif isinstance(message, Keep):
+                self._kept = message.value
             else:
                 self.report, self._up_since = message, self._up_since or time.monotonic()
         return True
@@ -64,6 +76,10 @@ class Child:
     def ask_to_stop(self, number: int) -> None:
         """One that is still starting Python has nothing to finish, and would print a traceback."""
         self._running.signal(number if self._has_spoken else signal.SIGKILL)
+
+    def warn_of_stop(self) -> None:
+        if self._has_spoken:
+            self._running.signal(LEAVING_SIGNAL)
 
     def reap(self) -> str:
         """End the process and all that it started, and return why it ended."""
@@ -131,10 +147,13 @@ class Supervisor:
         """SIGTERM drains. SIGINT or a failure does not, and a further SIGINT kills."""
         draining = self._signals[:1] == [signal.SIGTERM]
         deadline = time.monotonic() + (self._grace if draining else _INTERRUPT_SECONDS)
-        for tier in reversed(self._tiers):
+        for index, tier in reversed(list(enumerate(self._tiers))):
             for child in _running(tier):
                 child.ask_to_stop(signal.SIGTERM if draining else signal.SIGINT)
             while _running(tier) and time.monotonic() < deadline and not self._hurried():
+                # So that a paused engine lets the workers finish. Repeated, as it may be starting.
+                for child in _running([each for below in self._tiers[:index] for each in below]):
+                    child.warn_of_stop()
                 for child in self._wait(deadline):
                     child.reap()
         for child in _running(self._children):

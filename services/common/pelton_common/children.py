@@ -6,15 +6,15 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from pelton_common.channel import Channel
 
 BEAT_SECONDS = 0.25
+LEAVING_SIGNAL = signal.SIGUSR1  # the child's SIGTERM will come once its callers have finished
 
 
 class ChildProcess:
@@ -87,16 +87,18 @@ def attach() -> Channel:
     return Channel(socket.socket(fileno=os.dup(descriptor)))
 
 
-def start_beating(parent: Channel) -> None:
-    """In the child: shows the parent that this process is not frozen, by sending None."""
+def start_beating(parent: Channel) -> Callable[[], None]:
+    """In the child: shows that it is not frozen, by sending None. Returns a function to stop."""
+    stopped = threading.Event()
 
     def beat() -> None:
         with suppress(ConnectionError):
-            while True:
+            while not stopped.is_set():
                 parent.send(None)
-                time.sleep(BEAT_SECONDS)
+                stopped.wait(BEAT_SECONDS)
 
     threading.Thread(target=beat, daemon=True).start()
+    return stopped.set
 
 
 def _die_with_parent() -> None:

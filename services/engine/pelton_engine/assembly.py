@@ -15,7 +15,7 @@ from pelton_engine.core.served import LoadAdapter, Served
 from pelton_engine.core.speculative.ngram import NgramDrafter
 from pelton_engine.core.speculative.speculator import MAX_DRAFTING, Drafter
 from pelton_engine.draft_model import ModelDrafter
-from pelton_engine.fingerprint import take_fingerprint
+from pelton_engine.fingerprint import describe_build, take_fingerprint
 from pelton_engine.loop import Loop
 from pelton_engine.lora.initial import find_first_adapters
 from pelton_engine.model.config.generation import read_generation_config
@@ -144,6 +144,7 @@ def _take_control(
     )
     served = Served(
         take_fingerprint(folder, options, checker, *names),
+        describe_build(checker, runner.device_name),
         lora_slots=options.max_loras or 0,
         max_rank=options.max_lora_rank or 0,
     )

@@ -1,9 +1,11 @@
-"""Applies control commands between two steps of the loop, with one handler for each."""
+"""Changes what a loop serves: any thread checks a change, and the loop's own then commits it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pelton_common.errors import CheckpointError
 from pelton_engine.core.checker import InvalidRequest
@@ -22,8 +24,19 @@ from pelton_engine.lora.files import read_adapter
 from pelton_engine.model.loading.updates import open_update
 from pelton_engine.runtime.updater import WeightUpdater
 
+OnProgress = Callable[[], None]
+
+
+class Checked(NamedTuple):
+    """A change that is known to be sound. No other change of `served` may come before it."""
+
+    served: Served
+    write: Callable[[], None] = lambda: None
+
 
 class Control:
+    """Its methods raise InvalidRequest, with nothing changed, if a command cannot be obeyed."""
+
     def __init__(
         self,
         loop: Loop,
@@ -40,55 +53,81 @@ class Control:
         self._take_fingerprint = take_fingerprint
 
     def apply(self, command: ControlCommand) -> Served:
-        """Raises InvalidRequest, with nothing changed, if the command cannot be carried out."""
+        return self.commit(self.check(command))
+
+    def check(self, command: ControlCommand, on_progress: OnProgress = lambda: None) -> Checked:
+        """`on_progress` hears of each tensor, both now and in the commit."""
         try:
-            self.served = _HANDLERS[type(command)](self, command)
+            return _CHECKS[type(command)](self, command, on_progress)
         except CheckpointError as error:
             raise InvalidRequest(str(error)) from None
+
+    def commit(self, checked: Checked) -> Served:
+        """Between two steps."""
+        checked.write()
+        self.served = checked.served
         return self.served
 
-    def _update_weights(self, command: UpdateWeights) -> Served:
-        source, served = open_update(self._model, command.weights), self.served
+    def _update_weights(self, command: UpdateWeights, on_progress: OnProgress) -> Checked:
         folder = command.weights if isinstance(command.weights, str) else ""
-        fingerprint = self._take_fingerprint(Path(folder)) if folder else ""
-        self.torn = True
-        try:
-            self._updater.write_weights(source)
-        except CheckpointError as error:  # it is too late to say that nothing has changed
-            raise RuntimeError(f"the weights changed while they were read: {error}") from None
-        self.torn = False
-        return replace(
-            served,
-            fingerprint=fingerprint,
-            version=(served.version + 1) % 2**64 if command.version is None else command.version,
-            weight_dir=folder,
-            epoch=served.epoch + 1,
+        stamps = _stamps(folder)
+        source, served = open_update(self._model, command.weights, on_progress), self.served
+        checkpoint = self._take_fingerprint(Path(folder)) if folder else ""
+
+        def write() -> None:
+            if _stamps(folder) != stamps:  # the source maps the files, and would show it
+                raise InvalidRequest(f"{folder} has changed since it was checked; send it again")
+            self.torn = True
+            try:
+                self._updater.write_weights(source)
+            except CheckpointError as error:  # it is too late to say that nothing has changed
+                raise RuntimeError(f"the weights changed while they were read: {error}") from None
+            if _stamps(folder).items() - stamps.items():  # a file that is gone was still mapped
+                raise RuntimeError(f"the weights in {folder} changed while they were read")
+            self.torn = False
+
+        version = (served.version + 1) % 2**64 if command.version is None else command.version
+        after = replace(served, checkpoint=checkpoint, version=version, weight_dir=folder)
+        return Checked(replace(after, epoch=served.epoch + 1), write)
+
+    def _load_adapter(self, command: LoadAdapter, _: OnProgress) -> Checked:
+        stored = read_adapter(Path(command.folder), self._model, self.served.max_rank)
+        adapter = Adapter(command.folder, stored.rank, stored.digest, command.lora_slot)
+        return Checked(
+            replace(self.served, adapters={**self.served.adapters, command.name: adapter}),
+            partial(self._updater.write_adapter, command.lora_slot, stored),
         )
 
-    def _load_adapter(self, command: LoadAdapter) -> Served:
-        stored = read_adapter(Path(command.folder), self._model, self.served.max_rank)
-        self._updater.write_adapter(command.lora_slot, stored)
-        adapter = Adapter(command.folder, stored.rank, stored.digest, command.lora_slot)
-        return replace(self.served, adapters={**self.served.adapters, command.name: adapter})
-
-    def _unload_adapter(self, command: UnloadAdapter) -> Served:
+    def _unload_adapter(self, command: UnloadAdapter, _: OnProgress) -> Checked:
         gone = self.served.adapter(command.name)
         kept = {name: each for name, each in self.served.adapters.items() if each is not gone}
-        return replace(self.served, adapters=kept)
+        return Checked(replace(self.served, adapters=kept))
 
-    def _freeze(self, command: Freeze) -> Served:
-        self._loop.frozen = command.frozen
-        return self.served
+    def _freeze(self, command: Freeze, _: OnProgress) -> Checked:
+        return Checked(self.served, partial(setattr, self._loop, "frozen", command.frozen))
 
-    def _sleep(self, command: Sleep) -> Served:
+    def _sleep(self, command: Sleep, _: OnProgress) -> Checked:
         if command.asleep == self.asleep:
-            return self.served
-        self._updater.lend_pool(command.asleep)
-        self.asleep = command.asleep
-        return replace(self.served, epoch=self.served.epoch + 1)
+            return Checked(self.served)
+
+        def write() -> None:
+            self._updater.lend_pool(command.asleep)
+            self.asleep = command.asleep
+
+        return Checked(replace(self.served, epoch=self.served.epoch + 1), write)
 
 
-_HANDLERS: dict[type, Callable[[Control, Any], Served]] = {
+def _stamps(folder: str) -> dict[str, tuple[int, int, int]]:
+    """What shows that a file of weights has been written to, replaced or removed."""
+    stamps = {}
+    for path in Path(folder).glob("*.safetensors") if folder else ():
+        with suppress(OSError):
+            found = path.stat()
+            stamps[path.name] = (found.st_ino, found.st_size, found.st_mtime_ns)
+    return stamps
+
+
+_CHECKS: dict[type, Callable[[Control, Any, OnProgress], Checked]] = {
     UpdateWeights: Control._update_weights,
     LoadAdapter: Control._load_adapter,
     UnloadAdapter: Control._unload_adapter,

@@ -1,12 +1,14 @@
-"""A short name for a model's weights and the settings that change its results.
+"""Digests of what decides a model's results: its weights and settings, and the code that runs.
 
-It depends on no path, date or sharding, so that copies of a checkpoint agree. Hashing every byte
+They depend on no path, date or sharding, so that copies of a checkpoint agree. Hashing every byte
 would take longer than loading them, so a large tensor is sampled: training changes all of it.
 """
 
 import json
 import os
+import platform
 from collections.abc import Iterator
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,13 @@ _SAMPLED_BYTES = 8 << 20  # of all tensors together
 _PLACES = 4096  # at which they are read; at least two for each tensor, its start and its end
 _HEADER_LENGTH_BYTES = 8
 _BOOKKEEPING = ("_name_or_path", "transformers_version")
+_DEFAULTS = (
+    "Sampling(temperature={0.temperature}, top_k={0.top_k}, top_p={0.top_p}, min_p={0.min_p}, "
+    "seed=0, repetition_penalty={0.repetition_penalty}, presence_penalty=0.0, "
+    "frequency_penalty=0.0, logit_bias={{}}, min_tokens=0, logprobs=None, logprob_token_ids=(), "
+    "logprobs_temperature=1.0, prompt_logprobs=None)"
+)
+_SOURCES = (".py", ".cpp", ".h", ".cu", ".cuh")
 
 
 def take_fingerprint(
@@ -29,15 +38,43 @@ def take_fingerprint(
     dtype: str,
     usual_config: dict[str, Any] | None = None,
 ) -> str:
-    """Call this once the checkpoint is known to be sound. An update's may have no config.json."""
+    """Call this once the checkpoint is known to be sound. An update's may have no config.json.
+
+    Journals hold the result, so no release may change it. Add to `describe_build` instead.
+    """
     config = read_json(folder / "config.json", optional=True) or usual_config or {}
     facts = [
         {key: value for key, value in config.items() if key not in _BOOKKEEPING},
         "random" if options.random_weights else sorted(_tensor_digests(folder)),
         [device, dtype, options.max_context],  # they also name the ranks and any quantization
-        [sorted(checker.end_ids), repr(checker.defaults)],
+        [sorted(checker.end_ids), _DEFAULTS.format(checker.defaults)],
     ]
     return "fp_" + sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def describe_build(checker: RequestChecker, device: str) -> str:
+    """The release, torch's, a CPU's instruction sets, and the checkpoint's other defaults."""
+    import torch
+
+    facts = [_release(), torch.__version__, repr(checker.defaults)]
+    if device.startswith("cpu"):
+        from pelton_kernels.cpu import instruction_sets
+
+        facts += [platform.machine(), torch.backends.cpu.get_cpu_capability(), *instruction_sets()]
+    return sha256(json.dumps(facts).encode()).hexdigest()
+
+
+@cache
+def _release() -> str:
+    """Of the sources themselves, since an install from a clone has no number of its own."""
+    import pelton_kernels
+
+    digest = sha256()
+    for package in (Path(__file__).parent, Path(pelton_kernels.__file__).parent):
+        for path in sorted(package.rglob("*")):
+            if path.suffix in _SOURCES:
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def _tensor_digests(folder: Path) -> Iterator[tuple[str, str]]:

@@ -248,6 +248,22 @@ global___GetEngineInfoRequest = GetEngineInfoRequest
 class GetEngineInfoResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LostAdaptersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MODEL_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
@@ -270,6 +286,8 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     PAUSED_FIELD_NUMBER: builtins.int
     TAKES_UPDATES_FIELD_NUMBER: builtins.int
     NOT_RESTORED_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    LOST_ADAPTERS_FIELD_NUMBER: builtins.int
     model: builtins.str
     device: builtins.str
     dtype: builtins.str
@@ -299,11 +317,19 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     paused: builtins.bool
     takes_updates: builtins.bool
     """Whether it has --weights-root."""
+    state: builtins.str
+    """What a new request meets: "serving"; "paused" or "updating", and it waits;
+    "lost" or "draining", and it ends UNAVAILABLE. An update ends "lost".
+    """
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]: ...
     @property
     def not_restored(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """A line for each thing that it had before a restart, and could not load again."""
+
+    @property
+    def lost_adapters(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The lines of `not_restored` that are about adapters, by their names."""
 
     def __init__(
         self,
@@ -330,8 +356,10 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
         paused: builtins.bool = ...,
         takes_updates: builtins.bool = ...,
         not_restored: collections.abc.Iterable[builtins.str] | None = ...,
+        state: builtins.str = ...,
+        lost_adapters: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "repeatable", b"repeatable", "running", b"running", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "lost_adapters", b"lost_adapters", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "repeatable", b"repeatable", "running", b"running", "state", b"state", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
 
 global___GetEngineInfoResponse = GetEngineInfoResponse
 

@@ -94,7 +94,7 @@ class EngineServiceServicer(object):
     def UpdateWeights(self, request, context):
         """The calls below fail with FAILED_PRECONDITION unless the engine has
         --weights-root. They take effect one at a time, even if the caller goes
-        away, and one that fails changes nothing. A folder must lie below that
+        away, and one that is refused changes nothing. A folder must lie below that
         root; a relative one starts from it.
 
         Requests that the engine already has finish on the old weights first, even

@@ -41,7 +41,7 @@ class EngineServiceStub:
     ]
     """The calls below fail with FAILED_PRECONDITION unless the engine has
     --weights-root. They take effect one at a time, even if the caller goes
-    away, and one that fails changes nothing. A folder must lie below that
+    away, and one that is refused changes nothing. A folder must lie below that
     root; a relative one starts from it.
 
     Requests that the engine already has finish on the old weights first, even
@@ -93,7 +93,7 @@ class EngineServiceAsyncStub:
     ]
     """The calls below fail with FAILED_PRECONDITION unless the engine has
     --weights-root. They take effect one at a time, even if the caller goes
-    away, and one that fails changes nothing. A folder must lie below that
+    away, and one that is refused changes nothing. A folder must lie below that
     root; a relative one starts from it.
 
     Requests that the engine already has finish on the old weights first, even
@@ -151,7 +151,7 @@ class EngineServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[pelton.v1.engine_pb2.UpdateWeightsResponse, collections.abc.Awaitable[pelton.v1.engine_pb2.UpdateWeightsResponse]]:
         """The calls below fail with FAILED_PRECONDITION unless the engine has
         --weights-root. They take effect one at a time, even if the caller goes
-        away, and one that fails changes nothing. A folder must lie below that
+        away, and one that is refused changes nothing. A folder must lie below that
         root; a relative one starts from it.
 
         Requests that the engine already has finish on the old weights first, even

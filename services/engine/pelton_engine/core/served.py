@@ -28,7 +28,8 @@ class Adapter(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Served:
-    fingerprint: str = ""  # of the weights with no adapter
+    checkpoint: str = ""  # a digest of the weights and settings, the same in every release
+    build: str = ""  # whatever else decides the bits
     version: int = 0
     weight_dir: str = ""  # that the last update came from
     epoch: int = 0  # goes up whenever cached pages become worthless
@@ -47,10 +48,9 @@ class Served:
         return replace(request, cache_salt=f"{self.epoch} {digest} {request.cache_salt}")
 
     def fingerprint_with(self, name: str = "") -> str:
-        if name not in self.adapters:
-            return self.fingerprint
-        both = self.fingerprint + self.adapters[name].digest
-        return "fp_" + sha256(both.encode()).hexdigest()[:16]
+        """Of all that decides the results of a request with this adapter."""
+        digest = self.adapters[name].digest if name in self.adapters else ""
+        return "fp_" + sha256(f"{self.checkpoint} {self.build} {digest}".encode()).hexdigest()[:16]
 
     def adapter(self, name: str) -> Adapter:
         if name not in self.adapters:
@@ -59,7 +59,7 @@ class Served:
         return self.adapters[name]
 
     def lora_slot_for(self, name: str, replaces: bool, busy: Collection[int] = ()) -> int:
-        """Where to load an adapter. It is a `busy` place, or the name's own, only if it must be."""
+        """Where to load an adapter. It is a `busy` slot, or the name's own, only if it must be."""
         if not self.lora_slots:
             raise NoLoraSlot("the engine has no memory for adapters: start it with --max-loras N")
         check_name(name)

@@ -9,14 +9,13 @@ from types import SimpleNamespace
 
 from pelton_common import heap
 from pelton_common.channel import Channel
-from pelton_common.children import BEAT_SECONDS, attach
+from pelton_common.children import BEAT_SECONDS, attach, start_beating
 from pelton_common.errors import EngineFailure, StartupError
 from pelton_engine.assembly import Loaded, OnFailure, load
-from pelton_engine.core.checker import InvalidRequest
 from pelton_engine.core.request import Request
-from pelton_engine.core.served import ControlCommand
 from pelton_engine.options import EngineOptions
-from pelton_engine.service.pipe import Answer, StepReport
+from pelton_engine.service.control.errands import Errands
+from pelton_engine.service.pipe import StepReport
 
 
 def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> None:
@@ -24,10 +23,11 @@ def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> No
     logging.getLogger().addHandler(QueueHandler(SimpleNamespace(put_nowait=frontend.send)))
     logging.getLogger("pelton_engine").setLevel(logging.INFO)  # the frontend has the real level
     with suppress(ConnectionError, EngineFailure, StartupError):  # the frontend knows of these
-        options = next(iter(frontend))
+        options, changes = next(iter(frontend))
+        stop_beating = start_beating(frontend)
         gc.disable()  # importing torch goes faster without it
         try:
-            loaded = load_engine(options, frontend.send)
+            loaded = load_engine(changes.first_options(options), frontend.send)
         except StartupError as error:
             frontend.send(error)
             return
@@ -36,12 +36,14 @@ def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> No
         gc.freeze()
         gc.set_threshold(20_000)
         gc.enable()
+        stop_beating()  # from here on, only a step is a sign of life
         frontend.send(loaded.description)
         run(loaded, frontend)
 
 
 def run(loaded: Loaded, frontend: Channel) -> None:
     loop, has_worked = loaded.loop, False
+    errands = Errands(loaded.control, frontend.send) if loaded.control else None
     while True:
         batches = frontend.receive(BEAT_SECONDS if loop.idle or loop.frozen else 0)
         if has_worked and loop.idle and not batches:  # after a beat with nothing to do
@@ -54,17 +56,9 @@ def run(loaded: Loaded, frontend: Channel) -> None:
                 elif isinstance(command, int):
                     loop.cancel(command)
                 else:
-                    frontend.send(_answer(loaded, command))
+                    assert errands
+                    errands.run(command)
         frontend.send(StepReport(loop.step(), loop.load))
-
-
-def _answer(loaded: Loaded, command: ControlCommand) -> Answer:
-    """Any other error ends the process, since the weights may be half written."""
-    assert loaded.control
-    try:
-        return Answer(loaded.control.apply(command))
-    except InvalidRequest as error:
-        return Answer(error)
 
 
 if __name__ == "__main__":

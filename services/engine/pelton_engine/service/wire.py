@@ -50,8 +50,7 @@ def logprobs_message(entry: TokenLogprobs) -> common_pb2.TokenLogprobs:
 
 def end_message(end: End) -> common_pb2.End:
     if end.transient:
-        message = error_message(RequestError(end.error, Code.UNAVAILABLE))
-        message.error.still_serving = True
+        message = error_message(RequestError(end.error, Code.UNAVAILABLE), still_serving=True)
     elif end.reason in _CODES:
         message = error_message(RequestError(end.error, _CODES[end.reason]))
     else:
@@ -63,8 +62,9 @@ def end_message(end: End) -> common_pb2.End:
     return message
 
 
-def error_message(error: RequestError) -> common_pb2.End:
+def error_message(error: RequestError, *, still_serving: bool = False) -> common_pb2.End:
     details = common_pb2.Error(code=error.code, message=error.message)
+    details.still_serving = still_serving and error.code is Code.UNAVAILABLE
     return common_pb2.End(reason=common_pb2.FINISH_REASON_ERROR, error=details)
 
 

@@ -66,9 +66,11 @@ class Job:
         self.read_tokens = 0
         self.error: RequestError | None = None
         self.resumed = False
+        self.accepted = False  # by the engine that it was last sent to
         self._params = params
 
     def start_command(self) -> Command:
+        self.accepted = False
         command = Command(request_id=self.id)
         start = command.start
         start.prompt_ids.extend(self.prompt_ids)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any, cast
 
 import grpc
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _DIAL_SECONDS = 5.0  # then a new connection is made, which may reach another replica
 _REDIAL_SECONDS = 0.1
+_LOSS_POLL_SECONDS = 0.5
 _ARRIVAL_WAIT_SECONDS = 1.0  # covers the moment between the engine being up and us knowing
 _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
@@ -40,6 +41,8 @@ _CHANNEL_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
+OnChange = Callable[[], Awaitable[None]]
+
 
 class EngineLink:
     def __init__(self, options: TokenizerOptions, vocab_size: int | None) -> None:
@@ -55,10 +58,15 @@ class EngineLink:
         self._connected = asyncio.Event()
         self._parked: dict[Job, asyncio.TimerHandle] = {}
         self._complaint = ""
+        self._loss = ""  # why an engine that has loaded does not serve
 
     @property
     def ready(self) -> bool:
         return self._current is not None and not self._current.retired.is_set()
+
+    @property
+    def why_not_ready(self) -> str:
+        return self._loss or "the engine is loading or down: try again"
 
     async def wait_ready(self) -> GetEngineInfoResponse:
         if not self.ready:
@@ -66,14 +74,14 @@ class EngineLink:
                 async with asyncio.timeout(_ARRIVAL_WAIT_SECONDS):
                     await self._connected.wait()
         if not self.ready or self.info is None:
-            raise RequestError("the engine is loading or down: try again", Code.UNAVAILABLE)
+            raise RequestError(self.why_not_ready, Code.UNAVAILABLE)
         return self.info
 
     async def fetch_info(self) -> GetEngineInfoResponse | None:
         """The engine's figures as they are now, or None without an engine."""
-        if self._stub is not None:
-            with suppress(grpc.RpcError, grpc.aio.UsageError):
-                return await self._ask_info(self._stub)
+        with suppress(grpc.RpcError, grpc.aio.UsageError):
+            async with self._reach() as stub:
+                return await self._ask_info(stub)
         return None
 
     async def adapters(self, wanted: str | None = None) -> list[str]:
@@ -81,16 +89,20 @@ class EngineLink:
         info = self.info
         if info and info.max_adapters and all(each.name != wanted for each in info.adapters):
             info = await self.fetch_info() or info  # another worker may just have loaded it
+        if info and wanted and wanted in info.lost_adapters:
+            raise RequestError(info.lost_adapters[wanted], Code.UNAVAILABLE)
         return [adapter.name for adapter in info.adapters] if info else []
 
     async def relay(self, request: Message) -> Any:
         """Make the engine's call that this request is named for, and return its response."""
         if isinstance(request, LoadAdapterRequest) and request.name in self._options.model_names:
             raise RequestError("the adapter's name is that of the model: choose another")
-        await self.wait_ready()
-        call = getattr(self._stub, request.DESCRIPTOR.name.removesuffix("Request"))
+        if not self._loss:  # an engine that has lost its weights takes the update that mends it
+            await self.wait_ready()
         try:
-            return await call(request, metadata=self._metadata)
+            async with self._reach() as stub:
+                call = getattr(stub, request.DESCRIPTOR.name.removesuffix("Request"))
+                return await call(request, metadata=self._metadata)
         except grpc.aio.AioRpcError as error:
             if error.code() is not grpc.StatusCode.UNAVAILABLE:
                 raise reported_error(error.code().value[0], error.details() or "") from None
@@ -115,11 +127,11 @@ class EngineLink:
         for stream in self._streams:
             stream.cancel(job)
 
-    async def run(self, on_change: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, on_change: OnChange) -> None:
         """Stay connected until cancelled. `on_change` is called when `ready` has changed."""
         try:
             while True:
-                if stream := await self._connect():
+                if stream := await self._connect(on_change):
                     parked, self._parked = self._parked, {}
                     for job, timer in parked.items():
                         timer.cancel()
@@ -137,28 +149,63 @@ class EngineLink:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _connect(self) -> EngineStream | None:
+    def _open_channel(self) -> tuple[grpc.aio.Channel, "engine_pb2_grpc.EngineServiceAsyncStub"]:
         address = self._options.engine
         if self._credentials is None:
             channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         else:
             channel = grpc.aio.secure_channel(address, self._credentials, _CHANNEL_OPTIONS)
-        stub = cast(
-            "engine_pb2_grpc.EngineServiceAsyncStub", engine_pb2_grpc.EngineServiceStub(channel)
-        )
+        stub = engine_pb2_grpc.EngineServiceStub(channel)
+        return channel, cast("engine_pb2_grpc.EngineServiceAsyncStub", stub)
+
+    @asynccontextmanager
+    async def _reach(self) -> AsyncIterator["engine_pb2_grpc.EngineServiceAsyncStub"]:
+        """The engine, even while it is not healthy."""
+        if self.ready and self._stub:
+            yield self._stub
+        else:
+            channel, stub = self._open_channel()
+            async with channel:
+                yield stub
+
+    async def _connect(self, on_change: OnChange) -> EngineStream | None:
+        address = self._options.engine
+        channel, stub = self._open_channel()
         watch = cast(Any, HealthStub(channel)).Watch(HealthCheckRequest(), wait_for_ready=True)
         health = aiter(watch)
-        info = await self._wait_for_engine(channel, stub, health)
+        asking = asyncio.create_task(self._watch_for_loss(stub, on_change))
+        try:
+            info = await self._wait_for_engine(channel, stub, health)
+        finally:
+            asking.cancel()
         if info is None:
             await channel.close()
             return None
         if self.info is not None or self._complaint:
             log.info("connected to the engine at %s", address)
+        if self.info is not None and not self._loss:
+            _warn_of_other_weights(self.info, info)
+        self._loss = ""
         call = stub.GenerateTokens(metadata=self._metadata)
         stream = EngineStream(call, self._resume, self._note_change)
         self.info, self._stub, self._current, self._complaint = info, stub, stream, ""
         self._streams[stream] = asyncio.create_task(self._carry(stream, channel, health))
         return stream
+
+    async def _watch_for_loss(
+        self, stub: "engine_pb2_grpc.EngineServiceAsyncStub", on_change: OnChange
+    ) -> None:
+        """Health does not say why an engine is not serving."""
+        while True:
+            await asyncio.sleep(_LOSS_POLL_SECONDS)
+            try:
+                info = await self._ask_info(stub)
+            except grpc.RpcError:
+                self._loss = ""
+                continue
+            if info.state == "lost" and self._loss != info.not_restored[0]:
+                self.info, self._loss = info, info.not_restored[0]
+                await on_change()
 
     async def _wait_for_engine(
         self,
@@ -227,6 +274,14 @@ class EngineLink:
         if problem != self._complaint:
             log.warning("waiting for the engine at %s: %s", self._options.engine, problem)
         self._complaint = problem
+
+
+def _warn_of_other_weights(old: GetEngineInfoResponse, new: GetEngineInfoResponse) -> None:
+    if (old.weights_version, old.fingerprint) != (new.weights_version, new.fingerprint):
+        log.warning(
+            "the engine is back with other weights or settings: version %d (%s), not %d (%s)",
+            *(new.weights_version, new.fingerprint, old.weights_version, old.fingerprint),
+        )
 
 
 async def _until_health(health: AsyncIterator[HealthCheckResponse], *, serving: bool) -> None:

@@ -110,10 +110,13 @@ class EngineStream:
             job = self._jobs.get(output.request_id)
             if job is None:
                 continue  # cancelled, and the engine has yet to hear of it
-            if output.HasField("weights_version") and not job.call.keeps_to(output):
-                self.cancel(job)
-                job.fail(other_weights())
-            elif output.HasField("end"):
+            if output.HasField("weights_version"):
+                job.accepted = True
+                if not job.call.keeps_to(output):
+                    self.cancel(job)
+                    job.fail(other_weights())
+                    continue
+            if output.HasField("end"):
                 self._end(job, output)
             elif len(job.generated) - job.read_tokens > MAX_UNREAD_TOKENS:
                 self._abandon(job)
@@ -152,6 +155,9 @@ class EngineStream:
         going_away = failure.code is Code.UNAVAILABLE and not error.still_serving
         if reason == FinishReason.FINISH_REASON_CANCELLED:  # by the engine itself
             failure = RequestError("a pause aborted this request: send it again", Code.UNAVAILABLE)
+        elif job.resumed and not job.accepted and (job.generated or failure.code is Code.NOT_FOUND):
+            message = f"the engine was lost, and the next cannot go on: {failure.message}"
+            failure = RequestError(message, Code.UNAVAILABLE)
         output.ClearField("end")
         job.receive(output)
         if going_away:

@@ -1,6 +1,6 @@
 """Typed access to a checkpoint's JSON files, with errors that name the file and the key."""
 
-import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,8 +61,8 @@ class Settings:
         value = self.get(key, default)
         if value is None:
             raise self.error(f"{key} is missing; restore the file from the model's source")
-        if type(value) not in (int, float) or not math.isfinite(value):
-            raise self.error(f"{key} is {value!r}, but must be a number")
+        if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
+            raise self.error(f"{key} is {value!r:.40}, but must be a finite number")
         return float(value)
 
     def positive(self, key: str, default: float | None = None) -> float:

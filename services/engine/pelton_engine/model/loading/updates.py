@@ -1,7 +1,7 @@
 """New weights for a running model, checked whole before any of them is written."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
@@ -32,8 +32,10 @@ class TensorSource:
     tensors: Mapping[str, Tensor]
     notes: list[str] = field(default_factory=list)
     quantization: Quantization | None = None
+    on_read: Callable[[], None] = lambda: None
 
     def read(self, piece: Piece, device: torch.device) -> Tensor:
+        self.on_read()
         if piece.name not in self.tensors:
             return torch.stack([self.tensors[name].to(device) for name in piece.names_apart()])
         stored = self.tensors[piece.name].mT if piece.transposed else self.tensors[piece.name]
@@ -45,7 +47,11 @@ def outline(source: WeightSource) -> TensorSource:
     return TensorSource(source.folder, source.spec, source.table, {}, [], source.quantization)
 
 
-def open_update(model: WeightSource, weights: str | Mapping[str, Tensor]) -> WeightSource:
+def open_update(
+    model: WeightSource,
+    weights: str | Mapping[str, Tensor],
+    on_read: Callable[[], None] = lambda: None,
+) -> WeightSource:
     """From a folder, or from tensors. Raises CheckpointError unless all of it fits `model`."""
     if model.quantization:
         raise CheckpointError(
@@ -53,13 +59,13 @@ def open_update(model: WeightSource, weights: str | Mapping[str, Tensor]) -> Wei
             "new checkpoint"
         )
     if not isinstance(weights, str):
-        return _from_tensors(model, weights, "the update")
+        return _from_tensors(model, weights, "the update", on_read)
     folder = Path(weights)
     if (folder / "config.json").exists():
         _check_same_model(model.spec, folder)
     files = map(open_weights, weight_files(folder))
     tensors = {name: file.get_tensor(name) for file in files for name in file.keys()}  # noqa: SIM118
-    return _from_tensors(model, tensors, weights)
+    return _from_tensors(model, tensors, weights, on_read)
 
 
 def _check_same_model(running: ModelSpec, folder: Path) -> None:
@@ -73,17 +79,19 @@ def _check_same_model(running: ModelSpec, folder: Path) -> None:
             )
 
 
-def _from_tensors(model: WeightSource, given: Mapping[str, Tensor], origin: str) -> TensorSource:
+def _from_tensors(
+    model: WeightSource, given: Mapping[str, Tensor], origin: str, on_read: Callable[[], None]
+) -> TensorSource:
     tensors = {}
-    for tokenizer_size, tensor in given.items():
-        bare = ".".join(part for part in str(tokenizer_size).split(".") if part not in _WRAPPERS)
+    for spelt, tensor in given.items():
+        bare = ".".join(part for part in str(spelt).split(".") if part not in _WRAPPERS)
         if name := table_name(bare, model.spec):
-            tensors[name] = _plain(tensor, f"{origin}: {tokenizer_size}")
+            tensors[name] = _plain(tensor, f"{origin}: {spelt}")
     ends = [model.table[key].pieces[0].name for key in ("embedding", "head")]
     if model.spec.tied_embeddings and len(present := tensors.keys() & ends) == 1:
         tensors |= dict.fromkeys(ends, tensors[present.pop()])
     _check_shapes(model.table, tensors, origin)
-    _check_finite(tensors, origin)
+    _check_finite(tensors, origin, on_read)
     embedding, head = (tensors[name] for name in ends)
     if model.spec.tied_embeddings and not (
         head is embedding or embedding.equal(head.to(embedding))
@@ -91,7 +99,7 @@ def _from_tensors(model: WeightSource, given: Mapping[str, Tensor], origin: str)
         raise CheckpointError(
             f"{origin}: {ends[1]} differs from {ends[0]}, but the running model ties the two"
         )
-    return TensorSource(model.folder, model.spec, model.table, tensors)
+    return TensorSource(model.folder, model.spec, model.table, tensors, on_read=on_read)
 
 
 def _plain(tensor: object, name: str) -> Tensor:
@@ -123,9 +131,12 @@ def _check_shapes(table: Table, tensors: Mapping[str, Tensor], origin: str) -> N
             )
 
 
-def _check_finite(tensors: Mapping[str, Tensor], origin: str) -> None:
+def _check_finite(tensors: Mapping[str, Tensor], origin: str, on_read: Callable[[], None]) -> None:
     """Every tensor is queued before any is waited for."""
-    extremes = {name: torch.stack(tensor.aminmax()) for name, tensor in tensors.items()}
+    extremes = {}
+    for name, tensor in tensors.items():
+        extremes[name] = torch.stack(tensor.aminmax())
+        on_read()
     for name, pair in extremes.items():
         if not all(map(math.isfinite, pair.tolist())):
             raise CheckpointError(f"{origin}: {name} holds values that are not finite")

@@ -9,6 +9,7 @@ from pelton_common.errors import Code, RequestError
 from pelton_engine.core.request import Request
 from pelton_engine.core.served import Served
 from pelton_engine.service import wire
+from pelton_engine.service.control.state import StateMachine
 
 CALL_COMPLETIONS = 512  # that are still let in, once the first of their call is
 
@@ -39,16 +40,14 @@ class _Call:
 
 
 class AdmissionControl:
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: Served, machine: StateMachine) -> None:
         self.served = served
-        self.paused = self.changing = False
         self.held: dict[int, Arrival] = {}  # by request ID, in order
-        # Why a restart has lost them. No request may run on anything else in their place.
-        self.lost_weights = ""
-        self.lost_adapters: dict[str, str] = {}
-        self._inside: dict[int, tuple[_Call, int]] = {}  # the loop's requests, and their places
+        self.lost_adapters: dict[str, str] = {}  # why a restart has not restored each
+        self._machine = machine
+        self._inside: dict[int, tuple[_Call, int]] = {}  # the loop's requests, and their LoRA slots
         self._calls: dict[Hashable, _Call] = {}
-        self._emptied = asyncio.Event()
+        self._left = asyncio.Event()
 
     @property
     def inside(self) -> list[int]:
@@ -63,12 +62,12 @@ class AdmissionControl:
         request, adapter = arrival
         call = self._calls.get(arrival.call)
         if not call or call.passed == CALL_COMPLETIONS:
-            if self.paused or self.changing:
+            if self._machine.status.holds(adapter):
                 self.held[request.id] = arrival
                 return None
             call = _Call(arrival.call, self.served)
-        if lost := self.lost_weights or self.lost_adapters.get(adapter):
-            raise RequestError(lost, Code.FAILED_PRECONDITION)
+        if lost := self.lost_adapters.get(adapter):
+            raise RequestError(lost, Code.UNAVAILABLE)
         with wire.as_request_errors():
             request = call.served.bind(request, adapter)
         call.passed += 1
@@ -81,10 +80,12 @@ class AdmissionControl:
         call.inside -= 1
         if not call.inside and self._calls.get(call.key) is call:
             del self._calls[call.key]
-        if not self._inside:
-            self._emptied.set()
+        self._left.set()
 
-    async def emptied(self) -> None:
-        while self._inside:
-            self._emptied.clear()
-            await self._emptied.wait()
+    def has_inside(self, lora_slot: int | None) -> bool:
+        return bool(self._inside) if lora_slot is None else lora_slot in self.busy_lora_slots
+
+    async def emptied(self, lora_slot: int | None) -> None:
+        while self.has_inside(lora_slot):
+            self._left.clear()
+            await self._left.wait()

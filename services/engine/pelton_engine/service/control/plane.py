@@ -1,172 +1,236 @@
-"""Changes what the engine serves, one change at a time, at moments when no request can mind."""
+"""Changes what the engine serves, one change at a time.
+
+A change is checked, and its record staged, before any request waits for it. It is then made and
+recorded, and only after that does any request or caller see it.
+"""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
+from typing import Any
 
 from pelton.v1 import engine_pb2
-from pelton_common.errors import RequestError
-from pelton_engine.core.checker import InvalidRequest
+from pelton_common.errors import Code, EngineFailure, RequestError
 from pelton_engine.core.served import (
-    ControlCommand,
     Freeze,
     LoadAdapter,
+    Served,
     UnloadAdapter,
     UpdateWeights,
     check_name,
 )
 from pelton_engine.service import wire
-from pelton_engine.service.control.journal import Journal
+from pelton_engine.service.control.journal import Changes, Journal
+from pelton_engine.service.control.loop_calls import LoopCalls
+from pelton_engine.service.control.state import StateMachine
 from pelton_engine.service.control.weights_root import WeightsRoot
 from pelton_engine.service.frontend.dispatcher import Dispatcher
-from pelton_engine.service.pipe import Answer, Command
+from pelton_engine.service.pipe import Check, Commit, Discard
 
 log = logging.getLogger(__name__)
 
 
 class ControlPlane:
-    """Whoever calls one of its coroutines holds `turn`. Each may raise RequestError."""
+    """Its changes raise RequestError with nothing changed, or EngineFailure to end the engine."""
 
     def __init__(
         self,
+        machine: StateMachine,
         dispatcher: Dispatcher,
-        send: Callable[[Sequence[Command]], None],
+        loop: LoopCalls,
         root: WeightsRoot,
         journal: Journal,
+        first_adapters: frozenset[str],
     ) -> None:
-        self.turn = asyncio.Lock()
-        self.is_loading = False  # which may keep the loop silent for as long as a start does
+        self._machine = machine
         self._dispatcher = dispatcher
         self._admission = dispatcher.admission
-        self._first_adapters = set(self._admission.served.adapters)
-        self._send = send
+        self._loop = loop
         self._root = root
         self._journal = journal
-        self._answers: asyncio.Queue[Answer] = asyncio.Queue()
-
-    def hear(self, answer: Answer) -> None:
-        self._answers.put_nowait(answer)
-
-    def abort_requests(self) -> None:
-        """It needs no turn, since the change that has one may be waiting for these requests."""
-        self._dispatcher.cancel(self._admission.inside)
+        self._first_adapters = first_adapters  # that a start loads unless told otherwise
+        self._turn = asyncio.Lock()
+        self._frozen = False
+        machine.listeners.append(self._freeze_or_thaw)
 
     async def update_weights(self, weight_dir: str, version: int | None) -> None:
-        command = UpdateWeights(self._root.find(weight_dir), version)
-        async with self._alone():
-            await self._load(command)
-            self._admission.lost_weights = ""
-            served, changes = self._admission.served, self._journal.changes
-            changes.weight_dir, changes.fingerprint = served.weight_dir, served.fingerprint
-            changes.version = served.version
-            self._journal.save()
-        log.info("serving version %d of the weights, from %r", served.version, served.weight_dir)
+        async with self._turn:
+            before = self._journal.changes  # which knows the version of weights that were lost
+            version = (before.version + 1) % 2**64 if version is None else version
+            async with self._checked(UpdateWeights(weight_dir, version)) as served:
+                changes = replace(
+                    before,
+                    weight_dir=served.weight_dir,
+                    version=version,
+                    fingerprint=served.checkpoint,
+                )
+                await self._stage(changes)
+                with self._meanwhile(updating=True):
+                    await self._finish_requests()
+                    await self._commit(changes, await self._loop.ask(Commit()))
+                    self._machine.change(lost="")
+        log.info("serving version %d of the weights, from %r", version, served.weight_dir)
 
     async def load_adapter(self, name: str, folder: str, replaces: bool) -> None:
-        admission = self._admission
-        served, busy = admission.served, admission.busy_lora_slots
-        with wire.as_request_errors():
-            lora_slot = served.lora_slot_for(name, replaces, busy)
-        command = LoadAdapter(name, self._root.find(folder), lora_slot)
-        in_use = busy | {adapter.lora_slot for adapter in served.adapters.values()}
-        async with self._alone() if lora_slot in in_use else nullcontext():
-            await self._ask(command)
-            admission.lost_adapters.pop(name, None)
-        adapter = admission.served.adapters[name]
-        self._journal.changes.loaded[name] = (adapter.folder, adapter.digest)
-        self._journal.save()
-        log.info("loaded the adapter %r from %r", name, adapter.folder)
+        async with self._turn:
+            admission, before = self._admission, self._journal.changes
+            with wire.as_request_errors():
+                slot = admission.served.lora_slot_for(name, replaces, admission.busy_lora_slots)
+            old = admission.served.adapters.get(name)
+            async with self._checked(LoadAdapter(name, folder, slot)) as served:
+                new = served.adapters[name]
+                loaded = {**before.loaded, name: (new.folder, new.digest)}
+                changes = replace(before, loaded=loaded, max_lora_rank=served.max_rank)
+                await self._stage(changes)
+                with self._meanwhile(replacing=name if old and old.lora_slot == slot else None):
+                    await self._finish_requests(slot)
+                    await self._commit(changes, await self._loop.ask(Commit()))
+                    admission.lost_adapters.pop(name, None)
+        log.info("loaded the adapter %r from %r", name, new.folder)
 
     async def unload_adapter(self, name: str) -> None:
-        with wire.as_request_errors():
-            check_name(name)
-        if not self._admission.lost_adapters.pop(name, None):
-            await self._ask(UnloadAdapter(name))
-        changes = self._journal.changes
-        changes.loaded.pop(name, None)
-        if name in self._first_adapters and name not in changes.unloaded:
-            changes.unloaded.append(name)
-        self._journal.save()
+        async with self._turn:
+            served, before = self._admission.served, self._journal.changes
+            is_lost = name in self._admission.lost_adapters
+            with wire.as_request_errors():
+                check_name(name)
+                if not is_lost:
+                    served.adapter(name)
+            changes = replace(
+                before,
+                loaded={key: entry for key, entry in before.loaded.items() if key != name},
+                unloaded=sorted({*before.unloaded, *{name} & self._first_adapters}),
+                max_lora_rank=served.max_rank,
+            )
+            await self._stage(changes)
+            await self._commit(
+                changes, served if is_lost else await self._loop.ask(UnloadAdapter(name))
+            )
+            self._admission.lost_adapters.pop(name, None)
 
     async def pause(self, mode: engine_pb2.PauseMode.ValueType) -> None:
         if mode not in engine_pb2.PauseMode.values():
             raise RequestError(f"mode is {mode}, which is no PauseMode")
-        self._set_paused(True)
-        if mode == engine_pb2.PAUSE_MODE_ABORT:
-            self.abort_requests()
-        if mode in (engine_pb2.PAUSE_MODE_WAIT, engine_pb2.PAUSE_MODE_ABORT):
-            await self._drain()
-        else:
-            await self._ask(Freeze(True))
+        aborts = mode == engine_pb2.PAUSE_MODE_ABORT
+        with self._waiting_to_pause():
+            if aborts and self._turn.locked():  # the change ahead may be waiting for these
+                self._dispatcher.cancel(self._admission.inside)
+            async with self._turn:
+                await self._set_paused(True)
+                if aborts:
+                    self._dispatcher.cancel(self._admission.inside)
+                if aborts or mode == engine_pb2.PAUSE_MODE_WAIT:
+                    await self._finish_requests()
+                await self._loop.ask(Freeze(self._frozen))  # its answer follows the last step
 
     async def resume(self) -> None:
-        await self._ask(Freeze(False))
-        self._set_paused(False)
-        self._dispatcher.release()
+        async with self._turn:
+            await self._set_paused(False)
 
     async def restore(self) -> None:
         """Makes the changes in the journal again. What is lost stays in it, for the next start."""
         admission, changes = self._admission, self._journal.changes
         if changes.weight_dir:
             try:
-                await self._load(
-                    UpdateWeights(self._root.find(changes.weight_dir), changes.version)
-                )
-                if admission.served.fingerprint != changes.fingerprint:
-                    raise RequestError("they, or the engine's settings, have changed since")
+                await self._restore_weights(changes)
             except RequestError as error:
-                admission.lost_weights = _report_loss(
-                    f"version {changes.version} of the weights", changes.weight_dir, error
-                )
+                what = f"version {changes.version} of the weights"
+                self._machine.change(lost=_report_loss(what, changes.weight_dir, error))
         for name in admission.served.adapters.keys() & {*changes.unloaded, *changes.loaded}:
-            await self._ask(UnloadAdapter(name))
+            admission.served = await self._loop.ask(UnloadAdapter(name))
         for name, (folder, digest) in changes.loaded.items():
             try:
-                with wire.as_request_errors():
-                    lora_slot = admission.served.lora_slot_for(name, replaces=False)
-                await self._load(LoadAdapter(name, self._root.find(folder), lora_slot))
-                if admission.served.adapters[name].digest != digest:
-                    await self._ask(UnloadAdapter(name))
-                    raise RequestError("its files have changed since")
+                await self._restore_adapter(name, folder, digest)
             except RequestError as error:
                 admission.lost_adapters[name] = _report_loss(f"the adapter {name!r}", folder, error)
-        admission.paused = changes.paused
+        if changes.paused:
+            log.warning("the engine has restarted into a pause: requests wait until POST /resume")
+        self._machine.change(paused=changes.paused)
 
-    def _set_paused(self, paused: bool) -> None:
-        self._admission.paused = self._journal.changes.paused = paused
-        self._journal.save()
+    async def _restore_weights(self, changes: Changes) -> None:
+        async with self._checked(UpdateWeights(changes.weight_dir, changes.version)) as served:
+            if served.checkpoint != changes.fingerprint:
+                raise RequestError("they, or the engine's settings, have changed since")
+            self._admission.served = await self._loop.ask(Commit())
+
+    async def _restore_adapter(self, name: str, folder: str, digest: str) -> None:
+        with wire.as_request_errors():
+            slot = self._admission.served.lora_slot_for(name, replaces=False)
+        async with self._checked(LoadAdapter(name, folder, slot)) as served:
+            if served.adapters[name].digest != digest:
+                raise RequestError("its files have changed since")
+            self._admission.served = await self._loop.ask(Commit())
 
     @asynccontextmanager
-    async def _alone(self) -> AsyncIterator[None]:
-        """The loop has no request meanwhile: those that it had have finished, and new ones wait."""
-        self._admission.changing = True
+    async def _checked(self, command: UpdateWeights | LoadAdapter) -> AsyncIterator[Served]:
+        """Gives what would be served after a Commit. The loop goes on stepping while it reads."""
+        if isinstance(command, UpdateWeights):
+            folder = await asyncio.to_thread(self._root.find, str(command.weights))
+            command = replace(command, weights=folder)
+        else:
+            folder = await asyncio.to_thread(self._root.find, command.folder)
+            command = replace(command, folder=folder)
         try:
-            await self._drain()
+            yield await self._loop.ask(Check(command))
+        finally:
+            self._loop.post(Discard())
+
+    async def _stage(self, changes: Changes) -> None:
+        try:
+            await asyncio.to_thread(self._journal.stage, changes)
+        except OSError as error:
+            problem = f"nothing was changed, since --weights-journal cannot be written: {error}"
+            log.error("%s", problem)
+            raise RequestError(problem, Code.INTERNAL) from None
+
+    async def _commit(self, changes: Changes, served: Served) -> None:
+        try:
+            await asyncio.to_thread(self._journal.commit, changes)
+        except OSError as error:  # only a restart can now bring back what the journal says
+            raise EngineFailure(f"a change was made, but cannot be recorded: {error}") from None
+        self._admission.served = served
+
+    async def _set_paused(self, paused: bool) -> None:
+        if paused != self._journal.changes.paused:
+            changes = replace(self._journal.changes, paused=paused)
+            await self._stage(changes)
+            await self._commit(changes, self._admission.served)
+            log.info("paused: requests wait until POST /resume" if paused else "resumed")
+        self._machine.change(paused=paused)
+
+    async def _finish_requests(self, lora_slot: int | None = None) -> None:
+        """Those that are in the loop, or those of them that use this slot."""
+        if self._admission.has_inside(lora_slot):
+            with self._meanwhile(finishing=True):
+                await self._admission.emptied(lora_slot)
+
+    @contextmanager
+    def _meanwhile(self, **facts: Any) -> Iterator[None]:
+        before = {name: getattr(self._machine.status, name) for name in facts}
+        self._machine.change(**facts)
+        try:
+            yield
+        except (EngineFailure, asyncio.CancelledError):  # no request may meet what is unrecorded
+            before = {}
+            raise
+        finally:
+            self._machine.change(**before)
+
+    @contextmanager
+    def _waiting_to_pause(self) -> Iterator[None]:
+        machine = self._machine
+        machine.change(pauses_waiting=machine.status.pauses_waiting + 1)
+        try:
             yield
         finally:
-            self._admission.changing = False
-            self._dispatcher.release()
+            machine.change(pauses_waiting=machine.status.pauses_waiting - 1)
 
-    async def _drain(self) -> None:
-        await self._ask(Freeze(False))
-        await self._admission.emptied()
-
-    async def _load(self, command: ControlCommand) -> None:
-        """For a loop with no requests."""
-        self.is_loading = True
-        try:
-            await self._ask(command)
-        finally:
-            self.is_loading = False
-
-    async def _ask(self, command: ControlCommand) -> None:
-        self._send([command])
-        outcome = (await self._answers.get()).outcome
-        if isinstance(outcome, InvalidRequest):
-            with wire.as_request_errors():
-                raise outcome
-        self._admission.served = outcome
+    def _freeze_or_thaw(self) -> None:
+        if self._frozen != self._machine.status.frozen:
+            self._frozen = not self._frozen
+            self._loop.post(Freeze(self._frozen))
 
 
 def _report_loss(what: str, folder: str, error: RequestError) -> str:

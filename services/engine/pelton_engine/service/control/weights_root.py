@@ -23,7 +23,7 @@ class WeightsRoot:
         try:
             folder = self._inside(self._root / given)
             if not folder.is_dir():
-                raise RequestError(f"{folder} is not a folder")
+                raise RequestError(f"{str(folder)!r} is not a folder")
             for pattern in _READ:
                 for path in folder.glob(pattern):
                     self._check_file(path)

@@ -9,10 +9,11 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from pelton.v1 import engine_pb2, engine_pb2_grpc
-from pelton_common.errors import Code, RequestError
+from pelton_common.errors import Code, EngineFailure, RequestError
 from pelton_common.serving import abort
 from pelton_engine.options import ServiceOptions
 from pelton_engine.service.control.plane import ControlPlane
+from pelton_engine.service.control.state import StateMachine
 from pelton_engine.service.frontend.dispatcher import Dispatcher
 from pelton_engine.service.frontend.stream import Stream
 
@@ -27,21 +28,20 @@ log = logging.getLogger(__name__)
 
 
 class EngineService(engine_pb2_grpc.EngineServiceServicer):
-    def __init__(self, options: ServiceOptions) -> None:
+    def __init__(
+        self, options: ServiceOptions, machine: StateMachine, fail: Callable[[Exception], None]
+    ) -> None:
         self._options = options
+        self._machine = machine
+        self._fail = fail
         self._dispatcher: Dispatcher | None = None
         self._control_plane: ControlPlane | None = None
         self._changes: set[asyncio.Task[Info | RequestError]] = set()
-        self._why_closed = "the engine is still loading"
+        self._why_closed = ""
         self._streams: set[Stream] = set()
 
     def open(self, dispatcher: Dispatcher, control_plane: ControlPlane | None) -> None:
         self._dispatcher, self._control_plane = dispatcher, control_plane
-
-    def unpause(self) -> None:
-        """So that the requests can finish before a shutdown."""
-        if self._dispatcher and self._control_plane:
-            self._begin(ControlPlane.resume, self._dispatcher, self._control_plane)
 
     def close(self, reason: str) -> None:
         self._dispatcher, self._why_closed = None, reason
@@ -102,8 +102,6 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
     async def Pause(
         self, request: engine_pb2.PauseRequest, context: Context
     ) -> engine_pb2.PauseResponse:
-        if self._control_plane and request.mode == engine_pb2.PAUSE_MODE_ABORT:
-            self._control_plane.abort_requests()
         info = await self._change(lambda control_plane: control_plane.pause(request.mode), context)
         return engine_pb2.PauseResponse(info=info)
 
@@ -117,7 +115,7 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
         if self._control_plane is None:
             message = "the engine takes no changes: start it with --weights-root DIR"
             await abort(context, RequestError(message, Code.FAILED_PRECONDITION))
-        if dispatcher.draining:
+        if self._machine.status.leaving:
             await abort(context, RequestError("the engine is shutting down", Code.UNAVAILABLE))
         outcome = await asyncio.shield(self._begin(change, dispatcher, self._control_plane))
         if isinstance(outcome, RequestError):
@@ -131,10 +129,12 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
 
         async def carry_out() -> Info | RequestError:
             try:
-                async with control_plane.turn:
-                    await change(control_plane)
+                await change(control_plane)
             except RequestError as error:
                 return error
+            except EngineFailure as failure:
+                self._fail(failure)
+                return RequestError(str(failure), Code.UNAVAILABLE)
             except asyncio.CancelledError:
                 return RequestError(self._why_closed, Code.UNAVAILABLE)
             info = dispatcher.info()
@@ -149,7 +149,9 @@ class EngineService(engine_pb2_grpc.EngineServiceServicer):
 
     async def _ready_dispatcher(self, context: Context) -> Dispatcher:
         if self._dispatcher is None:
-            await abort(context, RequestError(self._why_closed, Code.UNAVAILABLE))
+            refusal = self._machine.status.refusal
+            assert refusal
+            await abort(context, refusal)
         return self._dispatcher
 
 

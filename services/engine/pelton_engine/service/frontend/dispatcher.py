@@ -13,6 +13,7 @@ from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
 from pelton_engine.options import ServiceOptions
 from pelton_engine.service import wire
 from pelton_engine.service.control.admission import CALL_COMPLETIONS, AdmissionControl, Arrival
+from pelton_engine.service.control.state import StateMachine
 from pelton_engine.service.frontend.stream import Stream
 from pelton_engine.service.pipe import Command, StepReport
 
@@ -38,9 +39,10 @@ class Dispatcher:
         send: Callable[[Sequence[Command]], None],
         options: ServiceOptions,
         tracer: Tracer,
+        machine: StateMachine,
     ) -> None:
-        self.draining = False
-        self.admission = AdmissionControl(description.served)
+        self.admission = AdmissionControl(description.served, machine)
+        self._machine = machine
         self._description = description
         self._send = send
         self._max_waiting = options.max_waiting
@@ -49,6 +51,7 @@ class Dispatcher:
         self._ids = count()
         self._routes: dict[int, _Route] = {}  # by the engine's ID, until the loop ends it
         self._load = Load()
+        machine.listeners.append(self._release)
 
     @property
     def unfinished(self) -> int:
@@ -56,6 +59,7 @@ class Dispatcher:
 
     def info(self) -> engine_pb2.GetEngineInfoResponse:
         description, admission, served = self._description, self.admission, self.admission.served
+        status = self._machine.status
         return engine_pb2.GetEngineInfoResponse(
             model=description.model,
             device=description.device,
@@ -80,9 +84,11 @@ class Dispatcher:
             ],
             max_adapters=served.lora_slots - ("" in served.adapters),
             max_adapter_rank=served.max_rank,
-            paused=admission.paused,
+            paused=status.paused,
+            state=status.state.value,
             takes_updates=self._takes_updates,
-            not_restored=filter(None, [admission.lost_weights, *admission.lost_adapters.values()]),
+            not_restored=filter(None, [status.lost, *admission.lost_adapters.values()]),
+            lost_adapters=admission.lost_adapters,
         )
 
     def apply(self, stream: Stream, commands: Iterable[engine_pb2.Command]) -> None:
@@ -109,7 +115,7 @@ class Dispatcher:
         if cancels := self._cancels(request_ids):
             self._send(cancels)
 
-    def release(self) -> None:
+    def _release(self) -> None:
         """Brings the held requests to admission control again."""
         held = self.admission.held
         for request_id in list(held):
@@ -156,7 +162,7 @@ class Dispatcher:
         try:
             passed = self.admission.enter(arrival)
         except RequestError as error:
-            self._end_outside(arrival.request.id, wire.error_message(error))
+            self._end_outside(arrival.request.id, wire.error_message(error, still_serving=True))
             return []
         if not passed:
             return []
@@ -165,8 +171,8 @@ class Dispatcher:
 
     def _check_room(self, siblings: int) -> None:
         """Were a call refused in part, one with more completions than the limit could never run."""
-        if self.draining:
-            raise RequestError("the engine is shutting down", Code.UNAVAILABLE)
+        if refusal := self._machine.status.refusal:
+            raise refusal
         is_full = self.unfinished - self._load.running >= self._max_waiting
         if is_full and not 0 < siblings < CALL_COMPLETIONS:
             raise RequestError(

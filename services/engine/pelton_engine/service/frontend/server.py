@@ -5,63 +5,71 @@ import gc
 import logging
 import signal
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import cast
 
 import uvloop
 
 from pelton.v1 import engine_pb2, engine_pb2_grpc
 from pelton_common.channel import Unpacker, pack
-from pelton_common.children import BEAT_SECONDS, ChildProcess
+from pelton_common.children import BEAT_SECONDS, LEAVING_SIGNAL, ChildProcess
 from pelton_common.errors import EngineFailure, StartupError
 from pelton_common.serving import GrpcServer
 from pelton_common.tracing import Tracer
 from pelton_engine.assembly import Description
 from pelton_engine.options import ServiceOptions
 from pelton_engine.service.control.journal import Journal
+from pelton_engine.service.control.loop_calls import LoopCalls
 from pelton_engine.service.control.plane import ControlPlane
+from pelton_engine.service.control.state import State, StateMachine
 from pelton_engine.service.control.weights_root import WeightsRoot
 from pelton_engine.service.frontend.calls import EngineService
 from pelton_engine.service.frontend.dispatcher import Dispatcher
-from pelton_engine.service.pipe import Answer, Command, StepReport
+from pelton_engine.service.pipe import Answer, Command, Progress, StepReport
 
 MAX_MESSAGE_BYTES = 64 << 20
 _FLUSH_SECONDS = 1.0  # for the last messages to reach their readers
+_LOADING_STALL_SECONDS = 30.0  # at least, since an import can keep the loop's beats from running
 
 OnReady = Callable[[engine_pb2.GetEngineInfoResponse], None]
 log = logging.getLogger(__name__)
 
 
-def run(child: ChildProcess, options: ServiceOptions, on_ready: OnReady | None) -> None:
-    uvloop.run(_Frontend(child, options, on_ready).run())
+def run(
+    child: ChildProcess,
+    options: ServiceOptions,
+    journal: Journal,
+    first_adapters: frozenset[str],
+    on_ready: OnReady | None,
+) -> None:
+    uvloop.run(_Frontend(child, options, journal).run(first_adapters, on_ready))
 
 
 class _Frontend(asyncio.Protocol):
     """As a protocol, it is the frontend's end of the pipe."""
 
-    def __init__(
-        self, child: ChildProcess, options: ServiceOptions, on_ready: OnReady | None
-    ) -> None:
+    def __init__(self, child: ChildProcess, options: ServiceOptions, journal: Journal) -> None:
         self._child = child
         self._options = options
-        self._on_ready = on_ready
+        self._journal = journal
         self._unpacker = Unpacker()
         self._tracer = Tracer("pelton-engine")
-        self._service = EngineService(options)
+        self._machine = StateMachine()
+        self._service = EngineService(options, self._machine, self._stop)
+        self._loop_calls = LoopCalls(self._send)
         self._dispatcher: Dispatcher | None = None
-        self._control_plane: ControlPlane | None = None
         self._root = None if options.weights_root is None else WeightsRoot(options.weights_root)
-        self._journal = Journal(options.weights_journal)
-        self._draining = False
         self._changed = asyncio.Event()
+        self._machine.listeners.append(self._changed.set)
         self._stopped = False
         self._failure: Exception | None = None
 
-    async def run(self) -> None:
+    async def run(self, first_adapters: frozenset[str], on_ready: OnReady | None) -> None:
         options, loop = self._options, asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, self._stop)
         loop.add_signal_handler(signal.SIGTERM, self._drain)
-        server = GrpcServer(
+        loop.add_signal_handler(LEAVING_SIGNAL, partial(self._machine.change, leaving=True))
+        self._server = server = GrpcServer(
             options.host,
             options.port,
             ["pelton.v1.EngineService"],
@@ -72,15 +80,9 @@ class _Frontend(asyncio.Protocol):
         await server.start()
         try:
             await loop.create_unix_connection(lambda: self, sock=self._child.channel.socket.dup())
-            while not (self._dispatcher or self._stopped):
-                await self._next_beat()
-            if self._dispatcher and self._root:
-                self._control_plane = ControlPlane(
-                    self._dispatcher, self._send, self._root, self._journal
-                )
-                await self._restore(self._control_plane)
-            if self._dispatcher and not (self._stopped or self._draining):
-                await self._serve(server, self._dispatcher)
+            await self._watch_until(lambda: self._dispatcher is not None)
+            if self._dispatcher:
+                await self._serve(self._dispatcher, first_adapters, on_ready)
         finally:
             self._stop()
             await server.set_serving(False)
@@ -89,49 +91,60 @@ class _Frontend(asyncio.Protocol):
         if self._failure:
             raise self._failure
 
-    async def _restore(self, control_plane: ControlPlane) -> None:
-        task = asyncio.create_task(control_plane.restore())
-        task.add_done_callback(lambda _: self._changed.set())
-        while not (task.done() or self._stopped or self._draining):
-            await self._next_beat()
-        if not task.cancel():
-            task.result()
-
-    async def _serve(self, server: GrpcServer, dispatcher: Dispatcher) -> None:
+    async def _serve(
+        self, dispatcher: Dispatcher, first_adapters: frozenset[str], on_ready: OnReady | None
+    ) -> None:
+        machine, control_plane = self._machine, None
+        if self._root:
+            control_plane = ControlPlane(
+                machine, dispatcher, self._loop_calls, self._root, self._journal, first_adapters
+            )
+            restoring = asyncio.create_task(control_plane.restore())
+            restoring.add_done_callback(lambda _: self._changed.set())
+            await self._watch_until(restoring.done)
+            if not restoring.cancel():
+                restoring.result()
+        if self._stopped:
+            return
         gc.collect()
         gc.freeze()
-        self._service.open(dispatcher, self._control_plane)
-        await server.set_serving(True)
-        if self._on_ready:
-            self._on_ready(dispatcher.info())
-        while not (self._stopped or self._draining):
-            await self._next_beat()
-        await server.set_serving(False)
-        while not self._stopped and dispatcher.unfinished:
-            await self._next_beat()
+        self._service.open(dispatcher, control_plane)
+        machine.change(loaded=True)
+        await self._server.set_serving(machine.status.healthy)
+        if on_ready:
+            on_ready(dispatcher.info())
+        await self._watch_until(lambda: machine.status.draining and not dispatcher.unfinished)
 
-    async def _next_beat(self) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), BEAT_SECONDS)
-        self._changed.clear()
-        if self._control_plane and self._control_plane.is_loading:
-            return
+    async def _watch_until(self, is_done: Callable[[], bool]) -> None:
+        """Keeps health true to the state, and ends an engine that has stalled."""
+        while not (self._stopped or is_done()):
+            try:
+                await asyncio.wait_for(self._changed.wait(), BEAT_SECONDS)
+            except TimeoutError:
+                self._count_beat()
+            self._changed.clear()
+            await self._server.set_serving(self._machine.status.healthy)
+            if self._root:
+                self._journal.mend()
+
+    def _count_beat(self) -> None:
         limit = self._options.stall_timeout
-        if self._dispatcher and self._child.count_beat() > limit:
+        if self._machine.status.state is State.LOADING:
+            limit = max(limit, _LOADING_STALL_SECONDS)
+        if max(self._child.count_beat(), self._loop_calls.count_beat()) > limit:
             self._stop(EngineFailure(f"the engine's loop has made no progress for {limit:g} s"))
 
     def _drain(self) -> None:
-        if not self._dispatcher:
+        if self._machine.status.state is State.LOADING:
             self._stop()
-            return
-        self._draining = self._dispatcher.draining = True
-        self._service.unpause()
-        asyncio.get_running_loop().call_later(self._options.drain_timeout, self._stop)
-        self._changed.set()
+        else:
+            self._machine.change(leaving=True, draining=True)
+            asyncio.get_running_loop().call_later(self._options.drain_timeout, self._stop)
 
     def _stop(self, failure: Exception | None = None) -> None:
         if not self._stopped:
             self._stopped, self._failure = True, failure
+            self._machine.change(draining=True)
             self._changed.set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -142,12 +155,14 @@ class _Frontend(asyncio.Protocol):
         for message in self._unpacker.feed(data):
             if isinstance(message, StepReport) and self._dispatcher:
                 self._dispatcher.deliver(message)
-            elif isinstance(message, Answer) and self._control_plane:
-                self._control_plane.hear(message)
+            elif isinstance(message, Answer | Progress):
+                self._loop_calls.hear(message)
             elif isinstance(message, Description):
                 for note in message.notes:
                     log.warning("%s", note)
-                self._dispatcher = Dispatcher(message, self._send, self._options, self._tracer)
+                self._dispatcher = Dispatcher(
+                    message, self._send, self._options, self._tracer, self._machine
+                )
                 self._changed.set()
             elif isinstance(message, StartupError | EngineFailure):
                 self._stop(message)

@@ -94,6 +94,7 @@ def _state(info: engine_pb2.GetEngineInfoResponse) -> JsonObject:
         "weights_version": info.weights_version,
         "system_fingerprint": info.fingerprint,
         "adapters": [adapter.name for adapter in info.adapters],
+        "state": info.state,
         "paused": info.paused,
         "takes_updates": info.takes_updates,
         "not_restored": info.not_restored[:],
