@@ -13,6 +13,14 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import pelton
 from tests.server import TIMEOUT
 
+CHANGES = {
+    "/update_weights": {"weight_dir": "step-1"},
+    "/v1/load_lora_adapter": {"lora_name": "new", "lora_path": "here"},
+    "/v1/unload_lora_adapter": {"lora_name": "new"},
+    "/pause": b"",
+    "/resume": b"",
+}
+
 
 def strict_json(text):
     def refuse(constant):

@@ -55,7 +55,7 @@ def test_each_of_n_completions_is_its_seed_run_alone_and_shares_the_prompt(clien
     options = {"max_tokens": 8, "temperature": 1, "ignore_eos": True}
     pieces = list(client.generate([11] * 70, n=3, seed=40, **options))
     together = [joined(piece for piece in pieces if piece.index == i) for i in range(3)]
-    alone = [joined(client.generate([11] * 70, seed=40 + i, **options)) for i in range(3)]
+    alone = [joined(client.generate([11] * 70, seed=c.end.seed, **options)) for c in together]
     assert [c.token_ids for c in together] == [c.token_ids for c in alone]
     assert len({tuple(completion.token_ids) for completion in alone}) == 3
     assert [completion.end.usage.cached_tokens for completion in together] == [0, 64, 64]

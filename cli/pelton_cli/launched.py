@@ -45,7 +45,7 @@ def main() -> int:
         serving = True
         report(
             address=address(_HOST, args.port),
-            api_key=args.api_key,
+            api_key=args.control_key or args.api_key,
             url=f"http://{address(_HOST, args.http_port)}/v1",
             model=args.served_name[0] if args.served_name else args.model,
         )

@@ -31,6 +31,7 @@ def serve(line):
             "--model a/b --tensor-parallel 4 --memory-fraction 0.95 --port 8080",
             ["no code from a checkpoint", "that the weights leave free", "use --http-port 8080"],
         ),
+        ("--port 8001 --model a/b", "--port 8001 --model a/b", ["OpenAI's routes are on 8000"]),
         (
             "a/b --tokenizer_mode mistral --config_format mistral --load_format mistral --seed 1",
             "--model a/b",
@@ -79,7 +80,7 @@ def serve(line):
 )
 def test_a_command_of_vllm_means_one_of_pelton(theirs, ours, notes, capsys):
     expected = serve(ours)
-    assert capsys.readouterr().err == ""
+    assert len(capsys.readouterr().err.splitlines()) == ours.count("--port")
     found = serve(theirs)
     assert vars(found) | {"named_model": None, "revision": None} == vars(expected)
     lines = capsys.readouterr().err.splitlines()

@@ -1,13 +1,17 @@
 import http.client
+import shutil
 import ssl
 from contextlib import closing
+from functools import partial
 
 import grpc
 import pytest
 import trustme
 
 import pelton
-from tests.calls import failure, fetch, is_serving, joined
+from pelton.v1.engine_pb2 import PauseRequest
+from tests.calls import CHANGES, failure, fetch, is_serving, joined
+from tests.engine.service import Service, fake_model
 from tests.scripted_engine import ScriptedEngine
 from tests.server import TIMEOUT, Server, wait_for
 
@@ -54,7 +58,7 @@ def test_the_key_guards_every_route_but_health(vocabulary_folder):
             assert KEY[:-1] not in server.output
 
 
-def test_only_pages_from_the_named_origins_may_read_replies(vocabulary_folder, scripted_server):
+def test_only_pages_from_the_named_origins_may_call(vocabulary_folder, scripted_server):
     def readers(server, origin):
         """Whom the preflight admits, which has no key, and whom the reply does."""
         asking = {"access-control-request-method": "POST", "origin": origin}
@@ -65,6 +69,12 @@ def test_only_pages_from_the_named_origins_may_read_replies(vocabulary_folder, s
         reply = fetch(server, "/tokenize", {"prompt": "hi"}, {"origin": origin})
         return {each.headers["access-control-allow-origin"] for each in (preflight, reply)}
 
+    def refuses_everywhere(server, origin):
+        headers = {"origin": origin, "content-type": "text/plain", "x-api-key": KEY}
+        routes = ROUTES | CHANGES | {"/health": None, "/server_info": None}
+        replies = [fetch(server, path, body, headers) for path, body in routes.items()]
+        return all(reply.status == 403 and "--cors-origins" in reply.text for reply in replies)
+
     page = "https://app.example"
     flags = ["--model", vocabulary_folder, "--workers", 1, "--api-key", KEY, "--cors-origins", page]
     with (
@@ -72,8 +82,37 @@ def test_only_pages_from_the_named_origins_may_read_replies(vocabulary_folder, s
         Server(*flags, "--engine", engine.address, command="tokenizer").ready() as server,
     ):
         assert readers(server, page) == {page}
+        assert fetch(server, "/version", None, {"origin": page, "x-api-key": KEY}).status == 200
         assert readers(server, "https://other.example") == {None}
-    assert readers(scripted_server, page) == {None}
+        for origin in ("https://other.example", f"{page}.other.example", "null", "", server.url):
+            assert refuses_everywhere(server, origin)
+    assert readers(scripted_server, page) == {None} and refuses_everywhere(scripted_server, page)
+
+
+@pytest.mark.parametrize("api_key", [KEY, None])
+def test_changes_can_have_a_key_of_their_own(vocabulary_folder, tmp_path, api_key):
+    keys = {"api_key": api_key, "control_key": "trainer"}
+    env = {f"PELTON_{name.upper()}": key or "" for name, key in keys.items()}
+    with Service(fake_model(), keys, weights_root=str(tmp_path)).ready() as engine:
+        with pytest.raises(grpc.RpcError, match="--control-key"):
+            engine.stub.Pause(PauseRequest(), metadata=[("authorization", f"Bearer {api_key}")])
+        folder = shutil.copytree(vocabulary_folder, tmp_path / "model")
+        (folder / "config.json").write_text("{}")
+        flags = ["--model", folder, "--workers", 1, "--engine", f"127.0.0.1:{engine.port}"]
+        with Server(*flags, command="tokenizer", env=env).ready() as server:
+            user, trainer = ({"authorization": f"Bearer {key}"} for key in keys.values())
+            for path, body in CHANGES.items():
+                assert fetch(server, path, body).status == 401
+                assert fetch(server, path, body, user).status == (403 if api_key else 401)
+            with server.client(api_key=api_key) as client:
+                for change in (client.pause, client.resume, partial(client.unload_adapter, "a")):
+                    with pytest.raises(pelton.Error, match="--control-key"):
+                        change()
+                assert not client.info().paused
+            assert fetch(server, "/pause", b"", trainer).json["paused"]
+            with server.client(api_key="trainer") as client:
+                assert not client.resume().paused
+                assert joined(client.generate([5], max_tokens=2))
 
 
 @pytest.mark.slow

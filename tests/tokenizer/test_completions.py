@@ -162,10 +162,13 @@ def test_allowed_tokens_that_cannot_be_honoured_are_refused_by_name(server):
 
 
 def test_completions_that_share_a_scoring_equal_those_that_have_their_own(tiny_server):
+    with tiny_server.client() as client:
+        pieces = client.generate("hi", n=3, seed=5, max_tokens=1)
+        seeds = [piece.end.seed for piece in sorted(pieces, key=lambda piece: piece.index)]
     for max_tokens in (0, 3):
         body = {"prompt": [*range(60, 100)], "echo": True, "logprobs": 2, "max_tokens": max_tokens}
         together = complete(tiny_server, n=3, seed=5, **body).json["choices"]
-        alone = [complete(tiny_server, seed=5 + i, **body).json["choices"][0] for i in range(3)]
+        alone = [complete(tiny_server, seed=seed, **body).json["choices"][0] for seed in seeds]
         assert [choice | {"index": 0} for choice in together] == alone
 
 

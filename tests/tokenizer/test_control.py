@@ -10,18 +10,11 @@ import pelton
 from pelton.v1 import engine_pb2 as pb
 from pelton.v1.common_pb2 import Error, FinishReason
 from pelton_common.errors import Code
-from tests.calls import chat, complete, failure, fetch, is_serving, joined
+from tests.calls import CHANGES, chat, complete, failure, fetch, is_serving, joined
 from tests.scripted_engine import ScriptedEngine
 from tests.server import Server, wait_for
 
 KEY = {"authorization": "Bearer secret"}
-CHANGES = {
-    "/update_weights": {"weight_dir": "step-1"},
-    "/v1/load_lora_adapter": {"lora_name": "new", "lora_path": "here"},
-    "/v1/unload_lora_adapter": {"lora_name": "new"},
-    "/pause": b"",
-    "/resume": b"",
-}
 
 
 class ChangingEngine(ScriptedEngine):

@@ -86,9 +86,13 @@ def test_parameters_reach_the_engine_and_unset_ones_stay_unset(engine, client):
     assert joined(client.generate("hi")).end.seed != whole.end.seed
 
 
-def test_completions_count_up_from_the_seed(client):
-    ends = {piece.index: piece.end.seed for piece in client.generate("hi", n=3, seed=2**64 - 2)}
-    assert ends == {0: 2**64 - 2, 1: 2**64 - 1, 2: 0}
+def test_the_first_completion_has_the_seed_and_calls_share_no_other(client):
+    seeds = []
+    for seed in (0, 1, 2, 3, 2**64 - 1):
+        ends = {piece.index: piece.end.seed for piece in client.generate("hi", n=4, seed=seed)}
+        assert ends.pop(0) == seed and max(ends.values()) < 2**53
+        seeds += [seed, *ends.values()]
+    assert len(set(seeds)) == 20
 
 
 def test_a_stop_string_ends_the_request_in_the_engine(engine, client, spell):

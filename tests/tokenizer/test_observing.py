@@ -5,19 +5,27 @@ import logging
 import re
 import shutil
 import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import quote
 
+import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+import pelton
 from pelton_common.logs import LineFormatter
 from tests.calls import chat, complete, fetch, joined, refusal
+from tests.dialects import BODIES, CHAT, MESSAGES, RESPONSES, USER, next_turn, with_history
 from tests.scripted_engine import CACHED_TOKENS, ScriptedEngine
 from tests.server import Server, free_port, metric, wait_for
+
+FIELD_NAMES = ["logit_bias", "tool_choice", "response_format", "text", "reasoning", "thinking"]
+FIELD_NAMES += ["reasoning_effort", "chat_template_kwargs", "stop", "model", "system", "include"]
+FIELD_NAMES += ["guided_json", "guided_grammar", "structured_outputs", "prediction"]
 
 
 def test_a_call_gets_one_log_line_with_its_id_and_none_of_its_text(scripted_server):
@@ -39,9 +47,10 @@ def test_a_call_gets_one_log_line_with_its_id_and_none_of_its_text(scripted_serv
             {"messages": [{"role": "a secret's", "content": ""}]},
             "messages[0].role is ..., but must",
         ),
-        ({"temperature": 'a "secret": ' + "secret" * 99}, "temperature is ..."),
+        ({"temperature": 'a "secret": ' + "secret" * 99}, "temperature: Input should be a valid"),
         ({"model": "secret"}, "model is ..., but this server has only"),
-        ({"messages": [{"role": "user", "content": [{"type": "secret"}]}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": [{"type": "secret"}]}]}, "not supported"),
+        ({"logit_bias": {"secret": 1}}, "logit_bias: Input should be a valid integer"),
         ({"n": 200}, "n is 200, but the limit is 128"),
     ],
 )
@@ -49,6 +58,79 @@ def test_a_refusal_is_logged_with_its_reason_and_none_of_its_text(scripted_serve
     id = chat(scripted_server, **body).headers["x-request-id"]
     [line] = wait_for(lambda: [line for line in scripted_server.output.splitlines() if id in line])
     assert reason in line.partition(" reason=")[2] and "secret" not in line
+
+
+def spoilt(value):
+    """The value with a secret in place of each of its parts in turn, or added as a key."""
+    yield from ("a secret: it's", ["secret"], {"secret": "secret"}, {"type": "secret"})
+    if isinstance(value, dict):
+        yield value | {"secret": "secret"}
+        for key, inner in value.items():
+            yield from (value | {key: each} for each in spoilt(inner))
+    elif isinstance(value, list):
+        for index, inner in enumerate(value):
+            yield from ([*value[:index], each, *value[index + 1 :]] for each in spoilt(inner))
+
+
+def test_no_part_of_a_body_reaches_the_log(scripted_server):
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    replies = {
+        CHAT: {"choices": [{"message": {"role": "assistant", "tool_calls": [call]}}]},
+        RESPONSES: {"output": [{"type": "function_call", "call_id": "a", **call["function"]}]},
+        MESSAGES: {"content": [{"type": "tool_use", "id": "a", "name": "weather", "input": {}}]},
+    }
+    bodies = {
+        path: body | with_history(path, [USER, *next_turn(path, replies[path])])
+        for path, body in BODIES.items()
+    }
+    bodies |= {"/v1/completions": {"prompt": [5]}, "/tokenize": {"prompt": "hi"}}
+    bodies |= {"/detokenize": {"tokens": [5]}, "/pause": {"mode": "none"}}
+    refused, start = set(), len(scripted_server.output)
+    for path, body in bodies.items():
+        unset = [body | {name: each} for name in FIELD_NAMES for each in spoilt(None)]
+        for each in [*spoilt(body), *(unset if path in (CHAT, RESPONSES, MESSAGES) else ())]:
+            if (reply := fetch(scripted_server, path, each)).status != 200:
+                refused.add(reply.headers["x-request-id"])
+    wait_for(lambda: refused <= set(re.findall(r" id=(\w+) .* reason=", scripted_server.output)))
+    leaks = [line for line in scripted_server.output[start:].splitlines() if "secret" in line]
+    assert len(refused) > 300 and not leaks
+
+
+def test_a_refusal_outside_generation_gets_a_line_and_a_count(scripted_server, scripted_client):
+    def unknown_method():
+        with grpc.insecure_channel(scripted_server.address) as channel:
+            channel.unary_unary("/secret.Service/Generate")(b"")
+
+    def count():
+        return metric(scripted_server.url, "pelton_refusals_total")
+
+    before, start = count(), len(scripted_server.output)
+    fetch(scripted_server, "/v1/audio/secret")
+    fetch(scripted_server, "/tokenize")
+    fetch(scripted_server, "/version", None, {"origin": "https://secret.example"})
+    fetch(scripted_server, "/version", None, {"x-long": "secret" * 20_000})
+    for call in (unknown_method, lambda: scripted_client.detokenize([1 << 30])):
+        with pytest.raises((grpc.RpcError, pelton.Error)):
+            call()
+    lines = [line for line in scripted_server.output[start:].splitlines() if " refused " in line]
+    expected = [
+        "outcome=not_found route=/v1/audio/... ",
+        'route=/tokenize reason="this route takes POST"',
+        "outcome=permission_denied",
+        "the headers pass the limit",
+        "protocol=grpc outcome=unimplemented route=/.../Generate",
+        "route=/pelton.v1.TokenizerService/Detokenize",
+    ]
+    assert all(words in line for words, line in zip(expected, lines, strict=True))
+    assert count() == before + len(expected) and "secret" not in "".join(lines)
+
+
+def test_an_errors_message_stays_out_of_its_traceback():
+    try:
+        {}["".join(["se", "cret"])]
+    except KeyError:
+        line = LineFormatter(False).format(logging.LogRecord("", 40, "", 0, "", (), sys.exc_info()))
+    assert "KeyError" in line and "test_observing.py" in line and "secret" not in line
 
 
 @pytest.fixture

@@ -31,9 +31,10 @@ def serve(args: argparse.Namespace, on_ready: Callable[[], None] = lambda: None)
     for name in args.lora.keys() & (args.served_name or [args.model]):
         raise StartupError(f"--lora gives an adapter the model's own name, {name}; choose another")
     check_port(_LOOPBACK, args.engine_port)
-    # Only this machine can reach the engine, so it takes the key but needs no TLS.
+    # Only this machine can reach the engine, so it takes the keys but needs no TLS.
+    access = Access(args.api_key, control_key=args.control_key)
     service = options_from(
-        args, ServiceOptions, host=_LOOPBACK, port=args.engine_port, access=Access(args.api_key)
+        args, ServiceOptions, host=_LOOPBACK, port=args.engine_port, access=access
     )
     engine = Child("the engine", partial(_run_engine, options_from(args, EngineOptions), service))
     _supervise(args, address(_LOOPBACK, args.engine_port), [engine], on_ready)

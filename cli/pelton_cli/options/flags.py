@@ -224,7 +224,7 @@ TOKENIZER = [
         ),
         ("chat_template", FILE, "a Jinja template in place of the checkpoint's"),
         ("template_date", DATE, "the day that a chat template sees; unset: today"),
-        ("cors_origins", ORIGINS, "let web pages from these origins call; * is any"),
+        ("cors_origins", ORIGINS, "web pages from these origins may call, and no others; * is any"),
         ("reasoning_format", one_of("auto", "none"), "with none, HTTP leaves thinking in the text"),
         ("default_temperature", NUMBER, "for requests that give none; unset: the checkpoint's"),
         (
@@ -256,6 +256,7 @@ SERVER = [
         ("drain_timeout", SECONDS, "how long after SIGTERM open calls may go on"),
     ),
     Flag("api_key", KEY, "require this key on every route but health"),
+    Flag("control_key", KEY, "require this key to change weights or adapters, or to pause"),
     Flag("tls_cert", FILE, "serve TLS with this PEM certificate chain"),
     Flag("tls_key", FILE, "the certificate's private key"),
     Flag("tls_client_ca", FILE, "require client certificates signed by this authority"),

@@ -45,18 +45,16 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser = command_parser(name)
     notes: list[str] = []
     takes_model = "--model" in parser.options
-    from_vllm = False
     if takes_model:
         switches = [option for option, action in parser.options.items() if action.nargs == 0]
         try:
-            translated, notes = vllm_flags.translate(words, parser.options, switches)
+            words, notes = vllm_flags.translate(words, parser.options, switches)
         except vllm_flags.Untranslatable as error:
             parser.error(str(error))
-        words, from_vllm = translated, translated != words
     _refuse_unknown(parser, parser.parse_known_args(words)[1])
     args = flags.parse(parser, words)
     if "http_port" in args and _gives(words, "--port") and not _gives(words, "--http-port"):
-        notes += _settle_port(args, from_vllm or args.named_model is not None)
+        notes += _settle_port(args)
     if takes_model:
         _settle_model(parser, args, words)
     for note in [*notes, *_misspelt_variables()]:
@@ -136,12 +134,12 @@ def _gives(words: list[str], option: str) -> bool:
     return any(word.partition("=")[0] == option for word in words)
 
 
-def _settle_port(args: argparse.Namespace, from_vllm: bool) -> Iterator[str]:
+def _settle_port(args: argparse.Namespace) -> Iterator[str]:
     """vLLM's --port is that of HTTP, and pelton's that of gRPC."""
     if args.port == args.http_port:
         args.port = TokenizerOptions(model="").port
         yield f"--port {args.http_port} is taken as --http-port; gRPC stays on {args.port}"
-    elif from_vllm:
+    else:
         yield (
             f"--port {args.port} is for gRPC, and OpenAI's routes are on {args.http_port}; "
             f"to move those, use --http-port {args.port}"

@@ -22,6 +22,7 @@ class Code(IntEnum):
     INVALID_ARGUMENT = 3
     DEADLINE_EXCEEDED = 4
     NOT_FOUND = 5
+    PERMISSION_DENIED = 7
     RESOURCE_EXHAUSTED = 8
     FAILED_PRECONDITION = 9
     UNIMPLEMENTED = 12
@@ -37,3 +38,4 @@ class RequestError(Exception):
         super().__init__(message)
         self.message = message
         self.code = code
+        self.cause = ""  # for the log, if the message cannot be cut down to one

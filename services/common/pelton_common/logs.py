@@ -5,6 +5,8 @@ import logging
 import os
 import re
 import time
+import traceback
+from types import TracebackType
 from typing import Any
 
 LEVEL_VARIABLE = "PELTON_LOG_LEVEL"  # so that every process of a server inherits it
@@ -32,7 +34,7 @@ class LineFormatter(logging.Formatter):
         message = record.getMessage()
         fields: dict[str, Any] = getattr(record, "fields", {})
         if record.exc_info:
-            fields = {**fields, "traceback": self.formatException(record.exc_info)}
+            fields = {**fields, "traceback": _without_message(*record.exc_info)}
         if self._as_json:
             return json.dumps({"time": when, "level": level, "message": message, **fields})
         words = [when, level, message if message.isprintable() else json.dumps(message)]
@@ -40,3 +42,11 @@ class LineFormatter(logging.Formatter):
             plain = _PLAIN_VALUE.fullmatch(str(value))
             words.append(f"{name}={value if plain else json.dumps(str(value))}")
         return " ".join(words)
+
+
+def _without_message(
+    kind: type[BaseException] | None, _: BaseException | None, stack: TracebackType | None
+) -> str:
+    """An error's message may quote what a caller sent. Its place and type cannot."""
+    frames = "".join(traceback.format_tb(stack))
+    return f"Traceback (most recent call last):\n{frames}{kind.__name__ if kind else ''}"

@@ -10,7 +10,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 from grpc_reflection.v1alpha import reflection
 
-from pelton_common.access import Access
+from pelton_common.access import CHANGES, Access
 from pelton_common.errors import RequestError, StartupError
 from pelton_common.network import address, check_port
 
@@ -32,11 +32,13 @@ class GrpcServer:
         *,
         max_request_bytes: int = MAX_REQUEST_BYTES,
         shared_port: bool = False,
+        on_refusal: Callable[[str, RequestError], None] = lambda _method, _error: None,
     ) -> None:
         if not shared_port:  # whoever starts several servers on one port checks it first
             check_port(host, port)
+        has_key = access.api_key or access.control_key
         self.server = grpc.aio.server(
-            interceptors=[_RequireKey(access)] if access.api_key else [],
+            interceptors=[_RequireKey(access, on_refusal)] if has_key else [],
             options=[
                 ("grpc.so_reuseport", int(shared_port)),
                 ("grpc.max_receive_message_length", max_request_bytes),
@@ -101,8 +103,9 @@ async def abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError
 
 
 class _RequireKey(grpc.aio.ServerInterceptor):
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, on_refusal: Callable[[str, RequestError], None]) -> None:
         self._access = access
+        self._on_refusal = on_refusal
 
     async def intercept_service(
         self,
@@ -110,10 +113,13 @@ class _RequireKey(grpc.aio.ServerInterceptor):
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
         headers = dict(handler_call_details.invocation_metadata)
+        method = handler_call_details.method
         try:
-            if not handler_call_details.method.startswith(f"/{_HEALTH}/"):
-                self._access.check(headers.get("authorization", ""))
+            if not method.startswith(f"/{_HEALTH}/"):
+                changes = method.rpartition("/")[2] in CHANGES
+                self._access.check(headers.get("authorization", ""), changes=changes)
         except RequestError as error:
+            self._on_refusal(method, error)
             return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
         return await continuation(handler_call_details)
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
 
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.engine_pb2 import GetEngineInfoResponse, Output
@@ -208,4 +209,9 @@ def _seeds(request: GenerateRequest) -> list[int]:
     """The seed is drawn here, not in the engine, so that the request can be resumed."""
     params = request.params
     first = params.seed if params.HasField("seed") else secrets.randbits(52)
-    return [(first + offset) % 2**64 for offset in range(request.n or 1)]
+    return [first, *(_later_seed(first, index) for index in range(1, request.n))]
+
+
+def _later_seed(first: int, index: int) -> int:
+    """A hash, so that nearby seeds share no completion. It has 53 bits, which JSON keeps exact."""
+    return int.from_bytes(sha256(f"{first} {index}".encode()).digest()[:8]) >> 11

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 
 import uvloop
 
@@ -28,6 +29,7 @@ from pelton_tokenizer.options import TokenizerOptions
 from pelton_tokenizer.pipeline import Pipeline
 from pelton_tokenizer.telemetry import metrics
 from pelton_tokenizer.telemetry.load_line import log_load
+from pelton_tokenizer.telemetry.refusals import note_refusal
 from pelton_tokenizer.text.prompts import PromptBuilder
 
 _LAST_WRITE_SECONDS = 1.0  # for calls that have ended to deliver their status
@@ -76,6 +78,7 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
         options.access,
         max_request_bytes=MAX_REQUEST_BYTES,
         shared_port=True,
+        on_refusal=partial(note_refusal, "grpc"),
     )
     add_services(grpc.server, pipeline, tracer)
 

@@ -63,8 +63,8 @@ class GenerateRequest(google.protobuf.message.Message):
     prompt: builtins.str
     """Continued as it is, after the tokenizer's own start token."""
     n: builtins.int
-    """Independent completions of the one input; completion i uses seed + i.
-    0 means 1.
+    """Independent completions of the one input. Completion 0 has the seed, and
+    each other's End has one that repeats it alone. 0 means 1.
     """
     cache_salt: builtins.str
     """Requests share cached prefixes only with requests of the same salt."""

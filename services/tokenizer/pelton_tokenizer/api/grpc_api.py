@@ -16,16 +16,18 @@ from pelton.v1.tokenizer_pb2 import (
     TokenizeRequest,
     TokenizeResponse,
 )
-from pelton_common.errors import RequestError
+from pelton_common.errors import Code, RequestError
 from pelton_common.serving import abort
 from pelton_common.tracing import Tracer
 from pelton_tokenizer.api.wire_count import count_fields
 from pelton_tokenizer.limits import MAX_CONTROL_BYTES, MAX_MESSAGE_FIELDS, check_limit
 from pelton_tokenizer.pipeline import Pipeline
 from pelton_tokenizer.telemetry.record import CallRecord, request_id
+from pelton_tokenizer.telemetry.refusals import note_refusal
 
 M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[bytes, bytes]
+Handler = Callable[[bytes, Context], Awaitable[bytes | None]]
 
 TEXT_SERVICE, TOKENIZER_SERVICE = "pelton.v1.TextService", "pelton.v1.TokenizerService"
 CONTROL_SERVICE = "pelton.v1.ControlService"
@@ -34,21 +36,32 @@ CONTROL_SERVICE = "pelton.v1.ControlService"
 def add_services(server: grpc.aio.Server, pipeline: Pipeline, tracer: Tracer) -> None:
     """Handlers parse their own requests: gRPC would answer a malformed one with UNKNOWN."""
     api = _Api(pipeline, tracer)
-    streaming, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
-    services: dict[str, dict[str, Any]] = {
-        TEXT_SERVICE: {"Generate": streaming(partial(_with_status, api.generate))},
-        TOKENIZER_SERVICE: {
-            "Tokenize": unary(partial(_with_status, api.tokenize)),
-            "Detokenize": unary(partial(_with_status, api.detokenize)),
-        },
-        CONTROL_SERVICE: {
-            name: unary(partial(_with_status, partial(api.control, name)))
-            for name in control_pb2.DESCRIPTOR.services_by_name["ControlService"].methods_by_name
-        },
+    controls = control_pb2.DESCRIPTOR.services_by_name["ControlService"].methods_by_name
+    unary: dict[str, Handler] = {
+        f"/{TOKENIZER_SERVICE}/Tokenize": api.tokenize,
+        f"/{TOKENIZER_SERVICE}/Detokenize": api.detokenize,
+        **{f"/{CONTROL_SERVICE}/{name}": partial(api.control, name) for name in controls},
     }
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]
-    )
+    methods: dict[str, Any] = {
+        path: grpc.unary_unary_rpc_method_handler(partial(_with_status, handler, path))
+        for path, handler in unary.items()
+    }
+    generate = partial(_with_status, api.generate, None)
+    methods[f"/{TEXT_SERVICE}/Generate"] = grpc.unary_stream_rpc_method_handler(generate)
+    server.add_generic_rpc_handlers([_Methods(methods)])
+
+
+class _Methods(grpc.GenericRpcHandler):
+    """It comes after health and reflection, so a method that it lacks is one that nobody has."""
+
+    def __init__(self, methods: dict[str, Any]) -> None:
+        self._methods = methods
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        path = handler_call_details.method
+        if path not in self._methods:
+            note_refusal("grpc", path, RequestError("there is no such method", Code.UNIMPLEMENTED))
+        return self._methods.get(path)
 
 
 class _Api:
@@ -91,11 +104,13 @@ class _Api:
 
 
 async def _with_status(
-    handler: Callable[[bytes, Context], Awaitable[bytes | None]], raw: bytes, context: Context
+    handler: Handler, logged_as: str | None, raw: bytes, context: Context
 ) -> bytes | None:
     try:
         return await handler(raw, context)
     except RequestError as error:
+        if logged_as:
+            note_refusal("grpc", logged_as, error)
         await abort(context, error)
 
 

@@ -50,7 +50,7 @@ class EngineLink:
         self._options = options
         self._vocab_size = vocab_size
         self._credentials = _credentials(options)
-        key = options.access.api_key
+        key = options.access.control_key or options.access.api_key
         self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self._stub: engine_pb2_grpc.EngineServiceAsyncStub | None = None
         self._current: EngineStream | None = None
@@ -64,17 +64,14 @@ class EngineLink:
     def ready(self) -> bool:
         return self._current is not None and not self._current.retired.is_set()
 
-    @property
-    def why_not_ready(self) -> str:
-        return self._loss or "the engine is loading or down: try again"
-
     async def wait_ready(self) -> GetEngineInfoResponse:
         if not self.ready:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_ARRIVAL_WAIT_SECONDS):
                     await self._connected.wait()
         if not self.ready or self.info is None:
-            raise RequestError(self.why_not_ready, Code.UNAVAILABLE)
+            message = self._loss or "the engine is loading or down: try again"
+            raise RequestError(message, Code.UNAVAILABLE)
         return self.info
 
     async def fetch_info(self) -> GetEngineInfoResponse | None:

@@ -20,6 +20,7 @@ if _FOLDER is not None:
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 2.5, 5)]
 
 REQUESTS = Counter("pelton_requests", "Generation calls that ended", ["protocol", "outcome"])
+REFUSALS = Counter("pelton_refusals", "Other calls that were refused", ["protocol", "outcome"])
 RESUMED = Counter("pelton_resumed", "Completions carried over from a lost engine")
 PROMPT_TOKENS = Counter("pelton_prompt_tokens", "Prompt tokens, once for each completion")
 CACHED_TOKENS = Counter("pelton_cached_tokens", "Prompt tokens that came from the prefix cache")
@@ -33,6 +34,8 @@ REQUEST_TIME = Histogram("pelton_request_seconds", "Time of a successful call", 
 for _protocol in ("grpc", "http"):
     for _outcome in ("ok", "cancelled", "invalid_argument", "resource_exhausted", "unavailable"):
         REQUESTS.labels(_protocol, _outcome)
+    for _outcome in ("invalid_argument", "not_found", "permission_denied", "unauthenticated"):
+        REFUSALS.labels(_protocol, _outcome)
 
 
 def mend_files() -> None:

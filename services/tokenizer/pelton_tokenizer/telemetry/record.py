@@ -9,22 +9,17 @@ import time
 from pelton_common.errors import Code, RequestError
 from pelton_common.tracing import Tracer
 from pelton_tokenizer.telemetry import metrics
+from pelton_tokenizer.telemetry.refusals import cause_of
 
 log = logging.getLogger(__name__)
 
 _COUNT_SECONDS = 0.25  # between a stream's writes to the shared counter, which takes a lock
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_QUOTED = re.compile(r"""(?<!\w)(["'])(\\.|(?!\1).)*(\1|$)""", re.DOTALL)
 
 
 def request_id(given: str) -> str:
     """The caller's x-request-id if that is harmless to repeat, else a new one."""
     return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(12)
-
-
-def reason_without_text(message: str) -> str:
-    """A refusal holds the caller's text only in quotes, or in the details after a colon."""
-    return _QUOTED.sub("...", message[:400]).partition(": ")[0]
 
 
 class CallRecord:
@@ -63,7 +58,7 @@ class CallRecord:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        reason = reason_without_text(error.message) if isinstance(error, RequestError) else ""
+        reason = cause_of(error) if isinstance(error, RequestError) else ""
         if error is None:
             outcome = "ok"
         elif isinstance(error, RequestError):

@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic_core
@@ -18,6 +18,7 @@ from pydantic import (
 
 from pelton_tokenizer.api.http.exchange import HttpError
 from pelton_tokenizer.limits import MAX_FIELDS, MAX_JSON_NODES, check_json
+from pelton_tokenizer.telemetry.refusals import without_quotes
 
 _FLOAT32_MAX = 3.4e38
 Uint32 = Annotated[int, Field(ge=0, lt=2**32)]
@@ -81,7 +82,7 @@ def joined_text(content: Any, kinds: tuple[str, ...]) -> Any:
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in kinds:
-            raise ValueError(f"a part of type {str(kind)[:40]} is not supported: only text is")
+            raise ValueError(f"a part of type {str(kind)[:40]!r} is not supported: only text is")
         texts.append(part.get("refusal" if kind == "refusal" else "text"))
         if not isinstance(texts[-1], str):
             raise ValueError("a text part needs a string in `text`")
@@ -99,15 +100,26 @@ def _explain(error: ValidationError) -> HttpError:
     # Of a union's members, the one that came furthest is the one that was meant.
     of_first_field = (each for each in problems if each["loc"][:1] == problems[0]["loc"][:1])
     problem = max(of_first_field, key=lambda each: len(each["loc"]))
-    path = "".join(
-        f"[{part}]" if isinstance(part, int) else f".{part[:40]}"
-        for part in problem["loc"]
-        if "[" not in str(part)  # pydantic's own tags, such as [key]
-    )[1:]
+    parts = [part for part in problem["loc"] if "[" not in str(part)]  # not pydantic's own tags
+    path = _path(parts)
     reason = problem["msg"].removeprefix("Value error, ")
     value = problem["input"]
     given = "" if isinstance(value, dict | list) else f" is {json.dumps(value)[:80]}"
-    return HttpError(f"{path or 'the body'}{given}: {reason}", param=path or None)
+    refusal = HttpError(f"{path or 'the body'}{given}: {reason}", param=path or None)
+    known = _field_names(Body)  # any other part is a key of the caller's
+    own_path = _path([part for part in parts if isinstance(part, int) or part in known])
+    refusal.cause = f"{own_path or 'the body'}: {without_quotes(reason)}"
+    return refusal
+
+
+def _path(parts: list[int | str]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:40]}" for part in parts)[1:]
+
+
+@cache
+def _field_names(model: type[BaseModel]) -> frozenset[str]:
+    names = (field.alias or name for name, field in model.model_fields.items())
+    return frozenset(names).union(*map(_field_names, model.__subclasses__()))
 
 
 def _json_text(value: Any) -> Any:

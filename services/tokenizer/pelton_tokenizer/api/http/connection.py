@@ -17,6 +17,7 @@ from uvicorn.protocols.http.httptools_impl import (
 from pelton_tokenizer import limits
 from pelton_tokenizer.api.http.exchange import HttpError, describe_error
 from pelton_tokenizer.api.http.json_parts import json_parts
+from pelton_tokenizer.telemetry.refusals import note_refusal
 
 _LINGER_SECONDS = 5.0  # closing with data unread would reset the connection, and lose the refusal
 
@@ -118,12 +119,14 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, status: int, problem: str) -> None:
         self._refused, self._due = True, None
+        error = HttpError(problem, status=status)
+        note_refusal("http", "", error)
         waiting = [cycle for cycle in self._unanswered if not cycle.response_complete]
         self._abandon_requests()
         if any(cycle.response_started or not cycle.more_body for cycle in waiting):
             self.transport.abort()  # a reply now would be taken for an earlier request's
             return
-        body = "".join(json_parts(describe_error(HttpError(problem, status=status))[1])).encode()
+        body = "".join(json_parts(describe_error(error)[1])).encode()
         headers = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d"
         self.transport.write(STATUS_LINE[status] + headers % len(body) + b"\r\n\r\n" + body)
         if self.transport.can_write_eof():

@@ -12,6 +12,7 @@ from pelton_common.errors import Code, RequestError
 from pelton_tokenizer.api.http.json_parts import json_parts
 from pelton_tokenizer.limits import MAX_REQUEST_BYTES, ContextOverflow
 from pelton_tokenizer.telemetry.record import request_id
+from pelton_tokenizer.telemetry.refusals import note_refusal
 
 _BLOCK_CHARS = 64 << 10  # a few milliseconds of rendering
 # Between blocks. A loop that never sleeps keeps the GIL from gRPC's thread, and so stalls streams.
@@ -26,6 +27,7 @@ _STATUS_AND_TYPE = {
     Code.FAILED_PRECONDITION: (400, "invalid_request_error"),
     Code.UNIMPLEMENTED: (400, "invalid_request_error"),
     Code.UNAUTHENTICATED: (401, "authentication_error"),
+    Code.PERMISSION_DENIED: (403, "permission_error"),
     Code.NOT_FOUND: (404, "not_found_error"),
     Code.RESOURCE_EXHAUSTED: (429, "rate_limit_error"),
     Code.UNAVAILABLE: (503, "server_error"),
@@ -80,6 +82,7 @@ class Exchange:
         self.path_params: dict[str, str] = scope.get("path_params", {})
         self.path: str = scope["path"]
         self.reply_headers: dict[str, str] = {}
+        self.logs_refusal = True
         self.failure_events: Callable[[RequestError, Any], Iterable[Any]] | None = None
         self._query_string: bytes = scope["query_string"]
         self._style = style
@@ -101,6 +104,8 @@ class Exchange:
         try:
             await handler(self)
         except RequestError as error:
+            if self.logs_refusal:
+                note_refusal("http", self.path, error, self.id)
             await self._send_error(error)
         except asyncio.CancelledError:
             await self._send_error(RequestError("the call was cancelled", Code.UNAVAILABLE))

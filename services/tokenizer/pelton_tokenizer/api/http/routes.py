@@ -62,6 +62,8 @@ def create_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) ->
         ("GET", "/metrics", api.scrape),
         ("GET", "/version", api.show_version),
         ("GET", "/server_info", control.show_server),
+    ]
+    changes = [
         ("POST", "/update_weights", control.update_weights),
         ("POST", "/v1/load_lora_adapter", control.load_adapter),
         ("POST", "/v1/unload_lora_adapter", control.unload_adapter),
@@ -69,6 +71,9 @@ def create_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) ->
         ("POST", "/resume", control.resume),
     ]
     routes = [Route(path, _Endpoint(method, h, options.access)) for method, path, h in guarded]
+    routes += [
+        Route(path, _Endpoint(method, h, options.access, True)) for method, path, h in changes
+    ]
     routes.append(Route("/health", _Endpoint("GET", api.health, Access())))
     router = Router(
         routes, redirect_slashes=False, default=_Endpoint(None, _no_route, options.access)
@@ -78,15 +83,24 @@ def create_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) ->
         scope["path"] = scope["path"].rstrip("/") or "/"  # a redirect would come before the key
         await router(scope, receive, send)
 
-    if not options.cors_origins:
-        return app
-    return CORSMiddleware(
+    shared = CORSMiddleware(
         app,
         allow_origins=options.cors_origins,
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
         expose_headers=["retry-after", "x-request-id", "x-weights-version"],
     )
+    refuse = _Endpoint(None, _refuse_origin, Access())
+
+    async def by_origin(scope: Scope, receive: Receive, send: Send) -> None:
+        """CORS only keeps a page from reading the reply. A browser sends a plain POST unasked."""
+        origin = Headers(scope=scope).get("origin")
+        if origin is None:
+            await app(scope, receive, send)
+        else:
+            await (shared if shared.is_allowed_origin(origin) else refuse)(scope, receive, send)
+
+    return by_origin
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +108,7 @@ class _Endpoint:
     method: str | None
     handler: Handler
     access: Access
+    changes: bool = False  # what is served
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def check_and_handle(exchange: Exchange) -> None:
@@ -107,10 +122,14 @@ class _Endpoint:
 
     def _check_key(self, headers: Headers) -> None:
         """Anthropic's clients send it in x-api-key, some with another key as a bearer's."""
-        try:
-            self.access.check(headers.get("authorization", "").encode("latin-1"))
-        except RequestError:
-            self.access.check(f"Bearer {headers.get('x-api-key', '')}".encode("latin-1"))
+        given = (headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}")
+        self.access.check(*(each.encode("latin-1") for each in given), changes=self.changes)
+
+
+async def _refuse_origin(exchange: Exchange) -> None:
+    origin = exchange.headers["origin"][:200]
+    message = f"the origin {origin!r} is not among the server's --cors-origins"
+    raise HttpError(message, Code.PERMISSION_DENIED)
 
 
 async def _no_route(exchange: Exchange) -> None:
@@ -180,8 +199,10 @@ class _Api:
         await exchange.send_json({"version": await asyncio.to_thread(version, "pelton")})
 
     async def health(self, exchange: Exchange) -> None:
+        exchange.logs_refusal = False
         if not self._pipeline.ready:
-            raise RequestError("not serving: no engine, or shutting down", Code.UNAVAILABLE)
+            message = "not serving: no engine, no weights, or shutting down"
+            raise RequestError(message, Code.UNAVAILABLE)
         await exchange.send_json({"status": "serving"})
 
     async def scrape(self, exchange: Exchange) -> None:
@@ -193,6 +214,7 @@ class _Api:
     ) -> None:
         pipeline = self._pipeline
         traceparent = exchange.headers.get("traceparent", "")
+        exchange.logs_refusal = False  # its record does
         with CallRecord("http", exchange.id, traceparent, self._tracer) as record:
             body, size = await self._read(exchange, body_type)
             adapter = await self._adapter_of(body.model)
