@@ -1,7 +1,9 @@
 import json
+import shutil
 import signal
 import subprocess
 import tracemalloc
+from pathlib import Path
 
 import psutil
 import pytest
@@ -51,7 +53,7 @@ def test_each_row_gets_its_routes_reply_and_a_bad_one_fails_alone(
         row("elsewhere", "//example.org/v1/completions"): "its url is",
         row("text"): "is that of line 1",
         '{"custom_id": "cut': "not valid JSON",
-        '{"url": "/v1/completions"}': "needs a custom_id",
+        '{"custom_id": [], "prompt": "hi"}': "custom_id must be",
         '{"custom_id": "bare", "url": "/v1/completions"}': "needs a body",
         "[]": "not a JSON object",
     }
@@ -105,7 +107,8 @@ def test_a_file_that_holds_no_results_is_left_as_it_is(files, content, capsys):
         (None, "No such file"),
         (b"", "it is empty"),
         (row("a").encode("utf-16"), "not UTF-8"),
-        (json.dumps([json.loads(row("a"))], indent=2).encode(), "each line must be"),
+        (json.dumps(json.loads(row("a")), indent=2).encode(), "each line must be"),
+        (f"[\n{row('a')},\n{row('b')}\n".encode(), "begins as one JSON array"),
     ],
 )
 def test_an_input_of_another_kind_is_refused_before_any_work(files, content, words, capsys):
@@ -113,6 +116,65 @@ def test_an_input_of_another_kind_is_refused_before_any_work(files, content, wor
         files.input.write_bytes(content)
     assert files.run() == 1 and words in capsys.readouterr().err
     assert not files.output.exists()
+
+
+CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 9}
+FORMS = [
+    ({"custom_id": "a", "method": "POST", "url": "/chat/completions", "body": CHAT}, "a", "chat"),
+    ({"custom_id": "b", "params": CHAT}, "b", "message"),
+    ({"custom_id": "c", "body": {"prompt": "hi"}}, "c", "text"),
+    (CHAT, "line-4", "chat"),
+    ({"prompt": "hi", "custom_id": None}, "line-5", "text"),
+]
+
+
+@pytest.mark.parametrize("indent", ["lines", None, 2])
+def test_rows_run_in_each_form_that_people_keep_them(files, indent):
+    rows = [form[0] for form in FORMS]
+    text = (
+        "\n".join(map(json.dumps, rows)) if indent == "lines" else json.dumps(rows, indent=indent)
+    )
+    files.input.write_text(text, "utf-8-sig", newline="\r\n")
+    assert files.run() == 0
+    bodies = {result["custom_id"]: result["response"]["body"] for result in files.results}
+    for _, custom_id, kind in FORMS:
+        body = bodies.pop(custom_id)
+        assert body.get("object", body.get("type")).startswith(kind)
+    assert not bodies
+
+
+def test_a_row_is_done_again_if_it_was_edited_or_the_server_failed_it(files, scripted_server):
+    def results():
+        found = {result["custom_id"]: result for result in files.results}
+        assert len(found) == len(files.results)
+        return found
+
+    broken = scripted_server.engine.script([5, 2], error=Error(code=13, message="a bug"))
+    same = [row("same"), row("refused", n=999), row("failed", cache_salt=broken.salt)]
+    files.write(*same, row("edited"), row("removed"), row("mended", "/nowhere"), "{cut")
+    assert files.run() == 0
+    before, broken.error = results(), None
+    assert before["failed"]["response"]["status_code"] == 500
+    files.write(row("new"), *same, row("edited", prompt="hi hi hi"), row("mended"))
+    assert main(files.words("--url", f"http://127.0.0.1:{free_port()}")) == 1
+    assert results() == before
+    assert files.run() == 0
+    after = results()
+    assert {key for key in after if after[key] == before.get(key)} == {"same", "refused", "removed"}
+    assert not any(after[key]["error"] for key in ("new", "failed", "edited", "mended"))
+    usage = [each["edited"]["response"]["body"]["usage"] for each in (before, after)]
+    assert usage[0]["prompt_tokens"] < usage[1]["prompt_tokens"] and None not in after
+
+
+def test_results_of_the_first_release_open_whole(files, capsys):
+    """2bee307 wrote them. It could not run the last row, which has Azure's url."""
+    released = Path(__file__).with_name("batch-2bee307")
+    shutil.copy(released / "requests.jsonl", files.input)
+    shutil.copy(released / "results.jsonl", files.output)
+    *kept, _ = sorted(files.results, key=lambda result: result["custom_id"] == "azure")
+    assert files.run() == 0 and "4 of them from an earlier run; 2 failed" in capsys.readouterr().err
+    *old, new = files.results
+    assert old == kept and (new["custom_id"], new["error"]) == ("azure", None)
 
 
 def test_only_a_model_that_was_asked_for_answers_in_anothers_place(files, capsys):

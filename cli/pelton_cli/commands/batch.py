@@ -17,7 +17,8 @@ from tqdm import tqdm
 import pelton
 from pelton.many import side_by_side
 from pelton.retries import Retries
-from pelton_cli.commands.batch_file import Results, Row, read_rows
+from pelton_cli.commands.batch_results import Results
+from pelton_cli.commands.batch_rows import Row, read_rows
 from pelton_cli.options import flags
 from pelton_common.errors import StartupError
 
@@ -32,19 +33,20 @@ def batch(args: argparse.Namespace) -> None:
             raise StartupError(f"{path} is not a plain file, which a batch needs to resume")
     try:
         _check_has_requests(source)
-        with target.open("a+b") as file:
-            results = Results(target, file)
+        with Results(target) as results:
+            results.compare(read_rows(source))
             survey = _survey(source, results)
             if survey.missing:
                 with _server(args, survey.only_model) as url:
                     asyncio.run(_run(args, url, survey, results))
+            results.drop_stale()
     except OSError as error:
         raise StartupError(f"{error.filename or target}: {error.strerror}") from None
     summary = f"{survey.rows:,} rows are in {target}"
     if survey.missing < survey.rows:
         summary += f", {survey.rows - survey.missing:,} of them from an earlier run"
-    if results.failed:
-        summary += f"; {results.failed:,} failed, first {results.first_failure}"
+    if results.failures:
+        summary += f"; {results.failures:,} failed, first {results.first_failure}"
     print(summary, file=sys.stderr)
 
 
@@ -69,7 +71,7 @@ def _check_has_requests(source: Path) -> None:
     why = f"line {first.line}: {first.mistake}" if first else "it is empty"
     raise StartupError(
         f"{source} holds no request ({why}); "
-        "each line must be a JSON object with custom_id, method, url and body"
+        "each line must be a JSON object with a url and a body, or with messages or a prompt"
     )
 
 
@@ -108,6 +110,7 @@ async def _run(args: argparse.Namespace, url: str, survey: _Survey, results: Res
     ) as session:
         server = _Routes(session, url)
         replaced = _replaced_fields(args, survey, await server.models())
+        results.drop_stale()  # only now, so that a run which cannot start changes nothing
         retries = Retries(server.wait_until_ready)
         unanswered, why = 0, ""
 

@@ -43,7 +43,9 @@ def _stops(parser: argparse.ArgumentParser) -> None:
 
 def _files(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="IN", help="requests in OpenAI's batch format")
-    parser.add_argument("output", metavar="OUT", help="results; rows already there are not rerun")
+    parser.add_argument(
+        "output", metavar="OUT", help="results; a row is rerun only if it has changed"
+    )
 
 
 def _archs(parser: argparse.ArgumentParser) -> None:
