@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from benchmarks.report import number, speed_ratio, unit
+from benchmarks.workloads import VARIANTS
 
 COLORS = {"pelton": "#0b6bcb", "transformers": "#b8bec6"}
 PEER_COLORS = ("#e8963a", "#5aa469", "#9a6fb0")
@@ -16,7 +17,8 @@ PEER_COLORS = ("#e8963a", "#5aa469", "#9a6fb0")
 
 def draw(results: dict[str, Any]) -> Figure:
     figures, limits = results["figures"], results["figures"]["limit"]
-    names = [name for name in figures["pelton"] if name in limits and "chat32_" not in name]
+    variants = {workload.name for workload in VARIANTS}
+    names = [name for name in figures["pelton"] if name in limits and name not in variants]
     peers = [source for source in figures if source not in (*COLORS, "limit", "embedded")]
     colors = COLORS | dict(zip(peers, PEER_COLORS, strict=False))
     sources = [source for source in ("pelton", *peers, "transformers") if source in figures]

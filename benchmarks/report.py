@@ -19,6 +19,7 @@ from typing import Any
 OUTPUT_RATE = "output tok/s"
 UNITS = {
     "prefill": "input tok/s",
+    "deep": "input tok/s",
     "long_first_token": "seconds",
     "start": "seconds",
     "start_unbuilt": "seconds",

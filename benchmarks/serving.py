@@ -180,7 +180,7 @@ def parse_arguments() -> argparse.Namespace:
         choices=[*WORKLOADS, "all"],
         default=[workload.name for workload in STANDARD],
         metavar="NAME",
-        help="of %(choices)s (default: all but the chat32_ variants)",
+        help="of %(choices)s (default: the first ten)",
     )
     add("--runs", type=int, default=3, help="the figure is their median (default: %(default)s)")
     clients = min(6, max(1, (os.cpu_count() or 1) // 3))

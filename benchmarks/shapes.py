@@ -112,7 +112,7 @@ _LLAMA = {
 _QWEN3 = {
     "model_type": "qwen3",
     "vocab_size": 151_936,
-    "max_position_embeddings": 40_960,
+    "max_position_embeddings": 131_072,
     "rope_theta": 1_000_000.0,
 }
 _QWEN3_MOE = _QWEN3 | {
@@ -167,17 +167,20 @@ SHAPES = {
     "1B": _shape(_LLAMA, 16, 2048, 8192, 32, 8, 64, tied=True),
     "3B": _shape(_LLAMA, 28, 3072, 8192, 24, 8, 128, tied=True),
     "8B": _shape(_LLAMA, 32, 4096, 14336, 32, 8, 128, tied=False),
+    "qwen3-4B": _shape(_QWEN3, 36, 2560, 9728, 32, 8, 128, tied=True),
+    "qwen3-14B": _shape(_QWEN3, 40, 5120, 17408, 40, 8, 128, tied=False),
     "30B-A3B": _shape(_QWEN3_MOE, 48, 2048, 6144, 32, 4, 128, tied=False),
     "gemma3-4B": _shape(_GEMMA3, 34, 2560, 10240, 8, 4, 256, tied=True),
     "gemma4-12B": _shape(_GEMMA4, 48, 3840, 15360, 16, 8, 256, tied=True),
     "gpt-oss-20b": _shape(_GPT_OSS, 24, 2880, 2880, 64, 8, 64, tied=False),
     "qwen3.5-0.8B": _hybrid(16, 24, 1024, 3584, 8, 2, 256, tied=True),
     "qwen3.5-4B": _hybrid(32, 32, 2560, 9216, 16, 4, 256, tied=True),
+    "qwen3.5-9B": _hybrid(32, 32, 4096, 12288, 16, 4, 256, tied=False),
     "qwen3.5-27B": _hybrid(48, 64, 5120, 17408, 24, 4, 256, tied=False),
     "tiny": _shape(_LLAMA, 2, 128, 256, 2, 1, 64, tied=True),  # tests the benchmark on a CPU
 }
 SHAPES |= {
     f"{name}-{format}": SHAPES[name].with_values(quantization_config=FORMATS[format])
-    for name in ("8B", "30B-A3B", "qwen3.5-27B")
+    for name in ("8B", "qwen3-14B", "30B-A3B", "qwen3.5-27B")
     for format in ("awq", "fp8")
 }

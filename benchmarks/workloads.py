@@ -53,6 +53,8 @@ class Workload:
     lengths: Sequence[tuple[int, int]]  # each request's prompt and output tokens
     temperature: float = 0.0
     top_p: float = 1.0
+    top_k: int | None = None
+    presence_penalty: float | None = None
     logprobs: int | None = None
     json_schema: str | None = None
     http: bool = False
@@ -73,6 +75,8 @@ class Workload:
         settings = {
             "temperature": self.temperature,
             "top_p": self.top_p,
+            "top_k": self.top_k,
+            "presence_penalty": self.presence_penalty,
             "logprobs": self.logprobs,
             "json_schema": self.json_schema,
             "tools": self.tools,
@@ -102,7 +106,8 @@ class Workload:
         if self.name == "long":
             decode = (output_tokens - 1) / (total - first_token)
             return {"long_first_token": first_token, "long_decode": decode}
-        return {self.name: (prompt_tokens if self.name == "prefill" else output_tokens) / total}
+        counts_input = self.name in ("prefill", "deep")
+        return {self.name: (prompt_tokens if counts_input else output_tokens) / total}
 
 
 def shrink(count: int, scale: float) -> int:
@@ -125,6 +130,11 @@ STANDARD = (
     Workload("agents", [(8192 + 64, 256)] * 64, 0.6, shared_tokens=8192, sharers=64),
 )
 VARIANTS = (
+    Workload("single512", [(512, 512)]),
+    Workload("chat128", _CHAT32 * 4),
+    Workload("deep", [(65_536, 1)]),
+    Workload("qwen1", [(32, 128)], 0.7, top_p=0.8, top_k=20, presence_penalty=1.5),
+    Workload("qwen32", _CHAT32, 0.7, top_p=0.8, top_k=20, presence_penalty=1.5),
     Workload("chat32_logprobs", _CHAT32, logprobs=5),
     Workload("chat32_schema", _CHAT32, json_schema=json.dumps(RECORDS_SCHEMA)),
     Workload("chat32_http", _CHAT32, http=True),

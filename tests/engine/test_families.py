@@ -1,21 +1,26 @@
 """What must hold for every row of the table of families."""
 
+import re
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 
 from pelton_engine.engine import SamplingParams
 from pelton_engine.model.families import FAMILIES as DESCRIBED
+from pelton_engine.model.spec import Layer
 from pelton_engine.parallel import leader
 from tests.engine.reference import (
     assert_greedy_as_reference,
     assert_same_bits_alone_and_together,
     assert_scores_as_reference,
+    edit_weights,
     greedy,
     make_engine,
+    prompt_scores,
     random_prompt,
 )
-from tests.families import FAMILIES
+from tests.families import FAMILIES, save_family
 from tests.quantized import QUANTIZED, save_row
 
 
@@ -73,3 +78,23 @@ def test_two_ranks_match_transformers_and_repeat_themselves(folder, device, monk
     engine = make_engine(folder, device, tensor_parallel=2, prefix_cache=False)
     assert_scores_as_reference(engine, folder, random_prompt(300))
     assert_same_bits_alone_and_together(engine)
+
+
+def test_a_layer_may_have_only_one_part(tmp_path, monkeypatch):
+    """Each of a Llama's layers is cut in two, which changes nothing that it computes."""
+    folder = save_family(tmp_path, "llama")
+    expected = prompt_scores(make_engine(folder), random_prompt(40))
+
+    def in_halves(config, describe=DESCRIBED["llama"]):
+        spec = describe(config)
+        halves = ((Layer(each.mixer, None), Layer(None, each.feed_forward)) for each in spec.layers)
+        return spec.with_layers(chain.from_iterable(halves))
+
+    def renumber(tensors):
+        for name, tensor in [(name, tensors.pop(name)) for name in list(tensors)]:
+            half = "mlp" in name or "post_attention" in name
+            tensors[re.sub(r"\d+", lambda n, half=half: str(2 * int(n[0]) + half), name)] = tensor
+
+    edit_weights(folder, renumber)
+    monkeypatch.setitem(DESCRIBED, "llama", in_halves)
+    assert prompt_scores(make_engine(folder), random_prompt(40)).equal(expected)
