@@ -22,6 +22,7 @@ from pelton_kernels.reference import ReferenceOps
 from pelton_kernels.types import (
     PAGE_TOKENS,
     SAMPLING_ROW,
+    SILU,
     AttentionKind,
     Batch,
     Heads,
@@ -111,7 +112,8 @@ def elementwise(ops: CudaOps, tokens: int = 8192) -> Iterator[Case]:
     gate_up = _randn(tokens, 2 * MLP)
     halves: list[Run] = [lambda both: functional.silu(both[:, :MLP]) * both[:, MLP:]]
     moved = gate_up.nbytes * 3 // 2
-    yield Case(f"silu_mul, {tokens} tokens", gate_up, moved, 0, ops.silu_mul, halves)
+    silu = partial(ops.activate, activation=SILU)
+    yield Case(f"activate, {tokens} tokens", gate_up, moved, 0, silu, halves)
 
     kv, batch = _paged(ops, 1, tokens, tokens)
     qkv, turns = _randn(tokens, QKV), _randn(tokens, HEAD_SIZE // 2, 2).float()

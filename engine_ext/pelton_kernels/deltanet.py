@@ -1,7 +1,6 @@
 """The arguments of a recurrence: its weights, what it keeps, and a step's work for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -43,8 +42,7 @@ class DeltaSizes(NamedTuple):
         return self.keys + self.values + HEAD_SCALARS * self.value_heads
 
 
-@dataclass(frozen=True, slots=True)
-class DeltaRule:
+class DeltaRule(NamedTuple):
     """Every tensor is float32."""
 
     sizes: DeltaSizes

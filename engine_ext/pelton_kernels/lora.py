@@ -1,14 +1,13 @@
 """What adapters add to a matrix's GEMM."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 RANK_MULTIPLE = 16
 
 
-@dataclass(frozen=True, slots=True)
-class LoraWeights:
+class LoraWeights(NamedTuple):
     """Every adapter's two factors for one matrix, each adapter in a place of its own.
 
     A fused matrix has several parts, such as q, k and v, and each part has its own `down`.
@@ -21,8 +20,7 @@ class LoraWeights:
     ranks: Tensor
 
 
-@dataclass(frozen=True, slots=True)
-class RowAdapters:
+class RowAdapters(NamedTuple):
     """Row r has the adapter at places[slots[r]], or none if that is negative. Both are int32."""
 
     slots: Tensor

@@ -94,9 +94,13 @@ class Batch:
     padding_slot: int = -1  # its rows only pad the step, and an op may skip them
     attention_waves: tuple[tuple[int, int], ...] = ()
 
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """As the bindings take them."""
+        return self.positions, self.slots, self.cache_rows, self.block_tables
 
-@dataclass(frozen=True, slots=True)
-class Norm:
+
+class Norm(NamedTuple):
     weight: Tensor  # in the dtype of the activations, or float32
     eps: float
     gain: float = 1.0  # on the result, before it is rounded
@@ -117,8 +121,7 @@ class Activation(NamedTuple):
 SILU = Activation()
 
 
-@dataclass(frozen=True, slots=True)
-class Heads:
+class Heads(NamedTuple):
     """What happens to the q, k and v heads between their projection and attention.
 
     RoPE turns neighbouring values, so the rows of q and k are interleaved at load. A turn may

@@ -38,6 +38,10 @@ class Format(Enum):
         return {Format.INT4_GROUPS: 8, Format.INT8_GROUPS: 128}.get(self, 0)
 
 
+# The numbers by which the kernels know the formats that have groups.
+FORMAT_CODES = {Format.INT4_GROUPS: 0, Format.INT8_GROUPS: 1, Format.FP8_GROUPS: 2, Format.MXFP4: 3}
+
+
 @dataclass(frozen=True, slots=True)
 class Weight:
     """A weight is (its code - its zero point) * its scale, in float32.
@@ -59,7 +63,8 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.values), self.values.shape[1] * self.format.codes_per_byte
+        outputs, columns = self.values.shape
+        return outputs, columns * self.format.codes_per_byte
 
     def tensors(self) -> list[Tensor]:
         held = (self.values, self.scales, self.bias, self.zeros, self.order)

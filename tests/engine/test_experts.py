@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pelton_common.errors import CheckpointError
-from pelton_kernels.cpu.moe import CpuMoe
+from pelton_kernels.cpu import CpuOps
 from pelton_kernels.reference.moe import route
 from tests.checkpoints import load_reference
 from tests.engine.reference import (
@@ -102,7 +102,7 @@ def test_quantized_experts_stay_close_and_repeatable(tmp_path, device):
 
 
 def test_random_weights_spread_a_prompt_over_the_experts(tmp_path, monkeypatch):
-    loads, mix = [], CpuMoe.moe
+    loads, mix = [], CpuOps.moe
 
     def count(ops, x, mixture, *rest):
         chosen, _ = route(ops.linear(x, mixture.router), mixture)
@@ -111,7 +111,7 @@ def test_random_weights_spread_a_prompt_over_the_experts(tmp_path, monkeypatch):
 
     save_family(tmp_path, "qwen3_moe", num_hidden_layers=12, **experts(2, 16))
     engine = make_engine(tmp_path, random_weights=True)
-    monkeypatch.setattr(CpuMoe, "moe", count)
+    monkeypatch.setattr(CpuOps, "moe", count)
     prompt_scores(engine, PROMPT)
     assert len(loads) == 12
     assert all(load.min() > 0 and load.max() < 2 * load.mean() for load in loads)

@@ -56,7 +56,7 @@ def test_values_take_a_norm_and_queries_come_alone(ops, dtype, size):
 
     sequences.qkv = sequences.qkv[:, : 6 * size].contiguous()
     for each, expected in ((ops, q), (REFERENCE, expected_q)):
-        alone, untouched = sequences.cache(each, replace(heads, key_cos_sin=None))
+        alone, untouched = sequences.cache(each, heads._replace(key_cos_sin=None))
         assert torch.equal(alone, expected) and untouched.isnan().all()
 
 

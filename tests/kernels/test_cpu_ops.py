@@ -10,7 +10,7 @@ import torch
 import pelton_kernels
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.reference import ReferenceOps
-from pelton_kernels.types import PAGE_TOKENS, Batch, Heads, Norm
+from pelton_kernels.types import PAGE_TOKENS, SILU, Batch, Heads, Norm
 from pelton_kernels.weights import Format, Weight
 
 REFERENCE = ReferenceOps()
@@ -140,7 +140,7 @@ def test_the_gated_projection_matches_its_parts(ops, dtype):
     weight = random_weight(2 * 43, 50, dtype) * torch.logspace(-2, 2.5, 2 * 43)[:, None]
     weight = ops.pack(Weight(weight.to(dtype)))
     gate_up = ops.linear(ops.add_rms_norm(stream, None, norm), weight)
-    assert_close(ops.gated_gemm(stream, norm, weight), REFERENCE.silu_mul(gate_up))
+    assert_close(ops.gated_gemm(stream, norm, weight), REFERENCE.activate(gate_up, SILU))
 
 
 @pytest.mark.parametrize("size", [6, 64, 72])

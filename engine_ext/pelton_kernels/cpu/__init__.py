@@ -3,11 +3,8 @@
 import torch
 
 from pelton_kernels.cpu.attention import CpuAttention
-from pelton_kernels.cpu.deltanet import CpuDeltaNet
-from pelton_kernels.cpu.gemm import CpuGemm
 from pelton_kernels.cpu.graphs import CpuGraphs
-from pelton_kernels.cpu.lora import CpuLora
-from pelton_kernels.cpu.moe import CpuMoe
+from pelton_kernels.cpu.layers import CpuLayers
 from pelton_kernels.cpu.native import Native, instruction_sets
 from pelton_kernels.cpu.sampling import CpuSampling
 from pelton_kernels.cpu.threads import default_threads
@@ -15,12 +12,12 @@ from pelton_kernels.cpu.threads import default_threads
 __all__ = ["CpuOps", "instruction_sets"]
 
 
-class CpuOps(CpuLora, CpuMoe, CpuAttention, CpuDeltaNet, CpuSampling):
+class CpuOps(CpuLayers, CpuAttention, CpuSampling):
     def __init__(
         self, dtype: torch.dtype, *, threads: int | None = None, instruction_set: str | None = None
     ) -> None:
         self.instruction_set = instruction_set or instruction_sets()[-1]
         self.threads = threads or default_threads()
         self._native = Native(self.instruction_set, self.threads)
-        CpuGemm.__init__(self, dtype)
+        CpuLayers.__init__(self, dtype)
         self.graphs = CpuGraphs(self._native)

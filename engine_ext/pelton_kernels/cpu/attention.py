@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pelton_kernels.cpu.native import Native, batch_tensors
+from pelton_kernels.cpu.native import Native
 from pelton_kernels.reference.attention import ReferenceAttention
 from pelton_kernels.types import Batch
 
@@ -20,5 +20,4 @@ class CpuAttention(ReferenceAttention):
         window: int | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        attended: Tensor = self._native("attention", q, kv, batch_tensors(batch), window, sinks)
-        return attended
+        return self._native.tensor("attention", q, kv, batch.tensors, window, sinks)

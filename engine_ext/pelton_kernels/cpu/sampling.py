@@ -20,7 +20,7 @@ class CpuSampling:
         out: Tensor,
         processors: LogitsProcessors | None = None,
     ) -> None:
-        self._native("sample", logits, settings, last_tokens, out, processors or ())
+        self._native("sample", logits, settings, last_tokens, out, processors)
 
     def log_probabilities(self, logits: Tensor, chosen: Tensor, count: int) -> LogProbabilities:
         return LogProbabilities(*self._native("log_probabilities", logits, chosen, count))

@@ -1,11 +1,15 @@
 """The ops on an NVIDIA GPU, in bf16."""
 
+import torch
+
 from pelton_kernels import build
 from pelton_kernels.cuda.attention import CudaAttention
 from pelton_kernels.cuda.deltanet import CudaDeltaNet
+from pelton_kernels.cuda.gemm import cublas
+from pelton_kernels.cuda.gemm.dense_plans import Card
 from pelton_kernels.cuda.graphs import CudaGraphs
-from pelton_kernels.cuda.lora import CudaLora
 from pelton_kernels.cuda.moe import CudaMoe
+from pelton_kernels.cuda.native import kernels
 from pelton_kernels.cuda.sampling import CudaSampling
 from pelton_kernels.types import PAGE_TOKENS, AttentionKind
 
@@ -15,12 +19,17 @@ _MAX_GROUP = 16
 _WIDTH_MULTIPLE = 64
 
 
-class CudaOps(CudaMoe, CudaLora, CudaAttention, CudaDeltaNet, CudaSampling):
+class CudaOps(CudaMoe, CudaAttention, CudaDeltaNet, CudaSampling):
     def __init__(self) -> None:
         build.load("cuda")
-        CudaMoe.__init__(self)
-        CudaAttention.__init__(self, self.card.multiprocessors)
-        self.graphs = CudaGraphs(rehearses=not self.card.hopper)
+        card = Card(
+            torch.cuda.get_device_properties().multi_processor_count, kernels.has_sm90_kernels()
+        )
+        if not card.hopper:
+            cublas.forbid_split_sums()
+        CudaMoe.__init__(self, card)
+        CudaAttention.__init__(self, card.multiprocessors)
+        self.graphs = CudaGraphs(rehearses=not card.hopper)
 
 
 def check_sizes(hidden_size: int, kind: AttentionKind, head_norms: bool) -> None:

@@ -62,10 +62,12 @@ class CudaAttention:
     ) -> Tensor:
         rows, heads, head_size = q.shape
         out, work = empty(rows, heads * head_size), batch.attention_work
+        tensors = (q, kv, batch.block_tables, out)
         for start, launched in ((0, batch.attention_kernels), *batch.attention_waves):
-            job = (q, kv, batch.block_tables, out, work[start:] if start else work)
+            items = work[start:] if start else work
+            job = ((*tensors, window, sinks), items)
             if launched & CASCADE and not window:
-                kernels.cascade_attention(*job, self._partials)
+                kernels.cascade_attention((*tensors, None, None), items, self._partials)
             if launched & DECODE:
                 most = _MIXED_DECODE_ITEMS if launched & PREFILL else _FEWEST_PARTIALS
                 expected = min(rows + _SPARE_DECODE_ITEMS, most)
@@ -73,7 +75,7 @@ class CudaAttention:
                 # A third block to a multiprocessor suits short units, or lets all run at once.
                 blocks = ceil_div(rows * kv.shape[1], self._multiprocessors)
                 is_crowded = bool(launched & CASCADE) or blocks == 3
-                kernels.decode_attention(*job, window, sinks, expected, is_crowded, *workspace)
+                kernels.decode_attention(*job, expected, is_crowded, *workspace)
             if launched & PREFILL:
-                kernels.prefill_attention(*job, window, sinks)
+                kernels.prefill_attention(*job, rows)
         return out

@@ -18,10 +18,7 @@ class CudaDeltaNet:
         sizes, rows = rule.sizes, len(x)
         updates = x.new_empty(rows, sizes.update_floats + sizes.keys, dtype=torch.float32)
         out = empty(rows, sizes.values)
-        weights = [rule.filters, rule.decay_logs, rule.step_bias, rule.norm.weight]
-        kernels.gated_delta_rule(
-            x, rates, weights, rule.norm.eps, list(states), list(work), updates, out
-        )
+        kernels.gated_delta_rule((x, rates, rule[1:], states, work, updates, out), rows)
         return out
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor, per_row: bool = False) -> Tensor:

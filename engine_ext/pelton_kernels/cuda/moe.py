@@ -1,5 +1,6 @@
 """Mixtures of experts. The routing stays on the device, so launches do not depend on it."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,10 @@ from pelton_kernels.build import KernelError
 from pelton_kernels.cuda.gemm import quant
 from pelton_kernels.cuda.gemm.dense_plans import Card, Gemm, plan_experts
 from pelton_kernels.cuda.gemm.launch import CudaGemm
+from pelton_kernels.cuda.gemm.operands import Epilogue, Operands, Output, gated_output
 from pelton_kernels.cuda.gemm.quant_plans import most_tile_tokens
-from pelton_kernels.cuda.native import Epilogue, empty, kernels, norm_fields
-from pelton_kernels.types import SILU, Activation, Batch, Experts, Norm
+from pelton_kernels.cuda.native import empty, kernels
+from pelton_kernels.types import Activation, Batch, Experts, Norm
 from pelton_kernels.weights import Weight
 
 _MAX_EXPERTS = 512
@@ -47,24 +49,27 @@ class _Pairs(NamedTuple):
             plan = quant.plan(self.card, weight, self.tile_rows, live, self.experts)
         # TMA takes only rows that lie together. One row stands for them all.
         takes_runs = bool(weight.group) and self.card.hopper
-        if weight.order is not None or (takes_runs and sources is not None and len(x) > 1):
+        if weight.order is not None or (takes_runs and sources is not None and x.shape[0] > 1):
             gathered = empty(self.total, weight.shape[1])
-            kernels.gather_inputs(x, weight.order, self.tiles, sources, self.tile_rows, gathered)
+            groups = (self.tiles, False, sources)
+            kernels.gather_inputs(x, weight.order, groups, self.tile_rows, gathered)
             x, sources, settled = gathered, None, True
-        outputs = len(weight.values) // self.experts
+        outputs = weight.values.shape[0] // self.experts
         out = empty(self.total, outputs // 2 if activation else outputs)
-        is_silu = activation == SILU and weight.bias is None
-        epilogue = Epilogue.GATE if is_silu else Epilogue.ACTIVATE if activation else Epilogue.STORE
-        operands = (x, weight.values, weight.scales, *norm_fields(norm), plan)
-        groups = (self.tiles, settled, None if takes_runs else sources, self.experts)
-        kernels.grouped_gemm(*operands, epilogue, out, *groups, activation or SILU, weight.bias)
+        output = (
+            gated_output(out, activation, weight.bias)
+            if activation
+            else Output(Epilogue.STORE, out)
+        )
+        groups = (self.tiles, settled, None if takes_runs else sources)
+        Operands(x, weight, norm, plan).multiply(output, self.experts, groups)
         return out
 
 
 class CudaMoe(CudaGemm):
-    def __init__(self) -> None:
-        super().__init__()
-        self._tallies = torch.zeros(_MAX_EXPERTS + 1, dtype=torch.int32, device="cuda")
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        self._tallies = empty(_MAX_EXPERTS + 1, dtype=torch.int32).zero_()
 
     def moe(
         self,
@@ -98,20 +103,21 @@ class CudaMoe(CudaGemm):
         experts: Experts,
         batch: Batch,
         routed: Tensor | None = None,
-    ) -> tuple[Tensor | None, ...]:
-        """The choices, where each expert's pairs start, each pair's result, biases and gains."""
+    ) -> tuple[object, ...]:
+        """What `combine_rows` takes: the routing, each pair's result, and biases and gains."""
         if experts.count > _MAX_EXPERTS or experts.chosen > _MAX_CHOSEN:
             raise KernelError(
                 f"the GPU kernels take up to {_MAX_CHOSEN} of {_MAX_EXPERTS} experts, not "
                 f"{experts.chosen} of {experts.count}; this model runs with --device cpu"
             )
-        (rows, hidden), width = x.shape, len(experts.gate_up.values) // (2 * experts.count)
+        rows, hidden = x.shape
+        width = experts.gate_up.values.shape[0] // (2 * experts.count)
         pairs = rows * experts.chosen
         product = Gemm(rows, 2 * width, hidden, norm is not None)
         matrices = (each for each in (experts.gate_up, experts.down) if each.group)
         most_rows = min((most_tile_tokens(each.format) for each in matrices), default=rows)
         plans = plan_experts(self.card, product, experts.count, experts.chosen, most_rows)
-        new = self._tallies.new_empty
+        new = partial(empty, dtype=torch.int32)
         routing = new(rows, experts.chosen, _CHOICE_WORDS), new(experts.count)
         tiles = new(plans.most_tiles, _TILE_WORDS)
         sources = None if norm else new(pairs)  # a GEMM that norms has one row for every pair
@@ -120,11 +126,12 @@ class CudaMoe(CudaGemm):
             logits = self.norm_gemm(x, norm, experts.router)
         else:
             logits = self.linear(x if routed is None else routed, experts.router)
-        router = (logits, experts.renormalizes, batch.slots, batch.padding_slot, self._tallies)
-        kernels.route_rows(*routing, *router, tiles, plans.tile_rows)
+        padding = (batch.slots, batch.padding_slot)
+        router = (logits, experts.count, experts.renormalizes, *padding, self._tallies)
+        kernels.route_rows(router, routing, (tiles, plans.tile_rows))
         if sources is not None:
-            kernels.place_rows(*routing, sources)
+            kernels.place_rows(routing, sources)
         listed = _Pairs(self.card, experts.count, pairs, tiles, min(rows, plans.tile_rows))
         x = listed.multiply(x, experts.gate_up, plans.gate_up, experts.activation, norm, sources)
         results = listed.multiply(x, experts.down, plans.down, settled=True)
-        return *routing, results, experts.down.bias, experts.gains
+        return routing, results, (experts.down.bias, experts.gains)

@@ -24,7 +24,7 @@ class CudaSampling:
         out: Tensor,
         processors: LogitsProcessors | None = None,
     ) -> None:
-        kernels.sample(_aligned(logits), settings, last_tokens, out, processors or ())
+        kernels.sample(_aligned(logits), settings, last_tokens, out, processors)
 
     def log_probabilities(self, logits: Tensor, chosen: Tensor, count: int) -> LogProbabilities:
         out = LogProbabilities(
@@ -32,7 +32,9 @@ class CudaSampling:
             chosen.new_empty(len(logits), count),
             logits.new_empty(len(logits), count, dtype=torch.float32),
         )
-        kernels.log_probabilities(_aligned(logits), chosen, *out)
+        kernels.log_probabilities(
+            _aligned(logits), chosen, out.chosen, count, out.top_ids, out.top_values
+        )
         return out
 
 

@@ -64,9 +64,6 @@ class ReferenceGemm(Unfused):
     def cap_logits(self, logits: Tensor, cap: float) -> None:
         logits.copy_(cap * (logits.float() / cap).tanh())
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        return self.activate(gate_up, SILU)
-
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
         _, kv_heads, _, _, head_size = kv.shape
         values = qkv.float() if heads.bias is None else qkv.float() + heads.bias

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from pelton_kernels.types import SILU
 from pelton_kernels.weights import Weight
 from tests.kernels.cuda.inputs import (
     REFERENCE,
@@ -43,9 +44,9 @@ def test_add_rms_norm_matches_the_reference(width, pending):
 
 
 @pytest.mark.parametrize("scale", [1, 100])
-def test_silu_mul_matches_the_reference(scale):
+def test_silu_matches_the_reference(scale):
     gate_up = randn(19, 2 * 1536, scale=scale)
-    assert_close(cuda_ops().silu_mul(gate_up), REFERENCE.silu_mul(gate_up))
+    assert_close(cuda_ops().activate(gate_up, SILU), REFERENCE.activate(gate_up, SILU))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,7 @@ def test_rows_past_four_billion_elements_are_right():
     x = torch.empty(262_145, 16_384, dtype=torch.bfloat16, device="cuda")
     rows, norm = [0, 131_072, 262_144], random_norm(16_384)
     x[rows] = randn(3, 16_384)
-    assert_close(cuda_ops().silu_mul(x)[rows], REFERENCE.silu_mul(x[rows]))
+    assert_close(cuda_ops().activate(x, SILU)[rows], REFERENCE.activate(x[rows], SILU))
     torch.cuda.empty_cache()
     normed = cuda_ops().add_rms_norm(x, None, norm)[rows]
     assert_close(normed, REFERENCE.add_rms_norm(x[rows], None, norm))

@@ -1,6 +1,4 @@
-"""The kernels of norms.cu and activations.cu."""
-
-from dataclasses import replace
+"""The passes of other families than Llama: post-norms, float32 norms, wide heads, GELU."""
 
 import pytest
 import torch
@@ -47,7 +45,7 @@ def test_heads_take_any_norms_and_queries_come_alone(size, bias):
     pool, width = Pool([1, 19], 2, size), 7 * size
     heads = random_heads(width, size, 19, bias)
     norms = {"query_norm": wide_norm(size), "key_norm": wide_norm(size)}
-    heads = replace(heads, **norms, value_norm=None if bias else random_norm(size))
+    heads = heads._replace(**norms, value_norm=None if bias else random_norm(size))
     batch, qkv, expected_kv = pool.batch(None, [(0, 0, 1), (1, 0, 19)]), randn(20, width), pool.kv
     kv, untouched = expected_kv.clone(), expected_kv.clone()
     q = cuda_ops().rope_and_cache(qkv, heads, kv, batch)
@@ -55,7 +53,7 @@ def test_heads_take_any_norms_and_queries_come_alone(size, bias):
     assert kv.isnan().equal(expected_kv.isnan())
     assert_close(kv.nan_to_num(), expected_kv.nan_to_num())
 
-    queries, heads = qkv[:, : 3 * size].contiguous(), replace(heads, key_cos_sin=None)
+    queries, heads = qkv[:, : 3 * size].contiguous(), heads._replace(key_cos_sin=None)
     assert same_bits(cuda_ops().rope_and_cache(queries, heads, untouched, batch), q)
     assert untouched.isnan().all()
 

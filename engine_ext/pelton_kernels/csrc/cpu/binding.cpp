@@ -1,11 +1,12 @@
 // torch.ops.pelton_cpu: checks each op's tensors, then runs its kernel or records the call.
+// bind.h explains how the arguments arrive.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <torch/library.h>
 
 #include <functional>
 #include <numeric>
 
+#include "../bind.h"
 #include "common/arguments.h"
 
 namespace pelton {
@@ -24,7 +25,8 @@ struct Backend {
   Backend(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {}
 
   template <class Arguments>
-  void launch(Kernel<Arguments> kernel, const Arguments& arguments, int64_t rows) {
+  void launch(int64_t rows, const Arguments& arguments) {
+    const auto kernel = std::get<Kernel<Arguments>>(kernels);
     if (graph) {
       TORCH_CHECK(graph->calls.empty() || rows == graph->rows,
                   "every op of a captured step must take the same rows");
@@ -61,11 +63,18 @@ Tensor to_handle(std::unique_ptr<T> object) {
   return at::from_blob(object.release(), {sizeof(T)}, destroy, at::kByte);
 }
 
-template <class T = Backend>
+template <class T>
 T& from_handle(const Tensor& handle) {
   TORCH_CHECK(handle.numel() == sizeof(T), "not a handle of this kind");
   return *static_cast<T*>(handle.data_ptr());
 }
+
+}  // namespace
+
+template <>
+constexpr auto kFrom<Backend> = from_handle<Backend>;
+
+namespace {
 
 std::vector<std::pair<std::string, const Kernels*>> runnable_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> found = {{"portable", &kPortable}};
@@ -96,15 +105,14 @@ Tensor open_backend(std::string instruction_set, int64_t threads) {
   TORCH_CHECK(false, "this processor cannot run the instruction set ", instruction_set);
 }
 
-void begin_capture(const Tensor& handle) { from_handle(handle).graph = std::make_unique<Graph>(); }
+void begin_capture(Backend& backend) { backend.graph = std::make_unique<Graph>(); }
 
-Tensor end_capture(const Tensor& handle) {
-  TORCH_CHECK(from_handle(handle).graph, "nothing is being captured");
-  return to_handle(std::move(from_handle(handle).graph));
+Tensor end_capture(Backend& backend) {
+  TORCH_CHECK(backend.graph, "nothing is being captured");
+  return to_handle(std::move(backend.graph));
 }
 
-void replay(const Tensor& handle, const Tensor& captured, int64_t rows) {
-  Backend& backend = from_handle(handle);
+void replay(Backend& backend, const Tensor& captured, int64_t rows) {
   const Graph& graph = from_handle<Graph>(captured);
   TORCH_CHECK(rows <= graph.rows, "captured for ", graph.rows, " rows, not ", rows);
   if (rows <= 0) return;
@@ -189,57 +197,49 @@ Cache cache(const Tensor& kv, at::ScalarType type) {
   return {kv.data_ptr(), int(kv.size(1)), int(kv.size(4))};
 }
 
-Norm norm(Optional weight, double eps, double gain, int64_t size) {
-  return {matrix(weight, 1, size), float(eps), float(gain)};
+// The fields of the Python types with these names.
+using NormFields = std::optional<std::tuple<Tensor, float, float>>;
+using BatchFields = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+using HeadsFields = std::tuple<Tensor, std::optional<Tensor>, std::optional<Tensor>, NormFields,
+                               NormFields, NormFields>;
+
+Norm norm(const NormFields& fields, int64_t size) {
+  if (!fields) return {};
+  const auto& [weight, eps, gain] = *fields;
+  return {matrix(weight, 1, size), eps, gain};
 }
 
-using Numbers = at::ArrayRef<double>;
-
-Activation activation(Numbers fields) {
-  TORCH_CHECK(fields.size() == 4, "an activation is four numbers");
-  return {float(fields[0]), float(fields[1]), float(fields[2]), float(fields[3])};
+Batch batch(const BatchFields& fields, int64_t rows) {
+  const auto& [positions, slots, cache_rows, tables] = fields;
+  return {ints(positions, rows), ints(slots, rows), ints(cache_rows, rows), ints(tables, 0),
+          tables.size(1)};
 }
 
-// positions, slots, cache_rows and block_tables.
-Batch batch(at::TensorList tensors, int64_t rows) {
-  TORCH_CHECK(tensors.size() == 4, "a batch is four tensors");
-  return {ints(tensors[0], rows), ints(tensors[1], rows), ints(tensors[2], rows),
-          ints(tensors[3], 0), tensors[3].size(1)};
-}
-
-Tensor begin_step(const Tensor& handle, const Tensor& tokens, const Tensor& last_tokens,
-                  const Packed& packed, double scale, at::TensorList step, at::ScalarType type) {
-  Backend& backend = from_handle(handle);
+Tensor begin_step(Backend& backend, const Tensor& tokens, const Tensor& last_tokens,
+                  const Packed& packed, float scale, const BatchFields& step, at::ScalarType type) {
   const int64_t rows = tokens.size(0);
   const Weights table = weights(packed, type);
   TORCH_CHECK(!table.groups.size, "an embedding cannot have groups");
   Tensor out = backend.allocate(rows, table.inputs, type);
-  backend.launch(backend.kernels.begin_step,
-                 {ints(tokens, rows), ints(last_tokens, 0), table, float(scale), batch(step, rows),
-                  matrix(out)},
-                 rows);
+  backend.launch(rows, BeginStep{ints(tokens, rows), ints(last_tokens, 0), table, scale,
+                                 batch(step, rows), matrix(out)});
   return out;
 }
 
-Tensor linear(const Tensor& handle, const Tensor& x, const Packed& packed,
-              std::optional<Numbers> gate, Optional into) {
-  Backend& backend = from_handle(handle);
-  const bool gated = gate.has_value();
+Tensor linear(Backend& backend, const Tensor& x, const Packed& packed,
+              std::optional<Activation> gate, Optional into) {
   const Weights by = weights(packed, x.scalar_type());
-  const int64_t rows = x.size(0), columns = by.outputs / (gated ? 2 : 1);
+  const int64_t rows = x.size(0), columns = by.outputs / (gate ? 2 : 1);
   TORCH_CHECK(takes(by, x.size(1)), "expected rows of ", by.inputs, ", not ", x.sizes());
   Tensor out = into ? *into : backend.allocate(rows, columns, x.scalar_type());
-  backend.launch(
-      backend.kernels.linear,
-      {matrix(x), by, gated, matrix(out, rows, columns), gated ? activation(*gate) : Activation{}},
-      rows);
+  backend.launch(rows, Linear{matrix(x), by, gate.has_value(), matrix(out, rows, columns),
+                              gate.value_or(Activation{})});
   return out;
 }
 
-void add_lora(const Tensor& handle, const Tensor& product, const Tensor& x, const Tensor& down,
+void add_lora(Backend& backend, const Tensor& product, const Tensor& x, const Tensor& down,
               const Tensor& up, const Tensor& parts, const Tensor& ranks, const Tensor& slots,
               const Tensor& lora_slots) {
-  Backend& backend = from_handle(handle);
   const int64_t rows = x.size(0), part_count = down.size(1), rank = up.size(1);
   for (const Tensor& factor : {down, up}) {
     TORCH_CHECK(factor.is_contiguous() && factor.scalar_type() == x.scalar_type(),
@@ -249,27 +249,23 @@ void add_lora(const Tensor& handle, const Tensor& product, const Tensor& x, cons
               "factors ", down.sizes(), " and ", up.sizes(), " do not fit ", slots.numel(),
               " rows");
   Tensor reduced = backend.allocate(rows, part_count * rank, at::kFloat);
-  backend.launch(
-      backend.kernels.add_lora,
-      {matrix(product, rows, up.size(2)), matrix(x, rows, down.size(3)), down.data_ptr(),
-       up.data_ptr(), int(part_count), int(rank), parts.data_ptr<int8_t>(), ints(ranks, up.size(0)),
-       ints(slots, rows), ints(lora_slots, 0), reduced.data_ptr<float>()},
-      rows);
+  backend.launch(rows, AddLora{matrix(product, rows, up.size(2)), matrix(x, rows, down.size(3)),
+                               down.data_ptr(), up.data_ptr(), int(part_count), int(rank),
+                               parts.data_ptr<int8_t>(), ints(ranks, up.size(0)), ints(slots, rows),
+                               ints(lora_slots, 0), reduced.data_ptr<float>()});
 }
 
-Tensor activate(const Tensor& handle, const Tensor& pairs, Numbers fields) {
-  Backend& backend = from_handle(handle);
+Tensor activate(Backend& backend, const Tensor& pairs, Activation activation) {
   TORCH_CHECK(pairs.size(1) % kPanel == 0, "expected whole panels, not ", pairs.sizes());
   Tensor out = backend.allocate(pairs.size(0), pairs.size(1) / 2, pairs.scalar_type());
-  backend.launch(backend.kernels.activate_pairs, {matrix(pairs), activation(fields), matrix(out)},
-                 pairs.size(0));
+  backend.launch(pairs.size(0), ActivatePairs{matrix(pairs), activation, matrix(out)});
   return out;
 }
 
-Tensor moe(const Tensor& handle, const Tensor& x, const Packed& packed_router,
-           const Packed& packed_gate_up, const Packed& packed_down, int64_t count, int64_t chosen,
-           bool renormalizes, Optional extra, Numbers gate, const Tensor& routed, Optional gains) {
-  Backend& backend = from_handle(handle);
+Tensor moe(Backend& backend, const Tensor& x, const Packed& packed_router,
+           const Packed& packed_gate_up, const Packed& packed_down, int count, int chosen,
+           bool renormalizes, Optional extra, Activation activation, const Tensor& routed,
+           Optional gains) {
   const at::ScalarType type = x.scalar_type();
   const Weights router = weights(packed_router, type);
   TORCH_CHECK(0 < chosen && chosen <= count && count <= router.outputs, "cannot choose ", chosen,
@@ -288,54 +284,41 @@ Tensor moe(const Tensor& handle, const Tensor& x, const Packed& packed_router,
   Tensor results = backend.allocate(rows * chosen, offset + hidden, type);
   Tensor out = backend.allocate(rows, hidden, type);
   backend.launch(
-      backend.kernels.moe,
-      {matrix(x, rows, hidden), router, gate_up, down, int(count), int(chosen), renormalizes,
-       matrix(extra, rows, hidden), matrix(logits), matrix(gated), matrix(results), matrix(out),
-       activation(gate), matrix(routed, rows, hidden), matrix(gains, 1, count)},
-      rows);
+      rows, Moe{matrix(x, rows, hidden), router, gate_up, down, count, chosen, renormalizes,
+                matrix(extra, rows, hidden), matrix(logits), matrix(gated), matrix(results),
+                matrix(out), activation, matrix(routed, rows, hidden), matrix(gains, 1, count)});
   return out;
 }
 
-// With no weight it only adds, and returns the values.
-Tensor add_rms_norm(const Tensor& handle, const Tensor& values, Optional pending,
-                    Optional post_norm, double post_eps, double post_gain, Optional scale,
-                    Optional weight, double eps, double gain) {
-  Backend& backend = from_handle(handle);
+// With no norm it only adds, and returns the values.
+Tensor add_rms_norm(Backend& backend, const Tensor& values, Optional pending,
+                    const NormFields& post_norm, Optional scale, const NormFields& weight) {
   const int64_t rows = values.size(0), columns = values.size(1);
-  TORCH_CHECK(pending || !post_norm, "nothing is pending for the post_norm norm");
+  TORCH_CHECK(pending || !post_norm, "nothing is pending for the post-norm");
   Tensor out = weight ? backend.allocate(rows, columns, values.scalar_type()) : values;
-  backend.launch(backend.kernels.add_rms_norm,
-                 {matrix(values), matrix(pending, rows, columns),
-                  norm(post_norm, post_eps, post_gain, columns), matrix(scale, 1, 1),
-                  norm(weight, eps, gain, columns), weight ? matrix(out) : Matrix{}},
-                 rows);
+  backend.launch(rows, AddRmsNorm{matrix(values), matrix(pending, rows, columns),
+                                  norm(post_norm, columns), matrix(scale, 1, 1),
+                                  norm(weight, columns), weight ? matrix(out) : Matrix{}});
   return out;
 }
 
-Tensor gate_ple(const Tensor& handle, const Tensor& gate, const Tensor& projected,
-                const Tensor& looked_up, const Tensor& weight, double eps, double gain,
-                Numbers fields) {
-  Backend& backend = from_handle(handle);
+Tensor gate_ple(Backend& backend, const Tensor& gate, const Tensor& projected,
+                const Tensor& looked_up, const NormFields& weight, Activation activation) {
   const int64_t rows = gate.size(0), columns = gate.size(1);
   Tensor out = backend.allocate(rows, columns, gate.scalar_type());
-  backend.launch(backend.kernels.gate_ple,
-                 {matrix(gate), matrix(projected, rows, columns), matrix(looked_up, rows, columns),
-                  norm(weight, eps, gain, columns), activation(fields), matrix(out)},
-                 rows);
+  backend.launch(rows, GatePle{matrix(gate), matrix(projected, rows, columns),
+                               matrix(looked_up, rows, columns), norm(weight, columns), activation,
+                               matrix(out)});
   return out;
 }
 
-void cap_logits(const Tensor& handle, const Tensor& logits, double cap) {
-  Backend& backend = from_handle(handle);
-  backend.launch(backend.kernels.cap_logits, {matrix(logits), float(cap)}, logits.size(0));
+void cap_logits(Backend& backend, const Tensor& logits, float cap) {
+  backend.launch(logits.size(0), CapLogits{matrix(logits), cap});
 }
 
-Tensor rope_and_cache(const Tensor& handle, const Tensor& qkv, const Tensor& query_cos_sin,
-                      Optional key_cos_sin, Optional bias, Optional query_norm, double query_eps,
-                      double query_gain, Optional key_norm, double key_eps, double key_gain,
-                      Optional value_norm, double value_eps, double value_gain, const Tensor& kv,
-                      at::TensorList step) {
-  Backend& backend = from_handle(handle);
+Tensor rope_and_cache(Backend& backend, const Tensor& qkv, const HeadsFields& fields,
+                      const Tensor& kv, const BatchFields& step) {
+  const auto& [query_cos_sin, key_cos_sin, bias, query_norm, key_norm, value_norm] = fields;
   const Cache pool = cache(kv, qkv.scalar_type());
   const int64_t rows = qkv.size(0), size = pool.head_size;
   const int64_t heads = qkv.size(1) / size - (key_cos_sin ? 2 * pool.heads : 0);
@@ -346,19 +329,16 @@ Tensor rope_and_cache(const Tensor& handle, const Tensor& qkv, const Tensor& que
     return cos_sin.data_ptr<float>();
   };
   Tensor q = backend.allocate(rows, heads * size, qkv.scalar_type());
-  backend.launch(
-      backend.kernels.rope_and_cache,
-      {matrix(qkv), matrix(bias, 1, qkv.size(1)), norm(query_norm, query_eps, query_gain, size),
-       norm(key_norm, key_eps, key_gain, size), norm(value_norm, value_eps, value_gain, size),
-       table(query_cos_sin), key_cos_sin ? table(*key_cos_sin) : nullptr, pool, batch(step, rows),
-       matrix(q)},
-      rows);
+  backend.launch(rows,
+                 RopeAndCache{matrix(qkv), matrix(bias, 1, qkv.size(1)), norm(query_norm, size),
+                              norm(key_norm, size), norm(value_norm, size), table(query_cos_sin),
+                              key_cos_sin ? table(*key_cos_sin) : nullptr, pool, batch(step, rows),
+                              matrix(q)});
   return q.view({rows, heads, size});
 }
 
-Tensor attention(const Tensor& handle, const Tensor& q, const Tensor& kv, at::TensorList step,
+Tensor attention(Backend& backend, const Tensor& q, const Tensor& kv, const BatchFields& step,
                  std::optional<int64_t> window, Optional sinks) {
-  Backend& backend = from_handle(handle);
   const Cache pool = cache(kv, q.scalar_type());
   TORCH_CHECK(q.dim() == 3 && q.size(1) % pool.heads == 0 && q.size(2) == pool.head_size,
               "queries ", q.sizes(), " do not fit the pool ", kv.sizes());
@@ -366,26 +346,26 @@ Tensor attention(const Tensor& handle, const Tensor& q, const Tensor& kv, at::Te
   const int64_t keys = std::min<int64_t>(window.value_or(INT32_MAX), INT32_MAX);
   TORCH_CHECK(keys > 0, "a window holds at least one key, not ", keys);
   Tensor out = backend.allocate(rows, columns, q.scalar_type());
-  backend.launch(backend.kernels.attention,
-                 {matrix(q.view({rows, columns})), pool, batch(step, rows), int(keys),
-                  matrix(sinks, 1, q.size(1)), matrix(out)},
-                 rows);
+  backend.launch(rows, Attention{matrix(q.view({rows, columns})), pool, batch(step, rows),
+                                 int(keys), matrix(sinks, 1, q.size(1)), matrix(out)});
   return out;
 }
 
-// `rule`, `states` and `work` hold the tensors of the Python types of those names, in order.
-Tensor gated_delta_rule(const Tensor& handle, const Tensor& x, const Tensor& rates,
-                        at::TensorList rule, double eps, at::TensorList states,
-                        at::TensorList work) {
-  Backend& backend = from_handle(handle);
-  TORCH_CHECK(rule.size() == 4 && states.size() == 4 && work.size() == 3);
-  const int rows = x.size(0), channels = rule[0].size(0), taps = rule[0].size(2);
-  const int heads = states[0].size(1), key_size = states[0].size(2), value_size = states[0].size(3);
+// `rule` is a `DeltaRule` less its sizes. `states` and `work` are `States` and `StateWork`.
+Tensor gated_delta_rule(Backend& backend, const Tensor& x, const Tensor& rates,
+                        const std::tuple<Tensor, Tensor, Tensor, NormFields>& rule,
+                        const std::tuple<Tensor, Tensor, Tensor, Tensor>& states,
+                        const std::tuple<Tensor, Tensor, Tensor>& work) {
+  const auto& [filters, decay_logs, step_bias, out_norm] = rule;
+  const auto& [matrices, history, recent_inputs, recent_updates] = states;
+  const auto& [spans, saves, row_spans] = work;
+  const int rows = x.size(0), channels = filters.size(0), taps = filters.size(2);
+  const int heads = matrices.size(1), key_size = matrices.size(2), value_size = matrices.size(3);
   const int values = heads * value_size, keys = (channels - values) / 2;
   const int update = keys + values + 4 * heads;
-  TORCH_CHECK(rates.size(1) >= 2 * heads && states[1].size(1) == taps - 1 &&
-                  states[2].size(1) == kRecentRows && heads % (keys / key_size) == 0,
-              "the rates or the states do not fit the filters ", rule[0].sizes());
+  TORCH_CHECK(out_norm && rates.size(1) >= 2 * heads && history.size(1) == taps - 1 &&
+                  recent_inputs.size(1) == kRecentRows && heads % (keys / key_size) == 0,
+              "the rates or the states do not fit the filters ", filters.sizes());
   const auto floats = [](const Tensor& tensor, int64_t count) {
     TORCH_CHECK(tensor.is_contiguous() && tensor.numel() >= count, "expected ", count, " floats");
     return tensor.data_ptr<float>();
@@ -396,100 +376,93 @@ Tensor gated_delta_rule(const Tensor& handle, const Tensor& x, const Tensor& rat
   };
   Tensor updates = backend.allocate(rows, update + keys, at::kFloat);
   Tensor out = backend.allocate(rows, values, x.scalar_type());
-  backend.launch(backend.kernels.gated_delta_rule,
-                 {keys / key_size,
-                  heads,
-                  key_size,
-                  value_size,
-                  taps,
-                  matrix(x, rows, channels + values),
-                  matrix(rates, rows, rates.size(1)),
-                  floats(rule[0], 0),
-                  floats(rule[1], heads),
-                  floats(rule[2], heads),
-                  Norm{matrix(rule[3], 1, value_size), float(eps), 1},
-                  floats(states[0], 0),
-                  flat(states[1], channels),
-                  flat(states[2], channels),
-                  flat(states[3], update),
-                  reinterpret_cast<const StateSpan*>(ints(work[0], 0)),
-                  int(work[0].size(0)),
-                  reinterpret_cast<const StateSave*>(ints(work[1], 0)),
-                  ints(work[2], rows),
-                  matrix(updates),
-                  matrix(out)},
-                 rows);
+  backend.launch(rows, GatedDeltaRule{keys / key_size,
+                                      heads,
+                                      key_size,
+                                      value_size,
+                                      taps,
+                                      matrix(x, rows, channels + values),
+                                      matrix(rates, rows, rates.size(1)),
+                                      floats(filters, 0),
+                                      floats(decay_logs, heads),
+                                      floats(step_bias, heads),
+                                      norm(out_norm, value_size),
+                                      floats(matrices, 0),
+                                      flat(history, channels),
+                                      flat(recent_inputs, channels),
+                                      flat(recent_updates, update),
+                                      reinterpret_cast<const StateSpan*>(ints(spans, 0)),
+                                      int(spans.size(0)),
+                                      reinterpret_cast<const StateSave*>(ints(saves, 0)),
+                                      ints(row_spans, rows),
+                                      matrix(updates),
+                                      matrix(out)});
   return out;
 }
 
-Tensor sigmoid_gate(const Tensor& handle, const Tensor& x, const Tensor& gates, bool per_row) {
-  Backend& backend = from_handle(handle);
+Tensor sigmoid_gate(Backend& backend, const Tensor& x, const Tensor& gates, bool per_row) {
   const int64_t rows = x.size(0), columns = x.size(1);
   Tensor out = backend.allocate(rows, columns, x.scalar_type());
   backend.launch(
-      backend.kernels.sigmoid_gate,
-      {matrix(x), matrix(gates, rows, per_row ? gates.size(1) : columns), per_row, matrix(out)},
-      rows);
+      rows, SigmoidGate{matrix(x), matrix(gates, rows, per_row ? gates.size(1) : columns), per_row,
+                        matrix(out)});
   return out;
 }
 
-void sample(const Tensor& handle, const Tensor& logits, const Tensor& settings,
-            const Tensor& last_tokens, const Tensor& out, at::TensorList state) {
-  Backend& backend = from_handle(handle);
+void sample(Backend& backend, const Tensor& logits, const Tensor& settings,
+            const Tensor& last_tokens, const Tensor& out,
+            const std::optional<std::tuple<Tensor, Tensor, Tensor, Tensor>>& state) {
   const int64_t rows = logits.size(0);
   LogitsProcessors processors = {};
-  if (!state.empty()) {
-    TORCH_CHECK(state.at(3).size(1) * 32 >= logits.size(1), "a mask is narrower than the logits");
-    processors = {ints(state[0], 0),
-                  reinterpret_cast<const Bias*>(ints(state[1], 0)),
-                  reinterpret_cast<const uint64_t*>(ints(state[2], 0)),
-                  ints(state[3], 0),
-                  state[0].size(1),
-                  state[1].size(1),
-                  state[3].size(1)};
+  if (state) {
+    const auto& [histories, biases, stamps, masks] = *state;
+    TORCH_CHECK(masks.size(1) * 32 >= logits.size(1), "a mask is narrower than the logits");
+    processors = {ints(histories, 0),
+                  reinterpret_cast<const Bias*>(ints(biases, 0)),
+                  reinterpret_cast<const uint64_t*>(ints(stamps, 0)),
+                  ints(masks, 0),
+                  histories.size(1),
+                  biases.size(1),
+                  masks.size(1)};
   }
   const int32_t* packed_settings = ints(settings, rows * sizeof(SamplingRow) / sizeof(int32_t));
-  backend.launch(backend.kernels.sample,
-                 {matrix(logits), reinterpret_cast<const SamplingRow*>(packed_settings), processors,
-                  ints(last_tokens, 0), ints(out, rows)},
-                 rows);
+  backend.launch(rows, Sample{matrix(logits), reinterpret_cast<const SamplingRow*>(packed_settings),
+                              processors, ints(last_tokens, 0), ints(out, rows)});
 }
 
-std::vector<Tensor> log_probabilities(const Tensor& handle, const Tensor& logits,
-                                      const Tensor& chosen, int64_t count) {
-  Backend& backend = from_handle(handle);
+std::vector<Tensor> log_probabilities(Backend& backend, const Tensor& logits, const Tensor& chosen,
+                                      int64_t count) {
   const int64_t rows = logits.size(0);
   count = std::min(count, logits.size(1));
   Tensor values = backend.allocate(rows, 1, at::kFloat).view({rows});
   Tensor top_ids = backend.allocate(rows, count, at::kInt);
   Tensor top_values = backend.allocate(rows, count, at::kFloat);
-  backend.launch(backend.kernels.log_probabilities,
-                 {matrix(logits), ints(chosen, rows), int(count), values.data_ptr<float>(),
-                  ints(top_ids, 0), top_values.data_ptr<float>()},
-                 rows);
+  backend.launch(rows, LogProbabilities{matrix(logits), ints(chosen, rows), int(count),
+                                        values.data_ptr<float>(), ints(top_ids, 0),
+                                        top_values.data_ptr<float>()});
   return {values, top_ids, top_values};
 }
 
 TORCH_LIBRARY(pelton_cpu, library) {
-  library.def("instruction_sets", instruction_sets);
-  library.def("open_backend", open_backend);
-  library.def("begin_capture", begin_capture);
-  library.def("end_capture", end_capture);
-  library.def("replay", replay);
-  library.def("begin_step", begin_step);
-  library.def("linear", linear);
-  library.def("add_lora", add_lora);
-  library.def("activate", activate);
-  library.def("moe", moe);
-  library.def("add_rms_norm", add_rms_norm);
-  library.def("gate_ple", gate_ple);
-  library.def("cap_logits", cap_logits);
-  library.def("rope_and_cache", rope_and_cache);
-  library.def("attention", attention);
-  library.def("gated_delta_rule", gated_delta_rule);
-  library.def("sigmoid_gate", sigmoid_gate);
-  library.def("sample", sample);
-  library.def("log_probabilities", log_probabilities);
+  define_op(library, "instruction_sets", instruction_sets);
+  define_op(library, "open_backend", open_backend);
+  define_op(library, "begin_capture", begin_capture);
+  define_op(library, "end_capture", end_capture);
+  define_op(library, "replay", replay);
+  define_op(library, "begin_step", begin_step);
+  define_op(library, "linear", linear);
+  define_op(library, "add_lora", add_lora);
+  define_op(library, "activate", activate);
+  define_op(library, "moe", moe);
+  define_op(library, "add_rms_norm", add_rms_norm);
+  define_op(library, "gate_ple", gate_ple);
+  define_op(library, "cap_logits", cap_logits);
+  define_op(library, "rope_and_cache", rope_and_cache);
+  define_op(library, "attention", attention);
+  define_op(library, "gated_delta_rule", gated_delta_rule);
+  define_op(library, "sigmoid_gate", sigmoid_gate);
+  define_op(library, "sample", sample);
+  define_op(library, "log_probabilities", log_probabilities);
 }
 
 }  // namespace

@@ -6,15 +6,27 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <stdexcept>
 
-#include "../sampling_row.h"
+#include "../shared.h"
 
 namespace pelton {
 
 using bf16 = __nv_bfloat16;
 enum class fp8 : uint8_t {};
 
-constexpr int kPageTokens = 16;
+inline void require(bool holds, const char* problem) {
+  if (!holds) throw std::runtime_error(problem);
+}
+
+// Every launch goes to it. The binding defines it.
+cudaStream_t current_stream();
+
+// A launcher's parameter that may be left out.
+template <class T>
+struct OrNull {
+  T* data;
+};
 
 // One layer's pool: [pages, heads, 2, kPageTokens, head_size], keys before values.
 struct KvCache {
@@ -27,9 +39,8 @@ struct KvCache {
 
 // Row-major bf16.
 struct Matrix {
-  const void* data;
-  int rows;
-  int columns;
+  bf16* data;
+  int rows, columns;
 };
 
 enum class Coding { kInt4, kInt8, kFp8, kMxfp4 };
@@ -44,9 +55,13 @@ struct QuantMatrix {
   int group;  // its columns
 };
 
+// Its weights are bf16 or float32, or it has none and is no norm. A GEMM can fuse only the first.
 struct Norm {
-  const bf16* weight;  // null: no norm
+  const bf16* weight;
   float eps, gain;
+  const float* float_weight;
+
+  __host__ __device__ bool exists() const { return weight || float_weight; }
 };
 
 // Where a q, k, v projection goes.
@@ -56,10 +71,17 @@ struct Heads {
   KvCache kv;
   uint32_t per_head_size;                     // 2^32 / head_size, rounded up
   const bf16* bias;                           // or null
-  const float2 *query_cos_sin, *key_cos_sin;  // [positions, head_size / 2] cosine and sine
+  const float2 *query_cos_sin, *key_cos_sin;  // [positions, head_size / 2]; no keys if null
   const int* positions;
   const int* cache_rows;
-  Norm query_norm, key_norm;  // over each head, after the bias
+  Norm query_norm, key_norm, value_norm;  // over each head, after the bias
+
+  // Whether a GEMM can write these heads itself. Otherwise rope_and_cache does.
+  bool fits_epilogue() const {
+    const bool norms_fit =
+        query_norm.weight ? bool(key_norm.weight) : !query_norm.exists() && !key_norm.exists();
+    return key_cos_sin && norms_fit && !value_norm.exists() && kv.head_size <= 128;
+  }
 };
 
 struct BlockTables {
@@ -67,74 +89,35 @@ struct BlockTables {
   int width;
 };
 
-// elementwise.cu
+// elementwise/
 
-struct StepStart {
-  const int* tokens;
-  const int* last_tokens;
-  const int* positions;
-  const int* slots;
-  const int* cache_rows;
+struct Batch {
+  const int *positions, *slots, *cache_rows;
   BlockTables tables;
-  Matrix embedding;  // or, if that is null:
-  QuantMatrix fp8_embedding;
-  float scale;
-  bf16* out;
 };
 
-void begin_step(const StepStart& step, int rows, cudaStream_t stream);
-void add_rms_norm(bf16* residual, const bf16* pending, Norm norm, bf16* out, int rows, int width,
-                  cudaStream_t stream);
-void add_bias(bf16* product, const bf16* bias, int rows, int width, cudaStream_t stream);
-void silu_mul(const bf16* gate_up, bf16* out, int64_t outputs, cudaStream_t stream);
-void rope_and_cache(const bf16* qkv, const Heads& heads, int rows, cudaStream_t stream);
-
-// norms.cu
-
-struct AnyNorm {
-  const void* weight;  // null: no norm
-  bool is_float;       // else bf16
-  float eps, gain;
-};
-
-struct PostNorm {
-  AnyNorm norm;
-  const float* scale;  // one value, or null
-};
-
-struct HeadNorms {
-  AnyNorm query, key, value;
-};
-
-void post_norm_add_norm(bf16* residual, const bf16* pending, const PostNorm& post_norm,
-                        AnyNorm norm, bf16* out, int rows, int width, cudaStream_t stream);
-void norm_heads(const bf16* qkv, const Heads& heads, const HeadNorms& norms, int rows, int width,
-                cudaStream_t stream);
-
-// activations.cu
-
-// `Activation` in types.py.
-struct Activation {
-  float slope, cubic, limit, up_shift;
+struct Embedding {
+  const bf16* plain;      // or null
+  QuantMatrix quantized;  // in FP8, if there is no plain one
 };
 
 struct PerLayerEmbedding {
   const bf16 *projected, *looked_up;
   int64_t stride;  // of both
-  AnyNorm norm;
+  Norm norm;
 };
 
-void activate(const bf16* gate_up, Activation activation, bf16* out, int64_t outputs,
-              cudaStream_t stream);
-void gate_ple(const bf16* gate, const PerLayerEmbedding& input, Activation activation, bf16* out,
-              int rows, int width, cudaStream_t stream);
-void cap_logits(bf16* logits, float cap, int64_t count, cudaStream_t stream);
+void begin_step(const int* tokens, const int* last_tokens, const Batch& batch,
+                const Embedding& table, float scale, Matrix out);
+void add_rms_norm(Matrix residual, OrNull<const bf16> pending, Norm post_norm,
+                  OrNull<const float> scale, Norm norm, bf16* out);
+void rope_and_cache(Matrix qkv, const Heads& heads);
+void add_bias(Matrix product, Matrix bias);
+void activate(Matrix gate_up, Activation activation, bf16* out);
+void gate_ple(Matrix gate, const PerLayerEmbedding& input, Activation activation, bf16* out);
+void cap_logits(Matrix logits, float cap);
 
-// dequantize.cu
-
-void dequantize(const QuantMatrix& matrix, bf16* out, cudaStream_t stream);
-
-// dense_gemm_sm80.cu and dense_gemm_sm90.cu
+// gemm/dense/
 
 // Consecutive rows of x that take the same expert.
 struct alignas(8) RowTile {
@@ -187,12 +170,11 @@ struct Output {
   KvPrefetch kv_prefetch;  // for kHeads
 };
 
-void dense_gemm_sm80(const DenseGemm& gemm, const Output& output, cudaStream_t stream);
-void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output, const DensePlan& plan,
-                     cudaStream_t stream);
+void dense_gemm_sm80(const DenseGemm& gemm, const Output& output);
+void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output, const DensePlan& plan);
 bool has_sm90_kernels();
 
-// quant_gemm_sm80.cu and gather.cu
+// gemm/quant/
 
 struct QuantSm80Plan {
   int most_rows;    // of x, or of one tile in a list
@@ -202,11 +184,10 @@ struct QuantSm80Plan {
 };
 
 void quant_gemm_sm80(const Matrix& x, const QuantMatrix& weight, int experts, const Groups& groups,
-                     const Output& output, const QuantSm80Plan& plan, cudaStream_t stream);
-void gather_inputs(const Matrix& x, const int* order, int columns, const Groups& groups,
-                   int most_rows, bf16* out, cudaStream_t stream);
-
-// quantize_rows.cu and quant_gemm_sm90.cu
+                     const Output& output, const QuantSm80Plan& plan);
+void gather_inputs(const Matrix& x, OrNull<const int> order, const Groups& groups, int most_rows,
+                   Matrix out);
+void dequantize(const QuantMatrix& matrix, bf16* out);
 
 struct QuantizedRows {
   uint8_t* bytes;
@@ -233,11 +214,10 @@ struct QuantPlan {
   int flight_bytes;  // of weights, asked for and not yet arrived
 };
 
-void quantize_rows(const Matrix& x, Norm norm, const QuantizedRows& out, cudaStream_t stream);
-void quant_gemm_sm90(const QuantGemm& product, const Output& output, const QuantPlan& plan,
-                     cudaStream_t stream);
+void quantize_rows(const Matrix& x, Norm norm, const QuantizedRows& out);
+void quant_gemm_sm90(const QuantGemm& product, const Output& output, const QuantPlan& plan);
 
-// routing.cu
+// moe/
 
 constexpr int kMaxExperts = 512;
 constexpr int kNoExpert = -1;  // of a row that only pads its step
@@ -260,8 +240,14 @@ struct Choice {
 
 struct Routing {
   Choice* choices;  // [rows, chosen] in order of expert
-  int chosen;
+  int rows, chosen;
   int* starts;  // each expert's first pair
+};
+
+struct TileList {
+  RowTile* tiles;
+  int most_tiles;
+  int tile_rows;  // at most
 };
 
 // Of each expert's result. Either may be null.
@@ -270,13 +256,12 @@ struct Adjustments {
   const float* gains;  // [experts]
 };
 
-void route_rows(const Router& router, const Routing& routing, int rows, RowTile* tiles,
-                int tile_rows, int most_tiles, cudaStream_t stream);
-void place_rows(const Routing& routing, int* sources, int rows, cudaStream_t stream);
-void combine_rows(const Routing& routing, const bf16* y, const bf16* extra, bool adds, bf16* out,
-                  int rows, int width, Adjustments adjustments, cudaStream_t stream);
+void route_rows(const Router& router, const Routing& routing, const TileList& list);
+void place_rows(const Routing& routing, int* sources);
+void combine_rows(const Routing& routing, const bf16* y, Adjustments adjustments,
+                  OrNull<const bf16> extra, bool adds, Matrix out);
 
-// decode_attention.cu, prefill_attention.cu and cascade_attention.cu
+// attention/
 
 constexpr int kTileKeys = 64;
 constexpr int kSubsplits = 4;
@@ -338,11 +323,9 @@ struct AttentionWork {
 };
 
 void decode_attention(const Attention& attention, const AttentionWork* work, int expected_items,
-                      bool is_crowded, float* partials, int* arrivals, cudaStream_t stream);
-void prefill_attention(const Attention& attention, const AttentionWork* work, int most_items,
-                       cudaStream_t stream);
-void cascade_attention(const Attention& attention, const AttentionWork* work, float* partials,
-                       cudaStream_t stream);
+                      bool is_crowded, float* partials, int* arrivals);
+void prefill_attention(const Attention& attention, const AttentionWork* work, int most_items);
+void cascade_attention(const Attention& attention, const AttentionWork* work, float* partials);
 
 struct ItemLimits {
   int pairs;
@@ -352,17 +335,7 @@ struct ItemLimits {
 ItemLimits prefill_limits(const KvCache& kv);
 ItemLimits cascade_limits(const KvCache& kv);
 
-// deltanet.cu. `states.py` describes the spans, the saves and the memory.
-
-constexpr int kRecentRows = 24;
-
-struct StateSpan {
-  int first_row, length, start, base, slot, source, first_save, end_save;
-};
-
-struct StateSave {
-  int position, state;
-};
+// ssm/
 
 struct DeltaNet {
   int key_heads, value_heads;
@@ -381,11 +354,10 @@ struct DeltaNet {
   bf16* out;
 };
 
-void gated_delta_rule(const DeltaNet& op, int rows, cudaStream_t stream);
-void sigmoid_gate(const bf16* x, const bf16* gates, int gates_width, bool per_row, bf16* out,
-                  int rows, int width, cudaStream_t stream);
+void gated_delta_rule(const DeltaNet& op, int rows);
+void sigmoid_gate(Matrix x, Matrix gates, bool per_row, bf16* out);
 
-// lora.cu. `LoraWeights` and `RowAdapters` in low_rank.py have the layouts.
+// gemm/lora.cu. `LoraWeights` and `RowAdapters` in lora.py have the layouts.
 
 struct LoraWeights {
   bf16* product;  // [rows, outputs]
@@ -397,9 +369,9 @@ struct LoraWeights {
 };
 
 // The kernel before it must be the GEMM, with `shares_x`, or follow that.
-void add_lora(const LoraWeights& op, cudaStream_t stream);
+void add_lora(const LoraWeights& op);
 
-// sample.cu and log_probabilities.cu
+// sampling/
 
 constexpr int kSampleSlice = 4096, kSampleChunk = 256;
 
@@ -427,8 +399,8 @@ struct Sampling {
 
 void pin(void* memory, size_t bytes);
 void unpin(void* memory);
-void sample(Sampling op, cudaStream_t stream);
+void sample(Sampling op);
 void log_probabilities(const Logits& logits, const int* chosen, float* chosen_values, int count,
-                       int* top_ids, float* top_values, cudaStream_t stream);
+                       int* top_ids, float* top_values);
 
 }  // namespace pelton

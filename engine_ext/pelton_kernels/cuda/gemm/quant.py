@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,14 +11,27 @@ from pelton_kernels.cuda.gemm.dense_plans import Card
 from pelton_kernels.cuda.gemm.quant_plans import QuantGemm, plan_quant_gemm
 from pelton_kernels.cuda.native import empty, kernels
 from pelton_kernels.cuda.rounding import ceil_div
-from pelton_kernels.weights import Format, Weight, join_nibbles, split_nibbles
+from pelton_kernels.weights import FORMAT_CODES, Format, Weight, join_nibbles, split_nibbles
 
-_CODINGS = (Format.INT4_GROUPS, Format.INT8_GROUPS, Format.FP8_GROUPS, Format.MXFP4)
 _STRIP_ROWS = 16
 _ROWS_AT_ONCE = 4096  # bounds the copies that laying out makes
 _TILE_TOKENS = (8, 16, 32, 64)
 _MOST_WARPS = 8
 _SHARED_BYTES = 96 * 1024
+
+
+class QuantSm80Plan(NamedTuple):
+    """See launchers.h."""
+
+    most_rows: int
+    tile_tokens: int
+    warps: int
+    shared_bytes: int
+
+
+def fields(weight: Weight) -> tuple[object, ...]:
+    """As the binding takes a matrix that is laid out."""
+    return weight.values, weight.scales, FORMAT_CODES[weight.format], weight.group
 
 
 def lay_out(weight: Weight) -> Weight:
@@ -48,7 +62,7 @@ def dequantized(weight: Weight) -> Tensor:
     if not weight.group:
         return weight.values
     out = empty(*weight.shape)
-    kernels.dequantize(weight.values, weight.scales, _layout(weight), out)
+    kernels.dequantize(fields(weight), out)
     return out
 
 
@@ -57,7 +71,7 @@ def gathered(x: Tensor, weight: Weight) -> Tensor:
     if weight.order is None:
         return x
     out = empty(len(x), weight.shape[1])
-    kernels.gather_inputs(x, weight.order, None, None, len(x), out)
+    kernels.gather_inputs(x, weight.order, None, len(x), out)
     return out
 
 
@@ -65,24 +79,22 @@ def plan(
     card: Card, weight: Weight, rows: int, listed: int = 0, experts: int = 1
 ) -> tuple[int, ...]:
     """For so many rows, or for a list of about so many tiles that each have up to so many."""
-    outputs, inputs = len(weight.values) // experts, weight.shape[1]
+    outputs, inputs = weight.shape
+    outputs //= experts
     if not card.hopper:
-        return *_layout(weight), *_divide(card, outputs, rows, listed or 1)
+        return _divide(card, outputs, rows, listed or 1)
     product = QuantGemm(rows, outputs, inputs, weight.format, weight.group, weight.quantizes_inputs)
-    return *_layout(weight), weight.quantizes_inputs, *plan_quant_gemm(card, product, listed)
-
-
-def _layout(weight: Weight) -> tuple[int, int]:
-    return _CODINGS.index(weight.format), weight.group
+    return plan_quant_gemm(card, product, listed)
 
 
 @lru_cache(maxsize=4096)
-def _divide(card: Card, outputs: int, rows: int, tiles: int) -> tuple[int, int, int, int]:
-    """A `QuantSm80Plan` that gives each multiprocessor about as many warps."""
+def _divide(card: Card, outputs: int, rows: int, tiles: int) -> QuantSm80Plan:
+    """Gives each multiprocessor about as many warps."""
     tokens = next((size for size in _TILE_TOKENS if size >= rows), _TILE_TOKENS[-1])
     is_widest = tokens == _TILE_TOKENS[-1]  # its warps take two strips, and twice the registers
     across = ceil_div(outputs, _STRIP_ROWS * (2 if is_widest else 1))
     each = ceil_div(across * ceil_div(rows, tokens) * tiles, card.multiprocessors)
     blocks = ceil_div(each, _MOST_WARPS)
     sharing = 1 if is_widest else min(blocks, 2)
-    return rows, tokens, min(across, ceil_div(each, blocks)), _SHARED_BYTES // sharing
+    warps = min(across, ceil_div(each, blocks))
+    return QuantSm80Plan(rows, tokens, warps, _SHARED_BYTES // sharing)

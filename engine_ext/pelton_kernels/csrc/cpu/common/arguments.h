@@ -2,15 +2,13 @@
 // that a graph can run on any number of rows.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
+#include <tuple>
 
-#include "../sampling_row.h"
+#include "../shared.h"
 #include "common/pool.h"
 
 namespace pelton {
 
-constexpr int kPageTokens = 16;
 constexpr int kPanel = 32;  // packed weights are padded to multiples of this, both ways
 
 enum class Type { float32, bfloat16, int8 };
@@ -62,11 +60,6 @@ struct Norm {
   float eps, gain;
 };
 
-// `Activation` in types.py. As it stands here, it is silu(gate) * up.
-struct Activation {
-  float slope = 1, cubic = 0, limit = INFINITY, up_shift = 0;
-};
-
 struct BeginStep {
   const int32_t *tokens, *last_tokens;
   Weights table;
@@ -83,7 +76,7 @@ struct Linear {
   Activation activation = {};
 };
 
-// `LoraWeights` and `RowAdapters` in low_rank.py have the layouts. The factors are of x's type.
+// `LoraWeights` and `RowAdapters` in lora.py have the layouts. The factors are of x's type.
 struct AddLora {
   Matrix product, x;
   const void *down, *up;
@@ -149,17 +142,6 @@ struct Attention {
   Matrix sinks, out;
 };
 
-// `states.py` describes the spans, the saves and the memory.
-constexpr int kRecentRows = 24;
-
-struct StateSpan {
-  int32_t first_row, length, start, base, slot, source, first_save, end_save;
-};
-
-struct StateSave {
-  int32_t position, state;
-};
-
 struct GatedDeltaRule {
   int key_heads, value_heads, key_size, value_size, taps;
   Matrix x, rates;
@@ -199,22 +181,13 @@ struct LogProbabilities {
 template <class Arguments>
 using Kernel = void (*)(const Arguments&, int rows, Pool&);
 
-struct Kernels {
-  Kernel<BeginStep> begin_step;
-  Kernel<Linear> linear;
-  Kernel<AddLora> add_lora;
-  Kernel<ActivatePairs> activate_pairs;
-  Kernel<Moe> moe;
-  Kernel<AddRmsNorm> add_rms_norm;
-  Kernel<GatePle> gate_ple;
-  Kernel<CapLogits> cap_logits;
-  Kernel<RopeAndCache> rope_and_cache;
-  Kernel<Attention> attention;
-  Kernel<Sample> sample;
-  Kernel<LogProbabilities> log_probabilities;
-  Kernel<GatedDeltaRule> gated_delta_rule;
-  Kernel<SigmoidGate> sigmoid_gate;
-};
+template <class... Arguments>
+using KernelsFor = std::tuple<Kernel<Arguments>...>;
+
+// A kernel is found by the type of its arguments.
+using Kernels =
+    KernelsFor<BeginStep, Linear, AddLora, ActivatePairs, Moe, AddRmsNorm, GatePle, CapLogits,
+               RopeAndCache, Attention, Sample, LogProbabilities, GatedDeltaRule, SigmoidGate>;
 
 extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;
 

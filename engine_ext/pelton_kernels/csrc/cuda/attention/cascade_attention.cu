@@ -97,11 +97,9 @@ ItemLimits cascade_limits(const KvCache& kv) {
   return limits;
 }
 
-void cascade_attention(const Attention& attention, const AttentionWork* work, float* partials,
-                       cudaStream_t stream) {
+void cascade_attention(const Attention& attention, const AttentionWork* work, float* partials) {
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
-    launch_units(CascadeWork<head_size(), decltype(element)>{attention, work, partials}, INT_MAX,
-                 stream);
+    launch_units(CascadeWork<head_size(), decltype(element)>{attention, work, partials}, INT_MAX);
   });
 }
 

@@ -300,7 +300,7 @@ __global__ void __launch_bounds__(kThreads, kHeadSize == 64 && kHalves == 1 ? 3 
 }  // namespace
 
 void decode_attention(const Attention& attention, const AttentionWork* work, int expected_items,
-                      bool is_crowded, float* partials, int* arrivals, cudaStream_t stream) {
+                      bool is_crowded, float* partials, int* arrivals) {
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
     constexpr int kHeadSize = decltype(head_size)::value;
     using Element = decltype(element);
@@ -311,7 +311,7 @@ void decode_attention(const Attention& attention, const AttentionWork* work, int
       const Grid grid = {dim3(expected_items * attention.kv.heads * head_slices(kHeadSize)),
                          kThreads, kSwizzleSpan + kSubsplits * pipeline.kBytes};
       launch<decode_attention_kernel<kHeadSize, halves(), decltype(pipeline)>>(
-          grid, stream, attention, work, partials, arrivals);
+          grid, attention, work, partials, arrivals);
     };
     constexpr std::integral_constant<int, 1> kOneHalf;
     if (attention.group > kHalfRows) return run(std::integral_constant<int, 2>(), Pipeline());

@@ -126,17 +126,15 @@ ItemLimits prefill_limits(const KvCache& kv) {
   return limits;
 }
 
-void prefill_attention(const Attention& attention, const AttentionWork* work, int most_items,
-                       cudaStream_t stream) {
+void prefill_attention(const Attention& attention, const AttentionWork* work, int most_items) {
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
     using Element = decltype(element);
     if constexpr (head_size() <= kWidestSlice) {
       if (attention.window == kNoWindow && !attention.sinks) {
-        return launch_units(PrefillWork<head_size(), Element, true>{attention, work}, most_items,
-                            stream);
+        return launch_units(PrefillWork<head_size(), Element, true>{attention, work}, most_items);
       }
     }
-    launch_units(PrefillWork<head_size(), Element, false>{attention, work}, most_items, stream);
+    launch_units(PrefillWork<head_size(), Element, false>{attention, work}, most_items);
   });
 }
 

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(Work::shape(PELTON_HOPPER).threads(),
 }
 
 template <class Work>
-void launch_units(const Work& work, int most_items, cudaStream_t stream) {
+void launch_units(const Work& work, int most_items) {
   constexpr int kHeadSize = Work::kHeadSize;
   const BlockShape shape = Work::shape(device().hopper);
   const int64_t most_units = int64_t(most_items) * work.attention.kv.heads * head_slices(kHeadSize);
@@ -43,8 +43,8 @@ void launch_units(const Work& work, int most_items, cudaStream_t stream) {
       is_pipelined(kHeadSize, device().hopper)
           ? pipelined::shared_bytes(kHeadSize, shape)
           : shape.stages * lockstep::kStageBytes + query_bytes(kHeadSize, shape.groups);
-  launch<tile_attention_kernel<Work>>({dim3(blocks), shape.threads(), kSwizzleSpan + bytes}, stream,
-                                      work, line_map(work.attention.kv));
+  launch<tile_attention_kernel<Work>>({dim3(blocks), shape.threads(), kSwizzleSpan + bytes}, work,
+                                      line_map(work.attention.kv));
 }
 
 template <class Work>

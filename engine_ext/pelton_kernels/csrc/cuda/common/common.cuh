@@ -1,7 +1,6 @@
 // Launching, bf16 packs and reductions.
 #pragma once
 
-#include <stdexcept>
 #include <string>
 
 #include "launchers.h"
@@ -55,7 +54,7 @@ struct Grid {
 };
 
 template <auto kKernel, class... Args>
-void launch(const Grid& grid, cudaStream_t stream, const Args&... args) {
+void launch(const Grid& grid, const Args&... args) {
   static int shared_limit = 0;
   if (grid.shared_bytes > shared_limit) {
     shared_limit = grid.shared_bytes;
@@ -69,8 +68,8 @@ void launch(const Grid& grid, cudaStream_t stream, const Args&... args) {
                                       {cudaLaunchAttributeClusterDimension}};
   attributes[0].val.programmaticStreamSerializationAllowed = grid.starts_early;
   attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
-  cudaLaunchConfig_t config = {grid.blocks, dim3(grid.threads), size_t(grid.shared_bytes), stream,
-                               attributes};
+  cudaLaunchConfig_t config = {grid.blocks, dim3(grid.threads), size_t(grid.shared_bytes),
+                               current_stream(), attributes};
   config.numAttrs = !device().hopper ? 0 : grid.cluster > 1 ? 2 : 1;
   check(cudaLaunchKernelEx(&config, kKernel, args...));
 }

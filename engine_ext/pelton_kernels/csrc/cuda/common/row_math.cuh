@@ -88,6 +88,13 @@ struct HeadColumn {
       : head(uint64_t(unsigned(column)) * heads.per_head_size >> 32),
         index(column - head * heads.kv.head_size) {}
 
+  // Another column of the same head.
+  __device__ HeadColumn at(int other_index) const {
+    HeadColumn other = *this;
+    other.index = other_index;
+    return other;
+  }
+
   __device__ bool is_query(const Heads& heads) const { return head < heads.query_heads; }
 
   __device__ bool is_value(const Heads& heads) const {

@@ -55,16 +55,12 @@ struct Values {
 __device__ inline Values load_values(const bf16* source) { return Values::of(load_pack(source)); }
 
 // Zeros if there is no norm.
-__device__ inline Values load_weights(const AnyNorm& norm, int column) {
-  if (!norm.weight) return {};
-  if (!norm.is_float) return load_values(static_cast<const bf16*>(norm.weight) + column);
-  const float4* source = static_cast<const float4*>(norm.weight) + column / 4;
+__device__ inline Values load_weights(const Norm& norm, int column) {
+  if (norm.weight) return load_values(norm.weight + column);
+  if (!norm.float_weight) return {};
+  const float4* source = reinterpret_cast<const float4*>(norm.float_weight + column);
   const float4 low = __ldg(source), high = __ldg(source + 1);
   return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-}
-
-__device__ inline float inverse_rms(float squares, int width, const AnyNorm& norm) {
-  return inverse_rms(squares, width, Norm{nullptr, norm.eps, norm.gain});
 }
 
 }  // namespace pelton

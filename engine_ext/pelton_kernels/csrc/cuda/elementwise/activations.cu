@@ -1,9 +1,10 @@
-// The ops that squash values one by one, other than SiLU.
+// The passes that change each value by itself.
+// add_bias:   product += bias.
 // activate:   out = the activation of each gate and the up value that follows it.
-// gate_ple: out = the activation of gate, with rms_norm(projected) + looked_up as its up values.
+// gate_ple:   out = the activation of gate, with rms_norm(projected) + looked_up as its up values.
 // cap_logits: logits = cap * tanh(logits / cap), in place.
-// Layout: bf16, 16-byte aligned, widths a multiple of 8.
-// Sum:    gate_ple's squares by lane, then a fixed tree. A row's bits never depend on its batch.
+// Shapes: contiguous bf16 rows, a multiple of 8 wide.
+// Sum:    gate_ple's squares by lane, then a fixed tree.
 // Bound:  memory bandwidth; launch latency at few rows.
 #include "common/row_values.cuh"
 
@@ -17,6 +18,21 @@ __device__ int64_t first_value() { return (int64_t(blockIdx.x) * kThreads + thre
 
 Grid grid_of(int64_t values) { return {dim3((values / 8 + kThreads - 1) / kThreads), kThreads}; }
 
+// Unlike torch's own kernel, it lets the next GEMM start loading its weights.
+__global__ void add_bias_kernel(const Matrix product, const bf16* bias) {
+  let_next_kernel_start();
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * 8;
+  Pack values = load_pack(bias + min(column, product.columns - 8));
+  wait_for_inputs();
+  if (column >= product.columns) return;
+  bf16* const target = product.data + int64_t(blockIdx.x) * product.columns + column;
+  const Pack own = load_pack(target);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values.pairs[i] = add(own.pairs[i], values.pairs[i]);
+  store(target, values);
+}
+
+template <bool kIsSilu>
 __global__ void activate_kernel(const bf16* gate_up, const Activation activation, bf16* out,
                                 int64_t outputs) {
   let_next_kernel_start();
@@ -26,7 +42,10 @@ __global__ void activate_kernel(const bf16* gate_up, const Activation activation
   const Pack halves[] = {load_pack(gate_up + 2 * first), load_pack(gate_up + 2 * first + 8)};
   Values values;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) values.at[i] = activated(halves[i / 4].pairs[i % 4], activation);
+  for (int i = 0; i < 8; ++i) {
+    const uint32_t pair = halves[i / 4].pairs[i % 4];
+    values.at[i] = kIsSilu ? gated(pair) : activated(pair, activation);
+  }
   store(out + first, values.rounded());
 }
 
@@ -65,18 +84,30 @@ __global__ void cap_logits_kernel(bf16* logits, float cap, int64_t count) {
 
 }  // namespace
 
-void activate(const bf16* gate_up, Activation activation, bf16* out, int64_t outputs,
-              cudaStream_t stream) {
-  launch<activate_kernel>(grid_of(outputs), stream, gate_up, activation, out, outputs);
+void add_bias(Matrix product, Matrix bias) {
+  require(bias.columns == product.columns && bias.columns % 8 == 0,
+          "add_bias: the widths do not fit");
+  const dim3 blocks(product.rows, ceil_div(product.columns / 8, kThreads));
+  launch<add_bias_kernel>({blocks, kThreads}, product, bias.data);
 }
 
-void gate_ple(const bf16* gate, const PerLayerEmbedding& input, Activation activation, bf16* out,
-              int rows, int width, cudaStream_t stream) {
-  launch<gate_ple_kernel>({dim3(rows), 32}, stream, gate, input, activation, out, width);
+void activate(Matrix gate_up, Activation activation, bf16* out) {
+  const auto [slope, cubic, limit, up_shift] = activation;
+  const int64_t outputs = int64_t(gate_up.rows) * gate_up.columns / 2;
+  if (slope == 1 && cubic == 0 && limit == INFINITY && up_shift == 0) {
+    launch<activate_kernel<true>>(grid_of(outputs), gate_up.data, activation, out, outputs);
+  } else {
+    launch<activate_kernel<false>>(grid_of(outputs), gate_up.data, activation, out, outputs);
+  }
 }
 
-void cap_logits(bf16* logits, float cap, int64_t count, cudaStream_t stream) {
-  launch<cap_logits_kernel>(grid_of(count), stream, logits, cap, count);
+void gate_ple(Matrix gate, const PerLayerEmbedding& input, Activation activation, bf16* out) {
+  launch<gate_ple_kernel>({dim3(gate.rows), 32}, gate.data, input, activation, out, gate.columns);
+}
+
+void cap_logits(Matrix logits, float cap) {
+  const int64_t count = int64_t(logits.rows) * logits.columns;
+  launch<cap_logits_kernel>(grid_of(count), logits.data, cap, count);
 }
 
 }  // namespace pelton

@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(32 * kExpandWarps, 4) expand_kernel(const Lora
 
 }  // namespace
 
-void add_lora(const LoraWeights& op, cudaStream_t stream) {
+void add_lora(const LoraWeights& op) {
   const unsigned tiles = ceil_div(op.rows, kTileRows);
   const unsigned spread =
       std::clamp(op.rows > kMostSpreadRows ? 1 : std::min(op.rows, op.lora_slot_count),
@@ -234,10 +234,9 @@ void add_lora(const LoraWeights& op, cudaStream_t stream) {
   const int halves = op.rows > kMostSpreadRows ? 2 : 1;
   const Grid reducing = {dim3(tiles, op.parts * op.max_rank / (8 * halves), spread),
                          32 * kReduceWarps};
-  halves > 1 ? launch<reduce_kernel<2>>(reducing, stream, op)
-             : launch<reduce_kernel<1>>(reducing, stream, op);
+  halves > 1 ? launch<reduce_kernel<2>>(reducing, op) : launch<reduce_kernel<1>>(reducing, op);
   const dim3 expanding(tiles, ceil_div(op.outputs, kExpandWarps * kWarpOutputs), spread);
-  launch<expand_kernel>({expanding, 32 * kExpandWarps}, stream, op);
+  launch<expand_kernel>({expanding, 32 * kExpandWarps}, op);
 }
 
 }  // namespace pelton

@@ -9,8 +9,8 @@
 namespace pelton {
 namespace {
 
-constexpr int kRouteThreads =
-    kMaxExperts;  // a warp for each row, and then a thread for each expert
+// A warp takes each row, and then a thread takes each expert.
+constexpr int kRouteThreads = kMaxExperts;
 constexpr int kRouteRows = kRouteThreads / 32;
 constexpr int kFewExperts = 128;  // have a shorter kernel
 constexpr int kRowThreads = 256;
@@ -88,12 +88,12 @@ __device__ int2 count_before(int2 value, int2& all) {
 
 template <int kLaneExperts>
 __global__ void __launch_bounds__(kRouteThreads)
-    route_rows_kernel(const Router router, const Routing routing, int rows, RowTile* tiles,
-                      int tile_rows, int most_tiles) {
+    route_rows_kernel(const Router router, const Routing routing, const TileList list) {
   __shared__ int tallies[kMaxExperts];
   let_next_kernel_start();
   const int lane = threadIdx.x % 32, row = blockIdx.x * kRouteRows + threadIdx.x / 32;
-  const int expert = threadIdx.x;
+  const int expert = threadIdx.x, rows = routing.rows;
+  const auto [tiles, most_tiles, tile_rows] = list;
   const bool live = row < rows && router.slots[row] != router.padding_slot;
   tallies[expert] = 0;
   __syncthreads();
@@ -205,35 +205,30 @@ __global__ void combine_rows_kernel(const Routing routing, const bf16* y, const 
 
 }  // namespace
 
-void route_rows(const Router& router, const Routing& routing, int rows, RowTile* tiles,
-                int tile_rows, int most_tiles, cudaStream_t stream) {
-  if (router.count > kMaxExperts || routing.chosen > 32) {
-    throw std::runtime_error("route_rows: too many experts");
-  }
-  const Grid grid = {dim3(ceil_div(rows, kRouteRows)), kRouteThreads};
+void route_rows(const Router& router, const Routing& routing, const TileList& list) {
+  require(router.count <= kMaxExperts && routing.chosen <= 32, "route_rows: too many experts");
+  const Grid grid = {dim3(ceil_div(routing.rows, kRouteRows)), kRouteThreads};
   if (router.count <= kFewExperts) {
-    launch<route_rows_kernel<kFewExperts / 32>>(grid, stream, router, routing, rows, tiles,
-                                                tile_rows, most_tiles);
+    launch<route_rows_kernel<kFewExperts / 32>>(grid, router, routing, list);
   } else {
-    launch<route_rows_kernel<kMaxExperts / 32>>(grid, stream, router, routing, rows, tiles,
-                                                tile_rows, most_tiles);
+    launch<route_rows_kernel<kMaxExperts / 32>>(grid, router, routing, list);
   }
 }
 
-void place_rows(const Routing& routing, int* sources, int rows, cudaStream_t stream) {
-  const int choices = rows * routing.chosen;
-  launch<place_rows_kernel>({dim3(ceil_div(choices, kRowThreads)), kRowThreads}, stream, routing,
-                            sources, choices);
+void place_rows(const Routing& routing, int* sources) {
+  const int choices = routing.rows * routing.chosen;
+  launch<place_rows_kernel>({dim3(ceil_div(choices, kRowThreads)), kRowThreads}, routing, sources,
+                            choices);
 }
 
-void combine_rows(const Routing& routing, const bf16* y, const bf16* extra, bool adds, bf16* out,
-                  int rows, int width, Adjustments adjustments, cudaStream_t stream) {
-  const Grid grid = {dim3(rows, ceil_div(width, kRowThreads * 8)), kRowThreads};
+void combine_rows(const Routing& routing, const bf16* y, Adjustments adjustments,
+                  OrNull<const bf16> extra, bool adds, Matrix out) {
+  const Grid grid = {dim3(out.rows, ceil_div(out.columns, kRowThreads * 8)), kRowThreads};
   if (adjustments.bias || adjustments.gains) {
-    launch<combine_rows_kernel<true>>(grid, stream, routing, y, extra, adds, out, width,
+    launch<combine_rows_kernel<true>>(grid, routing, y, extra.data, adds, out.data, out.columns,
                                       adjustments);
   } else {
-    launch<combine_rows_kernel<false>>(grid, stream, routing, y, extra, adds, out, width,
+    launch<combine_rows_kernel<false>>(grid, routing, y, extra.data, adds, out.data, out.columns,
                                        adjustments);
   }
 }

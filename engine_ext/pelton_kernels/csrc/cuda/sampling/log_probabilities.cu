@@ -73,9 +73,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void log_probabilities(const Logits& logits, const int* chosen, float* chosen_values, int count,
-                       int* top_ids, float* top_values, cudaStream_t stream) {
-  launch<log_probabilities_kernel>({dim3(logits.rows), kThreads}, stream, logits, chosen,
-                                   chosen_values, count, top_ids, top_values);
+                       int* top_ids, float* top_values) {
+  launch<log_probabilities_kernel>({dim3(logits.rows), kThreads}, logits, chosen, chosen_values,
+                                   count, top_ids, top_values);
 }
 
 }  // namespace pelton

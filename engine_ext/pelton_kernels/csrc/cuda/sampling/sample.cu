@@ -304,7 +304,7 @@ void pin(void* memory, size_t bytes) {
 
 void unpin(void* memory) { check(cudaHostUnregister(memory)); }
 
-void sample(Sampling op, cudaStream_t stream) {
+void sample(Sampling op) {
   if (op.processors.masks) {
     point_from_device(op.processors.stamps);
     point_from_device(op.processors.masks);
@@ -315,8 +315,8 @@ void sample(Sampling op, cudaStream_t stream) {
   const int slice_tokens = ceil_div(vocab_size, most * kSampleSlice) * kSampleSlice;
   const int slices = ceil_div(vocab_size, slice_tokens);
   const int peak_bytes = ceil_div(vocab_size, kSampleChunk) * sizeof(float);
-  launch<race_slices_kernel>({dim3(slices, rows), kSliceThreads}, stream, op, slice_tokens);
-  launch<choose_kernel>({dim3(rows), kRowThreads, peak_bytes}, stream, op, slices);
+  launch<race_slices_kernel>({dim3(slices, rows), kSliceThreads}, op, slice_tokens);
+  launch<choose_kernel>({dim3(rows), kRowThreads, peak_bytes}, op, slices);
 }
 
 }  // namespace pelton

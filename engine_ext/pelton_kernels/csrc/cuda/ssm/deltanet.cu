@@ -321,19 +321,19 @@ __global__ void sigmoid_gate_kernel(const bf16* x, const bf16* gates, int gates_
 
 }  // namespace
 
-void gated_delta_rule(const DeltaNet& op, int rows, cudaStream_t stream) {
+void gated_delta_rule(const DeltaNet& op, int rows) {
   const dim3 units(rows, ceil_div(2 * op.key_heads + op.value_heads, kWarps));
   const dim3 halves(op.value_heads * kHeadBlocks,
                     op.most_spans < kSpansAtOnce ? op.most_spans : kSpansAtOnce);
-  launch<prepare_kernel>({units, kThreads}, stream, op);
-  launch<scan_kernel>({halves, kThreads}, stream, op);
-  launch<finish_kernel>({dim3(rows, ceil_div(op.value_heads, kWarps)), kThreads}, stream, op);
+  launch<prepare_kernel>({units, kThreads}, op);
+  launch<scan_kernel>({halves, kThreads}, op);
+  launch<finish_kernel>({dim3(rows, ceil_div(op.value_heads, kWarps)), kThreads}, op);
 }
 
-void sigmoid_gate(const bf16* x, const bf16* gates, int gates_width, bool per_row, bf16* out,
-                  int rows, int width, cudaStream_t stream) {
-  launch<sigmoid_gate_kernel>({dim3(rows, ceil_div(width / 8, kThreads)), kThreads}, stream, x,
-                              gates, gates_width, per_row, out, width);
+void sigmoid_gate(Matrix x, Matrix gates, bool per_row, bf16* out) {
+  require(x.columns % 8 == 0 && gates.columns % 8 == 0, "sigmoid_gate: widths are multiples of 8");
+  const Grid grid = {dim3(x.rows, ceil_div(x.columns / 8, kThreads)), kThreads};
+  launch<sigmoid_gate_kernel>(grid, x.data, gates.data, gates.columns, per_row, out, x.columns);
 }
 
 }  // namespace pelton

@@ -31,13 +31,12 @@ __global__ void __launch_bounds__(kThreads)
   const RowTile tile = tiles ? tiles[blockIdx.y] : RowTile{0, uint16_t(gemm.x.rows), 0};
   const int tokens = tile.rows, inputs = gemm.x.columns, panels = inputs / kPanelWidth;
   if (!tokens) return;
-  const auto* x = static_cast<const bf16*>(gemm.x.data);
+  const auto* x = gemm.x.data;
   const auto x_row = [&](int token) {
     const int* sources = gemm.groups.sources;
     return x + int64_t(sources ? sources[tile.first_row + token] : tile.first_row + token) * inputs;
   };
-  const auto* weight =
-      static_cast<const bf16*>(gemm.weight.data) + int64_t(tile.expert) * gemm.outputs * inputs;
+  const auto* weight = gemm.weight.data + int64_t(tile.expert) * gemm.outputs * inputs;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const uint32_t pipeline = dynamic_shared_memory();
   const auto address = [&](int panel, int line, int piece) {
@@ -99,7 +98,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void dense_gemm_sm80(const DenseGemm& gemm, const Output& output, cudaStream_t stream) {
+void dense_gemm_sm80(const DenseGemm& gemm, const Output& output) {
   const auto& [tiles, most_tiles, settled, sources] = gemm.groups;
   if ((!tiles && gemm.x.rows > kMaxTokens) || gemm.x.columns % kPanelWidth ||
       gemm.outputs % kRows) {
@@ -110,7 +109,7 @@ void dense_gemm_sm80(const DenseGemm& gemm, const Output& output, cudaStream_t s
       kSwizzleSpan + kStages * kStagePanels * panel_bytes(std::min(gemm.x.rows, kMaxTokens)), 1,
       /*starts_early=*/false};
   with_epilogue(output, gemm.outputs, [&](auto epilogue) {
-    launch<dense_gemm_sm80_kernel<decltype(epilogue)>>(grid, stream, gemm, epilogue);
+    launch<dense_gemm_sm80_kernel<decltype(epilogue)>>(grid, gemm, epilogue);
   });
 }
 

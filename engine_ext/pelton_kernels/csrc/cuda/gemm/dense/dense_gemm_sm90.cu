@@ -236,7 +236,7 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? 168 : 96)
 }
 
 template <int kOutputs, class Epilogue>
-void launch_tiles(const Job& job, const Epilogue& epilogue, cudaStream_t stream) {
+void launch_tiles(const Job& job, const Epilogue& epilogue) {
   const DensePlan& plan = job.plan;
   const int groups = ceil_div(plan.tile_tokens, kGroupTokens);
   // Every multiprocessor gets a block, if only to hold its place. One left empty would take two
@@ -244,15 +244,15 @@ void launch_tiles(const Job& job, const Epilogue& epilogue, cudaStream_t stream)
   const int blocks = device().multiprocessors / plan.cluster * plan.cluster;
   const Grid grid = {dim3(blocks), groups * kGroupThreads + kProducerThreads,
                      kSwizzleSpan + plan.shared_bytes, plan.cluster};
-  launch<dense_gemm_sm90_kernel<Epilogue, kOutputs>>(grid, stream, job, epilogue);
+  launch<dense_gemm_sm90_kernel<Epilogue, kOutputs>>(grid, job, epilogue);
 }
 
 }  // namespace
 
 bool has_sm90_kernels() { return device().hopper; }
 
-void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output, const DensePlan& plan,
-                     cudaStream_t stream) {
+void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output,
+                     const DensePlan& plan) {
   const Job job = make_job(gemm, norm, plan, output);
   if (gemm.groups.sources && output.kind != Output::kGate && output.kind != Output::kActivate) {
     throw std::runtime_error("dense_gemm_sm90: only a gated product gathers its rows");
@@ -262,21 +262,21 @@ void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output, con
     if (!is_wide(plan.tile_outputs) || output.heads.bias) {
       throw std::runtime_error("dense_gemm_sm90: head norms need wide tiles, and no bias");
     }
-    return plan.tile_outputs == 128 ? launch_tiles<128>(job, epilogue, stream)
-                                    : launch_tiles<256>(job, epilogue, stream);
+    return plan.tile_outputs == 128 ? launch_tiles<128>(job, epilogue)
+                                    : launch_tiles<256>(job, epilogue);
   }
   with_epilogue(output, gemm.outputs, [&](const auto& epilogue) {
     switch (job.plan.tile_outputs) {
       case 16:
-        return launch_tiles<16>(job, epilogue, stream);
+        return launch_tiles<16>(job, epilogue);
       case 32:
-        return launch_tiles<32>(job, epilogue, stream);
+        return launch_tiles<32>(job, epilogue);
       case 64:
-        return launch_tiles<64>(job, epilogue, stream);
+        return launch_tiles<64>(job, epilogue);
       case 128:
-        return launch_tiles<128>(job, epilogue, stream);
+        return launch_tiles<128>(job, epilogue);
       case 256:
-        return launch_tiles<256>(job, epilogue, stream);
+        return launch_tiles<256>(job, epilogue);
     }
     throw std::runtime_error("dense_gemm_sm90: no kernel for tiles of this width");
   });

@@ -40,7 +40,7 @@ inline Job make_job(const DenseGemm& gemm, Norm norm, const DensePlan& plan, con
   const bool splits = wide ? plan.stage_panels == 1 : plan.stage_panels % plan.cluster == 0;
   if (inputs % (plan.stage_panels * kPanelWidth) || outputs % 32 || !splits ||
       plan.tile_tokens > 2 * kGroupTokens || plan.stages < 2 || plan.stages > kMaxStages ||
-      plan.stages_in_flight > plan.stages ||
+      plan.stages_in_flight > plan.stages || norm.float_weight ||
       (groups.sources && plan.tile_tokens > most_gathered(plan.tile_outputs)) ||
       (norm.weight && (wide || plan.tile_tokens > 1 || inputs > kNormPacks * kGroupThreads * 8))) {
     throw std::runtime_error("dense_gemm_sm90: the plan does not fit the shapes");

@@ -72,7 +72,7 @@ __device__ void gather_x(const Job& job, const Pipeline& pipeline) {
       const int* source = job.gemm.groups.sources + tile.first_token + line + i * kRowsAtOnce;
       offsets[i] = i * kRowsAtOnce < rows ? __ldcg(source) * (x.columns / 8) : 0;
     }
-    const Pack* source = static_cast<const Pack*>(x.data) + piece;
+    const Pack* source = reinterpret_cast<const Pack*>(x.data) + piece;
 #pragma unroll 1
     for (int column = 0; column < x.columns;
          column += plan.stage_panels * kPanelWidth, place.advance(plan.stages)) {
@@ -123,9 +123,7 @@ __device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
   Pack values[kNormPacks] = {};
   for_each_pack([&](int, int column) { slot(column) = load_pack(job.norm.weight + column); });
   wait_for_inputs();
-  for_each_pack([&](int i, int column) {
-    values[i] = load_pack(static_cast<const bf16*>(job.gemm.x.data) + column);
-  });
+  for_each_pack([&](int i, int column) { values[i] = load_pack(job.gemm.x.data + column); });
 #pragma unroll
   for (int i = 0; i < kNormPacks; ++i) {
     chunk_sums[(i * kGroupThreads + threadIdx.x) / 32] = sum_chunk_squares(values[i]);

@@ -38,12 +38,11 @@ __global__ void dequantize_kernel(QuantMatrix matrix, bf16* out) {
 
 }  // namespace
 
-void dequantize(const QuantMatrix& matrix, bf16* out, cudaStream_t stream) {
+void dequantize(const QuantMatrix& matrix, bf16* out) {
   const Grid grid = {dim3(matrix.rows / packed::kStripRows), kThreads, 0, 1,
                      /*starts_early=*/false};
-  packed::with_coding(matrix.coding, [&](auto coding) {
-    launch<dequantize_kernel<coding()>>(grid, stream, matrix, out);
-  });
+  packed::with_coding(matrix.coding,
+                      [&](auto coding) { launch<dequantize_kernel<coding()>>(grid, matrix, out); });
 }
 
 }  // namespace pelton

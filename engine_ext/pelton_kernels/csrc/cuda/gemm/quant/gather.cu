@@ -18,7 +18,7 @@ __global__ void gather_inputs_kernel(const Matrix x, const int* order, int colum
   if (groups.tiles) listed = __ldcg(reinterpret_cast<const uint2*>(groups.tiles + blockIdx.y));
   if (groups.tiles && blockIdx.x >= (listed.y & 0xffff)) return;
   const int64_t row = listed.x + blockIdx.x, expert = listed.y >> 16;
-  const auto* inputs = static_cast<const uint16_t*>(x.data) +
+  const auto* inputs = reinterpret_cast<const uint16_t*>(x.data) +
                        (groups.sources ? __ldcg(groups.sources + row) : row) * x.columns;
   if (!order) {
     for (int column = 8 * threadIdx.x; column < columns; column += 8 * kThreads) {
@@ -36,10 +36,10 @@ __global__ void gather_inputs_kernel(const Matrix x, const int* order, int colum
 
 }  // namespace
 
-void gather_inputs(const Matrix& x, const int* order, int columns, const Groups& groups,
-                   int most_rows, bf16* out, cudaStream_t stream) {
+void gather_inputs(const Matrix& x, OrNull<const int> order, const Groups& groups, int most_rows,
+                   Matrix out) {
   const dim3 blocks(most_rows, groups.tiles ? groups.most_tiles : 1);
-  launch<gather_inputs_kernel>({blocks, kThreads}, stream, x, order, columns, groups, out);
+  launch<gather_inputs_kernel>({blocks, kThreads}, x, order.data, out.columns, groups, out.data);
 }
 
 }  // namespace pelton

@@ -121,7 +121,7 @@ __device__ void produce_x(const Job& job, const Tile& tile, const Pipeline& pipe
   for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
     const int token = tile.first_token + min(line + i * kRowsAtOnce, tile.tokens - 1);
     const int64_t row = sources ? __ldcg(sources + token) : token;
-    rows[i] = static_cast<const bf16*>(job.x.data) + row * job.x.columns + piece * 8;
+    rows[i] = job.x.data + row * job.x.columns + piece * 8;
   }
   pipeline.fill([&](int k_tile, uint32_t target) {
 #pragma unroll
@@ -265,7 +265,7 @@ __global__ void __launch_bounds__(32 * (kMostWarps + 2), kTokens > 32 ? 1 : 2)
 }
 
 template <Coding kCoding, int kTokens>
-void launch_tiles(Job job, const Output& output, cudaStream_t stream) {
+void launch_tiles(Job job, const Output& output) {
   const QuantSm80Plan& plan = job.plan;
   const Stage<kCoding, kTokens> stage(plan);
   job.stages = std::clamp(plan.shared_bytes / stage.bytes(), 2, kMostStages);
@@ -273,14 +273,13 @@ void launch_tiles(Job job, const Output& output, cudaStream_t stream) {
                     ceil_div(job.outputs / kStripRows, stage.strips),
                     job.groups.tiles ? job.groups.most_tiles : 1);
   launch<quant_gemm_sm80_kernel<kCoding, kTokens>>(
-      {blocks, 32 * (plan.warps + 2), kSwizzleSpan + job.stages * stage.bytes()}, stream, job,
-      output);
+      {blocks, 32 * (plan.warps + 2), kSwizzleSpan + job.stages * stage.bytes()}, job, output);
 }
 
 }  // namespace
 
 void quant_gemm_sm80(const Matrix& x, const QuantMatrix& weight, int experts, const Groups& groups,
-                     const Output& output, const QuantSm80Plan& plan, cudaStream_t stream) {
+                     const Output& output, const QuantSm80Plan& plan) {
   const Job job = {x, weight, weight.rows / experts, groups, plan};
   if (x.columns != weight.columns || x.columns % kPanelWidth || job.outputs % kStripRows ||
       plan.most_rows > UINT16_MAX || plan.warps > kMostWarps ||
@@ -288,10 +287,10 @@ void quant_gemm_sm80(const Matrix& x, const QuantMatrix& weight, int experts, co
     throw std::runtime_error("quant_gemm_sm80: the plan does not fit the shapes");
   }
   with_coding(weight.coding, [&](auto coding) {
-    if (plan.tile_tokens == 8) return launch_tiles<coding(), 8>(job, output, stream);
-    if (plan.tile_tokens == 16) return launch_tiles<coding(), 16>(job, output, stream);
-    if (plan.tile_tokens == 32) return launch_tiles<coding(), 32>(job, output, stream);
-    launch_tiles<coding(), 64>(job, output, stream);
+    if (plan.tile_tokens == 8) return launch_tiles<coding(), 8>(job, output);
+    if (plan.tile_tokens == 16) return launch_tiles<coding(), 16>(job, output);
+    if (plan.tile_tokens == 32) return launch_tiles<coding(), 32>(job, output);
+    launch_tiles<coding(), 64>(job, output);
   });
 }
 

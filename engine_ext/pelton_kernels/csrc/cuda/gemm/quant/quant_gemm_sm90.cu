@@ -110,7 +110,7 @@ __device__ void stage_row(const Job& job, const Pipeline& pipeline, int threads,
   const uint32_t memory = pipeline.buffers - job.staged_bytes;
   const StagedRow row(memory, job.product.weight.columns, job.product.norm, threads);
   wait_for_inputs();
-  row.load(static_cast<const bf16*>(job.product.x.data));
+  row.load(job.product.x.data);
   if constexpr (kRounds) {
     *shared_pointer<float>(scale) = row.round(
         [&](int column, Pack run) { *shared_pointer<Pack>(swizzle(memory + column)) = run; });
@@ -212,14 +212,13 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
 }
 
 template <Coding kCoding, bool kRounds, int kTokens, int kRows = 2>
-void launch_tiles(const QuantGemm& product, const Output& output, const QuantPlan& plan,
-                  cudaStream_t stream) {
+void launch_tiles(const QuantGemm& product, const Output& output, const QuantPlan& plan) {
   const int threads = 32 * plan.tile_outputs / (8 * kRows) + producer_threads(kTokens);
   // As in dense_gemm_sm90, every multiprocessor gets a block.
   const int blocks = device().multiprocessors * plan.residents;
   const Grid grid = {dim3(blocks), threads, kSwizzleSpan + plan.shared_bytes};
   launch<quant_gemm_sm90_kernel<kCoding, kRounds, kTokens, kRows>>(
-      grid, stream, make_job(product, plan, kTokens), output);
+      grid, make_job(product, plan, kTokens), output);
 }
 
 template <Coding kCoding, bool kRounds, class... Args>
@@ -241,15 +240,13 @@ void launch_sized(const QuantPlan& plan, const Args&... args) {
 
 }  // namespace
 
-void quant_gemm_sm90(const QuantGemm& product, const Output& output, const QuantPlan& plan,
-                     cudaStream_t stream) {
+void quant_gemm_sm90(const QuantGemm& product, const Output& output, const QuantPlan& plan) {
   if (output.kind == Output::kHeads && output.heads.query_norm.weight) {
     throw std::runtime_error("quant_gemm_sm90: it has no epilogue for head norms");
   }
-  if (product.rounds) return launch_sized<Coding::kFp8, true>(plan, product, output, plan, stream);
-  with_coding(product.weight.coding, [&](auto coding) {
-    launch_sized<coding(), false>(plan, product, output, plan, stream);
-  });
+  if (product.rounds) return launch_sized<Coding::kFp8, true>(plan, product, output, plan);
+  with_coding(product.weight.coding,
+              [&](auto coding) { launch_sized<coding(), false>(plan, product, output, plan); });
 }
 
 }  // namespace pelton

@@ -39,7 +39,7 @@ inline Job make_job(const QuantGemm& product, const QuantPlan& plan, int width) 
   const auto& [x, x_scales, norm, rounds, weight, outputs, groups] = product;
   const bool stages_row = norm.weight || (rounds && !x_scales);
   const bool may_halve = !rounds && weight.group % kTileK == 0 && plan.tile_tokens <= 32;
-  if (weight.columns % kPanelWidth || outputs % kStripRows || groups.sources ||
+  if (weight.columns % kPanelWidth || outputs % kStripRows || groups.sources || norm.float_weight ||
       plan.tile_tokens > width || (width > 128 && plan.tile_outputs < 128) ||
       (plan.tile_outputs == kHalvedOutputs && !may_halve) || (stages_row && x.rows > 1) ||
       (norm.weight && weight.columns > kWidestNormedRow) ||

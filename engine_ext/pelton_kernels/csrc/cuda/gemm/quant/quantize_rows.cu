@@ -15,7 +15,7 @@ __global__ void quantize_rows_kernel(const Matrix x, const Norm norm, const Quan
   let_next_kernel_start();
   const StagedRow row(dynamic_shared_memory(), x.columns, norm, kThreads);
   wait_for_inputs();
-  row.load(static_cast<const bf16*>(x.data) + int64_t(blockIdx.x) * x.columns);
+  row.load(x.data + int64_t(blockIdx.x) * x.columns);
   uint8_t* const bytes = out.bytes + int64_t(blockIdx.x) * out.columns;
   const float scale =
       row.round([&](int column, Pack run) { *reinterpret_cast<Pack*>(bytes + column) = run; });
@@ -25,12 +25,11 @@ __global__ void quantize_rows_kernel(const Matrix x, const Norm norm, const Quan
 
 }  // namespace
 
-void quantize_rows(const Matrix& x, Norm norm, const QuantizedRows& out, cudaStream_t stream) {
-  if (norm.weight && x.columns > kWidestNormedRow) {
-    throw std::runtime_error("quantize_rows: a row with a norm has at most 16,384 values");
-  }
+void quantize_rows(const Matrix& x, Norm norm, const QuantizedRows& out) {
+  require(!norm.float_weight && (!norm.weight || x.columns <= kWidestNormedRow),
+          "quantize_rows: a norm has at most 16,384 weights, in bf16");
   const Grid grid = {dim3(x.rows), kThreads, kSwizzleSpan + StagedRow::bytes(x.columns, norm)};
-  launch<quantize_rows_kernel>(grid, stream, x, norm, out);
+  launch<quantize_rows_kernel>(grid, x, norm, out);
 }
 
 }  // namespace pelton

@@ -1,0 +1,58 @@
+"""The arguments of the four GEMM kernels, and the choice between them."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pelton_kernels.cuda.gemm import quant
+from pelton_kernels.cuda.gemm.dense_plans import DensePlan
+from pelton_kernels.cuda.gemm.quant_plans import QuantPlan
+from pelton_kernels.cuda.native import kernels
+from pelton_kernels.types import SILU, Activation, Norm
+from pelton_kernels.weights import Weight
+
+
+class Epilogue(IntEnum):
+    STORE = 0
+    ADD = 1
+    GATE = 2
+    ACTIVATE = 3
+    HEADS = 4
+
+
+class Output(NamedTuple):
+    """See launchers.h."""
+
+    epilogue: Epilogue
+    data: Tensor | None
+    shares_x: bool = False
+    activation: Activation | None = None
+    bias: Tensor | None = None
+    heads: tuple[object, object] | None = None  # where they go, and the keys to prefetch
+
+
+def gated_output(out: Tensor, activation: Activation, bias: Tensor | None = None) -> Output:
+    if activation == SILU and bias is None:
+        return Output(Epilogue.GATE, out)
+    return Output(Epilogue.ACTIVATE, out, False, activation, bias)
+
+
+class Operands(NamedTuple):
+    x: Tensor
+    weight: Weight
+    norm: Norm | None  # that the kernel applies to x. Only Hopper's can
+    plan: tuple[int, ...]  # its type names the kernel
+
+    def multiply(self, output: Output, experts: int = 1, groups: object = None) -> None:
+        x, weight, norm, plan = self
+        if isinstance(plan, DensePlan):
+            matrix = quant.dequantized(weight)
+            kernels.dense_gemm_sm90((x, matrix, experts, groups), norm, output, plan)
+        elif isinstance(plan, QuantPlan):
+            gemm = (x, quant.fields(weight), experts, groups, norm, weight.quantizes_inputs)
+            kernels.quant_gemm_sm90(gemm, output, plan)
+        elif isinstance(plan, quant.QuantSm80Plan):
+            kernels.quant_gemm_sm80(x, quant.fields(weight), experts, groups, output, plan)
+        else:
+            kernels.dense_gemm_sm80((x, quant.dequantized(weight), experts, groups), output)
