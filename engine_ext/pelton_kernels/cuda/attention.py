@@ -12,7 +12,7 @@ from pelton_kernels.cuda.attention_plans import (
     AttentionPlanner,
 )
 from pelton_kernels.cuda.attention_routes import TILE_KEYS, KernelLimits
-from pelton_kernels.cuda.native import empty, kernels
+from pelton_kernels.cuda.native import kernels
 from pelton_kernels.cuda.rounding import ceil_div
 from pelton_kernels.types import AttentionKind, Batch
 
@@ -61,7 +61,7 @@ class CudaAttention:
         sinks: Tensor | None = None,
     ) -> Tensor:
         rows, heads, head_size = q.shape
-        out, work = empty(rows, heads * head_size), batch.attention_work
+        out, work = q.new_empty(rows, heads * head_size), batch.attention_work
         tensors = (q, kv, batch.block_tables, out)
         for start, launched in ((0, batch.attention_kernels), *batch.attention_waves):
             items = work[start:] if start else work

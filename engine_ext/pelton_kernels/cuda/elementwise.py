@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pelton_kernels.cuda.native import empty, kernels
+from pelton_kernels.cuda.native import kernels
 from pelton_kernels.types import Activation, Batch, Heads, Norm
 
 
@@ -21,13 +21,13 @@ class CudaElementwise:
         return out
 
     def rope_and_cache(self, qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
-        rows, width = qkv.shape
-        q = empty_queries(rows, width, heads, kv)
+        q = empty_queries(qkv, qkv.shape[1], heads, kv)
         kernels.rope_and_cache(qkv, (q, kv, heads, batch.positions, batch.cache_rows))
         return q
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        out = empty(gate_up.shape[0], gate_up.shape[1] // 2)
+        rows, width = gate_up.shape
+        out = gate_up.new_empty(rows, width // 2)
         kernels.activate(gate_up, activation, out)
         return out
 
@@ -42,8 +42,8 @@ class CudaElementwise:
         kernels.cap_logits(logits, cap)
 
 
-def empty_queries(rows: int, width: int, heads: Heads, kv: Tensor) -> Tensor:
-    """For a projection of this width."""
+def empty_queries(x: Tensor, width: int, heads: Heads, kv: Tensor) -> Tensor:
+    """For a projection of x to this width."""
     _, kv_heads, _, _, size = kv.shape
     cached_heads = 0 if heads.key_cos_sin is None else 2 * kv_heads
-    return empty(rows, width // size - cached_heads, size)
+    return x.new_empty(x.shape[0], width // size - cached_heads, size)

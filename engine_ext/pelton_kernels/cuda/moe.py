@@ -1,6 +1,5 @@
 """Mixtures of experts. The routing stays on the device, so launches do not depend on it."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -50,12 +49,12 @@ class _Pairs(NamedTuple):
         # TMA takes only rows that lie together. One row stands for them all.
         takes_runs = bool(weight.group) and self.card.hopper
         if weight.order is not None or (takes_runs and sources is not None and x.shape[0] > 1):
-            gathered = empty(self.total, weight.shape[1])
+            gathered = x.new_empty(self.total, weight.shape[1])
             groups = (self.tiles, False, sources)
             kernels.gather_inputs(x, weight.order, groups, self.tile_rows, gathered)
             x, sources, settled = gathered, None, True
         outputs = weight.values.shape[0] // self.experts
-        out = empty(self.total, outputs // 2 if activation else outputs)
+        out = x.new_empty(self.total, outputs // 2 if activation else outputs)
         output = (
             gated_output(out, activation, weight.bias)
             if activation
@@ -117,7 +116,7 @@ class CudaMoe(CudaGemm):
         matrices = (each for each in (experts.gate_up, experts.down) if each.group)
         most_rows = min((most_tile_tokens(each.format) for each in matrices), default=rows)
         plans = plan_experts(self.card, product, experts.count, experts.chosen, most_rows)
-        new = partial(empty, dtype=torch.int32)
+        new = self._tallies.new_empty
         routing = new(rows, experts.chosen, _CHOICE_WORDS), new(experts.count)
         tiles = new(plans.most_tiles, _TILE_WORDS)
         sources = None if norm else new(pairs)  # a GEMM that norms has one row for every pair

@@ -70,7 +70,7 @@ class CudaGemm(CudaElementwise, Unfused):
         self, x: Tensor, weight: Weight, factors: LoraWeights, rows: RowAdapters
     ) -> Tensor:
         # It is written while the GEMM runs, so it must not take memory that the GEMM frees.
-        reduced = empty(x.shape[0], *factors.down.shape[1:3])
+        reduced = x.new_empty(x.shape[0], *factors.down.shape[1:3])
         product = self._linear(x, weight, None, shares_x=True)
         kernels.add_lora((product, x, *factors, *rows, reduced))
         return product
@@ -89,7 +89,7 @@ class CudaGemm(CudaElementwise, Unfused):
             return super().qkv_gemm(x, norm, weight, heads, kv, batch)
         if not _writes_heads(operands.plan, heads, kv):
             return self.rope_and_cache(_stored(operands), heads, kv, batch)
-        q = empty_queries(x.shape[0], weight.values.shape[0], heads, kv)
+        q = empty_queries(x, weight.values.shape[0], heads, kv)
         ahead = pages_ahead(x.shape[0], kv.stride(1) * kv.itemsize, batch.attention_kernels)
         destination = (q, kv, heads, batch.positions, batch.cache_rows)
         prefetch = (batch.attention_work, batch.block_tables, ahead)
@@ -101,7 +101,7 @@ class CudaGemm(CudaElementwise, Unfused):
     ) -> Tensor:
         if not (operands := self._fuse(x, norm, weight)):
             return super().gated_gemm(x, norm, weight, activation)
-        out = empty(x.shape[0], weight.values.shape[0] // 2)
+        out = x.new_empty(x.shape[0], weight.values.shape[0] // 2)
         operands.multiply(gated_output(out, activation))
         return out
 
@@ -113,7 +113,7 @@ class CudaGemm(CudaElementwise, Unfused):
 
     def _linear(self, x: Tensor, weight: Weight, out: Tensor | None, shares_x: bool) -> Tensor:
         """`Output` in launchers.h explains `shares_x`."""
-        out = empty(x.shape[0], weight.values.shape[0]) if out is None else out
+        out = x.new_empty(x.shape[0], weight.values.shape[0]) if out is None else out
         plan, x = self._plan(x, weight, False, shares_x), quant.gathered(x, weight)
         if plan is None:
             cublas.multiply(x, quant.dequantized(weight), out)
@@ -153,7 +153,8 @@ class CudaGemm(CudaElementwise, Unfused):
 
 
 def _stored(operands: Operands, out: Tensor | None = None) -> Tensor:
-    out = empty(operands.x.shape[0], operands.weight.values.shape[0]) if out is None else out
+    x, weight = operands.x, operands.weight
+    out = x.new_empty(x.shape[0], weight.values.shape[0]) if out is None else out
     operands.multiply(Output(Epilogue.STORE, out))
     return out
 

@@ -70,8 +70,9 @@ def gathered(x: Tensor, weight: Weight) -> Tensor:
     """The inputs, as the matrix's columns take them."""
     if weight.order is None:
         return x
-    out = empty(len(x), weight.shape[1])
-    kernels.gather_inputs(x, weight.order, None, len(x), out)
+    rows = x.shape[0]
+    out = x.new_empty(rows, weight.shape[1])
+    kernels.gather_inputs(x, weight.order, None, rows, out)
     return out
 
 
