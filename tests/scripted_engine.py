@@ -30,6 +30,7 @@ class Script:
     refusal: Error | None = None  # sent at once, with no weights named
     reason: int = FinishReason.FINISH_REASON_STOP
     top_logprobs: list | None = None
+    timing: engine_pb2.Timing = field(default_factory=engine_pb2.Timing)
     starts: list = field(default_factory=list)
     running: int = 0
 
@@ -119,6 +120,10 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
                         )
                     elif command.request_id in tasks:
                         tasks[command.request_id].cancel()
+                        end = End(reason=FinishReason.FINISH_REASON_CANCELLED)
+                        outputs.put_nowait(
+                            engine_pb2.Output(request_id=command.request_id, end=end)
+                        )
         finally:
             for task in tasks.values():
                 task.cancel()
@@ -158,6 +163,7 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
                     )
                 if sent + script.per_step >= len(tokens):
                     output.end.CopyFrom(end)
+                    output.timing.CopyFrom(script.timing)
                     outputs.put_nowait(output)
                     return
                 outputs.put_nowait(output)

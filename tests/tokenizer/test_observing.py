@@ -3,11 +3,13 @@
 import json
 import logging
 import re
+import secrets
 import shutil
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -17,10 +19,11 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import pelton
+from pelton.v1.engine_pb2 import Timing
 from pelton_common.logs import LineFormatter
-from tests.calls import chat, complete, fetch, joined, refusal
+from tests.calls import chat, complete, fetch, joined, refusal, send
 from tests.dialects import BODIES, CHAT, MESSAGES, RESPONSES, USER, next_turn, with_history
-from tests.scripted_engine import CACHED_TOKENS, ScriptedEngine
+from tests.scripted_engine import ScriptedEngine
 from tests.server import Server, free_port, metric, wait_for
 
 FIELD_NAMES = ["logit_bias", "tool_choice", "response_format", "text", "reasoning", "thinking"]
@@ -165,16 +168,17 @@ def test_one_worker_logs_the_load_of_all_and_only_while_there_is_any(two_workers
         return [line for line in two_workers.output.splitlines() if " info load " in line]
 
     script = two_workers.engine.script([70] * 49 + [2], per_step=50)
-    two_workers.engine.info.used_pages = 2
+    info = two_workers.engine.info
+    info.used_pages, info.prefilled_tokens, info.cached_tokens = 2, 180, 20
     for _ in range(20):
         complete(two_workers, [5] * 10, cache_salt=script.salt, max_tokens=50)
     wait_for(lines)
     time.sleep(11)
     [line] = lines()
-    fields = {name: float(value) for name, value in re.findall(r"(\w+)=(\S+)", line)}
-    assert (fields["kv_cache_usage"], fields["cache_hit_ratio"]) == (0.25, CACHED_TOKENS / 10)
+    fields = {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)", line)}
+    assert (fields["kv_cache_usage"], fields["cache_hit_ratio"]) == (0.25, 0.1)
     assert fields["generated_tokens_per_second"] == pytest.approx(20 * 50 / 10, rel=0.2)
-    assert fields["prompt_tokens_per_second"] == pytest.approx(20 * 10 / 10, rel=0.2)
+    assert fields["prompt_tokens_per_second"] == pytest.approx(180 / 10, rel=0.2)
 
 
 @pytest.mark.parametrize("as_json", [False, True])
@@ -184,6 +188,50 @@ def test_no_value_can_break_a_log_line(as_json):
     line = LineFormatter(as_json).format(record)
     assert line.isprintable()
     assert (json.loads(line)["k"] if as_json else json.loads(line.partition(" k=")[2])) == hostile
+
+
+def logged(server, id):
+    [line] = wait_for(lambda: [each for each in server.output.splitlines() if f"id={id} " in each])
+    return dict(re.findall(r"(\w+)=(\S+)", line))
+
+
+@pytest.mark.parametrize("ending", [{"max_tokens": 3}, {"stop": list("aeinot Z")}, "hang up"])
+def test_a_line_says_where_the_time_went_however_the_call_ends(tiny_server, ending):
+    body = {"max_tokens": 900, "ignore_eos": True, "cache_salt": str(ending), "n": 2}
+    lines = []
+    for prompt in ([9] * 60, [9] * 37 + [8] * 23):
+        id = {"x-request-id": secrets.token_hex()}
+        if ending == "hang up":
+            sent = send(
+                tiny_server, "/v1/completions", body | {"prompt": prompt, "stream": True}, id
+            )
+            with closing(sent), sent.getresponse() as response:
+                response.readline()
+        else:
+            fetch(tiny_server, "/v1/completions", body | ending | {"prompt": prompt}, id)
+        lines.append(logged(tiny_server, id["x-request-id"]))
+    misses = [(line["cache_miss"], line["cache_miss_token"]) for line in lines]
+    assert misses == [("new", "0"), ("changed", "37")]
+    for line in lines:
+        assert line["prompt_tokens"] == "120" and float(line["prefill_seconds"]) > 0
+        assert {"tokenize_seconds", "queue_seconds", "decode_seconds"} <= line.keys()
+
+
+def test_a_line_tells_of_a_resume_and_of_drafts(scripted_server):
+    engine = scripted_server.engine
+    script = engine.script([70, 71, 2], pause_after=1)
+    script.timing = Timing(drafted_tokens=4, preemptions=1)
+    body = {"prompt": "hi", "stream": True, "cache_salt": script.salt}
+    with closing(send(scripted_server, "/v1/completions", body, {"x-request-id": "lost"})) as sent:
+        response = sent.getresponse()
+        engine.stop()
+        script.pause_after = None
+        engine.start()
+        response.read()
+    line = logged(scripted_server, "lost")
+    counts = [line[name] for name in ("resumes", "preemptions", "drafted_tokens")]
+    assert (counts, line["accepted_draft_tokens"]) == (["1", "1", "4"], "0")
+    assert 0 < float(line["resume_seconds"]) < float(line["seconds"])
 
 
 def make_calls(server, count):

@@ -1,5 +1,7 @@
 """Drives a runner with the scheduler, launching each step before the last is read back."""
 
+from collections.abc import Callable
+
 from pelton_engine.core.output import FinishReason, Load, Output, StepOutputs
 from pelton_engine.core.plan import LaunchedStep, StepRunner
 from pelton_engine.core.request import Request
@@ -21,6 +23,7 @@ class Loop:
         drafter: Drafter | None = None,
     ) -> None:
         self.frozen = False  # requests stand still, though they can be cancelled
+        self.on_admission: Callable[[], None] = lambda: None  # before a step that may take long
         self._runner = runner
         self._grammars = grammars
         self._speculates = drafter is not None
@@ -61,6 +64,8 @@ class Loop:
         if self._grammars.in_use:
             self._take_grammar_news()
         plan = None if self.frozen else self._scheduler.plan()
+        if plan and plan.admissions and not self._runner.capacity.overlaps:
+            self.on_admission()
         launched = self._runner.launch(plan) if plan else None
         previous, self._in_flight = self._in_flight, launched
         if not self._runner.capacity.overlaps:  # it has run, so its tokens need not wait a step

@@ -163,6 +163,7 @@ class Generation:
                 keep_stop=request.keep_stop,
                 keep_special=request.keep_special_tokens,
             )
+            self._record.add(job.times)
             self.prompts.append(prompt)
             self._unfinished[index] = Completion(index, job, detokenizer, scores)
             self._link.start(job)

@@ -141,4 +141,8 @@ def check_random_mix(seed, drafter=None):
     harness.run()
     for request in requests:
         check_against_running_alone(harness, request, request.id in cancelled)
+    load, costs = harness.loop.load, [end.costs for end in harness.ends.values()]
+    assert load.preemptions == sum((len(each.preemption_times) + 1) // 2 for each in costs)
+    for name in ("prefilled_tokens", "drafted_tokens", "accepted_draft_tokens"):
+        assert getattr(load, name) == sum(getattr(each, name) for each in costs)
     return harness

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from pelton_engine.core import scheduler
+from pelton_engine.core.cache import misses
 from pelton_engine.core.cache import prefix as prefix_cache
 from pelton_engine.core.plan import PAGE_TOKENS, PENDING
 from pelton_engine.core.request import Request, Sampling
@@ -258,7 +259,8 @@ def test_a_completion_takes_over_the_prompt_when_the_one_it_waits_for_is_cancell
     assert harness.tokens[1] == expected_tokens(follower)
 
 
-def test_memory_stays_flat_over_many_requests():
+def test_memory_stays_flat_over_many_requests(monkeypatch):
+    monkeypatch.setattr(misses, "_MOST_PAGES", 8)  # so that its record is full from the start
     runner = FakeRunner(pages=32, slots=16, step_tokens=512, shared_step_tokens=512)
     loop, ids = Loop(runner, runner.grammars), iter(range(10**6))
 

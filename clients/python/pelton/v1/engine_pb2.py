@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from pelton.v1 import common_pb2 as pelton_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16pelton/v1/engine.proto\x12\tpelton.v1\x1a\x16pelton/v1/common.proto\"=\n\x15GenerateTokensRequest\x12$\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x12.pelton.v1.Command\"m\n\x07\x43ommand\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12!\n\x05start\x18\x02 \x01(\x0b\x32\x10.pelton.v1.StartH\x00\x12#\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x11.pelton.v1.CancelH\x00\x42\x06\n\x04kind\"\xa5\x01\n\x05Start\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12)\n\x06params\x18\x02 \x01(\x0b\x32\x19.pelton.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x12\n\noutput_ids\x18\x04 \x03(\r\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x06 \x01(\x04\x12\x0f\n\x07\x61\x64\x61pter\x18\x07 \x01(\t\"\x08\n\x06\x43\x61ncel\"l\n\x16GenerateTokensResponse\x12\"\n\x07outputs\x18\x01 \x03(\x0b\x32\x11.pelton.v1.Output\x12.\n\x04info\x18\x02 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse\"\xb7\x02\n\x06Output\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x31\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x1b\n\x03\x65nd\x18\x05 \x01(\x0b\x32\x0e.pelton.v1.End\x12\x1a\n\rqueue_seconds\x18\x06 \x01(\x02H\x00\x88\x01\x01\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\x12\x1c\n\x0fweights_version\x18\x08 \x01(\x04H\x01\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\t \x01(\tB\x10\n\x0e_queue_secondsB\x12\n\x10_weights_version\"\x16\n\x14GetEngineInfoRequest\"\xfe\x04\n\x15GetEngineInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0bmax_context\x18\x05 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x06 \x01(\r\x12\x13\n\x0btotal_pages\x18\x07 \x01(\r\x12\x12\n\nused_pages\x18\x08 \x01(\r\x12\x0f\n\x07running\x18\t \x01(\r\x12\x0f\n\x07waiting\x18\n \x01(\r\x12\x13\n\x0bpreemptions\x18\x0b \x01(\x04\x12\x12\n\nrepeatable\x18\x0c \x01(\x08\x12\x16\n\x0e\x64rafted_tokens\x18\r \x01(\x04\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x0e \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x0f \x01(\t\x12\x17\n\x0fweights_version\x18\x10 \x01(\x04\x12$\n\x08\x61\x64\x61pters\x18\x11 \x03(\x0b\x32\x12.pelton.v1.Adapter\x12\x14\n\x0cmax_adapters\x18\x12 \x01(\r\x12\x18\n\x10max_adapter_rank\x18\x13 \x01(\r\x12\x0e\n\x06paused\x18\x14 \x01(\x08\x12\x15\n\rtakes_updates\x18\x15 \x01(\x08\x12\x14\n\x0cnot_restored\x18\x16 \x03(\t\x12\r\n\x05state\x18\x17 \x01(\t\x12I\n\rlost_adapters\x18\x18 \x03(\x0b\x32\x32.pelton.v1.GetEngineInfoResponse.LostAdaptersEntry\x1a\x33\n\x11LostAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"5\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\"\\\n\x14UpdateWeightsRequest\x12\x12\n\nweight_dir\x18\x01 \x01(\t\x12\x1c\n\x0fweights_version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\x12\n\x10_weights_version\"G\n\x15UpdateWeightsResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse\"C\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08\"E\n\x13LoadAdapterResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"G\n\x15UnloadAdapterResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse\"2\n\x0cPauseRequest\x12\"\n\x04mode\x18\x01 \x01(\x0e\x32\x14.pelton.v1.PauseMode\"?\n\rPauseResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse\"\x0f\n\rResumeRequest\"@\n\x0eResumeResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse*g\n\tPauseMode\x12\x1a\n\x16PAUSE_MODE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPAUSE_MODE_KEEP\x10\x01\x12\x13\n\x0fPAUSE_MODE_WAIT\x10\x02\x12\x14\n\x10PAUSE_MODE_ABORT\x10\x03\x32\xaf\x04\n\rEngineService\x12Y\n\x0eGenerateTokens\x12 .pelton.v1.GenerateTokensRequest\x1a!.pelton.v1.GenerateTokensResponse(\x01\x30\x01\x12R\n\rGetEngineInfo\x12\x1f.pelton.v1.GetEngineInfoRequest\x1a .pelton.v1.GetEngineInfoResponse\x12R\n\rUpdateWeights\x12\x1f.pelton.v1.UpdateWeightsRequest\x1a .pelton.v1.UpdateWeightsResponse\x12L\n\x0bLoadAdapter\x12\x1d.pelton.v1.LoadAdapterRequest\x1a\x1e.pelton.v1.LoadAdapterResponse\x12R\n\rUnloadAdapter\x12\x1f.pelton.v1.UnloadAdapterRequest\x1a .pelton.v1.UnloadAdapterResponse\x12:\n\x05Pause\x12\x17.pelton.v1.PauseRequest\x1a\x18.pelton.v1.PauseResponse\x12=\n\x06Resume\x12\x18.pelton.v1.ResumeRequest\x1a\x19.pelton.v1.ResumeResponseB\x1eP\x01Z\x1apelton/clients/go/peltonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16pelton/v1/engine.proto\x12\tpelton.v1\x1a\x16pelton/v1/common.proto\"=\n\x15GenerateTokensRequest\x12$\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x12.pelton.v1.Command\"m\n\x07\x43ommand\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12!\n\x05start\x18\x02 \x01(\x0b\x32\x10.pelton.v1.StartH\x00\x12#\n\x06\x63\x61ncel\x18\x03 \x01(\x0b\x32\x11.pelton.v1.CancelH\x00\x42\x06\n\x04kind\"\xa5\x01\n\x05Start\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12)\n\x06params\x18\x02 \x01(\x0b\x32\x19.pelton.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x12\n\noutput_ids\x18\x04 \x03(\r\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x06 \x01(\x04\x12\x0f\n\x07\x61\x64\x61pter\x18\x07 \x01(\t\"\x08\n\x06\x43\x61ncel\"l\n\x16GenerateTokensResponse\x12\"\n\x07outputs\x18\x01 \x03(\x0b\x32\x11.pelton.v1.Output\x12.\n\x04info\x18\x02 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse\"\xda\x02\n\x06Output\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x31\n\x0fprompt_logprobs\x18\x04 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x1b\n\x03\x65nd\x18\x05 \x01(\x0b\x32\x0e.pelton.v1.End\x12\x1a\n\rqueue_seconds\x18\x06 \x01(\x02H\x00\x88\x01\x01\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\x12\x1c\n\x0fweights_version\x18\x08 \x01(\x04H\x01\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\t \x01(\t\x12!\n\x06timing\x18\n \x01(\x0b\x32\x11.pelton.v1.TimingB\x10\n\x0e_queue_secondsB\x12\n\x10_weights_version\"\xba\x02\n\x06Timing\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x02\x12\x17\n\x0fprefill_seconds\x18\x02 \x01(\x02\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x03 \x01(\x02\x12\x16\n\x0epaused_seconds\x18\x04 \x01(\x02\x12\x19\n\x11preempted_seconds\x18\x05 \x01(\x02\x12\x13\n\x0bpreemptions\x18\x06 \x01(\r\x12\x1e\n\x16\x62\x65side_prompts_seconds\x18\x07 \x01(\x02\x12\x1b\n\x13other_prompt_tokens\x18\x08 \x01(\x04\x12\x16\n\x0e\x64rafted_tokens\x18\t \x01(\r\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\n \x01(\r\x12\x12\n\ncache_miss\x18\x0b \x01(\t\x12\x18\n\x10\x63\x61\x63he_miss_token\x18\x0c \x01(\r\"\x16\n\x14GetEngineInfoRequest\"\xaf\x05\n\x15GetEngineInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x13\n\x0bmax_context\x18\x05 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x06 \x01(\r\x12\x13\n\x0btotal_pages\x18\x07 \x01(\r\x12\x12\n\nused_pages\x18\x08 \x01(\r\x12\x0f\n\x07running\x18\t \x01(\r\x12\x0f\n\x07waiting\x18\n \x01(\r\x12\x13\n\x0bpreemptions\x18\x0b \x01(\x04\x12\x12\n\nrepeatable\x18\x0c \x01(\x08\x12\x16\n\x0e\x64rafted_tokens\x18\r \x01(\x04\x12\x1d\n\x15\x61\x63\x63\x65pted_draft_tokens\x18\x0e \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x0f \x01(\t\x12\x17\n\x0fweights_version\x18\x10 \x01(\x04\x12$\n\x08\x61\x64\x61pters\x18\x11 \x03(\x0b\x32\x12.pelton.v1.Adapter\x12\x14\n\x0cmax_adapters\x18\x12 \x01(\r\x12\x18\n\x10max_adapter_rank\x18\x13 \x01(\r\x12\x0e\n\x06paused\x18\x14 \x01(\x08\x12\x15\n\rtakes_updates\x18\x15 \x01(\x08\x12\x14\n\x0cnot_restored\x18\x16 \x03(\t\x12\r\n\x05state\x18\x17 \x01(\t\x12I\n\rlost_adapters\x18\x18 \x03(\x0b\x32\x32.pelton.v1.GetEngineInfoResponse.LostAdaptersEntry\x12\x18\n\x10prefilled_tokens\x18\x19 \x01(\x04\x12\x15\n\rcached_tokens\x18\x1a \x01(\x04\x1a\x33\n\x11LostAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"5\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\"\\\n\x14UpdateWeightsRequest\x12\x12\n\nweight_dir\x18\x01 \x01(\t\x12\x1c\n\x0fweights_version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\x12\n\x10_weights_version\"G\n\x15UpdateWeightsResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse\"C\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08\"E\n\x13LoadAdapterResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"G\n\x15UnloadAdapterResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse\"2\n\x0cPauseRequest\x12\"\n\x04mode\x18\x01 \x01(\x0e\x32\x14.pelton.v1.PauseMode\"?\n\rPauseResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse\"\x0f\n\rResumeRequest\"@\n\x0eResumeResponse\x12.\n\x04info\x18\x01 \x01(\x0b\x32 .pelton.v1.GetEngineInfoResponse*g\n\tPauseMode\x12\x1a\n\x16PAUSE_MODE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPAUSE_MODE_KEEP\x10\x01\x12\x13\n\x0fPAUSE_MODE_WAIT\x10\x02\x12\x14\n\x10PAUSE_MODE_ABORT\x10\x03\x32\xaf\x04\n\rEngineService\x12Y\n\x0eGenerateTokens\x12 .pelton.v1.GenerateTokensRequest\x1a!.pelton.v1.GenerateTokensResponse(\x01\x30\x01\x12R\n\rGetEngineInfo\x12\x1f.pelton.v1.GetEngineInfoRequest\x1a .pelton.v1.GetEngineInfoResponse\x12R\n\rUpdateWeights\x12\x1f.pelton.v1.UpdateWeightsRequest\x1a .pelton.v1.UpdateWeightsResponse\x12L\n\x0bLoadAdapter\x12\x1d.pelton.v1.LoadAdapterRequest\x1a\x1e.pelton.v1.LoadAdapterResponse\x12R\n\rUnloadAdapter\x12\x1f.pelton.v1.UnloadAdapterRequest\x1a .pelton.v1.UnloadAdapterResponse\x12:\n\x05Pause\x12\x17.pelton.v1.PauseRequest\x1a\x18.pelton.v1.PauseResponse\x12=\n\x06Resume\x12\x18.pelton.v1.ResumeRequest\x1a\x19.pelton.v1.ResumeResponseB\x1eP\x01Z\x1apelton/clients/go/peltonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,8 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\032pelton/clients/go/peltonv1'
   _globals['_GETENGINEINFORESPONSE_LOSTADAPTERSENTRY']._loaded_options = None
   _globals['_GETENGINEINFORESPONSE_LOSTADAPTERSENTRY']._serialized_options = b'8\001'
-  _globals['_PAUSEMODE']._serialized_start=2175
-  _globals['_PAUSEMODE']._serialized_end=2278
+  _globals['_PAUSEMODE']._serialized_start=2576
+  _globals['_PAUSEMODE']._serialized_end=2679
   _globals['_GENERATETOKENSREQUEST']._serialized_start=61
   _globals['_GENERATETOKENSREQUEST']._serialized_end=122
   _globals['_COMMAND']._serialized_start=124
@@ -48,35 +48,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATETOKENSRESPONSE']._serialized_start=413
   _globals['_GENERATETOKENSRESPONSE']._serialized_end=521
   _globals['_OUTPUT']._serialized_start=524
-  _globals['_OUTPUT']._serialized_end=835
-  _globals['_GETENGINEINFOREQUEST']._serialized_start=837
-  _globals['_GETENGINEINFOREQUEST']._serialized_end=859
-  _globals['_GETENGINEINFORESPONSE']._serialized_start=862
-  _globals['_GETENGINEINFORESPONSE']._serialized_end=1500
-  _globals['_GETENGINEINFORESPONSE_LOSTADAPTERSENTRY']._serialized_start=1449
-  _globals['_GETENGINEINFORESPONSE_LOSTADAPTERSENTRY']._serialized_end=1500
-  _globals['_ADAPTER']._serialized_start=1502
-  _globals['_ADAPTER']._serialized_end=1555
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=1557
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=1649
-  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=1651
-  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=1722
-  _globals['_LOADADAPTERREQUEST']._serialized_start=1724
-  _globals['_LOADADAPTERREQUEST']._serialized_end=1791
-  _globals['_LOADADAPTERRESPONSE']._serialized_start=1793
-  _globals['_LOADADAPTERRESPONSE']._serialized_end=1862
-  _globals['_UNLOADADAPTERREQUEST']._serialized_start=1864
-  _globals['_UNLOADADAPTERREQUEST']._serialized_end=1900
-  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=1902
-  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=1973
-  _globals['_PAUSEREQUEST']._serialized_start=1975
-  _globals['_PAUSEREQUEST']._serialized_end=2025
-  _globals['_PAUSERESPONSE']._serialized_start=2027
-  _globals['_PAUSERESPONSE']._serialized_end=2090
-  _globals['_RESUMEREQUEST']._serialized_start=2092
-  _globals['_RESUMEREQUEST']._serialized_end=2107
-  _globals['_RESUMERESPONSE']._serialized_start=2109
-  _globals['_RESUMERESPONSE']._serialized_end=2173
-  _globals['_ENGINESERVICE']._serialized_start=2281
-  _globals['_ENGINESERVICE']._serialized_end=2840
+  _globals['_OUTPUT']._serialized_end=870
+  _globals['_TIMING']._serialized_start=873
+  _globals['_TIMING']._serialized_end=1187
+  _globals['_GETENGINEINFOREQUEST']._serialized_start=1189
+  _globals['_GETENGINEINFOREQUEST']._serialized_end=1211
+  _globals['_GETENGINEINFORESPONSE']._serialized_start=1214
+  _globals['_GETENGINEINFORESPONSE']._serialized_end=1901
+  _globals['_GETENGINEINFORESPONSE_LOSTADAPTERSENTRY']._serialized_start=1850
+  _globals['_GETENGINEINFORESPONSE_LOSTADAPTERSENTRY']._serialized_end=1901
+  _globals['_ADAPTER']._serialized_start=1903
+  _globals['_ADAPTER']._serialized_end=1956
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=1958
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=2050
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=2052
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=2123
+  _globals['_LOADADAPTERREQUEST']._serialized_start=2125
+  _globals['_LOADADAPTERREQUEST']._serialized_end=2192
+  _globals['_LOADADAPTERRESPONSE']._serialized_start=2194
+  _globals['_LOADADAPTERRESPONSE']._serialized_end=2263
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=2265
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=2301
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=2303
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=2374
+  _globals['_PAUSEREQUEST']._serialized_start=2376
+  _globals['_PAUSEREQUEST']._serialized_end=2426
+  _globals['_PAUSERESPONSE']._serialized_start=2428
+  _globals['_PAUSERESPONSE']._serialized_end=2491
+  _globals['_RESUMEREQUEST']._serialized_start=2493
+  _globals['_RESUMEREQUEST']._serialized_end=2508
+  _globals['_RESUMERESPONSE']._serialized_start=2510
+  _globals['_RESUMERESPONSE']._serialized_end=2574
+  _globals['_ENGINESERVICE']._serialized_start=2682
+  _globals['_ENGINESERVICE']._serialized_end=3241
 # @@protoc_insertion_point(module_scope)

@@ -191,6 +191,7 @@ class Output(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
+    TIMING_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     queue_seconds: builtins.float
     """In the first Output of a request that has run: how long it waited to be
@@ -212,6 +213,10 @@ class Output(google.protobuf.message.Message):
     def prompt_logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[pelton.v1.common_pb2.TokenLogprobs]: ...
     @property
     def end(self) -> pelton.v1.common_pb2.End: ...
+    @property
+    def timing(self) -> global___Timing:
+        """With `end`, unless the request was refused for its own fields or a full queue."""
+
     def __init__(
         self,
         *,
@@ -224,15 +229,73 @@ class Output(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         weights_version: builtins.int | None = ...,
         fingerprint: builtins.str = ...,
+        timing: global___Timing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "end", b"end", "queue_seconds", b"queue_seconds", "weights_version", b"weights_version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "cached_tokens", b"cached_tokens", "end", b"end", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "token_ids", b"token_ids", "weights_version", b"weights_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "end", b"end", "queue_seconds", b"queue_seconds", "timing", b"timing", "weights_version", b"weights_version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "cached_tokens", b"cached_tokens", "end", b"end", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "timing", b"timing", "token_ids", b"token_ids", "weights_version", b"weights_version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_queue_seconds", b"_queue_seconds"]) -> typing.Literal["queue_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_weights_version", b"_weights_version"]) -> typing.Literal["weights_version"] | None: ...
 
 global___Output = Output
+
+@typing.final
+class Timing(google.protobuf.message.Message):
+    """Where a request's time in the engine went. The first five add up to all of it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUEUE_SECONDS_FIELD_NUMBER: builtins.int
+    PREFILL_SECONDS_FIELD_NUMBER: builtins.int
+    DECODE_SECONDS_FIELD_NUMBER: builtins.int
+    PAUSED_SECONDS_FIELD_NUMBER: builtins.int
+    PREEMPTED_SECONDS_FIELD_NUMBER: builtins.int
+    PREEMPTIONS_FIELD_NUMBER: builtins.int
+    BESIDE_PROMPTS_SECONDS_FIELD_NUMBER: builtins.int
+    OTHER_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHE_MISS_FIELD_NUMBER: builtins.int
+    CACHE_MISS_TOKEN_FIELD_NUMBER: builtins.int
+    queue_seconds: builtins.float
+    prefill_seconds: builtins.float
+    decode_seconds: builtins.float
+    paused_seconds: builtins.float
+    """Held or stopped by a pause, an update or an adapter's replacement."""
+    preempted_seconds: builtins.float
+    """Waiting for room again."""
+    preemptions: builtins.int
+    beside_prompts_seconds: builtins.float
+    """The part of decode_seconds in steps that also computed prompts."""
+    other_prompt_tokens: builtins.int
+    """Of other requests, computed while this one was in the engine."""
+    drafted_tokens: builtins.int
+    accepted_draft_tokens: builtins.int
+    cache_miss: builtins.str
+    """Why no more of the prompt came from the cache: "new", "changed", "evicted"
+    or "incomplete"; and from which token. Only requests of its salt count.
+    """
+    cache_miss_token: builtins.int
+    def __init__(
+        self,
+        *,
+        queue_seconds: builtins.float = ...,
+        prefill_seconds: builtins.float = ...,
+        decode_seconds: builtins.float = ...,
+        paused_seconds: builtins.float = ...,
+        preempted_seconds: builtins.float = ...,
+        preemptions: builtins.int = ...,
+        beside_prompts_seconds: builtins.float = ...,
+        other_prompt_tokens: builtins.int = ...,
+        drafted_tokens: builtins.int = ...,
+        accepted_draft_tokens: builtins.int = ...,
+        cache_miss: builtins.str = ...,
+        cache_miss_token: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "beside_prompts_seconds", b"beside_prompts_seconds", "cache_miss", b"cache_miss", "cache_miss_token", b"cache_miss_token", "decode_seconds", b"decode_seconds", "drafted_tokens", b"drafted_tokens", "other_prompt_tokens", b"other_prompt_tokens", "paused_seconds", b"paused_seconds", "preempted_seconds", b"preempted_seconds", "preemptions", b"preemptions", "prefill_seconds", b"prefill_seconds", "queue_seconds", b"queue_seconds"]) -> None: ...
+
+global___Timing = Timing
 
 @typing.final
 class GetEngineInfoRequest(google.protobuf.message.Message):
@@ -288,6 +351,8 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     NOT_RESTORED_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     LOST_ADAPTERS_FIELD_NUMBER: builtins.int
+    PREFILLED_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
     model: builtins.str
     device: builtins.str
     dtype: builtins.str
@@ -321,6 +386,11 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     """What a new request meets: "serving"; "paused" or "updating", and it waits;
     "lost" or "draining", and it ends UNAVAILABLE. An update ends "lost".
     """
+    prefilled_tokens: builtins.int
+    """Prompt tokens so far: those computed, as each step ends, and those that
+    came from the prefix cache instead.
+    """
+    cached_tokens: builtins.int
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]: ...
     @property
@@ -358,8 +428,10 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
         not_restored: collections.abc.Iterable[builtins.str] | None = ...,
         state: builtins.str = ...,
         lost_adapters: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        prefilled_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "lost_adapters", b"lost_adapters", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "repeatable", b"repeatable", "running", b"running", "state", b"state", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "cached_tokens", b"cached_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "lost_adapters", b"lost_adapters", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "repeatable", b"repeatable", "running", b"running", "state", b"state", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
 
 global___GetEngineInfoResponse = GetEngineInfoResponse
 

@@ -16,6 +16,25 @@ class FinishReason(Enum):
     ERROR = "error"  # the model or the engine is
 
 
+class Miss(NamedTuple):
+    """Why no more of a prompt came from the cache."""
+
+    cause: str  # new, changed, evicted or incomplete
+    token: int  # the first that it concerns
+
+
+@dataclass(slots=True)
+class Costs:
+    """What only the scheduler sees of a request. None of it is part of the result."""
+
+    miss: Miss | None = field(default=None, compare=False)
+    prefilled_tokens: int = field(default=0, compare=False)
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_draft_tokens: int = field(default=0, compare=False)
+    # When each preemption began, and when it ended unless it is the last. By time.monotonic.
+    preemption_times: list[float] = field(default_factory=list, compare=False)
+
+
 class End(NamedTuple):
     """The last word on a request. Every request gets exactly one."""
 
@@ -26,6 +45,7 @@ class End(NamedTuple):
     seed: int = 0
     error: str = ""
     transient: bool = False  # of an error: the same request may succeed if it is sent again
+    costs: Costs = Costs()
 
 
 class Output(NamedTuple):
@@ -42,7 +62,7 @@ class Started(NamedTuple):
     """A request has been through its first step."""
 
     request_id: int
-    queue_seconds: float
+    at: float  # by time.monotonic, which all of a machine's processes share
     cached_tokens: int
 
 
@@ -69,5 +89,6 @@ class Load(NamedTuple):
     running: int = 0
     used_pages: int = 0
     preemptions: int = 0
+    prefilled_tokens: int = 0
     drafted_tokens: int = 0
     accepted_draft_tokens: int = 0

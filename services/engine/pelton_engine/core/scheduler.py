@@ -53,7 +53,7 @@ class Scheduler:
         self._running: list[Sequence] = []  # in order
         self._uncommitted: deque[PlannedStep] = deque()
         self._steps = 0
-        self._preemptions = 0
+        self._preemptions = self._prefilled_tokens = 0
 
     @property
     def idle(self) -> bool:
@@ -62,7 +62,8 @@ class Scheduler:
     @property
     def load(self) -> Load:
         drafts = (self._speculator.drafted, self._speculator.accepted) if self._speculator else ()
-        return Load(len(self._running), self._cache.used_pages, self._preemptions, *drafts)
+        counts = (self._preemptions, self._prefilled_tokens, *drafts)
+        return Load(len(self._running), self._cache.used_pages, *counts)
 
     def add(self, request: Request) -> Output | None:
         """Queues a request, or returns its end if it leaves nothing to compute."""
@@ -123,6 +124,7 @@ class Scheduler:
         if self._speculator and step.drafted:
             result = self._speculator.drop_rejected(step, result)
         outputs = StepOutputs(started=step.started)
+        self._prefilled_tokens += step.prefilled_tokens
         detailed = result.logprobs.keys() | result.prompt_logprobs.keys()
         lone = result.lone_logprobs
         rows = zip(step.sequences, step.spans, result.tokens, strict=True)
@@ -234,6 +236,8 @@ class Scheduler:
         step.spans.append(Span(sequence.slot, start, chunk, list(new_pages), logit_rows))
         step.sequences.append(sequence)
         step.budget -= min(budget, (end - start) * weight)
+        step.prefilled_tokens += end - start
+        sequence.costs.prefilled_tokens += end - start
         sequence.computed = end
         sequence.scored = max(sequence.scored, end)
 
@@ -247,11 +251,13 @@ class Scheduler:
             return None
         sequence.slot = self._free_slots.pop()
         self._cache.admit(sequence, hit)
-        if not sequence.started:
+        now = time.monotonic()
+        if sequence.started:
+            sequence.costs.preemption_times.append(now)
+        else:
             sequence.started = True
             sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt_ids))
-            waited = time.monotonic() - sequence.arrived_at
-            step.started.append(Started(sequence.request.id, waited, sequence.cached_tokens))
+            step.started.append(Started(sequence.request.id, now, sequence.cached_tokens))
         self._waiting.remove(sequence)
         insort(self._running, sequence, key=_order)
         step.admissions.append(Admission(sequence.slot, sequence.request, sequence.output_ids))
@@ -269,6 +275,7 @@ class Scheduler:
         self._release(last)
         self._waiting.add(last)
         self._preemptions += 1
+        last.costs.preemption_times.append(time.monotonic())
         step.preempted = True
         return last
 

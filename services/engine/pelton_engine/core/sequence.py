@@ -1,10 +1,9 @@
 """The scheduler's record of one request: its tokens, and how many of them are computed."""
 
-import time
 from array import array
 from itertools import count
 
-from pelton_engine.core.output import End, FinishReason
+from pelton_engine.core.output import Costs, End, FinishReason
 from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
 from pelton_engine.core.request import Request
 
@@ -15,10 +14,10 @@ _arrivals = count()
 class Sequence:
     __slots__ = (
         "__weakref__",
-        "arrived_at",
         "cached_scores",
         "cached_tokens",
         "computed",
+        "costs",
         "ended",
         "final_position",
         "keys",
@@ -50,7 +49,7 @@ class Sequence:
         self.published = 0  # positions in pages that the prefix cache has been offered
         self.cached_tokens = 0
         self.cached_scores: list[TokenLogprobs] = []  # until its first output has carried them
-        self.arrived_at = time.monotonic()
+        self.costs = Costs()
         self.started = False
         self.ended = False
 
@@ -108,4 +107,5 @@ class Sequence:
             seed=self.request.sampling.seed,
             error=error,
             transient=transient,
+            costs=self.costs,
         )

@@ -15,6 +15,7 @@ class PlannedStep:
         self.started: list[Started] = []
         self.drafted: list[int] = []  # the spans that end in a draft
         self.budget = 0  # tokens left
+        self.prefilled_tokens = 0
         self.preempted = False
 
     @property

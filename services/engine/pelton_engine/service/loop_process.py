@@ -12,6 +12,7 @@ from pelton_common.channel import Channel
 from pelton_common.children import BEAT_SECONDS, attach, start_beating
 from pelton_common.errors import EngineFailure, StartupError
 from pelton_engine.assembly import Loaded, OnFailure, load
+from pelton_engine.core.output import StepOutputs
 from pelton_engine.core.request import Request
 from pelton_engine.options import EngineOptions
 from pelton_engine.service.control.errands import Errands
@@ -43,6 +44,7 @@ def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> No
 
 def run(loaded: Loaded, frontend: Channel) -> None:
     loop, has_worked = loaded.loop, False
+    loop.on_admission = lambda: frontend.send(StepReport(StepOutputs(), loop.load))
     errands = Errands(loaded.control, frontend.send) if loaded.control else None
     while True:
         batches = frontend.receive(BEAT_SECONDS if loop.idle or loop.frozen else 0)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.engine_pb2 import Command, Output
 from pelton_common.errors import Code, RequestError
+from pelton_tokenizer.telemetry.timings import JobTimes
 
 _ids = itertools.count(1)
 
@@ -67,10 +68,12 @@ class Job:
         self.error: RequestError | None = None
         self.resumed = False
         self.accepted = False  # by the engine that it was last sent to
+        self.times = JobTimes(len(prompt_ids))
         self._params = params
 
     def start_command(self) -> Command:
         self.accepted = False
+        self.times.sent()
         command = Command(request_id=self.id)
         start = command.start
         start.prompt_ids.extend(self.prompt_ids)

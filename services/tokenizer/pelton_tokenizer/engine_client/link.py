@@ -260,6 +260,7 @@ class EngineLink:
             self._give_up(job)
         else:
             job.resumed = True
+            job.times.resume()
             metrics.RESUMED.inc()
             self.start(job)
 

@@ -20,6 +20,7 @@ from pelton.v1.engine_pb2 import (
 from pelton_common.errors import Code, RequestError
 from pelton_tokenizer.engine_client.job import Job, other_weights
 from pelton_tokenizer.limits import MAX_UNREAD_TOKENS
+from pelton_tokenizer.telemetry.timings import JobTimes
 
 _BATCH_BYTES = 1 << 20
 # A message to a client costs about 0.1 ms, so this spacing keeps them to a tenth of a core.
@@ -44,6 +45,7 @@ class EngineStream:
         self._on_lost = on_lost
         self._on_info = on_info
         self._jobs: dict[int, Job] = {}
+        self._cancelled: dict[int, JobTimes] = {}  # until the engine has ended them
         self._outbox: deque[Job | Command] = deque()
         self._has_work = asyncio.Event()
         self._unflushed: set[Job] = set()
@@ -56,6 +58,8 @@ class EngineStream:
 
     def cancel(self, job: Job) -> None:
         if self._jobs.pop(job.id, None):
+            if job.times.in_engine:
+                self._cancelled[job.id] = job.times
             self._send(Command(request_id=job.id, cancel=Cancel()))
 
     def retire(self) -> None:
@@ -75,7 +79,10 @@ class EngineStream:
             self._call.cancel()
             self._flush()
             jobs, self._jobs = self._jobs, {}
+            while self._cancelled:
+                self._cancelled.popitem()[1].lost()
             for job in jobs.values():
+                job.times.lost()
                 self._on_lost(job)
 
     def _send(self, item: Job | Command) -> None:
@@ -109,9 +116,14 @@ class EngineStream:
         for output in response.outputs:
             job = self._jobs.get(output.request_id)
             if job is None:
-                continue  # cancelled, and the engine has yet to hear of it
+                if output.HasField("end") and output.request_id in self._cancelled:
+                    self._cancelled.pop(output.request_id).ended(output)
+                continue
+            if output.HasField("end"):
+                job.times.ended(output)
             if output.HasField("weights_version"):
                 job.accepted = True
+                job.times.began(output)
                 if not job.call.keeps_to(output):
                     self.cancel(job)
                     job.fail(other_weights())

@@ -10,25 +10,35 @@ from pelton_tokenizer.telemetry import metrics
 log = logging.getLogger(__name__)
 
 _SECONDS = 10.0
-_COUNTERS = ("pelton_prompt_tokens", "pelton_cached_tokens", "pelton_generated_tokens")
 
 
 async def log_load(link: EngineLink) -> None:
     """Until cancelled. Every worker counts, so that another can go on when the speaker ends."""
-    before, since = await asyncio.to_thread(metrics.totals, _COUNTERS), time.monotonic()
+    generated_before, since = await asyncio.to_thread(metrics.generated_tokens), time.monotonic()
+    engine = None
     while True:
         await asyncio.sleep(_SECONDS)
-        totals, now = await asyncio.to_thread(metrics.totals, _COUNTERS), time.monotonic()
-        prompt, cached, generated = (max(0, a - b) for a, b in zip(totals, before, strict=True))
-        before, since, seconds = totals, now, now - since
-        engine = await link.fetch_info() if metrics.is_speaker() else None
-        if engine is not None and (prompt or generated or engine.running or engine.waiting):
+        before, engine = engine or link.info, await link.fetch_info()
+        total, now = await asyncio.to_thread(metrics.generated_tokens), time.monotonic()
+        generated, seconds = _growth(generated_before, total), now - since
+        generated_before, since = total, now
+        if engine is None or before is None or not metrics.is_speaker():
+            continue
+        prefilled = _growth(before.prefilled_tokens, engine.prefilled_tokens)
+        cached = _growth(before.cached_tokens, engine.cached_tokens)
+        if prefilled or generated or engine.running or engine.waiting:
             fields = {
-                "prompt_tokens_per_second": round(prompt / seconds, 1),
+                "prompt_tokens_per_second": round(prefilled / seconds, 1),
                 "generated_tokens_per_second": round(generated / seconds, 1),
                 "running": engine.running,
                 "waiting": engine.waiting,
                 "kv_cache_usage": round(metrics.kv_cache_usage(engine), 3),
-                "cache_hit_ratio": round(cached / max(1, prompt), 3),
+                "cache_hit_ratio": round(cached / max(1, cached + prefilled), 3),
+                "state": engine.state,
             }
             log.info("load", extra={"fields": fields})
+
+
+def _growth(before: float, now: float) -> float:
+    """A counter that has fallen has started again from 0."""
+    return now - before if now >= before else now

@@ -1,7 +1,7 @@
 """Prometheus metrics. Workers write theirs to PROMETHEUS_MULTIPROC_DIR, and a scrape sums them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -49,11 +49,11 @@ def is_speaker() -> bool:
     return _FOLDER is None or _FOLDER.is_speaker()
 
 
-def totals(counters: Sequence[str]) -> list[float]:
-    """These counters, summed over the workers."""
+def generated_tokens() -> float:
+    """Summed over the workers."""
     families = _FOLDER.read() if _FOLDER else ()
-    sums = {family.name: sum(sample.value for sample in family.samples) for family in families}
-    return [sums.get(name, 0.0) for name in counters]
+    counters = (family for family in families if family.name == "pelton_generated_tokens")
+    return sum(sample.value for counter in counters for sample in counter.samples)
 
 
 def kv_cache_usage(engine: GetEngineInfoResponse) -> float:
@@ -86,6 +86,8 @@ class _Collector(Collector):
             # Kubernetes' inference routers look for these names unless told otherwise.
             yield GaugeMetricFamily(f"vllm:{router_name}", meaning, value)
         yield CounterMetricFamily("pelton_preemptions", "Sequences preempted", info.preemptions)
-        yield CounterMetricFamily("pelton_drafted_tokens", "Guesses checked", info.drafted_tokens)
+        prefilled = info.prefilled_tokens
+        yield CounterMetricFamily("pelton_prefilled_tokens", "Prompt tokens computed", prefilled)
+        yield CounterMetricFamily("pelton_drafted_tokens", "Drafts checked", info.drafted_tokens)
         accepted = info.accepted_draft_tokens
-        yield CounterMetricFamily("pelton_accepted_draft_tokens", "Guesses kept", accepted)
+        yield CounterMetricFamily("pelton_accepted_draft_tokens", "Drafts kept", accepted)

@@ -5,11 +5,13 @@ import logging
 import re
 import secrets
 import time
+from functools import partial
 
 from pelton_common.errors import Code, RequestError
 from pelton_common.tracing import Tracer
 from pelton_tokenizer.telemetry import metrics
 from pelton_tokenizer.telemetry.refusals import cause_of
+from pelton_tokenizer.telemetry.timings import Fields, JobTimes, timing_fields
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +34,19 @@ class CallRecord:
         self.traceparent = self._span.traceparent if self._span else traceparent[:128]
         self._arrived = time.monotonic()
         self._first_token: float | None = None
-        self._completions = self._prompt_tokens = self._cached_tokens = self._tokens = 0
+        self._completions = self._tokens = 0
+        self._jobs: list[JobTimes] = []
+        self._tokenized = 0.0
         self._counted, self._counted_at = 0, self._arrived
+
+    def add(self, job: JobTimes) -> None:
+        self._tokenized = self._tokenized or time.monotonic()
+        self._jobs.append(job)
 
     def started(self, prompt_tokens: int, cached_tokens: int, queue_seconds: float) -> None:
         """One completion has its first output."""
         self._first_token = self._first_token or time.monotonic()
         self._completions += 1
-        self._prompt_tokens += prompt_tokens
-        self._cached_tokens += cached_tokens
         metrics.PROMPT_TOKENS.inc(prompt_tokens)
         metrics.CACHED_TOKENS.inc(cached_tokens)
         metrics.QUEUE_TIME.observe(queue_seconds)
@@ -73,12 +79,12 @@ class CallRecord:
 
     def _publish(self, outcome: str, reason: str, ended: float) -> None:
         seconds = ended - self._arrived
-        fields: dict[str, str | int | float] = {
+        fields: Fields = {
             "id": self.id,
             "protocol": self._protocol,
             "outcome": outcome,
-            "prompt_tokens": self._prompt_tokens,
-            "cached_tokens": self._cached_tokens,
+            "prompt_tokens": sum(job.prompt_tokens for job in self._jobs),
+            "cached_tokens": 0,
             "completion_tokens": self._tokens,
             "seconds": round(seconds, 4),
         }
@@ -93,6 +99,19 @@ class CallRecord:
             metrics.FIRST_TOKEN_TIME.observe(self._first_token - self._arrived)
             if (gaps := self._tokens / self._completions - 1) > 0:
                 metrics.TOKEN_TIME.observe((ended - self._first_token) / gaps)
+        self._log_when_told(fields, [job for job in self._jobs if job.in_engine])
+
+    def _log_when_told(self, fields: Fields, awaited: list[JobTimes]) -> None:
+        """The engine answers every cancel, or is lost, and either way each job is heard of."""
+        while awaited and not awaited[-1].in_engine:
+            awaited.pop().on_leaving = None
+        if awaited:
+            awaited[-1].on_leaving = partial(self._log_when_told, fields, awaited)
+            return
+        if self._jobs:
+            fields["cached_tokens"] = sum(job.cached_tokens or 0 for job in self._jobs)
+            fields["tokenize_seconds"] = round(self._tokenized - self._arrived, 4)
+            fields |= timing_fields(self._jobs)
         log.info("request", extra={"fields": fields})
         if self._span is not None:
-            self._span.end(fields, failed=outcome not in ("ok", "cancelled"))
+            self._span.end(fields, failed=fields["outcome"] not in ("ok", "cancelled"))

@@ -7,6 +7,7 @@ talks to this alone, and never learns which groups there are.
 from typing import NamedTuple
 
 from pelton_engine.core.cache.group import Wait
+from pelton_engine.core.cache.misses import MissLog
 from pelton_engine.core.cache.pool import PagePool, pages_for
 from pelton_engine.core.cache.prefix import PrefixCache
 from pelton_engine.core.cache.scores import ScoreCache
@@ -29,6 +30,7 @@ class Cache:
         self._groups = [size.open(capacity, reuses_prefixes) for size in capacity.groups]
         self._prefixes = PrefixCache(self.pool, reuses_prefixes)
         self._scores = ScoreCache(self.pool)
+        self._misses = MissLog(capacity.pages) if reuses_prefixes else None
         self.publish, self.pass_on_scores = self._prefixes.publish, self._scores.pass_on
 
     @property
@@ -82,6 +84,8 @@ class Cache:
     def admit(self, sequence: Sequence, hit: Hit) -> None:
         """Gives it the pages for its whole prompt."""
         pages = len(hit.pages)
+        if self._misses and not sequence.started:
+            sequence.costs.miss = self._misses.explain(sequence, hit.found, pages)
         self.pool.share(hit.pages)
         self._scores.admit(sequence, pages)
         sequence.pages = hit.pages + self.pool.take(pages_for(sequence.computable) - pages)
@@ -112,6 +116,8 @@ class Cache:
     def release(self, sequence: Sequence) -> None:
         for group in self._groups:
             group.release(sequence)
+        if self._misses:
+            self._misses.remember(sequence)
         self._scores.release(sequence)
         self._prefixes.drop_claim(sequence)
         self.pool.release(sequence.pages)

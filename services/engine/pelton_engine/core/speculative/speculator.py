@@ -68,6 +68,8 @@ class Speculator:
             kept = _count_kept(span.tokens[1:], list(tokens[index]), sequence.request.end_ids)
             self.drafted += len(span.tokens) - 1
             self.accepted += kept - 1
+            sequence.costs.drafted_tokens += len(span.tokens) - 1
+            sequence.costs.accepted_draft_tokens += kept - 1
             sequence.computed = span.start + kept  # later steps write over the rest
             step.spans[index] = span._replace(tokens=span.tokens[:kept])
             tokens[index] = tokens[index][:kept]

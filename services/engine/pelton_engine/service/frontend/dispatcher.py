@@ -8,16 +8,17 @@ from pelton.v1 import common_pb2, engine_pb2
 from pelton_common.errors import Code, RequestError
 from pelton_common.tracing import Tracer, TraceSpan
 from pelton_engine.assembly import Description
-from pelton_engine.core.output import End, FinishReason, Load, Output, Started
+from pelton_engine.core.output import Costs, End, FinishReason, Load, Output
 from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
 from pelton_engine.options import ServiceOptions
 from pelton_engine.service import wire
 from pelton_engine.service.control.admission import CALL_COMPLETIONS, AdmissionControl, Arrival
 from pelton_engine.service.control.state import StateMachine
 from pelton_engine.service.frontend.stream import Stream
+from pelton_engine.service.frontend.timeline import QUEUE, PromptWork, Timeline
 from pelton_engine.service.pipe import Command, StepReport
 
-_END_TOKENS = 64  # an End weighs about as much as this many tokens
+_END_TOKENS = 64  # an End with its Timing weighs about as much as this many tokens
 _ENTRY_TOKENS = 2  # and a log probability with no alternatives, this many
 
 
@@ -27,8 +28,10 @@ class _Route:
     caller_id: int
     span: TraceSpan | None
     call_id: int
-    started: Started | None = None  # until the first output carries it
+    timeline: Timeline
+    cached_tokens: int | None = None  # from its first step until an output carries them
     weights: tuple[int, str] | None = None  # their version and fingerprint; likewise
+    decoding: bool = False
     cancelled: bool = False
 
 
@@ -51,7 +54,9 @@ class Dispatcher:
         self._ids = count()
         self._routes: dict[int, _Route] = {}  # by the engine's ID, until the loop ends it
         self._load = Load()
-        machine.listeners.append(self._release)
+        self._prompt_work = PromptWork()
+        self._cached_tokens = 0
+        machine.listeners.append(self._follow_state)
 
     @property
     def unfinished(self) -> int:
@@ -74,6 +79,8 @@ class Dispatcher:
             preemptions=self._load.preemptions,
             drafted_tokens=self._load.drafted_tokens,
             accepted_draft_tokens=self._load.accepted_draft_tokens,
+            prefilled_tokens=self._load.prefilled_tokens,
+            cached_tokens=self._cached_tokens,
             repeatable=description.repeatable,
             fingerprint=served.fingerprint_with(),
             weights_version=served.version,
@@ -115,8 +122,11 @@ class Dispatcher:
         if cancels := self._cancels(request_ids):
             self._send(cancels)
 
-    def _release(self) -> None:
+    def _follow_state(self) -> None:
         """Brings the held requests to admission control again."""
+        frozen = self._machine.status.frozen
+        for request_id in self.admission.inside:
+            self._routes[request_id].timeline.pause(frozen)
         held = self.admission.held
         for request_id in list(held):
             if arrival := held.pop(request_id, None):  # a refusal can make its stream fail
@@ -126,17 +136,20 @@ class Dispatcher:
     def deliver(self, report: StepReport) -> None:
         outputs, self._load = report
         routes, logprobs = self._routes, outputs.logprobs
-        for started in outputs.started:
-            if started.request_id in routes:
-                routes[started.request_id].started = started
+        self._prompt_work.note(self._load)
+        for request_id, at, cached_tokens in outputs.started:
+            self._cached_tokens += cached_tokens
+            if route := routes.get(request_id):
+                route.timeline.admit(at)
+                route.cached_tokens = cached_tokens
         for request_id, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
             if request_id in logprobs:
-                message = self._output(routes[request_id], 1 + _ENTRY_TOKENS)
+                message = self._output(routes[request_id], 1 + _ENTRY_TOKENS, True)
                 message.token_ids.append(token)
                 entry = message.logprobs.add()
                 entry.token_id, entry.logprob = token, logprobs[request_id]
             else:
-                self._output(routes[request_id], 1).token_ids.append(token)
+                self._output(routes[request_id], 1, True).token_ids.append(token)
         for output in outputs.others:
             self._deliver(output)
 
@@ -144,7 +157,7 @@ class Dispatcher:
         if caller_id in stream.requests:
             raise RequestError(f"request_id {caller_id} was started again before it had ended")
         span = self._tracer.start("engine.generate", start.traceparent)
-        route = _Route(stream, caller_id, span, start.call_id)
+        route = _Route(stream, caller_id, span, start.call_id, Timeline(self._prompt_work))
         try:
             self._check_room(stream.calls[start.call_id])
             request = wire.check_start(self._description.checker, next(self._ids), start)
@@ -164,9 +177,11 @@ class Dispatcher:
         except RequestError as error:
             self._end_outside(arrival.request.id, wire.error_message(error, still_serving=True))
             return []
+        route = self._routes[arrival.request.id]
+        route.timeline.pause(not passed or self._machine.status.frozen)
         if not passed:
             return []
-        self._routes[passed.request.id].weights = passed[1:]
+        route.weights = passed[1:]
         return [passed.request]
 
     def _check_room(self, siblings: int) -> None:
@@ -200,7 +215,9 @@ class Dispatcher:
         """Of a request that never reached the loop."""
         route = self._routes[request_id]
         route.cancelled = True  # in case this output is one too many for its stream
-        self._end(route, self._output(route, _END_TOKENS), end)
+        message = self._output(route, _END_TOKENS)
+        route.timeline.report(Costs(), message.timing)
+        self._end(route, message, end)
         self._forget(request_id)
 
     def _forget(self, request_id: int) -> None:
@@ -215,22 +232,29 @@ class Dispatcher:
         if not (output.token_ids or output.end):
             return
         weight = len(output.token_ids) + sum(map(_weight, output.logprobs))
-        message = self._output(route, weight + (_END_TOKENS if output.end else 0))
+        weight += _END_TOKENS if output.end else 0
+        message = self._output(route, weight, bool(output.token_ids))
         message.token_ids.extend(output.token_ids)
         message.logprobs.extend(map(wire.logprobs_message, output.logprobs))
         if output.end:
+            route.timeline.report(output.end.costs, message.timing)
             self._end(route, message, wire.end_message(output.end))
             self._forget(output.request_id)
             self.admission.leave(output.request_id)
 
-    def _output(self, route: _Route, tokens: int) -> engine_pb2.Output:
+    def _output(self, route: _Route, tokens: int, generated: bool = False) -> engine_pb2.Output:
         output = route.stream.output(route.caller_id, tokens)
-        if route.started:
-            _, output.queue_seconds, output.cached_tokens = route.started
-            route.started = None
+        if route.decoding:
+            return output
+        if route.cached_tokens is not None:
+            output.queue_seconds = route.timeline.seconds([])[QUEUE]
+            output.cached_tokens, route.cached_tokens = route.cached_tokens, None
         if route.weights:
             output.weights_version, output.fingerprint = route.weights
             route.weights = None
+        if generated:
+            route.decoding = True
+            route.timeline.begin_decoding()
         return output
 
     def _end(self, route: _Route, output: engine_pb2.Output, end: common_pb2.End) -> None:
