@@ -42,10 +42,12 @@ class Turn:
         self.prompt = model.builder.vocabulary.decode(self.ids, keep_special=True)
         self.grammar = self._plan.grammar
 
-    def read(self, said):
+    def read(self, said, cut=False):
         """`said` is text or IDs. How the tokens are grouped must not matter."""
-        ids = [*(self._model.spell(said) if isinstance(said, str) else said), END_ID]
-        one_by_one, at_once = self._read([[id] for id in ids]), self._read([ids])
+        ids = self._model.spell(said) if isinstance(said, str) else said
+        ids = ids if cut else [*ids, END_ID]
+        reason = FinishReason.FINISH_REASON_LENGTH if cut else FinishReason.FINISH_REASON_STOP
+        one_by_one, at_once = self._read([[id] for id in ids], reason), self._read([ids], reason)
         assert parts(one_by_one) == parts(at_once)
         return at_once
 
@@ -88,7 +90,7 @@ class Turn:
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 
-    def _read(self, groups):
+    def _read(self, groups, reason):
         request, new_splitter = self._request, self._plan.new_splitter
         detokenizer = Detokenizer(
             self._model.builder.vocabulary,
@@ -98,8 +100,6 @@ class Turn:
         )
         pieces = []
         for group, following in itertools.zip_longest(groups, groups[1:]):
-            pieces.append(
-                detokenizer.push(group, None if following else FinishReason.FINISH_REASON_STOP)
-            )
+            pieces.append(detokenizer.push(group, None if following else reason))
             if pieces[-1].HasField("end"):
                 return joined(pieces)

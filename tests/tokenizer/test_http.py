@@ -98,7 +98,7 @@ def test_text_parts_are_text_and_other_parts_are_refused_by_name(server):
     parts = sent_to_engine(server, chat, [{"type": "text", "text": "ping"}])
     assert parts.prompt_ids == sent_to_engine(server, chat, "ping").prompt_ids
     image = {"type": "image_url", "image_url": {"url": f"{server.url}/image"}}
-    assert "image_url is not supported" in chat(server, [image]).refusal
+    assert "type 'image_url'" in chat(server, [image]).refusal
 
 
 @pytest.mark.parametrize(

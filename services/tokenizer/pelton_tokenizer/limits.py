@@ -23,6 +23,7 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 256
 MAX_TOOL_CALLS = 16_384  # in all the messages of a chat
 MAX_CONVERTED_CHARS = 64 << 10  # of a grammar that Python rewrites: GBNF, or a tool's input
+MAX_WRITTEN_OUT_CHARS = 256 << 10  # of what the tools' schemas refer to, each time it is used
 MAX_BIAS_ENTRIES = 4096
 MAX_STOP_TOKENS = 1024
 MAX_ALLOWED_TOKENS = 1 << 18

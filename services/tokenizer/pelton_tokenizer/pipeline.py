@@ -75,6 +75,7 @@ class Pipeline:
                 sum(len(request.prompt) or request.chat.ByteSize() for request in requests),
                 lambda: [self.prompts.build(request, engine.max_context) for request in wanted],
             )
+            record.left_out.update(*(prompt.reply.left_out for prompt in prompts))
             self._fit_max_tokens(first, min((p.room for p in prompts), default=engine.max_context))
             if ids := first.allowed_token_ids:
                 if first.params.WhichOneof("constraint") or prompts[0].reply.grammar:

@@ -1,7 +1,7 @@
 """A chat as the text of a prompt, with how its reply is to be held and read."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from pelton_tokenizer.chat.grammar.builder import Grammar
 from pelton_tokenizer.chat.grammar.reply import reply_grammar
 from pelton_tokenizer.chat.history import reasoning_and_text, template_messages
 from pelton_tokenizer.chat.parsers import PARSERS
+from pelton_tokenizer.chat.shown_schemas import SchemaWriter
 from pelton_tokenizer.chat.splitter import Splitter, Start
 from pelton_tokenizer.chat.template import ChatTemplate
 from pelton_tokenizer.chat.tools import Function, Offer, parse_object, read_offer
@@ -27,6 +28,7 @@ _NO_BUDGET = 1 << 24  # more than any context
 class ReplyPlan:
     new_splitter: Callable[[], Splitter] | None = None  # None: the reply is all text
     grammar: Grammar | None = None  # replaces the request's constraint
+    left_out: tuple[str, ...] = ()  # what the model was not shown, for the log
 
 
 class ChatFormat:
@@ -44,7 +46,7 @@ class ChatFormat:
     def prepare(self, chat: Chat, params: SamplingParams, guard: bool) -> tuple[str, ReplyPlan]:
         """With `guard`, calls that no constraint holds are still held to their form and names."""
         self._check(chat)
-        offer = read_offer(chat)
+        offer = read_offer(chat, params.HasField("constraint"))
         budget = chat.reasoning_budget if chat.HasField("reasoning_budget") else None
         effort = "none" if budget == 0 else chat.reasoning_effort or ("auto" if budget else "")
         if effort == "none":
@@ -55,7 +57,8 @@ class ChatFormat:
         given = parse_object(chat.template_variables, "template_variables")
         variables = self._default_variables | self._capabilities.effort_variables(effort)
         variables |= self._as_plain_text(given)
-        tools = self._as_plain_text([self._shown(function) for function in offer.shown])
+        writer = SchemaWriter(self._capabilities)
+        tools = self._as_plain_text([self._shown(function, writer) for function in offer.shown])
 
         def render(history: Sequence[ChatMessage], prompting: bool) -> str:
             messages = template_messages(history, self._capabilities, self._as_plain_text)
@@ -66,7 +69,8 @@ class ChatFormat:
         else:
             text = render(chat.messages, True)
             start = self._start_after(text)
-        return text, self._plan(start, offer, params, budget, chat.split_reasoning, guard)
+        plan = self._plan(start, offer, params, budget, chat.split_reasoning, guard)
+        return text, plan if writer.is_whole else replace(plan, left_out=("schema_parts",))
 
     def _check(self, chat: Chat) -> None:
         if chat.tools and not self._capabilities.takes_tools:
@@ -146,14 +150,15 @@ class ChatFormat:
             held = grammar.start_with(rule) if rule else None
         if not (apart or held or offer.callable or markers.stand_ins):
             return ReplyPlan()  # a splitter would change nothing, and doubles the cost of a token
-        return ReplyPlan(
-            partial(Splitter, parser.read, markers, start, offer.callable, apart), held
-        )
+        return ReplyPlan(partial(Splitter, parser.read, markers, start, offer, apart), held)
 
-    def _shown(self, function: Function) -> dict[str, Any]:
-        described = function.description or self._capabilities.needs_descriptions
-        description = {"description": function.description} if described else {}
-        parameters = function.parameters or {"type": "object", "properties": {}}
+    def _shown(self, function: Function, writer: SchemaWriter) -> dict[str, Any]:
+        text, parameters = function.description, function.parameters
+        parameters = parameters or {"type": "object", "properties": {}}
+        if not self._capabilities.follows_schemas:
+            parameters, note = writer.write(parameters)
+            text = " ".join(filter(None, [text, note]))
+        description = {"description": text} if text or self._capabilities.needs_descriptions else {}
         shown = {"name": function.name, **description, "parameters": parameters}
         return {"type": "function", "function": shown}
 

@@ -23,6 +23,10 @@ NO_TEMPLATE = (
 )
 
 
+class Verbatim(str):
+    """Text that `tojson` leaves as it is."""
+
+
 class ChatTemplate:
     def __init__(
         self, source: str, origin: Path, named_tokens: Mapping[str, str], day: date | None
@@ -117,6 +121,8 @@ class _GenerationTag(Extension):
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    if isinstance(value, Verbatim):
+        return value
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

@@ -44,6 +44,8 @@ class Offer:
     callable: dict[str, Function]
     required: bool
     single: bool
+    # Those that may be called where no grammar looks: in a thought, or without the opening tag.
+    unguarded: frozenset[str]
 
     @property
     def needs_grammar(self) -> bool:
@@ -51,7 +53,7 @@ class Offer:
         return narrowed or any(function.held for function in self.callable.values())
 
 
-def read_offer(chat: Chat) -> Offer:
+def read_offer(chat: Chat, is_constrained: bool) -> Offer:
     if chat.tool_choice not in ToolChoice.values():
         raise RequestError(f"tool_choice is {chat.tool_choice}, which is no ToolChoice")
     required = bool(chat.forced_tool) or chat.tool_choice == ToolChoice.TOOL_CHOICE_REQUIRED
@@ -76,12 +78,14 @@ def read_offer(chat: Chat) -> Offer:
         if functions[name].held and functions[name].schema["type"] != "object":
             raise RequestError(f"the parameters of tool {name} must be a schema of type object")
     single = chat.single_tool_call or bool(chat.forced_tool)
-    return Offer([*functions.values()], {name: functions[name] for name in names}, required, single)
+    callable = {name: functions[name] for name in names}
+    unguarded = frozenset(name for name in names if not (is_constrained or callable[name].held))
+    return Offer([*functions.values()], callable, required, single, unguarded)
 
 
-def new_call(name: Any, arguments: Any) -> ToolCall:
+def new_call(name: str, arguments: Any) -> ToolCall:
     """Raises ValueError unless these make a call."""
-    if not isinstance(name, str) or not name or not isinstance(arguments, dict):
+    if not name or not isinstance(arguments, dict):
         raise ValueError("not a call")
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
     return ToolCall(

@@ -29,6 +29,7 @@ class CallRecord:
 
     def __init__(self, protocol: str, id: str, traceparent: str, tracer: Tracer) -> None:
         self.id = id
+        self.left_out: set[str] = set()  # the kinds of what the model was not shown
         self._protocol = protocol
         self._span = tracer.start("generate", traceparent)
         self.traceparent = self._span.traceparent if self._span else traceparent[:128]
@@ -88,6 +89,8 @@ class CallRecord:
             "completion_tokens": self._tokens,
             "seconds": round(seconds, 4),
         }
+        if self.left_out:
+            fields["left_out"] = ",".join(sorted(self.left_out))
         if reason:
             fields["reason"] = reason
         self._count_tokens(ended)

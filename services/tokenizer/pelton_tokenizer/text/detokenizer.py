@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 from pelton.v1.common_pb2 import FinishReason
 from pelton.v1.text_pb2 import GenerateResponse
+from pelton_tokenizer.chat.calls.held import Ending
 from pelton_tokenizer.chat.splitter import Splitter
+from pelton_tokenizer.text.marker_tokens import hidden
 from pelton_tokenizer.text.stops import StopScanner
 from pelton_tokenizer.text.vocabulary import Vocabulary
 
@@ -36,6 +38,8 @@ class Detokenizer:
         self._min_tokens = min_tokens
         self._splitter = splitter
         self._stand_ins = splitter.markers.stand_ins if splitter else {}
+        self._control_tokens = vocabulary.control_tokens
+        self._ending = Ending.CUT
         self._single_call = single_call
         self._called = False
         self._reasoning: list[str] = []  # for the next piece
@@ -62,6 +66,7 @@ class Detokenizer:
                     ids, ending = ids[:count], None
                     break
             if ending is not None:
+                self._ending = Ending.ENDED if stopped else Ending.CUT
                 texts.append(self._filter(None, self._decode(b"", True), self.tokens, True, piece))
 
         self.tokens += len(ids)
@@ -80,6 +85,8 @@ class Detokenizer:
     ) -> str:
         """Pass on the text of token number `count`, noting calls and a stop in `piece`."""
         splitter, marker = self._splitter, self._stand_ins.get(id)
+        if id in self._control_tokens and splitter and splitter.holding and not (marker or text):
+            marker = hidden(self._control_tokens[id])
         if self._stops is not None and splitter and splitter.thinking and splitter.apart:
             text = self._stops.split(None, "", True)[0] + text  # stops are for the answer
         elif self._stops is not None and (final or count >= self._min_tokens):
@@ -93,7 +100,7 @@ class Detokenizer:
 
     def _split(self, splitter: Splitter, text: str, final: bool, piece: GenerateResponse) -> str:
         was_thinking = splitter.thinking
-        parts = splitter.feed(text, final)
+        parts = splitter.feed(text, self._ending if final else Ending.OPEN)
         self.reasoning_tokens += was_thinking and splitter.thinking and not final
         self._reasoning.append(parts.reasoning)
         if parts.calls:

@@ -1,10 +1,17 @@
-"""Lets a form's markers be found in a reply's text even where they are silent control tokens."""
+"""Lets a parser's markers be found in a reply's text even where they are silent control tokens."""
 
+import re
 from collections.abc import Iterable
 
 from pelton_tokenizer.text.vocabulary import Vocabulary
 
 _FIRST_STAND_IN = 0xD800  # half a character, which decoding never gives
+_HIDDEN = re.compile("\udffe.*?\udfff", re.DOTALL)
+
+
+def hidden(control_token: str) -> str:
+    """Any other control token is part of a call's argument, but of no text."""
+    return f"\udffe{control_token}\udfff"
 
 
 class MarkerTokens:
@@ -14,6 +21,7 @@ class MarkerTokens:
     """
 
     def __init__(self, vocabulary: Vocabulary, markers: Iterable[str], exact: bool) -> None:
+        self.exact = exact
         self.stand_ins: dict[int | None, str] = {}  # by token ID
         self._spellings: dict[int, str] = {}  # these two by the stand-in's code point
         self._sounds: dict[int, str] = {}
@@ -26,15 +34,16 @@ class MarkerTokens:
                     self._sounds[point] = "" if silent else marker
 
     def seen(self, markers: str) -> str:
-        """How these markers look in the text that a form reads."""
+        """How these markers look in the text that a parser reads."""
         for point, marker in self._spellings.items():
             markers = markers.replace(marker, chr(point))
         return markers
 
     def spelled(self, text: str) -> str:
         """With each marker as its own text."""
-        return text.translate(self._spellings) if self._spellings else text
+        return text.translate(self._spellings).replace("\udffe", "").replace("\udfff", "")
 
     def spoken(self, text: str) -> str:
         """As a completion's text, which holds no control token."""
+        text = _HIDDEN.sub("", text) if "\udffe" in text else text
         return text.translate(self._sounds) if self._sounds else text

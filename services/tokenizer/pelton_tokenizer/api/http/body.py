@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic_core
@@ -40,6 +40,11 @@ class Body(BaseModel):
         _check_count(MAX_FIELDS, fields)
         return {name: value for name, value in fields.items() if value is not None}
 
+    @cached_property
+    def left_out(self) -> set[str]:
+        """What the model is not shown, for the log. Known once the requests are made."""
+        return set()
+
     @classmethod
     def parse(cls, raw: bytes) -> Self:
         if len(raw) > MAX_JSON_NODES:
@@ -63,30 +68,15 @@ def at_most(limit: int) -> BeforeValidator:
     return BeforeValidator(partial(_check_count, limit))
 
 
-def only(*kinds: str, why: str = "") -> AfterValidator:
+def only(*kinds: str) -> AfterValidator:
     """For a `type`, of which the API has more than pelton serves."""
 
     def check(kind: str) -> str:
         if kind not in kinds:
-            raise ValueError(f"that is not supported: {why or 'use one of ' + ', '.join(kinds)}")
+            raise ValueError(f"that is not supported: use one of {', '.join(kinds)}")
         return kind
 
     return AfterValidator(check)
-
-
-def joined_text(content: Any, kinds: tuple[str, ...]) -> Any:
-    """Text, or a list of parts of these kinds as text."""
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in kinds:
-            raise ValueError(f"a part of type {str(kind)[:40]!r} is not supported: only text is")
-        texts.append(part.get("refusal" if kind == "refusal" else "text"))
-        if not isinstance(texts[-1], str):
-            raise ValueError("a text part needs a string in `text`")
-    return "\n".join(texts)
 
 
 def _check_count(limit: int, value: Any) -> Any:

@@ -219,6 +219,7 @@ class _Api:
             body, size = await self._read(exchange, body_type)
             adapter = await self._adapter_of(body.model)
             requests = await pipeline.parse(size, body.requests)
+            record.left_out |= body.left_out
             requests[0].adapter, model = adapter, adapter or self._model
             if requests[0].HasField("chat") and not requests[0].chat.HasField("split_reasoning"):
                 requests[0].chat.split_reasoning = self._splits_reasoning

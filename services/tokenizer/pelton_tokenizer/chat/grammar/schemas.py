@@ -1,9 +1,10 @@
-"""What a JSON Schema says of a value, for the forms whose arguments are not JSON."""
+"""What a JSON Schema says of a value, for the parsers whose arguments are not JSON."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from pelton_tokenizer.chat.tools import Schema, parse_object
 
@@ -53,7 +54,7 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         entry = entry if isinstance(entry, dict) else {}
         entry = {keyword: v for keyword, v in entry.items() if keyword not in _ANNOTATIONS}
         match entry:
-            case {"$ref": str(path), **rest} if not rest and (target := _follow(path, root)):
+            case {"$ref": str(path), **rest} if not rest and (target := follow(path, root)):
                 waiting += [target] * (path not in followed)
                 followed.add(path)
             case {"anyOf": [*options], **rest} | {"oneOf": [*options], **rest} if not rest:
@@ -82,6 +83,12 @@ def type_names(schema: Schema) -> set[str]:
     return {name, "integer" if name == "number" else name} if isinstance(name, str) else set()
 
 
+def given_values(schema: Schema) -> list[Any]:
+    """Its `const` or `enum`."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
 def listed_values(schema: Schema) -> list[Any] | None:
     """The values of an alternative that is only a list of them."""
     match schema:
@@ -90,6 +97,15 @@ def listed_values(schema: Schema) -> list[Any] | None:
         case {"enum": [*values], **rest} if rest.keys() <= {"type"}:
             return values if 0 < len(values) <= _MAX_OPTIONS else None
     return None
+
+
+def is_plain_text(options: list[Schema]) -> bool:
+    """Whether these alternatives are only plain strings, listed strings and null."""
+    return all(
+        each in ({"type": "string"}, {"type": "null"})
+        or (listed_values(each) and type_names(each) <= {"string", "null"})
+        for each in options
+    )
 
 
 def further_keywords(schema: Schema) -> list[str]:
@@ -120,10 +136,15 @@ def standing_alone(schema: Any, root: Schema) -> Schema:
     return part
 
 
-def _follow(path: str, root: Schema) -> Any:
+def follow(path: str, root: Schema) -> Any:
+    """What a `$ref` points at, or None."""
     target: Any = {"#": root}
-    for key in path.split("/"):
-        target = target.get(key) if isinstance(target, dict) else None
+    for part in path.split("/"):
+        key = unquote(part).replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list) and re.fullmatch("[0-9]{1,6}", key):
+            target = target[int(key)] if int(key) < len(target) else None
+        else:
+            target = target.get(key) if isinstance(target, dict) else None
     return target
 
 

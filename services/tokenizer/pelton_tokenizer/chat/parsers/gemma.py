@@ -7,51 +7,54 @@ too, so a grammar can fall back on JSON for a value that it could not hold other
 import re
 from typing import Any
 
-from pelton.v1.text_pb2 import ToolCall
+from pelton_tokenizer.chat.calls.held import NAME, Found, HeldText
+from pelton_tokenizer.chat.calls.literals import Literals
 from pelton_tokenizer.chat.grammar import schemas
 from pelton_tokenizer.chat.grammar.arguments import COMPACT, NUMBER, json_value
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
 from pelton_tokenizer.chat.grammar.embedding import embed
 from pelton_tokenizer.chat.parsers.base import Sample, TaggedParser, Thinking
-from pelton_tokenizer.chat.parsers.json_calls import JSON
-from pelton_tokenizer.chat.splitter import Splitter
-from pelton_tokenizer.chat.tools import Function, Schema, new_call
+from pelton_tokenizer.chat.tools import Function, Offer, Schema
 
 _QUOTE = '<|"|>'
-_CALL = re.compile(r"call:([^{\s]+)\s*(\{.*)", re.DOTALL)
 _NATIVE_DEPTH = 4  # deeper values are JSON, which also ends a recursive schema
 _BARE_KEY = re.compile(r"[\w.$-]+")
 
 
 class Gemma(TaggedParser):
     name = "Gemma 4"
-    thinks_with = Thinking("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), "\n")
+    thinks_with = Thinking(
+        "<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), "\n", anywhere=True
+    )
     opening, closing, between = "<|tool_call>", "<tool_call|>", ""
     call_tokens = (opening, closing, _QUOTE)
+    call_bounds = (opening, closing)
 
     @staticmethod
     def is_in(sample: Sample) -> bool:
         return sample.call.startswith("<|tool_call>call:")
 
-    def parse(self, body: str, reply: Splitter) -> list[ToolCall]:
-        if not (call := _CALL.fullmatch(body.strip())):
-            raise ValueError("not a call")
-        quote = re.escape(reply.markers.seen(_QUOTE))
-        token = rf"""{quote}(?P<text>.*?){quote} | "(?:\\.|[^"\\])*+"?
-            | (?<=[{{,])\s*+(?P<key>(?:(?!{quote})[^:{{}}\[\],"])++): | (?P<none>None)"""
+    def stray_openings(self, offer: Offer) -> tuple[str, ...]:
+        """With a name's first letter, so that prose about a call is not held back."""
+        return tuple({f"call:{name[0]}" for name in offer.unguarded})
 
-        def to_json(found: re.Match[str]) -> str:
-            if found["text"] is not None:
-                return string(found["text"])
-            if found["key"] is not None:
-                return f"{string(found['key'].rstrip())}:"
-            return "null" if found["none"] else found[0]
-
-        text = re.sub(token, to_json, call[2], flags=re.DOTALL | re.VERBOSE)
-        return [new_call(call[1], JSON.decode(reply.markers.spoken(text)))]
-
-    def ends_in_value(self, text: str, starts_in_value: bool, reply: Splitter) -> bool:
-        return (starts_in_value + text.count(reply.markers.seen(_QUOTE))) % 2 == 1
+    def parse(self, held: HeldText, start: int) -> Found:
+        opening, closing = held.tag(self.opening), held.tag(self.closing)
+        at = held.skip(rf"({opening}\s*)+", start)
+        is_opened = at > start
+        head = held.match(rf"\s*(?:call)?: ?({NAME})\s*(?=[{{(]|{closing})", at)
+        if not is_opened and not (head and held.name(head[1]) in held.offer.unguarded):
+            return held.as_text(start, held.skip(r"\s*.?", start))
+        if not (head := head or held.match(rf"({NAME})\s*(?=[{{(])", at)):
+            raise ValueError("not a name")
+        literals = _Literals(held, head.end())
+        arguments = {} if held.match(closing, head.end()) else literals.arguments()
+        if held.match(rf"[\s}}]*{opening}", literals.at):
+            raise ValueError("a quote may be missing, and this an example in a string")
+        end = held.after_arguments(arguments, literals.at, closing, opening)
+        if not (is_opened or held.match(rf"\s*({closing}|{held.own_end})", literals.at)):
+            return held.as_text(start, end)  # an example in prose
+        return [held.call(head[1], arguments, start, is_opened=is_opened)], end
 
     def call(self, grammar: Grammar, function: Function) -> str:
         if function.held:
@@ -59,6 +62,32 @@ class Gemma(TaggedParser):
         else:
             arguments = _any_object(grammar)
         return f"{string(f'call:{function.name}')} {arguments} {grammar.literal(self.closing)}"
+
+
+class _Literals(Literals):
+    def __init__(self, held: HeldText, at: int) -> None:
+        super().__init__(held.text, at, held.markers.spelled)
+        quote, self._closing = held.tag(_QUOTE), held.tag(Gemma.closing)
+        # A string may show a whole call, with its quotes.
+        opening = held.tag(Gemma.opening)
+        example = rf"{opening}call:{NAME}\{{(?:(?!{opening}).)*?{self._closing}"
+        self._quoted = re.compile(rf"{quote}((?:{example}|(?!{quote}).)*+){quote}", re.DOTALL)
+        # Larger models often leave out the first quote. No key may stand in what it would enclose.
+        self._unopened = re.compile(
+            rf"""(?<=:)(?![\[{{("'])((?:(?!{quote}|{opening}|,\s*[\w -]+:).)++){quote}(?=[,}}])""",
+            re.DOTALL,
+        )
+        self._may_repair = True
+
+    def string(self) -> str | None:
+        found = self.match(self._quoted)
+        if found and found[1].endswith((":", "[", ",")):  # its own last quote may be the lost one
+            self._may_repair = False
+            if re.search(self._closing, found[1]):
+                raise ValueError("a string has run into the next call")
+        if not found and self._may_repair:
+            found = self.match(self._unopened)
+        return self._spelled(found[1]) if found else super().string()
 
 
 def _any_object(grammar: Grammar) -> str:

@@ -2,12 +2,13 @@
 
 import re
 
-from pelton.v1.text_pb2 import ToolCall
+from pelton_tokenizer.chat.calls.held import NEVER, Call, Found, HeldText
+from pelton_tokenizer.chat.calls.json_calls import JSON_OPENING, read_json_calls, read_unopened_json
+from pelton_tokenizer.chat.calls.xml_calls import XML_OPENING, read_xml_calls
 from pelton_tokenizer.chat.grammar.arguments import SPACED, json_arguments
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
 from pelton_tokenizer.chat.parsers.base import PROBE_TOOL, ReplyParser, Sample
-from pelton_tokenizer.chat.parsers.json_calls import parse_calls
-from pelton_tokenizer.chat.splitter import Splitter, Start, Step
+from pelton_tokenizer.chat.splitter import Start
 from pelton_tokenizer.chat.tools import Function, Offer, Schema
 
 _TAG = "<|python_tag|>"
@@ -15,7 +16,7 @@ _TAG = "<|python_tag|>"
 
 class Llama(ReplyParser):
     name = "Llama 3"
-    call_tokens = (_TAG,)
+    opening, call_tokens = _TAG, (_TAG,)
 
     @staticmethod
     def is_in(sample: Sample) -> bool:
@@ -24,17 +25,24 @@ class Llama(ReplyParser):
             return bool(re.match(rf'\{{\s*"name":\s*"{PROBE_TOOL}"', call))
         return '"parameters"' in sample.source and "<tool_call>" not in sample.prompt
 
-    def read_calls(self, reply: Splitter) -> Step[None]:
-        def parse() -> list[ToolCall]:
-            # With no tag to go by, only a tool's name tells a call from an answer in JSON.
-            calls = parse_calls(reply.markers.spoken(body))
-            return calls if all(call.name in reply.functions for call in calls) else []
+    def stray_openings(self, offer: Offer) -> tuple[str, ...]:
+        return (XML_OPENING, f"\n{JSON_OPENING}")
 
-        if reply.start is not Start.MID_ANSWER:
-            yield from reply.starts_with(_TAG)
-            if (yield from reply.starts_with("{", keep=True)):
-                body, _ = yield from reply.hold_until()
-                reply.call(parse, body)
+    def first_openings(self, offer: Offer) -> tuple[str, ...]:
+        return ("{", "[{")
+
+    def parse(self, held: HeldText, start: int) -> Found:
+        tag = held.tag(_TAG)
+        at = held.skip(rf"\s*{tag}\s*", start)
+        if held.match(XML_OPENING, at):
+            return read_xml_calls(held, start)
+        if at == start and not (held.is_first and start == 0):
+            return read_unopened_json(held, start, at, NEVER, tag)
+        pieces, end = read_json_calls(held, start, at, NEVER, tag)
+        # With no tag to go by, only a tool's name tells a call from an answer in JSON.
+        if any(isinstance(p, Call) and p.call.name not in held.offer.callable for p in pieces):
+            raise ValueError("not a tool's name")
+        return pieces, end
 
     def answer_layout(self, offer: Offer) -> Schema:
         """An answer and a call start alike, and llguidance can follow both only in one layout."""

@@ -2,15 +2,14 @@
 
 import hashlib
 import re
-from functools import partial
 
-from pelton.v1.text_pb2 import ToolCall
+from pelton_tokenizer.chat.calls.held import NAME, NEVER, Found, HeldText
+from pelton_tokenizer.chat.calls.json_calls import read_json_calls
 from pelton_tokenizer.chat.grammar.arguments import json_arguments
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
 from pelton_tokenizer.chat.parsers.base import Message, ReplyParser, Sample, Thinking
-from pelton_tokenizer.chat.parsers.json_calls import JSON, parse_calls
-from pelton_tokenizer.chat.splitter import Splitter, Start, Step
-from pelton_tokenizer.chat.tools import Function, Offer, new_call
+from pelton_tokenizer.chat.splitter import Start
+from pelton_tokenizer.chat.tools import Function, Offer
 
 _CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID_PATTERN = "[A-Za-z0-9]{9}"
@@ -19,7 +18,8 @@ _ID_PATTERN = "[A-Za-z0-9]{9}"
 class Mistral(ReplyParser):
     name = "Mistral"
     thinks_with = Thinking("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"))
-    call_tokens = (_CALLS,)
+    opening = _CALLS
+    call_tokens = call_bounds = (_CALLS,)
 
     def __init__(self, sample: Sample) -> None:
         super().__init__(sample)
@@ -29,12 +29,22 @@ class Mistral(ReplyParser):
     def is_in(sample: Sample) -> bool:
         return sample.call.lstrip().startswith(_CALLS)
 
-    def read_calls(self, reply: Splitter) -> Step[None]:
-        more = yield from reply.text_until(_CALLS)
-        while more:
-            body, more = yield from reply.hold_until(_CALLS)
-            text = reply.markers.seen(_CALLS) + body
-            reply.call(partial(_parse, reply.markers.spelled(body)), text)
+    def first_openings(self, offer: Offer) -> tuple[str, ...]:
+        return tuple(f"{name}{_ARGUMENTS}" for name in offer.unguarded)
+
+    def parse(self, held: HeldText, start: int) -> Found:
+        opening = held.tag(_CALLS)
+        at = held.skip(rf"({opening}\s*)+", start)
+        if held.match(r"[\[{]", at):
+            return read_json_calls(held, start, at, NEVER, opening)
+        id, marker = rf"({held.tag(_ID)}\w*)?", rf"({held.tag(_ARGUMENTS)})?"
+        if not (head := held.match(rf"\s*({NAME})\s*{id}{marker}\s*", at)):
+            raise ValueError("not a name")
+        literals = held.literals(head.end())
+        takes_none = head[3] and held.match(f"{opening}|{held.own_end}", head.end())
+        arguments = {} if takes_none else literals.arguments()
+        end = held.after_arguments(arguments, literals.at, NEVER, opening)
+        return [held.call(head[1], arguments, start, is_opened=at > start)], end
 
     def call(self, grammar: Grammar, function: Function) -> str:
         arguments = json_arguments(grammar, function)
@@ -63,13 +73,6 @@ class Mistral(ReplyParser):
         further = f"({grammar.literal(', ' if listed else _CALLS)} {call})*"
         calls = call if offer.single else f"{call} {further}"
         return rf'/ ?\[/ {calls} "]"' if listed else calls
-
-
-def _parse(body: str) -> list[ToolCall]:
-    if body.lstrip().startswith("["):
-        return parse_calls(body)
-    head, _, arguments = body.partition(_ARGUMENTS)
-    return [new_call(head.partition(_ID)[0].strip(), JSON.decode(arguments))]
 
 
 def _short_id(id: str) -> str:

@@ -1,31 +1,46 @@
 """The bodies of /v1/messages and /v1/messages/count_tokens."""
 
-from functools import partial
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from pelton.v1.text_pb2 import Chat, GenerateRequest
-from pelton_tokenizer.api.http.body import Body, JsonText, Uint32, joined_text, only
+from pelton_tokenizer.api.http.body import Body, JsonText, Uint32, only
 from pelton_tokenizer.api.http.choices import choose_tools, force_tool
 from pelton_tokenizer.api.http.dialect import CallBody
+from pelton_tokenizer.api.http.hosted import WithTools
 from pelton_tokenizer.api.http.messages.errors import ThreadRefusal
+from pelton_tokenizer.api.http.parts import ChatDraft, Content, ContentField, joined
 from pelton_tokenizer.limits import MAX_MESSAGES, MAX_STOPS, MAX_TOOL_CALLS, MAX_TOOLS
 
 _BILLING_HEADER = "x-anthropic-billing-header"  # new in every call, so no prefix would ever match
-_BLOCK_TYPES = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+_FAILED = "[The tool failed.]"
+_OWN_BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
 class Block(Body):
-    type: Annotated[str, only(*_BLOCK_TYPES)]
+    type: str
     text: str = ""
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: JsonText = ""
     tool_use_id: str = ""
-    content: Annotated[str, BeforeValidator(partial(joined_text, kinds=("text",)))] = ""
+    content: ContentField = Content()
+    is_error: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_part(cls, block: Any) -> Any:
+        if isinstance(block, dict) and block.get("type") not in _OWN_BLOCKS:
+            return {"type": "part", "content": block}
+        return block
+
+    def result(self) -> Content:
+        """No template has a place for `is_error`."""
+        parts = [Content(_FAILED)] if self.is_error else []
+        return joined([*parts, self.content] if self.content.text else parts)
 
 
 def _as_blocks(content: Any) -> Any:
@@ -42,28 +57,33 @@ class Turn(Body):
     content: Blocks
 
 
-def _add_turn(chat: Chat, role: str, blocks: list[Block]) -> None:
+def _add_turn(draft: ChatDraft, role: str, blocks: list[Block]) -> None:
     """Results become messages of their own, before whatever the user says beside them."""
     results = [block for block in blocks if block.type == "tool_result"]
     for result in results:
-        chat.messages.add(role="tool", content=result.content, tool_call_id=result.tool_use_id)
-    texts = [block.text for block in blocks if block.type == "text"]
-    if role == "system":
-        texts = [t.partition("\n")[2] if t.startswith(_BILLING_HEADER) else t for t in texts]
-    text = "\n".join(filter(None, texts))
+        draft.add("tool", result.result(), tool_call_id=result.tool_use_id)
+    parts = []
+    for block in blocks:
+        text = block.text
+        if role == "system" and text.startswith(_BILLING_HEADER):
+            text = text.partition("\n")[2]
+        if block.type == "part" or (block.type == "text" and text):
+            parts.append(Content(text) if text else block.content)
+        elif block.type == "redacted_thinking":
+            draft.left_out.add(block.type)
     if role != "assistant":
-        if text or (role == "user" and not results):
-            chat.messages.add(role=role, content=text)
+        if parts or (role == "user" and not results):
+            draft.add(role, joined(parts))
         return
     reasoning = "\n".join(block.thinking for block in blocks if block.thinking)
-    message = chat.messages.add(role=role, content=text, reasoning=reasoning)
+    message = draft.add(role, joined(parts), reasoning=reasoning)
     for block in blocks:
         if block.type == "tool_use":
             message.tool_calls.add(id=block.id, name=block.name, arguments=block.input)
 
 
 class ToolDefinition(Body):
-    type: Annotated[str, only("custom", why="pelton has no built-in tools")] = "custom"
+    type: Annotated[str, only("custom")] = "custom"
     name: str
     description: str = ""
     input_schema: JsonText = ""
@@ -77,7 +97,7 @@ class ToolUse(Body):
 
 
 class ThinkingOptions(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Uint32 | None = None
 
 
@@ -91,7 +111,7 @@ class OutputOptions(Body):
     format: OutputFormat | None = None
 
 
-class CountBody(CallBody):
+class CountBody(CallBody, WithTools):
     unsupported = {"compaction": (), "container": (), "mcp_servers": ([],)}
 
     messages: Annotated[list[Turn], Field(max_length=MAX_MESSAGES, fail_fast=True)]
@@ -113,11 +133,16 @@ class CountBody(CallBody):
             reasoning_effort=self.output_config.effort,
             continue_final_message=bool(self.messages) and self.messages[-1].role == "assistant",
         )
-        _add_turn(chat, "system", self.system)
-        for role, turns in groupby(
+        draft = ChatDraft(chat, self.left_out)
+        _add_turn(draft, "system", self.system)
+        for role, group in groupby(
             self.messages, lambda turn: turn.role
         ):  # as Anthropic joins them
-            _add_turn(chat, role, [block for turn in turns for block in turn.content])
+            *earlier, last = group
+            blocks = [block for turn in earlier for block in turn.content]
+            for block in blocks:  # so that one which was refused before does not refuse the last
+                block.content = Content(draft.text(block.content))
+            _add_turn(draft, role, blocks + last.content)
         for tool in self.tools:
             fields = tool.model_dump(include={"name", "description", "strict"})
             chat.tools.add(parameters=tool.input_schema, **fields)
@@ -126,11 +151,11 @@ class CountBody(CallBody):
         else:
             choose_tools(chat, "required" if choice.type == "any" else choice.type)
         if thinking := self.thinking:
-            on = thinking.type != "disabled"
+            on = thinking.type in ("enabled", "adaptive")
             chat.reasoning_effort = (self.output_config.effort or "auto") if on else "none"
             if thinking.budget_tokens is not None:
                 chat.reasoning_budget = thinking.budget_tokens
-        return chat
+        return draft.finish("messages")
 
 
 class MessagesBody(CountBody):

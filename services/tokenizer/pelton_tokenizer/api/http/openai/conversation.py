@@ -1,14 +1,15 @@
 """OpenAI's messages and tools, as a Chat."""
 
-from functools import partial
 from typing import Annotated, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from pelton.v1.text_pb2 import Chat
-from pelton_tokenizer.api.http.body import Body, JsonText, joined_text
+from pelton_tokenizer.api.http.body import Body, JsonText
 from pelton_tokenizer.api.http.exchange import HttpError
+from pelton_tokenizer.api.http.hosted import WithTools
 from pelton_tokenizer.api.http.openai.body import MaxTokens
+from pelton_tokenizer.api.http.parts import ChatDraft, Content, ContentField
 from pelton_tokenizer.limits import MAX_MESSAGES, MAX_TOOLS
 
 
@@ -30,7 +31,7 @@ class FunctionEntry(Body):
 
 class Message(Body):
     role: str
-    content: Annotated[str, BeforeValidator(partial(joined_text, kinds=("text", "refusal")))] = ""
+    content: ContentField = Content()
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     name: str = ""
     tool_calls: Annotated[list[FunctionEntry], Field(fail_fast=True)] = []
@@ -43,7 +44,7 @@ class Message(Body):
         return self
 
 
-class Conversation(Body):
+class Conversation(WithTools):
     messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     tools: Annotated[list[FunctionEntry], Field(max_length=MAX_TOOLS)] = []
     chat_template_kwargs: JsonText = ""
@@ -64,10 +65,11 @@ class Conversation(Body):
             reasoning_budget=self.reasoning_budget,
             continue_final_message=self.continue_final_message,
         )
+        draft = ChatDraft(chat, self.left_out)
         for message in self.messages:
-            added = chat.messages.add(
-                role="system" if message.role == "developer" else message.role,
-                content=message.content,
+            added = draft.add(
+                "system" if message.role == "developer" else message.role,
+                message.content,
                 reasoning=message.reasoning,
                 name=message.name,
                 tool_call_id=message.tool_call_id,
@@ -77,4 +79,4 @@ class Conversation(Body):
                 added.tool_calls.add(id=call.id, name=function.name, arguments=function.arguments)
         for tool in self.tools:
             chat.tools.add(**tool.function.model_dump(exclude={"arguments"}))
-        return chat
+        return draft.finish("messages")

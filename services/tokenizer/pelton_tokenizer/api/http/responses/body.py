@@ -1,39 +1,48 @@
 """The body of /v1/responses."""
 
 import json
-from functools import cached_property, partial
+import re
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from pelton.v1.text_pb2 import Chat, ChatMessage, GenerateRequest
-from pelton_tokenizer.api.http.body import Body, JsonText, Uint32, joined_text, only
+from pelton_tokenizer.api.http.body import Body, JsonText, Uint32, only
 from pelton_tokenizer.api.http.choices import Mode, choose_tools, output_schema
 from pelton_tokenizer.api.http.dialect import CallBody
 from pelton_tokenizer.api.http.exchange import HttpError
+from pelton_tokenizer.api.http.hosted import WithTools, without_hosted
+from pelton_tokenizer.api.http.parts import ChatDraft, Content, ContentField, hosted_step
 from pelton_tokenizer.api.http.responses.tools import FlatTool, ToolEntry, flat_name, flatten
 from pelton_tokenizer.chat.tools import INPUT
 from pelton_tokenizer.limits import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
 
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
-_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+_HOSTED_STEP = re.compile(r"\w+_(call|output)|mcp_\w+")
 _STATELESS = "pelton keeps no state, so send the whole history in input"
-
-Text = Annotated[str, BeforeValidator(partial(joined_text, kinds=_PARTS))]
 
 
 class Item(Body):
     type: Annotated[str, only("message", "reasoning", *_CALLS, *_RESULTS)] = "message"
     role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: Text = ""
-    summary: Text = ""
+    content: ContentField = Content()
+    summary: ContentField = Content()
     call_id: str = ""
     namespace: str = ""
     name: str = ""
     arguments: JsonText = ""
     input: str = ""
-    output: Text = ""
+    output: ContentField = Content()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _show_hosted_step(cls, item: Any) -> Any:
+        kind = item.get("type") if isinstance(item, dict) else None
+        if isinstance(kind, str) and _HOSTED_STEP.fullmatch(kind) and kind not in _CALLS + _RESULTS:
+            return {"role": "assistant", "content": hosted_step(item)}
+        return item
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
@@ -41,9 +50,10 @@ class Item(Body):
             raise ValueError(f"role is missing. If this refers to a stored item: {_STATELESS}")
         return self
 
-    def add_to(self, chat: Chat) -> None:
+    def add_to(self, draft: ChatDraft) -> None:
+        chat = draft.chat
         if self.type in _RESULTS:
-            chat.messages.add(role="tool", content=self.output, tool_call_id=self.call_id)
+            draft.add("tool", self.output, tool_call_id=self.call_id)
         elif self.type in _CALLS:
             custom = self.type == "custom_tool_call"
             _turn(chat).tool_calls.add(
@@ -52,16 +62,14 @@ class Item(Body):
                 arguments=json.dumps({INPUT: self.input}) if custom else self.arguments,
             )
         elif self.type == "reasoning":
-            if reasoning := self.content or self.summary:
+            if reasoning := self.content.text or self.summary.text:
                 turn = _turn(chat)
                 turn.reasoning = "\n".join(filter(None, [turn.reasoning, reasoning]))
         elif self.role == "assistant":
             turn = _turn(chat)
-            turn.content = "\n".join(filter(None, [turn.content, self.content]))
+            turn.content = "\n".join(filter(None, [turn.content, draft.text(self.content)]))
         else:
-            chat.messages.add(
-                role="user" if self.role == "user" else "system", content=self.content
-            )
+            draft.add("user" if self.role == "user" else "system", self.content)
 
 
 def _turn(chat: Chat) -> ChatMessage:
@@ -80,7 +88,9 @@ class Choice(Body):
     namespace: str = ""
     name: str = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list["Choice"], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    tools: Annotated[
+        list["Choice"], Field(max_length=MAX_TOOLS, fail_fast=True), BeforeValidator(without_hosted)
+    ] = []
 
     def names(self, offered: dict[str, FlatTool]) -> list[str]:
         """A name that matches no tool is kept, to be refused."""
@@ -109,7 +119,7 @@ class ReasoningOptions(Body):
     effort: str = ""
 
 
-class ResponsesBody(CallBody):
+class ResponsesBody(CallBody, WithTools):
     unsupported = {
         "background": (False,),
         "context_management": ([],),
@@ -163,8 +173,9 @@ class ResponsesBody(CallBody):
         )
         if self.instructions:
             chat.messages.add(role="system", content=self.instructions)
+        draft = ChatDraft(chat, self.left_out)
         for item in self.input:
-            item.add_to(chat)
+            item.add_to(draft)
         choice = self.tool_choice
         if isinstance(choice, str):
             choose_tools(chat, choice)
@@ -174,4 +185,4 @@ class ResponsesBody(CallBody):
         else:
             choose_tools(chat, "required", choice.names(self.offered))
             chat.single_tool_call = True
-        return chat
+        return draft.finish("input")

@@ -26,7 +26,7 @@ class InputFormat(Body):
 
 
 class ToolEntry(Body):
-    type: Annotated[str, only("function", "custom", "namespace", why="pelton hosts no tools")]
+    type: Annotated[str, only("function", "custom", "namespace")]
     name: str
     description: str = ""
     parameters: JsonObject = {}
