@@ -1,4 +1,4 @@
-"""What adapters add to a matrix's GEMM."""
+"""The arguments of a GEMM with LoRA adapters."""
 
 from typing import NamedTuple
 
@@ -8,20 +8,20 @@ RANK_MULTIPLE = 16
 
 
 class LoraWeights(NamedTuple):
-    """Every adapter's two factors for one matrix, each adapter in a place of its own.
+    """Every adapter's two factors for one matrix, each adapter in a LoRA slot of its own.
 
     A fused matrix has several parts, such as q, k and v, and each part has its own `down`.
     """
 
-    down: Tensor  # [places, parts, largest rank, inputs]
-    up: Tensor  # [places, largest rank, outputs]
+    down: Tensor  # [LoRA slots, parts, largest rank, inputs]
+    up: Tensor  # [LoRA slots, largest rank, outputs]
     parts: Tensor  # [outputs] int8: the part that each output is of
-    # [places] int32, multiples of RANK_MULTIPLE. Nothing past a place's rank is read.
+    # [LoRA slots] int32, multiples of RANK_MULTIPLE. Nothing past a slot's rank is read.
     ranks: Tensor
 
 
 class RowAdapters(NamedTuple):
-    """Row r has the adapter at places[slots[r]], or none if that is negative. Both are int32."""
+    """Row r has the adapter in lora_slots[slots[r]], or none if that is negative. All int32."""
 
     slots: Tensor
     lora_slots: Tensor

@@ -76,7 +76,7 @@ class GemmOps(Protocol):
     def gated_gemm(
         self, x: Tensor, norm: Norm | None, weight: Weight, activation: Activation = SILU
     ) -> Tensor:
-        """The activation of the GEMM of x's norm, whose outputs alternate gate, up."""
+        """The activation of `norm_gemm`, whose outputs alternate gate, up."""
 
     def gate_ple(
         self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
@@ -94,7 +94,7 @@ class GemmOps(Protocol):
 
 
 class AdapterOps(Protocol):
-    """With these, and the passes that the projections are made of, a GEMM can gain something."""
+    """LoRA is added between a GEMM and its epilogue, so the epilogues are ops here too."""
 
     def lora_linear(
         self, x: Tensor, weight: Weight, factors: LoraWeights, rows: RowAdapters
@@ -123,7 +123,7 @@ class MoeOps(Protocol):
         """The weighted sum of each row's experts, plus `extra`, which is a shared expert's result.
 
         A row takes the experts with the largest of its rounded logits; ties go to the lowest.
-        Their weights are a float32 softmax. Each expert's two GEMMs round as a dense part's
+        Their weights are a float32 softmax. Each expert's two GEMMs round as a dense MLP's
         do, and the results are added in float32, in order of index. A row whose logits are not
         finite harms no other. `batch` is that of these rows, so that padding can be skipped.
         The router reads `routed` in place of x, if that is given.

@@ -124,12 +124,12 @@ SILU = Activation()
 class Heads(NamedTuple):
     """What happens to the q, k and v heads between their projection and attention.
 
-    RoPE turns neighbouring values, so the rows of q and k are interleaved at load. A turn may
-    scale as well, which is how a model sets the scale of its scores.
+    RoPE rotates neighbouring values, so the rows of q and k are interleaved at load. A cos/sin
+    cache may hold a factor too, which is how a model sets the scale of its scores.
     """
 
     query_cos_sin: Tensor  # [positions, head size / 2, 2] float32 cosine and sine
-    key_cos_sin: Tensor | None  # None: the GEMM has only queries, and no KV is written
+    key_cos_sin: Tensor | None  # None: the projection has only queries, and no KV is written
     bias: Tensor | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -138,7 +138,7 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """Gated feed-forward parts of width W, which is padded with zeros to a multiple of 64."""
+    """MLPs of width W, which is padded with zeros to a multiple of 64."""
 
     router: Weight  # [count, padded with zeros to a multiple of 64, H]; always PLAIN
     gate_up: Weight  # [count * 2W, H] expert after expert; a row of gate, then one of up

@@ -1,4 +1,4 @@
-"""The decoder's projections as separate passes. A kernel that fuses them has the same bits."""
+"""The fused ops, as separate passes. A kernel that fuses them has the same bits."""
 
 from abc import ABC, abstractmethod
 

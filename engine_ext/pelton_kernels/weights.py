@@ -59,7 +59,7 @@ class Weight:
     # [experts or 1, columns] int32: the input that each column multiplies, or -1 for none. Only
     # a matrix whose groups are not runs of inputs has one.
     order: Tensor | None = None
-    quantizes_inputs: bool = False  # to FP8, a row at a time, so that the GEMM can be in FP8 too
+    quantizes_inputs: bool = False  # to FP8, a row at a time, for the FP8 tensor cores
 
     @property
     def shape(self) -> tuple[int, int]:

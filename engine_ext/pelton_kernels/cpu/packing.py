@@ -1,4 +1,4 @@
-"""Lays out weights for the CPU's GEMMs. `Weights` in csrc/cpu/arguments.h reads them."""
+"""Lays out weights for the CPU's GEMMs. `Weights` in arguments.h describes it."""
 
 import mmap
 import weakref
@@ -31,10 +31,11 @@ class Packer:
         packed = self._allocate(values.nbytes).view(values.dtype)
         packed.view(_panels(values).shape).copy_(_panels(values))
         order = weight.order
+        scales = _by_group(weight.scales) if weight.group else _whole_panels(weight.scales)
         return replace(
             weight,
             values=packed.view(weight.values.dtype).as_strided(weight.values.shape, (0, 0)),
-            scales=(_by_group if weight.group else _whole_panels)(weight.scales),
+            scales=scales,
             bias=_whole_panels(weight.bias),
             zeros=_by_group(weight.zeros),
             order=order if order is None else pad(order, (0, -order.shape[1] % _PANEL), value=-1),

@@ -112,10 +112,10 @@ class CudaMoe(CudaGemm):
         rows, hidden = x.shape
         width = experts.gate_up.values.shape[0] // (2 * experts.count)
         pairs = rows * experts.chosen
-        product = Gemm(rows, 2 * width, hidden, norm is not None)
+        gate_up = Gemm(rows, 2 * width, hidden, norm is not None)
         matrices = (each for each in (experts.gate_up, experts.down) if each.group)
         most_rows = min((most_tile_tokens(each.format) for each in matrices), default=rows)
-        plans = plan_experts(self.card, product, experts.count, experts.chosen, most_rows)
+        plans = plan_experts(self.card, gate_up, experts.count, experts.chosen, most_rows)
         new = self._tallies.new_empty
         routing = new(rows, experts.chosen, _CHOICE_WORDS), new(experts.count)
         tiles = new(plans.most_tiles, _TILE_WORDS)

@@ -1,4 +1,4 @@
-"""Adapters' GEMMs."""
+"""LoRA."""
 
 from torch import Tensor
 

@@ -55,7 +55,7 @@ struct QuantMatrix {
   int group;  // its columns
 };
 
-// Its weights are bf16 or float32, or it has none and is no norm. A GEMM can fuse only the first.
+// An RMSNorm with bf16 or float32 weights; with neither, no norm. A GEMM can fuse only bf16 ones.
 struct Norm {
   const bf16* weight;
   float eps, gain;
@@ -78,8 +78,8 @@ struct Heads {
 
   // Whether a GEMM can write these heads itself. Otherwise rope_and_cache does.
   bool fits_epilogue() const {
-    const bool norms_fit =
-        query_norm.weight ? bool(key_norm.weight) : !query_norm.exists() && !key_norm.exists();
+    const bool has_no_norms = !query_norm.exists() && !key_norm.exists();
+    const bool norms_fit = has_no_norms || (query_norm.weight && key_norm.weight);
     return key_cos_sin && norms_fit && !value_norm.exists() && kv.head_size <= 128;
   }
 };
@@ -135,7 +135,7 @@ struct Groups {
 
 struct DenseGemm {
   Matrix x;       // [tokens, inputs]
-  Matrix weight;  // [outputs, inputs] for each expert in turn
+  Matrix weight;  // [outputs, inputs] for one expert after another
   int outputs;
   Groups groups;
 };
@@ -199,7 +199,7 @@ struct QuantGemm {
   Matrix x;               // if it is rounded, each two of its bytes count as a column
   const float* x_scales;  // null unless it is
   Norm norm;
-  bool rounds;  // whether the GEMM is in FP8
+  bool rounds;  // whether x is rounded to FP8, for the FP8 tensor cores
   QuantMatrix weight;
   int outputs;  // of one expert
   Groups groups;
@@ -215,7 +215,7 @@ struct QuantPlan {
 };
 
 void quantize_rows(const Matrix& x, Norm norm, const QuantizedRows& out);
-void quant_gemm_sm90(const QuantGemm& product, const Output& output, const QuantPlan& plan);
+void quant_gemm_sm90(const QuantGemm& gemm, const Output& output, const QuantPlan& plan);
 
 // moe/
 

@@ -1,4 +1,4 @@
-"""How a GEMM is divided on the GPU. No choice here changes a bit of its result."""
+"""How a dense GEMM is tiled. No choice here changes a bit of its result."""
 
 import itertools
 from collections.abc import Iterator
@@ -69,17 +69,17 @@ def fuses_norm(card: Card, tokens: int, inputs: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def plan_dense_gemm(card: Card, product: Gemm) -> tuple[int, ...] | None:
-    """A `DensePlan`; nothing for the portable kernel; None leaves the GEMM to cuBLAS."""
+def plan_dense_gemm(card: Card, gemm: Gemm) -> tuple[int, ...] | None:
+    """A `DensePlan` on Hopper. Elsewhere, an empty plan for our kernel, or None for cuBLAS."""
     if not card.hopper:
-        return () if product.tokens <= MAX_PORTABLE_TOKENS else None
-    if tuning := find_tuning(card.multiprocessors, product.tokens, product.outputs, product.inputs):
-        tiling, pipeline = _tuned_tiling(card, product, tuning), tuning.pipeline
-        if product.shares_x and tiling.tile_outputs >= WIDE:
+        return () if gemm.tokens <= MAX_PORTABLE_TOKENS else None
+    if tuning := find_tuning(card.multiprocessors, gemm.tokens, gemm.outputs, gemm.inputs):
+        tiling, pipeline = _tuned_tiling(card, gemm, tuning), tuning.pipeline
+        if gemm.shares_x and tiling.tile_outputs >= WIDE:
             pipeline = pipeline._replace(flight_kib=SHARING_FLIGHT_KIB)
-        return plan_tiles(card, product, tiling, pipeline)
-    tiling = min(tilings(product), key=lambda each: _cycles(card, product, each))
-    return plan_tiles(card, product, tiling, _pipeline_of(tiling))
+        return plan_tiles(card, gemm, tiling, pipeline)
+    tiling = min(tilings(gemm), key=lambda each: _cycles(card, gemm, each))
+    return plan_tiles(card, gemm, tiling, _pipeline_of(tiling))
 
 
 @lru_cache(maxsize=4096)
@@ -101,7 +101,7 @@ def plan_experts(card: Card, gate_up: Gemm, count: int, chosen: int, most_rows: 
     most_tiles = min(pairs, count + pairs // tile_rows)
     if not card.hopper:
         return ExpertPlans(tile_rows, most_tiles, (), ())
-    # Its chains are short, so `down` is better off with fewer and wider tiles.
+    # Its K loop is short, so `down` is better off with fewer and wider tiles.
     down_tiling = tiling._replace(tile_outputs=max(WIDE, tiling.tile_outputs))
     pipeline = Pipeline(flight_kib=64) if 1 < rows <= _GROUP_TOKENS // 2 else Pipeline()
     return ExpertPlans(
@@ -112,48 +112,51 @@ def plan_experts(card: Card, gate_up: Gemm, count: int, chosen: int, most_rows: 
     )
 
 
-def _tuned_tiling(card: Card, product: Gemm, tuning: Tuning) -> Tiling:
+def _tuned_tiling(card: Card, gemm: Gemm, tuning: Tuning) -> Tiling:
     """The narrowest tiles that leave no multiprocessor two of them.
 
     A kernel beside it is slow on a multiprocessor that streams weights, and so gets half of them.
     """
-    room = card.multiprocessors // (2 if product.shares_x else 1)
-    rows, width = ceil_div(product.tokens, _GROUP_TOKENS), tuning.narrowest
-    widest = max(tuning.widest, WIDE // 2) if product.shares_x else tuning.widest
-    widest = min(widest, WIDE // 2) if product.normed else widest
-    while width < widest and rows * ceil_div(product.outputs, width) > room:
+    room = card.multiprocessors // (2 if gemm.shares_x else 1)
+    rows = ceil_div(gemm.tokens, _GROUP_TOKENS)
+    width, widest = tuning.narrowest, tuning.widest
+    if gemm.shares_x:
+        widest = max(widest, WIDE // 2)
+    if gemm.normed:
+        widest = min(widest, WIDE // 2)
+    while width < widest and rows * ceil_div(gemm.outputs, width) > room:
         width *= 2
-    return _evened_out(product, Tiling(_GROUP_TOKENS, width))
+    return _evened_out(gemm, Tiling(_GROUP_TOKENS, width))
 
 
-def tilings(product: Gemm) -> Iterator[Tiling]:
+def tilings(gemm: Gemm) -> Iterator[Tiling]:
     sizes = (_GROUP_TOKENS, 2 * _GROUP_TOKENS)
     for tokens, width, cluster in itertools.product(sizes, _WIDTHS, (1, 2)):
-        if width >= WIDE or product.inputs // _PANEL % cluster == 0:
-            yield _evened_out(product, Tiling(tokens, width, cluster))
+        if width >= WIDE or gemm.inputs // _PANEL % cluster == 0:
+            yield _evened_out(gemm, Tiling(tokens, width, cluster))
 
 
-def _evened_out(product: Gemm, most: Tiling) -> Tiling:
+def _evened_out(gemm: Gemm, most: Tiling) -> Tiling:
     """As many tiles, with the tokens shared out evenly."""
-    blocks = round_up(ceil_div(product.tokens, most.tile_tokens), most.cluster)
-    even = round_up(ceil_div(product.tokens, blocks), 8)
-    return most._replace(tile_tokens=product.tokens if product.tokens < 8 else even)
+    blocks = round_up(ceil_div(gemm.tokens, most.tile_tokens), most.cluster)
+    even = round_up(ceil_div(gemm.tokens, blocks), 8)
+    return most._replace(tile_tokens=gemm.tokens if gemm.tokens < 8 else even)
 
 
-def _cycles(card: Card, product: Gemm, tiling: Tiling) -> float:
+def _cycles(card: Card, gemm: Gemm, tiling: Tiling) -> float:
     """Each step of 16 inputs waits for the tensor cores, shared memory, L2 or its stage."""
     tokens, width, cluster = tiling
-    groups, tiles = ceil_div(tokens, _GROUP_TOKENS), _count_tiles(product, tiling)
+    groups, tiles = ceil_div(tokens, _GROUP_TOKENS), _count_tiles(gemm, tiling)
     shared_lines = groups * (_GROUP_TOKENS + width) + tokens + width  # read, and written
     step = max(
         groups * width / 2,
         shared_lines * _LINE_BYTES / _SHARED_BYTES_PER_CYCLE,
         (tokens + width / cluster) * _LINE_BYTES / L2_BYTES_PER_CYCLE,
-        _STAGE_CYCLES / (4 * _stage_panels(product, tiling, _pipeline_of(tiling))),
+        _STAGE_CYCLES / (4 * _stage_panels(gemm, tiling, _pipeline_of(tiling))),
     )
-    tile = product.inputs / 16 * step + _WRITE_CYCLES_PER_COLUMN * groups * width
-    readings = tiles * width * 2 * product.inputs / _WEIGHT_BYTES_PER_CYCLE
-    crowding = _CROWDING_CYCLES * (tiles * cluster > 0.75 * card.multiprocessors)
+    tile = gemm.inputs / 16 * step + _WRITE_CYCLES_PER_COLUMN * groups * width
+    readings = tiles * width * 2 * gemm.inputs / _WEIGHT_BYTES_PER_CYCLE
+    crowding = _CROWDING_CYCLES if tiles * cluster > 0.75 * card.multiprocessors else 0
     return readings + crowding + tile * ceil_div(tiles, card.multiprocessors // cluster)
 
 
@@ -163,37 +166,37 @@ def _pipeline_of(tiling: Tiling) -> Pipeline:
 
 
 def plan_tiles(
-    card: Card, product: Gemm, tiling: Tiling, pipeline: Pipeline, listed_rows: int | None = None
+    card: Card, gemm: Gemm, tiling: Tiling, pipeline: Pipeline, listed_rows: int | None = None
 ) -> DensePlan:
     """`listed_rows` is the room in a list of row tiles, if the kernel goes by one."""
-    tiles = _count_tiles(product, tiling, listed_rows)
+    tiles = _count_tiles(gemm, tiling, listed_rows)
     rounds = ceil_div(tiles, card.multiprocessors // tiling.cluster)
-    panels, stage_panels = product.inputs // _PANEL, _stage_panels(product, tiling, pipeline)
+    panels, stage_panels = gemm.inputs // _PANEL, _stage_panels(gemm, tiling, pipeline)
     most_stages = min(_MAX_STAGES, rounds * panels // stage_panels)
     weight_kib = stage_panels * tiling.tile_outputs // 8
     overhang_kib = max(0, 8 - weight_kib)  # wgmma reads 64 rows of x, however few there are
-    normed_kib = ceil_div(panels, 8) if product.normed else 0
+    normed_kib = ceil_div(panels, 8) if gemm.normed else 0
     left_kib = pipeline.shared_kib - overhang_kib - normed_kib
-    fitting = left_kib // ceil_div(stage_panels * _lines(product, tiling), 8)
+    fitting = left_kib // ceil_div(stage_panels * _lines(gemm, tiling), 8)
     stages = max(2, min(most_stages, fitting))
     in_flight = max(1, min(stages, pipeline.flight_kib // weight_kib))
     sizes = (stage_panels, stages, in_flight, pipeline.shared_kib * 1024)
     return DensePlan(*tiling, *sizes)
 
 
-def _stage_panels(product: Gemm, tiling: Tiling, pipeline: Pipeline) -> int:
+def _stage_panels(gemm: Gemm, tiling: Tiling, pipeline: Pipeline) -> int:
     if tiling.tile_outputs >= WIDE:
         return 1
-    most = max(tiling.cluster, pipeline.stage_kib * 8 // _lines(product, tiling))
+    most = max(tiling.cluster, pipeline.stage_kib * 8 // _lines(gemm, tiling))
     counts = range(tiling.cluster, most + 1, tiling.cluster)
-    return max(count for count in counts if product.inputs // _PANEL % count == 0)
+    return max(count for count in counts if gemm.inputs // _PANEL % count == 0)
 
 
-def _lines(product: Gemm, tiling: Tiling) -> int:
+def _lines(gemm: Gemm, tiling: Tiling) -> int:
     """The rows of a panel in the pipeline."""
-    return tiling.tile_outputs + (0 if product.normed else tiling.tile_tokens)
+    return tiling.tile_outputs + (0 if gemm.normed else tiling.tile_tokens)
 
 
-def _count_tiles(product: Gemm, tiling: Tiling, rows: int | None = None) -> int:
-    rows = rows or ceil_div(product.tokens, tiling.tile_tokens * tiling.cluster)
-    return rows * ceil_div(product.outputs, tiling.tile_outputs)
+def _count_tiles(gemm: Gemm, tiling: Tiling, rows: int | None = None) -> int:
+    rows = rows or ceil_div(gemm.tokens, tiling.tile_tokens * tiling.cluster)
+    return rows * ceil_div(gemm.outputs, tiling.tile_outputs)

@@ -84,8 +84,8 @@ def plan(
     outputs //= experts
     if not card.hopper:
         return _divide(card, outputs, rows, listed or 1)
-    product = QuantGemm(rows, outputs, inputs, weight.format, weight.group, weight.quantizes_inputs)
-    return plan_quant_gemm(card, product, listed)
+    gemm = QuantGemm(rows, outputs, inputs, weight.format, weight.group, weight.quantizes_inputs)
+    return plan_quant_gemm(card, gemm, listed)
 
 
 @lru_cache(maxsize=4096)

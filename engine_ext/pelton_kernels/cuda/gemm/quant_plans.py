@@ -1,4 +1,4 @@
-"""How a GEMM with a packed matrix is divided on Hopper. No choice here changes a bit of it."""
+"""How a quantized GEMM is tiled on Hopper. No choice here changes a bit of its result."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -52,19 +52,17 @@ def most_tile_tokens(format: Format, in_fp8: bool = False) -> int:
 
 
 @lru_cache(maxsize=4096)
-def plan_quant_gemm(card: Card, product: QuantGemm, listed: int) -> QuantPlan:
-    """`listed` is about how many tiles of `GEMM.tokens` rows a list has, or 0 for no list."""
+def plan_quant_gemm(card: Card, gemm: QuantGemm, listed: int) -> QuantPlan:
+    """`listed` is about how many tiles of `gemm.tokens` rows a list has, or 0 for no list."""
     tiling = min(
-        _tilings(product, listed),
-        key=lambda each: (_cycles(card, product, listed, each), each.residents),
+        _tilings(gemm, listed),
+        key=lambda each: (_cycles(card, gemm, listed, each), each.residents),
     )
     outputs = tiling.groups * _GROUP_OUTPUTS
-    if not listed and _is_better_halved(card, product):
+    if not listed and _is_better_halved(card, gemm):
         outputs = _HALVED_OUTPUTS
-    bits = 8 // product.format.codes_per_byte
-    pipeline = find_quant_pipeline(
-        tiling.tokens, product.outputs, product.inputs, bits, product.in_fp8
-    )
+    bits = 8 // gemm.format.codes_per_byte
+    pipeline = find_quant_pipeline(tiling.tokens, gemm.outputs, gemm.inputs, bits, gemm.in_fp8)
     sizes = (
         pipeline.stage_kib,
         min(pipeline.shared_kib, RESIDENT_KIB[tiling.residents]),
@@ -73,38 +71,39 @@ def plan_quant_gemm(card: Card, product: QuantGemm, listed: int) -> QuantPlan:
     return QuantPlan(tiling.tokens, outputs, tiling.residents, *(1024 * kib for kib in sizes))
 
 
-def _tilings(product: QuantGemm, listed: int) -> Iterator[_Tiling]:
-    most = most_tile_tokens(product.format, product.in_fp8)
-    for width in [most] if listed else [width for width in _WIDTHS if 64 <= width <= most]:
-        count = ceil_div(product.tokens, width)
-        tokens = round_up(ceil_div(product.tokens, count), 8) if count > 1 else product.tokens
+def _tilings(gemm: QuantGemm, listed: int) -> Iterator[_Tiling]:
+    most = most_tile_tokens(gemm.format, gemm.in_fp8)
+    least = most if listed else 64
+    for width in (each for each in _WIDTHS if least <= each <= most):
+        count = ceil_div(gemm.tokens, width)
+        tokens = round_up(ceil_div(gemm.tokens, count), 8) if count > 1 else gemm.tokens
         if tokens <= _WIDTHS[-2]:
             yield _Tiling(tokens, 1, 1)
         # Four bits take longer to dequantize than to read, and more warps hide some of that.
-        if product.format.codes_per_byte == 2 and tokens <= _FEW_TOKENS:
+        if gemm.format.codes_per_byte == 2 and tokens <= _FEW_TOKENS:
             yield from (_Tiling(tokens, groups, 2) for groups in (1, 2))
             if tokens <= 8:  # more would leave so small a pipeline too few stages
                 yield _Tiling(tokens, 1, 3)
         yield _Tiling(tokens, 2, 1)
 
 
-def _is_better_halved(card: Card, product: QuantGemm) -> bool:
-    """Long chains, for so few outputs that half of the multiprocessors would idle."""
-    if product.in_fp8 or product.group % _TILE_K or product.tokens > _FEW_TOKENS:
+def _is_better_halved(card: Card, gemm: QuantGemm) -> bool:
+    """A long K loop, for so few outputs that half of the multiprocessors would idle."""
+    if gemm.in_fp8 or gemm.group % _TILE_K or gemm.tokens > _FEW_TOKENS:
         return False
-    return product.outputs <= min(product.inputs // 2, _HALVED_OUTPUTS * card.multiprocessors)
+    return gemm.outputs <= min(gemm.inputs // 2, _HALVED_OUTPUTS * card.multiprocessors)
 
 
-def _cycles(card: Card, product: QuantGemm, listed: int, tiling: _Tiling) -> float:
+def _cycles(card: Card, gemm: QuantGemm, listed: int, tiling: _Tiling) -> float:
     """Each K tile waits for the tensor cores, for L2 or for its warps."""
     tokens, groups, residents = tiling
     width, outputs = next(each for each in _WIDTHS if each >= tokens), groups * _GROUP_OUTPUTS
-    tiles = (listed or ceil_div(product.tokens, tokens)) * ceil_div(product.outputs, outputs)
+    tiles = (listed or ceil_div(gemm.tokens, tokens)) * ceil_div(gemm.outputs, outputs)
     rounds = ceil_div(tiles, card.multiprocessors * residents)
     blocks = ceil_div(tiles, card.multiprocessors * rounds)  # on the busiest multiprocessor
-    value_bytes = 1 if product.in_fp8 else 2
-    loaded = _TILE_K * (tokens * value_bytes + outputs / product.format.codes_per_byte)
+    value_bytes = 1 if gemm.in_fp8 else 2
+    loaded = _TILE_K * (tokens * value_bytes + outputs / gemm.format.codes_per_byte)
     busiest = max(2 * groups * width * value_bytes, loaded / L2_BYTES_PER_CYCLE)
     k_tile = max(blocks * busiest, _WARP_CYCLES[blocks * groups]) + _WAIT_CYCLES
     writing = _WRITE_CYCLES_PER_TOKEN * groups * width
-    return rounds * (product.inputs / _TILE_K * k_tile + writing)
+    return rounds * (gemm.inputs / _TILE_K * k_tile + writing)

@@ -1,8 +1,8 @@
 """Tiles and pipelines for GEMMs of few tokens.
 
 With few tokens, what counts is how a kernel hands over to the next. Only timing whole steps shows
-that, and these were timed on an H100. No model's sizes are named here. A GEMM is tuned by its
-proportions, by the weights that one multiprocessor reads, and by how many of them get a tile.
+that, and these were timed on an H100. A GEMM is tuned by its proportions, by the weights that
+one multiprocessor reads, and by how many multiprocessors get a tile.
 """
 
 from math import inf
@@ -91,7 +91,7 @@ _TUNINGS = {
 _ONE_WAVE = Tuning(256, Pipeline(), widest=128)
 _TOLERATED_IDLING = 0.15  # of the multiprocessors, for the sake of wider tiles
 
-# For packed weights and up to 8 tokens: by kind, or for any.
+# For quantized weights and up to 8 tokens: by kind, or for any.
 _DEQUANTIZED_PIPELINES = {
     "wide_qkv": Pipeline(shared_kib=150, flight_kib=64),
     "output": Pipeline(shared_kib=112, flight_kib=64),

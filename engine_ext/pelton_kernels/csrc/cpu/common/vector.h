@@ -144,7 +144,7 @@ PELTON_INLINE void store(bf16* p, Floats values) {
   std::memcpy(p, &halves, sizeof halves);
 }
 
-// These touch only the first `count` values. WorkerPool past them load as zero.
+// These touch only the first `count` values. Lanes past them load as zero.
 template <class T>
 PELTON_INLINE Floats load(const T* p, int count) {
   if (__builtin_expect(count >= kLanes, true)) return load(p);

@@ -1,4 +1,4 @@
-// What a gated part makes of a gate and an up value.
+// An MLP's activation, of a gate and an up value.
 #pragma once
 
 #include "common/vector.h"

@@ -40,7 +40,7 @@ void add_normed(const AddRmsNorm& op, Row values, Row pending) {
   }
 }
 
-// add_rms_norm: values += pending, or its closing norm, rounded; then out = rms_norm(values).
+// add_rms_norm: values += pending, or its post-norm, rounded; then out = rms_norm(values).
 void add_rms_norm(const AddRmsNorm& op, int rows, Pool& pool) {
   for_each_row(rows, pool, [&](int row, int) {
     const Row values(op.values, row);
@@ -56,9 +56,9 @@ void add_rms_norm(const AddRmsNorm& op, int rows, Pool& pool) {
   });
 }
 
-void rotate(float* __restrict head, const float* __restrict turns, int size) {
+void rotate(float* __restrict head, const float* __restrict cos_sin, int size) {
   for (int i = 0; i < size; i += 2) {
-    const float a = head[i], b = head[i + 1], cos = turns[i], sin = turns[i + 1];
+    const float a = head[i], b = head[i + 1], cos = cos_sin[i], sin = cos_sin[i + 1];
     head[i] = a * cos - b * sin;
     head[i + 1] = b * cos + a * sin;
   }
@@ -97,10 +97,10 @@ void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
         const Floats bias = op.bias.data ? Row(op.bias, 0, head * size, size).get(i) : Floats{};
         store(values + i, projected.get(i) + bias);
       }
-      const bool turns = head < queries + keys;
-      const Norm& norm = head < queries ? op.query_norm : turns ? op.key_norm : op.value_norm;
+      const bool is_rotated = head < queries + keys;
+      const Norm& norm = head < queries ? op.query_norm : is_rotated ? op.key_norm : op.value_norm;
       if (norm.weight.data) rms_norm(work, norm, work);
-      if (turns) {
+      if (is_rotated) {
         const float* table = head < queries ? op.query_cos_sin : op.key_cos_sin;
         rotate(values, table + int64_t(op.batch.positions[row]) * size, size);
       }
@@ -108,7 +108,7 @@ void rope_and_cache(const RopeAndCache& op, int rows, Pool& pool) {
         const Row q(op.q, row, head * size, size);
         for (int i = 0; i < size; i += kLanes) q.set(i, load(values + i));
       } else {
-        keep(op.cache, op.batch.cache_rows[row], (head - queries) % keys, turns, values);
+        keep(op.cache, op.batch.cache_rows[row], (head - queries) % keys, is_rotated, values);
       }
     }
   });

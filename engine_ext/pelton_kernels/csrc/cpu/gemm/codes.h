@@ -7,7 +7,7 @@
 namespace pelton {
 namespace {
 
-// add_products: each lane's two 16-bit GEMMs, added to its sum.
+// add_products: each lane's two 16-bit products, added to its sum.
 // twice_e2m1: twice the value of the code in each half of a lane, plus 12 so that none is negative.
 // load_e4m3: the first (0) or second (1) vector of 2 * kLanes values, each times kE4m3Shrinks.
 #if PELTON_LANES >= 8

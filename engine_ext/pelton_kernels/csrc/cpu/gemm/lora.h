@@ -1,10 +1,10 @@
-// add_lora: GEMM += (x times its adapter's `down`, rounded) times that adapter's `up`.
-//               A row with no adapter is not touched.
-// Sum:          in float32. Over the inputs by lane, then a fixed tree; over the rank in order.
-// Tasks:        a row and a part; then a row and kSpanColumns outputs.
-// Bound:        the cache's bandwidth, since each row reads its factors itself.
+// add_lora: product += (x times its adapter's `down`, rounded) times that adapter's `up`.
+//        A row with no adapter is not touched.
+// Sum:   in float32. Over the inputs by lane, then a fixed tree; over the rank in order.
+// Tasks: a row and a part; then a row and kSpanColumns outputs.
+// Bound: the cache's bandwidth, since each row reads its factors itself.
 //
-// activate_pairs: what a gated GEMM ends with, for one that had something added first.
+// activate_pairs: the epilogue of a gated GEMM, as a pass of its own to follow add_lora.
 #pragma once
 
 #include "elementwise/activation.h"

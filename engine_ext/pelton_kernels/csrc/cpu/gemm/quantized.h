@@ -13,7 +13,7 @@
 namespace pelton {
 namespace {
 
-constexpr int kChunk = 128;  // so many GEMMs of a byte and a 16-bit integer fit in 32 bits
+constexpr int kChunk = 128;  // so many products of a byte and a 16-bit integer fit in 32 bits
 constexpr int kStagedBytes = 600'000;  // of a block's x, which should stay in the second cache
 constexpr int kFewestBlockRows = 48, kMostBlockRows = 144;
 

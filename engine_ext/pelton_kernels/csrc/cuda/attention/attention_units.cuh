@@ -158,7 +158,7 @@ class Fp8Panels {
     for (int i = 0; i < kPanels * kTilePages; ++i) {
       const int panel = i / kTilePages, run = i % kTilePages;
       *shared_pointer<Pack>(target + panel * kKvPanelBytes + offsets_[run]) =
-          Fp8Scale().dequantize(bytes_[panel][run]);
+          dequantize_fp8(bytes_[panel][run]);
     }
   }
 

@@ -112,7 +112,7 @@ __device__ void attend_subsplit(const Attention& attention, const DecodeItem& it
       for (int i = 0; i < kRuns; ++i) bytes[i] = shared_pointer<uint4>(arrived)[i * 32 + lane];
 #pragma unroll
       for (int i = 0; i < kRuns; ++i)
-        Fp8Scale().dequantize_into_panel(pipeline + (i * 32 + lane) * 32, bytes[i]);
+        dequantize_fp8_into_panel(pipeline + (i * 32 + lane) * 32, bytes[i]);
       load(loaded++, place.stage);
     }
     __syncwarp();

@@ -1,41 +1,34 @@
-// FP8 (e4m3) values, which every kernel dequantizes to bf16 before it multiplies. Dequantizing is
-// exact, so the sums are those of the bf16 kernels on the dequantized values.
+// Conversions between FP8 (e4m3) and bf16. Every FP8 value is exact in bf16.
 #pragma once
 
 #include "common/pipeline.cuh"
 
 namespace pelton {
 
-// Dequantizes the values of an FP8 KV cache, whose scale is 1.
-class Fp8Scale {
- public:
-  // The low two of four values, or the high two. Moved into a bf16's place, their bits read as
-  // 2^-120 of their worth, subnormal ones too. One multiplication undoes that.
-  __device__ uint32_t dequantize_pair(uint32_t bytes, bool high) const {
-    uint32_t extended, pair;  // two bytes, each sign-extended to 16 bits
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "r"(high ? 0xb3a2 : 0x9180));
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-        : "=r"(pair)
-        : "r"(extended << 4 & 0x87f087f0), "r"(kTwoToThe120), "r"(0x80008000));
-    return pair;
-  }
+// The low two of four values, or the high two. Moved into a bf16's place, their bits read as
+// 2^-120 of their worth, subnormal ones too. One multiplication undoes that.
+__device__ inline uint32_t dequantize_fp8_pair(uint32_t bytes, bool high) {
+  constexpr uint32_t kTwoToThe120 = 0x7b807b80;  // twice, in bf16
+  uint32_t extended, pair;                       // two bytes, each sign-extended to 16 bits
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "r"(high ? 0xb3a2 : 0x9180));
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+      : "=r"(pair)
+      : "r"(extended << 4 & 0x87f087f0), "r"(kTwoToThe120), "r"(0x80008000));
+  return pair;
+}
 
-  __device__ Pack dequantize(uint2 bytes) const {
-    Pack out;
+__device__ inline Pack dequantize_fp8(uint2 bytes) {
+  Pack out;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) out.pairs[i] = dequantize_pair(i < 2 ? bytes.x : bytes.y, i % 2);
-    return out;
-  }
+  for (int i = 0; i < 4; ++i) out.pairs[i] = dequantize_fp8_pair(i < 2 ? bytes.x : bytes.y, i % 2);
+  return out;
+}
 
-  // Sixteen values, into a panel. `target` is their place before swizzling.
-  __device__ void dequantize_into_panel(uint32_t target, uint4 bytes) const {
-    *shared_pointer<Pack>(swizzle(target)) = dequantize({bytes.x, bytes.y});
-    *shared_pointer<Pack>(swizzle(target) ^ 16) = dequantize({bytes.z, bytes.w});
-  }
-
- private:
-  static constexpr uint32_t kTwoToThe120 = 0x7b807b80;  // twice, in bf16
-};
+// Sixteen values. `target` is their address before swizzling.
+__device__ inline void dequantize_fp8_into_panel(uint32_t target, uint4 bytes) {
+  *shared_pointer<Pack>(swizzle(target)) = dequantize_fp8({bytes.x, bytes.y});
+  *shared_pointer<Pack>(swizzle(target) ^ 16) = dequantize_fp8({bytes.z, bytes.w});
+}
 
 // Two values, with no scale.
 __device__ inline float2 to_floats(uint16_t bytes) {
@@ -47,7 +40,7 @@ __device__ inline float2 to_floats(uint16_t bytes) {
       : "h"(bytes));
   return values;
 #else
-  return unpack(Fp8Scale().dequantize_pair(bytes, false));
+  return unpack(dequantize_fp8_pair(bytes, false));
 #endif
 }
 

@@ -110,7 +110,7 @@ struct HeadColumn {
     return table + int64_t(position) * (heads.kv.head_size / 2);
   }
 
-  // Of the pairs from this column on. Values are not rotated: theirs is the turn by zero.
+  // Of the pairs from this column on. Values are not rotated: their angle is zero.
   template <int kCount>
   __device__ void load_cos_sin(const Heads& heads, int position, float2 (&out)[kCount]) const {
     const float2* first = cos_sin(heads, position) + (index >> 1);
@@ -121,7 +121,8 @@ struct HeadColumn {
       for (int i = 0; i < kCount; i += 2) {
         const float4 two = is_value(heads) ? float4{1.0f, 0.0f, 1.0f, 0.0f}
                                            : __ldg(reinterpret_cast<const float4*>(first + i));
-        out[i] = {two.x, two.y}, out[i + 1] = {two.z, two.w};
+        out[i] = {two.x, two.y};
+        out[i + 1] = {two.z, two.w};
       }
     }
   }

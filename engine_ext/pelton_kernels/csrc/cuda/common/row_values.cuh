@@ -12,7 +12,8 @@ struct Values {
     Values out;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      out.at[2 * i] = unpack(bits.pairs[i]).x, out.at[2 * i + 1] = unpack(bits.pairs[i]).y;
+      out.at[2 * i] = unpack(bits.pairs[i]).x;
+      out.at[2 * i + 1] = unpack(bits.pairs[i]).y;
     }
     return out;
   }

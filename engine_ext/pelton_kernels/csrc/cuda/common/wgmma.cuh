@@ -1,4 +1,4 @@
-// Hopper's warpgroup GEMMs. Operands in shared memory are panels (pipeline.cuh).
+// Hopper's warpgroup MMA instructions. Operands in shared memory are panels (pipeline.cuh).
 #pragma once
 
 #include "common/tensor_core.cuh"

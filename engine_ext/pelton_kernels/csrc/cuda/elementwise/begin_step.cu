@@ -23,7 +23,7 @@ __global__ void begin_step_kernel(const int* tokens, const int* last_tokens, con
   if (token < 0) token = max(last_tokens[slot], 0);
   for (int column = threadIdx.x * 8; column < out.columns; column += kThreads * 8) {
     Pack values = table.plain ? load_pack(table.plain + int64_t(token) * out.columns + column)
-                              : packed::load_fp8_weights(table.quantized, token, column);
+                              : quant::load_fp8_weights(table.quantized, token, column);
 #pragma unroll
     for (uint32_t& pair : values.pairs) {
       pair = pack(__fmul_rn(unpack(pair).x, scale), __fmul_rn(unpack(pair).y, scale));

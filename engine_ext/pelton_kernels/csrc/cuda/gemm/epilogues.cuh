@@ -1,5 +1,5 @@
-// What a GEMM kernel does with its sums. It rounds them to bf16, as a plain GEMM
-// would, and hands runs of neighbouring columns to one of these:
+// The GEMM epilogues. A kernel rounds its sums to bf16, as it would to store them. It then hands
+// runs of neighbouring columns to an epilogue, which has these methods:
 //
 //   row(token)                            safe before the kernel waits for its inputs
 //   prefetch(row, column)                 brings what fetch will load closer
@@ -68,7 +68,7 @@ struct GateEpilogue : StoreEpilogue {
   }
 };
 
-// For any activation but SiLU, and for experts with a bias, which is added as to a stored GEMM.
+// For any activation but SiLU, and for experts with a bias, which rounds as add_bias does.
 struct ActivationEpilogue : GateEpilogue {
   template <int kCount>
   using Fetched = Pairs<kCount>;

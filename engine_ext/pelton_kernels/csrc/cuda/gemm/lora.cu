@@ -1,14 +1,13 @@
-// add_lora: GEMM += (x times its adapter's `down`, rounded) times that adapter's `up`.
-//               A row with no adapter is not touched.
-// Layout: bf16, 16-byte aligned; inputs % 32 == 0, outputs % 8 == 0, ranks % 16 == 0.
-// Work:   in a tile of 32 rows, up to 16 with one adapter make a group, and each group has its own
-//         blocks. The host never learns who has which adapter. x times `down` runs beside the
-//         GEMM.
-// Sum:    in fp32. Warp w chains inputs 32 * (w + 16 i) and the 31 after; every fourth warp is
-//         added in order, and then those four sums. Then one chain over the rank. A row's bits
-//         never depend on its batch.
+// add_lora: product += (x times its adapter's `down`, rounded) times that adapter's `up`.
+//         A row with no adapter is not touched.
+// Shapes: bf16, 16-byte aligned; inputs % 32 == 0, outputs % 8 == 0, ranks % 16 == 0.
+// Layout: in a tile of 32 rows, up to 16 with one adapter make a group, and each group has its own
+//         blocks. The host never learns which row has which adapter. x times `down` runs beside
+//         the base GEMM.
+// Sum:    in float32. Warp w sums inputs 32 * (w + 16 i) and the 31 after. Every fourth warp is
+//         added in order, and then those four sums. Then one K loop runs over the rank.
 // Bound:  memory bandwidth, each adapter's factors once; launch latency at few rows. There, a block
-//         has to fit beside one of the GEMM.
+//         has to fit beside a block of the base GEMM.
 #include <algorithm>
 
 #include "common/tensor_core.cuh"
@@ -49,7 +48,7 @@ __device__ LaneRows rows_among(unsigned members, int first) {
   return rows;
 }
 
-// Calls body(place, rank, rows) for this block's share of the groups in its tile.
+// Calls body(LoRA slot, rank, rows) for this block's share of the groups in its tile.
 template <class Body>
 __device__ void for_each_group(const LoraWeights& op, const Body& body) {
   const int lane = threadIdx.x % 32, first = blockIdx.x * kTileRows;
@@ -196,7 +195,8 @@ __global__ void __launch_bounds__(32 * kExpandWarps, 4) expand_kernel(const Lora
         }
       };
       Fragment a, next;
-      fetch(present, a), fetch(present & present - 1, next);
+      fetch(present, a);
+      fetch(present & present - 1, next);
 #pragma unroll 1
       for (unsigned left = present; left;) {
         const int part = __ffs(left) - 1;
@@ -234,7 +234,11 @@ void add_lora(const LoraWeights& op) {
   const int halves = op.rows > kMostSpreadRows ? 2 : 1;
   const Grid reducing = {dim3(tiles, op.parts * op.max_rank / (8 * halves), spread),
                          32 * kReduceWarps};
-  halves > 1 ? launch<reduce_kernel<2>>(reducing, op) : launch<reduce_kernel<1>>(reducing, op);
+  if (halves > 1) {
+    launch<reduce_kernel<2>>(reducing, op);
+  } else {
+    launch<reduce_kernel<1>>(reducing, op);
+  }
   const dim3 expanding(tiles, ceil_div(op.outputs, kExpandWarps * kWarpOutputs), spread);
   launch<expand_kernel>({expanding, 32 * kExpandWarps}, op);
 }

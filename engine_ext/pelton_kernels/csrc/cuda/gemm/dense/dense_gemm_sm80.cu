@@ -3,7 +3,7 @@
 // Shapes: x [T, K], weight [N, K], bf16; K % 64 == 0, N % 16 == 0.
 // Layout: a block takes 16 rows of the weight, and streams them and x through a pipeline in shared
 //         memory. Each warp multiplies 8 of the rows by 16 of the tokens.
-// Sum:    each output is one chain of mma over K, in order: the bits of cuBLASLt without split-K.
+// Sum:    each output is one K loop of mma, in order: the bits of cuBLASLt without split-K.
 // Bound:  reading the weight once.
 #include <algorithm>
 
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads)
   };
 
   const int first_token = warp / 2 * 16, first_row = warp % 2 * 8;
-  // WorkerPool past the last token read it again, and their sums are dropped.
+  // Lanes past the last token read it again, and their sums are dropped.
   const int x_line = kRows + min(first_token + lane % 16, tokens - 1);
   float sums[4] = {};
   for (int stage = 0; stage < kStages - 1; ++stage) load_stage(stage * kStagePanels);
@@ -100,10 +100,9 @@ __global__ void __launch_bounds__(kThreads)
 
 void dense_gemm_sm80(const DenseGemm& gemm, const Output& output) {
   const auto& [tiles, most_tiles, settled, sources] = gemm.groups;
-  if ((!tiles && gemm.x.rows > kMaxTokens) || gemm.x.columns % kPanelWidth ||
-      gemm.outputs % kRows) {
-    throw std::runtime_error("dense_gemm_sm80: the shapes do not fit");
-  }
+  require((tiles || gemm.x.rows <= kMaxTokens) && gemm.x.columns % kPanelWidth == 0 &&
+              gemm.outputs % kRows == 0,
+          "dense_gemm_sm80: the shapes do not fit");
   const Grid grid = {
       dim3(gemm.outputs / kRows, tiles ? most_tiles : 1), kThreads,
       kSwizzleSpan + kStages * kStagePanels * panel_bytes(std::min(gemm.x.rows, kMaxTokens)), 1,

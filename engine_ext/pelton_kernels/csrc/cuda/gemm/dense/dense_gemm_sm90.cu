@@ -18,7 +18,7 @@
 namespace pelton {
 namespace {
 
-using namespace tile;
+using namespace dense_sm90;
 
 #if PELTON_HOPPER
 
@@ -37,7 +37,7 @@ class RowWriter {
         columns_(job.gemm.outputs),
         present_(token <= last_token) {}
 
-  // A narrow tile has the registers to do this before its GEMM.
+  // A narrow tile has the registers to do this before its K loop.
   __device__ void fetch_early() {
     if (kFetchesEarly && present_) fetch(0);
     if (!kFetchesEarly) epilogue_.prefetch(row_, first_column_);
@@ -155,7 +155,7 @@ __device__ void consume(const Job& job, const Epilogue& epilogue, const Pipeline
       Operand weights = first_weights.stepped(place.stage * stage_step);
       if (x_streams) x = first_x.stepped(place.stage * stage_step);
       pipeline.weights_full[place.stage].wait_with(x_full[place.stage], place.lap);
-      // Here it has no stores of its own to wait for.
+      // Gathered rows come by cp.async. Here the fence has no stores of this thread to wait for.
       if (std::is_base_of_v<GateEpilogue, Epilogue> && gathers) fence_async_proxy();
       multiply_panel(weights);
       wait_for_mmas<1>();
@@ -209,7 +209,11 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? 168 : 96)
     fence_async_proxy();
   }
   if (warp == weight_warp) prefetch_map(job.weight_map);
-  clustered ? sync_cluster() : __syncthreads();
+  if (clustered) {
+    sync_cluster();
+  } else {
+    __syncthreads();
+  }
   if (awaits_groups) {
     wait_for_inputs();
     let_next_kernel_start();
@@ -229,7 +233,10 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? 168 : 96)
   } else if (job.gemm.groups.sources) {
     if constexpr (std::is_base_of_v<GateEpilogue, Epilogue>) gather_x<kOutputs>(job, pipeline);
   } else if (!job.norm.weight) {
-    if (job.shares_x) wait_for_inputs(), let_next_kernel_start();
+    if (job.shares_x) {
+      wait_for_inputs();
+      let_next_kernel_start();
+    }
     if (elect_one()) produce_x<kOutputs>(job, pipeline);
   }
 #endif
@@ -255,7 +262,7 @@ void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output,
                      const DensePlan& plan) {
   const Job job = make_job(gemm, norm, plan, output);
   if (gemm.groups.sources && output.kind != Output::kGate && output.kind != Output::kActivate) {
-    throw std::runtime_error("dense_gemm_sm90: only a gated product gathers its rows");
+    throw std::runtime_error("dense_gemm_sm90: only a gated GEMM gathers its rows");
   }
   if (output.kind == Output::kHeads && output.heads.query_norm.weight) {
     const NormedHeadsEpilogue epilogue = {{output.heads}};

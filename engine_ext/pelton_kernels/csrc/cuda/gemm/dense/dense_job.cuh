@@ -5,7 +5,7 @@
 
 #include "gemm/tile_scheduler.cuh"
 
-namespace pelton::tile {
+namespace pelton::dense_sm90 {
 
 constexpr int kGroupTokens = 64;
 constexpr int kProducerThreads = 64;
@@ -47,7 +47,8 @@ inline Job make_job(const DenseGemm& gemm, Norm norm, const DensePlan& plan, con
   }
   const auto aligned = [](int bytes) { return ceil_div(bytes, kSwizzleSpan) * kSwizzleSpan; };
   Job job = {.gemm = gemm, .norm = norm, .plan = plan};
-  job.shares_x = output.shares_x, job.kv_prefetch = output.kv_prefetch;
+  job.shares_x = output.shares_x;
+  job.kv_prefetch = output.kv_prefetch;
   job.weight_map = wide ? shuffled_panel_map(weight, plan.tile_outputs / plan.cluster)
                         : panel_map(weight, plan.tile_outputs, plan.stage_panels / plan.cluster);
   job.walk =
@@ -98,4 +99,4 @@ __device__ void for_each_tile(const Job& job, Visit visit) {
 
 #endif
 
-}  // namespace pelton::tile
+}  // namespace pelton::dense_sm90

@@ -6,7 +6,7 @@
 
 #if PELTON_HOPPER
 
-namespace pelton::tile {
+namespace pelton::dense_sm90 {
 
 // Returns where it stopped.
 template <int kOutputs>
@@ -139,6 +139,6 @@ __device__ inline void norm_into_shared(const Job& job, uint32_t normed) {
   sync_group(0);
 }
 
-}  // namespace pelton::tile
+}  // namespace pelton::dense_sm90
 
 #endif

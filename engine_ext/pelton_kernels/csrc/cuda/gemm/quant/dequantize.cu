@@ -10,7 +10,7 @@ constexpr int kThreads = 256;
 // One block per strip.
 template <Coding kCoding>
 __global__ void dequantize_kernel(QuantMatrix matrix, bf16* out) {
-  using namespace packed;
+  using namespace quant;
   const int lane = threadIdx.x % 32, strip = blockIdx.x;
   bf16* rows = out + (int64_t(strip) * kStripRows + lane / 4 * 2) * matrix.columns + lane % 4 * 8;
 #pragma unroll 2
@@ -39,10 +39,10 @@ __global__ void dequantize_kernel(QuantMatrix matrix, bf16* out) {
 }  // namespace
 
 void dequantize(const QuantMatrix& matrix, bf16* out) {
-  const Grid grid = {dim3(matrix.rows / packed::kStripRows), kThreads, 0, 1,
+  const Grid grid = {dim3(matrix.rows / quant::kStripRows), kThreads, 0, 1,
                      /*starts_early=*/false};
-  packed::with_coding(matrix.coding,
-                      [&](auto coding) { launch<dequantize_kernel<coding()>>(grid, matrix, out); });
+  quant::with_coding(matrix.coding,
+                     [&](auto coding) { launch<dequantize_kernel<coding()>>(grid, matrix, out); });
 }
 
 }  // namespace pelton

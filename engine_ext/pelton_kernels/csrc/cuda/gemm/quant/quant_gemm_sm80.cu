@@ -1,13 +1,11 @@
-// quant_gemm_sm80: epilogue(x @ weight.T) for weights with a scale for each group, on cards
-//                    other than Hopper.
+// quant_gemm_sm80: epilogue(x @ weight.T) for quantized weights, on cards other than Hopper.
 // Shapes: x [T, K] bf16, weight [N, K] as quant_layout.cuh has it; K % 64 == 0, N % 16 == 0. With
-// groups
-//         of rows, each tile of them takes its own expert's weights.
-// Layout: weights are the rows of mma, so they go from packed bytes to its operand in registers,
-//         and tokens are its columns. A warp takes one strip or two against up to 64 tokens. One
-//         more warp feeds a pipeline with weights, and another with x.
-// Sum:    each output is one chain over K, in order, as in the other projections.
-// Bound:  reading the weights; with few outputs, the length of the chain.
+//         groups of rows, each tile of them takes its own expert's weights.
+// Layout: weights are the rows of mma, so they are dequantized straight into its operand in
+//         registers. Tokens are its columns. A warp takes one strip or two against up to 64
+//         tokens. One more warp feeds a pipeline with weights, and another with x.
+// Sum:    each output is one K loop, in order, as in the dense GEMMs.
+// Bound:  reading the weights; with few outputs, the latency of the K loop.
 #include <algorithm>
 
 #include "gemm/epilogues.cuh"
@@ -16,7 +14,7 @@
 namespace pelton {
 namespace {
 
-using namespace packed;
+using namespace quant;
 
 constexpr int kMostWarps = 8;  // that multiply
 constexpr int kMostStages = 16;
@@ -62,7 +60,7 @@ struct Pipeline {
   uint32_t buffers;
   int stage_bytes, stages, k_tiles;
 
-  // Calls copy(turn, address) for each K tile, by a whole warp.
+  // Calls copy(k_tile, address) for each K tile, by a whole warp.
   template <class Copy>
   __device__ void fill(Copy copy) const {
     PipelineState place;

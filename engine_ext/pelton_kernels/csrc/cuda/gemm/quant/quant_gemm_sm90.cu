@@ -1,15 +1,14 @@
-// quant_gemm_sm90: epilogue(rms_norm(x) @ weight.T) on Hopper, for weights with a scale for each
-//                   group. They are dequantized to bf16, or x is rounded to FP8 as they are.
+// quant_gemm_sm90: epilogue(rms_norm(x) @ weight.T) on Hopper, for quantized weights. Either the
+//         weights are dequantized to bf16, or they are FP8 and x is rounded to FP8 too.
 // Shapes: x [T, K], weight [N, K] as quant_layout.cuh has it; K % 64 == 0, N % 16 == 0. The kernel
-// norms
-//         or rounds only one token; quantize_rows does so for more. With groups of rows, each tile
-//         of them takes its own expert's weights.
-// Layout: resident blocks share out tiles. Weights are wgmma's rows, which it takes from registers,
-//         and tokens are its columns. Each warp of one or two warpgroups takes a strip, or half
-//         of one where that gives more multiprocessors work. Two threads feed a pipeline by TMA,
-//         one with weights and one with x.
-// Sum:    see quant_mma.cuh. Widened weights give the bits of the other projections.
-// Bound:  reading the weights; with few outputs, the length of the chain; with many tokens, the
+//         norms or rounds only one token; quantize_rows does so for more. With groups of rows,
+//         each tile of them takes its own expert's weights.
+// Layout: persistent blocks share out tiles. Weights are wgmma's rows, which it takes from
+//         registers, and tokens are its columns. Each warp of one or two warpgroups takes a strip,
+//         or half of one where that gives more multiprocessors work. Two threads feed a pipeline
+//         by TMA, one with weights and one with x.
+// Sum:    see quant_mma.cuh. Dequantized weights give the bits of the dense GEMMs.
+// Bound:  reading the weights; with few outputs, the latency of the K loop; with many tokens, the
 //         tensor cores and L2.
 #include "attention/kv_prefetch.cuh"
 #include "gemm/epilogues.cuh"
@@ -18,7 +17,7 @@
 namespace pelton {
 namespace {
 
-using namespace strips;
+using namespace quant_sm90;
 
 // The longest tiles need the registers that a whole warpgroup of producers can lend.
 constexpr int kMostTokens = 256;
@@ -29,15 +28,15 @@ __host__ __device__ constexpr int producer_threads(int tokens) {
 
 #if PELTON_HOPPER
 
-// WorkerPool exchange their sums, so that each has the same 8 neighbouring outputs of several
+// Lanes exchange their sums, so that each has the same 8 neighbouring outputs of several
 // tokens.
 template <int kBlocks, int kRows>
 class TileWriter {
  public:
   __device__ TileWriter(const Job& job, const Output& output, const Tile& tile)
-      : output_(output), tile_(tile), columns_(job.product.outputs) {}
+      : output_(output), tile_(tile), columns_(job.gemm.outputs) {}
 
-  // Where the GEMM is short, the epilogue's loads should not come after it.
+  // Where the K loop is short, the epilogue's loads should not come after it.
   __device__ void prefetch() const {
     if (kRuns > 2 || output_.kind != Output::kHeads) return;
     const HeadColumn place(output_.heads, min(column(), columns_ - 8));
@@ -108,9 +107,9 @@ class TileWriter {
 template <bool kRounds>
 __device__ void stage_row(const Job& job, const Pipeline& pipeline, int threads, uint32_t scale) {
   const uint32_t memory = pipeline.buffers - job.staged_bytes;
-  const StagedRow row(memory, job.product.weight.columns, job.product.norm, threads);
+  const StagedRow row(memory, job.gemm.weight.columns, job.gemm.norm, threads);
   wait_for_inputs();
-  row.load(job.product.x.data);
+  row.load(job.gemm.x.data);
   if constexpr (kRounds) {
     *shared_pointer<float>(scale) = row.round(
         [&](int column, Pack run) { *shared_pointer<Pack>(swizzle(memory + column)) = run; });
@@ -153,11 +152,11 @@ __device__ void consume(const Job& job, const Pipeline& pipeline, const Output& 
     if constexpr (kRounds) {
       for (int token = 4 * lane; !job.staged_bytes && token < tile.tokens; token += 4 * 32) {
         copy_async(own_scales() + token * sizeof(float),
-                   job.product.x_scales + tile.first_token + token);
+                   job.gemm.x_scales + tile.first_token + token);
       }
       multiply_in_fp8(job, reader, sums);
       scale_tokens(sums, own_scales());
-    } else if (kRows == 2 && (kCoding == Coding::kMxfp4 || job.product.weight.group % kTileK)) {
+    } else if (kRows == 2 && (kCoding == Coding::kMxfp4 || job.gemm.weight.group % kTileK)) {
       multiply_dequantized<kCoding, 4>(job, reader, sums);
     } else {
       multiply_dequantized<kCoding, 1>(job, reader, sums);
@@ -179,7 +178,7 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
                              dynamic_shared_memory() + job.staged_bytes};
   const int warp = uniform(threadIdx.x / 32), warps = job.tile_outputs / (8 * kRows);
   // The next kernel may read the groups as soon as it starts.
-  const bool awaits_groups = job.product.groups.tiles && !job.product.groups.settled;
+  const bool awaits_groups = job.gemm.groups.tiles && !job.gemm.groups.settled;
   if (!awaits_groups && !output.shares_x) let_next_kernel_start();
   if (blockIdx.x >= job.walk.clusters) return wait_for_inputs();
   if (threadIdx.x < kMaxStages) {
@@ -188,7 +187,10 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
     pipeline.empty[threadIdx.x].init(warps);
     fence_async_proxy();
   }
-  if (warp == warps) prefetch_map(job.piece_map), prefetch_map(job.record_map);
+  if (warp == warps) {
+    prefetch_map(job.piece_map);
+    prefetch_map(job.record_map);
+  }
   __syncthreads();
   if (awaits_groups) {
     wait_for_inputs();
@@ -202,7 +204,10 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
     if (warp == warps) {
       if (elect_one()) produce_weights(job, pipeline);
     } else if (warp == warps + 1) {
-      if (output.shares_x) wait_for_inputs(), let_next_kernel_start();
+      if (output.shares_x) {
+        wait_for_inputs();
+        let_next_kernel_start();
+      }
       if (!job.staged_bytes && elect_one()) produce_x(job, pipeline);
       __syncwarp();
       prefetch_kv(output.kv_prefetch, output.heads.kv);
@@ -212,13 +217,13 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
 }
 
 template <Coding kCoding, bool kRounds, int kTokens, int kRows = 2>
-void launch_tiles(const QuantGemm& product, const Output& output, const QuantPlan& plan) {
+void launch_tiles(const QuantGemm& gemm, const Output& output, const QuantPlan& plan) {
   const int threads = 32 * plan.tile_outputs / (8 * kRows) + producer_threads(kTokens);
   // As in dense_gemm_sm90, every multiprocessor gets a block.
   const int blocks = device().multiprocessors * plan.residents;
   const Grid grid = {dim3(blocks), threads, kSwizzleSpan + plan.shared_bytes};
   launch<quant_gemm_sm90_kernel<kCoding, kRounds, kTokens, kRows>>(
-      grid, make_job(product, plan, kTokens), output);
+      grid, make_job(gemm, plan, kTokens), output);
 }
 
 template <Coding kCoding, bool kRounds, class... Args>
@@ -240,13 +245,13 @@ void launch_sized(const QuantPlan& plan, const Args&... args) {
 
 }  // namespace
 
-void quant_gemm_sm90(const QuantGemm& product, const Output& output, const QuantPlan& plan) {
+void quant_gemm_sm90(const QuantGemm& gemm, const Output& output, const QuantPlan& plan) {
   if (output.kind == Output::kHeads && output.heads.query_norm.weight) {
     throw std::runtime_error("quant_gemm_sm90: it has no epilogue for head norms");
   }
-  if (product.rounds) return launch_sized<Coding::kFp8, true>(plan, product, output, plan);
-  with_coding(product.weight.coding,
-              [&](auto coding) { launch_sized<coding(), false>(plan, product, output, plan); });
+  if (gemm.rounds) return launch_sized<Coding::kFp8, true>(plan, gemm, output, plan);
+  with_coding(gemm.weight.coding,
+              [&](auto coding) { launch_sized<coding(), false>(plan, gemm, output, plan); });
 }
 
 }  // namespace pelton

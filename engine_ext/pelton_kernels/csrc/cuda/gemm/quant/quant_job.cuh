@@ -7,9 +7,9 @@
 #include "gemm/quant/staged_row.cuh"
 #include "gemm/tile_scheduler.cuh"
 
-namespace pelton::strips {
+namespace pelton::quant_sm90 {
 
-using namespace packed;
+using namespace quant;
 
 constexpr int kTileK = kFp8PanelInputs;
 constexpr int kHalvedOutputs = 32;  // of a tile whose warps take half a strip each
@@ -19,7 +19,7 @@ constexpr int kMostWarps = 8;       // that multiply
 // x, then each strip's pieces, then each strip's records.
 struct Job {
   CUtensorMap piece_map, record_map, x_map;
-  QuantGemm product;
+  QuantGemm gemm;
   int tile_tokens, tile_outputs;
   Walk walk;
   int k_tiles, stage_k_tiles, stages, stages_in_flight;
@@ -35,8 +35,8 @@ inline int stage_groups(const QuantMatrix& weight, int inputs) {
 }
 
 // `width` is the tokens that the kernel's wgmma takes.
-inline Job make_job(const QuantGemm& product, const QuantPlan& plan, int width) {
-  const auto& [x, x_scales, norm, rounds, weight, outputs, groups] = product;
+inline Job make_job(const QuantGemm& gemm, const QuantPlan& plan, int width) {
+  const auto& [x, x_scales, norm, rounds, weight, outputs, groups] = gemm;
   const bool stages_row = norm.weight || (rounds && !x_scales);
   const bool may_halve = !rounds && weight.group % kTileK == 0 && plan.tile_tokens <= 32;
   if (weight.columns % kPanelWidth || outputs % kStripRows || groups.sources || norm.float_weight ||
@@ -48,8 +48,7 @@ inline Job make_job(const QuantGemm& product, const QuantPlan& plan, int width) 
     throw std::runtime_error("quant_gemm_sm90: the plan does not fit the shapes");
   }
   const auto aligned = [](int bytes) { return ceil_div(bytes, kSwizzleSpan) * kSwizzleSpan; };
-  Job job = {
-      .product = product, .tile_tokens = plan.tile_tokens, .tile_outputs = plan.tile_outputs};
+  Job job = {.gemm = gemm, .tile_tokens = plan.tile_tokens, .tile_outputs = plan.tile_outputs};
   job.walk = Walk::over(x, groups, plan.tile_tokens, ceil_div(outputs, plan.tile_outputs), 1,
                         device().multiprocessors * plan.residents);
   job.k_tiles = ceil_div(weight.columns, kTileK);
@@ -111,7 +110,7 @@ template <bool kWholeWarps, class Visit>
 __device__ void for_each_tile(const Job& job, Visit visit) {
   for_each_stop<kWholeWarps>(job.walk, [&](const Stop& stop) {
     visit(Tile{stop.first_token, stop.tokens, stop.column * job.tile_outputs,
-               stop.expert * job.product.outputs});
+               stop.expert * job.gemm.outputs});
   });
 }
 
@@ -136,8 +135,8 @@ __device__ inline void produce_weights(const Job& job, const Pipeline& pipeline)
       place.advance(job.stages);
     }
   });
-  wait_until_empty(pipeline.empty, job.stages,
-                   place);  // so every wait of the multipliers is watched
+  // This wait has a deadline, and so watches over the waits of the warps that multiply.
+  wait_until_empty(pipeline.empty, job.stages, place);
 }
 
 // One row of x stands for every row of a list of tiles.
@@ -153,12 +152,11 @@ __device__ inline void produce_x(const Job& job, const Pipeline& pipeline) {
       pipeline.empty[place.stage].wait(place.lap ^ 1);
       pipeline.x_full[place.stage].arrive_expecting(bytes);
       load_box({pipeline.buffers + place.stage * job.stage_bytes, pipeline.x_full[place.stage]},
-               job.x_map, job.product.x.rows > 1 ? tile.first_token : 0,
-               k_tile * job.k_tile_panels);
+               job.x_map, job.gemm.x.rows > 1 ? tile.first_token : 0, k_tile * job.k_tile_panels);
     }
   });
 }
 
 #endif
 
-}  // namespace pelton::strips
+}  // namespace pelton::quant_sm90

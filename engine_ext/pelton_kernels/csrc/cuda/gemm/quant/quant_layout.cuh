@@ -9,7 +9,7 @@
 #include "common/fp8.cuh"
 #include "common/tensor_core.cuh"
 
-namespace pelton::packed {
+namespace pelton::quant {
 
 constexpr int kStripRows = 16;
 constexpr int kChunkInputs = 32;  // two steps of mma, which are always in one group
@@ -207,4 +207,4 @@ void with_coding(Coding coding, Use use) {
   }
 }
 
-}  // namespace pelton::packed
+}  // namespace pelton::quant

@@ -7,10 +7,10 @@
 
 #if PELTON_HOPPER
 
-namespace pelton::strips {
+namespace pelton::quant_sm90 {
 
 // A warp's place in the pipeline, and in the stage that it holds. What is `uniform` here would
-// otherwise be fetched again in every turn. A lane takes kRows rows. With one, two warps share a
+// otherwise be fetched again for every K tile. A lane takes kRows rows. With one, two warps share a
 // strip, and row i of a warp's operand is row i of its half.
 template <int kRows>
 class Reader {
@@ -19,11 +19,11 @@ class Reader {
       : job_(job),
         pipeline_(pipeline),
         panel_step_(Operand::step_of(job.tile_tokens * kPanelRowBytes)),
-        record_bytes_(uniform(job.product.weight.record_bytes)),
+        record_bytes_(uniform(job.gemm.weight.record_bytes)),
         per_group_(uniform(job.per_group)),
-        last_group_(uniform(job.product.weight.groups - 1)) {}
+        last_group_(uniform(job.gemm.weight.groups - 1)) {}
 
-  // Waits for the stage that starts with this turn. Returns the K tile that follows it.
+  // Waits for the stage that starts with this K tile. Returns the next stage's first.
   __device__ int enter(int k_tile) {
     const uint32_t stage = pipeline_.buffers + place_.stage * job_.stage_bytes;
     const uint32_t row = pipeline_.buffers - job_.staged_bytes, strip = threadIdx.x * kRows / 64;
@@ -61,8 +61,7 @@ class Reader {
     pieces_ += kCount * kPieceBytes;
   }
 
-  // The clamp lengthens each K tile, so it is only for records that may be used past the last
-  // input.
+  // The clamp slows the K loop, so it is only for records that may be used past the last input.
   template <Coding kCoding, bool kClamps = false>
   __device__ Record record(int input) const {
     const char* record = shared_pointer<char>(records_ + group<kClamps>(input) * record_bytes_);
@@ -87,9 +86,8 @@ class Reader {
   uint32_t pieces_, records_;
 };
 
-// One chain over K. A panel's weights are dequantized while those of the panel before are
-// multiplied, and are read a K tile before that. A turn has kRecords groups: one, or one for each
-// chunk.
+// The K loop. A panel's weights are dequantized while those of the panel before are multiplied,
+// and are read one K tile before that. A K tile has kRecords groups: one, or one for each chunk.
 template <Coding kCoding, int kRecords, int kRows, int kBlocks>
 __device__ void multiply_dequantized(const Job& job, Reader<kRows>& reader,
                                      float (&sums)[kBlocks][4]) {
@@ -99,7 +97,7 @@ __device__ void multiply_dequantized(const Job& job, Reader<kRows>& reader,
   Fragment panels[2][4];
 #pragma unroll
   for (int i = 0; i < 16 * (2 - kRows); ++i) {
-    // The unused rows. If ptxas knew that they are all alike, it would serialize the GEMMs.
+    // The unused rows. If ptxas knew that they are all alike, it would serialize the wgmmas.
     panels[i / 8][i / 2 % 4][i % 2 * 2 + 1] = uniform(threadIdx.x % 32 * (i + 1));
   }
   const auto own = [](auto both) {
@@ -135,7 +133,8 @@ __device__ void multiply_dequantized(const Job& job, Reader<kRows>& reader,
 #pragma unroll 1
   for (int k_tile = 0; k_tile < job.k_tiles; unreleased = reader.leave()) {
     const int end = reader.enter(k_tile);
-    read(k_tile, 0), read(k_tile, 1);
+    read(k_tile, 0);
+    read(k_tile, 1);
 #pragma unroll 1
     do {
       multiply(k_tile, 0);
@@ -149,8 +148,8 @@ __device__ void multiply_dequantized(const Job& job, Reader<kRows>& reader,
   reader.release(unreleased);
 }
 
-// The tensor cores keep few bits of a running FP8 sum, so they take a K tile's inputs at a time.
-// Those sums are scaled and added in float32, in order: a run of tokens while the next is
+// The tensor cores keep few bits of a running FP8 sum, so they sum one K tile at a time. Those sums
+// are scaled and added in float32, in order. One run of tokens is added while the next is
 // multiplied.
 template <int kBlocks>
 __device__ void multiply_in_fp8(const Job& job, Reader<2>& reader, float (&totals)[kBlocks][4]) {
@@ -192,12 +191,16 @@ __device__ void multiply_in_fp8(const Job& job, Reader<2>& reader, float (&total
         add(run - 1, scales);
       }
       wait_for_mmas<0>();
-      k_tile + 1 < end ? reader.next_pieces(pieces) : reader.release(reader.leave());
+      if (k_tile + 1 < end) {
+        reader.next_pieces(pieces);
+      } else {
+        reader.release(reader.leave());
+      }
       add(kRuns - 1, scales);
     } while (++k_tile < end);
   }
 }
 
-}  // namespace pelton::strips
+}  // namespace pelton::quant_sm90
 
 #endif

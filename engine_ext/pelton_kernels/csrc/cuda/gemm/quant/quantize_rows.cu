@@ -1,7 +1,6 @@
-// quantize_rows: rms_norm(x) in FP8, for quant_gemm_sm90: each row over a scale of its own, which
-// is
-//             its peak / 448. The norm is optional.
-// Layout: a block to a row, which it fills up with zeros to a multiple of 128.
+// quantize_rows: rms_norm(x) in FP8, for quant_gemm_sm90. Each row has its own scale, which is its
+//         peak / 448. The norm is optional.
+// Layout: one block per row, which it pads with zeros to a multiple of 128.
 // Bound:  memory bandwidth; launch latency at few rows.
 #include "gemm/quant/staged_row.cuh"
 
