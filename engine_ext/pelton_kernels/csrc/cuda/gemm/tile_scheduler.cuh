@@ -37,6 +37,11 @@ struct Walk {
 
 #if PELTON_HOPPER
 
+struct Pipeline {
+  Barriers weights_full, x_full, empty;
+  uint32_t buffers;
+};
+
 struct Stop {
   int first_token, tokens;
   int column, expert;

@@ -71,11 +71,6 @@ inline Job make_job(const DenseGemm& gemm, Norm norm, const DensePlan& plan, con
 
 #if PELTON_HOPPER
 
-struct Pipeline {
-  Barriers weights_full, x_full, empty;
-  uint32_t buffers;
-};
-
 // A block's part of what its cluster covers.
 struct Tile {
   int first_token, end_token;

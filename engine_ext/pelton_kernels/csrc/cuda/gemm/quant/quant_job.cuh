@@ -94,11 +94,6 @@ inline Job make_job(const QuantGemm& gemm, const QuantPlan& plan, int width) {
 
 #if PELTON_HOPPER
 
-struct Pipeline {
-  Barriers weights_full, x_full, empty;
-  uint32_t buffers;
-};
-
 struct Tile {
   int first_token, tokens;
   int output;
