@@ -170,7 +170,7 @@ FAMILIES = {
     "phi3": Family(
         "phi3",
         heads(4, 4, 96)
-        | {"original_max_position_embeddings": 8}  # so that transformers takes the long table too
+        | {"original_max_position_embeddings": 8}
         | rope("longrope", **longrope(48)),
     ),
     "phi4": Family("phi3", heads(2, 2, 128) | rope("default", partial_rotary_factor=0.75)),

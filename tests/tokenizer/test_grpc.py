@@ -1,6 +1,7 @@
 """TextService and TokenizerService, in front of a scripted engine."""
 
 import json
+import shutil
 import time
 
 import grpc
@@ -15,6 +16,7 @@ from pelton.v1.text_pb2 import GenerateRequest
 from pelton.v1.text_pb2_grpc import TextServiceStub
 from pelton_tokenizer import limits
 from tests.calls import failure, joined, refusal
+from tests.fixtures import serve_scripted
 from tests.scripted_engine import CACHED_TOKENS
 from tests.server import wait_for
 from tests.vocabularies import CLOCK, END_ID, START_ID, WEATHER
@@ -93,6 +95,17 @@ def test_the_first_completion_has_the_seed_and_calls_share_no_other(client):
         assert ends.pop(0) == seed and max(ends.values()) < 2**53
         seeds += [seed, *ends.values()]
     assert len(set(seeds)) == 20
+
+
+def test_the_checkpoints_stop_strings_count_as_its_end_tokens_do(
+    vocabulary_folder, tmp_path, spell
+):
+    folder = shutil.copytree(vocabulary_folder, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"stop_strings": "\\nQ:"}')
+    with serve_scripted(folder) as server, server.client() as client:
+        salt = server.engine.script(spell("tea\nQ: milk", "</s>")).salt
+        for options, text in (({"stop": "z"}, "tea"), ({"ignore_eos": True}, "tea\nQ: milk")):
+            assert joined(client.generate("hi", cache_salt=salt, **options)).text == text
 
 
 def test_a_stop_string_ends_the_request_in_the_engine(engine, client, spell):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pelton_engine.core.output import FinishReason, Load, Output, StepOutputs
 from pelton_engine.core.plan import LaunchedStep, StepRunner
 from pelton_engine.core.request import Request
+from pelton_engine.core.rope_switch import RopeSwitch
 from pelton_engine.core.scheduler import Scheduler
 from pelton_engine.core.sequence import Sequence
 from pelton_engine.core.speculative.best import BestDrafter
@@ -29,6 +30,8 @@ class Loop:
         self._speculates = drafter is not None
         drafter = drafter and BestDrafter(drafter, grammars.forced)
         self._scheduler = Scheduler(runner.capacity, prefix_cache, drafter)
+        short_tokens = runner.capacity.short_rope_tokens
+        self._rope_switch = RopeSwitch(short_tokens) if short_tokens else None
         self._in_flight: LaunchedStep | None = None
         self._compiling: dict[int, Request] = {}
         self._ends: list[Output] = []  # of requests that ended between steps
@@ -55,6 +58,8 @@ class Loop:
         """Makes the loop idle with no further output, even if its last step was interrupted."""
         for request_id in [*self._compiling, *self._scheduler.abandon()]:
             self._grammars.release(request_id)
+        if self._rope_switch:
+            self._rope_switch.abandon()
         self._compiling.clear()
         self._ends.clear()
         self._in_flight = None
@@ -71,6 +76,9 @@ class Loop:
         if not self._runner.capacity.overlaps:  # it has run, so its tokens need not wait a step
             previous, self._in_flight = launched, None
         outputs = self._scheduler.commit(previous.wait()) if previous else StepOutputs()
+        if self._rope_switch:
+            for request in self._rope_switch.second_parts(outputs):
+                self._schedule(request)
         if self._grammars.in_use:
             for output in outputs.others:
                 if output.end:
@@ -89,6 +97,8 @@ class Loop:
                 self._schedule(self._compiling.pop(request_id))
 
     def _schedule(self, request: Request) -> None:
+        if self._rope_switch:
+            request = self._rope_switch.first_part(request)
         if end := self._scheduler.add(request):
             self._end_between_steps(end)
 
@@ -101,4 +111,4 @@ class Loop:
 
     def _end_between_steps(self, output: Output) -> None:
         self._grammars.release(output.request_id)
-        self._ends.append(output)
+        self._ends.append(self._rope_switch.finish(output) if self._rope_switch else output)

@@ -34,6 +34,8 @@ class TokenizerOptions:
     def model_names(self) -> tuple[str, ...]:
         return self.served_name or (self.model,)
 
+    checkpoint_stops: tuple[str, ...] = ()  # its `stop_strings`; a worker fills them in
+
     @property
     def model_name(self) -> str:
         """The one that replies give."""

@@ -63,6 +63,7 @@ class Pipeline:
         first = requests[0]
         check_request(first, len(requests))
         self._fill_in_defaults(first.params)
+        first.stop.extend(() if first.params.ignore_eos else self._options.checkpoint_stops)
         generation = Generation(self.link, self.vocabulary, record)
         self._open.add(generation)
         try:

@@ -6,13 +6,16 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import uvloop
 
 from pelton.v1.engine_pb2 import GetEngineInfoResponse
 from pelton_common import heap
-from pelton_common.checkpoint import TOKENIZER_FILES, adapter_given_as, find_checkpoint
+from pelton_common.checkpoint import TOKENIZER_FILES, adapter_given_as, find_checkpoint, read_json
+from pelton_common.errors import CheckpointError
 from pelton_common.serving import GrpcServer
 from pelton_common.tracing import Tracer
 from pelton_tokenizer.api.grpc_api import (
@@ -53,11 +56,21 @@ def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
         options.default_chat_template_kwargs,
         options.constrain_tool_calls,
     )
+    options = replace(options, checkpoint_stops=_stop_strings(folder))
     # A thread asks for the GIL only once another has held it this long without a break. A busy
     # loop breaks every few milliseconds, so at the default of 5 gRPC's thread could wait seconds.
     sys.setswitchinterval(0.0005)
     gc.freeze()  # a full collection would otherwise walk every import, and stall the streams
     uvloop.run(_serve(options, prompts, on_status))
+
+
+def _stop_strings(folder: Path) -> tuple[str, ...]:
+    path = folder / "generation_config.json"
+    given = read_json(path, optional=True).get("stop_strings") or []
+    stops = given if isinstance(given, list) else [given]
+    if not all(stop and isinstance(stop, str) for stop in stops):
+        raise CheckpointError(f"{path}: stop_strings must be a text, or a list of texts")
+    return tuple(stops)
 
 
 def _adapters_template(model: str) -> str | None:

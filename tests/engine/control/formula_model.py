@@ -30,7 +30,7 @@ def _values(shape, salt):
 def save_model(folder, salt):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(_CONFIG))
-    (folder / "generation_config.json").write_text('{"top_p": 0.9, "suppress_tokens": [5]}')
+    (folder / "generation_config.json").write_text('{"top_p": 0.9, "suppress_tokens": [6]}')
     names = ["model.embed_tokens", *_MATRICES]
     tensors = {f"{name}.weight": _values((64, 64), salt + i) for i, name in enumerate(names)}
     tensors |= {f"{name}.weight": np.ones(64, np.float32) for name in _NORMS}

@@ -183,19 +183,11 @@ def test_a_multimodal_checkpoint_serves_text_and_never_reads_its_towers(
     assert "only text is served" in caplog.text and "vision_tower" in caplog.text
 
 
-def test_longrope_takes_one_table_by_the_context_and_says_which(tmp_path, caplog):
-    folder = save_family(tmp_path, "phi3", original_max_position_embeddings=64)
-    assert_scores_as_reference(make_engine(folder, max_context=64), folder, PROMPT)
-    assert "longer than 64" not in caplog.text
-    assert_scores_as_reference(make_engine(folder), folder, random_prompt(100))
-    assert "--max-context 64" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("files", "options", "words"),
     [
         ({"adapter_model.safetensors": ""}, {}, "adapter_model.safetensors is not applied"),
-        ({"generation_config.json": '{"suppress_tokens": [5]}'}, {}, "suppress_tokens"),
+        ({"generation_config.json": '{"bad_words_ids": [[5, 6]]}'}, {}, "bad_words_ids"),
         ({}, {"max_context": 10**6}, "--max-context 1000000 is above"),
         ({}, {"memory_fraction": 0.5, "kv_cache_tokens": None}, "no effect on a CPU"),
     ],

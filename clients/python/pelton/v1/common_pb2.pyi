@@ -134,7 +134,7 @@ class SamplingParams(google.protobuf.message.Message):
     @property
     def predicted_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """What the output is expected to resemble, such as a file that is being edited.
-        An engine that speculates takes guesses from it. It changes no token.
+        An engine that speculates takes drafts from it. It changes no token.
         """
 
     @property

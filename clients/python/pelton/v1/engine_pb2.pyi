@@ -368,7 +368,7 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     repeatable: builtins.bool
     """Whether a request's output is independent of what runs beside it."""
     drafted_tokens: builtins.int
-    """With speculation: the guessed tokens checked so far, and those that were right."""
+    """With speculation: the drafted tokens checked so far, and those that were right."""
     accepted_draft_tokens: builtins.int
     fingerprint: builtins.str
     """Of the weights and of the settings that change results. Resume a request

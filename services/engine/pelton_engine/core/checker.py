@@ -12,6 +12,7 @@ from pelton_engine.core.request import Constraint, Request, Sampling
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROB_TOKENS = 128
 MAX_BIAS_ENTRIES = 4096
+MAX_CHECKPOINT_BIASES = 2048
 MAX_STOP_TOKENS = 1024
 MAX_SALT_LENGTH = 1024
 MAX_CONSTRAINT_LENGTH = 1 << 20
@@ -124,6 +125,7 @@ class RequestChecker:
         temperature = temperature if temperature >= _GREEDY_BELOW else 0.0
         top_k, seed = whole("top_k", 2**32 - 1), whole("seed", 2**64 - 1)
         top_k = self.defaults.top_k if top_k is None else top_k
+        min_tokens = _whole("min_tokens", params.min_tokens, max_tokens)
         return Sampling(
             temperature=temperature,
             top_k=top_k if top_k < self.vocab_size else 0,
@@ -134,7 +136,8 @@ class RequestChecker:
             presence_penalty=number("presence_penalty", -2, 2),
             frequency_penalty=number("frequency_penalty", -2, 2),
             logit_bias=self._logit_bias(params.logit_bias),
-            min_tokens=_whole("min_tokens", params.min_tokens, max_tokens),
+            min_tokens=min_tokens or min(self.defaults.min_tokens, max_tokens),
+            banned_first=self.defaults.banned_first,
             logprobs=whole("logprobs", min(MAX_TOP_LOGPROBS, self.vocab_size)),
             logprob_token_ids=self._logprob_token_ids(params),
             logprobs_temperature=(temperature or 1.0) if params.logprobs_after_temperature else 1.0,
@@ -151,7 +154,11 @@ class RequestChecker:
     def _logit_bias(self, bias: Mapping[int, float]) -> dict[int, float]:
         _check_size("logit_bias", bias, MAX_BIAS_ENTRIES)
         tokens = self._token_ids("logit_bias", list(bias))
-        return {token: _number(f"logit_bias[{token}]", bias[token], -100, 100) for token in tokens}
+        total = dict(self.defaults.logit_bias)  # a token that the checkpoint suppresses stays so
+        for token in tokens:
+            own = _number(f"logit_bias[{token}]", bias[token], -100, 100)
+            total[token] = total.get(token, 0.0) + own
+        return total
 
     def _token_ids(self, name: str, ids: Sequence[int]) -> "array[int]":
         try:

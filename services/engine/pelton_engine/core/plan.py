@@ -88,6 +88,7 @@ class Capacity:
     row_cost: float = 0.0  # the time that a token adds to a step, as a share of an empty one
     token_depth: int | None = None  # a prompt token counts once more for each so many before it
     groups: Sequence[GroupSize] = ()  # beside the full pages
+    short_rope_tokens: int = 0  # the longest text that has a RoPE table of its own, if any has
 
 
 class LaunchedStep(Protocol):

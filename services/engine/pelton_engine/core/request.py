@@ -19,6 +19,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_tokens: int = 0
+    banned_first: Sequence[int] = ()  # tokens that may not begin the output
     logprobs: int | None = None  # how many alternatives; None reports nothing
     logprob_token_ids: Sequence[int] = ()  # if any, the alternatives in place of the likeliest
     logprobs_temperature: float = 1.0  # divides the logits for `logprobs`
@@ -48,4 +49,6 @@ class Request:
     priority: int = 0  # lower runs first
     predicted_ids: Sequence[int] = ()  # what the caller expects the output to resemble
     call: Hashable = None  # if set, the same for the completions of one call
-    adapter: int = -1  # its place in the runner's memory; -1 is none
+    adapter: int = -1  # its LoRA slot; -1 is none
+    arrival: int = 0  # if set, the place in line that it keeps from an earlier part
+    short_rope: bool = False  # it takes RoPE's table for short texts

@@ -8,7 +8,7 @@ from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
 from pelton_engine.core.request import Request
 
 NO_SLOT = -1
-_arrivals = count()
+arrivals = count(1)
 
 
 class Sequence:
@@ -35,7 +35,8 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.priority = request.priority
-        self.order = (request.priority, next(_arrivals))  # the lowest is first in line
+        # The lowest is first in line.
+        self.order = (request.priority, request.arrival or next(arrivals))
         self.tokens = array("i", request.prompt_ids)  # then each output, once it is read back
         self.tokens.extend(request.output_ids)
         # Of the last token that max_tokens allows. Nothing follows it, so it is never computed.

@@ -11,7 +11,7 @@ class FixedScaling:
     """Slows each pair of a head's values down, so that RoPE reaches further than it was trained."""
 
     divisors: tuple[float, ...]  # of each pair's frequency
-    beyond: int = 0  # it applies to a context longer than this
+    beyond: int = 0  # it applies to a text longer than this
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +30,11 @@ class Rope:
     size: int  # of a head's values, from the first, that are turned
     scalings: tuple[FixedScaling | RampScaling, ...] = ()  # the last that applies is used
     gain: float = 1.0  # on the turned values of q and k
+
+    def short_tokens(self, context: int) -> int:
+        """Up to which length a text takes another scaling than one that fills the context."""
+        lengths = (each.beyond for each in self.scalings if isinstance(each, FixedScaling))
+        return max((length for length in lengths if length < context), default=0)
 
 
 @dataclass(frozen=True, slots=True)

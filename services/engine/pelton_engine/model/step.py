@@ -7,6 +7,7 @@ from torch import Tensor
 
 # The cache groups' names. The input of the first two is a `Batch`, and of the last a `StateWork`.
 FULL, WINDOWS, STATES = "full", "windows", "states"
+ROPE = "rope"  # each row's line of the cos/sin cache, if that is not always its position
 
 GroupInputs = Mapping[str, Any]  # for some rows, by the group's name
 

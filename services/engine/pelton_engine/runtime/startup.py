@@ -23,6 +23,7 @@ from pelton_engine.model.weights import ModelWeights
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
 from pelton_engine.runtime.cache.kv_cache import CacheSizes, KvCache
+from pelton_engine.runtime.cache.rope_store import short_rope_tokens
 from pelton_engine.runtime.cache.sizing import read_limits, size_cache
 from pelton_engine.runtime.cache.store import Limits
 from pelton_engine.runtime.forward import Forward
@@ -103,6 +104,7 @@ def _capacity(
         row_cost=_ROW_COST[device.type],
         token_depth=devices.token_depth(spec, options, device, shared_step_tokens),
         groups=tuple(store.size(units) for store, units in groups),
+        short_rope_tokens=short_rope_tokens(spec, limits),
     )
 
 

@@ -1,12 +1,14 @@
 """Attention, in two parts: every row writes its KV, but not every row needs its result."""
 
+from dataclasses import replace
+
 import torch
 
 from pelton_engine.model.layers.post_norm import load_post_norm
 from pelton_engine.model.layers.rope import CosSinCache, query_gain
 from pelton_engine.model.layers.stream import Part, Stream
 from pelton_engine.model.spec import Attention
-from pelton_engine.model.step import FULL, WINDOWS, StepInputs
+from pelton_engine.model.step import FULL, ROPE, WINDOWS, StepInputs
 from pelton_engine.model.weights import ModelWeights
 from pelton_kernels.types import Heads, Norm
 
@@ -21,9 +23,12 @@ class QkvPart(Part):
         self.norm = weights.norm(f"{index}.mixer_norm", weights.spec.stream_eps)
         self._qkv = weights.linear(f"{index}.qkv", with_bias=False)
         self._heads = _load_heads(weights, index, attention, cos_sin)
+        self._has_short_table = cos_sin.short_rows(attention.rope) > 0
 
     def __call__(self, stream: Stream, step: StepInputs) -> None:
         kv, batch = step.kv[self.kv_index], stream.groups[self.group]
+        if self._has_short_table:  # this op uses positions for nothing else
+            batch = replace(batch, positions=stream.groups[ROPE])
         stream.mixed = self._qkv.qkv(stream, self.norm, self._heads, kv, batch)
 
 

@@ -30,7 +30,10 @@ def query_gain(attention: Attention) -> float:
 
 
 class CosSinCache:
-    """Cosine and sine as [positions, head size / 2, 2], made once for all layers that agree."""
+    """Cosine and sine as [positions, head size / 2, 2], made once for all layers that agree.
+
+    If short texts have a table of their own, its rows follow those of the whole context.
+    """
 
     def __init__(self, context: int, device: torch.device) -> None:
         self._context = context
@@ -45,21 +48,36 @@ class CosSinCache:
         gain = 1.0 if attention.head_norms else query_gain(attention)
         return self._table(attention.head_size, attention.rope, gain, attention.query_growth)
 
+    def short_rows(self, rope: Rope | None) -> int:
+        return rope.short_tokens(self._context) if rope else 0
+
     def _table(
         self, head_size: int, rope: Rope | None, gain: float, growth: QueryGrowth | None
     ) -> Tensor:
         if (key := (head_size, rope, gain, growth)) in self._tables:
             return self._tables[key]
+        short = self.short_rows(rope)
+        parts = [self._rows(length, *key) for length in (self._context, short) if length]
+        return self._tables.setdefault(key, torch.cat(parts) if short else parts[0])
+
+    def _rows(
+        self,
+        length: int,
+        head_size: int,
+        rope: Rope | None,
+        gain: float,
+        growth: QueryGrowth | None,
+    ) -> Tensor:
         speeds, lengths = torch.zeros(head_size // 2), torch.full((1, head_size // 2), gain)
         if rope:
-            speeds[: rope.size // 2] = frequencies(rope, self._context)
+            speeds[: rope.size // 2] = frequencies(rope, length)
             lengths[:, : rope.size // 2] *= rope.gain
         lengths = lengths.to(self._device)
-        steps = torch.arange(self._context, device=self._device)
+        steps = torch.arange(length, device=self._device)
         if growth:
-            periods = range(self._context // growth.period + 1)
+            periods = range(length // growth.period + 1)
             grown = lengths.new_tensor([1 + growth.rate * math.log1p(n) for n in periods])
             lengths = lengths * grown[steps // growth.period, None]
         angles = steps[:, None].float() * speeds.to(self._device)
         # Not cos and sin: on a CPU they go to MKL, whose first threaded call can be coarse.
-        return self._tables.setdefault(key, torch.view_as_real(torch.polar(lengths, angles)))
+        return torch.view_as_real(torch.polar(lengths, angles))

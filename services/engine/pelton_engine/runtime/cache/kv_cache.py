@@ -8,6 +8,7 @@ from torch import Tensor
 from pelton_engine.core.plan import StepPlan
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.runtime.cache.full_store import FullStore
+from pelton_engine.runtime.cache.rope_store import RopeStore, short_rope_tokens
 from pelton_engine.runtime.cache.state_store import StateStore
 from pelton_engine.runtime.cache.store import GroupStore, Limits, Rows, Store
 from pelton_engine.runtime.cache.window_store import WindowStore, windowed_layers
@@ -39,16 +40,22 @@ class KvCache:
         self.layers: list[Any] = [None] * len(spec.layers)  # what each keeps
         self._ops = ops
         # The full pages come last, so that only as much of their long plan is copied as is used.
-        self._stores: list[Store] = [*self.groups, FullStore(spec, limits)]
+        self._ungrouped: list[Store] = (
+            [RopeStore(limits)] if short_rope_tokens(spec, limits) else []
+        )
+        self._ungrouped.append(FullStore(spec, limits))
+        self._stores = [*self.groups, *self._ungrouped]
 
     def allocate(self, sizes: CacheSizes) -> None:
         self.layers[:] = [None] * len(self.layers)
-        for store, units in zip(self._stores, [*sizes.units.values(), sizes.pages], strict=True):
+        counts = [*sizes.units.values(), *(sizes.pages for _ in self._ungrouped)]
+        for store, units in zip(self._stores, counts, strict=True):
             for index, kept in store.allocate(units, self._ops).items():
                 self.layers[index] = kept
 
     def begin(self, plan: StepPlan, rows: Rows) -> None:
-        for store, laid_out in zip(self._stores, [*plan.groups, plan], strict=True):
+        layouts = [*plan.groups, *(plan for _ in self._ungrouped)]
+        for store, laid_out in zip(self._stores, layouts, strict=True):
             store.begin(laid_out, rows)
 
     def plan(self, rows: Rows) -> list[AttentionPlan]:

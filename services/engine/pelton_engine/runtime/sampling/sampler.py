@@ -20,7 +20,7 @@ from pelton_kernels.types import SAMPLING_ROW, SAMPLING_WORDS, Ints, LogitsProce
 
 NO_SETTINGS = np.zeros((0, SAMPLING_WORDS), np.int32)
 
-_MOST_BIASES = 2 * MAX_BIAS_ENTRIES  # with the end tokens that min_tokens forbids
+_MOST_BIASES = 2 * MAX_BIAS_ENTRIES  # with the checkpoint's, and the end tokens of min_tokens
 # A late mask costs its row two steps. Waiting for it costs every row, so they share this time.
 _MASK_WAIT_NS = 2_000_000
 
@@ -39,6 +39,7 @@ class Sampler:
         self._request_ids = [0] * slots
         self._ends_from = np.zeros(slots, np.int32)  # the first position that may be an end token
         self._end_biases = np.zeros(slots, np.int32)  # how many biases apply only before it
+        self._first_biases = np.zeros(slots, np.int32)  # and how many only to the first token
         self._shared_memory = ops.share(torch.from_numpy(bitmasks.words))
         self._processors = LogitsProcessors(
             self.last_tokens.new_empty(slots, limits.context),
@@ -65,7 +66,11 @@ class Sampler:
         ends = request.end_ids if sampling.min_tokens and not request.constraint else ()
         self._ends_from[slot] = len(request.prompt_ids) + sampling.min_tokens
         self._end_biases[slot], row["biases"] = len(ends), len(sampling.logit_bias)
-        if biases := [*sampling.logit_bias.items(), *((token, -math.inf) for token in ends)]:
+        self._first_biases[slot], banned = (
+            len(sampling.banned_first),
+            [*ends, *sampling.banned_first],
+        )
+        if biases := [*sampling.logit_bias.items(), *((token, -math.inf) for token in banned)]:
             entries = np.array(biases, [("token", np.int32), ("bias", np.float32)])
             overwrite(self._processors.biases[slot].view(-1), [entries.view(np.int32)])
 
@@ -74,6 +79,8 @@ class Sampler:
         rows = self._rows[slots]
         rows["position"] = positions + 1
         rows["biases"] += self._end_biases[slots] * (positions + 1 < self._ends_from[slots])
+        if self._first_biases.any():
+            rows["biases"] += self._first_biases[slots] * (positions + 1 == rows["prompt_tokens"])
         rows["mask_wait_ns"] = _MASK_WAIT_NS // max(1, len(slots))
         if drafted:
             self._follow_drafts(rows, drafted)
