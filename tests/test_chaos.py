@@ -11,6 +11,8 @@ def test_every_request_ends_once_and_right_through_a_storm(tiny_folder, monkeypa
     flags = ["--model", str(tiny_folder), "--requests", "1200", "--cases", "60", "--kills", "3"]
     report = chaos.main([*flags, "--device", "cpu"])
     assert {"OK", "CANCELLED", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED"} <= report["outcomes"].keys()
+    assert len(report["versions_in_replies"]) > 3
+    assert report["health_request_health"].keys() >= {"200 200 200", "503 503 503"}
     assert report["resumed"] and report["preemptions_in_last_engine"]
 
 
@@ -20,7 +22,7 @@ def test_a_hybrid_leaks_no_state_through_a_storm(tmp_path, monkeypatch):
     """The storm ends by waiting for no page to be in use, and states count as pages."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     flags = ["--model", str(save_family(tmp_path, "qwen3_5")), "--requests", "400", "--cases", "30"]
-    flags += ["--concurrency", "10", "--kills", "0", "--speculate", "ngram"]
+    flags += ["--concurrency", "10", "--kills", "0", "--changes", "0", "--speculate", "ngram"]
     report = chaos.main([*flags, "--device", "cpu"])
     assert {"OK", "CANCELLED"} <= report["outcomes"].keys()
 

@@ -27,7 +27,7 @@ def test_while_loading_calls_are_unavailable_and_any_signal_leaves_no_child(stop
         wait_for(lambda: is_gone(child))
 
 
-def test_the_loop_dies_with_its_front_in_mid_step_and_the_port_can_be_used_again():
+def test_the_loop_dies_with_its_frontend_in_mid_step_and_the_port_can_be_used_again():
     with Service(fake_model(step_seconds=600)) as service:
         service.ready().call(start(0, [1]))
         wait_for(lambda: service.info().waiting)
@@ -108,10 +108,10 @@ def test_a_taken_port_or_a_bad_checkpoint_fails_with_one_line(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_loop_and_its_grammar_processes_all_die_with_the_front(tiny_model):
+def test_the_loop_and_its_grammar_processes_all_die_with_the_frontend(tiny_model):
     with Service({"model": str(tiny_model), "device": "cpu"}) as service:
         service.ready().call(start(0, [3], regex="a{9000}")).read_tokens(0, 1)
         descendants = psutil.Process(service.process.pid).children(recursive=True)
-        assert len(descendants) == 3, "the loop, a lane and its trial"
+        assert len(descendants) == 3, "the loop, a grammar worker and its sandbox"
         service.process.kill()
         wait_for(lambda: all(map(is_gone, descendants)))

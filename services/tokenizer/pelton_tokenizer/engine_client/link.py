@@ -19,6 +19,7 @@ from pelton_tokenizer.engine_client.job import Job
 from pelton_tokenizer.engine_client.stream import EngineStream, reported_error
 from pelton_tokenizer.options import TokenizerOptions
 from pelton_tokenizer.telemetry import metrics
+from pelton_tokenizer.telemetry.refusals import without_quotes
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,9 @@ class EngineLink:
                 return await call(request, metadata=self._metadata)
         except grpc.aio.AioRpcError as error:
             if error.code() is not grpc.StatusCode.UNAVAILABLE:
-                raise reported_error(error.code().value[0], error.details() or "") from None
+                refusal = reported_error(error.code().value[0], error.details() or "")
+                refusal.cause = without_quotes(refusal.message)  # the rest is about files
+                raise refusal from None
         except asyncio.CancelledError:  # which a channel that is closed also raises
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
