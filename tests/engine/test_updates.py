@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from pelton_engine.core.served import UpdateWeights
 from pelton_engine.engine import InvalidRequest, SamplingParams
 from pelton_engine.parallel import leader
 from pelton_engine.runtime import graphs
@@ -33,6 +34,15 @@ def tensors_of(folder):
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     return [save_checkpoint(tmp_path_factory.mktemp("weights"), seed=seed) for seed in (0, 1)]
+
+
+def test_an_update_tells_of_each_tensor_both_as_it_is_checked_and_as_it_is_written(folders):
+    """The watchdog takes a load that says nothing for a stall."""
+    control, signs = make_engine(folders[0])._control, []
+    checked = control.check(UpdateWeights(str(folders[1])), lambda: signs.append("check"))
+    tensors, while_checking = len(tensors_of(folders[1])), len(signs)
+    control.commit(checked)
+    assert while_checking >= tensors and len(signs) - while_checking >= tensors
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)

@@ -89,7 +89,7 @@ def test_only_pages_from_the_named_origins_may_call(vocabulary_folder, scripted_
     assert readers(scripted_server, page) == {None} and refuses_everywhere(scripted_server, page)
 
 
-@pytest.mark.parametrize("api_key", [KEY, None])
+@pytest.mark.parametrize("api_key", [KEY, pytest.param(None, marks=pytest.mark.slow)])
 def test_changes_can_have_a_key_of_their_own(vocabulary_folder, tmp_path, api_key):
     keys = {"api_key": api_key, "control_key": "trainer"}
     env = {f"PELTON_{name.upper()}": key or "" for name, key in keys.items()}

@@ -129,7 +129,7 @@ class Engine:
     def stream(
         self, prompts: Prompts, params: Params, adapter: Adapters = ""
     ) -> Generator[Iterable[Output], None, None]:
-        """Yields each step's outputs, whose IDs index `prompts`. PostNorm it cancels the rest."""
+        """Yields each step's outputs, whose IDs index `prompts`. Closing it cancels the rest."""
         return self._run(prompts, params, adapter)
 
     def _apply(self, command: ControlCommand) -> None:
