@@ -1,6 +1,24 @@
+import re
+
 import pytest
 
 pytest_plugins = ["tests.fixtures"]
+
+
+def pytest_addoption(parser):
+    help = "fail a test that would be skipped for want of a package or a program"
+    parser.addoption("--all-installed", action="store_true", help=help)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    is_missing = report.skipped and re.search(
+        "could not import|not installed", str(report.longrepr)
+    )
+    if is_missing and item.config.getoption("--all-installed"):
+        report.outcome, report.longrepr = "failed", report.longrepr[2]
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

@@ -24,13 +24,13 @@ def spell(vocabulary_folder):
 
 
 @contextmanager
-def serve_scripted(folder, *flags, vocab_size=512):
+def serve_scripted(folder, *flags, vocab_size=512, **settings):
     """`pelton tokenizer` in front of `.engine`, a ScriptedEngine."""
     from tests.scripted_engine import ScriptedEngine
     from tests.server import Server
 
-    with ScriptedEngine(vocab_size) as engine:
-        flags += ("--model", folder, "--served-name", "m", "--engine", engine.address)
+    with ScriptedEngine(vocab_size, **settings) as engine:
+        flags = ("--model", folder, "--served-name", "m", "--engine", engine.address, *flags)
         with Server(*flags, "--workers", 1, command="tokenizer").ready() as server:
             server.engine = engine
             yield server

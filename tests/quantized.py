@@ -235,7 +235,7 @@ def quantize(folder, tool, names=PROJECTIONS):
     if not isinstance(tool, Awq | Gptq):
         return _quantize(folder, tool, names)
     if not find_spec("auto_round"):
-        pytest.skip("needs auto-round: run `make install-compat`")
+        pytest.skip("auto-round is not installed: run `make install-compat`")
     return _own_process().submit(_quantize, folder, tool, names).result()
 
 

@@ -40,7 +40,7 @@ class Turn:
         prompt = model.builder.build(request)
         self.ids, self._plan = prompt.ids, prompt.reply
         self.prompt = model.builder.vocabulary.decode(self.ids, keep_special=True)
-        self.grammar = self._plan.grammar
+        self.grammar, self.left_out = self._plan.grammar, self._plan.left_out
 
     def read(self, said, cut=False):
         """`said` is text or IDs. How the tokens are grouped must not matter."""

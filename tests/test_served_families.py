@@ -7,11 +7,13 @@ import pytest
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from tests.calls import fetch
+from tests.chat.templates import CONTROL, SOURCES, needs_trl
 from tests.checkpoints import save_checkpoint
 from tests.families import GEMMA3, save_family
 from tests.server import Server
-from tests.tokenizer.test_templates import CONTROL, SOURCES, pytestmark  # noqa: F401
 from tests.vocabularies import WEATHER, byte_level_tokenizer, word_mark_tokenizer
+
+pytestmark = [pytest.mark.slow, needs_trl]
 
 QUESTION = {"role": "user", "content": "What is the weather in Oslo today, and in Lima?"}
 TOOLS = [{"type": "function", "function": WEATHER | {"strict": True}}]

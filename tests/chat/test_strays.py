@@ -278,7 +278,7 @@ def test_a_damaged_call_is_that_call_or_text_and_never_another(model_of, turn_of
         ids = ids[: choose.randrange(1, len(ids))] if cut else ids
         reasoning, text, found = parts(turn_of(name).read(ids, cut=cut))
         meant = iter(map(typed, calls))
-        assert all(typed(call) in meant for call in found), said
+        assert all(typed(call) in meant for call in found), (said, found)
         assert cut or len(found) == len(calls) or text or reasoning.strip("Hm."), said
         recovered += len(found) == len(calls)
     assert recovered > 50

@@ -220,7 +220,7 @@ def test_a_replay_runs_only_its_live_rows(ops, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which(ARM_COMPILER), reason=f"needs {ARM_COMPILER}")
+@pytest.mark.skipif(not shutil.which(ARM_COMPILER), reason=f"{ARM_COMPILER} is not installed")
 def test_the_kernels_compile_for_arm(tmp_path):
     folder = Path(pelton_kernels.__file__).parent / "csrc" / "cpu"
     sources = [folder / "common/pool.cpp", *folder.glob("targets/*.cpp")]

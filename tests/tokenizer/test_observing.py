@@ -270,7 +270,7 @@ def test_counters_are_summed_over_the_workers(tiny_server):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus on PATH")
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="prometheus is not installed")
 def test_prometheus_counts_what_the_clients_counted(tiny_server, tmp_path):
     job = {"job_name": "pelton", "static_configs": [{"targets": [tiny_server.url[7:]]}]}
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}

@@ -36,8 +36,8 @@ class _Reader:
         self._value_ends = re.compile(
             rf"(?P<closed>{_END}(?={self._after_value}))|(?P<parameter>{_PARAMETER})"
             rf"|(?P<call>{_CALL_START})"
-            rf"|(?:</function>(?=\s*{closing})|(?:</function>|{closing})"
-            rf"(?={self._next_call}|\s*{held.own_end}))"
+            rf"|</function>(?=\s*(?:{closing}|<function[= ]|{held.own_end}))"
+            rf"|{closing}(?={self._next_call}|\s*{held.own_end})"
         )
 
     def read(self) -> Found:
@@ -123,10 +123,12 @@ class _Reader:
         opened = len(re.findall("<parameter[^<>\n]*>", value))
         if value.endswith(f"\n{_END}") and value.count(_END) > opened:
             raise ValueError("the closing tag may be doubled, or part of the value")
-        before, _, after = value.rpartition("<function")
-        between_calls = rf"(</function>|{self._closing})\s*+({self._opening}\s*+)?\Z"
-        if "</function>" not in after and re.search(between_calls, before):
-            raise ValueError("the value has run into the next call")
+        depth = 0  # of the examples in it
+        next_call = re.compile(rf"(\s*+({self._closing}|{self._opening}))*+\s*+{_CALL_START}")
+        for tag in re.finditer(f"(?={_CALL_START})<|</function>", value):
+            if tag[0] == "</function>" and not depth and next_call.match(value, tag.end()):
+                raise ValueError("the value has run into the next call")
+            depth = max(0, depth - 1) if tag[0] == "</function>" else depth + 1
 
     def _value_end(self, function: Function | None, start: int) -> tuple[int, int]:
         """Where the value ends, and where its closing tag does."""
@@ -138,7 +140,13 @@ class _Reader:
                 return tag.start(), tag.end()
             if tag["call"]:
                 raise ValueError("this may be an example in the value, or the next call")
-            if not tag["parameter"] or self._is_next_parameter(function, start, tag):
+            if tag["parameter"]:
+                ends_it = self._is_next_parameter(function, start, tag)
+            else:  # a value on lines of its own ends with a line
+                ends_it = self._text[start] != "\n" or self._text[tag.start() - 1] == "\n"
+            if ends_it and self._held.ending is not Ending.ENDED:
+                raise ValueError("the value's own closing tag may be yet to come")
+            if ends_it:
                 return tag.start(), tag.start()
         raise ValueError("the value never ends")
 

@@ -2,9 +2,6 @@
 
 import json
 import re
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 
 import jinja2
 import jsonschema
@@ -13,18 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_common.errors import RequestError
 from tests.calls import chat
+from tests.chat.templates import SOURCES, needs_trl
 from tests.fixtures import serve_scripted
-from tests.replies import Model, parts
+from tests.replies import parts
 from tests.server import GRANITE
-from tests.vocabularies import END_ID, byte_level_tokenizer, save_vocabulary
+from tests.vocabularies import END_ID
 
-trl = find_spec("trl")  # importing it would take many seconds
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not trl, reason="needs the compat extra")]
-FILES = Path(trl.origin).with_name("chat_templates").glob("*.jinja") if trl else []
-SOURCES = {path.stem: path.read_text() for path in sorted(FILES)}
+pytestmark = [pytest.mark.slow, needs_trl]
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 # What a turn can hold: reasoning, text beside calls, and how many calls.
@@ -45,7 +39,6 @@ NAMED = {
     "gptoss": (True, False, 1),
 }
 ONE_FOR_EACH_PARSER = ["qwen3", "qwen3_6", "llama3_2", "mistral_medium_3_5", "gemma4", "gptoss"]
-CONTROL = re.compile(r"""<[|｜][^<>\s']+>|<\w+\|>|\[/?[A-Z_]{4,}\]""")  # noqa: RUF001
 TURN_END = re.compile(
     r"<\|(im_end|eot_id|end_of_text|return|call)\|>|</s>|<turn\|>|<\|tool_response>|\Z"
 )
@@ -90,27 +83,6 @@ arguments = st.fixed_dictionaries(
     },
 )
 calls = st.tuples(st.sampled_from(["get", "get.it"]), arguments)
-
-
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    """With the template's markers as tokens: control tokens, but for Qwen's tags."""
-    base = byte_level_tokenizer()
-
-    def folder(name):
-        if name not in SOURCES:
-            return find_checkpoint(name, TOKENIZER_FILES)
-        source, tokenizer = SOURCES[name], base.from_str(base.to_str())
-        tokenizer.add_special_tokens(sorted({*CONTROL.findall(source), "<|constrain|>"}))
-        tokenizer.add_tokens(["<think>", "</think>"])
-        return save_vocabulary(tmp_path_factory.mktemp(name), tokenizer, chat_template=source)
-
-    return cache(folder)
-
-
-@pytest.fixture(scope="module")
-def model_of(folder_of):
-    return cache(lambda name: Model(folder_of(name)))
 
 
 def render(source, messages, tools=TOOLS, prompting=False):

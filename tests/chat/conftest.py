@@ -1,0 +1,1 @@
+from tests.chat.templates import folder_of, model_of  # noqa: F401
