@@ -71,7 +71,7 @@ def read_part(part: Any) -> Content:
         ):
             with suppress(ValueError):
                 text = base64.b64decode(url[head.end() :]).decode("utf-8-sig")
-                return _titled(part.get("file", part), Content(text))
+                return _titled(part if "file_data" in part else part["file"], Content(text))
         case _ if kind.endswith(("_tool_use", "_tool_result")):
             return Content(hosted_step(part))
     media = _MEDIA.get(kind, "unknown_part")

@@ -5,10 +5,15 @@ from typing import Any
 
 from pelton_tokenizer.chat.calls.held import NAME, Call, Found, HeldText, is_flat
 from pelton_tokenizer.chat.calls.literals import Bare, whole_value
+from pelton_tokenizer.chat.tools import Offer
 
-JSON_OPENING = '{"name"'
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _FENCE = "```"
+
+
+def json_openings(offer: Offer, before: str = "") -> tuple[str, ...]:
+    """With the first letters of each name, so that other JSON is seldom held back."""
+    return tuple({f'{before}{{"name": "{name[:2]}' for name in offer.unguarded})
 
 
 def read_json_calls(held: HeldText, start: int, at: int, closing: str, opening: str) -> Found:

@@ -125,9 +125,10 @@ class ReplyParser:
                 return
             with suppress(ValueError, RecursionError):
                 pieces, end = self.parse(held, 0)
-                reply.send(pieces)
-                reply.put_back(text[end:])
-                return
+                if _last_calls(pieces):
+                    reply.send(pieces)
+                    reply.put_back(text[end:])
+                    return
 
     def _split(self, held: HeldText) -> list[str | Call]:
         """All that follows a call in doubt is text, since it may be part of an argument."""

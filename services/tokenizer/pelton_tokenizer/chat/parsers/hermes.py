@@ -3,7 +3,11 @@
 import re
 
 from pelton_tokenizer.chat.calls.held import Found, HeldText
-from pelton_tokenizer.chat.calls.json_calls import JSON_OPENING, read_json_calls, read_unopened_json
+from pelton_tokenizer.chat.calls.json_calls import (
+    json_openings,
+    read_json_calls,
+    read_unopened_json,
+)
 from pelton_tokenizer.chat.calls.xml_calls import XML_OPENING, read_xml_calls
 from pelton_tokenizer.chat.grammar.arguments import json_arguments
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
@@ -24,10 +28,10 @@ class Hermes(TaggedParser):
         return "<tool_call>" in sample.prompt and not re.search("<function=|<arg_", sample.prompt)
 
     def stray_openings(self, offer: Offer) -> tuple[str, ...]:
-        return (XML_OPENING, f"\n{JSON_OPENING}", _LISTING[0])
+        return (XML_OPENING, *json_openings(offer, "\n"), _LISTING[0])
 
     def first_openings(self, offer: Offer) -> tuple[str, ...]:
-        return (JSON_OPENING,) if offer.unguarded else ()
+        return json_openings(offer)
 
     def parse(self, held: HeldText, start: int) -> Found:
         """Qwen's models write JSON and XML between these tags, whichever their template has."""

@@ -3,7 +3,11 @@
 import re
 
 from pelton_tokenizer.chat.calls.held import NEVER, Call, Found, HeldText
-from pelton_tokenizer.chat.calls.json_calls import JSON_OPENING, read_json_calls, read_unopened_json
+from pelton_tokenizer.chat.calls.json_calls import (
+    json_openings,
+    read_json_calls,
+    read_unopened_json,
+)
 from pelton_tokenizer.chat.calls.xml_calls import XML_OPENING, read_xml_calls
 from pelton_tokenizer.chat.grammar.arguments import SPACED, json_arguments
 from pelton_tokenizer.chat.grammar.builder import Grammar, string
@@ -26,7 +30,7 @@ class Llama(ReplyParser):
         return '"parameters"' in sample.source and "<tool_call>" not in sample.prompt
 
     def stray_openings(self, offer: Offer) -> tuple[str, ...]:
-        return (XML_OPENING, f"\n{JSON_OPENING}")
+        return (XML_OPENING, *json_openings(offer, "\n"))
 
     def first_openings(self, offer: Offer) -> tuple[str, ...]:
         return ("{", "[{")
