@@ -133,6 +133,7 @@ IN_DOUBT = [
     ("mistral", '[TOOL_CALLS]run[ARGS]{"cmd": "echo "} twice"}'),
     ("mistral", '[TOOL_CALLS]write[ARGS]{"path": "a"}, "text": "b"}'),
     ("gemma", f"<|tool_call>call:run{{cmd:{QUOTE}ls}}<tool_call|>"),
+    ("gemma", GEMMA.call("write", f"{{text:{QUOTE}See <|tool_call>call:run{{cmd:{QUOTE}}}")),
     ("gemma", "call:run is how it starts"),
     ("harmony", '<|channel|>commentary to=functions.run<|message|>{"cmd": "a"}, "b": 1}'),
 ]
@@ -149,10 +150,12 @@ def test_a_call_in_doubt_is_text(turn_of, name, said):
 @every_family
 def test_a_file_that_shows_calls_and_control_tokens_comes_whole(turn_of, name):
     family = FAMILIES[name]
-    example = family.call(*LS)
+    example = family.call("example", {"cmd": "ls"})
     for text in (example, f"See\n{example}\nand\n{example}\n<|other|> too", family.opening):
         call = ("write", {"text": text, "path": "a"})
         assert parts(turn_of(name).read(family.call(*call))) == ("", "", [call])
+        # Gemma's grammar takes an example's quote for the string's end. IN_DOUBT has what follows.
+        assert family is GEMMA or turn_of(name).allows(family.call(*call).replace("<|other|>", ""))
 
 
 @every_family

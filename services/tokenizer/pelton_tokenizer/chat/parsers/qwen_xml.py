@@ -13,9 +13,11 @@ from pelton_tokenizer.chat.grammar.builder import Grammar, string
 from pelton_tokenizer.chat.grammar.embedding import embed
 from pelton_tokenizer.chat.parsers.base import Sample
 from pelton_tokenizer.chat.parsers.hermes import Hermes
-from pelton_tokenizer.chat.tools import Function, Schema
+from pelton_tokenizer.chat.splitter import Start
+from pelton_tokenizer.chat.tools import Function, Offer, Schema
 
 _END = "\n</parameter>"
+_PARAMETER = r"/<parameter=[^>\n]+>\n/"
 
 
 class QwenXml(Hermes):
@@ -25,13 +27,27 @@ class QwenXml(Hermes):
     def is_in(sample: Sample) -> bool:
         return bool(re.match(r"\s*<tool_call>\s*<function=[^>]*>\s*<parameter=", sample.call))
 
+    def free_answer(self, grammar: Grammar, offer: Offer, start: Start) -> str:
+        """After a value has shown a call, nothing is held: a later example must keep its name."""
+        opening, closing = grammar.literal(self.opening), grammar.literal(self.closing)
+        head = grammar.choice(map(_head, offer.callable))
+        values = grammar.rule(f"{_PARAMETER} {grammar.tokens_but(self.opening, self.closing)}")
+        call = f"{head} ({values} {closing} | {self._tail(grammar)})"
+        shows_call = f"{opening} {head} {values} {opening} {grammar.tokens_but()}"
+        return f"{self.calls_amid_text(grammar, self.opening, call, start)} ({shows_call})?"
+
     def call(self, grammar: Grammar, function: Function) -> str:
-        head = string(f"\n<function={function.name}>\n")
-        tail = grammar.literal(f"</function>\n{self.closing}")
+        head, tail = _head(function.name), self._tail(grammar)
         if not function.held:  # a model that forgot an inner closing tag can still end its call
-            parameters = rf"/<parameter=[^<>\n]+>\n/ {grammar.tokens_until(self.closing)}"
-            return f"{head} {grammar.choice([parameters, tail])}"
+            return f"{head} ({_PARAMETER} {grammar.tokens_until(self.closing)} | {tail})"
         return f"{head} {_parameters(grammar, function)} {tail}"
+
+    def _tail(self, grammar: Grammar) -> str:
+        return grammar.literal(f"</function>\n{self.closing}")
+
+
+def _head(name: str) -> str:
+    return string(f"\n<function={name}>\n")
 
 
 def _parameters(grammar: Grammar, function: Function) -> str:
@@ -41,7 +57,7 @@ def _parameters(grammar: Grammar, function: Function) -> str:
         raise ValueError(f"{further[0]} cannot be enforced on the arguments as a whole")
     if any("properties" not in each for each in objects):
         value = grammar.tokens_until(_END)
-        return rf'(/<parameter=[^>\n]+>\n/ {value} "\n")*'
+        return rf'({_PARAMETER} {value} "\n")*'
     return grammar.choice(_members(grammar, function, each) or '""' for each in objects)
 
 
