@@ -8,8 +8,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.report import number, speed_ratio, unit
-from benchmarks.workloads import VARIANTS
+from benchmarks.report import speed_ratio, unit
+from pelton_cli.bench.results import number
+from pelton_cli.bench.workloads import VARIANTS
 
 COLORS = {"pelton": "#0b6bcb", "transformers": "#b8bec6"}
 PEER_COLORS = ("#e8963a", "#5aa469", "#9a6fb0")

@@ -23,14 +23,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.checkpoint import make_checkpoint
-from benchmarks.clients import Clients
 from benchmarks.formats import FORMATS
 from benchmarks.parts import embedded
 from benchmarks.report import Report
 from benchmarks.server import free_ports, process_tree, running_server
 from benchmarks.settings import Settings
 from benchmarks.shapes import Shape
-from benchmarks.workloads import Job, Timing
+from pelton_cli.bench.workloads import Job, Timing
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint, read_json
 from pelton_engine.engine import Engine
 from pelton_engine.options import EngineOptions
@@ -57,7 +56,7 @@ def main() -> None:
         resident = sum(process.memory_info().rss for process in process_tree(server.pid))
         report.add("pelton", "start", server.start_seconds)
         report.add("pelton", "host_memory", resident / 1e6)
-        senders["pelton"] = stack.enter_context(Clients(settings)).send
+        senders["pelton"] = stack.enter_context(settings.start_clients()).send
 
         contenders: dict[str, Contender] = {}
         for name, send in senders.items():

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pelton_cli.bench.results import number
+
 OUTPUT_RATE = "output tok/s"
 UNITS = {
     "prefill": "input tok/s",
@@ -113,10 +115,6 @@ class Report:
 
 def unit(name: str) -> str:
     return UNITS.get("prefill" if name.startswith("prefill") else name, OUTPUT_RATE)
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def speed_ratio(name: str, value: float, reference: float) -> float:

@@ -37,7 +37,7 @@ from benchmarks.report import Report
 from benchmarks.server import free_ports, kill, process_tree, running_server
 from benchmarks.settings import Settings
 from benchmarks.shapes import SHAPES
-from benchmarks.workloads import STANDARD, WORKLOADS
+from pelton_cli.bench.workloads import STANDARD, WORKLOADS
 
 # By name, so that this process imports no torch and holds no GPU memory.
 SERVER_PARTS = {

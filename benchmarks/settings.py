@@ -7,7 +7,9 @@ from pathlib import Path
 
 from benchmarks.report import Report
 from benchmarks.shapes import Shape
-from benchmarks.workloads import Job, Timing, Workload
+from pelton_cli.bench.clients import Clients
+from pelton_cli.bench.target import Target
+from pelton_cli.bench.workloads import Job, Timing, Workload
 from pelton_cli.options import flags
 from pelton_engine.options import EngineOptions
 
@@ -34,6 +36,10 @@ class Settings:
         flags.add_flags(parser, flags.ENGINE)
         args, _ = parser.parse_known_args(self.serve_args)
         return flags.options_from(args, EngineOptions, model=str(self.checkpoint))
+
+    def start_clients(self) -> Clients:
+        url, address = f"http://127.0.0.1:{self.http_port}/v1", f"127.0.0.1:{self.port}"
+        return Clients(Target(url, str(self.checkpoint), self.timeout, address), self.clients)
 
     def measure(
         self, source: str, workload: Workload, run: Callable[[list[Job]], Sequence[Timing]]

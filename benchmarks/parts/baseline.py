@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.settings import Settings
-from benchmarks.workloads import Job, Timing
+from pelton_cli.bench.workloads import Job, Timing
 
 QUICK_WORKLOADS = ("single", "chat8", "chat32", "prefill")  # the others take it minutes
 

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.settings import Settings
 from benchmarks.shapes import Shape
-from benchmarks.workloads import Workload
+from pelton_cli.bench.workloads import Workload
 
 
 def measure_card() -> tuple[float, float]:

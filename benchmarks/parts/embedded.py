@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from benchmarks.settings import Settings
-from benchmarks.workloads import Job, Timing
+from pelton_cli.bench.workloads import Job, Timing
 from pelton_engine.engine import Adapters, Engine, SamplingParams
 
 

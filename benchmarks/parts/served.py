@@ -16,15 +16,14 @@ from typing import cast
 import grpc
 
 import pelton_cli.main
-from benchmarks.clients import Clients
 from benchmarks.server import process_tree
 from benchmarks.settings import Settings
-from benchmarks.workloads import WORKLOADS, Job, Timing, Workload, shrink
 from pelton.v1 import common_pb2, engine_pb2, engine_pb2_grpc
+from pelton_cli.bench.workloads import WORKLOADS, Job, Timing, Workload, shrink
 
 
 def workloads(settings: Settings, server_pid: int) -> None:
-    with Clients(settings) as clients:
+    with settings.start_clients() as clients:
         for workload in settings.workloads:
             settings.measure("pelton", workload, partial(clients.send, http=workload.http))
 
@@ -56,7 +55,7 @@ def host_memory(settings: Settings, server_pid: int) -> None:
     """The server's memory and descriptors after each tenth of 100,000 short requests."""
     tenth = Workload("short", [(32, 4)] * shrink(10_000, settings.scale))
     megabytes, descriptors = [], []
-    with Clients(settings) as clients:
+    with settings.start_clients() as clients:
         for _ in range(10):
             tenth.figures(clients.send(tenth.jobs(settings.shape.vocab_size), concurrency=256))
             processes = process_tree(server_pid)

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from benchmarks.parts.embedded import send
 from benchmarks.settings import Settings
-from benchmarks.workloads import WORKLOADS
+from pelton_cli.bench.workloads import WORKLOADS
 from pelton_common.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from pelton_engine.engine import Engine
 from pelton_engine.lora.files import adaptable

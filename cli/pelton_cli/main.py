@@ -16,6 +16,7 @@ from pelton_common.logs import LEVEL_VARIABLE
 
 _NEEDS = {"engine": ("torch", "safetensors", "uvloop"), "tokenizer": ("tokenizers", "uvicorn")}
 _NEEDS["server"] = (*_NEEDS["engine"], *_NEEDS["tokenizer"])
+_NEEDS["bench"] = ("aiohttp", "uvloop")
 
 
 def main(argv: list[str] | None = None) -> int:

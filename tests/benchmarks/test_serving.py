@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.report import Report
 from benchmarks.shapes import SHAPES
-from benchmarks.workloads import WORKLOADS, Timing
+from pelton_cli.bench.workloads import WORKLOADS, Timing
 from tests.checkpoints import save_tokenizer
 
 

@@ -7,6 +7,10 @@ short="--prompt-words=8 --output-tokens=4 --goal-first-token=60000 --goal-per-to
 export LOCUST_HOST=$PELTON_ADDRESS LOCUST_RUN_TIME=4s
 export LOCUST_MASTER_BIND_PORT=$FREE_PORT LOCUST_MASTER_NODE_PORT=$FREE_PORT
 
+pelton() {
+  if [ "$1" = bench ]; then set -- "$@" --scale=0.01 --runs=1 --no-check-bits; fi
+  command pelton "$@"
+}
 make() { command make VENV="$VENV" --old-file="$VENV/loadtest.installed" "$@" ARGS+="$short"; }
 locust() { command locust "$@" $short --web-port="$FREE_PORT" --autostart --autoquit=0; }
 python() {

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = (
     "api.md",
     "batches.md",
+    "bench.md",
     "clients.md",
     "deploy.md",
     "loadtest.md",

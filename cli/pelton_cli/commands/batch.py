@@ -17,9 +17,9 @@ from tqdm import tqdm
 import pelton
 from pelton.many import side_by_side
 from pelton.retries import Retries
+from pelton_cli.commands import own_server
 from pelton_cli.commands.batch_results import Results
 from pelton_cli.commands.batch_rows import Row, read_rows
-from pelton_cli.options import flags
 from pelton_common.errors import StartupError
 
 _PASSING_STATUSES = {429: grpc.StatusCode.RESOURCE_EXHAUSTED}
@@ -93,13 +93,7 @@ def _server(args: argparse.Namespace, named_model: str | None) -> Iterator[str]:
         return
     if not (model := args.model or named_model):
         raise StartupError("the rows do not name one model: give --model")
-    options = {flag.name: getattr(args, flag.name) for flag in flags.LAUNCHED}
-    options["served_name"] = args.served_name or None
-    try:
-        client = pelton.launch(model, **options)
-    except pelton.LaunchError as error:
-        raise StartupError(str(error)) from None
-    with client:
+    with own_server.launch(model, args) as client:
         yield client.url.removesuffix("/v1")
 
 

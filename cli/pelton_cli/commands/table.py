@@ -113,6 +113,14 @@ COMMANDS = {
         extra="server",
         also_needs=["aiohttp"],
     ),
+    "bench": Command(
+        "bench",
+        "time standard workloads, on a server of its own or any OpenAI-compatible one",
+        [*flags.BENCH, *flags.LAUNCHED],
+        "[MODEL]",
+        _model,
+        extra="bench",
+    ),
     "build": Command(
         "services",
         "compile the kernels now",

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import date
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
+from pelton_cli.bench.workloads import WORKLOADS
 from pelton_engine.options import EngineOptions, ServiceOptions
 from pelton_tokenizer.options import TokenizerOptions
 
@@ -43,6 +45,11 @@ def one_of(*choices: str) -> Kind:
 def _is_address(text: str) -> bool:
     host, _, port = text.rpartition(":")
     return text.startswith("dns:") or (bool(host) and "/" not in host and port.isdigit())
+
+
+def _is_url(text: str) -> bool:
+    parts = urlsplit(text)
+    return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
 
 
 def _adapters(text: str) -> dict[str, str]:
@@ -102,15 +109,14 @@ WHOLE = Kind("N", "a whole number, 0 or more", int, lambda n: 0 <= n < 2**64)
 PORT = Kind("PORT", "a port from 1 to 65535", int, lambda n: 0 < n < 65536)
 NUMBER = Kind("X", "a number, 0 or more", float, lambda x: 0 <= x < math.inf)
 SECONDS = dataclasses.replace(NUMBER, metavar="S")
+TIMEOUT = Kind("S", "a number of seconds above 0", float, lambda s: 0 < s < math.inf)
 FRACTION = Kind("F", "a number above 0 and at most 1", float, lambda x: 0 < x <= 1)
 FILE = Kind("FILE", "a file", os.path.expanduser, os.path.isfile)
 ADDRESS = Kind("HOST:PORT", "of the form HOST:PORT", accepts=_is_address)
 TEXT_ADDRESS = dataclasses.replace(
     ADDRESS, expected="of the form HOST:PORT: give what `pelton serve` prints beside gRPC"
 )
-URL = Kind(
-    "URL", "an http or https URL", accepts=lambda url: url.startswith(("http://", "https://"))
-)
+URL = Kind("URL", "an http or https URL", accepts=_is_url)
 ORIGINS = Kind(
     "A,B",
     "a list of origins such as http://localhost:3000, or *",
@@ -128,6 +134,11 @@ NAMES = Kind(
     "one name, or several with commas between them",
     lambda text: tuple(dict.fromkeys(name.strip() for name in text.split(","))),
     all,
+)
+WORKLOAD_NAMES = dataclasses.replace(
+    NAMES,
+    expected=f"a list, with commas, from {', '.join(WORKLOADS)}",
+    accepts=lambda names: set(names) <= WORKLOADS.keys(),
 )
 OBJECT = Kind("JSON", "a JSON object", json.loads, lambda value: isinstance(value, dict))
 DATE = Kind("YYYY-MM-DD", "a date such as 2025-01-31", date.fromisoformat)
@@ -274,7 +285,7 @@ BATCH = [
     Flag("url", URL, "use this running server, and start none"),
     Flag("concurrency", COUNT, "rows at a time; twice --max-running keeps the engine busy", 512),
 ]
-# Those of `serve` that `batch` hands to the server that it starts.
+# Those of `serve` that `batch` and `bench` hand to a server that they start.
 LAUNCHED = [
     *ENGINE,
     *named(TOKENIZER, "served_name", "chat_template", "template_date", "resume_timeout", "workers"),
@@ -288,6 +299,31 @@ _CONNECTION = [
     Flag("address", TEXT_ADDRESS, "the server's gRPC port", f"{_TOKENIZER.host}:{_TOKENIZER.port}"),
     Flag("api_key", KEY, "the server's key"),
     Flag("tls_ca", FILE, "connect over TLS, trusting this authority"),
+]
+BENCH = [
+    Flag("model", Kind("M"), "the model to start, or its name at --url; unset: the default one"),
+    *REVISION,
+    *named(BATCH, "url"),
+    Flag("grpc", TEXT_ADDRESS, "time the pelton server at --url through this gRPC port"),
+    *named(_CONNECTION, "tls_ca"),
+    Flag("workloads", WORKLOAD_NAMES, "which to run; unset: the standard ten"),
+    Flag("scale", FRACTION, "shrink the numbers of requests and their lengths, for a CPU", 1),
+    Flag("runs", COUNT, "timed runs of each workload, after one to warm up", 3),
+    Flag(
+        "prompts",
+        one_of("auto", "ids", "text", "chat"),
+        "send token IDs, words, or words in a chat; auto is the first that the server takes",
+        "auto",
+    ),
+    Flag("check_bits", SWITCH, "check that answers are the same alone and under load", True),
+    Flag(
+        "clients",
+        COUNT,
+        "client processes; unset: a third of the cores, 1 to 6",
+        min(6, max(1, _CORES // 3)),
+    ),
+    Flag("timeout", TIMEOUT, "how long an HTTP request may hear nothing", 600),
+    Flag("output", Kind("FILE", parse=os.path.expanduser), "write the results here, as JSON"),
 ]
 SAMPLING = [
     Flag("max_tokens", WHOLE_32, "the most tokens in a reply"),

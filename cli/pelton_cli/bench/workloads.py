@@ -45,6 +45,7 @@ class Timing:
     first_token: float
     ended: float
     tokens: int
+    prompt_tokens: int = 0  # as the server counts them
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,15 @@ class Workload:
     tools: Sequence[Any] | None = None
     shared_tokens: int = 0  # at the start of their prompts
     sharers: int = 1  # of each such prefix
+
+    @property
+    def context(self) -> int:
+        """The tokens that its longest request needs."""
+        return max(prompt + output for prompt, output in self.lengths)
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(output for _, output in self.lengths)
 
     def scaled(self, scale: float) -> Self:
         lengths = self.lengths[: shrink(len(self.lengths), scale)]
@@ -93,8 +103,7 @@ class Workload:
 
     def figures(self, timings: Sequence[Timing]) -> dict[str, float]:
         """Of one run, which must have produced every token that it asked for."""
-        asked = sum(output for _, output in self.lengths)
-        received = sum(timing.tokens for timing in timings)
+        asked, received = self.output_tokens, sum(timing.tokens for timing in timings)
         if received != asked:
             raise RuntimeError(f"{self.name} asked for {asked} tokens and received {received}")
         start = min(timing.sent for timing in timings)

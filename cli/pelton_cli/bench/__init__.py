@@ -1,0 +1,1 @@
+"""Standard workloads, and clients that time them on any OpenAI-compatible server."""
