@@ -14,6 +14,7 @@ x-environment: &environment
   PELTON_MODEL: ${PELTON_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
   PELTON_API_KEY: ${PELTON_API_KEY:-}
   HF_TOKEN: ${HF_TOKEN:-}
+  PELTON_HEALTH_PORT: 50053 # plain text, even with TLS
 
 services:
   engine:
@@ -23,7 +24,7 @@ services:
     environment: *environment
     volumes: [models:/cache/models, kernels:/cache/kernels]
     healthcheck:
-      test: [CMD, python, /opt/healthcheck.py, 127.0.0.1:50052]
+      test: [CMD, python, /opt/healthcheck.py, 127.0.0.1:50053]
       interval: 5s
       start_period: 1h # a first download; the first success ends it
 
@@ -34,6 +35,7 @@ services:
     environment:
       <<: *environment
       PELTON_ENGINE: engine:50052
+      PELTON_METRICS_PORT: 9000 # for Prometheus, and not published
     volumes: [models:/cache/models]
     ports:
       - ${PELTON_PUBLISH_HOST:-127.0.0.1}:${PELTON_PORT:-50051}:50051
@@ -41,7 +43,7 @@ services:
     depends_on:
       engine: { condition: service_healthy }
     healthcheck:
-      test: [CMD, python, /opt/healthcheck.py, 127.0.0.1:50051]
+      test: [CMD, python, /opt/healthcheck.py, 127.0.0.1:50053]
       interval: 5s
       start_period: 5m
 
@@ -63,7 +65,6 @@ services:
     image: prom/prometheus:v3.5.0
     entrypoint: [prometheus, --web.listen-address=0.0.0.0:9090]
     command: [--config.file=/etc/pelton/prometheus.yml, --storage.tsdb.path=/prometheus]
-    configs: [{ source: api_key, target: /etc/pelton/api_key }]
     volumes:
       - ./deploy/monitoring/prometheus.yml:/etc/pelton/prometheus.yml:ro
       - metrics:/prometheus
@@ -80,10 +81,6 @@ services:
       - ./deploy/monitoring/dashboards:/etc/grafana/provisioning/dashboards:ro
     ports: [127.0.0.1:3000:3000]
     depends_on: [prometheus]
-
-configs:
-  api_key:
-    content: ${PELTON_API_KEY:-none} # /metrics needs the key too
 
 volumes:
   models:

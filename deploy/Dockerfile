@@ -57,6 +57,8 @@ ENTRYPOINT ["locust"]
 FROM runtime AS engine-cuda
 COPY --from=engine-cuda-build /opt/pelton /opt/pelton
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility CUDA_CACHE_PATH=/cache/kernels/driver
+# GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 EXPOSE 50052
 CMD ["engine", "--device", "cuda"]
 

@@ -9,6 +9,7 @@ name: pelton-replicas
 x-environment: &environment
   HF_TOKEN: ${HF_TOKEN:-}
   PELTON_API_KEY: ${PELTON_API_KEY:-}
+  PELTON_HEALTH_PORT: 50053
   PELTON_MODEL: ${PELTON_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
 
 x-service: &service
@@ -24,14 +25,14 @@ x-engine: &engine
   build: { context: .., dockerfile: deploy/Dockerfile, target: engine-cpu }
   environment: *environment
   healthcheck:
-    { test: [CMD, python, /opt/healthcheck.py, "127.0.0.1:50052"], interval: 5s, start_period: 1h }
+    { test: [CMD, python, /opt/healthcheck.py, "127.0.0.1:50053"], interval: 5s, start_period: 1h }
   volumes: [models:/cache/models, kernels:/cache/kernels]
 
 x-tokenizer: &tokenizer
   <<: *service
   build: { context: .., dockerfile: deploy/Dockerfile, target: tokenizer }
   healthcheck:
-    { test: [CMD, python, /opt/healthcheck.py, "127.0.0.1:50051"], interval: 5s, start_period: 5m }
+    { test: [CMD, python, /opt/healthcheck.py, "127.0.0.1:50053"], interval: 5s, start_period: 5m }
   volumes: [models:/cache/models]
 
 services:

@@ -3,7 +3,5 @@ global:
 
 scrape_configs:
   - job_name: pelton
-    authorization:
-      credentials_file: api_key
     static_configs:
-      - targets: [tokenizer:8000]
+      - targets: [tokenizer:9000]

@@ -13,6 +13,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import grpc
+import trustme
+import yaml
+
 from tests.deploy.images import ROOT, clean_environment
 from tests.server import wait_for
 
@@ -27,6 +31,28 @@ class Network(dict):
     def translate(self, text, host):
         text = re.sub(r"\b(0\.0\.0\.0|127\.0\.0\.1)\b", self[host], text)
         return re.sub(r"([\w-]+)(?=:\d)", lambda match: self.get(match[1], match[1]), text)
+
+
+def manual_yaml(page, heading):
+    """The first YAML block under a heading of the docs."""
+    section = (ROOT / "docs" / page).read_text().split(f"# {heading}\n")[1]
+    return yaml.safe_load(section.split("```yaml\n")[1].split("```")[0])
+
+
+def write_certificates(folder, *addresses):
+    """Writes a server's files as a TLS Secret names them. Returns a client's gRPC credentials.
+
+    The clients have an authority of their own, so the server's certificate is of no use as theirs.
+    """
+    folder.mkdir()
+    servers, clients = trustme.CA(), trustme.CA()
+    server, client = servers.issue_cert(*addresses), clients.issue_cert("client")
+    server.cert_chain_pems[0].write_to_path(folder / "tls.crt")
+    server.private_key_pem.write_to_path(folder / "tls.key")
+    servers.cert_pem.write_to_path(folder / "ca.crt")
+    clients.cert_pem.write_to_path(folder / "clients.crt")
+    pems = (servers.cert_pem, client.private_key_pem, client.cert_chain_pems[0])
+    return grpc.ssl_channel_credentials(*(pem.bytes() for pem in pems))
 
 
 class Container:
@@ -97,8 +123,8 @@ class Compose:
     def __init__(self, config, images, folder):
         self.services = config["services"]
         self.containers = {}
-        self._config, self._images, self._folder = config, images, folder
-        self._network = Network(self.services)
+        self._images, self._folder = images, folder
+        self.network = Network(self.services)
 
     def __enter__(self):
         return self
@@ -133,7 +159,7 @@ class Compose:
         for name, service in self.services.items():
             for mapping in service.get("ports", ()):
                 if mapping["published"] == str(port):
-                    return f"{self._network[name]}:{mapping['target']}"
+                    return f"{self.network[name]}:{mapping['target']}"
         raise KeyError(port)
 
     def _create(self, name):
@@ -144,16 +170,16 @@ class Compose:
             if volume["type"] == "volume":
                 mounts[volume["target"]] = self._folder / volume["source"]
                 mounts[volume["target"]].mkdir(exist_ok=True)
+            elif Path(volume["source"]).is_dir():
+                mounts[volume["target"]] = volume["source"]
             else:
-                text = self._network.translate(Path(volume["source"]).read_text(), name)
+                text = self.network.translate(Path(volume["source"]).read_text(), name)
                 mounts[volume["target"]] = self._file(name, volume["target"], text)
-        for config in service.get("configs", ()):
-            self._file(name, config["target"], self._config["configs"][config["source"]]["content"])
         command = (service.get("entrypoint") or image.entrypoint) + (
             service.get("command") or image.cmd
         )
         return Container(
-            self._network,
+            self.network,
             name,
             image,
             command=command,

@@ -78,6 +78,15 @@ def build_image(target, root):
     return image
 
 
+def variables(target):
+    """An image's environment, without building it."""
+    env = {"PATH": "/usr/bin"}
+    for text in (text for instruction, text in _instructions(target) if instruction == "ENV"):
+        pairs = (pair.split("=", 1) for pair in shlex.split(text))
+        env |= {name: Template(value).substitute(env) for name, value in pairs}
+    return env
+
+
 def _instructions(target):
     """Of a stage and of those it is built on."""
     text = (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", " ")

@@ -1,6 +1,9 @@
+import copy
 import json
 import re
 import shutil
+import subprocess
+import sys
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
@@ -8,8 +11,8 @@ import pytest
 import yaml
 
 import pelton
-from tests.deploy.containers import Compose, compose_config
-from tests.deploy.images import ROOT
+from tests.deploy.containers import Compose, compose_config, manual_yaml, write_certificates
+from tests.deploy.images import ROOT, variables
 from tests.server import wait_for
 
 pytestmark = pytest.mark.slow
@@ -68,7 +71,7 @@ def test_a_replica_is_set_up_as_the_single_server_is():
         for service in (single[name], replicas[f"{name}-2"]):
             for own in ("ports", "depends_on"):
                 service.pop(own, None)
-            for own in ("PELTON_ENGINE", "PELTON_DRAIN_DELAY"):
+            for own in ("PELTON_ENGINE", "PELTON_DRAIN_DELAY", "PELTON_METRICS_PORT"):
                 service["environment"].pop(own, None)
         assert replicas[f"{name}-2"] == single[name]
 
@@ -80,8 +83,8 @@ def test_no_file_needs_what_older_releases_of_compose_mishandle(file):
 
 
 def test_variables_choose_the_model_and_the_published_ports():
-    variables = {"PELTON_MODEL": "a/b", "HF_TOKEN": "t", "PELTON_PUBLISH_HOST": "127.0.0.9"}
-    services = compose_config("docker-compose.yml", PELTON_PORT="9", **variables)["services"]
+    given = {"PELTON_MODEL": "a/b", "HF_TOKEN": "t", "PELTON_PUBLISH_HOST": "127.0.0.9"}
+    services = compose_config("docker-compose.yml", PELTON_PORT="9", **given)["services"]
     for name in ("engine", "tokenizer"):
         environment = services[name]["environment"]
         assert (environment["PELTON_MODEL"], environment["HF_TOKEN"]) == ("a/b", "t")
@@ -96,6 +99,38 @@ def test_images_hold_only_what_they_need(images):
     assert list(engine.root.glob("opt/pelton/kernels/cpu-*.so"))
     assert not shutil.which("c++", path=engine.root / "opt/pelton/bin")
     assert tokenizer.user == engine.user == "10001"
+
+
+def test_the_cuda_image_finds_a_driver_that_is_mounted_as_on_gke(tmp_path):
+    (tmp_path / "lib64").mkdir()
+    compiler = ["g++", "-shared", "-x", "c", "-", "-o", tmp_path / "lib64/libcuda.so.1"]
+    subprocess.run(compiler, input=b"int mounted(void) { return 580; }", check=True)
+    image = variables("engine-cuda")
+    env = {name: text.replace("/usr/local/nvidia", str(tmp_path)) for name, text in image.items()}
+    load = "import ctypes; print(ctypes.CDLL('libcuda.so.1').mounted())"
+    assert subprocess.check_output([sys.executable, "-c", load], env=env) == b"580\n"
+    assert image["PATH"].startswith("/opt/pelton/bin:")
+
+
+def test_with_tls_everywhere_it_is_healthy_and_scraped(images, tiny_model, tmp_path):
+    override = manual_yaml("deploy.md", "TLS")
+    tokenizer = override["services"]["tokenizer"]
+    tokenizer["volumes"] = [each.replace(".", str(tmp_path), 1) for each in tokenizer["volumes"]]
+    override["services"]["engine"] = copy.deepcopy(tokenizer)
+    tokenizer["environment"]["PELTON_ENGINE_CA"] = "/tls/ca.crt"
+    tokenizer["environment"]["PELTON_TLS_CLIENT_CA"] = "/tls/clients.crt"
+    (tmp_path / "override.yml").write_text(yaml.safe_dump(override))
+    files = ("docker-compose.yml", tmp_path / "override.yml")
+    config = compose_config(*files, PELTON_API_KEY=KEY, PELTON_MODEL=str(tiny_model))
+    with Compose(config, images, tmp_path) as stack:
+        credentials = write_certificates(tmp_path / "tls", *stack.network.values())
+        stack.up("tokenizer", "prometheus")
+        with pelton.Client(stack.published(50051), api_key=KEY, credentials=credentials) as client:
+            assert list(client.generate("Hello", max_tokens=4))
+        query = (
+            f"http://{stack.network['prometheus']}:9090/api/v1/query?query=pelton_requests_total"
+        )
+        wait_for(lambda: fetch_when_up(query)["data"]["result"], 60)
 
 
 def test_the_published_port_answers_with_no_compiler(stack):

@@ -3,6 +3,7 @@ import json
 import shutil
 import socket
 import subprocess
+import tempfile
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -13,7 +14,7 @@ import pytest
 import yaml
 
 import pelton
-from tests.deploy.containers import Container, Network
+from tests.deploy.containers import Container, Network, manual_yaml, write_certificates
 from tests.deploy.images import ROOT
 from tests.server import metric, wait_for
 
@@ -23,8 +24,14 @@ OVERLAYS = ("cpu", "gpu")
 OLDEST_KUBERNETES = "1.29"  # the first with sidecar containers
 
 
-def manifests(overlay):
-    text = subprocess.check_output(["kustomize", "build", ROOT / "deploy/kubernetes" / overlay])
+def manifests(overlay, patches=()):
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(ROOT / "deploy/kubernetes", folder, dirs_exist_ok=True)
+        path = Path(folder, overlay, "kustomization.yaml")
+        kustomization = yaml.safe_load(path.read_text())
+        kustomization["patches"] += patches
+        path.write_text(yaml.safe_dump(kustomization))
+        text = subprocess.check_output(["kustomize", "build", path.parent])
     return {document["kind"]: document for document in yaml.safe_load_all(text)}
 
 
@@ -68,6 +75,14 @@ def test_the_grace_period_covers_the_drain_and_the_engine_is_closed(overlay):
     assert [port["port"] for port in rule["ports"]] == [port["name"] for port in tokenizer["ports"]]
 
 
+def test_the_manuals_patch_makes_room_for_a_30b_model():
+    replicas = manifests("gpu", manual_yaml("scaling.md", "A larger volume"))["StatefulSet"]
+    kubernetes_validate.validate(replicas, OLDEST_KUBERNETES, strict=True)
+    (claim,) = replicas["spec"]["volumeClaimTemplates"]
+    gibibytes = int(claim["spec"]["resources"]["requests"]["storage"].removesuffix("Gi"))
+    assert gibibytes * 2**30 > 2 * 30.5e9  # Qwen3-30B-A3B in 16 bits
+
+
 class PodContainer(Container):
     def __init__(self, network, spec, settings, images, folder):
         image = images(spec["image"].partition("/pelton-")[2].partition(":")[0])
@@ -102,11 +117,18 @@ class PodContainer(Container):
         return True
 
 
-def test_a_pod_starts_serves_outlives_its_engine_and_drains(images, tiny_model, tmp_path):
-    documents = manifests("cpu")
-    pod = documents["StatefulSet"]["spec"]["template"]["spec"]
+@pytest.mark.parametrize("secured", [False, True], ids=["plain", "tls-and-key"])
+def test_a_pod_starts_serves_outlives_its_engine_and_drains(images, tiny_model, tmp_path, secured):
+    documents = manifests("cpu", manual_yaml("scaling.md", "TLS in the pod") if secured else ())
+    kubernetes_validate.validate(documents["StatefulSet"], OLDEST_KUBERNETES, strict=True)
+    template = documents["StatefulSet"]["spec"]["template"]
+    pod = template["spec"]
     settings = documents["ConfigMap"]["data"] | {"PELTON_MODEL": str(tiny_model)}
-    network = Network(["pod"])
+    network, access = Network(["pod"]), {}
+    if secured:
+        settings |= {"PELTON_API_KEY": "key", "PELTON_TLS_CLIENT_CA": "/tls/clients.crt"}
+        credentials = write_certificates(tmp_path / "tls", network["pod"])
+        access = {"api_key": "key", "credentials": credentials}
     with ExitStack() as cleanup:
         engine, tokenizer = containers = [
             cleanup.enter_context(closing(PodContainer(network, spec, settings, images, tmp_path)))
@@ -125,7 +147,10 @@ def test_a_pod_starts_serves_outlives_its_engine_and_drains(images, tiny_model, 
             for kind in ("GRPCRoute", "HTTPRoute")
         )
         (scaled_on,) = documents["HorizontalPodAutoscaler"]["spec"]["metrics"]
-        assert metric(f"http://{http_address}", scaled_on["pods"]["metric"]["name"]) == 0
+        annotations = template["metadata"]["annotations"]
+        scraped = f"http://{network['pod']}:{annotations['prometheus.io/port']}"
+        assert secured or metric(f"http://{http_address}", "pelton_requests_running") == 0
+        assert metric(scraped, scaled_on["pods"]["metric"]["name"]) == 0
 
         engine.kill()
         wait_for(lambda: not tokenizer.passes("readiness"))
@@ -135,7 +160,7 @@ def test_a_pod_starts_serves_outlives_its_engine_and_drains(images, tiny_model, 
 
         tokenizer.terminate()
         wait_for(lambda: not tokenizer.passes("startup"))
-        with pelton.Client(grpc_address) as client:  # until the endpoints catch up, calls arrive
+        with pelton.Client(grpc_address, **access) as client:  # the endpoints lag, so calls arrive
             *_, last = client.generate("Hello", max_tokens=4, ignore_eos=True)
         assert last.end.usage.completion_tokens == 4
         assert tokenizer.wait(pod["terminationGracePeriodSeconds"]) == 0

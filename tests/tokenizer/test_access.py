@@ -3,6 +3,7 @@ import shutil
 import ssl
 from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -13,7 +14,7 @@ from pelton.v1.engine_pb2 import PauseRequest
 from tests.calls import CHANGES, failure, fetch, is_serving, joined
 from tests.engine.service import Service, fake_model
 from tests.scripted_engine import ScriptedEngine
-from tests.server import TIMEOUT, Server, wait_for
+from tests.server import TIMEOUT, Server, free_port, wait_for
 
 KEY = "open-sesame"
 ROUTES = {
@@ -56,6 +57,31 @@ def test_the_key_guards_every_route_but_health(vocabulary_folder):
             with server.client(api_key=KEY) as client:
                 assert joined(client.generate("hi"))
             assert KEY[:-1] not in server.output
+
+
+def test_the_side_ports_give_health_and_metrics_and_nothing_else(vocabulary_folder, tmp_path):
+    pem = tmp_path / "server.pem"
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    health, metrics = free_port(), free_port()
+    flags = ["--model", vocabulary_folder, "--workers", 2, "--api-key", KEY, "--tls-cert", pem]
+    flags += ["--tls-key", pem, "--health-port", health, "--metrics-port", metrics]
+    with (
+        ScriptedEngine() as engine,
+        Server(*flags, "--engine", engine.address, command="tokenizer").ready() as server,
+    ):
+        side = SimpleNamespace(url=f"http://127.0.0.1:{metrics}")
+        assert is_serving(f"127.0.0.1:{health}") and not is_serving(server.address)
+        assert "pelton_requests_waiting" in fetch(side, "/metrics").text
+        assert fetch(side, "/metrics", None, {"origin": "https://app.example"}).status == 403
+        for path, body in (ROUTES | CHANGES).items():
+            if not path.startswith("/metrics"):
+                assert fetch(side, path, body, {"x-api-key": KEY}).status == 404
+        with pelton.Client(f"127.0.0.1:{health}", api_key=KEY) as client:
+            assert failure(client.generate("hi")).code == grpc.StatusCode.UNIMPLEMENTED
+        engine.stop()
+        wait_for(lambda: not is_serving(f"127.0.0.1:{health}"))
+        wait_for(lambda: fetch(side, "/health").status == 503)
+        assert server.stop() == 0
 
 
 def test_only_pages_from_the_named_origins_may_call(vocabulary_folder, scripted_server):

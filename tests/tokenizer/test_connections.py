@@ -150,7 +150,7 @@ def test_headers_and_a_pause_in_the_body_have_a_deadline(monkeypatch, pieces, st
 
     async def talk():
         options = TokenizerOptions("", http_port=free_port())
-        server = HttpServer(app, options)
+        server = HttpServer(app, options.host, options.http_port, options.access)
         serving = asyncio.create_task(server.run())
         reader, writer = await asyncio.open_connection(options.host, options.http_port)
         reply = asyncio.create_task(reader.readline())

@@ -1,6 +1,7 @@
 """The subcommands that run services: serve, engine and tokenizer; and build."""
 
 import argparse
+import itertools
 import logging
 import os
 import shlex
@@ -26,7 +27,7 @@ _FAILURE_GRACE_SECONDS = 5.0
 
 
 def serve(args: argparse.Namespace, on_ready: Callable[[], None] = lambda: None) -> None:
-    if args.engine_port in (args.port, args.http_port):
+    if args.engine_port in _ports(args).values():
         raise StartupError(f"--engine-port {args.engine_port} is also given as another port")
     for name in args.lora.keys() & (args.served_name or [args.model]):
         raise StartupError(f"--lora gives an adapter the model's own name, {name}; choose another")
@@ -73,9 +74,11 @@ def _supervise(
 ) -> None:
     configure_logs(args.log_format)
     options = options_from(args, TokenizerOptions, engine=engine_address, access=_access(args))
-    if options.port == options.http_port:
-        raise StartupError(f"--port and --http-port are both {options.port}")
-    for port in (options.port, options.http_port):
+    ports = _ports(args)
+    for first, second in itertools.combinations(ports, 2):
+        if ports[first] == ports[second]:
+            raise StartupError(f"{first} and {second} are both {ports[first]}")
+    for port in ports.values():
         check_port(options.host, port)
     names = [f"tokenizer worker {number + 1}" for number in range(args.workers)]
     workers = [Child(name, partial(_run_worker, options)) for name in names]
@@ -86,6 +89,13 @@ def _supervise(
     with tempfile.TemporaryDirectory(prefix="pelton-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
         Supervisor([engines, workers], args.log_format, grace).run(announcer.update)
+
+
+def _ports(args: argparse.Namespace) -> dict[str, int]:
+    """Those of the tokenizer service, by option."""
+    ports = {"--port": args.port, "--http-port": args.http_port}
+    ports |= {"--health-port": args.health_port, "--metrics-port": args.metrics_port}
+    return {option: port for option, port in ports.items() if port}
 
 
 def _run_engine(

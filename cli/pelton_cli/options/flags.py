@@ -228,6 +228,7 @@ TOKENIZER = [
         _TOKENIZER,
         ("port", PORT, "the gRPC port"),
         ("http_port", PORT, "the port of the OpenAI-compatible routes, /health and /metrics"),
+        ("metrics_port", PORT, "also serve /metrics and /health here, with no TLS and no key"),
         (
             "served_name",
             NAMES,
@@ -271,6 +272,7 @@ SERVER = [
     Flag("tls_cert", FILE, "serve TLS with this PEM certificate chain"),
     Flag("tls_key", FILE, "the certificate's private key"),
     Flag("tls_client_ca", FILE, "require client certificates signed by this authority"),
+    Flag("health_port", PORT, "also serve gRPC health here, with no TLS"),
     Flag("log_format", one_of("text", "json"), "the form of log lines", "text"),
     Flag(
         "log_level",

@@ -17,7 +17,7 @@ spec:
     matchLabels: { app.kubernetes.io/name: pelton }
   policyTypes: [Ingress]
   ingress:
-    - ports: [{ port: grpc }, { port: http }]
+    - ports: [{ port: grpc }, { port: http }, { port: metrics }]
 ---
 # A Service spreads connections; a gateway spreads calls. Name yours, and your hosts, in an overlay.
 apiVersion: gateway.networking.k8s.io/v1

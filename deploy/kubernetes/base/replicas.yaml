@@ -11,7 +11,7 @@ spec:
   template:
     metadata:
       labels: { app.kubernetes.io/name: pelton }
-      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8000" }
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9000" }
     spec:
       terminationGracePeriodSeconds: 45 # PELTON_DRAIN_DELAY, PELTON_DRAIN_TIMEOUT and 10 s to exit
       enableServiceLinks: false # or the Service would set PELTON_PORT, to tcp://...
@@ -28,6 +28,10 @@ spec:
           restartPolicy: Always
           env:
             - { name: PELTON_HOST, value: 127.0.0.1 } # out of reach of other pods
+            # So it needs no TLS, and takes none from the ConfigMap.
+            - { name: PELTON_TLS_CERT, value: "" }
+            - { name: PELTON_TLS_KEY, value: "" }
+            - { name: PELTON_TLS_CLIENT_CA, value: "" }
           envFrom:
             - configMapRef: { name: pelton }
             - secretRef: { name: pelton, optional: true } # HF_TOKEN, PELTON_API_KEY
@@ -49,20 +53,24 @@ spec:
           image: pelton-tokenizer
           env:
             - { name: PELTON_ENGINE, value: "127.0.0.1:50052" }
+            # Probes and scrapes come with no key and no TLS.
+            - { name: PELTON_HEALTH_PORT, value: "50053" }
+            - { name: PELTON_METRICS_PORT, value: "9000" }
           envFrom:
             - configMapRef: { name: pelton }
             - secretRef: { name: pelton, optional: true }
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: http, containerPort: 8000 }
+            - { name: metrics, containerPort: 9000 }
           volumeMounts:
             - { name: models, mountPath: /cache/models }
           startupProbe:
-            httpGet: { path: /health, port: http }
+            httpGet: { path: /health, port: metrics }
             periodSeconds: 2
             failureThreshold: 150
           readinessProbe:
-            grpc: { port: 50051 }
+            grpc: { port: 50053 }
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 2
@@ -77,4 +85,4 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: { storage: 30Gi }
+          requests: { storage: 30Gi } # docs/scaling.md shows how to raise it

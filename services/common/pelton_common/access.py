@@ -16,6 +16,7 @@ class Access:
     tls_key: str | None = None
     tls_client_ca: str | None = None  # set: callers need a certificate signed by this authority
     control_key: str | None = field(default=None, repr=False)  # opens all, and alone the changes
+    health_port: int | None = None  # set: health is there too, with no TLS
 
     def check(self, *authorizations: str | bytes, changes: bool = False) -> None:
         """Refuse a call unless one of these `authorization` headers carries a key that opens it."""

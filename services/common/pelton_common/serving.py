@@ -1,5 +1,6 @@
 """A gRPC server as both services run it: limits, keepalive, access, health and reflection."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -56,11 +57,15 @@ class GrpcServer:
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         reflection.enable_server_reflection([*services, _HEALTH], self.server)
-        self._listen(address(host, port), access)
+        _listen(self.server, address(host, port), access)
+        self._servers = [self.server]
+        if access.health_port:
+            self._servers.append(self._health_server(host, access.health_port, shared_port))
 
     async def start(self) -> None:
         await self.set_serving(False)
-        await self.server.start()
+        for server in self._servers:
+            await server.start()
 
     async def set_serving(self, serving: bool, service: str | None = None) -> None:
         """Set the health of one service, or of the whole server and all its services."""
@@ -71,22 +76,32 @@ class GrpcServer:
     async def stop(self, grace: float) -> None:
         """Refuse new calls, give running ones `grace` seconds, then cancel them."""
         await self._health.enter_graceful_shutdown()
-        await self.server.stop(grace)
+        await asyncio.gather(*(server.stop(grace) for server in self._servers))
 
-    def _listen(self, where: str, access: Access) -> None:
-        try:
-            if access.tls_cert and access.tls_key:
-                authority = read_pem(access.tls_client_ca) if access.tls_client_ca else None
-                credentials = grpc.ssl_server_credentials(
-                    [(read_pem(access.tls_key), read_pem(access.tls_cert))],
-                    root_certificates=authority,
-                    require_client_auth=authority is not None,
-                )
-                self.server.add_secure_port(where, credentials)
-            else:
-                self.server.add_insecure_port(where)
-        except RuntimeError:
-            raise StartupError(f"cannot listen on {where}: check the port and TLS files") from None
+    def _health_server(self, host: str, port: int, shared_port: bool) -> grpc.aio.Server:
+        """A kubelet's gRPC probe speaks no TLS, and none of its probes has a certificate."""
+        if not shared_port:
+            check_port(host, port)
+        server = grpc.aio.server(options=[("grpc.so_reuseport", int(shared_port))])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        _listen(server, address(host, port), Access())
+        return server
+
+
+def _listen(server: grpc.aio.Server, where: str, access: Access) -> None:
+    try:
+        if access.tls_cert and access.tls_key:
+            authority = read_pem(access.tls_client_ca) if access.tls_client_ca else None
+            credentials = grpc.ssl_server_credentials(
+                [(read_pem(access.tls_key), read_pem(access.tls_cert))],
+                root_certificates=authority,
+                require_client_auth=authority is not None,
+            )
+            server.add_secure_port(where, credentials)
+        else:
+            server.add_insecure_port(where)
+    except RuntimeError:
+        raise StartupError(f"cannot listen on {where}: check the port and TLS files") from None
 
 
 def read_pem(path: str) -> bytes:

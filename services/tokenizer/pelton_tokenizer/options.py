@@ -16,6 +16,7 @@ class TokenizerOptions:
     host: str = "127.0.0.1"
     port: int = 50051
     http_port: int = 8000
+    metrics_port: int | None = None  # set: /metrics and /health are there too, open to all
     access: Access = field(default_factory=Access)
     cors_origins: tuple[str, ...] = ()  # web pages from these may call; "*" is any
     engine: str = "127.0.0.1:50052"

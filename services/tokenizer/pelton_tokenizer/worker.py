@@ -14,6 +14,7 @@ import uvloop
 
 from pelton.v1.engine_pb2 import GetEngineInfoResponse
 from pelton_common import heap
+from pelton_common.access import Access
 from pelton_common.checkpoint import TOKENIZER_FILES, adapter_given_as, find_checkpoint, read_json
 from pelton_common.errors import CheckpointError
 from pelton_common.serving import GrpcServer
@@ -24,7 +25,7 @@ from pelton_tokenizer.api.grpc_api import (
     TOKENIZER_SERVICE,
     add_services,
 )
-from pelton_tokenizer.api.http.routes import create_app
+from pelton_tokenizer.api.http.routes import create_app, create_metrics_app
 from pelton_tokenizer.api.http.server import HttpServer
 from pelton_tokenizer.engine_client.link import EngineLink
 from pelton_tokenizer.limits import MAX_REQUEST_BYTES
@@ -83,7 +84,11 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
     link = EngineLink(options, prompts.vocabulary.embedding_rows)
     pipeline = Pipeline(prompts, link, options)
     tracer = Tracer("pelton-tokenizer")
-    http = HttpServer(create_app(pipeline, tracer, options), options)
+    app = create_app(pipeline, tracer, options)
+    http_servers = [HttpServer(app, options.host, options.http_port, options.access)]
+    if options.metrics_port:
+        app = create_metrics_app(pipeline, tracer, options)
+        http_servers.append(HttpServer(app, options.host, options.metrics_port, Access()))
     grpc = GrpcServer(
         options.host,
         options.port,
@@ -108,7 +113,8 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
     await grpc.set_serving(True, TOKENIZER_SERVICE)
     await report_health()
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(http.run())
+        for http in http_servers:
+            tasks.create_task(http.run())
         endless = [
             tasks.create_task(work) for work in (link.run(report_health), log_load(link), _tidy())
         ]
@@ -117,7 +123,8 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
         await grpc.set_serving(False)
         await asyncio.sleep(options.drain_delay if graceful else 0)
         await pipeline.drain(options.drain_timeout if graceful else 0)
-        http.stop(_LAST_WRITE_SECONDS)
+        for http in http_servers:
+            http.stop(_LAST_WRITE_SECONDS)
         await grpc.stop(_LAST_WRITE_SECONDS)
         for task in endless:
             task.cancel()

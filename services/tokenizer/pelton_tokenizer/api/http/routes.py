@@ -75,9 +75,19 @@ def create_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) ->
         Route(path, _Endpoint(method, h, options.access, True)) for method, path, h in changes
     ]
     routes.append(Route("/health", _Endpoint("GET", api.health, Access())))
-    router = Router(
-        routes, redirect_slashes=False, default=_Endpoint(None, _no_route, options.access)
-    )
+    return _app(routes, _Endpoint(None, _no_route, options.access), options)
+
+
+def create_metrics_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) -> ASGIApp:
+    """For scrapers that find pods by their annotations, and so have no key to send."""
+    api = _Api(pipeline, tracer, options)
+    handlers = {"/metrics": api.scrape, "/health": api.health}
+    routes = [Route(path, _Endpoint("GET", h, Access())) for path, h in handlers.items()]
+    return _app(routes, _Endpoint(None, _not_metrics, Access()), options)
+
+
+def _app(routes: list[Route], default: ASGIApp, options: TokenizerOptions) -> ASGIApp:
+    router = Router(routes, redirect_slashes=False, default=default)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         scope["path"] = scope["path"].rstrip("/") or "/"  # a redirect would come before the key
@@ -137,6 +147,10 @@ async def _no_route(exchange: Exchange) -> None:
     misplaced = not path.startswith("/v1/") or path.startswith("/v1/v1/")
     hint = ": OpenAI's clients need a base URL ending in /v1, Anthropic's one without"
     raise HttpError(f"pelton has no route {path[:200]!r}{hint * misplaced}", Code.NOT_FOUND)
+
+
+async def _not_metrics(exchange: Exchange) -> None:
+    raise HttpError("the --metrics-port has only /metrics and /health", Code.NOT_FOUND)
 
 
 def _name_version(exchange: Exchange, generation: Generation) -> None:

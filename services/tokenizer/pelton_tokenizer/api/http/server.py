@@ -8,15 +8,14 @@ from contextlib import AbstractContextManager, nullcontext
 import uvicorn
 from starlette.types import ASGIApp
 
+from pelton_common.access import Access
 from pelton_common.errors import StartupError
 from pelton_common.network import bind
 from pelton_tokenizer.api.http.connection import Connection
-from pelton_tokenizer.options import TokenizerOptions
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, options: TokenizerOptions) -> None:
-        access = options.access
+    def __init__(self, app: ASGIApp, host: str, port: int, access: Access) -> None:
         config = uvicorn.Config(
             app,
             http=Connection,
@@ -42,7 +41,7 @@ class HttpServer:
                 "give matching PEM files"
             ) from None
         self._server = _Server(config)
-        self._socket: socket.socket = bind(options.host, options.http_port, shared=True)
+        self._socket: socket.socket = bind(host, port, shared=True)
         self._socket.listen(config.backlog)
 
     async def run(self) -> None:
