@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -98,6 +99,15 @@ def test_a_name_may_end_in_a_revision(hub):
     assert hub.paths[-1] == f"/owner/model/resolve/{'c' * 40}/tokenizer.json"
     with pytest.raises(CheckpointError, match="has no branch, tag or commit absent"):
         find_checkpoint("owner/model@absent")
+
+
+def test_a_full_disk_is_not_blamed_on_the_network(hub, monkeypatch, tmp_path):
+    def download(*_, **__):
+        Path("/dev/full").write_text("weights")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(CheckpointError, match=f"No space left.*make room in {tmp_path}"):
+        find_checkpoint("owner/model")
 
 
 def test_offline_a_cached_model_is_found_and_another_is_explained(hub, monkeypatch):

@@ -1,7 +1,9 @@
 """One snapshot of a Hugging Face repository. What is cached is used without asking the network."""
 
+import errno
 import fcntl
 import logging
+import os
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -80,6 +82,8 @@ class Repository:
             return f"{model} has no branch, tag or commit {self._revision}: check --revision"
         reason = str(error).strip().partition("\n")[0]
         cure = "check the name, HF_TOKEN and the network"
+        if os.strerror(errno.ENOSPC) in str(error):  # the Xet downloader gives only the words
+            cure = f"make room in {constants.HF_HUB_CACHE}, set HF_HOME to a larger disk"
         if isinstance(error, errors.HfHubHTTPError):
             status, said = error.response.status_code, error.server_message
             reason = f"the hub answers {status}: {said or error.response.reason_phrase}"
