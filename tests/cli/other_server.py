@@ -23,7 +23,7 @@ class OtherServer:
     drift: float = 0.0  # of a log probability, each time that a prompt comes again
     gives_usage: bool = True
     fails_at: int | None = None  # a stream of this many tokens ends in an error
-    hangs_at: int | None = None  # or never begins
+    hangs_at: int | None = None  # or stops after one token
     served: list = field(default_factory=list)  # the bodies
 
     def __enter__(self):
@@ -65,6 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
         repeats = sum(earlier.get("prompt") == prompt for earlier in server.served)
         server.served.append(body)
         if body["max_tokens"] == server.hangs_at:
+            self._reply(200, 'data: {"choices": [{"text": "a"}]}\n\n')
             return server.closing.wait(TIMEOUT)
         if not body.get("stream"):
             choice = {"message": {"content": "a"}} if is_chat else {"text": "a"}

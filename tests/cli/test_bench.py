@@ -1,9 +1,11 @@
 import json
 import os
+import pty
 import re
 import signal
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import numpy as np
@@ -175,6 +177,27 @@ def test_a_mistake_is_named_before_anything_is_measured(bench, settings, flags, 
         status, report, printed = bench("--url", server.url, *flags)
     assert status in (1, 2) and not report
     assert cause in printed
+
+
+def test_each_wrong_port_of_pelton_is_explained(bench, tiny_server):
+    assert "is that port gRPC's?" in bench("--url", f"http://{tiny_server.address}")[2]
+    printed = bench("--url", tiny_server.url, "--grpc", tiny_server.engine_address)[2]
+    assert "this port is the engine's" in printed
+
+
+@pytest.mark.slow
+def test_a_terminal_shows_the_tokens_of_a_request_that_is_still_open():
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    with OtherServer(hangs_at=32) as server:
+        command = [*PELTON, "bench", "--url", server.url, *SMALL, "--timeout=60"]
+        with subprocess.Popen(command, stdout=theirs, stderr=theirs) as process:
+            os.close(theirs)
+            shown = b""
+            while b" 17/48 " not in shown:  # the warm-up's 16, and one of the run's 32
+                shown += os.read(ours, 4096)
+            process.send_signal(signal.SIGINT)
+    os.close(ours)
 
 
 def test_it_needs_no_torch_and_says_when_no_server_answers():

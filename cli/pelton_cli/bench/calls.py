@@ -14,6 +14,7 @@ from typing import Any, cast
 import aiohttp
 import grpc
 
+from pelton.errors import translated
 from pelton.v1 import common_pb2, text_pb2, text_pb2_grpc
 from pelton_cli.bench.target import BenchError, Refused, Target
 from pelton_cli.bench.workloads import Job
@@ -46,7 +47,7 @@ async def grpc_calls(target: Target, jobs: Sequence[Job], stack: AsyncExitStack)
                     tally.first_token = time.monotonic()
                 tally.tokens += len(response.token_ids)
         except grpc.aio.AioRpcError as error:
-            raise BenchError(f"{error.code().name}: {error.details()}") from None
+            raise BenchError(str(translated(error))) from None
 
     requests = [
         text_pb2.GenerateRequest(
@@ -134,6 +135,8 @@ async def fetch(
     except TimeoutError:
         seconds = session.timeout.sock_read
         raise BenchError(f"{url} was silent for {seconds:g} s: raise --timeout") from None
+    except aiohttp.ClientResponseError:
+        raise BenchError(f"{url} does not answer in HTTP: is that port gRPC's?") from None
     except aiohttp.ClientError as error:
         raise BenchError(f"no answer from {url}: {' '.join(str(error).split())}") from None
     except (LookupError, TypeError, ValueError) as error:
