@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pelton_kernels.types import PAGE_TOKENS, Ints, Norm, Spans
 
-RECENT_ROWS = 24  # the most by which a state lags: a page less one, and a span with its draft
+RECENT_ROWS = 32  # the most by which a state lags: a page less one, and a span with its draft
 HEAD_SCALARS = 4  # in an update: the decay, the strength, and room for k · q
 SPAN_WORDS = 8
 

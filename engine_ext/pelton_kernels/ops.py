@@ -17,10 +17,12 @@ from pelton_kernels.types import (
     AttentionKind,
     AttentionPlan,
     Batch,
+    DraftRows,
     Experts,
     Heads,
     LogitsProcessors,
     LogProbabilities,
+    MovablePlan,
     Norm,
     Prefixes,
     Spans,
@@ -37,11 +39,11 @@ class GemmOps(Protocol):
         """Whether, with these matrices, a row has the same bits in any batch up to that size."""
 
     def begin_step(
-        self, tokens: Tensor, last_tokens: Tensor, table: Weight, scale: float, batch: Batch
+        self, tokens: Tensor, pending: Tensor, table: Weight, scale: float, batch: Batch
     ) -> Tensor:
         """Enter each row's page in its block table; return its token's embedding times `scale`.
 
-        A negative token stands for `last_tokens[slot]`; if that is negative too, for token 0.
+        A negative token t stands for `pending[~t]`; if that is negative too, for token 0.
         """
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor: ...
@@ -88,6 +90,9 @@ class GemmOps(Protocol):
 
     def residual_gemm(self, x: Tensor, weight: Weight, residual: Tensor) -> Tensor | None:
         """Add `linear` to the residual, or return it for the next `add_rms_norm` to add."""
+
+    def copy_rows(self, source: Tensor, out: Tensor, scale: float) -> None:
+        """Set out = source * scale. `out` may be some columns of a wider tensor."""
 
     def cap_logits(self, logits: Tensor, cap: float) -> None:
         """Replace each by cap * tanh(logit / cap)."""
@@ -145,6 +150,9 @@ class Planner(Protocol):
     def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
         """Divide a step's attention into work, on the host. `prefixes` change no bit."""
 
+    def plan_drafts(self, rows: DraftRows, prefixes: Prefixes | None = None) -> MovablePlan:
+        """For a drafter's rows, whose positions the device learns after the plan is made."""
+
     def attention_room(self, rows: int) -> int:
         """The most words that a plan for this many rows has. All zeros is a plan for no work."""
 
@@ -163,6 +171,7 @@ class AttentionOps(Protocol):
     ) -> Tensor:
         """Each row attends to its sequence's keys up to its own position: [rows, heads * size].
 
+        Under a plan for drafts, a row's position is its last key in that plan.
         Scores are divided by the root of the head size. With a `window`, a row at position p sees
         the keys after p - window. A page that lies wholly before the window of a span's first row
         may be another sequence's, or hold NaN: neither it nor its entry in the table is read.

@@ -73,6 +73,26 @@ class AttentionPlan(NamedTuple):
     waves: tuple[tuple[int, int], ...] = ()  # further launches: each one's first word and kernels
 
 
+class DraftRows(NamedTuple):
+    """Rows that attend up to `last_keys`, less the number of their drafts that were rejected."""
+
+    slots: Ints
+    last_keys: Ints
+    settled: Ints  # keys that the row sees in any case, and that no draft writes
+
+
+class MovablePlan(NamedTuple):
+    """The device lowers some words of the plan by the rejected drafts of their rows.
+
+    A word stops at its floor, so a rare row may see a few stale keys. That only costs a draft.
+    """
+
+    plan: AttentionPlan
+    indices: Ints  # of those words
+    rows: Ints
+    floors: Ints
+
+
 class StepShape(NamedTuple):
     """What a graph can run: a step of no more rows, that needs no other attention kernel."""
 

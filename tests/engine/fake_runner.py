@@ -1,16 +1,20 @@
 """A runner with no model, whose tokens depend on everything that a real one's would."""
 
+import random
 import zlib
 from array import array
+from operator import eq
 from pathlib import Path
 from types import SimpleNamespace
 
 from pelton_engine.core.plan import (
     FAILED,
     LATE,
+    MAX_DRAFTS,
     PAGE_TOKENS,
     PENDING,
     Capacity,
+    DrafterCapacity,
     StepResult,
     TokenLogprobs,
 )
@@ -46,6 +50,15 @@ def expected_tokens(request):
     return history[given:]
 
 
+def wrong_sometimes(history, seed, count, accuracy):
+    """Drafts of what follows."""
+    history, rng = list(history), random.Random(digest(history))
+    for _ in range(count):
+        right = max(0, next_token(history, seed))
+        history.append(right if rng.random() < accuracy else (right + 1) % (POISON + 1))
+    return history[-count:]
+
+
 class FakeRunner:
     """Stores tokens where a model stores KV, and reads each history back through the pages."""
 
@@ -57,12 +70,16 @@ class FakeRunner:
         shared_step_tokens=32,
         overlaps=True,
         token_depth=None,
+        accuracy=None,
     ):
+        """With an `accuracy`, it has a drafter that is right so often."""
         budgets = (step_tokens, shared_step_tokens)
         context = pages * PAGE_TOKENS
+        drafter = None if accuracy is None else DrafterCapacity(MAX_DRAFTS, 0.02, False)
         self.capacity = Capacity(
-            pages, slots, context, *budgets, overlaps, 2 * slots, 0.05, token_depth
+            pages, slots, context, *budgets, overlaps, 4 * slots, 0.002, token_depth, (), drafter
         )
+        self.accuracy, self.proposed = accuracy, {}
         self.grammars = Grammars(Path("no-checkpoint"), VOCAB_SIZE, slots)
         self.plans = []
         self.is_late = lambda request: False
@@ -82,11 +99,31 @@ class FakeRunner:
             self.tables[span.slot] += span.new_pages
         # Read before writing: no span may rely on what another writes in the same step.
         histories = [self._read(span.slot, span.start) for span in plan.spans]
-        result = StepResult([], {}, {})
+        result = StepResult([], {}, {}, proposed=self.proposed)
         for span, history in zip(plan.spans, histories, strict=True):
-            self._run(span, history, result)
+            self._run(self._with_drafts(span), history, result)
+        self.proposed = {
+            plan.spans[i].slot: self._propose(plan, plan.spans[i], histories[i], result.tokens[i])
+            for i in plan.proposals.spans
+        }
         assert sum(map(len, result.tokens)) <= self.capacity.sampled_rows
         return SimpleNamespace(wait=lambda: result)
+
+    def _with_drafts(self, span):
+        if len(span.tokens) == 1 or span.tokens[1] != PENDING:
+            return span
+        drafts = self.proposed[span.slot][: len(span.tokens) - 1]
+        assert len(drafts) == len(span.tokens) - 1
+        return span._replace(tokens=[span.tokens[0], *drafts])
+
+    def _propose(self, plan, span, history, sampled):
+        count, seed = plan.proposals.drafts, self.requests[span.slot].sampling.seed
+        assert len(history) + 1 + count <= len(self.tables[span.slot]) * PAGE_TOKENS
+        first = len(history) - len(sampled) + 1  # of the drafts
+        right = [*map(eq, history[first:], sampled), False].index(False)
+        return wrong_sometimes(
+            [*history[: first + right], sampled[right]], seed, count, self.accuracy
+        )
 
     def _read(self, slot, length):
         history = [token for page in self.tables[slot] for token in self.memory[page]][:length]

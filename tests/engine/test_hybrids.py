@@ -3,7 +3,6 @@
 import json
 from dataclasses import replace
 from itertools import cycle
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,9 +10,6 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.shapes import SHAPES
 from pelton_common.errors import CheckpointError
-from pelton_engine.core.request import Request, Sampling
-from pelton_engine.core.sequence import Sequence
-from pelton_engine.draft_model import ModelDrafter
 from pelton_engine.engine import SamplingParams
 from pelton_engine.estimate import estimate
 from pelton_engine.model.families import read_spec
@@ -112,27 +108,6 @@ def test_padded_and_narrowed_steps_have_the_bits_of_plain_ones(hybrid, monkeypat
     expected = answers(make_engine(hybrid, graphs=False), prompts, params)
     monkeypatch.setattr(devices, "CpuOps", GraphsAsOnGpu)
     assert answers(make_engine(hybrid, overlaps=True, step_tokens=50), prompts, params) == expected
-
-
-@pytest.mark.slow
-def test_a_hybrid_drafts_for_no_more_requests_than_it_keeps_states_for(hybrid):
-    small = make_engine(hybrid, kv_cache_tokens=1024)
-    drafter = ModelDrafter(small._loop, small.capacity, cost=0.1)
-    requests = [Request(i, random_prompt(90, i), 50, Sampling(temperature=0)) for i in range(8)]
-    sequences = [Sequence(request) for request in requests]
-    for sequence in sequences:
-        drafter.chances(sequence)
-    first = drafter.draft(dict.fromkeys(sequences, 4))
-    assert 1 < len(first) < len(sequences)
-    with patch.object(small.runner, "launch", wraps=small.runner.launch) as launch:
-        for _ in range(6):
-            for sequence in sequences:
-                sequence.tokens.extend([5, 6, 7])
-                drafter.chances(sequence)
-            drafts = drafter.draft(dict.fromkeys(reversed(sequences), 4))
-    assert min(span.start for call in launch.mock_calls for span in call.args[0].spans) >= 80
-    expected = make_engine(hybrid).generate([each.tokens for each in drafts], greedy(4))
-    assert list(drafts.values()) == [each.token_ids for each in expected]
 
 
 @pytest.mark.slow

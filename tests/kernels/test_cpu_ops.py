@@ -112,14 +112,14 @@ def test_weights_that_were_not_packed_are_refused(ops, dtype):
 
 def test_begin_step_looks_up_tokens_and_enters_pages(ops, dtype):
     table, sequences = random_weight(70, 37, dtype), Sequences([18, 1, 1], 1, 1, 2, dtype)
-    tokens = torch.tensor([*range(52, 70), -1, -1], dtype=torch.int32)
-    last_tokens = torch.tensor([5, 33, -1], dtype=torch.int32)
+    tokens = torch.tensor([*range(52, 70), ~2, ~1], dtype=torch.int32)
+    pending = torch.tensor([5, 33, -1], dtype=torch.int32)
     rows, results = sequences.batch(), []
     for each in (ops, REFERENCE):
         tables = torch.full_like(sequences.tables, -1)
         batch = Batch(rows.positions, rows.slots, rows.cache_rows, tables, NO_WORK)
         results.append(
-            (each.begin_step(tokens, last_tokens, each.pack(Weight(table)), 12, batch), tables)
+            (each.begin_step(tokens, pending, each.pack(Weight(table)), 12, batch), tables)
         )
     assert all(map(torch.equal, *results))
 

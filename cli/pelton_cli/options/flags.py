@@ -187,7 +187,17 @@ ENGINE = _flags(
     ),
     ("fp8_activations", SWITCH, "on Hopper, multiply in FP8 if an FP8 checkpoint asks for it"),
     ("kv_dtype", one_of("auto", "fp8"), "the type of the KV cache; fp8 halves it, on Hopper"),
-    ("speculate", Kind("off|ngram|M"), "guess tokens ahead, by copying or with a small model"),
+    (
+        "speculate",
+        Kind("off|ngram|mtp|M"),
+        "where drafts come from; unset: the checkpoint's MTP head if it has one, else ngram",
+    ),
+    ("draft_tokens", COUNT, "always draft so many, up to 15; unset: as many as pay"),
+    (
+        "synthetic_acceptance",
+        NUMBER,
+        "for benchmarks with --random-weights: keep so many tokens a step, right or not",
+    ),
     ("tensor_parallel", COUNT, "split the model over this many GPUs, or CPU processes"),
     ("max_context", COUNT, "the most tokens in a prompt plus its output; unset: all that fit"),
     ("kv_cache_tokens", COUNT, "the size of the KV cache; unset: by the memory that is free"),

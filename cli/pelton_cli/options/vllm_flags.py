@@ -62,9 +62,15 @@ def _speculation(text: str) -> str:
     with suppress(AttributeError, KeyError, ValueError):
         config = json.loads(text)
         method = config.get("method", "draft_model")
-        if method in ("ngram", "draft_model"):
-            return "ngram" if method == "ngram" else str(config["model"])
-    raise Untranslatable("use --speculate ngram, or --speculate with a small model")
+        if method == "ngram":
+            return "ngram"
+        if method.endswith("mtp") and not config.get("model"):
+            return "mtp"
+        if method in ("draft_model", "eagle3", "dflash", "dflash2"):
+            return str(config["model"])
+    raise Untranslatable(
+        "use --speculate ngram, mtp, or a drafter: EAGLE-3, DFlash or a small model"
+    )
 
 
 def _origins(text: str) -> str:

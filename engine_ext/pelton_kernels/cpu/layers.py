@@ -28,9 +28,9 @@ class CpuLayers(Unfused):
         return True
 
     def begin_step(
-        self, tokens: Tensor, last_tokens: Tensor, table: Weight, scale: float, batch: Batch
+        self, tokens: Tensor, pending: Tensor, table: Weight, scale: float, batch: Batch
     ) -> Tensor:
-        lookup = (tokens, last_tokens, _fields(table), scale)
+        lookup = (tokens, pending, _fields(table), scale)
         return self._native.tensor("begin_step", *lookup, batch.tensors, self._dtype)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
@@ -53,6 +53,9 @@ class CpuLayers(Unfused):
         self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
     ) -> Tensor:
         return self._native.tensor("gate_ple", gate, projected, looked_up, norm, activation)
+
+    def copy_rows(self, source: Tensor, out: Tensor, scale: float) -> None:
+        self._native("copy_rows", source, out, scale)
 
     def cap_logits(self, logits: Tensor, cap: float) -> None:
         self._native("cap_logits", logits, cap)

@@ -16,7 +16,7 @@ struct Activation {
 };
 
 // deltanet.py describes the spans, the saves and the memory.
-constexpr int kRecentRows = 24;
+constexpr int kRecentRows = 32;
 
 struct StateSpan {
   int32_t first_row, length, start, base, slot, source, first_save, end_save;

@@ -7,7 +7,16 @@ import numpy as np
 
 from pelton_kernels.cuda.attention_routes import SPLIT_TILES, TILE_KEYS, KernelLimits, choose_routes
 from pelton_kernels.cuda.rounding import ceil_div
-from pelton_kernels.types import AttentionPlan, Flags, Ints, Prefixes, Spans, count_up
+from pelton_kernels.types import (
+    AttentionPlan,
+    DraftRows,
+    Flags,
+    Ints,
+    MovablePlan,
+    Prefixes,
+    Spans,
+    count_up,
+)
 
 DECODE, PREFILL, CASCADE = 1, 2, 4  # the kernels
 WAVES = 8  # they are launched more than once, which no graph does
@@ -21,6 +30,7 @@ DECODE_ITEM_WORDS = 7
 PREFILL_ITEM_WORDS = 5
 CASCADE_ITEM_WORDS = 7
 SHARER_WORDS = 3
+_POSITION_WORD = 2  # of a decode item
 
 _SPLIT_KEYS = SPLIT_TILES * TILE_KEYS
 _UNIT_START_TILES = 3  # what starting on a unit costs
@@ -72,16 +82,35 @@ class AttentionPlanner:
             groups = np.where(cascades, groups.max() + 1 + spans.slots, groups)
             tiles = np.where(cascades, spans.starts // TILE_KEYS, tiles)
             prefill, counts = self._prefill_items(spans, prefills), counts * ~prefills
-        first, *later = self._waves(_decode_rows(spans, counts, groups, tiles, self._window))
-        plan = self._plan_wave(first, prefill)
-        if not later:
-            return plan
-        plans = [plan, *(self._plan_wave(rows, _NOTHING) for rows in later)]
-        starts = accumulate(len(each.words) for each in plans[:-1])
-        waves = tuple(zip(starts, (each.kernels for each in plans[1:]), strict=True))
-        return AttentionPlan(
-            np.concatenate([each.words for each in plans]), plan.kernels | WAVES, waves
+        return self._plan(_decode_rows(spans, counts, groups, tiles, self._window), prefill)
+
+    def plan_drafts(self, rows: DraftRows, prefixes: Prefixes | None = None) -> MovablePlan:
+        """A sequence's rows read its settled keys together, or its prefix with other sequences."""
+        slots, last_keys, settled = rows
+        groups, tiles = slots, settled // TILE_KEYS * (self._window is None)
+        if prefixes and not self._window:
+            prefix_tiles = prefixes.keys[slots] // TILE_KEYS
+            joins = 2 * prefix_tiles > tiles
+            groups = np.where(joins, prefixes.groups[slots], slots)
+            tiles = np.where(joins, prefix_tiles, tiles)
+        ones = np.ones_like(slots)
+        decode = _decode_rows(Spans(slots, last_keys, ones), ones, groups, tiles, self._window)
+        plan = self._plan(decode._replace(span_starts=settled), _NOTHING)
+
+        # A row must keep its first and its last split.
+        floors = last_keys // _SPLIT_KEYS * _SPLIT_KEYS
+        if self._window:
+            in_first_split = decode.first_splits * _SPLIT_KEYS + self._window - 1
+            floors = np.maximum(floors, in_first_split * (decode.first_splits > 0))
+        items = np.concatenate(
+            [
+                start + HEADER_WORDS + DECODE_ITEM_WORDS * np.arange(plan.words[start])
+                for start in (0, *(start for start, _ in plan.waves))
+            ],
+            dtype=np.int32,
         )
+        item_rows = plan.words[items]
+        return MovablePlan(plan, items + _POSITION_WORD, item_rows, floors[item_rows])
 
     def attention_room(self, rows: int) -> int:
         partials = self._limits.partials
@@ -92,6 +121,18 @@ class AttentionPlanner:
             cascade_items = partials + SUBSPLITS * self._limits.cascade_items_at_once
         room = HEADER_WORDS + decode_items * DECODE_ITEM_WORDS + cascade_items * CASCADE_ITEM_WORDS
         return room + rows * (PREFILL_ITEM_WORDS + SHARER_WORDS)
+
+    def _plan(self, rows: _DecodeRows, prefill: Ints) -> AttentionPlan:
+        first, *later = self._waves(rows)
+        plan = self._plan_wave(first, prefill)
+        if not later:
+            return plan
+        plans = [plan, *(self._plan_wave(wave, _NOTHING) for wave in later)]
+        starts = accumulate(len(each.words) for each in plans[:-1])
+        waves = tuple(zip(starts, (each.kernels for each in plans[1:]), strict=True))
+        return AttentionPlan(
+            np.concatenate([each.words for each in plans]), plan.kernels | WAVES, waves
+        )
 
     def _waves(self, rows: _DecodeRows) -> list[_DecodeRows]:
         """Rows whose splits overflow the workspace take it in turn, group by group."""

@@ -38,6 +38,9 @@ class CudaElementwise:
         kernels.gate_ple(gate, (projected, looked_up, norm), activation, out)
         return out
 
+    def copy_rows(self, source: Tensor, out: Tensor, scale: float) -> None:
+        torch.mul(source, scale, out=out)
+
     def cap_logits(self, logits: Tensor, cap: float) -> None:
         kernels.cap_logits(logits, cap)
 

@@ -1,10 +1,26 @@
 """Attention, one sequence at a time."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pelton_kernels.ops import Planner
-from pelton_kernels.types import PAGE_TOKENS, AttentionKind, AttentionPlan, Batch, Prefixes, Spans
+from pelton_kernels.types import (
+    PAGE_TOKENS,
+    AttentionKind,
+    AttentionPlan,
+    Batch,
+    DraftRows,
+    MovablePlan,
+    Prefixes,
+    Spans,
+)
+
+_LAST_KEYS = 1
+
+
+def last_keys(batch: Batch) -> Tensor:
+    return batch.attention_work if batch.attention_kernels == _LAST_KEYS else batch.positions
 
 
 class ReferenceAttention:
@@ -13,6 +29,11 @@ class ReferenceAttention:
 
     def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
         return AttentionPlan()
+
+    def plan_drafts(self, rows: DraftRows, prefixes: Prefixes | None = None) -> MovablePlan:
+        """Its words are the rows' last keys."""
+        each = np.arange(len(rows.slots), dtype=np.int32)
+        return MovablePlan(AttentionPlan(rows.last_keys, _LAST_KEYS), each, each, 0 * each)
 
     def attention_room(self, rows: int) -> int:
         return 0
@@ -28,7 +49,7 @@ class ReferenceAttention:
         out = torch.empty_like(q)
         for slot in set(batch.slots.tolist()):
             rows = (batch.slots == slot).nonzero()[:, 0]
-            positions = batch.positions[rows]
+            positions = last_keys(batch)[rows]
             end = int(positions.max()) + 1
             keys = torch.arange(max(int(positions.min()) + 1 - (window or end), 0), end).to(
                 q.device

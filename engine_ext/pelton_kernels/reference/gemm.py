@@ -18,11 +18,11 @@ class ReferenceGemm(Unfused):
         return False
 
     def begin_step(
-        self, tokens: Tensor, last_tokens: Tensor, table: Weight, scale: float, batch: Batch
+        self, tokens: Tensor, pending: Tensor, table: Weight, scale: float, batch: Batch
     ) -> Tensor:
         pages = batch.cache_rows // PAGE_TOKENS
         batch.block_tables[batch.slots, batch.positions // PAGE_TOKENS] = pages
-        tokens = torch.where(tokens < 0, last_tokens[batch.slots], tokens).clamp(min=0)
+        tokens = torch.where(tokens < 0, pending[(~tokens).clamp(min=0)], tokens).clamp(min=0)
         return table.dequantized(torch.bfloat16)[tokens] * scale
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
@@ -60,6 +60,9 @@ class ReferenceGemm(Unfused):
     ) -> Tensor:
         up = _rms_norm(projected.float(), norm) + looked_up.float()
         return _activate(gate.float(), up, activation).to(gate.dtype)
+
+    def copy_rows(self, source: Tensor, out: Tensor, scale: float) -> None:
+        torch.mul(source, scale, out=out)
 
     def cap_logits(self, logits: Tensor, cap: float) -> None:
         logits.copy_(cap * (logits.float() / cap).tanh())

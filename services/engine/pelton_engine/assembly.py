@@ -12,14 +12,16 @@ from pelton_common.errors import CheckpointError, StartupError
 from pelton_engine.core.checker import InvalidRequest, RequestChecker
 from pelton_engine.core.plan import Capacity, StepRunner
 from pelton_engine.core.served import LoadAdapter, Served
-from pelton_engine.core.speculative.ngram import NgramDrafter
-from pelton_engine.core.speculative.speculator import MAX_DRAFTING, Drafter
-from pelton_engine.draft_model import ModelDrafter
+from pelton_engine.core.speculative.acceptance import SyntheticAcceptance
+from pelton_engine.core.speculative.host import CopyingDrafter
+from pelton_engine.core.speculative.policy import FixedPolicy, MeasuredPolicy
+from pelton_engine.core.speculative.speculator import Speculation
 from pelton_engine.fingerprint import describe_build, take_fingerprint
 from pelton_engine.loop import Loop
 from pelton_engine.lora.initial import find_first_adapters
 from pelton_engine.model.config.generation import read_generation_config
 from pelton_engine.model.config.notes import model_notes
+from pelton_engine.model.drafters.choice import choose_drafter
 from pelton_engine.model.families import read_spec
 from pelton_engine.model.loading.quant import read_quantization
 from pelton_engine.model.spec import ModelSpec
@@ -33,8 +35,6 @@ if TYPE_CHECKING:
     from pelton_engine.runtime.updater import WeightUpdater
 
 OnFailure = Callable[[Exception], None]
-
-_DRAFT_CONTEXT = 8192  # the draft model's whole pool
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,14 +64,16 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
     small_files = find_checkpoint(options.model)
     spec, _ = read_spec(small_files), read_quantization(small_files)  # before gigabytes arrive
     check_ranks(spec, options.tensor_parallel)
+    drafter = choose_drafter(options, small_files, spec)
     adapters, options = find_first_adapters(options)
     folder = find_checkpoint(options.model, TOKENIZER_FILES, weights=not options.random_weights)
+    if drafter.model and not options.random_weights:  # once, and not by every rank
+        find_checkpoint(drafter.model, weights=True)
     generation = read_generation_config(folder, adapters.get(""))
-    drafter = _load_drafter(options, spec)  # first, as the KV pool takes what memory is left
     runner, updater = _load_runner(folder, options, on_failure)
     context = runner.capacity.max_context
     checker = RequestChecker(spec.vocab_size, context, generation.end_ids, generation.sampling)
-    loop = Loop(runner, runner.grammars, options.prefix_cache, drafter)
+    loop = Loop(runner, runner.grammars, options.prefix_cache, _speculation(options, runner))
     control = _take_control(folder, options, runner, updater, loop, checker)
     for lora_slot, (name, adapter) in enumerate(adapters.items()):
         try:
@@ -151,30 +153,12 @@ def _take_control(
     return Control(loop, updater, served, fingerprint_of)
 
 
-def _load_drafter(options: EngineOptions, spec: ModelSpec) -> Drafter | None:
-    if options.speculate is None or options.speculate == "off":
+def _speculation(options: EngineOptions, runner: "Runner | Leader") -> Speculation | None:
+    if options.speculate == "off":
         return None
-    if options.speculate == "ngram":
-        return NgramDrafter()
-    small = read_spec(find_checkpoint(options.speculate))
-    if small.vocab_size != spec.vocab_size:
-        raise StartupError(
-            f"--speculate {options.speculate} has {small.vocab_size} tokens and the model has "
-            f"{spec.vocab_size}: choose one with the same vocabulary, or ngram"
-        )
-    loaded = load(
-        replace(
-            options,
-            model=options.speculate,
-            speculate=None,
-            lora={},
-            max_loras=None,
-            tensor_parallel=1,
-            prefix_cache=True,
-            kv_cache_tokens=_DRAFT_CONTEXT,
-            max_running=MAX_DRAFTING,
-        )
-    )
-    return ModelDrafter(
-        loaded.loop, loaded.runner.capacity, small.step_parameters / spec.step_parameters
+    count, tokens = options.draft_tokens, options.synthetic_acceptance
+    return Speculation(
+        CopyingDrafter(runner.grammars.forced),
+        FixedPolicy(count) if count else MeasuredPolicy(runner.capacity),
+        SyntheticAcceptance(tokens) if tokens else None,
     )

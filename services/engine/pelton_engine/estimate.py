@@ -10,6 +10,7 @@ from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.lora.initial import find_first_adapters
 from pelton_engine.model.config.generation import read_generation_config
 from pelton_engine.model.config.notes import model_notes
+from pelton_engine.model.drafters.choice import choose_drafter
 from pelton_engine.model.families import read_spec
 from pelton_engine.model.loading.quant import read_quantization
 from pelton_engine.options import EngineOptions
@@ -17,6 +18,7 @@ from pelton_engine.runtime import device as devices
 from pelton_engine.runtime import memory, preflight
 from pelton_engine.runtime.cache.kv_cache import open_groups
 from pelton_engine.runtime.cache.sizing import read_limits, size_cache
+from pelton_engine.runtime.cache.store import full_layers
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +47,13 @@ def estimate(options: EngineOptions) -> Estimate:
     preflight.check_room(spec, options, quantization)
 
     gpus = ranks if device.type == "cuda" else 1
+    drafter = choose_drafter(options, folder, spec)
+    if drafter.drafter:
+        devices.check_support(drafter.drafter.model, options, device)
     weight_bytes = preflight.weight_bytes(spec, quantization, options) // gpus
+    weight_bytes += drafter.weight_bytes(options)
     of_a_rank = spec.share(ranks)
-    limits = read_limits(of_a_rank, options)
+    limits = read_limits(of_a_rank, options, drafter.layers(spec))
     groups = open_groups(of_a_rank, limits)
     pages, units = size_cache(of_a_rank, options, groups, limits, pending=weight_bytes)
     return Estimate(
@@ -55,10 +61,11 @@ def estimate(options: EngineOptions) -> Estimate:
         dtype=devices.describe_dtypes(options, device, dtype, quantization),
         weight_bytes=weight_bytes,
         free_bytes=memory.free_bytes(device),
-        token_bytes=memory.token_bytes(memory.full_layers(spec), limits.kv_dtype) // gpus,
+        token_bytes=memory.token_bytes(full_layers(spec, limits), limits.kv_dtype) // gpus,
         cache_tokens=pages * PAGE_TOKENS,
         context=limits.context,
         notes=(
+            *drafter.describe(options),
             *(store.explain(count) for store, count in units.items()),
             *model_notes(spec, read_generation_config(folder), options.max_context),
         ),

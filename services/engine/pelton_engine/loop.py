@@ -8,8 +8,7 @@ from pelton_engine.core.request import Request
 from pelton_engine.core.rope_switch import RopeSwitch
 from pelton_engine.core.scheduler import Scheduler
 from pelton_engine.core.sequence import Sequence
-from pelton_engine.core.speculative.best import BestDrafter
-from pelton_engine.core.speculative.speculator import Drafter
+from pelton_engine.core.speculative.speculator import Speculation
 from pelton_engine.grammar.client import Grammars
 
 _COMPILE_WAIT = 0.002  # seconds that a step waits for a grammar when it has nothing else to do
@@ -21,15 +20,14 @@ class Loop:
         runner: StepRunner,
         grammars: Grammars,
         prefix_cache: bool = True,
-        drafter: Drafter | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         self.frozen = False  # requests stand still, though they can be cancelled
         self.on_admission: Callable[[], None] = lambda: None  # before a step that may take long
         self._runner = runner
         self._grammars = grammars
-        self._speculates = drafter is not None
-        drafter = drafter and BestDrafter(drafter, grammars.forced)
-        self._scheduler = Scheduler(runner.capacity, prefix_cache, drafter)
+        self._speculates = speculation is not None
+        self._scheduler = Scheduler(runner.capacity, prefix_cache, speculation)
         short_tokens = runner.capacity.short_rope_tokens
         self._rope_switch = RopeSwitch(short_tokens) if short_tokens else None
         self._in_flight: LaunchedStep | None = None
@@ -68,10 +66,7 @@ class Loop:
         """Launches step N+1, then waits for step N and returns what is new."""
         if self._grammars.in_use:
             self._take_grammar_news()
-        plan = None if self.frozen else self._scheduler.plan()
-        if plan and plan.admissions and not self._runner.capacity.overlaps:
-            self.on_admission()
-        launched = self._runner.launch(plan) if plan else None
+        launched = self._launch()
         previous, self._in_flight = self._in_flight, launched
         if not self._runner.capacity.overlaps:  # it has run, so its tokens need not wait a step
             previous, self._in_flight = launched, None
@@ -84,9 +79,17 @@ class Loop:
                 if output.end:
                     self._grammars.release(output.request_id)
             self._grammars.advance(outputs)
+        if previous and not launched:  # the plan may have needed that result, for its drafts
+            self._in_flight = self._launch()
         outputs.others += self._ends
         self._ends.clear()
         return outputs
+
+    def _launch(self) -> LaunchedStep | None:
+        plan = None if self.frozen else self._scheduler.plan()
+        if plan and plan.admissions and not self._runner.capacity.overlaps:
+            self.on_admission()
+        return self._runner.launch(plan) if plan else None
 
     def _take_grammar_news(self) -> None:
         timeout = _COMPILE_WAIT if self._scheduler.idle and not self._ends else 0

@@ -15,7 +15,7 @@ class EngineOptions:
     dtype: str = "auto"  # auto, bfloat16 or float32
     quantize: str | None = None  # int8 on the CPU, fp8 or fp8-dynamic on Hopper
     kv_dtype: str = "auto"  # auto, or fp8 on Hopper
-    speculate: str | None = None  # ngram, or a small model with the same vocabulary
+    speculate: str | None = None  # off, ngram, mtp or a drafter; None is mtp if it can, else ngram
     tensor_parallel: int = 1  # the processes, each with its own GPU, that share the model
     max_context: int | None = None
     kv_cache_tokens: int | None = None
@@ -29,6 +29,8 @@ class EngineOptions:
     max_loras: int | None = None  # that can be loaded at a time; None is as many as in `lora`
     max_lora_rank: int | None = None  # None is the largest in `lora`, and at least 16
     fp8_activations: bool = True  # on Hopper, for an FP8 checkpoint whose config asks for them
+    draft_tokens: int | None = None  # for each sequence and step; None follows what pays
+    synthetic_acceptance: float | None = None  # tokens a step, for benchmarks on random weights
 
 
 @dataclass(frozen=True, slots=True)

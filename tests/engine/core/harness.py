@@ -7,17 +7,41 @@ from dataclasses import replace
 import pytest
 
 from pelton_engine.core.output import FinishReason
+from pelton_engine.core.plan import MAX_DRAFTS
 from pelton_engine.core.request import Request, Sampling
+from pelton_engine.core.speculative.host import Draft
+from pelton_engine.core.speculative.policy import FixedPolicy
+from pelton_engine.core.speculative.speculator import Speculation
 from pelton_engine.loop import Loop
-from tests.engine.fake_runner import POISON, FakeRunner, expected_tokens, score
+from tests.engine.fake_runner import POISON, FakeRunner, expected_tokens, score, wrong_sometimes
+
+
+class Oracle:
+    """A drafter on the host that knows the fake model, and errs as often as it admits to."""
+
+    def __init__(self, accuracy):
+        self.accuracy = accuracy
+
+    def drafts(self, sequences):
+        chances = [self.accuracy ** (1 + depth) for depth in range(MAX_DRAFTS)]
+        return {sequence: Draft(self._tokens(sequence), chances) for sequence in sequences}
+
+    def _tokens(self, sequence):
+        seed = sequence.request.sampling.seed
+        return wrong_sometimes(sequence.tokens, seed, MAX_DRAFTS, self.accuracy)
+
+
+def drafting(on_host=0.0, on_device=None, count=MAX_DRAFTS):
+    """A harness's options for always drafting so many, with these accuracies."""
+    return {"speculation": Speculation(Oracle(on_host), FixedPolicy(count)), "accuracy": on_device}
 
 
 class Harness:
     """Collects what a loop reports, and audits the page ledger after every step."""
 
-    def __init__(self, prefix_cache=True, drafter=None, **capacity):
+    def __init__(self, prefix_cache=True, speculation=None, **capacity):
         self.runner = FakeRunner(**capacity)
-        self.loop = Loop(self.runner, self.runner.grammars, prefix_cache, drafter)
+        self.loop = Loop(self.runner, self.runner.grammars, prefix_cache, speculation)
         self.tokens, self.logprobs, self.scores = (defaultdict(list) for _ in range(3))
         self.ends = {}
 
@@ -108,12 +132,12 @@ def check_against_running_alone(harness, request, was_cancelled):
         assert harness.logprobs[request.id] == [score(history[:i], history[i]) for i in new]
 
 
-def check_random_mix(seed, drafter=None):
+def check_random_mix(seed, **options):
     """Random requests, cancels, late masks and sizes. Returns the harness once all have ended."""
     rng = random.Random(seed)
     step_tokens = rng.choice([1, 5, 16, 50, 400])
     harness = Harness(
-        drafter=drafter,
+        **options,
         prefix_cache=rng.random() < 0.8,
         pages=rng.choice([1, 3, 6, 12, 24, 80]),
         slots=rng.choice([1, 4, 16]),

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from itertools import repeat
 from unittest.mock import patch
 
 import pytest
@@ -13,7 +12,7 @@ from pelton_engine.core.plan import PAGE_TOKENS, PENDING
 from pelton_engine.core.request import Request, Sampling
 from pelton_kernels.deltanet import RECENT_ROWS, save_room
 from tests.engine.core import harness
-from tests.engine.core.harness import Harness, check_random_mix, prompt
+from tests.engine.core.harness import Harness, check_random_mix, drafting, prompt
 from tests.engine.fake_runner import FakeRunner, expected_tokens
 
 
@@ -39,7 +38,7 @@ class RecurrentRunner(FakeRunner):
             recent, state = self.recent[span.slot], self.states[source]
             assert len(state) == base <= span.start <= base + RECENT_ROWS
             state = state + [recent[p % RECENT_ROWS] for p in range(base, span.start)]
-            for position, token in enumerate(span.tokens, span.start):
+            for position, token in enumerate(self._with_drafts(span).tokens, span.start):
                 state.append(max(0, self.last_tokens[span.slot]) if token == PENDING else token)
                 recent[position % RECENT_ROWS] = state[-1]
             applied.append(state)
@@ -73,27 +72,13 @@ def audit(harness):
     assert {sequence for sequence, _ in group._promises.values()} <= set(scheduler._running)
 
 
-class HalfRightDrafter:
-    cost = 0.0
-
-    def chances(self, sequence):
-        return repeat(0.95)
-
-    def draft(self, lengths):
-        drafts = {}
-        for sequence, length in lengths.items():
-            right = expected_tokens(replace(sequence.request, output_ids=sequence.output_ids))
-            drafts[sequence] = [*right[: len(sequence.tokens) % 9], *repeat(1, length)][:length]
-        return drafts
-
-
-@pytest.mark.parametrize("drafter", [None, HalfRightDrafter()], ids=["plain", "drafted"])
-def test_any_mix_applies_each_position_once_and_returns_every_state(drafter):
+@pytest.mark.parametrize("drafts", [{}, {"on_host": 0.9}, {"on_device": 0.9}], ids=str)
+def test_any_mix_applies_each_position_once_and_returns_every_state(drafts):
     with patch.multiple(states, _WAYPOINT_PAGES=2, _WORTH_WAITING_PAGES=1):
-        harnesses = [check_random_mix(seed, drafter) for seed in range(60)]
+        harnesses = [check_random_mix(seed, **drafts and drafting(**drafts)) for seed in range(60)]
     assert any(harness.loop.load.preemptions for harness in harnesses)
     assert any(end.cached_tokens for harness in harnesses for end in harness.ends.values())
-    if drafter:
+    if drafts:
         assert any(
             0 < h.loop.load.accepted_draft_tokens < h.loop.load.drafted_tokens for h in harnesses
         )

@@ -11,8 +11,13 @@ from pelton_engine.core.cache.window import WindowSize, most_pages
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.core.request import Request
 from tests.engine.core import harness as harnesses
-from tests.engine.core.harness import Harness, check_against_running_alone, check_random_mix, prompt
-from tests.engine.core.test_speculation import Oracle
+from tests.engine.core.harness import (
+    Harness,
+    check_against_running_alone,
+    check_random_mix,
+    drafting,
+    prompt,
+)
 from tests.engine.fake_runner import FakeRunner, digest
 
 
@@ -86,7 +91,7 @@ def test_in_any_mix_no_page_is_read_after_its_release_and_all_come_back(drafts, 
         rng = random.Random(seed)
         sizes = rng.choice([1, 2, 15, 16, 17, 40, 100]), rng.choice([0, 8, 16, 100])
         monkeypatch.setattr(harnesses, "Harness", lambda **rest: WindowedHarness(*sizes, **rest))
-        return check_random_mix(seed, Oracle(accuracy=0.8) if drafts else None)
+        return check_random_mix(seed, **drafting(0.8, on_device=0.8) if drafts else {})
 
     done = [run(seed) for seed in range(100 * drafts, 100 * drafts + 50)]
     assert all(each.group._pool.used == 0 for each in done)

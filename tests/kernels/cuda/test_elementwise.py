@@ -20,13 +20,13 @@ pytestmark = pytest.mark.gpu
 
 def test_begin_step_embeds_tokens_and_enters_their_pages():
     pool, table = Pool([40, 20, 5], 1, 64), randn(100, 576)
-    tokens, last_tokens = ints([*range(60, 90), -1, -1]), ints([3, 99, -1])
+    tokens, pending = ints([*range(60, 90), ~2, ~1]), ints([3, 99, -1])
     results = []
     for ops in (cuda_ops(), REFERENCE):
         batch = pool.batch(None, [(0, 10, 30), (1, 19, 1), (2, 4, 1)])
         batch.block_tables.zero_()
         results.append(
-            (ops.begin_step(tokens, last_tokens, Weight(table), 12, batch), batch.block_tables)
+            (ops.begin_step(tokens, pending, Weight(table), 12, batch), batch.block_tables)
         )
     assert all(actual.equal(expected) for actual, expected in zip(*results, strict=True))
 

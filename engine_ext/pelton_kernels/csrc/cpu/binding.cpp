@@ -215,13 +215,13 @@ Batch batch(const BatchFields& fields, int64_t rows) {
           tables.size(1)};
 }
 
-Tensor begin_step(Backend& backend, const Tensor& tokens, const Tensor& last_tokens,
+Tensor begin_step(Backend& backend, const Tensor& tokens, const Tensor& pending,
                   const Packed& packed, float scale, const BatchFields& step, at::ScalarType type) {
   const int64_t rows = tokens.size(0);
   const Weights table = weights(packed, type);
   TORCH_CHECK(!table.groups.size, "an embedding cannot have groups");
   Tensor out = backend.allocate(rows, table.inputs, type);
-  backend.launch(rows, BeginStep{ints(tokens, rows), ints(last_tokens, 0), table, scale,
+  backend.launch(rows, BeginStep{ints(tokens, rows), ints(pending, 0), table, scale,
                                  batch(step, rows), matrix(out)});
   return out;
 }
@@ -310,6 +310,11 @@ Tensor gate_ple(Backend& backend, const Tensor& gate, const Tensor& projected,
                                matrix(looked_up, rows, columns), norm(weight, columns), activation,
                                matrix(out)});
   return out;
+}
+
+void copy_rows(Backend& backend, const Tensor& source, const Tensor& out, float scale) {
+  const int64_t rows = source.size(0);
+  backend.launch(rows, CopyRows{matrix(source), matrix(out, rows, source.size(1)), scale});
 }
 
 void cap_logits(Backend& backend, const Tensor& logits, float cap) {
@@ -456,6 +461,7 @@ TORCH_LIBRARY(pelton_cpu, library) {
   define_op(library, "moe", moe);
   define_op(library, "add_rms_norm", add_rms_norm);
   define_op(library, "gate_ple", gate_ple);
+  define_op(library, "copy_rows", copy_rows);
   define_op(library, "cap_logits", cap_logits);
   define_op(library, "rope_and_cache", rope_and_cache);
   define_op(library, "attention", attention);

@@ -107,8 +107,8 @@ struct PerLayerEmbedding {
   Norm norm;
 };
 
-void begin_step(const int* tokens, const int* last_tokens, const Batch& batch,
-                const Embedding& table, float scale, Matrix out);
+void begin_step(const int* tokens, const int* pending, const Batch& batch, const Embedding& table,
+                float scale, Matrix out);
 void add_rms_norm(Matrix residual, OrNull<const bf16> pending, Norm post_norm,
                   OrNull<const float> scale, Norm norm, bf16* out);
 void rope_and_cache(Matrix qkv, const Heads& heads);

@@ -53,11 +53,11 @@ class CudaGemm(CudaElementwise, Unfused):
         return True
 
     def begin_step(
-        self, tokens: Tensor, last_tokens: Tensor, table: Weight, scale: float, batch: Batch
+        self, tokens: Tensor, pending: Tensor, table: Weight, scale: float, batch: Batch
     ) -> Tensor:
         out = empty(tokens.shape[0], table.values.shape[1])
         embedding = (None, quant.fields(table)) if table.group else (table.values, None)
-        kernels.begin_step(tokens, last_tokens, batch.tensors, embedding, scale, out)
+        kernels.begin_step(tokens, pending, batch.tensors, embedding, scale, out)
         return out
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:

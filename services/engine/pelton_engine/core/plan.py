@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from pelton_engine.core.cache.group import CacheGroup
 
 PAGE_TOKENS = 16
-PENDING = -1  # in a span: the slot's latest sample, which is still on the device
+MAX_DRAFTS = 15  # in a span
+PENDING = -1  # in a span: the slot's latest sample, or after that its drafts, still on the device
 FAILED = -1  # in a result: the row's logits were not finite
 LATE = -2  # in a result: the row's grammar mask was not ready, so nothing was sampled
 
@@ -37,6 +38,16 @@ class Admission:
     output_ids: Sequence[int]  # generated so far: not empty after preemption or resuming
 
 
+class Proposals(NamedTuple):
+    """After the step, the device drafts so many tokens for each of these spans, for the next."""
+
+    drafts: int = 0
+    spans: Sequence[int] = ()
+
+
+NO_PROPOSALS = Proposals()
+
+
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     step: int
@@ -44,6 +55,7 @@ class StepPlan:
     admissions: Sequence[Admission] = ()
     drafted: Sequence[Span] = ()  # those of `spans` whose tokens after the first are drafts
     groups: Sequence[object] = ()  # what each of the capacity's groups laid out
+    proposals: Proposals = NO_PROPOSALS
 
 
 class TokenLogprobs(NamedTuple):
@@ -66,12 +78,22 @@ class StepResult:
     prompt_logprobs: Mapping[int, Sequence[TokenLogprobs]] = field(default_factory=dict)
     # In place of `logprobs`, for a span that samples one token and wants no alternatives.
     lone_logprobs: Mapping[int, float] = field(default_factory=dict)
+    # By slot, not by span: what the step's PENDING drafts were.
+    proposed: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
 
 class GroupSize(Protocol):
     """What a runner allocated for a cache group, as plain data."""
 
     def open(self, capacity: "Capacity", reuses_prefixes: bool) -> "CacheGroup": ...
+
+
+class DrafterCapacity(NamedTuple):
+    """Of a drafter on the device."""
+
+    most: int  # drafts for a sequence in a step
+    pass_cost: float  # at least, as a share of an empty step
+    drafts_in_one_pass: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,10 +107,11 @@ class Capacity:
     shared_step_tokens: int  # the budget while any sequence decodes; it bounds their token gap
     overlaps: bool = True  # False if a launch returns only once its step has run
     sampled_rows: int | None = None  # the most in a step; None is one per slot
-    row_cost: float = 0.0  # the time that a token adds to a step, as a share of an empty one
+    row_cost: float = 0.0  # the least time that a token adds to a step, as a share of an empty one
     token_depth: int | None = None  # a prompt token counts once more for each so many before it
     groups: Sequence[GroupSize] = ()  # beside the full pages
     short_rope_tokens: int = 0  # the longest text that has a RoPE table of its own, if any has
+    drafter: DrafterCapacity | None = None
 
 
 class LaunchedStep(Protocol):

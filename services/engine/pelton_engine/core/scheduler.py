@@ -29,7 +29,7 @@ from pelton_engine.core.plan import (
 from pelton_engine.core.queue import WaitingQueue
 from pelton_engine.core.request import Request
 from pelton_engine.core.sequence import NO_SLOT, Sequence
-from pelton_engine.core.speculative.speculator import Drafter, Speculator
+from pelton_engine.core.speculative.speculator import Speculation, Speculator
 from pelton_engine.core.step import PlannedStep
 
 _NOT_FINITE = "the model's logits are not finite; check the checkpoint, or try --dtype float32"
@@ -41,11 +41,11 @@ _order = attrgetter("order")
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, prefix_cache: bool = True, drafter: Drafter | None = None
+        self, capacity: Capacity, prefix_cache: bool = True, speculation: Speculation | None = None
     ) -> None:
         self._capacity = capacity
         self._cache = Cache(capacity, prefix_cache)
-        self._speculator = Speculator(drafter, capacity, self._cache) if drafter else None
+        self._speculator = speculation and Speculator(speculation, capacity, self._cache)
         # No more run than the smaller budget has tokens, so every step has room for each.
         self._free_slots = list(reversed(range(min(capacity.slots, capacity.shared_step_tokens))))
         self._unfinished: dict[int, Sequence] = {}
@@ -93,7 +93,7 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step, unless it has no work or must wait. At most one may be uncommitted."""
         speculator, uncommitted = self._speculator, self._uncommitted
-        if speculator and uncommitted and speculator.needs_result(uncommitted[-1], self._running):
+        if speculator and uncommitted and speculator.needs_result(uncommitted[-1]):
             return None
         step = PlannedStep()
         self._make_way(step)
@@ -114,14 +114,13 @@ class Scheduler:
         uncommitted.append(step)
         self._steps += 1
         drafted = [step.spans[index] for index in step.drafted]
-        return StepPlan(
-            self._steps, step.spans, step.admissions, drafted, self._cache.lay_out(step)
-        )
+        groups = self._cache.lay_out(step)
+        return StepPlan(self._steps, step.spans, step.admissions, drafted, groups, step.proposals)
 
     def commit(self, result: StepResult) -> StepOutputs:
         """Takes the result of the oldest uncommitted step."""
         step = self._uncommitted.popleft()
-        if self._speculator and step.drafted:
+        if self._speculator:
             result = self._speculator.drop_rejected(step, result)
         outputs = StepOutputs(started=step.started)
         self._prefilled_tokens += step.prefilled_tokens

@@ -1,7 +1,7 @@
 """The scheduler's record of one step."""
 
 from pelton_engine.core.output import Started
-from pelton_engine.core.plan import Admission, Span
+from pelton_engine.core.plan import NO_PROPOSALS, Admission, Span
 from pelton_engine.core.sequence import Sequence
 
 
@@ -14,6 +14,7 @@ class PlannedStep:
         self.admissions: list[Admission] = []
         self.started: list[Started] = []
         self.drafted: list[int] = []  # the spans that end in a draft
+        self.proposals = NO_PROPOSALS
         self.budget = 0  # tokens left
         self.prefilled_tokens = 0
         self.preempted = False

@@ -1,6 +1,6 @@
 """The one decoder: an embedding, a list of parts, and a head."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -16,9 +16,27 @@ from pelton_engine.model.layers.rope import CosSinCache
 from pelton_engine.model.layers.stream import HiddenStates, Part, Stream
 from pelton_engine.model.layers.vocabulary import Embedding, Head
 from pelton_engine.model.loading.progress import loading_layers
-from pelton_engine.model.spec import Attention, GatedDeltaNet, Mlp, Moe
+from pelton_engine.model.spec import EMBEDDING, Attention, GatedDeltaNet, Mlp, Moe
 from pelton_engine.model.step import StepInputs
 from pelton_engine.model.weights import ModelWeights
+
+
+class Layers:
+    """Parts, in order. After the last that needs every row, only rows that need logits go on."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        end = 1 + max(index for index, part in enumerate(parts) if part.needs_every_row)
+        self._for_every_row, self._later = parts[:end], parts[end:]
+
+    def write_cache(self, stream: Stream, step: StepInputs) -> Stream:
+        for part in self._for_every_row:
+            part(stream, step)
+        return stream
+
+    def finish(self, stream: Stream, step: StepInputs) -> Stream:
+        for part in self._later:
+            part(stream, step)
+        return stream
 
 
 class Decoder:
@@ -29,29 +47,33 @@ class Decoder:
         hidden_states: Mapping[int, Tensor] | None = None,
     ) -> None:
         """By a layer's index, `hidden_states` takes every row of the stream after that layer."""
-        spec = weights.spec
-        self._weights = weights
+        spec, self.ops, self._weights = weights.spec, weights.ops, weights
+        copies = {
+            index: [HiddenStates(out, spec.residual_scale)]
+            for index, out in (hidden_states or {}).items()
+        }
         # The stream is kept divided by the residual scale; see `ModelSpec.stream_eps`.
         self.embedding = Embedding(weights, "embedding", spec.embedding_scale / spec.residual_scale)
         per_layer = PerLayerEmbeddings(weights) if spec.ple_width else None
-        self._parts: list[Part] = [per_layer] if per_layer else []
+        parts: list[Part] = [per_layer] if per_layer else []
+        parts += copies.get(EMBEDDING, [])
         for index in loading_layers(len(spec.layers)):
-            self._parts += layer_parts(weights, index, cos_sin)
+            parts += layer_parts(weights, index, cos_sin)
             if per_layer:
-                self._parts.append(PerLayerEmbeddingPart(weights, index, per_layer.norm))
-            if hidden_states and index in hidden_states:
-                self._parts.append(HiddenStates(hidden_states[index]))
-        self._last_for_every_row = [part for part in self._parts if part.needs_every_row][-1]
+                parts.append(PerLayerEmbeddingPart(weights, index, per_layer.norm))
+            parts += copies.get(index, [])
+        self.layers = Layers(parts)
         self.head = Head(weights, self.embedding)
+
+    def embed(self, step: StepInputs) -> Stream:
+        return Stream(self.ops, self.embedding(step), step.groups)
 
     def forward(self, step: StepInputs) -> Stream:
         """Writes every row to the cache, and returns the stream of the rows that need logits."""
-        stream = Stream(self._weights.ops, self.embedding(step), step.groups)
-        for part in self._parts:
-            part(stream, step)
-            if part is self._last_for_every_row and step.logits_rows:
-                stream = stream.select(step.logits_rows)
-        return stream
+        stream = self.layers.write_cache(self.embed(step), step)
+        if step.logits_rows:
+            stream = stream.select(step.logits_rows)
+        return self.layers.finish(stream, step)
 
     def is_repeatable(self, most_rows: int, most_logit_rows: int) -> bool:
         ops = self._weights.ops

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+EMBEDDING = -1  # in place of a layer's index: the stream before the first
+
 
 @dataclass(frozen=True, slots=True)
 class FixedScaling:
@@ -258,6 +260,7 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     names: Names = Names()
+    may_have_mtp: bool = False  # its checkpoints may hold a multi-token prediction head
 
     @property
     def stream_eps(self) -> float:

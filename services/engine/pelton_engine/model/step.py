@@ -20,8 +20,8 @@ class Selection(NamedTuple):
 
 
 class StepInputs(NamedTuple):
-    tokens: Tensor  # a negative one stands for its slot's entry in `last_tokens`
-    last_tokens: Tensor
+    tokens: Tensor  # a negative t stands for `pending[~t]`
+    pending: Tensor
     groups: GroupInputs
     kv: Sequence[Any]  # per layer: its pool of pages, or what its cache group keeps instead
     logits_rows: Selection | None = None  # None: every row needs logits

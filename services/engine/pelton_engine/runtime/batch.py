@@ -15,9 +15,10 @@ from pelton_engine.core.plan import StepPlan
 from pelton_engine.model.step import Selection, StepInputs
 from pelton_engine.runtime.cache.kv_cache import KvCache
 from pelton_engine.runtime.cache.store import Rows
+from pelton_engine.runtime.pending import PendingTokens
 from pelton_engine.runtime.sampling.sampler import Sampler
 from pelton_kernels.transfer import overwrite
-from pelton_kernels.types import AttentionPlan, Ints, Spans, StepShape, count_up
+from pelton_kernels.types import AttentionPlan, Flags, Ints, Spans, StepShape, count_up
 
 _NO_INTS = np.zeros(0, np.int32)
 _NO_ROWS = Rows(Spans(_NO_INTS, _NO_INTS, _NO_INTS), _NO_INTS, _NO_INTS, _NO_INTS)
@@ -40,8 +41,13 @@ class StepBatch(NamedTuple):
         kernels = reduce(or_, (plan.kernels for plan in (*self.all.plans, *self.logits.plans)))
         return StepShape(len(self.all.rows.tokens), kernels, self.logits_indices is not None)
 
+    def indices_of(self, logit_rows: Flags) -> Ints:
+        """Among all rows."""
+        found = np.flatnonzero(logit_rows).astype(np.int32)
+        return found if self.logits_indices is None else self.logits_indices[found]
 
-def build_batch(plan: StepPlan, cache: KvCache) -> StepBatch:
+
+def build_batch(plan: StepPlan, cache: KvCache, pending: PendingTokens) -> StepBatch:
     """Also enters the plan's pages in the cache's tables."""
     slots, starts, token_runs, _, logit_rows = zip(*plan.spans, strict=True)
     tokens = array("i")
@@ -52,6 +58,7 @@ def build_batch(plan: StepPlan, cache: KvCache) -> StepBatch:
     rows = Rows(
         spans, np.frombuffer(tokens, np.int32), positions, spans.slots.repeat(spans.lengths)
     )
+    rows = rows._replace(tokens=pending.references(rows, bool(plan.drafted)))
     cache.begin(plan, rows)
     every_row = PlannedRows(rows, cache.plan(rows))
     if sum(logit_rows) == len(tokens):
@@ -105,7 +112,7 @@ class DeviceBatch:
             views.append((tokens, extra, cache.bind(of_stores, positions, slots, planned.plans)))
         (tokens, indices, groups), (_, device_settings, logits_groups) = views[0], views[-1]
         selection = Selection(indices, logits_groups) if self._selects else None
-        self.inputs = StepInputs(tokens, sampler.last_tokens, groups, cache.layers, selection)
+        self.inputs = StepInputs(tokens, sampler.pending.all, groups, cache.layers, selection)
         self.settings = device_settings.view(logit_rows, -1)
 
     def write(self, batch: StepBatch, settings: Ints) -> None:

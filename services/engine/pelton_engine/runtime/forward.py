@@ -19,7 +19,7 @@ class Forward:
         self._vocab_size, loader = weights.spec.vocab_size, weights.loader
         shape = (most_logit_rows, VOCABULARY.share(self._vocab_size))
         self._logits = torch.empty(shape, dtype=loader.dtype, device=loader.device)
-        self.tokens = sampler.last_tokens.new_zeros(most_logit_rows)
+        self.tokens = sampler.pending.sampled
 
     def run(self, batch: DeviceBatch) -> None:
         self.sample(self.decoder.forward(batch.inputs), batch.settings)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from pelton_engine.core.plan import StepResult, TokenLogprobs
+from pelton_engine.runtime.pending import Proposed
 from pelton_engine.runtime.sampling.logprobs import LogprobReport
 from pelton_kernels.transfer import Download
 
@@ -22,8 +23,10 @@ class Launched:
         counts: list[int],
         reports: list[LogprobReport],
         prompt_reports: list[LogprobReport],
+        proposed: Proposed | None,
     ) -> None:
-        """`counts` says how many of `tokens` each span sampled."""
+        """`counts` says how many of `tokens` each span sampled. It checks the `proposed` drafts."""
+        self._proposed = proposed
         self._counts = counts
         self._reports = reports
         self._prompt_reports = prompt_reports
@@ -47,6 +50,7 @@ class Launched:
             _by_span([row for row in rows if row[0] not in lone]),
             _by_span(_rows(self._prompt_reports, lists)),
             lone,
+            self._proposed.by_slot if self._proposed else {},
         )
 
 

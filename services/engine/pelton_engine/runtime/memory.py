@@ -16,15 +16,10 @@ from pelton_engine.core.cache.pool import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.model.spec import Attention, ModelSpec
 from pelton_engine.options import EngineOptions
+from pelton_engine.runtime.cache.store import Limits, full_layers
 from pelton_kernels.cpu.packing import on_huge_pages
 
 _CPU_POOL_BYTES = 2 * 10**9
-
-
-def full_layers(spec: ModelSpec) -> dict[int, Attention]:
-    """By index: the layers that keep every page."""
-    layers = spec.attentions.items()
-    return {index: each for index, each in layers if not each.window and each.kv_of is None}
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -61,13 +56,13 @@ def pool_budget(options: EngineOptions, device: torch.device, pending: int = 0) 
 def pool_pages(
     spec: ModelSpec,
     options: EngineOptions,
-    dtype: torch.dtype,
-    device: torch.device,
+    limits: Limits,
     pending: int = 0,
     taken: int = 0,
 ) -> int:
     """The full pages get what the other groups have not `taken` of the budget."""
-    each, free = token_bytes(full_layers(spec), dtype), free_bytes(device) - pending - taken
+    dtype, device = limits.kv_dtype, limits.device
+    each, free = token_bytes(full_layers(spec, limits), dtype), free_bytes(device) - pending - taken
     if options.kv_cache_tokens is not None:
         pages = pages_for(options.kv_cache_tokens)
     elif each:

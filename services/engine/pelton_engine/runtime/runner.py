@@ -16,6 +16,7 @@ from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.graphs import Graphs
 from pelton_engine.runtime.launched import Launched
 from pelton_engine.runtime.sampling.logprobs import LogprobReport, Logprobs
+from pelton_engine.runtime.speculative.drafters import Drafter
 from pelton_kernels.ops import GraphCapturer
 from pelton_kernels.transfer import upload
 from pelton_kernels.types import Flags, Ints, StepShape
@@ -37,6 +38,7 @@ class Model(NamedTuple):
     logprobs: Logprobs
     cache: KvCache
     capturer: GraphCapturer
+    drafter: Drafter
     on_admission: Sequence[Callable[[Admission], None]]
 
 
@@ -49,7 +51,8 @@ class Runner:
         capacity: Capacity,
         facts: Facts,
     ) -> None:
-        self._forward, self._logprobs, self._cache, self._capturer, self._on_admission = model
+        self._forward, self._logprobs, self._cache, self._capturer = model[:4]
+        self._drafter, self._on_admission = model.drafter, model.on_admission
         self._sizes, self._shapes = sizes, shapes
         self.capacity = capacity
         self.device_name, self.dtype_name, self.repeatable, self.notes = facts
@@ -69,22 +72,27 @@ class Runner:
             self._graphs = Graphs(self._capturer, self._shapes, self._forward, self._cache)
 
     def launch(self, plan: StepPlan) -> Launched:
-        forward = self._forward
+        forward, pending = self._forward, self._forward.sampler.pending
         for admission in plan.admissions:
             for admit in self._on_admission:
                 admit(admission)
-        batch = build_batch(plan, self._cache)
+        batch = build_batch(plan, self._cache, pending)
         rows = batch.logits.rows
         scored = self._logprobs.is_scored(rows.slots, rows.positions)
         slots, spans = rows.slots[~scored], rows.span_of_row()[~scored]
-        settings = forward.sampler.settings(slots, rows.positions[~scored], plan.drafted)
+        settings = forward.sampler.settings(slots, rows.positions[~scored])
+        if plan.drafted:
+            forward.sampler.follow_drafts(settings, plan.drafted, batch.all.rows)
         scores: list[LogprobReport] = []
         if scored.any() or not self._graphs.replay(batch, settings):
             scores = self._run_eagerly(batch, scored, settings)
         tokens = forward.tokens[: len(slots)]
         reports = self._logprobs.of_sampled(forward.logits(len(slots)), tokens, slots, spans)
         counts = np.bincount(spans, minlength=len(plan.spans))
-        return Launched(tokens, counts.tolist(), reports, scores)
+        proposed = pending.proposed if plan.drafted else None
+        launched = Launched(tokens, counts.tolist(), reports, scores, proposed)
+        self._drafter.follow(plan, batch.all.rows, batch.indices_of(~scored))
+        return launched
 
     def _run_eagerly(self, batch: StepBatch, scored: Flags, settings: Ints) -> list[LogprobReport]:
         """Scores the rows of logits that are `scored`, and samples the others."""

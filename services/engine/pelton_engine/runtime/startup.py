@@ -1,12 +1,23 @@
 """Makes a runner: loads the weights, sizes the cache from what is left, and captures the graphs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from pelton_engine.core.cache.pool import pages_for
-from pelton_engine.core.plan import PAGE_TOKENS, Admission, Capacity, Span, StepPlan
+from pelton_engine.core.plan import (
+    MAX_DRAFTS,
+    NO_PROPOSALS,
+    PAGE_TOKENS,
+    Admission,
+    Capacity,
+    DrafterCapacity,
+    Proposals,
+    Span,
+    StepPlan,
+)
 from pelton_engine.core.request import Request, Sampling
 from pelton_engine.grammar.client import Grammars
 from pelton_engine.lora.slots import LoraSlots
@@ -32,13 +43,17 @@ from pelton_engine.runtime.memory import free_bytes, release_freed_host_memory
 from pelton_engine.runtime.runner import Facts, Model, Runner
 from pelton_engine.runtime.sampling.logprobs import Logprobs
 from pelton_engine.runtime.sampling.sampler import Sampler
+from pelton_engine.runtime.speculative.loading import DrafterLoader
 from pelton_engine.runtime.updater import LocalUpdater
 from pelton_kernels.cpu.threads import usable_cores
 from pelton_kernels.types import StepShape
 
-# The time that a token adds to a decode step, as a share of an empty one. It sizes drafts.
-_ROW_COST = {"cuda": 0.03, "cpu": 0.06}
-_DRAFT_ROWS = 32  # however few the slots
+# The least time that a token adds to a decode step, as a share of an empty one.
+_ROW_COST = {"cuda": 0.002, "cpu": 0.03}
+_DRAFT_ROWS = {
+    "cuda": 256,
+    "cpu": 64,
+}  # larger steps are bound by arithmetic, so drafts cost in full
 
 
 def open_source(folder: Path, options: EngineOptions) -> WeightSource:
@@ -51,40 +66,58 @@ def start_runner(
     whole: WeightSource, options: EngineOptions, ranks: Ranks
 ) -> tuple[Runner, LocalUpdater]:
     source = ranks.shard(whole)
-    spec, limits = source.spec, read_limits(source.spec, options)
+    drafter_loader = DrafterLoader(whole, options, ranks)
+    spec = source.spec
+    limits = read_limits(spec, options, drafter_loader.choice.layers(spec))
     device, dtype = limits.device, limits.dtype
     ops, capturer = devices.load_backend(spec, options, device, dtype)
-    sampled_rows = max(limits.slots, _DRAFT_ROWS) if options.speculate else limits.slots
+    sampled_rows = _sampled_rows(options, limits)
     captures = options.graphs and ranks.size == 1  # no collective is captured
     shapes = covering(capturer.shapes, sampled_rows, limits.step_tokens) if captures else []
     logit_rows = max([sampled_rows, *(shape.rows for shape in shapes if not shape.selects)])
 
     formats = devices.choose_format(options, device, source.quantization)
     weights = ModelWeights(Loader(source, ops, device, dtype, *formats), ranks)
-    decoder = Decoder(weights, CosSinCache(limits.context, device))
-    release_freed_host_memory()
+    cos_sin = CosSinCache(limits.context, device)
+    most_rows = max([limits.step_tokens, logit_rows, *(shape.rows for shape in shapes)])
+    decoder = Decoder(weights, cos_sin, drafter_loader.hidden_states(most_rows))
     facts = Facts(
         device_name=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         dtype_name=devices.describe_dtypes(options, device, dtype, source.quantization),
         repeatable=decoder.is_repeatable(max(limits.step_tokens, logit_rows), logit_rows),
-        notes=[*source.notes, *devices.idle_options(options, device)],
+        notes=[
+            *source.notes,
+            *devices.idle_options(options, device),
+            *drafter_loader.choice.describe(options),
+        ],
     )
     grammars = Grammars(source.folder, spec.vocab_size, limits.slots, usable_cores())
-    sampler = Sampler(ops, grammars, limits, read_tokenizer_size(source.folder, spec.vocab_size))
-    logprobs = Logprobs(ops, limits.slots)
-    on_admission = [sampler.admit, logprobs.admit]
+    tokenizer_size = read_tokenizer_size(source.folder, spec.vocab_size)
+    sampler = Sampler(ops, grammars, limits, tokenizer_size, logit_rows)
+    logprobs, cache = Logprobs(ops, limits.slots), KvCache(spec, limits, ops)
+    drafter = drafter_loader.load(decoder, cos_sin, cache, sampler)
+    release_freed_host_memory()
+    on_admission = [sampler.admit, logprobs.admit, drafter.admit]
     if lora := LoraSlots(weights, options, free_bytes(device)) if options.max_loras else None:
         on_admission.append(lora.admit)
     forward = Forward(weights, decoder, sampler, logit_rows)
-    model = Model(forward, logprobs, KvCache(spec, limits, ops), capturer, on_admission)
+    model = Model(forward, logprobs, cache, capturer, drafter, on_admission)
 
     if device.type == "cuda":
-        _rehearse(model, shapes, limits, facts)
+        _rehearse(model, shapes, limits, facts, drafter_loader.capacity)
     sizes = size_cache(spec, options, model.cache.groups, limits, ranks.least)
     facts.notes.extend(store.explain(units) for store, units in sizes.units.items())
     capacity = _capacity(spec, options, limits, sizes, sampled_rows)
+    capacity = replace(capacity, drafter=drafter_loader.capacity)
     runner = Runner(model, sizes, shapes, capacity, facts)
     return runner, LocalUpdater(weights, lora, runner)
+
+
+def _sampled_rows(options: EngineOptions, limits: Limits) -> int:
+    if options.speculate == "off":
+        return limits.slots
+    useful = min(limits.slots * (1 + MAX_DRAFTS), _DRAFT_ROWS[limits.device.type])
+    return max(limits.slots, useful)
 
 
 def _capacity(
@@ -108,7 +141,13 @@ def _capacity(
     )
 
 
-def _rehearse(model: Model, shapes: Sequence[StepShape], limits: Limits, facts: Facts) -> None:
+def _rehearse(
+    model: Model,
+    shapes: Sequence[StepShape],
+    limits: Limits,
+    facts: Facts,
+    drafter: DrafterCapacity | None,
+) -> None:
     """Runs the costliest step on one page, so that the pool is sized from what is really left.
 
     Graphs share their memory, which the largest claims here.
@@ -122,4 +161,7 @@ def _rehearse(model: Model, shapes: Sequence[StepShape], limits: Limits, facts: 
     request = Request(0, tokens, 1, Sampling(logprobs=20))
     spans = [Span(slot, 0, tokens, pages, 1) for slot in range(slots)]
     admissions = [Admission(slot, request, ()) for slot in range(slots)]
-    runner.launch(StepPlan(0, spans, admissions, (), [None] * len(model.cache.groups))).wait()
+    groups, proposals = [None] * len(model.cache.groups), NO_PROPOSALS
+    if drafter and length + 2 <= context:
+        proposals = Proposals(1, range(min(slots, model.forward.most_logit_rows // 2)))
+    runner.launch(StepPlan(0, spans, admissions, (), groups, proposals)).wait()

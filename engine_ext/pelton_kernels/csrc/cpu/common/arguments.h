@@ -61,7 +61,7 @@ struct Norm {
 };
 
 struct BeginStep {
-  const int32_t *tokens, *last_tokens;
+  const int32_t *tokens, *pending;
   Weights table;
   float scale;
   Batch batch;
@@ -118,6 +118,11 @@ struct GatePle {
   Norm norm;
   Activation activation;
   Matrix out;
+};
+
+struct CopyRows {
+  Matrix source, out;
+  float scale;
 };
 
 struct CapLogits {
@@ -185,9 +190,9 @@ template <class... Arguments>
 using KernelsFor = std::tuple<Kernel<Arguments>...>;
 
 // A kernel is found by the type of its arguments.
-using Kernels =
-    KernelsFor<BeginStep, Linear, AddLora, ActivatePairs, Moe, AddRmsNorm, GatePle, CapLogits,
-               RopeAndCache, Attention, Sample, LogProbabilities, GatedDeltaRule, SigmoidGate>;
+using Kernels = KernelsFor<BeginStep, Linear, AddLora, ActivatePairs, Moe, AddRmsNorm, GatePle,
+                           CapLogits, RopeAndCache, Attention, Sample, LogProbabilities,
+                           GatedDeltaRule, SigmoidGate, CopyRows>;
 
 extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;
 

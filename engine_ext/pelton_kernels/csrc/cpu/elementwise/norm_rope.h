@@ -40,6 +40,13 @@ void add_normed(const AddRmsNorm& op, Row values, Row pending) {
   }
 }
 
+void copy_rows(const CopyRows& op, int rows, Pool& pool) {
+  for_each_row(rows, pool, [&](int row, int) {
+    const Row source(op.source, row), out(op.out, row);
+    for (int i = 0; i < op.out.columns; i += kLanes) out.set(i, source.get(i) * op.scale);
+  });
+}
+
 // add_rms_norm: values += pending, or its post-norm, rounded; then out = rms_norm(values).
 void add_rms_norm(const AddRmsNorm& op, int rows, Pool& pool) {
   for_each_row(rows, pool, [&](int row, int) {

@@ -152,7 +152,7 @@ void begin_step(const BeginStep& op, int rows, Pool& pool) {
                       : op.table.type == Type::int8   ? unpack_row<int8_t>
                                                       : unpack_row<float>;
   pool.run(rows, [&](int row, int) {
-    const int token = op.tokens[row] < 0 ? op.last_tokens[batch.slots[row]] : op.tokens[row];
+    const int token = op.tokens[row] < 0 ? op.pending[~op.tokens[row]] : op.tokens[row];
     unpack(op.table, std::max(token, 0), op.scale, Row(op.out, row));
   });
 }

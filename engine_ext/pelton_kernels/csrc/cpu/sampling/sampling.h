@@ -30,14 +30,17 @@ struct Logits {
     std::fill(values + tokens, values + size, -INFINITY);
   }
 
+  // A drafter's rows also read positions that were never written.
+  bool is_token(int32_t value) const { return 0 <= value && value < tokens; }
+
   void penalize(const int32_t* history, const SamplingRow& row) {
     float* counts = weights;  // of each token in the output; -1 once it is penalized
     std::fill(counts, counts + size, 0.f);
     for (int i = row.prompt_tokens; i < row.position; ++i) {
-      if (history[i] < tokens) ++counts[history[i]];
+      if (is_token(history[i])) ++counts[history[i]];
     }
     for (int i = 0; i < row.position; ++i) {
-      if (history[i] >= tokens || counts[history[i]] < 0) continue;
+      if (!is_token(history[i]) || counts[history[i]] < 0) continue;
       const float count = std::exchange(counts[history[i]], -1.f);
       float& logit = values[history[i]];
       logit = logit > 0 ? logit / row.repetition_penalty : logit * row.repetition_penalty;

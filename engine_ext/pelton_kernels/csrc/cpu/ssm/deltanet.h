@@ -1,7 +1,7 @@
 // gated_delta_rule: the convolution, the gated delta rule and the gated norm; and sigmoid_gate.
 // Layout: a head's matrix lies in strips of kStrip columns, each [key size][its width].
 // Sum:    a position's arithmetic is the same in a prompt, in a decode and when it is applied
-//         again: S = fma(k, correction, decay * S), and S's GEMMs with k and q add their even
+//         again: S = fma(k, correction, decay * S), and S's products with k and q add their even
 //         and their odd rows in order, then the two.
 // Bound:  reading the states for a decode; the FMA rate for a prompt.
 #pragma once
@@ -134,7 +134,7 @@ class Strip {
 
   void write(float* to) { pass<false>(to, nullptr, nullptr); }
 
-  // Sets `recalled` and `queried` to the GEMMs with k and q. `to` may be null.
+  // Sets `recalled` and `queried` to the products with k and q. `to` may be null.
   void multiply(const float* k, const float* q, float* to) { pass<true>(to, k, q); }
 
   PELTON_INLINE Floats part(const float* row, int j) const {

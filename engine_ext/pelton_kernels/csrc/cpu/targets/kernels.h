@@ -41,9 +41,9 @@ PELTON_PRAGMA(GCC target(PELTON_TARGET))
 
 namespace pelton {
 const Kernels PELTON_KERNELS = {
-    begin_step,       linear,      add_lora,       activate_pairs, moe,    add_rms_norm,
-    gate_ple,         cap_logits,  rope_and_cache, attention,      sample, log_probabilities,
-    gated_delta_rule, sigmoid_gate};
+    begin_step,       linear,       add_lora,       activate_pairs, moe,    add_rms_norm,
+    gate_ple,         cap_logits,   rope_and_cache, attention,      sample, log_probabilities,
+    gated_delta_rule, sigmoid_gate, copy_rows};
 }
 
 #if defined(PELTON_TARGET) && defined(__clang__)

@@ -1,7 +1,8 @@
 // begin_step: enters each row's page in its block table, and looks up its token's embedding.
-// Shapes: the embedding is [vocabulary, H], in bf16 or in FP8 as quant_layout.cuh has it; H % 8 ==
-// 0. Layout: one block per row, and a thread per 8 columns. Bound:  memory bandwidth; launch
-// latency at few rows.
+// Shapes: the embedding is [vocabulary, H], in bf16 or in FP8 as quant_layout.cuh has it; H is a
+//         multiple of 8.
+// Layout: one block per row, and a thread per 8 columns.
+// Bound:  memory bandwidth; launch latency at few rows.
 #include "gemm/quant/quant_layout.cuh"
 
 namespace pelton {
@@ -9,7 +10,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void begin_step_kernel(const int* tokens, const int* last_tokens, const Batch batch,
+__global__ void begin_step_kernel(const int* tokens, const int* pending, const Batch batch,
                                   const Embedding table, float scale, const Matrix out) {
   const int row = blockIdx.x, slot = batch.slots[row];
   int token = tokens[row];
@@ -20,7 +21,7 @@ __global__ void begin_step_kernel(const int* tokens, const int* last_tokens, con
   }
   __syncthreads();
   let_next_kernel_start();
-  if (token < 0) token = max(last_tokens[slot], 0);
+  if (token < 0) token = max(pending[~token], 0);
   for (int column = threadIdx.x * 8; column < out.columns; column += kThreads * 8) {
     Pack values = table.plain ? load_pack(table.plain + int64_t(token) * out.columns + column)
                               : quant::load_fp8_weights(table.quantized, token, column);
@@ -34,11 +35,11 @@ __global__ void begin_step_kernel(const int* tokens, const int* last_tokens, con
 
 }  // namespace
 
-void begin_step(const int* tokens, const int* last_tokens, const Batch& batch,
-                const Embedding& table, float scale, Matrix out) {
+void begin_step(const int* tokens, const int* pending, const Batch& batch, const Embedding& table,
+                float scale, Matrix out) {
   // It waits for all earlier work, so later kernels may read earlier steps' results at any time.
   const Grid grid = {dim3(out.rows), kThreads, 0, 1, /*starts_early=*/false};
-  launch<begin_step_kernel>(grid, tokens, last_tokens, batch, table, scale, out);
+  launch<begin_step_kernel>(grid, tokens, pending, batch, table, scale, out);
 }
 
 }  // namespace pelton

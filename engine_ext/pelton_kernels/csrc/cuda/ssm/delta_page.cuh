@@ -1,6 +1,6 @@
 // The gated delta rule for one page of positions, on the tensor cores.
 //
-// With S the state before the page, and d(i, j) the GEMM of the decays after position j up to i:
+// With S the state before the page, and d(i, j) the product of the decays after position j up to i:
 //
 //   c[i]   = strength[i] * (v[i] - d(i) * k[i] S - sum[j < i] d(i, j) * (k[i] · k[j]) * c[j])
 //   out[i] = d(i) * q[i] S + sum[j <= i] d(i, j) * (q[i] · k[j]) * c[j]

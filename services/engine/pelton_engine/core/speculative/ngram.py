@@ -1,86 +1,79 @@
 """Drafts by copying: it finds where a sequence's last tokens stood before, and reads on."""
 
 from array import array
-from collections.abc import Iterator, Mapping
-from itertools import chain, count
-from weakref import WeakKeyDictionary
+from itertools import accumulate, chain
+from operator import mul
 
+from pelton_engine.core.plan import MAX_DRAFTS
 from pelton_engine.core.sequence import Sequence
 
-_SIZES = (3, 2, 1)  # of the n-grams that are looked up, the longest first
+SEARCHED_TOKENS = 65_536  # the last so many; a search through all of them takes about 0.1 ms
+_TOKEN_BYTES = array("i").itemsize
 # How often a copy is right, by the length of its match. Each sequence then learns its own.
 _FIRST_RATES = (0.0, 0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85)
 _LEARNING_RATE = 0.1
-_FOLLOWED_TOKENS = 16  # a longer backlog, such as the prompt, is indexed in bulk
-_BULK_TOKENS = 2048  # at a time, so that a long prompt holds up no step
+_LONG_MATCH = 3  # it is followed until it fails, with no search for a better one
 
 
-class _Copier:
+class Copier:
+    """It keeps no index, only a copy of the tokens to search in."""
+
     def __init__(self, sequence: Sequence) -> None:
         prompt, predicted = sequence.request.prompt_ids, sequence.request.predicted_ids
-        self.text = sequence.tokens  # what it copies from, which ends as the sequence does
-        if predicted:  # it stands where the output would, and so is what a copy starts with
-            self.text = array("i", chain(prompt, predicted, prompt[-max(_SIZES) :]))
-        self._inserted = len(self.text) - len(prompt) if predicted else 0
-        self.seen = 0
-        self.source = 0  # the position that the next token would be copied from
-        self.matched = 0  # how many tokens before it equal the last ones seen
-        self.rates = list(_FIRST_RATES)
-        self._followers: dict[tuple[int, ...], int] = {}  # the position after each n-gram
+        # A prediction stands where the output would, and so is what a copy starts with.
+        first = chain(prompt, predicted, prompt[-_LONG_MATCH:]) if predicted else prompt
+        self._text = bytearray(array("i", first))
+        self._seen = len(prompt)  # of the sequence's tokens
+        self._source = 0  # the byte that the next token would be copied from
+        self._matched = 0  # how many tokens before it equal the last ones seen
+        self._rates = list(_FIRST_RATES)
+        self._search()
 
-    def catch_up(self, sequence: Sequence) -> bool:
-        """Whether it has now seen every token."""
-        tokens = self.text
-        if self._inserted:
-            tokens += sequence.tokens[len(tokens) - self._inserted :]
-        if len(tokens) - self.seen > _FOLLOWED_TOKENS + 1:
-            self._index(tokens, min(len(tokens) - _FOLLOWED_TOKENS, self.seen + _BULK_TOKENS))
-            if len(tokens) - self.seen > _FOLLOWED_TOKENS:
-                return False
-        while self.seen < len(tokens):
-            self._follow(tokens)
-        return True
+    @property
+    def is_copying(self) -> bool:
+        return self._matched >= _LONG_MATCH
 
-    def _index(self, tokens: "array[int]", end: int) -> None:
-        for size in _SIZES:
-            first = max(0, self.seen - size + 1)
-            grams = zip(*(tokens[first + shift : end] for shift in range(size)), strict=False)
-            self._followers.update(zip(grams, count(first + size)))
-        self.seen, self.matched = end, 0
-
-    def _follow(self, tokens: "array[int]") -> None:
+    def catch_up(self, sequence: Sequence) -> None:
         """It learns from every token, so it notices a copy begin even when nothing is drafted."""
-        if self.matched:
-            right = tokens[self.source] == tokens[self.seen]
-            kind = min(self.matched, len(self.rates) - 1)
-            self.rates[kind] += _LEARNING_RATE * (right - self.rates[kind])
-            self.source, self.matched = self.source + 1, self.matched + 1 if right else 0
-        self.seen += 1
-        for size in _SIZES[-self.seen :]:
-            gram = tuple(tokens[self.seen - size : self.seen])
-            if size > self.matched and gram in self._followers:
-                self.source, self.matched = self._followers[gram], size
-            self._followers[gram] = self.seen
+        if self._seen == len(sequence.tokens):
+            return
+        following = len(self._text)
+        self._text += sequence.tokens[self._seen :]
+        self._seen = len(sequence.tokens)
+        while self._matched and following < len(self._text):
+            is_right = self._token_at(self._source) == self._token_at(following)
+            kind = min(self._matched, len(self._rates) - 1)
+            self._rates[kind] += _LEARNING_RATE * (is_right - self._rates[kind])
+            self._matched = self._matched + 1 if is_right else 0
+            self._source += _TOKEN_BYTES
+            following += _TOKEN_BYTES
+        if not self.is_copying:
+            self._search()
 
+    def chances(self) -> list[float]:
+        """That the draft is right up to each of its tokens."""
+        if not self._matched:
+            return []
+        rates = self._rates[self._matched :] + self._rates[-1:] * MAX_DRAFTS
+        return list(accumulate(rates[:MAX_DRAFTS], mul))
 
-class NgramDrafter:
-    cost = 0.0
+    def draft(self) -> list[int]:
+        copy = array("i", self._text[self._source : self._source + MAX_DRAFTS * _TOKEN_BYTES])
+        return (copy.tolist() * MAX_DRAFTS)[:MAX_DRAFTS]  # at the end, it goes on to copy itself
 
-    def __init__(self) -> None:
-        self._copiers: WeakKeyDictionary[Sequence, _Copier] = WeakKeyDictionary()
+    def _search(self) -> None:
+        """Finds the latest of the longest matches, in one pass from the end."""
+        text = self._text
+        first, end = max(0, len(text) - SEARCHED_TOKENS * _TOKEN_BYTES), len(text) - _TOKEN_BYTES
+        for size in range(1, min(len(self._rates), len(text) // _TOKEN_BYTES)):
+            last_tokens = text[-size * _TOKEN_BYTES :]
+            while (found := text.rfind(last_tokens, first, end)) > 0 and found % _TOKEN_BYTES:
+                end = found + len(last_tokens) - 1  # those bytes lie across two tokens
+            if found < 0:
+                return
+            end = found + len(last_tokens)
+            if size > self._matched:
+                self._source, self._matched = end, size
 
-    def chances(self, sequence: Sequence) -> Iterator[float]:
-        copier = self._copiers.get(sequence) or self._copiers.setdefault(
-            sequence, _Copier(sequence)
-        )
-        if copier.catch_up(sequence) and copier.matched:
-            for matched in count(copier.matched):
-                yield copier.rates[min(matched, len(copier.rates) - 1)]
-
-    def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        drafts = {}
-        for sequence, length in lengths.items():
-            copier = self._copiers[sequence]
-            copy = copier.text[copier.source : copier.source + length].tolist()
-            drafts[sequence] = (copy * length)[:length]  # at the end, it goes on to copy itself
-        return drafts
+    def _token_at(self, byte: int) -> bytearray:
+        return self._text[byte : byte + _TOKEN_BYTES]

@@ -1,75 +1,69 @@
-"""Lengthens spans with drafted tokens where that pays, and keeps the drafts that were right.
+"""Lengthens spans with drafted tokens, and keeps the drafts that were right.
 
 Every position is sampled with the noise it would have had anyway, and a draft is kept only if
 the sample equals it. So drafts change the speed and nothing else.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import abc
 from dataclasses import replace
-from itertools import accumulate, islice
-from operator import itemgetter, mul
-from typing import Protocol
+from typing import NamedTuple
 
 from pelton_engine.core.cache.manager import Cache
-from pelton_engine.core.plan import FAILED, LATE, Capacity, Span, StepResult
+from pelton_engine.core.plan import PENDING, Capacity, Proposals, Span, StepResult
 from pelton_engine.core.sequence import Sequence
+from pelton_engine.core.speculative.acceptance import SyntheticAcceptance, count_kept, count_right
+from pelton_engine.core.speculative.host import Draft, HostDrafter
+from pelton_engine.core.speculative.policy import FixedPolicy
 from pelton_engine.core.step import PlannedStep
 
-MAX_DRAFT_TOKENS = 7  # decode attention takes spans of up to 8
-MAX_DRAFTING = 64  # past so many rows in a step, a draft gains less than weighing it costs
-_LOST_OVERLAP = 0.25  # of a step: the device idles while the host plans
+Tokens = abc.Sequence[int]
+
+_MOST_COPYING = 64  # sequences; past that, a few copies gain less than looking for them costs
 
 
-class Drafter(Protocol):
-    cost: float  # of a step of drafting, as a share of a step of the model
-
-    def chances(self, sequence: Sequence) -> Iterable[float]:
-        """For each token it could draft: how likely it is right if those before it are."""
-
-    def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]: ...
+class Speculation(NamedTuple):
+    host: HostDrafter
+    policy: FixedPolicy
+    synthetic: SyntheticAcceptance | None = None
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, capacity: Capacity, cache: Cache) -> None:
+    def __init__(self, speculation: Speculation, capacity: Capacity, cache: Cache) -> None:
         self.drafted = self.accepted = 0  # tokens
-        self._drafter = drafter
-        self._cache = cache
-        self._row_cost = capacity.row_cost
-        self._fixed_cost = _LOST_OVERLAP if capacity.overlaps else 0.0
-        self._max_rows = min(capacity.sampled_rows or capacity.slots, capacity.shared_step_tokens)
+        self._host, self._policy, self._synthetic = speculation
+        self._capacity, self._cache = capacity, cache
+        self._most_rows = min(capacity.sampled_rows or capacity.slots, capacity.shared_step_tokens)
+        self._most_sequences = self._most_rows // 2 if capacity.drafter else _MOST_COPYING
+        self._previous = PlannedStep()  # whose proposals the device holds
 
-    def needs_result(self, step: PlannedStep, running: list[Sequence]) -> bool:
+    def needs_result(self, step: PlannedStep) -> bool:
         """A draft must be checked before planning on, and can only follow a token that is known."""
-        return bool(step.drafted or self._lengths(running, step.tokens))
+        if step.drafted or step.proposals.drafts:
+            return True
+        if len(step.spans) > _MOST_COPYING or step.prefilled_tokens:
+            return False
+        copies, room = self._copies(step, step.sequences), self._room(step)
+        return bool(copies and room > 0 and self._policy.to_copy(step, copies, room))
 
     def add_drafts(self, step: PlannedStep) -> None:
-        places = {
-            sequence: index
-            for index, (sequence, span) in enumerate(zip(step.sequences, step.spans, strict=True))
-            if len(span.tokens) == 1 and sequence.computed == len(sequence.tokens)
-        }
-        lengths = self._lengths(list(places), step.tokens)
-        for sequence, draft in self._drafter.draft(lengths).items():
-            pages = self._cache.grow(sequence, sequence.computed + len(draft)) if draft else None
-            if pages is None:  # a draft preempts no one
-                continue
-            index = places[sequence]
-            slot, start, known, new_pages, _ = step.spans[index]
-            tokens = [*known, *draft]
-            step.spans[index] = Span(slot, start, tokens, [*new_pages, *pages], len(tokens))
-            step.drafted.append(index)
+        """Adds drafts to the step's spans, and asks the device for the next step's."""
+        previous, self._previous = self._previous, step
+        if len(step.spans) > self._most_sequences:
+            return
+        self._lengthen_spans(step, previous)
+        if self._capacity.drafter:
+            self._request_proposals(step, self._capacity.drafter.most)
 
     def drop_rejected(self, step: PlannedStep, result: StepResult) -> StepResult:
         """Cuts each drafted span, and its result, to the part that was right."""
+        if len(step.spans) <= self._most_sequences:
+            self._policy.observe(step)
+        if not step.drafted:
+            return result
         step.spans, tokens, logprobs = list(step.spans), list(result.tokens), dict(result.logprobs)
         for index in step.drafted:
             sequence, span = step.sequences[index], step.spans[index]
-            kept = _count_kept(span.tokens[1:], list(tokens[index]), sequence.request.end_ids)
-            self.drafted += len(span.tokens) - 1
-            self.accepted += kept - 1
-            sequence.costs.drafted_tokens += len(span.tokens) - 1
-            sequence.costs.accepted_draft_tokens += kept - 1
+            kept = 1 + self._count_accepted(sequence, span, tokens[index], result)
             sequence.computed = span.start + kept  # later steps write over the rest
             step.spans[index] = span._replace(tokens=span.tokens[:kept])
             tokens[index] = tokens[index][:kept]
@@ -77,38 +71,90 @@ class Speculator:
                 logprobs[index] = logprobs[index][:kept]
         return replace(result, tokens=tokens, logprobs=logprobs)
 
-    def _lengths(self, sequences: list[Sequence], rows: int) -> Mapping[Sequence, int]:
-        """The drafts that give a step of `rows` tokens the most tokens per unit of time."""
-        lengths: Counter[Sequence] = Counter()
-        if not sequences or rows > MAX_DRAFTING:
-            return lengths
-        drafted_tokens = [(c, sequence) for sequence in sequences for c in self._chances(sequence)]
-        drafted_tokens.sort(key=itemgetter(0), reverse=True)
-        draft_cost = self._row_cost + self._drafter.cost * (self._row_cost + 1 / len(sequences))
-        plain_cost = 1 + rows * self._row_cost
-        tokens, cost = float(rows), plain_cost
-        for chance, sequence in drafted_tokens[: max(0, self._max_rows - rows)]:
-            if chance / draft_cost <= tokens / cost:
-                break
-            lengths[sequence] += 1
-            tokens, cost = tokens + chance, cost + draft_cost
-        return lengths if tokens / (cost + self._fixed_cost) > rows / plain_cost else {}
+    def _lengthen_spans(self, step: PlannedStep, previous: PlannedStep) -> None:
+        places = {
+            sequence: index
+            for index, (sequence, span) in enumerate(zip(step.sequences, step.spans, strict=True))
+            if len(span.tokens) == 1 and sequence.computed == len(sequence.tokens)
+        }
+        room = self._room(step)
+        if not places or room <= 0:
+            return
+        for sequence, draft in self._choose(step, list(places), previous, room).items():
+            draft = draft[: max(0, min(room, sequence.final_position - sequence.computed))]
+            if draft and self._reserve(step, places[sequence], sequence.computed + len(draft)):
+                span = step.spans[places[sequence]]
+                tokens = [*span.tokens, *draft]
+                step.spans[places[sequence]] = span._replace(tokens=tokens, logit_rows=len(tokens))
+                step.drafted.append(places[sequence])
+                room -= len(draft)
 
-    def _chances(self, sequence: Sequence) -> Iterable[float]:
-        """That a draft is right up to each of its tokens."""
-        room = max(0, min(MAX_DRAFT_TOKENS, sequence.final_position - len(sequence.tokens)))
-        return accumulate(islice(self._drafter.chances(sequence), room), mul)
+    def _choose(
+        self, step: PlannedStep, ready: list[Sequence], previous: PlannedStep, room: int
+    ) -> dict[Sequence, list[int]]:
+        copies = self._copies(step, ready)
+        if not previous.proposals.drafts:
+            lengths = self._policy.to_copy(step, copies, room) if copies else {}
+            return {sequence: copies[sequence].tokens[:n] for sequence, n in lengths.items()}
+        count = min(previous.proposals.drafts, max(1, room // len(ready)))
+        proposed = {previous.spans[i].slot: previous.sequences[i] for i in previous.proposals.spans}
+        drafts = {each: [PENDING] * count for each in ready if proposed.get(each.slot) is each}
+        for sequence, copy in copies.items():
+            if length := self._policy.to_replace(copy, count, len(ready)):
+                drafts[sequence] = copy.tokens[:length]
+        return drafts
 
+    def _copies(self, step: PlannedStep, sequences: list[Sequence]) -> dict[Sequence, Draft]:
+        if len(step.spans) > _MOST_COPYING or self._synthetic:
+            return {}
+        return self._host.drafts(sequences)
 
-def _count_kept(draft: Iterable[int], sampled: list[int], end_ids: frozenset[int]) -> int:
-    """How many of a span's samples a run with no draft would have drawn."""
-    count = 1
-    for drafted_token in draft:
-        if (
-            sampled[count - 1] != drafted_token
-            or drafted_token in end_ids
-            or sampled[count] in (FAILED, LATE)
-        ):
-            break
-        count += 1
-    return count
+    def _room(self, step: PlannedStep) -> int:
+        """For drafted tokens."""
+        return min(self._most_rows - len(step.spans), step.budget)
+
+    def _request_proposals(self, step: PlannedStep, most: int) -> None:
+        wanting = [
+            index
+            for index, (sequence, span) in enumerate(zip(step.sequences, step.spans, strict=True))
+            if len(sequence.tokens) <= sequence.computed < sequence.final_position - 1
+        ]
+        if not wanting or (most := min(most, self._most_rows // len(wanting) - 1)) < 1:
+            return
+        if not (count := self._policy.to_propose(step, len(wanting), most)):
+            return
+        spans = []
+        for index in wanting:
+            span = step.spans[index]
+            # The drafter's own KV reaches past the sampled token, to its last draft.
+            reach = span.start + len(span.tokens) + 1 + count
+            if reach <= self._capacity.max_context and self._reserve(step, index, reach):
+                spans.append(index)
+        if spans:
+            step.proposals = Proposals(count, spans)
+
+    def _reserve(self, step: PlannedStep, index: int, positions: int) -> bool:
+        """A draft preempts no one."""
+        if pages := self._cache.grow(step.sequences[index], positions):
+            span = step.spans[index]
+            step.spans[index] = span._replace(new_pages=[*span.new_pages, *pages])
+        return pages is not None
+
+    def _count_accepted(
+        self, sequence: Sequence, span: Span, sampled: Tokens, result: StepResult
+    ) -> int:
+        drafts, is_proposed = span.tokens[1:], span.tokens[1] == PENDING
+        if is_proposed:
+            drafts = result.proposed[span.slot][: len(drafts)]
+        if self._synthetic and not sequence.request.constraint:
+            right = self._synthetic.count_right(drafts, sampled)
+        else:
+            right = count_right(drafts, sampled)
+        if is_proposed:
+            self._policy.rates.record(len(drafts), right)
+        accepted = count_kept(right, sampled, sequence.request.end_ids)
+        self.drafted += len(drafts)
+        self.accepted += accepted
+        sequence.costs.drafted_tokens += len(drafts)
+        sequence.costs.accepted_draft_tokens += accepted
+        return accepted

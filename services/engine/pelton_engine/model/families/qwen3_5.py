@@ -30,7 +30,7 @@ def describe(config: Settings) -> ModelSpec:
     )
     # transformers saves the text model under its published names or under plain ones.
     spec = spec.with_names(respelt=(("model.language_model.", "model."),), unused=("mtp.",))
-    return replace(spec, norm_offset=1.0)
+    return replace(spec, norm_offset=1.0, may_have_mtp=True)
 
 
 def _read_deltanet(config: Settings) -> GatedDeltaNet:

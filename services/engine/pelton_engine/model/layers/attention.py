@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from pelton_engine.model.layers.post_norm import load_post_norm
 from pelton_engine.model.layers.rope import CosSinCache, query_gain
@@ -26,10 +27,13 @@ class QkvPart(Part):
         self._has_short_table = cos_sin.short_rows(attention.rope) > 0
 
     def __call__(self, stream: Stream, step: StepInputs) -> None:
+        stream.mixed = self.project(stream, self.norm, step)
+
+    def project(self, stream: Stream, norm: Norm | None, step: StepInputs) -> Tensor:
         kv, batch = step.kv[self.kv_index], stream.groups[self.group]
         if self._has_short_table:  # this op uses positions for nothing else
             batch = replace(batch, positions=stream.groups[ROPE])
-        stream.mixed = self._qkv.qkv(stream, self.norm, self._heads, kv, batch)
+        return self._qkv.qkv(stream, norm, self._heads, kv, batch)
 
 
 class AttentionPart(Part):
@@ -43,12 +47,19 @@ class AttentionPart(Part):
         self._gate = weights.linear(f"{index}.output_gate") if attention.output_gate else None
 
     def __call__(self, stream: Stream, step: StepInputs) -> None:
+        self._output.add_to(stream, self._attended(stream, step), self._post_norm)
+
+    def result(self, stream: Stream, step: StepInputs) -> Tensor:
+        """This rank's share of what it would add."""
+        return self._output(self._attended(stream, step), stream.batch)
+
+    def _attended(self, stream: Stream, step: StepInputs) -> Tensor:
         kv, batch = step.kv[self._qkv.kv_index], stream.groups[self._qkv.group]
         attended = self._ops.attention(stream.take_mixed(), kv, batch, self._window, self._sinks)
         if self._gate:
             gates = self._gate(stream.normed(self._qkv.norm), batch)
             attended = self._ops.sigmoid_gate(attended, gates)
-        self._output.add_to(stream, attended, self._post_norm)
+        return attended
 
 
 def attention_parts(

@@ -34,13 +34,15 @@ class Linear:
         rows = RowAdapters(batch.slots, self.lora.lora_slots)
         return self.ops.lora_linear(x, self.weight, self.lora.weights, rows)
 
-    def qkv(self, stream: Stream, norm: Norm, heads: Heads, kv: Tensor, batch: Batch) -> Tensor:
+    def qkv(
+        self, stream: Stream, norm: Norm | None, heads: Heads, kv: Tensor, batch: Batch
+    ) -> Tensor:
         """Stores the keys and values of the stream's norm, and returns its queries."""
         if self.lora:
             return self.ops.rope_and_cache(self(stream.normed(norm), batch), heads, kv, batch)
         return self.ops.qkv_gemm(*stream.operand(norm), self.weight, heads, kv, batch)
 
-    def gated(self, stream: Stream, norm: Norm, activation: Activation) -> Tensor:
+    def gated(self, stream: Stream, norm: Norm | None, activation: Activation) -> Tensor:
         if self.lora:
             return self.ops.activate(self(stream.normed(norm), stream.batch), activation)
         return self.ops.gated_gemm(*stream.operand(norm), self.weight, activation)

@@ -47,7 +47,7 @@ class Stream:
     def settled(self) -> Tensor:
         return self.values if self.pending is None else self.normed(None)
 
-    def operand(self, norm: Norm) -> tuple[Tensor, Norm | None]:
+    def operand(self, norm: Norm | None) -> tuple[Tensor, Norm | None]:
         """For a GEMM that may fuse its norm: x, and the norm unless x has had it."""
         return (self.values, norm) if self.pending is None else (self.normed(norm), None)
 
@@ -71,9 +71,7 @@ class Stream:
 
 
 class Part(ABC):
-    # As one that writes to the cache does. After the last such part, only the rows that need
-    # logits go on.
-    needs_every_row = False
+    needs_every_row = False  # as one that writes to the cache does
 
     @abstractmethod
     def __call__(self, stream: Stream, step: StepInputs) -> None: ...
@@ -84,8 +82,8 @@ class HiddenStates(Part):
 
     needs_every_row = True
 
-    def __init__(self, out: Tensor) -> None:
-        self._out = out
+    def __init__(self, out: Tensor, scale: float) -> None:
+        self._out, self._scale = out, scale
 
     def __call__(self, stream: Stream, step: StepInputs) -> None:
-        self._out[: len(stream.values)] = stream.settled()
+        stream.ops.copy_rows(stream.settled(), self._out[: len(stream.values)], self._scale)

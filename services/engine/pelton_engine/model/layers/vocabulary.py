@@ -19,7 +19,7 @@ class Embedding:
         if self._ranks.size == 1:
             return self._look_up(step.tokens, step)
         # The leader names the tokens, so no other rank has to sample as it does.
-        pending = step.last_tokens[step.groups[FULL].slots]
+        pending = step.pending[(~step.tokens).clamp(min=0)]
         tokens = torch.where(step.tokens < 0, pending, step.tokens).clamp(min=0)
         rows = self._ranks.broadcast(tokens) - self._ranks.rank * self._rows
         own_rows = rows.clamp(0, self._rows - 1)
@@ -28,7 +28,7 @@ class Embedding:
 
     def _look_up(self, rows: Tensor, step: StepInputs) -> Tensor:
         batch = step.groups[FULL]
-        return self._ops.begin_step(rows, step.last_tokens, self.weight, self._scale, batch)
+        return self._ops.begin_step(rows, step.pending, self.weight, self._scale, batch)
 
 
 class Head:

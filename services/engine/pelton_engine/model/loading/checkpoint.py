@@ -8,7 +8,7 @@ import torch
 from pelton_common.errors import CheckpointError
 from pelton_engine.model.families import read_spec
 from pelton_engine.model.loading.files import Reader, Stored, open_weights, weight_files
-from pelton_engine.model.loading.parameters import Piece, list_parameters, stored_shapes
+from pelton_engine.model.loading.parameters import Piece, Table, list_parameters, stored_shapes
 from pelton_engine.model.loading.quant import WHAT_LOADS, read_quantization
 from pelton_engine.model.loading.quant.matrices import QuantizedMatrices
 from pelton_engine.model.loading.quant.scheme import FLOATS, Shape
@@ -21,14 +21,17 @@ _MISMATCH_CURE = "check that both belong to the same model"
 class Checkpoint:
     """The safetensors files of one folder, of which about one layer is in memory at a time."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, spec: ModelSpec | None = None, table: Table | None = None
+    ) -> None:
+        """A drafter brings its own `spec` and `table`."""
         self.folder = folder
-        self.spec = read_spec(folder)
+        self.spec = spec or read_spec(folder)
         self.quantization = read_quantization(folder)
         self.notes: list[str] = []
         self._read = Reader(self.spec.stored_parameters // len(self.spec.layers))
         self._stored = self._find_tensors()
-        self.table = list_parameters(self.spec)
+        self.table = table or list_parameters(self.spec)
         shapes = self._wanted_shapes()
         self._quantized = QuantizedMatrices(self._read)
         if self.quantization:

@@ -93,15 +93,15 @@ _Rows = Iterator[tuple[str, Parameter]]
 def list_parameters(spec: ModelSpec) -> Table:
     """By the decoder's name for each. The head is there even if it is tied."""
     names, vocabulary = spec.names, (spec.vocab_size, spec.hidden_size)
-    table = {"embedding": _whole(f"{names.embedding}.weight", vocabulary, VOCABULARY)}
+    table = {"embedding": whole(f"{names.embedding}.weight", vocabulary, VOCABULARY)}
     for index, layer in enumerate(spec.layers):
         for key, (pieces, alternate) in _layer(layer, spec.hidden_size, names):
             named = (piece.under(names.layer.format(index)) for piece in pieces)
             table[f"{index}.{key}"] = Parameter(tuple(named), alternate)
     if spec.ple_width:
         table |= _per_layer_embeddings(spec)
-    table["final_norm"] = _whole(f"{names.final_norm}.weight", (spec.hidden_size,))
-    table["head"] = _whole(f"{names.head}.weight", vocabulary, VOCABULARY)
+    table["final_norm"] = whole(f"{names.final_norm}.weight", (spec.hidden_size,))
+    table["head"] = whole(f"{names.head}.weight", vocabulary, VOCABULARY)
     return table
 
 
@@ -120,13 +120,13 @@ def stored_shapes(table: Table, apart: bool = False) -> dict[str, tuple[int, ...
 
 def _layer(layer: Layer, hidden_size: int, names: Names) -> _Rows:
     if layer.mixer:
-        yield "mixer_norm", _whole(f"{names.mixer_norm}.weight", (hidden_size,))
+        yield "mixer_norm", whole(f"{names.mixer_norm}.weight", (hidden_size,))
     if isinstance(layer.mixer, Attention):
         yield from _attention(layer.mixer, hidden_size, names)
     elif layer.mixer:
         yield from _deltanet(layer.mixer, hidden_size, names.deltanet)
     if layer.feed_forward:
-        yield "feed_forward_norm", _whole(f"{names.feed_forward_norm}.weight", (hidden_size,))
+        yield "feed_forward_norm", whole(f"{names.feed_forward_norm}.weight", (hidden_size,))
     if isinstance(layer.feed_forward, Mlp):
         yield from _mlp(layer.feed_forward, hidden_size, names.mlp)
     elif layer.feed_forward:
@@ -148,9 +148,9 @@ def _deltanet(part: GatedDeltaNet, hidden_size: int, names: DeltaNetNames) -> _R
     yield "deltanet", Parameter(inputs)
     yield "rates", Parameter(rates)
     yield "filters", Parameter(_fused([names.convolution], "weight", qkv, (1, part.taps), sharding))
-    yield "decay_logs", _whole(names.decay_logs, (heads,), sharding)
-    yield "step_bias", _whole(names.step_bias, (heads,), sharding)
-    yield "deltanet_norm", _whole(f"{names.norm}.weight", (part.value_size,))
+    yield "decay_logs", whole(names.decay_logs, (heads,), sharding)
+    yield "step_bias", whole(names.step_bias, (heads,), sharding)
+    yield "deltanet_norm", whole(f"{names.norm}.weight", (part.value_size,))
     yield from _summed("output", names.output, (hidden_size, values), part.value_size, bias=False)
 
 
@@ -168,7 +168,7 @@ def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
             yield key.replace("qkv", "output_gate"), Parameter((gate,))
         yield key, Parameter((q, *(kept if has_kv else ())))
     if attention.sinks:
-        yield "sinks", _whole(names.sinks, (attention.query_heads,), Sharding(ROWS, 1))
+        yield "sinks", whole(names.sinks, (attention.query_heads,), Sharding(ROWS, 1))
     if attention.head_norms:
         for key, name in zip(
             ("query_norm", "key_norm")[: 1 + has_kv], names.head_norms, strict=False
@@ -182,7 +182,7 @@ def _moe(moe: Moe, hidden_size: int, names: Names) -> _Rows:
     """Every rank has a share of each expert's width, so their loads are equal for any routing."""
     count, width, named = moe.count, moe.width, names.moe
     gate, up, down = (f"{named.expert}.{module}.weight" for module in named.apart)
-    yield "router", _whole(f"{named.router}.weight", (count, hidden_size))
+    yield "router", whole(f"{named.router}.weight", (count, hidden_size))
     shape, sharding = (count, 2 * width, hidden_size), Sharding(1 + ROWS, WIDTH_MULTIPLE)
     gates = Piece(named.gate_up, shape, range(width), sharding, apart=gate)
     ups = gates._replace(rows=range(width, 2 * width), apart=up)
@@ -202,20 +202,20 @@ def _moe(moe: Moe, hidden_size: int, names: Names) -> _Rows:
 def _moe_vectors(moe: Moe, hidden_size: int, names: MoeNames) -> _Rows:
     count = moe.count
     if moe.bias:
-        yield "router_bias", _whole(f"{names.router}.bias", (count,))
+        yield "router_bias", whole(f"{names.router}.bias", (count,))
         shape = (count, 2 * moe.width)
-        yield "experts.gate_up_bias", _whole(f"{names.gate_up}_bias", shape, _in_pairs(COLUMNS))
+        yield "experts.gate_up_bias", whole(f"{names.gate_up}_bias", shape, _in_pairs(COLUMNS))
         piece = Piece(f"{names.down}_bias", (count, hidden_size), range(count), added_once=True)
         yield "experts.down_bias", Parameter((piece,))
     if moe.shared_gate:
-        yield "shared_gate", _whole(f"{names.shared_gate}.weight", (1, hidden_size))
+        yield "shared_gate", whole(f"{names.shared_gate}.weight", (1, hidden_size))
     if moe.gains:
-        yield "experts.gains", _whole(names.gains, (count,))
+        yield "experts.gains", whole(names.gains, (count,))
     if moe.own_norms:
-        yield "router_norm", _whole(names.router_norm, (hidden_size,))
+        yield "router_norm", whole(names.router_norm, (hidden_size,))
         keys = ("experts_norm", "experts_post_norm", "shared_post_norm")
         for key, name in zip(keys, names.own_norms, strict=True):
-            yield key, _whole(f"{name}.weight", (hidden_size,))
+            yield key, whole(f"{name}.weight", (hidden_size,))
 
 
 def _in_pairs(axis: int) -> Sharding:
@@ -227,22 +227,22 @@ def _endings(layer: Layer, hidden_size: int, names: Names) -> _Rows:
     """What follows a layer's parts."""
     if layer.post_norms:
         for part, name in zip(("mixer", "feed_forward"), names.post_norms, strict=True):
-            yield f"{part}_post_norm", _whole(f"{name}.weight", (hidden_size,))
+            yield f"{part}_post_norm", whole(f"{name}.weight", (hidden_size,))
     if width := layer.ple_width:
-        yield "ple_gate", _whole(f"{names.ple.gate}.weight", (width, hidden_size))
-        yield "ple_output", _whole(f"{names.ple.output}.weight", (hidden_size, width))
-        yield "ple_post_norm", _whole(f"{names.ple.post_norm}.weight", (hidden_size,))
+        yield "ple_gate", whole(f"{names.ple.gate}.weight", (width, hidden_size))
+        yield "ple_output", whole(f"{names.ple.output}.weight", (hidden_size, width))
+        yield "ple_post_norm", whole(f"{names.ple.post_norm}.weight", (hidden_size,))
     if layer.scales_stream:
-        yield "stream_scale", _whole(names.stream_scale, (1,))
+        yield "stream_scale", whole(names.stream_scale, (1,))
 
 
 def _per_layer_embeddings(spec: ModelSpec) -> Table:
     names, width = spec.names.ple, spec.ple_width
-    embedding = _whole(f"{names.embedding}.weight", (spec.vocab_size, width), VOCABULARY)
+    embedding = whole(f"{names.embedding}.weight", (spec.vocab_size, width), VOCABULARY)
     return {
         "ple_embedding": embedding,
-        "ple_projection": _whole(f"{names.projection}.weight", (width, spec.hidden_size)),
-        "ple_norm": _whole(f"{names.norm}.weight", (spec.layers[0].ple_width,)),
+        "ple_projection": whole(f"{names.projection}.weight", (width, spec.hidden_size)),
+        "ple_norm": whole(f"{names.norm}.weight", (spec.layers[0].ple_width,)),
     }
 
 
@@ -292,11 +292,11 @@ def _by_head(
 
 def _summed(key: str, module: str, shape: tuple[int, int], multiple: int, bias: bool) -> _Rows:
     """A GEMM of which each rank computes a partial sum."""
-    yield key, _whole(f"{module}.weight", shape, Sharding(COLUMNS, multiple))
+    yield key, whole(f"{module}.weight", shape, Sharding(COLUMNS, multiple))
     if bias:
         piece = Piece(f"{module}.bias", shape[:1], range(shape[0]), added_once=True)
         yield f"{key}_bias", Parameter((piece,))
 
 
-def _whole(name: str, shape: tuple[int, ...], sharding: Sharding | None = None) -> Parameter:
+def whole(name: str, shape: tuple[int, ...], sharding: Sharding | None = None) -> Parameter:
     return Parameter((Piece(name, shape, range(shape[0]), sharding),))

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from pelton_engine.model.families import read_spec
-from pelton_engine.model.loading.parameters import Piece, list_parameters
+from pelton_engine.model.loading.parameters import Piece, Table, list_parameters
 from pelton_engine.model.loading.quant import read_quantization
 from pelton_engine.model.loading.quant.scheme import Scheme, Shape
 from pelton_engine.model.loading.quant.tensor import QuantizedTensor
-from pelton_engine.model.spec import Moe
+from pelton_engine.model.spec import ModelSpec, Moe
 from pelton_kernels.weights import Format, to_fp8
 
 # At full strength, random attention makes a sequence's rows alike within a few layers, and they
@@ -26,11 +26,13 @@ _CODE_SPREADS = {  # of evenly drawn codes
 
 
 class RandomWeights:
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, spec: ModelSpec | None = None, table: Table | None = None
+    ) -> None:
         self.folder = folder
-        self.spec = read_spec(folder)
+        self.spec = spec or read_spec(folder)
         self.quantization = read_quantization(folder)
-        self.table = list_parameters(self.spec)
+        self.table = table or list_parameters(self.spec)
         self.notes = ["the weights are random, so the output means nothing"]
         self._has_experts = any(isinstance(each.feed_forward, Moe) for each in self.spec.layers)
 
@@ -56,7 +58,9 @@ class RandomWeights:
 
     def _gain(self, piece: Piece) -> float:
         """Scores and logits spread by about 2, so that both are peaked, as in a real model."""
-        if piece in (*self.table["embedding"].pieces, *self.table["head"].pieces):
+        if any(
+            piece in self.table[key].pieces for key in ("embedding", "head") if key in self.table
+        ):
             return 2.0
         outputs = (
             f"{self.spec.names.output}.weight",

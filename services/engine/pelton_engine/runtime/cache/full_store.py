@@ -5,8 +5,7 @@ from pelton_engine.model.spec import ModelSpec
 from pelton_engine.model.step import FULL
 from pelton_engine.runtime.cache.cascade import SHORTEST_SHARED, group_by_prefix
 from pelton_engine.runtime.cache.paged_store import PagedStore
-from pelton_engine.runtime.cache.store import Limits, Rows
-from pelton_engine.runtime.memory import full_layers
+from pelton_engine.runtime.cache.store import Limits, Rows, full_layers
 from pelton_kernels.transfer import overwrite
 
 
@@ -19,15 +18,15 @@ class FullStore(PagedStore):
     name = FULL
 
     def __init__(self, spec: ModelSpec, limits: Limits) -> None:
-        super().__init__(full_layers(spec), spec.attention, limits)
+        super().__init__(full_layers(spec, limits), spec.attention, limits)
         self._lengths = [0] * limits.slots
 
     def begin(self, plan: StepPlan, rows: Rows) -> None:
         for admission in plan.admissions:
             self._lengths[admission.slot] = 0
-            if self._prefixes:
-                self._prefixes.groups[admission.slot] = admission.slot
-                self._prefixes.keys[admission.slot] = 0
+            if self.prefixes:
+                self.prefixes.groups[admission.slot] = admission.slot
+                self.prefixes.keys[admission.slot] = 0
         has_new_sharer = False
         for slot, start, _, new_pages, _ in plan.spans:
             if new_pages:
@@ -38,4 +37,4 @@ class FullStore(PagedStore):
                     overwrite(self._tables[slot], [self._pages[slot, : len(new_pages)]])
                     has_new_sharer |= start >= SHORTEST_SHARED
         if has_new_sharer:  # groups stay right as their members end
-            self._prefixes = group_by_prefix(self._pages, rows.spans.slots, rows.spans.starts)
+            self.prefixes = group_by_prefix(self._pages, rows.spans.slots, rows.spans.starts)

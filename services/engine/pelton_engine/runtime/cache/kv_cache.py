@@ -34,16 +34,17 @@ class KvCache:
     """The methods for a step are those of `Store`, for every store."""
 
     def __init__(self, spec: ModelSpec, limits: Limits, ops: Ops) -> None:
-        self.groups = open_groups(spec, limits)
+        self.groups, self.full = open_groups(spec, limits), FullStore(spec, limits)
         self.no_sizes = CacheSizes(0, dict.fromkeys(self.groups, 0))
         self.device, self.scratch_slot = limits.device, limits.slots
-        self.layers: list[Any] = [None] * len(spec.layers)  # what each keeps
+        layers = 1 + max([len(spec.layers) - 1, *limits.draft_layers])
+        self.layers: list[Any] = [None] * layers  # what each keeps
         self._ops = ops
         # The full pages come last, so that only as much of their long plan is copied as is used.
         self._ungrouped: list[Store] = (
             [RopeStore(limits)] if short_rope_tokens(spec, limits) else []
         )
-        self._ungrouped.append(FullStore(spec, limits))
+        self._ungrouped.append(self.full)
         self._stores = [*self.groups, *self._ungrouped]
 
     def allocate(self, sizes: CacheSizes) -> None:

@@ -21,7 +21,7 @@ class PagedStore:
     def __init__(self, layers: Mapping[int, Attention], heads: Attention, limits: Limits) -> None:
         self._layers, self._limits = layers, limits
         self._kind = AttentionKind(heads.query_heads, heads.kv_heads, heads.head_size, heads.window)
-        self._prefixes: Prefixes | None = None
+        self.prefixes: Prefixes | None = None
 
     def allocate(self, units: int, ops: Ops) -> Mapping[int, Tensor]:
         limits = self._limits
@@ -32,7 +32,7 @@ class PagedStore:
         return allocate_pages(self._layers, units + 1, limits.kv_dtype, limits.device)
 
     def plan(self, rows: Rows) -> AttentionPlan:
-        return self._planner.plan_attention(rows.spans, self._prefixes)
+        return self._planner.plan_attention(rows.spans, self.prefixes)
 
     def idle_plan(self, size: int, kernels: int) -> AttentionPlan:
         return AttentionPlan(np.zeros(self._planner.attention_room(size), np.int32), kernels)
@@ -40,11 +40,24 @@ class PagedStore:
     def words(self, rows: Rows, plan: AttentionPlan, size: int, selected: bool) -> Ints:
         """Each row's place in the pool, and then the plan."""
         cache_rows = np.full(size, self._scratch_row, np.int32)
-        indices, offsets = np.divmod(rows.positions, PAGE_TOKENS)
-        cache_rows[: len(indices)] = self._pages[rows.slots, indices] * PAGE_TOKENS + offsets
+        cache_rows[: len(rows.slots)] = self.cache_rows(rows.slots, rows.positions)
         return np.concatenate([cache_rows, plan.words])
 
     def bind(self, words: Tensor, positions: Tensor, slots: Tensor, plan: AttentionPlan) -> Batch:
-        cache_rows, work = words[: len(slots)], words[len(slots) :]
+        return self.batch(positions, slots, words[: len(slots)], words[len(slots) :], plan)
+
+    def cache_rows(self, slots: Ints, positions: Ints) -> Ints:
+        indices, offsets = np.divmod(positions, PAGE_TOKENS)
+        rows: Ints = self._pages[slots, indices] * PAGE_TOKENS + offsets
+        return rows
+
+    def batch(
+        self,
+        positions: Tensor,
+        slots: Tensor,
+        cache_rows: Tensor,
+        work: Tensor,
+        plan: AttentionPlan,
+    ) -> Batch:
         rows, scratch_slot = (positions, slots, cache_rows), self._limits.slots
         return Batch(*rows, self._tables, work, plan.kernels, scratch_slot, plan.waves)

@@ -1,8 +1,8 @@
 """Shares the memory for the cache between its groups and the full pages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.spec import Attention, ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
 from pelton_engine.runtime.cache.kv_cache import CacheSizes
@@ -10,7 +10,9 @@ from pelton_engine.runtime.cache.store import GroupStore, Limits
 from pelton_engine.runtime.memory import pool_budget, pool_pages
 
 
-def read_limits(spec: ModelSpec, options: EngineOptions) -> Limits:
+def read_limits(
+    spec: ModelSpec, options: EngineOptions, draft_layers: Mapping[int, Attention]
+) -> Limits:
     device, dtype = devices.choose_device(options)
     return Limits(
         slots=options.max_running,
@@ -20,6 +22,7 @@ def read_limits(spec: ModelSpec, options: EngineOptions) -> Limits:
         dtype=dtype,
         kv_dtype=devices.choose_kv_dtype(options, dtype),
         device=device,
+        draft_layers=draft_layers,
     )
 
 
@@ -35,5 +38,5 @@ def size_cache(
     budget = pool_budget(options, limits.device, pending)
     units = {store: least(store.units_within(budget)) for store in groups}
     taken = sum(store.bytes_for(count) for store, count in units.items())
-    pages = pool_pages(spec, options, limits.kv_dtype, limits.device, pending, taken)
+    pages = pool_pages(spec, options, limits, pending, taken)
     return CacheSizes(least(pages), units)

@@ -9,8 +9,8 @@ from pelton_engine.core.cache.state import StatesSize, StateSteps
 from pelton_engine.model.layers.deltanet import delta_sizes
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.model.step import STATES
-from pelton_engine.runtime.cache.store import Limits, Rows
-from pelton_engine.runtime.memory import allocate, full_layers, token_bytes
+from pelton_engine.runtime.cache.store import Limits, Rows, full_layers
+from pelton_engine.runtime.memory import allocate, token_bytes
 from pelton_kernels.deltanet import States, StateWork, work_words
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import AttentionPlan, Ints, Spans
@@ -29,7 +29,7 @@ class StateStore:
     def __init__(self, spec: ModelSpec, limits: Limits) -> None:
         self._limits = limits
         self._sizes = {index: delta_sizes(each) for index, each in spec.recurrent_mixers.items()}
-        self._token_bytes = token_bytes(full_layers(spec), limits.kv_dtype)
+        self._token_bytes = token_bytes(full_layers(spec, limits), limits.kv_dtype)
         self._steps = _NO_STEPS
 
     def units_within(self, budget: int) -> int:

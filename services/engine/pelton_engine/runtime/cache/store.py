@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pelton_engine.core.plan import GroupSize
+from pelton_engine.model.spec import Attention, ModelSpec
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import AttentionPlan, Ints, Spans
 
@@ -22,6 +23,14 @@ class Limits(NamedTuple):
     dtype: torch.dtype  # of activations
     kv_dtype: torch.dtype
     device: torch.device
+    draft_layers: Mapping[int, Attention]  # a drafter's, which keep their KV in the full pages
+
+
+def full_layers(spec: ModelSpec, limits: Limits) -> dict[int, Attention]:
+    """By index: the layers that keep every page."""
+    layers = spec.attentions.items()
+    own = {index: each for index, each in layers if not each.window and each.kv_of is None}
+    return {**own, **limits.draft_layers}
 
 
 class Rows(NamedTuple):

@@ -8,8 +8,8 @@ from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.model.spec import Attention, ModelSpec
 from pelton_engine.model.step import WINDOWS
 from pelton_engine.runtime.cache.paged_store import PagedStore
-from pelton_engine.runtime.cache.store import Limits, Rows
-from pelton_engine.runtime.memory import full_layers, token_bytes
+from pelton_engine.runtime.cache.store import Limits, Rows, full_layers
+from pelton_engine.runtime.memory import token_bytes
 from pelton_kernels.transfer import upload
 from pelton_kernels.types import count_up
 
@@ -29,7 +29,9 @@ class WindowStore(PagedStore):
         super().__init__(layers, layers[min(layers)], limits)
         self._window = self._kind.window or limits.context
         self._page_bytes = token_bytes(self._layers, limits.kv_dtype) * PAGE_TOKENS
-        self._full_page_bytes = token_bytes(full_layers(spec), limits.kv_dtype) * PAGE_TOKENS
+        self._full_page_bytes = (
+            token_bytes(full_layers(spec, limits), limits.kv_dtype) * PAGE_TOKENS
+        )
         self._longest = pages_for(min(limits.context, limits.cache_tokens or limits.context))
 
     def units_within(self, budget: int) -> int:

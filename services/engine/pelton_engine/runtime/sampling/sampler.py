@@ -5,17 +5,19 @@ Penalties, biases, `min_tokens` and grammar masks are all part of the step's one
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pelton_engine.core.checker import MAX_BIAS_ENTRIES
-from pelton_engine.core.plan import Admission, Span
+from pelton_engine.core.plan import PENDING, Admission, Span
 from pelton_engine.grammar.client import Grammars
-from pelton_engine.runtime.cache.store import Limits
+from pelton_engine.runtime.cache.store import Limits, Rows
+from pelton_engine.runtime.pending import PendingTokens
 from pelton_kernels.ops import Ops
-from pelton_kernels.transfer import overwrite
+from pelton_kernels.transfer import overwrite, upload
 from pelton_kernels.types import SAMPLING_ROW, SAMPLING_WORDS, Ints, LogitsProcessors
 
 NO_SETTINGS = np.zeros((0, SAMPLING_WORDS), np.int32)
@@ -28,11 +30,14 @@ _MASK_WAIT_NS = 2_000_000
 class Sampler:
     """The last slot is scratch: no request owns it."""
 
-    def __init__(self, ops: Ops, grammars: Grammars, limits: Limits, tokenizer_size: int) -> None:
-        """Only the first `tokenizer_size` tokens are sampled."""
+    def __init__(
+        self, ops: Ops, grammars: Grammars, limits: Limits, tokenizer_size: int, rows: int
+    ) -> None:
+        """Only the first `tokenizer_size` tokens are sampled, for so many `rows` at a time."""
         slots, bitmasks = limits.slots + 1, grammars.bitmasks
         self.grammars = grammars
-        self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=limits.device)
+        self.pending = PendingTokens(limits.slots, rows, limits.device)
+        self._last_drafts = torch.empty_like(self.pending.last)  # which nothing reads
         self._ops, self._tokenizer_size = ops, tokenizer_size
         self._rows = np.zeros(slots, SAMPLING_ROW)
         self._rows["slot"] = range(slots)
@@ -42,8 +47,8 @@ class Sampler:
         self._first_biases = np.zeros(slots, np.int32)  # and how many only to the first token
         self._shared_memory = ops.share(torch.from_numpy(bitmasks.words))
         self._processors = LogitsProcessors(
-            self.last_tokens.new_empty(slots, limits.context),
-            self.last_tokens.new_empty(slots, _MOST_BIASES, 2),
+            self.pending.all.new_empty(slots, limits.context),
+            self.pending.all.new_empty(slots, _MOST_BIASES, 2),
             torch.from_numpy(bitmasks.stamps),
             torch.from_numpy(bitmasks.masks),
         )
@@ -74,7 +79,7 @@ class Sampler:
             entries = np.array(biases, [("token", np.int32), ("bias", np.float32)])
             overwrite(self._processors.biases[slot].view(-1), [entries.view(np.int32)])
 
-    def settings(self, slots: Ints, positions: Ints, drafted: Sequence[Span]) -> Ints:
+    def settings(self, slots: Ints, positions: Ints) -> Ints:
         """A `SAMPLING_ROW` for each row at these positions, as int32 words."""
         rows = self._rows[slots]
         rows["position"] = positions + 1
@@ -82,8 +87,6 @@ class Sampler:
         if self._first_biases.any():
             rows["biases"] += self._first_biases[slots] * (positions + 1 == rows["prompt_tokens"])
         rows["mask_wait_ns"] = _MASK_WAIT_NS // max(1, len(slots))
-        if drafted:
-            self._follow_drafts(rows, drafted)
         return rows.view(np.int32).reshape(len(slots), SAMPLING_WORDS)
 
     def padded(self, settings: Ints, rows: int) -> Ints:
@@ -94,23 +97,45 @@ class Sampler:
 
     def sample(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
         logits = logits[:, : self._tokenizer_size]
-        self._ops.sample(logits, settings, self.last_tokens, out, self._processors)
+        self._ops.sample(logits, settings, self.pending.last, out, self._processors)
 
-    def _follow_drafts(self, rows: np.ndarray, drafted: Sequence[Span]) -> None:
+    def draft_settings(self, slots: Ints, positions: Ints) -> Ints:
+        """No grammar has a mask for a draft yet."""
+        settings = self.settings(slots, positions)
+        settings.view(SAMPLING_ROW)["has_mask"] = False
+        return settings
+
+    def sample_drafts(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
+        logits = logits[:, : self._tokenizer_size]
+        self._ops.sample(logits, settings, self._last_drafts, out, self._processors)
+
+    def follow_drafts(self, settings: Ints, drafted: Sequence[Span], rows: Rows) -> None:
         """A row that follows drafted tokens is processed as if they had been sampled."""
-        constrained = {}
+        slots = np.array([span.slot for span in drafted])
+        if (penalized := slots[self._rows["has_penalties"][slots] != 0]).size:
+            self._enter_drafts(penalized, rows)
+        if constrained := list(compress(drafted, self._rows["has_mask"][slots])):
+            self._foresee_masks(settings.view(SAMPLING_ROW)[:, 0], constrained)
+
+    def _enter_drafts(self, slots: Ints, rows: Rows) -> None:
+        """In those slots' histories."""
+        starts = rows.spans.starts.repeat(rows.spans.lengths)
+        drafts = np.isin(rows.slots, slots) & (rows.positions > starts)
+        columns = [each[drafts] for each in (rows.slots, rows.positions, rows.tokens)]
+        of_slots, positions, tokens = upload(columns, self.pending.all.device)
+        self._processors.histories[of_slots, positions] = self.pending.resolve(tokens)
+
+    def _foresee_masks(self, rows: np.ndarray, drafted: Sequence[Span]) -> None:
+        """A grammar needs its drafts on the host, so this may wait for the drafter."""
+        spans, drafts = {}, {}
         for span in drafted:
-            if self._rows["has_penalties"][span.slot]:
-                history = self._processors.histories[span.slot, span.start + 1 :]
-                overwrite(history, [np.asarray(span.tokens[1:], np.int32)])
-            if self._rows["has_mask"][span.slot]:
-                constrained[self._request_ids[span.slot]] = span
-        if not constrained:
-            return
-        drafts = {request_id: span.tokens[1:] for request_id, span in constrained.items()}
+            request_id, tokens = self._request_ids[span.slot], span.tokens[1:]
+            if tokens[0] == PENDING and self.pending.proposed:
+                tokens = self.pending.proposed.by_slot[span.slot][: len(tokens)]
+            spans[request_id], drafts[request_id] = span, tokens
         # The rows of a draft that finds no room for its masks will be LATE.
         for request_id, (first_row, placing) in self.grammars.foresee(drafts).items():
-            span = constrained[request_id]
+            span = spans[request_id]
             following = (rows["slot"] == span.slot) & (rows["position"] > span.start + 1)
             rows["mask_row"][following] = first_row + np.arange(following.sum())
             rows["mask_placing"][following] = placing

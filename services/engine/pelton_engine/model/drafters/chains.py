@@ -1,0 +1,121 @@
+"""The drafters that make one draft a pass.
+
+The row at position p takes the token at p + 1, and features of position p: the target's hidden
+states, or else the drafter's own from the pass before. It predicts the token at p + 2.
+"""
+
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pelton_engine.model.decoder import Decoder, Layers, layer_parts
+from pelton_engine.model.drafters.spec import Eagle3
+from pelton_engine.model.drafters.vocabulary import DraftVocabulary, Target
+from pelton_engine.model.layers.attention import QkvPart
+from pelton_engine.model.layers.rope import CosSinCache
+from pelton_engine.model.layers.stream import Part, Stream
+from pelton_engine.model.loading.parameters import VOCABULARY
+from pelton_engine.model.step import StepInputs
+from pelton_engine.model.weights import ModelWeights
+
+
+class Chain(Protocol):
+    def features(self, hidden: Tensor) -> Tensor:
+        """From the target's hidden states, side by side."""
+
+    def write_cache(self, features: Tensor, step: StepInputs) -> Stream: ...
+
+    def finish(self, stream: Stream, step: StepInputs) -> tuple[Tensor, Tensor]:
+        """The features for the next pass, and the logits."""
+
+
+class SmallModelChain:
+    """It has no features. It sees each token one position early, and so never the first."""
+
+    def __init__(self, weights: ModelWeights, cos_sin: CosSinCache) -> None:
+        self._decoder = Decoder(weights, cos_sin)
+        self._width = VOCABULARY.share(weights.spec.vocab_size)
+
+    def features(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def write_cache(self, features: Tensor, step: StepInputs) -> Stream:
+        return self._decoder.layers.write_cache(self._decoder.embed(step), step)
+
+    def finish(self, stream: Stream, step: StepInputs) -> tuple[Tensor, Tensor]:
+        logits = stream.values.new_empty(len(stream.values), self._width)
+        self._decoder.head(self._decoder.layers.finish(stream, step), logits)
+        return stream.values, logits
+
+
+class MtpChain:
+    def __init__(
+        self, weights: ModelWeights, cos_sin: CosSinCache, target: Target, words: DraftVocabulary
+    ) -> None:
+        self._ops, self._vocabulary, self._target_norm = weights.ops, words, target.final_norm
+        self._embedding_norm = weights.norm("embedding_norm", weights.spec.norm_eps)
+        self._hidden_norm = weights.norm("hidden_norm", weights.spec.norm_eps)
+        self._fc = weights.matrix("fc")
+        self._layers = Layers(list(layer_parts(weights, 0, cos_sin)))
+
+    def features(self, hidden: Tensor) -> Tensor:
+        return self._ops.add_rms_norm(hidden, None, self._target_norm)
+
+    def write_cache(self, features: Tensor, step: StepInputs) -> Stream:
+        ops = self._ops
+        embeddings = ops.add_rms_norm(self._vocabulary.embed(step), None, self._embedding_norm)
+        both = torch.cat([embeddings, ops.add_rms_norm(features, None, self._hidden_norm)], dim=1)
+        return self._layers.write_cache(Stream(ops, ops.linear(both, self._fc), step.groups), step)
+
+    def finish(self, stream: Stream, step: StepInputs) -> tuple[Tensor, Tensor]:
+        normed = self._vocabulary.normed(self._layers.finish(stream, step))
+        return normed, self._vocabulary.logits(normed)
+
+
+class Eagle3Chain:
+    def __init__(
+        self, weights: ModelWeights, cos_sin: CosSinCache, method: Eagle3, words: DraftVocabulary
+    ) -> None:
+        self._ops, self._vocabulary, self._norms_output = weights.ops, words, method.norms_output
+        keys = [key for key in weights.loader.source.table if key.startswith("fc_norm.")]
+        self._input_norms = [weights.norm(key, weights.spec.norm_eps) for key in keys]
+        self._fc = weights.matrix("fc")
+        layers = range(len(weights.spec.layers))
+        qkv, *parts = (part for index in layers for part in layer_parts(weights, index, cos_sin))
+        assert isinstance(qkv, QkvPart)
+        self._layers = Layers([_WideQkvPart(weights, qkv, method.norms_residual), *parts])
+
+    def features(self, hidden: Tensor) -> Tensor:
+        if norms := self._input_norms:
+            pieces = zip(hidden.chunk(len(norms), dim=1), norms, strict=True)
+            normed = [self._ops.add_rms_norm(x.contiguous(), None, norm) for x, norm in pieces]
+            hidden = torch.cat(normed, dim=1)
+        return self._ops.linear(hidden, self._fc)
+
+    def write_cache(self, features: Tensor, step: StepInputs) -> Stream:
+        stream = Stream(self._ops, features, step.groups, mixed=self._vocabulary.embed(step))
+        return self._layers.write_cache(stream, step)
+
+    def finish(self, stream: Stream, step: StepInputs) -> tuple[Tensor, Tensor]:
+        normed = self._vocabulary.normed(self._layers.finish(stream, step))
+        return normed if self._norms_output else stream.values, self._vocabulary.logits(normed)
+
+
+class _WideQkvPart(Part):
+    """It reads the embedding, which comes as the stream's `mixed`, beside the stream."""
+
+    needs_every_row = True
+
+    def __init__(self, weights: ModelWeights, qkv: QkvPart, norms_residual: bool) -> None:
+        self._qkv, self._norms_residual = qkv, norms_residual
+        self._hidden_norm = weights.norm("hidden_norm", weights.spec.norm_eps)
+
+    def __call__(self, stream: Stream, step: StepInputs) -> None:
+        embeddings = stream.ops.add_rms_norm(stream.take_mixed(), None, self._qkv.norm)
+        hidden = stream.normed(self._hidden_norm)
+        both = replace(stream, values=torch.cat([embeddings, hidden], dim=1))
+        stream.mixed = self._qkv.project(both, None, step)
+        if self._norms_residual:
+            stream.values = hidden

@@ -1,0 +1,1 @@
+"""Runs a drafter on the device, right after each step."""

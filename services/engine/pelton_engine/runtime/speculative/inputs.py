@@ -1,0 +1,76 @@
+"""Inputs that depend on how many drafts a step rejected, which the host does not know yet.
+
+The host lays them out as if none were rejected. The device then lowers the words that would differ.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pelton_engine.runtime.cache.store import Rows
+from pelton_kernels.transfer import upload
+from pelton_kernels.types import Ints
+
+_NO_FLOOR = np.iinfo(np.int32).min
+_NO_TOKEN = np.iinfo(np.int32).max
+
+
+class MovingInputs:
+    """Sections of words, which go to the device in one copy."""
+
+    def __init__(self, rows: Rows, last_rows: Ints, last_samples: Ints, drafts: Ints) -> None:
+        """For each sequence: its span's last row, where that row's sample is, and its drafts."""
+        self._sections: list[Ints] = []
+        self._size = 0
+        self._moves: list[Ints] = []  # columns of an index, a sequence and a floor
+        self._drafts = drafts
+        self._checked = self._lay_out_check(rows, last_rows, last_samples) if drafts.any() else None
+
+    def add(self, words: Ints) -> slice:
+        section = slice(self._size, self._size + words.size)
+        self._sections.append(words.ravel())
+        self._size = section.stop
+        return section
+
+    def add_moving(self, words: Ints, sequences: Ints) -> slice:
+        """Each word falls by the rejected drafts of its sequence."""
+        section = self.add(words)
+        self.move(np.arange(section.start, section.stop, dtype=np.int32), sequences)
+        return section
+
+    def move(self, indices: Ints, sequences: Ints, floors: Ints | int = _NO_FLOOR) -> None:
+        if self._checked:
+            self._moves.append(np.array(np.broadcast_arrays(indices, sequences, floors), np.int32))
+
+    def upload(self, pending: Tensor) -> Tensor:
+        """Returns the words as they truly are."""
+        words = np.concatenate(self._sections, dtype=np.int32)
+        if not self._checked:
+            return upload([words], pending.device)[0]
+        indices, sequences, floors = np.concatenate(self._moves, axis=1)
+        # Words that stay belong to one more sequence, which accepts nothing.
+        owners = np.full(len(words), len(self._drafts), np.int32)
+        owners[indices] = sequences
+        least = np.full(len(words), _NO_FLOOR, np.int32)
+        least[indices] = floors
+        words[indices] -= self._drafts[sequences]
+        on_device = upload([words, owners, least, *self._checked], pending.device)
+        device_words, device_owners, device_least, places, known = on_device
+        drafted, sampled = pending[places].clamp_(min=known)
+        accepted = (drafted != sampled).view(torch.uint8).argmax(1)
+        return device_words.add_(accepted[device_owners]).clamp_(min=device_least)
+
+    def _lay_out_check(self, rows: Rows, last_rows: Ints, last_samples: Ints) -> list[Ints]:
+        """Each draft beside the sample before it: a place among the pending tokens, and a least.
+
+        A draft that the host knows is its own least, at the place that holds zero. Every line
+        ends in a draft that is no token.
+        """
+        drafts = np.append(self._drafts, 0)[:, None]
+        back = drafts - 1 - np.arange(drafts.max() + 1)
+        is_draft, back = back >= 0, np.maximum(back, 0)
+        tokens = rows.tokens[np.append(last_rows, 0)[:, None] - back]
+        samples = np.append(last_samples, 1)[:, None] - back - 1
+        places = np.array([np.where(tokens < 0, ~tokens, -1), samples * is_draft], np.int32)
+        known = np.where(is_draft, np.maximum(tokens, 0), _NO_TOKEN)
+        return [places, np.array([known, np.full_like(known, _NO_FLOOR)], np.int32)]

@@ -1,0 +1,145 @@
+"""Lays out the inputs of a drafter's passes. Its KV is more layers of the target's full pages."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from pelton_engine.core.plan import StepPlan
+from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.step import FULL, ROPE, WINDOWS, StepInputs
+from pelton_engine.runtime.cache.kv_cache import KvCache
+from pelton_engine.runtime.cache.store import Rows
+from pelton_engine.runtime.pending import PendingTokens
+from pelton_engine.runtime.speculative.inputs import MovingInputs
+from pelton_kernels.ops import Ops
+from pelton_kernels.types import (
+    SAMPLING_ROW,
+    SAMPLING_WORDS,
+    AttentionKind,
+    AttentionPlan,
+    DraftRows,
+    Ints,
+    count_up,
+)
+
+_POSITION_WORD = SAMPLING_ROW.fields["position"][1] // 4 if SAMPLING_ROW.fields else 0
+
+
+class Proposing(NamedTuple):
+    """For each sequence that gets drafts, as if its span's own drafts were all accepted."""
+
+    slots: Ints
+    starts: Ints  # of its span
+    ends: Ints  # the position of the span's last row
+    drafts: Ints  # in the span
+    last_rows: Ints  # among the step's rows
+    last_samples: Ints  # among the step's samples
+
+    @staticmethod
+    def of(plan: StepPlan, rows: Rows, sampled: Ints) -> "Proposing":
+        spans = np.array(plan.proposals.spans, np.int32)
+        slots, starts, lengths = (each[spans] for each in rows.spans)
+        last_rows = rows.spans.lengths.cumsum(dtype=np.int32)[spans] - 1
+        drafted = {span.slot for span in plan.drafted}
+        drafts = (lengths - 1) * np.array([slot in drafted for slot in slots.tolist()], np.int32)
+        last_samples = sampled.searchsorted(last_rows).astype(np.int32)
+        return Proposing(slots, starts, starts + lengths - 1, drafts, last_rows, last_samples)
+
+
+class Passes:
+    """What every step's passes share."""
+
+    def __init__(self, model: ModelSpec, first_layer: int, cache: KvCache, ops: Ops) -> None:
+        self.store = cache.full
+        self._cache, self._first_layer = cache, first_layer
+        kinds = {WINDOWS if each.window else FULL: each for each in model.attentions.values()}
+        self.planners = {
+            group: ops.planner(AttentionKind(a.query_heads, a.kv_heads, a.head_size, a.window))
+            for group, a in kinds.items()
+        }
+
+    @property
+    def kv(self) -> list[Any]:
+        return self._cache.layers[self._first_layer :]
+
+
+class Pass(NamedTuple):
+    """Sections of a step's words."""
+
+    tokens: slice
+    positions: slice
+    slots: slice
+    cache_rows: slice
+    looks_up: bool  # whether `cache_rows` only says which words hold them
+    plans: Mapping[str, tuple[slice, AttentionPlan]]
+
+
+class StepLayout:
+    """Passes are laid out on the host, uploaded together, and then bound to the device's words."""
+
+    words: Tensor
+
+    def __init__(
+        self, passes: Passes, rows: Rows, proposing: Proposing, pending: PendingTokens
+    ) -> None:
+        self.rows, self.proposing = rows, proposing
+        last_samples = pending.sampled_at + proposing.last_samples
+        self.inputs = MovingInputs(rows, proposing.last_rows, last_samples, proposing.drafts)
+        self._passes, self._pending = passes, pending
+
+    def every_row(self, tokens: Ints, attends: bool) -> Pass:
+        """The step's own rows, with other tokens."""
+        rows, store, add = self.rows, self._passes.store, self.inputs.add
+        plans = {}
+        for group, planner in self._passes.planners.items() if attends else ():
+            plan = planner.plan_attention(rows.spans, store.prefixes)
+            plans[group] = add(plan.words), plan
+        cache_rows = add(store.cache_rows(rows.slots, rows.positions))
+        return Pass(add(tokens), add(rows.positions), add(rows.slots), cache_rows, False, plans)
+
+    def drafts(
+        self, tokens: Ints, sequences: Ints, positions: Ints, last_keys: Mapping[str, Ints]
+    ) -> Pass:
+        """Rows that move with their sequences. In some groups they see past their own positions."""
+        inputs, store = self.inputs, self._passes.store
+        slots, settled = self.proposing.slots[sequences], self.proposing.starts[sequences]
+        plans = {}
+        for group, planner in self._passes.planners.items():
+            rows = DraftRows(slots, last_keys.get(group, positions), settled)
+            plan, indices, of_rows, floors = planner.plan_drafts(rows, store.prefixes)
+            plans[group] = inputs.add(plan.words), plan
+            inputs.move(plans[group][0].start + indices, sequences[of_rows], floors)
+        # Each row's place in the pool for every outcome, which ends with that of no rejection.
+        outcomes = self.proposing.drafts[sequences] + 1
+        possible = count_up(positions + 1 - outcomes, outcomes)
+        table = inputs.add(store.cache_rows(slots.repeat(outcomes), possible))
+        cache_rows = inputs.add_moving(table.start + outcomes.cumsum() - 1, sequences)
+        moving = inputs.add_moving(positions, sequences)
+        return Pass(inputs.add(tokens), moving, inputs.add(slots), cache_rows, True, plans)
+
+    def settings(self, settings: Ints) -> slice:
+        """Of each sequence's first draft, then of each one's second, and so on."""
+        section, rows = self.inputs.add(settings), np.arange(len(settings), dtype=np.int32)
+        sequences = rows % max(1, len(self.proposing.slots))
+        self.inputs.move(section.start + rows * SAMPLING_WORDS + _POSITION_WORD, sequences)
+        return section
+
+    def upload(self) -> None:
+        self.words = self.inputs.upload(self._pending.all)
+
+    def bind(self, laid_out: Pass) -> StepInputs:
+        words, store = self.words, self._passes.store
+        positions, slots = words[laid_out.positions], words[laid_out.slots]
+        cache_rows = words[laid_out.cache_rows]
+        if laid_out.looks_up:
+            cache_rows = words.index_select(0, cache_rows)
+        groups: dict[str, object] = {ROPE: positions}  # a drafter has no table for short texts
+        for group in (FULL, *self._passes.planners):
+            work, plan = laid_out.plans.get(group, (laid_out.slots, AttentionPlan()))
+            groups[group] = store.batch(positions, slots, cache_rows, words[work], plan)
+        return StepInputs(words[laid_out.tokens], self._pending.all, groups, self._passes.kv)
+
+    def bind_settings(self, section: slice) -> Tensor:
+        return self.words[section].view(-1, SAMPLING_WORDS)

@@ -1,0 +1,96 @@
+"""What must hold for every row of the table of drafters."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pelton_engine.parallel import leader
+from tests.engine.drafters.rows import DRAFTERS, FAVOURITES, drafted_rows, save_pair
+from tests.engine.reference import greedy, make_engine, random_prompt
+
+SHARED = random_prompt(40, seed=99)
+PARAMS = [
+    greedy(50, logprobs=3, logit_bias=FAVOURITES),
+    greedy(50, logprobs=0, logit_bias=FAVOURITES, temperature=0.8, top_p=0.9, seed=3),
+    greedy(50, logprobs=1, logit_bias=FAVOURITES, stop_token_ids=[22], min_tokens=25),
+    greedy(40, logprobs=1, logit_bias=FAVOURITES, frequency_penalty=0.2, repetition_penalty=1.1),
+    greedy(20, logprobs=1, logit_bias=FAVOURITES, temperature=1, regex="[24]+"),
+    greedy(20, logprobs=2, prompt_logprobs=2),
+]
+PROMPTS = [SHARED[: 20 * (i % 3)] + random_prompt(1 + 5 * i, i) for i in range(len(PARAMS))]
+QUICK = ("mtp", "eagle3", "dflash")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in DRAFTERS
+    ],
+)
+def pair(request, tmp_path_factory):
+    return save_pair(tmp_path_factory.mktemp("pair"), request.param)
+
+
+def answers(completions):
+    return [(c.token_ids, c.logprobs, c.prompt_logprobs, c.end.reason) for c in completions]
+
+
+def test_no_bit_changes_alone_together_preempted_or_after_cancels(pair, device):
+    target, drafter = pair
+    plain = make_engine(target, device, speculate="off", prefix_cache=False)
+    expected = answers(plain.generate(PROMPTS, PARAMS))
+
+    roomy = make_engine(target, device, speculate=drafter, draft_tokens=15)
+    assert (
+        answers(roomy.generate([p], own)[0] for p, own in zip(PROMPTS, PARAMS, strict=True))
+        == expected
+    )
+    assert answers(roomy.generate(PROMPTS * 3, PARAMS * 3)) == expected * 3
+    accepted, drafted = roomy.drafts
+    assert 0 < accepted < drafted
+
+    sizes = {"kv_cache_tokens": 128, "step_tokens": 37, "draft_tokens": 3}
+    tight = make_engine(target, device, overlaps=True, speculate=drafter, **sizes)
+    for layer in tight.runner.kv:
+        layer.fill_(torch.nan)
+    steps = tight.stream(PROMPTS, PARAMS)
+    for _ in range(12):
+        next(steps)
+    steps.close()
+    assert answers(tight.generate(PROMPTS, PARAMS)) == expected
+    assert tight.drafts[0] and tight.preemptions
+
+
+@pytest.mark.parametrize("length", [37, 700])
+def test_rounded_drafters_stay_near_float32(pair, device, length):
+    """Each step's first drafts are compared, wherever the two engines have had the same tokens."""
+    target, drafter = pair
+    prompts = [[*random_prompt(length), index] for index in range(3, 6)]
+    params, firsts = greedy(24, temperature=1, logit_bias={20: 30.0, 22: 30.0}), []
+    for place, dtype in (("cpu", "float32"), (device, "bfloat16")):
+        engine = make_engine(target, place, speculate=drafter, draft_tokens=3, dtype=dtype)
+        found = {}
+        for prompt in prompts:
+            with drafted_rows(engine) as rows:
+                [completion] = engine.generate([prompt], params)
+            tokens = prompt + completion.token_ids
+            found |= {tuple(tokens[:position]): logits for position, logits, _ in rows[::3]}
+        firsts.append(found)
+    common = firsts[0].keys() & firsts[1].keys()
+    assert len(common) > 2 * len(prompts)
+    exact, rounded = (torch.stack([each[key] for key in common]) for each in firsts)
+    both = exact.isfinite() & rounded.isfinite()
+    assert both.sum() > 0.7 * exact.isfinite().sum()
+    assert (exact - rounded)[both].square().mean().sqrt() < 0.25 * exact[both].std()
+
+
+@pytest.mark.slow
+def test_two_ranks_draft_and_change_no_bit(pair, device, monkeypatch):
+    monkeypatch.setattr(leader, "choose_backend", lambda _: "gloo")  # NCCL refuses a shared card
+    target, drafter = pair
+    params = [replace(each, max_tokens=20) for each in PARAMS]
+    plain = make_engine(target, device, tensor_parallel=2, speculate="off")
+    drafting = make_engine(target, device, tensor_parallel=2, speculate=drafter, draft_tokens=3)
+    assert answers(drafting.generate(PROMPTS, params)) == answers(plain.generate(PROMPTS, params))
+    assert drafting.drafts[0]
