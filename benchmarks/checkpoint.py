@@ -29,6 +29,9 @@ def make_checkpoint(folder: Path, shape: Shape, tokenizer_file: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     config = {**shape.config, "eos_token_id": end_ids or [0]}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    if shape.drafter:
+        (folder / "drafter").mkdir(exist_ok=True)
+        (folder / "drafter/config.json").write_text(json.dumps(shape.drafter, indent=2))
 
 
 def save_weights(folder: Path) -> None:

@@ -143,7 +143,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         runs=args.runs,
         clients=1,
         timeout=180,
-        serve_args=["--device=cpu"],
+        serve_args=["--device=cpu", "--speculate=off"],
         port=port,
         http_port=http_port,
         engine_port=engine_port,

@@ -14,7 +14,8 @@ parts:
   start         launch to first token, with the kernels cached
   unbuilt       launch to first token, with an empty kernel cache
 
-Arguments after `--` go to `pelton serve`. Each figure is printed and saved as soon as it is known.
+Arguments after `--` go to `pelton serve`, which drafts only if they have `--speculate`.
+Each figure is printed and saved as soon as it is known.
 """
 
 import argparse
@@ -149,7 +150,7 @@ def make_settings(args: argparse.Namespace) -> Settings:
         runs=args.runs,
         clients=args.clients,
         timeout=args.timeout,
-        serve_args=["--random-weights", *args.serve_args],
+        serve_args=["--random-weights", "--speculate=off", *args.serve_args],
         port=port,
         http_port=http_port,
         engine_port=engine_port,

@@ -3,9 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from benchmarks.drafters import DRAFTERS
 from benchmarks.formats import FORMATS
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import describe
@@ -18,6 +19,7 @@ BF16_BYTES = 2
 @dataclass(frozen=True, slots=True)
 class Shape:
     config: Mapping[str, object]
+    drafter: Mapping[str, object] | None = None
 
     @property
     def spec(self) -> ModelSpec:
@@ -76,7 +78,7 @@ class Shape:
         return 2 * tokens * spec.projection_parameters + 4 * scores
 
     def with_values(self, **values: object) -> "Shape":
-        return Shape({**self.config, **values})
+        return replace(self, config={**self.config, **values})
 
 
 def _token_bytes(attention: Attention) -> int:
@@ -155,6 +157,7 @@ _QWEN3_5 = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     "linear_num_key_heads": 16,
+    "mtp_num_hidden_layers": 1,
 }
 
 
@@ -179,6 +182,7 @@ SHAPES = {
     "qwen3.5-27B": _hybrid(48, 64, 5120, 17408, 24, 4, 256, tied=False),
     "tiny": _shape(_LLAMA, 2, 128, 256, 2, 1, 64, tied=True),  # tests the benchmark on a CPU
 }
+SHAPES |= {name: replace(SHAPES[name], drafter=config) for name, config in DRAFTERS.items()}
 SHAPES |= {
     f"{name}-{format}": SHAPES[name].with_values(quantization_config=FORMATS[format])
     for name in ("8B", "qwen3-14B", "30B-A3B", "qwen3.5-27B")

@@ -85,7 +85,7 @@ def main() -> None:
     parser.set_defaults(speculate="ngram", prefix_cache=False)
     args = flags.parse(parser, None)
     options = flags.options_from(args, EngineOptions)
-    engines = Engine(replace(options, speculate=None)), Engine(options)
+    engines = Engine(replace(options, speculate="off", draft_tokens=None)), Engine(options)
     tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
     plain = SamplingParams(max_tokens=args.max_tokens, temperature=args.temperature, seed=0)
     for name in args.sets:

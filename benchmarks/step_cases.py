@@ -65,6 +65,7 @@ def parse_engine_options(
     parser: argparse.ArgumentParser,
 ) -> tuple[argparse.Namespace, EngineOptions]:
     flags.add_flags(parser, flags.MODEL + flags.ENGINE)
+    parser.set_defaults(speculate="off")
     args = flags.parse(parser, None)
     return args, flags.options_from(args, EngineOptions)
 

@@ -21,7 +21,7 @@ QWEN = LAYERS | {"model_type": "qwen3", "num_hidden_layers": 2}
 WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
 DFLASH = {"mask_token_id": 9, "target_layer_ids": [0, 2, 4], "block_size": 16}
 DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 32, "selector_top_k": 16}
-DEEP = {"num_hidden_layers": 6, "hidden_size": 128, "vocab_size": 512}
+DEEP = {"num_hidden_layers": 6, "hidden_size": 128, "num_attention_heads": 4}
 
 
 class Row(NamedTuple):

@@ -54,8 +54,8 @@ class DrafterLoader:
             self.choice = Choice(notes=(*self.choice.notes, note))
         elif drafter and not self._fits(1):
             raise StartupError(
-                f"the drafter's {self.choice.weight_bytes(options) / 1e9:,.1f} GB do not fit beside "
-                "the model; use --speculate ngram"
+                f"the drafter's {self.choice.weight_bytes(options) / 1e9:,.1f} GB do not fit "
+                "beside the model; use --speculate ngram"
             )
         self._source = self.choice.drafter and self._open(self.choice.drafter)
         self._hidden = torch.empty(0)
