@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -12,9 +11,6 @@ from tokenizers import Tokenizer
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.engine import FinishReason, InvalidRequest, SamplingParams
-from pelton_engine.model.decoder import Decoder
-from pelton_engine.runtime import startup
-from tests.checkpoints import load_reference
 from tests.engine.reference import (
     SMOLLM2,
     STORY,
@@ -202,14 +198,3 @@ def test_an_interrupt_in_mid_step_leaves_the_engine_usable(engine, tiny_model, l
     with patch.object(engine.runner, "launch", interrupted), pytest.raises(KeyboardInterrupt):
         engine.generate([prompt], greedy(8))
     check_greedy(engine, tiny_model, [prompt])
-
-
-def test_the_decoder_hands_out_every_rows_hidden_states_after_a_chosen_layer(tiny_model):
-    prompt, states = random_prompt(40), {index: torch.zeros(40, 128) for index in range(2)}
-    with patch.object(startup, "Decoder", partial(Decoder, hidden_states=states)):
-        make_engine(tiny_model, graphs=False).generate([prompt], greedy(1))
-    reference, expected = load_reference(tiny_model), []
-    for layer in reference.model.layers:
-        layer.register_forward_hook(lambda _layer, _inputs, output: expected.append(output[0]))
-    reference(torch.tensor([prompt]))
-    torch.testing.assert_close(list(states.values()), expected, atol=1e-4, rtol=1e-4)

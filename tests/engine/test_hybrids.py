@@ -184,5 +184,6 @@ def test_the_start_up_lines_and_the_estimate_say_what_the_states_take(hybrid, tm
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["qwen3.5-0.8B"].config))
     found = estimate(EngineOptions(str(tmp_path), "cpu", kv_cache_tokens=1024, max_running=1))
     state = 18 * (16 * 128 * 128 * 4 + 3 * 6144 * 2)
-    assert found.token_bytes == 6 * 2 * 2 * 256 * 2
-    assert f"snapshots for the prefix cache at {state / 1e6:.1f} MB" in found.notes[0]
+    assert found.token_bytes == (6 + 1) * 2 * 2 * 256 * 2  # with the MTP head's layer
+    assert found.notes[0].startswith("drafts come from MTP, whose weights take about 27")
+    assert f"snapshots for the prefix cache at {state / 1e6:.1f} MB" in found.notes[1]

@@ -16,7 +16,7 @@ from pelton_kernels.types import (
     Spans,
 )
 
-_LAST_KEYS = 1
+_LAST_KEYS = -1  # in place of a plan's kernels
 
 
 def last_keys(batch: Batch) -> Tensor:
