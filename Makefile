@@ -23,7 +23,7 @@ help: ## List these targets
 
 install: $(DEV) ## Create .venv with the server and the development tools
 
-install-compat: $(VENV)/compat.installed ## Add the other projects' clients that the slow tests run
+install-compat: $(VENV)/drafters.installed ## Add the other projects' clients that the slow tests run
 
 run: $(SERVER) ## Serve a model; ARGS go to `pelton serve`
 	exec $(BIN)/pelton serve $(ARGS)
@@ -78,6 +78,11 @@ clean: ## Remove .venv and the tools' caches
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# The drafters' references. Their own pins would hold back the packages that they import.
+$(VENV)/drafters.installed: Makefile $(VENV)/compat.installed
+	$(BIN)/pip install --no-deps dflash==0.1.0 hs-connectors==0.9.0 speculators==0.9.0
+	@touch $@
 
 $(VENV)/%.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
 	$(BIN)/pip install --constraint $(CONSTRAINTS) --editable ".[$*]"

@@ -69,7 +69,7 @@ def compare(
     return (
         f"{tokens} tokens: {tokens / seconds[0]:.0f} tok/s plain, {tokens / seconds[1]:.0f} with "
         f"speculation, {seconds[0] / seconds[1]:.2f}x; "
-        f"{accepted - accepted_before} of {drafted - drafted_before} guesses kept"
+        f"{accepted - accepted_before} of {drafted - drafted_before} drafts kept"
     )
 
 

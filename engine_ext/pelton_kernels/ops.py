@@ -231,6 +231,7 @@ class GraphCapturer(Protocol):
     """CUDA graphs, or their like on the CPU."""
 
     shapes: Sequence[StepShape]  # that are worth capturing
+    drafted_shapes: Sequence[StepShape]  # and these too, if most steps have drafts
 
     def capture(self, step: Callable[[], None]) -> Callable[[int], None]:
         """Return a quicker way to run `step` again, on the same tensors.

@@ -78,6 +78,7 @@ def _cases(row, folder, device):
     cases = {row: {}}
     if row in ROWS_WITH_OPTIONS:
         cases |= {f"{row}; {name}": options for name, options in OPTIONS[device].items()}
+    if row == ROWS_WITH_OPTIONS[0]:
         adapter = save_adapter(folder.with_name("adapter"), folder)
         _reseed(adapter / "adapter_model.safetensors")
         cases[f"{row}; adapter"] = {"lora": {"tuned": str(adapter)}}

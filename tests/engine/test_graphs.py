@@ -16,7 +16,7 @@ from tests.engine.reference import make_engine, random_prompt
 class GraphsAsOnGpu(CpuOps):
     """A replay runs every row, those that pad it too."""
 
-    shapes = STEP_SHAPES
+    shapes, drafted_shapes = STEP_SHAPES, ()
 
     def __init__(self, dtype, threads):
         super().__init__(dtype, threads=threads)

@@ -142,6 +142,9 @@ def test_decoding_rows_share_their_prefix_in_a_step_of_any_size(rows, position):
         (1, 65_536, 8, DECODE | CASCADE),
         (1, 65_536, 50, DECODE | CASCADE),
         (1, 65_536, 2048, PREFILL),
+        (1, 65_536, 513, PREFILL | DECODE),
+        (1, 65_536, 560, PREFILL | DECODE | CASCADE),
+        (1, 0, 513, PREFILL),
         (4, 0, 2048, PREFILL),
     ],
 )

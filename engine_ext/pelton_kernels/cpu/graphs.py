@@ -9,6 +9,7 @@ from pelton_kernels.types import StepShape
 class CpuGraphs:
     # Few will do, since a replay skips the rows that pad it.
     shapes: Sequence[StepShape] = tuple(map(StepShape, (16, 64, 256, 1024)))
+    drafted_shapes: Sequence[StepShape] = ()
 
     def __init__(self, native: Native) -> None:
         self._native = native

@@ -5,12 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pelton_kernels.cuda.attention_routes import SPLIT_TILES, TILE_KEYS, KernelLimits, choose_routes
+from pelton_kernels.cuda.attention_routes import (
+    SPLIT_TILES,
+    TILE_KEYS,
+    KernelLimits,
+    choose_routes,
+    overflowing_rows,
+)
 from pelton_kernels.cuda.rounding import ceil_div
 from pelton_kernels.types import (
     AttentionPlan,
     DraftRows,
-    Flags,
     Ints,
     MovablePlan,
     Prefixes,
@@ -79,9 +84,13 @@ class AttentionPlanner:
             prefills, cascades = choose_routes(
                 spans, tiles, self._group, self._limits, self._window
             )
+            counts = counts * ~prefills
+            if not self._window:
+                overflowing = overflowing_rows(spans, prefills, self._group, self._limits)
+                counts, cascades = counts + overflowing, cascades | (overflowing > 1)
             groups = np.where(cascades, groups.max() + 1 + spans.slots, groups)
             tiles = np.where(cascades, spans.starts // TILE_KEYS, tiles)
-            prefill, counts = self._prefill_items(spans, prefills), counts * ~prefills
+            prefill = self._prefill_items(spans, spans.lengths - counts)
         return self._plan(_decode_rows(spans, counts, groups, tiles, self._window), prefill)
 
     def plan_drafts(self, rows: DraftRows, prefixes: Prefixes | None = None) -> MovablePlan:
@@ -165,13 +174,13 @@ class AttentionPlanner:
         work = ((DECODE, decode), (PREFILL, prefill), (CASCADE, cascade))
         return AttentionPlan(words, sum(kernel for kernel, items in work if len(items)))
 
-    def _prefill_items(self, spans: Spans, taken: Flags) -> Ints:
-        """A `PrefillItem` per block of the spans that are taken, heaviest first."""
+    def _prefill_items(self, spans: Spans, taken: Ints) -> Ints:
+        """A `PrefillItem` per block of each span's first rows that are `taken`, heaviest first."""
         slots, starts, lengths = spans
-        blocks = ceil_div(lengths * self._group, self._limits.prefill_pairs) * taken
+        blocks = ceil_div(taken * self._group, self._limits.prefill_pairs)
         first_rows = lengths.cumsum(dtype=np.int32) - lengths
         first_pairs = count_up(np.zeros_like(blocks), blocks) * self._limits.prefill_pairs
-        per_span = np.array([first_rows, slots, starts, lengths]).repeat(blocks, axis=1)
+        per_span = np.array([first_rows, slots, starts, taken]).repeat(blocks, axis=1)
         items: Ints = np.vstack([per_span, first_pairs]).T
         return items[(-items[:, 2] * self._group - first_pairs).argsort()]
 
@@ -215,10 +224,10 @@ class AttentionPlanner:
 def _decode_rows(
     spans: Spans, counts: Ints, groups: Ints, shared_tiles: Ints, window: int | None
 ) -> _DecodeRows:
-    """`counts` is a span's length, or 0 if the prefill kernel takes it."""
+    """`counts` are each span's last rows, which the prefill kernel does not take."""
     slots, starts, lengths = spans
-    rows = count_up(lengths.cumsum(dtype=np.int32) - lengths, counts)
-    positions = count_up(starts, counts)
+    rows = count_up(lengths.cumsum(dtype=np.int32) - counts, counts)
+    positions = count_up(starts + lengths - counts, counts)
     first_keys = np.maximum(positions + 1 - window, 0) if window else np.zeros_like(positions)
     first_splits = first_keys // _SPLIT_KEYS
     splits = positions // _SPLIT_KEYS + 1 - first_splits

@@ -19,12 +19,14 @@ SPLIT_TILES = 32
 # Microseconds of one multiprocessor, for one KV head of 128 on an H100.
 _MEMORY_TILE = 1.4  # the first reading of a tile, while all multiprocessors read
 _DECODE_TILE = 0.45  # for one row, from L2
-_CASCADE_TILE = 0.6  # for one item
+_CASCADE_TILE = 0.85  # for one item
 _PREFILL_TILE = 0.9
 _PREFILL_START_TILES = 2
 _ROW_START = 1.5
-_PARTIAL = 0.6  # writing a row's split to the workspace, and folding it
+_PARTIAL = 1.3  # writing a row's split to the workspace, and folding it
 _LAUNCH = 3.0
+_FEW_OF_A_WAVE = 0.25  # more rows would take the other kernels as long as the wave
+_DEEP = 4  # cached tokens for each of a span's rows
 
 
 class KernelLimits(NamedTuple):
@@ -42,6 +44,21 @@ class Routes(NamedTuple):
 
     prefills: Flags
     cascades: Flags  # whether its rows read the tiles before them together, in a group of their own
+
+
+def overflowing_rows(spans: Spans, prefills: Flags, group: int, limits: KernelLimits) -> Ints:
+    """For each span: its last few rows, if they alone would start another wave of prefill blocks.
+
+    Over a deep context that wave takes as long as a full one, and the other kernels are quicker.
+    """
+    rows, at_once = spans.lengths, limits.multiprocessors_per_head
+    items = ceil_div(rows * group, limits.prefill_pairs)
+    in_full_waves = (items // at_once * at_once).astype(np.int32) * limits.prefill_pairs // group
+    left, wave = np.maximum(rows - in_full_waves, 0), at_once * limits.prefill_pairs / group
+    is_few = (in_full_waves > 0) & (left < _FEW_OF_A_WAVE * wave)
+    is_deep = spans.starts >= _DEEP * rows  # else its blocks differ in length, and even out
+    overflowing: Ints = left * (prefills & is_few & is_deep & (prefills.sum() == 1))
+    return overflowing
 
 
 def choose_routes(

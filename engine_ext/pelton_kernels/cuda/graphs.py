@@ -14,6 +14,8 @@ _DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16), 320, 384, 448, 5
 _CASCADE_ROWS = (8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
 # Launched eagerly, a step of under 2,000 tokens would take the host longer than the device.
 _PREFILL_ROWS = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 2049, 128))
+# Every span has drafts, and is short enough in context for the prefill kernel.
+_DRAFTED_ROWS = (32, 48, 64, 96, 128, 160, 192, 224, 256)
 STEP_SHAPES = (
     *(StepShape(rows, DECODE) for rows in _DECODE_ROWS),
     *(StepShape(rows, DECODE | CASCADE) for rows in _CASCADE_ROWS),
@@ -23,6 +25,7 @@ STEP_SHAPES = (
 
 class CudaGraphs:
     shapes: Sequence[StepShape] = STEP_SHAPES
+    drafted_shapes: Sequence[StepShape] = tuple(StepShape(rows, PREFILL) for rows in _DRAFTED_ROWS)
 
     def __init__(self, rehearses: bool) -> None:
         """cuBLAS sets itself up for each new shape, which no graph can hold."""

@@ -14,7 +14,7 @@ from pelton_engine.model.loading.parameters import stored_shapes
 from pelton_kernels.types import SAMPLING_ROW
 from tests.checkpoints import TINY
 from tests.engine.reference import edit_json, edit_weights
-from tests.families import save_family
+from tests.families import GEMMA4, KEYS_AS_VALUES, save_family
 
 LAYERS = TINY | {"num_hidden_layers": 1, "rms_norm_eps": 1e-5, "rope_theta": 5000.0}
 QWEN = LAYERS | {"model_type": "qwen3", "num_hidden_layers": 2}
@@ -40,6 +40,15 @@ def z_lab(architecture, layers, settings):
         "num_target_layers": 6,
         "dflash_config": settings,
     }
+
+
+def assistant(heads, **settings):
+    text = GEMMA4 | heads | {"hidden_size": 64, "vocab_size_per_layer_input": 0}
+    return {
+        "model_type": "gemma4_assistant",
+        "backbone_hidden_size": 128,
+        "text_config": text,
+    } | settings
 
 
 DRAFTERS = {
@@ -102,6 +111,14 @@ DRAFTERS = {
         ),
     ),
     "dflash2": Row("qwen3", z_lab("DFlash2DraftModel", QWEN, DFLASH | DFLASH2)),
+    "assistant": Row("gemma4 with experts", assistant(KEYS_AS_VALUES), {}),
+    "assistant-clusters": Row(
+        "gemma4 with layer inputs and shared KV",
+        assistant(
+            {}, use_ordered_embeddings=True, num_centroids=16, centroid_intermediate_top_k=13
+        ),
+        {},
+    ),
     "small-model": Row(
         "llama", LAYERS | {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64}
     ),
@@ -128,13 +145,17 @@ def random_tensors(drafter):
     tensors, generator = {}, torch.Generator().manual_seed(1)
     for name, shape in stored_shapes(drafter.table).items():
         noise = torch.randn(shape, generator=generator)
-        if "norm" in name:
+        if "norm" in name or "scalar" in name:
             tensors[name] = 1 - drafter.model.norm_offset + 0.25 * noise
         else:
             tensors[name] = noise * (0.7 if "base_kernel" in name else 1.3 / shape[-1] ** 0.5)
+        if "q_norm" in name and drafter.model.attention.scale:  # else one key takes all the weight
+            tensors[name] /= 8
     tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
     if drafter.head_rows:
         tensors["d2t"] = torch.arange(drafter.head_rows)  # the even tokens
+    if "centroids" in drafter.table:
+        tensors["masked_embedding.token_ordering"] = torch.randperm(512, generator=generator)
     return tensors
 
 

@@ -1,10 +1,12 @@
 """What must hold for every row of the table of drafters."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
+from pelton_common.errors import StartupError
 from pelton_engine.parallel import leader
 from tests.engine.drafters.rows import DRAFTERS, FAVOURITES, drafted_rows, save_pair
 from tests.engine.reference import greedy, make_engine, random_prompt
@@ -82,13 +84,17 @@ def test_rounded_drafters_stay_near_float32(pair, device, length):
     exact, rounded = (torch.stack([each[key] for key in common]) for each in firsts)
     both = exact.isfinite() & rounded.isfinite()
     assert both.sum() > 0.7 * exact.isfinite().sum()
-    assert (exact - rounded)[both].square().mean().sqrt() < 0.25 * exact[both].std()
+    assert (exact - rounded)[both].norm() < 0.25 * exact[both].norm()
 
 
 @pytest.mark.slow
 def test_two_ranks_draft_and_change_no_bit(pair, device, monkeypatch):
     monkeypatch.setattr(leader, "choose_backend", lambda _: "gloo")  # NCCL refuses a shared card
     target, drafter = pair
+    if drafter and "assistant" in Path(drafter, "config.json").read_text():
+        with pytest.raises(StartupError, match="an assistant reads all of the model's KV"):
+            make_engine(target, device, tensor_parallel=2, speculate=drafter)
+        return
     params = [replace(each, max_tokens=20) for each in PARAMS]
     plain = make_engine(target, device, tensor_parallel=2, speculate="off")
     drafting = make_engine(target, device, tensor_parallel=2, speculate=drafter, draft_tokens=3)

@@ -167,7 +167,32 @@ def dflash(target, folder):
     return logits
 
 
+def assistant(target, folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    window = model.config.text_config.sliding_window
+
+    def logits(known, drafts):
+        asked = {"output_hidden_states": True, "return_shared_kv_states": True}
+        found = target(torch.tensor([known[:-1]]), **asked)
+        hidden, kv, rows = found.hidden_states[-1][:, -1:], dict(found.shared_kv_states), []
+        # As the target's own cache would hold them.
+        kv["sliding_attention"] = [each[:, :, -window:] for each in kv["sliding_attention"]]
+        for token in [known[-1], *drafts[:-1]]:
+            embedding = target.get_input_embeddings()(torch.tensor([[token]]))
+            both, position = torch.cat([embedding, hidden], -1), torch.tensor([[len(known) - 1]])
+            result = model(inputs_embeds=both, position_ids=position, shared_kv_states=kv)
+            hidden = result.last_hidden_state
+            rows.append(result.logits[0, 0])
+        if model.masked_embedding:  # it gives the other tokens one low logit
+            rows = [row.masked_fill(row == row.min(), -torch.inf) for row in rows]
+        return torch.stack(rows)
+
+    return logits
+
+
 REFERENCES = {
+    "assistant": assistant,
+    "assistant-clusters": assistant,
     "mtp": mtp,
     "mtp-moe": mtp,
     "eagle3": eagle3,

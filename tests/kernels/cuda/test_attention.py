@@ -108,6 +108,13 @@ def test_a_row_has_the_same_bits_through_any_kernel_in_any_batch(heads, route):
             assert same_bits(crowded[51:], expected)
 
 
+@pytest.mark.parametrize("length", [513, 515, 600, 1060])
+def test_the_rows_that_overflow_a_wave_of_prefill_blocks_keep_their_bits(length):
+    ops, pool, queries = make((4, 8, 128), [6000 + length])
+    apart = attend(ops, pool, queries, [(0, 6000 + row, 1) for row in range(length)])
+    assert same_bits(attend(ops, pool, queries, [(0, 6000, length)]), apart)
+
+
 @pytest.mark.parametrize(
     "spans", [[(0, 670, 30), (1, 99, 1)], [(0, 0, 700)], [(0, n, 1) for n in range(300, 700)]]
 )

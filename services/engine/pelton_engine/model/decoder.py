@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from torch import Tensor
-
 from pelton_engine.model.layers.attention import attention_parts
 from pelton_engine.model.layers.deltanet import deltanet_parts
 from pelton_engine.model.layers.mlp import MlpPart
@@ -44,14 +42,11 @@ class Decoder:
         self,
         weights: ModelWeights,
         cos_sin: CosSinCache,
-        hidden_states: Mapping[int, Tensor] | None = None,
+        hidden_states: Mapping[int, HiddenStates] | None = None,
     ) -> None:
-        """By a layer's index, `hidden_states` takes every row of the stream after that layer."""
+        """`hidden_states` are by the index of the layer that they follow."""
         spec, self.ops, self._weights = weights.spec, weights.ops, weights
-        copies = {
-            index: [HiddenStates(out, spec.residual_scale)]
-            for index, out in (hidden_states or {}).items()
-        }
+        copies = {index: [part] for index, part in (hidden_states or {}).items()}
         # The stream is kept divided by the residual scale; see `ModelSpec.stream_eps`.
         self.embedding = Embedding(weights, "embedding", spec.embedding_scale / spec.residual_scale)
         per_layer = PerLayerEmbeddings(weights) if spec.ple_width else None

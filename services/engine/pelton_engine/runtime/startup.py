@@ -73,7 +73,8 @@ def start_runner(
     ops, capturer = devices.load_backend(spec, options, device, dtype)
     sampled_rows = _sampled_rows(options, limits)
     captures = options.graphs and ranks.size == 1  # no collective is captured
-    shapes = covering(capturer.shapes, sampled_rows, limits.step_tokens) if captures else []
+    useful = [*capturer.shapes, *(capturer.drafted_shapes if drafter_loader.capacity else ())]
+    shapes = covering(useful, sampled_rows, limits.step_tokens) if captures else []
     logit_rows = max([sampled_rows, *(shape.rows for shape in shapes if not shape.selects)])
 
     formats = devices.choose_format(options, device, source.quantization)

@@ -1,11 +1,12 @@
 """One file a kind of drafter: `describe` turns its config.json into a `DrafterSpec`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from pelton_engine.model import families
 from pelton_engine.model.config.settings import Settings
-from pelton_engine.model.drafters import dflash, eagle3
+from pelton_engine.model.drafters import assistant, dflash, eagle3
 from pelton_engine.model.drafters.spec import DrafterSpec, SmallModel
 from pelton_engine.model.loading.parameters import list_parameters
 from pelton_engine.model.spec import ModelSpec
@@ -18,8 +19,7 @@ def read_drafter(folder: Path, target: ModelSpec) -> DrafterSpec:
     """Recognises its kind, and refuses one that does not fit the target."""
     config = Settings.read(folder / "config.json")
     config.require("speculators_model_type", *_KINDS)
-    kind = _kind(config)
-    drafter = _KINDS[kind](config, target) if kind else _small_model(config, target)
+    drafter = _describer(config)(config, target)
     model = drafter.model
     if model.vocab_size != target.vocab_size:
         raise config.error(
@@ -27,6 +27,7 @@ def read_drafter(folder: Path, target: ModelSpec) -> DrafterSpec:
             "choose one with the same vocabulary, or ngram"
         )
     default = model.hidden_size if drafter.reads else target.hidden_size
+    default = config.count("backbone_hidden_size", default)
     if (size := config.count("target_hidden_size", default)) != target.hidden_size:
         raise config.error(
             f"the drafter reads a hidden size of {size} and the model has {target.hidden_size}; "
@@ -35,13 +36,17 @@ def read_drafter(folder: Path, target: ModelSpec) -> DrafterSpec:
     return replace(drafter, model=model.within(target.positions))
 
 
-def _kind(config: Settings) -> str | None:
+def _describer(config: Settings) -> Callable[[Settings, ModelSpec], DrafterSpec]:
     if kind := config.get("speculators_model_type"):
-        return str(kind)
+        return _KINDS[kind]
     architectures = str(config.get("architectures")).lower()
     if "dflash" in architectures or config.get("dflash_config"):
-        return "dflash"
-    return "eagle3" if "eagle3" in architectures or config.get("draft_vocab_size") else None
+        return dflash.describe
+    if "eagle3" in architectures or config.get("draft_vocab_size"):
+        return eagle3.describe
+    return (
+        assistant.describe if str(config.get("model_type")).endswith("assistant") else _small_model
+    )
 
 
 def _small_model(config: Settings, target: ModelSpec) -> DrafterSpec:

@@ -20,9 +20,13 @@ from pelton_engine.model.weights import ModelWeights
 
 class Block:
     def __init__(
-        self, weights: ModelWeights, cos_sin: CosSinCache, method: DFlash, words: DraftVocabulary
+        self,
+        weights: ModelWeights,
+        cos_sin: CosSinCache,
+        method: DFlash,
+        vocabulary: DraftVocabulary,
     ) -> None:
-        self.method, self._ops, self._vocabulary = method, weights.ops, words
+        self.method, self._ops, self._vocabulary = method, weights.ops, vocabulary
         self._fc = weights.matrix("fc")
         self._hidden_norm = weights.norm("hidden_norm", weights.spec.norm_eps)
         kind = _ConvolvedLayer if method.convolution_group else _Layer

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pelton_engine.model.decoder import Decoder, Layers, layer_parts
-from pelton_engine.model.drafters.spec import Eagle3
+from pelton_engine.model.drafters.spec import Assistant, Eagle3
 from pelton_engine.model.drafters.vocabulary import DraftVocabulary, Target
 from pelton_engine.model.layers.attention import QkvPart
 from pelton_engine.model.layers.rope import CosSinCache
@@ -52,9 +52,13 @@ class SmallModelChain:
 
 class MtpChain:
     def __init__(
-        self, weights: ModelWeights, cos_sin: CosSinCache, target: Target, words: DraftVocabulary
+        self,
+        weights: ModelWeights,
+        cos_sin: CosSinCache,
+        target: Target,
+        vocabulary: DraftVocabulary,
     ) -> None:
-        self._ops, self._vocabulary, self._target_norm = weights.ops, words, target.final_norm
+        self._ops, self._vocabulary, self._target_norm = weights.ops, vocabulary, target.final_norm
         self._embedding_norm = weights.norm("embedding_norm", weights.spec.norm_eps)
         self._hidden_norm = weights.norm("hidden_norm", weights.spec.norm_eps)
         self._fc = weights.matrix("fc")
@@ -76,9 +80,17 @@ class MtpChain:
 
 class Eagle3Chain:
     def __init__(
-        self, weights: ModelWeights, cos_sin: CosSinCache, method: Eagle3, words: DraftVocabulary
+        self,
+        weights: ModelWeights,
+        cos_sin: CosSinCache,
+        method: Eagle3,
+        vocabulary: DraftVocabulary,
     ) -> None:
-        self._ops, self._vocabulary, self._norms_output = weights.ops, words, method.norms_output
+        self._ops, self._vocabulary, self._norms_output = (
+            weights.ops,
+            vocabulary,
+            method.norms_output,
+        )
         keys = [key for key in weights.loader.source.table if key.startswith("fc_norm.")]
         self._input_norms = [weights.norm(key, weights.spec.norm_eps) for key in keys]
         self._fc = weights.matrix("fc")
@@ -119,3 +131,51 @@ class _WideQkvPart(Part):
         stream.mixed = self._qkv.project(both, None, step)
         if self._norms_residual:
             stream.values = hidden
+
+
+class AssistantChain:
+    """It keeps no KV, so only the rows that draft pass it. Every pass is at the same position."""
+
+    def __init__(
+        self,
+        weights: ModelWeights,
+        cos_sin: CosSinCache,
+        target: Target,
+        vocabulary: DraftVocabulary,
+        clusters: "Clusters | None",
+    ) -> None:
+        self._ops, self._vocabulary, self._target_norm = weights.ops, vocabulary, target.final_norm
+        self._into, self._back = weights.matrix("pre_projection"), weights.matrix("post_projection")
+        layers = range(len(weights.spec.layers))
+        self._parts = [part for index in layers for part in layer_parts(weights, index, cos_sin)]
+        self._clusters = clusters
+
+    def features(self, hidden: Tensor) -> Tensor:
+        return self._ops.add_rms_norm(hidden, None, self._target_norm)
+
+    def forward(self, features: Tensor, step: StepInputs) -> tuple[Tensor, Tensor]:
+        """The features for the next pass, and the logits."""
+        both = torch.cat([self._vocabulary.embed(step), features], dim=1)
+        stream = Stream(self._ops, self._ops.linear(both, self._into), step.groups)
+        for part in self._parts:
+            part(stream, step)
+        normed = self._vocabulary.normed(stream)
+        logits = self._vocabulary.logits(normed)
+        if self._clusters:
+            self._clusters.mask(normed, logits)
+        return self._ops.linear(normed, self._back), logits
+
+
+class Clusters:
+    """The vocabulary in equal clusters. A row chooses among the tokens of its likeliest few."""
+
+    def __init__(self, weights: ModelWeights, method: Assistant, ordering: Tensor) -> None:
+        """`ordering` lists the tokens, cluster by cluster."""
+        self._ops, self._method = weights.ops, method
+        self._centroids = weights.small_linear("centroids").weight
+        self._of_tokens = ordering.argsort() // (len(ordering) // method.clusters)
+
+    def mask(self, normed: Tensor, logits: Tensor) -> None:
+        scores = self._ops.linear(normed, self._centroids)[:, : self._method.clusters]
+        is_out = scores < scores.topk(self._method.chosen_clusters).values[:, -1:]
+        logits[:, : len(self._of_tokens)].masked_fill_(is_out[:, self._of_tokens], -torch.inf)

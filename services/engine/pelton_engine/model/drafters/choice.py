@@ -9,7 +9,7 @@ from pelton_common.errors import StartupError
 from pelton_engine.core.plan import MAX_DRAFTS
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.drafters import mtp, read_drafter
-from pelton_engine.model.drafters.spec import DrafterSpec
+from pelton_engine.model.drafters.spec import Assistant, DrafterSpec
 from pelton_engine.model.spec import Attention, ModelSpec
 from pelton_engine.options import EngineOptions
 
@@ -62,6 +62,10 @@ def choose_drafter(options: EngineOptions, folder: Path, target: ModelSpec) -> C
     if drafter.model.recurrent_mixers:
         note = f"{options.speculate} is not used, since a model with recurrent layers cannot draft"
         return _own_head(folder, target)._replace(notes=(note,))
+    if isinstance(drafter.method, Assistant) and options.tensor_parallel > 1:
+        raise StartupError(
+            "an assistant reads all of the model's KV, which --tensor-parallel splits; use ngram"
+        )
     return Choice(drafter, options.speculate)
 
 

@@ -38,11 +38,19 @@ class DFlash:
 
 
 @dataclass(frozen=True, slots=True)
+class Assistant:
+    """Its stream starts from the embedding and the last hidden state. It reads the target's KV."""
+
+    clusters: int = 0  # of the vocabulary, if its head is limited to a row's likeliest few
+    chosen_clusters: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class DrafterSpec:
     """It takes the target's embedding and head where its table has none."""
 
     name: str
-    method: SmallModel | Mtp | Eagle3 | DFlash
+    method: SmallModel | Mtp | Eagle3 | DFlash | Assistant
     model: ModelSpec  # its layers, with the target's vocabulary
     table: Table
     reads: tuple[int, ...] = ()  # the target's layers whose results it reads

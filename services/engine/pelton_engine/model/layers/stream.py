@@ -78,12 +78,10 @@ class Part(ABC):
 
 
 class HiddenStates(Part):
-    """Copies the stream out."""
+    """Copies the stream out: of every row, or of those that are left by then."""
 
-    needs_every_row = True
-
-    def __init__(self, out: Tensor, scale: float) -> None:
-        self._out, self._scale = out, scale
+    def __init__(self, out: Tensor, scale: float, of_every_row: bool) -> None:
+        self._out, self._scale, self.needs_every_row = out, scale, of_every_row
 
     def __call__(self, stream: Stream, step: StepInputs) -> None:
         stream.ops.copy_rows(stream.settled(), self._out[: len(stream.values)], self._scale)

@@ -32,6 +32,7 @@ class Loader:
     format: Format = Format.PLAIN  # of every matrix that is stored plain, but a `plain_matrix`
     # A layer's matrix that is stored in one of these is multiplied in FP8, unless it is an expert.
     multiplied_in_fp8: tuple[Format, ...] = ()
+    multiplies_all: bool = False  # and so is one outside the layers, unless it is an embedding
 
     def matrix(self, key: str, bias: Tensor | None = None) -> Weight:
         """It stays quantized as it is stored, unless rows are to be looked up in it."""
@@ -44,6 +45,10 @@ class Loader:
         if quantized:
             note_dequantized(self.source.notes, self.source.table[key].pieces[0].name)
         return self._packed(key, Weight(self._plain(key, parts), bias=bias))
+
+    def head(self, key: str) -> Weight:
+        """A copy of the head, which `key` may name as a tied embedding."""
+        return self._packed("head", Weight(self.tensor(key)))
 
     def plain_matrix(self, key: str) -> Weight:
         """A few rows, which are never quantized, padded with zeros to whole tiles."""
@@ -66,7 +71,8 @@ class Loader:
         return self._plain(key, self._parts(key))
 
     def _packed(self, key: str, weight: Weight) -> Weight:
-        if weight.format in self.multiplied_in_fp8 and key[0].isdigit() and "experts" not in key:
+        may_be_fp8 = key[0].isdigit() or (self.multiplies_all and "embedding" not in key)
+        if weight.format in self.multiplied_in_fp8 and may_be_fp8 and "experts" not in key:
             weight = weight.multiplied_in_fp8()
         return self.ops.pack(weight.rounded_to(self.format))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pelton_engine.core.plan import Admission, StepPlan
 from pelton_engine.model.drafters.blocks import Block
-from pelton_engine.model.drafters.chains import Chain
+from pelton_engine.model.drafters.chains import AssistantChain, Chain
 from pelton_engine.model.step import FULL, WINDOWS, Selection
 from pelton_engine.runtime.cache.store import Rows
 from pelton_engine.runtime.sampling.sampler import Sampler
@@ -114,6 +114,32 @@ class ChainDrafter(_DeviceDrafter):
             )
         tokens[sampled] = ~(self._pending.sampled_at + np.arange(len(sampled)))
         return tokens
+
+
+class AssistantDrafter(_DeviceDrafter):
+    def __init__(self, parts: DrafterParts, chain: AssistantChain) -> None:
+        super().__init__(parts)
+        self._chain = chain
+
+    def _run(self, layout: StepLayout, sampled: Ints, count: int) -> None:
+        if not count:
+            return
+        proposing, each = layout.proposing, np.arange(len(layout.proposing.slots), dtype=np.int32)
+        # It stands at the sampled token, whose KV the target has not written yet.
+        last_keys = dict.fromkeys((FULL, WINDOWS), proposing.ends)
+        laid_out = layout.drafts(each, each, proposing.ends + 1, last_keys)
+        last_logits = layout.inputs.add_moving(proposing.last_logits, each)
+        anchors = layout.inputs.add_moving(proposing.last_samples, each)
+        settings = self._lay_out_settings(layout, count)
+        layout.upload()
+
+        step, tokens = layout.bind(laid_out), self._pending.sampled[layout.words[anchors]]
+        features = self._chain.features(self._hidden[layout.words[last_logits]])
+        for depth in range(count):
+            features, logits = self._chain.forward(
+                features, step._replace(tokens=tokens.clamp(min=0))
+            )
+            tokens = self._sample(logits, layout.bind_settings(settings), depth * len(each))
 
 
 class BlockDrafter(_DeviceDrafter):

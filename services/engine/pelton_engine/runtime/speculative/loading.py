@@ -11,11 +11,25 @@ from pelton_common.errors import CheckpointError, StartupError
 from pelton_engine.core.plan import DrafterCapacity
 from pelton_engine.model.decoder import Decoder
 from pelton_engine.model.drafters.blocks import Block
-from pelton_engine.model.drafters.chains import Chain, Eagle3Chain, MtpChain, SmallModelChain
+from pelton_engine.model.drafters.chains import (
+    AssistantChain,
+    Clusters,
+    Eagle3Chain,
+    MtpChain,
+    SmallModelChain,
+)
 from pelton_engine.model.drafters.choice import Choice, choose_drafter
-from pelton_engine.model.drafters.spec import DFlash, DrafterSpec, Eagle3, Mtp, SmallModel
+from pelton_engine.model.drafters.spec import (
+    Assistant,
+    DFlash,
+    DrafterSpec,
+    Eagle3,
+    Mtp,
+    SmallModel,
+)
 from pelton_engine.model.drafters.vocabulary import DraftVocabulary, Target
 from pelton_engine.model.layers.rope import CosSinCache
+from pelton_engine.model.layers.stream import HiddenStates
 from pelton_engine.model.loading.checkpoint import Checkpoint
 from pelton_engine.model.loading.files import open_weights, weight_files
 from pelton_engine.model.loading.loader import Loader
@@ -30,6 +44,7 @@ from pelton_engine.runtime.memory import free_bytes
 from pelton_engine.runtime.preflight import weight_bytes
 from pelton_engine.runtime.sampling.sampler import Sampler
 from pelton_engine.runtime.speculative.drafters import (
+    AssistantDrafter,
     BlockDrafter,
     ChainDrafter,
     Drafter,
@@ -71,12 +86,18 @@ class DrafterLoader:
         in_one_pass = isinstance(drafter.method, DFlash)
         return DrafterCapacity(drafter.most_drafts, own_bytes / step_bytes, in_one_pass)
 
-    def hidden_states(self, rows: int) -> dict[int, Tensor]:
-        """Where the target leaves them. Every rank does, so that all keep the same rows."""
-        reads = self.choice.drafter.reads if self.choice.drafter else ()
-        size = self._target.spec.hidden_size
-        self._hidden = torch.empty(rows, len(reads) * size, dtype=self._dtype, device=self._device)
-        return {layer: self._hidden[:, i * size : (i + 1) * size] for i, layer in enumerate(reads)}
+    def hidden_states(self, rows: int) -> dict[int, HiddenStates]:
+        """The target's parts that copy them. Every rank has those, so all keep the same rows."""
+        if not (drafter := self.choice.drafter):
+            return {}
+        size, scale = self._target.spec.hidden_size, self._target.spec.residual_scale
+        shape = (rows, len(drafter.reads) * size)
+        self._hidden = torch.empty(shape, dtype=self._dtype, device=self._device)
+        of_every_row = not isinstance(drafter.method, Assistant)
+        return {
+            layer: HiddenStates(self._hidden[:, i * size : (i + 1) * size], scale, of_every_row)
+            for i, layer in enumerate(drafter.reads)
+        }
 
     def load(
         self, decoder: Decoder, cos_sin: CosSinCache, cache: KvCache, sampler: Sampler
@@ -85,23 +106,29 @@ class DrafterLoader:
         if not drafter or not source or self._ranks.rank:
             return Drafter()
         loader = Loader(source, decoder.ops, self._device, self._dtype, self._format())
+        if devices.is_hopper(self._device):
+            loader = replace(loader, multiplied_in_fp8=(Format.PLAIN,), multiplies_all=True)
         weights, method = ModelWeights(loader, Ranks()), drafter.method
-        passes = Passes(drafter.model, len(self._target.spec.layers), cache, decoder.ops)
-        parts = DrafterParts(self._hidden, passes, sampler)
-        chain: Chain
+        first_layer = None if isinstance(method, Assistant) else len(self._target.spec.layers)
+        passes = Passes(drafter.model, first_layer, cache, decoder.ops)
+        parts, layers = DrafterParts(self._hidden, passes, sampler), len(drafter.model.layers)
         if isinstance(method, SmallModel):
-            chain = SmallModelChain(weights, cos_sin)
-            return ChainDrafter(parts, chain, len(drafter.model.layers))
+            return ChainDrafter(parts, SmallModelChain(weights, cos_sin), layers)
         target = self._borrow(drafter, decoder, replace(loader, source=self._target))
         vocabulary = DraftVocabulary(weights, target, self._head_tokens(drafter, source.folder))
         match method:
+            case Mtp():
+                return ChainDrafter(parts, MtpChain(weights, cos_sin, target, vocabulary), layers)
+            case Eagle3():
+                return ChainDrafter(
+                    parts, Eagle3Chain(weights, cos_sin, method, vocabulary), layers
+                )
             case DFlash():
                 return BlockDrafter(parts, Block(weights, cos_sin, method, vocabulary))
-            case Eagle3():
-                chain = Eagle3Chain(weights, cos_sin, method, vocabulary)
-            case Mtp():
-                chain = MtpChain(weights, cos_sin, target, vocabulary)
-        return ChainDrafter(parts, chain, len(drafter.model.layers))
+            case Assistant():
+                clusters = self._clusters(weights, method) if method.clusters else None
+                chain = AssistantChain(weights, cos_sin, target, vocabulary, clusters)
+                return AssistantDrafter(parts, chain)
 
     def _why_not_default(self, drafter: DrafterSpec) -> str | None:
         try:
@@ -143,21 +170,29 @@ class DrafterLoader:
         if "head" not in drafter.table:
             head = decoder.head.weight
             if not is_whole or (head.format is Format.PLAIN and whole.format is not Format.PLAIN):
-                head = whole.matrix("embedding" if spec.tied_embeddings else "head")
+                head = whole.head("embedding" if spec.tied_embeddings else "head")
         return Target(embedding, head, decoder.head.norm)
 
     def _head_tokens(self, drafter: DrafterSpec, folder: Path) -> Tensor | None:
         """d2t is each token less its row."""
         if drafter.head_rows is None:
             return None
-        tokens = torch.arange(drafter.head_rows)
-        if not self._options.random_weights:
-            files = map(open_weights, weight_files(folder))
-            holder = next((file for file in files if "d2t" in set(file.keys())), None)
-            offsets = holder.get_tensor("d2t") if holder else torch.empty(0)
-            if offsets.shape != tokens.shape:
-                raise CheckpointError(f"{folder}: the weights lack a d2t of {len(tokens)} entries")
-            tokens = tokens + offsets.long()
+        tokens = self._read_integers(folder, "d2t", drafter.head_rows)
+        tokens += torch.arange(len(tokens), device=self._device)
         if tokens.min() < 0 or tokens.max() >= drafter.model.vocab_size:
             raise CheckpointError(f"{folder}: the drafter's head names tokens that do not exist")
-        return tokens.to(self._device)
+        return tokens
+
+    def _clusters(self, weights: ModelWeights, method: Assistant) -> Clusters:
+        folder, count = weights.loader.source.folder, weights.spec.vocab_size
+        ordering = self._read_integers(folder, "masked_embedding.token_ordering", count)
+        return Clusters(weights, method, ordering)
+
+    def _read_integers(self, folder: Path, name: str, count: int) -> Tensor:
+        if self._options.random_weights:
+            return torch.zeros(count, dtype=torch.long, device=self._device)
+        for file in map(open_weights, weight_files(folder)):
+            if name in set(file.keys()) and file.get_slice(name).get_shape() == [count]:
+                values: Tensor = file.get_tensor(name)
+                return values.to(self._device, torch.long, copy=True)
+        raise CheckpointError(f"{folder}: the weights lack {name}, with {count} entries")

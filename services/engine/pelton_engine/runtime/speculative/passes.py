@@ -10,7 +10,9 @@ from pelton_engine.core.plan import StepPlan
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.model.step import FULL, ROPE, WINDOWS, StepInputs
 from pelton_engine.runtime.cache.kv_cache import KvCache
+from pelton_engine.runtime.cache.paged_store import PagedStore
 from pelton_engine.runtime.cache.store import Rows
+from pelton_engine.runtime.cache.window_store import WindowStore
 from pelton_engine.runtime.pending import PendingTokens
 from pelton_engine.runtime.speculative.inputs import MovingInputs
 from pelton_kernels.ops import Ops
@@ -35,7 +37,8 @@ class Proposing(NamedTuple):
     ends: Ints  # the position of the span's last row
     drafts: Ints  # in the span
     last_rows: Ints  # among the step's rows
-    last_samples: Ints  # among the step's samples
+    last_logits: Ints  # among those that have logits
+    last_samples: Ints  # among those that are sampled
 
     @staticmethod
     def of(plan: StepPlan, rows: Rows, sampled: Ints) -> "Proposing":
@@ -45,14 +48,22 @@ class Proposing(NamedTuple):
         drafted = {span.slot for span in plan.drafted}
         drafts = (lengths - 1) * np.array([slot in drafted for slot in slots.tolist()], np.int32)
         last_samples = sampled.searchsorted(last_rows).astype(np.int32)
-        return Proposing(slots, starts, starts + lengths - 1, drafts, last_rows, last_samples)
+        logit_rows = np.array([span.logit_rows for span in plan.spans], np.int32)
+        lasts = (last_rows, logit_rows.cumsum(dtype=np.int32)[spans] - 1, last_samples)
+        return Proposing(slots, starts, starts + lengths - 1, drafts, *lasts)
 
 
 class Passes:
     """What every step's passes share."""
 
-    def __init__(self, model: ModelSpec, first_layer: int, cache: KvCache, ops: Ops) -> None:
+    def __init__(self, model: ModelSpec, first_layer: int | None, cache: KvCache, ops: Ops) -> None:
+        """Of the cache's layers, the drafter's own begin at `first_layer`. None: it has none."""
         self.store = cache.full
+        self.stores: dict[str, PagedStore] = {FULL: cache.full, WINDOWS: cache.full}
+        if first_layer is None:
+            self.stores |= {
+                each.name: each for each in cache.groups if isinstance(each, WindowStore)
+            }
         self._cache, self._first_layer = cache, first_layer
         kinds = {WINDOWS if each.window else FULL: each for each in model.attentions.values()}
         self.planners = {
@@ -130,7 +141,7 @@ class StepLayout:
         self.words = self.inputs.upload(self._pending.all)
 
     def bind(self, laid_out: Pass) -> StepInputs:
-        words, store = self.words, self._passes.store
+        words, stores = self.words, self._passes.stores
         positions, slots = words[laid_out.positions], words[laid_out.slots]
         cache_rows = words[laid_out.cache_rows]
         if laid_out.looks_up:
@@ -138,7 +149,7 @@ class StepLayout:
         groups: dict[str, object] = {ROPE: positions}  # a drafter has no table for short texts
         for group in (FULL, *self._passes.planners):
             work, plan = laid_out.plans.get(group, (laid_out.slots, AttentionPlan()))
-            groups[group] = store.batch(positions, slots, cache_rows, words[work], plan)
+            groups[group] = stores[group].batch(positions, slots, cache_rows, words[work], plan)
         return StepInputs(words[laid_out.tokens], self._pending.all, groups, self._passes.kv)
 
     def bind_settings(self, section: slice) -> Tensor:
