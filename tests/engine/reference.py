@@ -38,7 +38,7 @@ def make_engine(folder, device="cpu", overlaps=False, **options):
     settings = {"dtype": dtype, "kv_cache_tokens": 8192, "max_running": 32} | options
     # With `overlaps` the CPU is scheduled as a GPU is: a step is launched with its tokens unread.
     as_on_gpu = {"overlaps": True, "row_cost": startup._ROW_COST["cuda"]} if overlaps else {}
-    with patch.object(startup, "Capacity", lambda **sizes: Capacity(**sizes | as_on_gpu)):
+    with patch.object(startup, "Capacity", lambda *a, **sizes: Capacity(*a, **sizes | as_on_gpu)):
         return Engine(EngineOptions(model=str(folder), device=device, **settings))
 
 
