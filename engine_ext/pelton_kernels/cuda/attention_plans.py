@@ -16,6 +16,7 @@ from pelton_kernels.cuda.rounding import ceil_div
 from pelton_kernels.types import (
     AttentionPlan,
     DraftRows,
+    Flags,
     Ints,
     MovablePlan,
     Prefixes,
@@ -60,6 +61,13 @@ class _DecodeRows(NamedTuple):
         return firsts
 
 
+class _Route(NamedTuple):
+    key: tuple[bytes, bytes]
+    starts: Ints
+    counts: Ints
+    cascades: Flags
+
+
 class AttentionPlanner:
     def __init__(
         self, group: int, limits: KernelLimits, least_saving: int, window: int | None = None
@@ -73,6 +81,7 @@ class AttentionPlanner:
         self._limits = limits
         self.least_saving = least_saving
         self._window = window
+        self._last_route: _Route | None = None
 
     def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
         groups, tiles = spans.slots, np.zeros_like(spans.slots)
@@ -81,16 +90,13 @@ class AttentionPlanner:
             tiles *= np.bincount(groups)[groups] > 1
         prefill, counts = _NOTHING, spans.lengths
         if counts.max(initial=0) > 1:
-            prefills, cascades = choose_routes(
-                spans, tiles, self._group, self._limits, self._window
-            )
-            counts = counts * ~prefills
-            if not self._window:
-                overflowing = overflowing_rows(spans, prefills, self._group, self._limits)
-                counts, cascades = counts + overflowing, cascades | (overflowing > 1)
+            counts, cascades = self._route(spans, tiles)
+            if (taken := spans.lengths - counts).any():
+                prefill = self._prefill_items(spans, taken)
+            if not counts.any():
+                return _pack(_NOTHING, prefill, _NOTHING, _NOTHING)
             groups = np.where(cascades, groups.max() + 1 + spans.slots, groups)
             tiles = np.where(cascades, spans.starts // TILE_KEYS, tiles)
-            prefill = self._prefill_items(spans, spans.lengths - counts)
         return self._plan(_decode_rows(spans, counts, groups, tiles, self._window), prefill)
 
     def plan_drafts(self, rows: DraftRows, prefixes: Prefixes | None = None) -> MovablePlan:
@@ -131,6 +137,24 @@ class AttentionPlanner:
         room = HEADER_WORDS + decode_items * DECODE_ITEM_WORDS + cascade_items * CASCADE_ITEM_WORDS
         return room + rows * (PREFILL_ITEM_WORDS + SHARER_WORDS)
 
+    def _route(self, spans: Spans, prefix_tiles: Ints) -> tuple[Ints, Flags]:
+        """How many of each span's last rows are split, and whether they read their keys together.
+
+        Steps with drafts are much alike, and the device waits for their plans. So the last
+        answer serves until the spans have moved on.
+        """
+        key, last = (spans.lengths.tobytes(), prefix_tiles.tobytes()), self._last_route
+        if last and last.key == key and np.abs(spans.starts - last.starts).max() < 2 * TILE_KEYS:
+            return last.counts, last.cascades
+        sizes = self._group, self._limits
+        prefills, cascades = choose_routes(spans, prefix_tiles, *sizes, self._window)
+        counts = spans.lengths * ~prefills
+        if not self._window:
+            overflowing = overflowing_rows(spans, prefills, *sizes)
+            counts, cascades = counts + overflowing, cascades | (overflowing > 1)
+        self._last_route = _Route(key, spans.starts, counts, cascades)
+        return counts, cascades
+
     def _plan(self, rows: _DecodeRows, prefill: Ints) -> AttentionPlan:
         first, *later = self._waves(rows)
         plan = self._plan_wave(first, prefill)
@@ -163,16 +187,7 @@ class AttentionPlanner:
             rows = rows._replace(shared_tiles=rows.shared_tiles * (is_worth_it & (sizes > 1)))
             if is_worth_it:
                 cascade, sharers = self._cascade_items(rows)
-        decode = _decode_items(rows)
-        prefill_at = HEADER_WORDS + decode.size
-        cascade_at = prefill_at + prefill.size
-        sharers_at = cascade_at + cascade.size
-        header = [len(decode), len(prefill), prefill_at, len(cascade), cascade_at, sharers_at]
-        words = np.concatenate(
-            [header, decode, prefill, cascade, sharers], axis=None, dtype=np.int32
-        )
-        work = ((DECODE, decode), (PREFILL, prefill), (CASCADE, cascade))
-        return AttentionPlan(words, sum(kernel for kernel, items in work if len(items)))
+        return _pack(_decode_items(rows), prefill, cascade, sharers)
 
     def _prefill_items(self, spans: Spans, taken: Ints) -> Ints:
         """A `PrefillItem` per block of each span's first rows that are `taken`, heaviest first."""
@@ -219,6 +234,16 @@ class AttentionPlanner:
             return rounds * (tiles / parts + _UNIT_START_TILES)
 
         return min(1, 2, SUBSPLITS, key=duration) if items <= at_once else 1
+
+
+def _pack(decode: Ints, prefill: Ints, cascade: Ints, sharers: Ints) -> AttentionPlan:
+    prefill_at = HEADER_WORDS + decode.size
+    cascade_at = prefill_at + prefill.size
+    sharers_at = cascade_at + cascade.size
+    header = [len(decode), len(prefill), prefill_at, len(cascade), cascade_at, sharers_at]
+    words = np.concatenate([header, decode, prefill, cascade, sharers], axis=None, dtype=np.int32)
+    work = ((DECODE, decode), (PREFILL, prefill), (CASCADE, cascade))
+    return AttentionPlan(words, sum(kernel for kernel, items in work if len(items)))
 
 
 def _decode_rows(

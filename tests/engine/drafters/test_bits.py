@@ -1,6 +1,5 @@
 """What must hold for every row of the table of drafters."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -95,8 +94,7 @@ def test_two_ranks_draft_and_change_no_bit(pair, device, monkeypatch):
         with pytest.raises(StartupError, match="an assistant reads all of the model's KV"):
             make_engine(target, device, tensor_parallel=2, speculate=drafter)
         return
-    params = [replace(each, max_tokens=20) for each in PARAMS]
     plain = make_engine(target, device, tensor_parallel=2, speculate="off")
     drafting = make_engine(target, device, tensor_parallel=2, speculate=drafter, draft_tokens=3)
-    assert answers(drafting.generate(PROMPTS, params)) == answers(plain.generate(PROMPTS, params))
+    assert answers(drafting.generate(PROMPTS, PARAMS)) == answers(plain.generate(PROMPTS, PARAMS))
     assert drafting.drafts[0]

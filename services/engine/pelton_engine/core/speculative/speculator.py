@@ -82,11 +82,11 @@ class Speculator:
             return
         for sequence, draft in self._choose(step, list(places), previous, room).items():
             draft = draft[: max(0, min(room, sequence.final_position - sequence.computed))]
-            if draft and self._reserve(step, places[sequence], sequence.computed + len(draft)):
-                span = step.spans[places[sequence]]
-                tokens = [*span.tokens, *draft]
-                step.spans[places[sequence]] = span._replace(tokens=tokens, logit_rows=len(tokens))
-                step.drafted.append(places[sequence])
+            index = places[sequence]
+            if draft and self._reserve(step, index, sequence.computed + len(draft)):
+                slot, start, known, new_pages, _ = step.spans[index]
+                step.spans[index] = Span(slot, start, [*known, *draft], new_pages, 1 + len(draft))
+                step.drafted.append(index)
                 room -= len(draft)
 
     def _choose(

@@ -78,17 +78,21 @@ class ChainDrafter(_DeviceDrafter):
     def _run(self, layout: StepLayout, sampled: Ints, count: int) -> None:
         rows, proposing, chain = layout.rows, layout.proposing, self._chain
         every_row = layout.every_row(self._next_tokens(rows, sampled), self._attends_for_every_row)
+        hidden = self._hidden[: len(rows.tokens)]
+        if not count:
+            layout.upload()
+            chain.write_cache(chain.features(hidden), layout.bind(every_row))
+            return
         sequences = np.arange(len(proposing.slots), dtype=np.int32)
-        passes = []
-        for depth in range(count):
-            # Each pass takes the drafts of the one before. The first has run up to its attention.
-            tokens = ~(self._pending.drafts_at + (depth - 1) * len(sequences) + sequences)
-            passes.append(layout.drafts(tokens, sequences, proposing.ends + depth, {}))
+        # Each pass takes the drafts of the one before. The first goes on from `every_row`.
+        before = np.arange(-1, count - 1, dtype=np.int32)[:, None] * len(sequences) + sequences
+        tokens = ~(self._pending.drafts_at + before)
+        passes = layout.drafts(tokens, sequences, proposing.ends + count - 1, {})
         last_rows = layout.inputs.add_moving(proposing.last_rows, sequences)
         settings = self._lay_out_settings(layout, count)
         layout.upload()
 
-        features = chain.features(self._hidden[: len(rows.tokens)])
+        features = chain.features(hidden)
         stream = chain.write_cache(features, layout.bind(every_row))
         for depth, laid_out in enumerate(passes):
             step = layout.bind(laid_out)
@@ -127,7 +131,7 @@ class AssistantDrafter(_DeviceDrafter):
         proposing, each = layout.proposing, np.arange(len(layout.proposing.slots), dtype=np.int32)
         # It stands at the sampled token, whose KV the target has not written yet.
         last_keys = dict.fromkeys((FULL, WINDOWS), proposing.ends)
-        laid_out = layout.drafts(each, each, proposing.ends + 1, last_keys)
+        [laid_out] = layout.drafts(each[None], each, proposing.ends + 1, last_keys)
         last_logits = layout.inputs.add_moving(proposing.last_logits, each)
         anchors = layout.inputs.add_moving(proposing.last_samples, each)
         settings = self._lay_out_settings(layout, count)
@@ -161,7 +165,7 @@ class BlockDrafter(_DeviceDrafter):
         )
         masks = np.full_like(sequences, block.method.mask_token)
         last_keys = self._last_keys(proposing.ends[sequences] + size)
-        laid_out = layout.drafts(masks, sequences, positions, last_keys)
+        [laid_out] = layout.drafts(masks[None], sequences, positions, last_keys)
         anchors = layout.inputs.add_moving(proposing.last_samples, each)
         settings = self._lay_out_settings(layout, count)
         layout.upload()

@@ -22,8 +22,8 @@ class MovingInputs:
         """For each sequence: its span's last row, where that row's sample is, and its drafts."""
         self._sections: list[Ints] = []
         self._size = 0
-        self._moves: list[Ints] = []  # columns of an index, a sequence and a floor
-        self._drafts = drafts
+        self._moves: list[tuple[Ints | slice, Ints, Ints | int]] = []
+        self._drafts = np.append(drafts, np.int32(0))
         self._checked = self._lay_out_check(rows, last_rows, last_samples) if drafts.any() else None
 
     def add(self, words: Ints) -> slice:
@@ -35,25 +35,23 @@ class MovingInputs:
     def add_moving(self, words: Ints, sequences: Ints) -> slice:
         """Each word falls by the rejected drafts of its sequence."""
         section = self.add(words)
-        self.move(np.arange(section.start, section.stop, dtype=np.int32), sequences)
+        self.move(section, sequences)
         return section
 
-    def move(self, indices: Ints, sequences: Ints, floors: Ints | int = _NO_FLOOR) -> None:
-        if self._checked:
-            self._moves.append(np.array(np.broadcast_arrays(indices, sequences, floors), np.int32))
+    def move(self, indices: Ints | slice, sequences: Ints, floors: Ints | int = _NO_FLOOR) -> None:
+        self._moves.append((indices, sequences, floors))
 
     def upload(self, pending: Tensor) -> Tensor:
         """Returns the words as they truly are."""
         words = np.concatenate(self._sections, dtype=np.int32)
         if not self._checked:
             return upload([words], pending.device)[0]
-        indices, sequences, floors = np.concatenate(self._moves, axis=1)
-        # Words that stay belong to one more sequence, which accepts nothing.
-        owners = np.full(len(words), len(self._drafts), np.int32)
-        owners[indices] = sequences
+        # Words that stay belong to one more sequence, which has no drafts.
+        owners = np.full(len(words), len(self._drafts) - 1, np.int32)
         least = np.full(len(words), _NO_FLOOR, np.int32)
-        least[indices] = floors
-        words[indices] -= self._drafts[sequences]
+        for indices, sequences, floors in self._moves:
+            owners[indices], least[indices] = sequences, floors
+        words -= self._drafts[owners]
         on_device = upload([words, owners, least, *self._checked], pending.device)
         device_words, device_owners, device_least, places, known = on_device
         drafted, sampled = pending[places].clamp_(min=known)
@@ -66,7 +64,7 @@ class MovingInputs:
         A draft that the host knows is its own least, at the place that holds zero. Every line
         ends in a draft that is no token.
         """
-        drafts = np.append(self._drafts, 0)[:, None]
+        drafts = self._drafts[:, None]
         back = drafts - 1 - np.arange(drafts.max() + 1)
         is_draft, back = back >= 0, np.maximum(back, 0)
         tokens = rows.tokens[np.append(last_rows, 0)[:, None] - back]

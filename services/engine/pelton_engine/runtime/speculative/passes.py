@@ -112,23 +112,34 @@ class StepLayout:
 
     def drafts(
         self, tokens: Ints, sequences: Ints, positions: Ints, last_keys: Mapping[str, Ints]
-    ) -> Pass:
-        """Rows that move with their sequences. In some groups they see past their own positions."""
-        inputs, store = self.inputs, self._passes.store
+    ) -> list[Pass]:
+        """A pass for each line of `tokens`, of rows that move with their sequences.
+
+        The last pass is at `positions`, and each earlier one a position before the next. In some
+        groups, rows see other keys than those up to their own positions.
+        """
+        inputs, count = self.inputs, len(tokens)
         slots, settled = self.proposing.slots[sequences], self.proposing.starts[sequences]
-        plans = {}
+        earlier = np.arange(count - 1, -1, -1, dtype=np.int32)[:, None]
+        plans: list[dict[str, tuple[slice, AttentionPlan]]] = [{} for _ in range(count)]
         for group, planner in self._passes.planners.items():
             rows = DraftRows(slots, last_keys.get(group, positions), settled)
-            plan, indices, of_rows, floors = planner.plan_drafts(rows, store.prefixes)
-            plans[group] = inputs.add(plan.words), plan
-            inputs.move(plans[group][0].start + indices, sequences[of_rows], floors)
-        # Each row's place in the pool for every outcome, which ends with that of no rejection.
-        outcomes = self.proposing.drafts[sequences] + 1
+            plan, indices, of_rows, floors = planner.plan_drafts(rows, self._passes.store.prefixes)
+            words = np.tile(plan.words, (count, 1))
+            words[:, indices] = np.maximum(words[:, indices] - earlier, floors)
+            for own, section in zip(plans, _lines(inputs.add(words), count), strict=True):
+                own[group] = section, plan
+                inputs.move(section.start + indices, sequences[of_rows], floors)
+        # The places in the pool that a row could have, up to that of the last pass.
+        outcomes = self.proposing.drafts[sequences] + count
         possible = count_up(positions + 1 - outcomes, outcomes)
-        table = inputs.add(store.cache_rows(slots.repeat(outcomes), possible))
-        cache_rows = inputs.add_moving(table.start + outcomes.cumsum() - 1, sequences)
-        moving = inputs.add_moving(positions, sequences)
-        return Pass(inputs.add(tokens), moving, inputs.add(slots), cache_rows, True, plans)
+        table = inputs.add(self._passes.store.cache_rows(slots.repeat(outcomes), possible))
+        owners = np.tile(sequences, count)
+        cache_rows = inputs.add_moving(table.start + outcomes.cumsum() - 1 - earlier, owners)
+        sections = (inputs.add(tokens), inputs.add_moving(positions - earlier, owners), cache_rows)
+        of_slots = inputs.add(slots)
+        lines = zip(*(_lines(section, count) for section in sections), plans, strict=True)
+        return [Pass(own, at, of_slots, places, True, plan) for own, at, places, plan in lines]
 
     def settings(self, settings: Ints) -> slice:
         """Of each sequence's first draft, then of each one's second, and so on."""
@@ -154,3 +165,8 @@ class StepLayout:
 
     def bind_settings(self, section: slice) -> Tensor:
         return self.words[section].view(-1, SAMPLING_WORDS)
+
+
+def _lines(section: slice, count: int) -> list[slice]:
+    size = (section.stop - section.start) // count
+    return [slice(first, first + size) for first in range(section.start, section.stop, size)]
