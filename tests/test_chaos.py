@@ -1,14 +1,17 @@
 import pytest
 
 from tests import chaos, costly_inputs
-from tests.families import save_family
+from tests.engine.drafters.rows import DFLASH, DRAFTERS, save_drafter, save_pair
 
 
 @pytest.mark.slow
 @pytest.mark.alone
-def test_every_request_ends_once_and_right_through_a_storm(tiny_folder, monkeypatch):
+def test_every_request_ends_once_and_right_through_a_storm(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    config = DRAFTERS["dflash"].config | {"dflash_config": DFLASH | {"target_layer_ids": [0]}}
+    drafter = save_drafter(tmp_path / "drafter", tiny_folder, config)
     flags = ["--model", str(tiny_folder), "--requests", "1200", "--cases", "60", "--kills", "3"]
+    flags += ["--speculate", str(drafter), "--draft-tokens", "2"]
     report = chaos.main([*flags, "--device", "cpu"])
     assert {"OK", "CANCELLED", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED"} <= report["outcomes"].keys()
     assert len(report["versions_in_replies"]) > 3
@@ -21,8 +24,8 @@ def test_every_request_ends_once_and_right_through_a_storm(tiny_folder, monkeypa
 def test_a_hybrid_leaks_no_state_through_a_storm(tmp_path, monkeypatch):
     """The storm ends by waiting for no page to be in use, and states count as pages."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    flags = ["--model", str(save_family(tmp_path, "qwen3_5")), "--requests", "400", "--cases", "30"]
-    flags += ["--concurrency", "10", "--kills", "0", "--changes", "0", "--speculate", "ngram"]
+    flags = ["--model", str(save_pair(tmp_path, "mtp")[0]), "--requests", "400", "--cases", "30"]
+    flags += ["--concurrency", "10", "--kills", "0", "--changes", "0", "--draft-tokens", "3"]
     report = chaos.main([*flags, "--device", "cpu"])
     assert {"OK", "CANCELLED"} <= report["outcomes"].keys()
 

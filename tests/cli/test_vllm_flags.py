@@ -44,6 +44,19 @@ def serve(line):
             "--no-graphs --no-prefix-cache --served-name m",
             ["--quantization is taken as --quantize"],
         ),
+        *(
+            (
+                f"a/b --speculative-config '{config}'",
+                f"--model a/b --speculate {drafter}",
+                ["only its method or model counts"],
+            )
+            for config, drafter in [
+                ('{"method": "qwen3_next_mtp"}', "mtp"),
+                ('{"method": "eagle3", "model": "c/d"}', "c/d"),
+                ('{"method": "dflash", "model": "c/d", "num_speculative_tokens": 15}', "c/d"),
+                ('{"method": "mtp", "model": "c/d-assistant"}', "c/d-assistant"),
+            ]
+        ),
         (
             """a/b --speculative-config '{"method": "ngram", "num_speculative_tokens": 5}'""",
             "--model a/b --speculate ngram",

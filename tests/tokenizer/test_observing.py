@@ -170,6 +170,7 @@ def test_one_worker_logs_the_load_of_all_and_only_while_there_is_any(two_workers
     script = two_workers.engine.script([70] * 49 + [2], per_step=50)
     info = two_workers.engine.info
     info.used_pages, info.prefilled_tokens, info.cached_tokens = 2, 180, 20
+    info.accepted_draft_tokens = 600
     for _ in range(20):
         complete(two_workers, [5] * 10, cache_salt=script.salt, max_tokens=50)
     wait_for(lines)
@@ -178,6 +179,7 @@ def test_one_worker_logs_the_load_of_all_and_only_while_there_is_any(two_workers
     fields = {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)", line)}
     assert (fields["kv_cache_usage"], fields["cache_hit_ratio"]) == (0.25, 0.1)
     assert fields["generated_tokens_per_second"] == pytest.approx(20 * 50 / 10, rel=0.2)
+    assert fields["tokens_per_step"] == 2.5
     assert fields["prompt_tokens_per_second"] == pytest.approx(180 / 10, rel=0.2)
 
 

@@ -64,8 +64,8 @@ def _speculation(text: str) -> str:
         method = config.get("method", "draft_model")
         if method == "ngram":
             return "ngram"
-        if method.endswith("mtp") and not config.get("model"):
-            return "mtp"
+        if method.endswith("mtp"):
+            return str(config.get("model") or "mtp")
         if method in ("draft_model", "eagle3", "dflash", "dflash2"):
             return str(config["model"])
     raise Untranslatable(

@@ -135,10 +135,14 @@ def save_pair(root, name):
         edit_weights(target, lambda stored: stored.update(tensors))
         edit_json(target / "config.json", mtp_num_hidden_layers=1)
         return target, None
+    return target, str(save_drafter(folder, target, row.config))
+
+
+def save_drafter(folder, target, config):
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(row.config))
+    (folder / "config.json").write_text(json.dumps(config))
     save_file(random_tensors(read_drafter(folder, read_spec(target))), folder / "model.safetensors")
-    return target, str(folder)
+    return folder
 
 
 def random_tensors(drafter):

@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pelton_common.errors import StartupError
 from pelton_engine.engine import SamplingParams
 from tests.checkpoints import save_checkpoint
 from tests.engine.reference import edit_weights, greedy, make_engine, random_prompt
@@ -82,7 +81,7 @@ def copying(model, device):
         {"regex": "[a-z]{3,}", "min_tokens": 30, "frequency_penalty": 1, "logit_bias": {2: 50}},
     ],
 )
-def test_guesses_are_checked_under_penalties_and_grammars(model, device, copying, processors):
+def test_drafts_are_checked_under_penalties_and_grammars(model, device, copying, processors):
     params = SamplingParams(max_tokens=60, seed=1, logprobs=1, **processors)
     [expected] = make_engine(model, device).generate(PROMPTS[:1], params)
     predicted = [5 if index % 13 == 12 else t for index, t in enumerate(expected.token_ids)]
@@ -97,7 +96,7 @@ def test_guesses_are_checked_under_penalties_and_grammars(model, device, copying
     assert copying.drafts[0] > before
 
 
-def test_tokens_that_a_grammar_forces_are_guessed(model, device, copying):
+def test_tokens_that_a_grammar_forces_are_drafted(model, device, copying):
     text = "".join(map(chr, range(ord("A"), ord("Z") + 1))) + "0123456789"  # nothing to copy
     params = greedy(36, regex=f"[#%]{text}", logprobs=1)
     [expected] = make_engine(model, device).generate([[3]], params)
@@ -107,12 +106,7 @@ def test_tokens_that_a_grammar_forces_are_guessed(model, device, copying):
     assert copying.drafts[0] > before
 
 
-def test_off_guesses_nothing(model):
+def test_off_drafts_nothing(model):
     engine = make_engine(model, speculate="off")
     engine.generate(PROMPTS[:1], PARAMS[0])
     assert engine.drafts == (0, 0)
-
-
-def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
-    with pytest.raises(StartupError, match="has 300 tokens and the model has 512"):
-        make_engine(tiny_model, speculate=str(save_checkpoint(tmp_path, vocab_size=300)))

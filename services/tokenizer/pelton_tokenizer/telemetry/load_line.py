@@ -26,10 +26,13 @@ async def log_load(link: EngineLink) -> None:
             continue
         prefilled = _growth(before.prefilled_tokens, engine.prefilled_tokens)
         cached = _growth(before.cached_tokens, engine.cached_tokens)
+        # A sequence gets one token from each of its steps, and the drafts that were kept.
+        steps = generated - _growth(before.accepted_draft_tokens, engine.accepted_draft_tokens)
         if prefilled or generated or engine.running or engine.waiting:
             fields = {
                 "prompt_tokens_per_second": round(prefilled / seconds, 1),
                 "generated_tokens_per_second": round(generated / seconds, 1),
+                "tokens_per_step": round(generated / steps, 2) if steps > 0 else 0,
                 "running": engine.running,
                 "waiting": engine.waiting,
                 "kv_cache_usage": round(metrics.kv_cache_usage(engine), 3),
