@@ -77,7 +77,15 @@ class FakeRunner:
         context = pages * PAGE_TOKENS
         drafter = None if accuracy is None else DrafterCapacity(MAX_DRAFTS, 0.02, False)
         self.capacity = Capacity(
-            pages, slots, context, *budgets, overlaps, 4 * slots, 0.002, token_depth, (), drafter
+            pages,
+            slots,
+            context,
+            *budgets,
+            overlaps,
+            4 * slots,
+            0.002,
+            token_depth,
+            drafter=drafter,
         )
         self.accuracy, self.proposed = accuracy, {}
         self.grammars = Grammars(Path("no-checkpoint"), VOCAB_SIZE, slots)
