@@ -106,7 +106,8 @@ class DrafterLoader:
         if not drafter or not source or self._ranks.rank:
             return Drafter()
         loader = Loader(source, decoder.ops, self._device, self._dtype, self._format())
-        if devices.is_hopper(self._device):
+        # A small model is narrow, so rounding its activations too would cost it more.
+        if devices.is_hopper(self._device) and not isinstance(drafter.method, SmallModel):
             loader = replace(loader, multiplied_in_fp8=(Format.PLAIN,), multiplies_all=True)
         weights, method = ModelWeights(loader, Ranks()), drafter.method
         first_layer = None if isinstance(method, Assistant) else len(self._target.spec.layers)
