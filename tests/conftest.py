@@ -1,8 +1,14 @@
 import re
+import signal
 
 import pytest
 
 pytest_plugins = ["tests.fixtures"]
+
+
+def pytest_configure():
+    """A shell starts its background jobs with SIGINT ignored, which the tests' children inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

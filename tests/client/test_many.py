@@ -70,15 +70,6 @@ def test_a_mistake_that_every_row_shares_raises(scripted_client):
         client.generate_many(["hi"])
 
 
-@pytest.fixture
-def interruptible():
-    """A shell starts its background jobs with SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_cancels_every_row(scripted_server, scripted_client):
     script = scripted_server.engine.script([5, 2], pause_after=1)
 

@@ -60,7 +60,7 @@ def test_a_rank_is_named(dying):
         followers.start("the first message")
 
 
-def test_a_grammar_is_not_blamed_for_its_trial(dying):
+def test_a_grammar_is_not_blamed_for_its_sandbox(dying):
     with pytest.raises(ChildProcessError, match=KILLED):
         Sandbox(Outline(2, {1: b"end"}, 1)).check('start: "a"', threading.Event())
 

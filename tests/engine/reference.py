@@ -33,7 +33,12 @@ _reference = lru_cache(maxsize=2)(load_reference)
 
 
 def make_engine(folder, device="cpu", overlaps=False, **options):
-    """float32 on the CPU, where tokens can be compared exactly, and bfloat16 on a GPU."""
+    """float32 on the CPU, where tokens can be compared exactly, and bfloat16 on a GPU.
+
+    It drafts only if `speculate` is given, and then a fixed count, so no step follows the clock.
+    """
+    drafts = options.setdefault("speculate", "off") != "off"
+    options.setdefault("draft_tokens", 7 if drafts else None)
     dtype = "float32" if device == "cpu" else "bfloat16"
     settings = {"dtype": dtype, "kv_cache_tokens": 8192, "max_running": 32} | options
     # With `overlaps` the CPU is scheduled as a GPU is: a step is launched with its tokens unread.

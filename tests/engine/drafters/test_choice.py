@@ -18,13 +18,17 @@ from tests.quantized import BlockFp8, quantize
 PROMPTS, PARAMS = [random_prompt(30)], greedy(30, temperature=1, logprobs=1, logit_bias=FAVOURITES)
 
 
+def with_defaults(target, **options):
+    return make_engine(target, **{"speculate": None, "draft_tokens": None} | options)
+
+
 def drafter_lines(notes):
     return [note for note in notes if "draft" in note]
 
 
 def test_a_checkpoints_own_head_drafts_with_no_flag_and_the_estimate_says_so(tmp_path):
     target, _ = save_pair(tmp_path, "mtp")
-    engine = make_engine(target)
+    engine = with_defaults(target)
     [line] = drafter_lines(engine.runner.notes)
     assert line.startswith("drafts come from MTP")
     assert line in estimate(EngineOptions(str(target), "cpu", "float32")).notes
@@ -46,7 +50,7 @@ def test_a_checkpoints_own_head_drafts_with_no_flag_and_the_estimate_says_so(tmp
 def test_a_head_that_cannot_be_used_stops_the_start_only_if_it_was_asked_for(tmp_path, spoil):
     target, _ = save_pair(tmp_path, "mtp")
     edit_weights(target, spoil)
-    [line] = drafter_lines(make_engine(target).runner.notes)
+    [line] = drafter_lines(with_defaults(target).runner.notes)
     assert line.startswith("drafts come from n-grams, since the checkpoint's MTP head")
     with pytest.raises(StartupError, match=r"mtp\."):
         make_engine(target, speculate="mtp")
@@ -56,7 +60,7 @@ def test_an_unasked_head_leaves_scarce_memory_to_the_cache(tmp_path, monkeypatch
     target, _ = save_pair(tmp_path, "mtp")
     taken = estimate(EngineOptions(str(target), "cpu", "float32")).weight_bytes
     monkeypatch.setattr(loading, "free_bytes", lambda _: taken + 1000)
-    assert make_engine(target).capacity.drafter is None
+    assert with_defaults(target).capacity.drafter is None
     assert make_engine(target, speculate="mtp").capacity.drafter
 
 
@@ -66,7 +70,7 @@ def test_the_head_of_a_quantized_checkpoint_drafts_whether_or_not_it_is_quantize
     for is_quantized in (False, True):
         if is_quantized:
             quantize(target, BlockFp8(None), names)
-        engine = make_engine(target, draft_tokens=1)
+        engine = make_engine(target, speculate=None, draft_tokens=1)
         with drafted_rows(engine) as rows:
             engine.generate(PROMPTS, greedy(4, logit_bias={20: 50.0}))
         logits.append(rows[0][1])
@@ -127,7 +131,7 @@ def test_damaged_weights_are_named(tmp_path, spoil, words):
 )
 def test_options_that_cannot_work_are_refused(tiny_model, options, words):
     with pytest.raises(StartupError, match=words):
-        make_engine(tiny_model, **options)
+        with_defaults(tiny_model, **options)
 
 
 def test_synthetic_acceptance_sets_the_tokens_of_a_step(tmp_path):

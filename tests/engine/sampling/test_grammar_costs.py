@@ -55,7 +55,7 @@ def processes(service, module):
 def busy_sandbox(service):
     def find():
         with suppress(psutil.NoSuchProcess):
-            return [each for each in processes(service, "trial") if each.memory_info().rss > 70e6]
+            return [each for each in processes(service, "sandbox") if each.memory_info().rss > 70e6]
 
     return wait_for(find)[0]
 
@@ -86,7 +86,7 @@ def test_a_cancel_ends_the_one_compile_of_a_call(service):
     call = service.call(*completions(128, json_schema=schema))
     sandbox = busy_sandbox(service)
     sandbox.suspend()  # so that its deadline cannot be what ends it
-    assert [each for each in processes(service, "trial") if each.memory_info().rss > 70e6] == [
+    assert [each for each in processes(service, "sandbox") if each.memory_info().rss > 70e6] == [
         sandbox
     ]
     outputs = call.send(*map(cancel, range(128))).finish()
@@ -95,11 +95,11 @@ def test_a_cancel_ends_the_one_compile_of_a_call(service):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["process", "trial"])
+@pytest.mark.parametrize("victim", ["process", "sandbox"])
 def test_a_killed_grammar_process_is_unavailable_and_the_engine_serves_on(service, victim):
     call = service.call(*completions(2, json_schema=multiples_of(next(primes))))
     sandbox = busy_sandbox(service)
-    (sandbox if victim == "trial" else sandbox.parent()).kill()
+    (sandbox if victim == "sandbox" else sandbox.parent()).kill()
     errors = [output.end.error for output in call.finish().values()]
     assert [(error.code, error.still_serving) for error in errors] == [(Code.UNAVAILABLE, True)] * 2
     assert serves_a_grammar(service)

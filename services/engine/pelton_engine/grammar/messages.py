@@ -75,7 +75,7 @@ class Rejected(NamedTuple):
 
     ticket: int
     error: str
-    transient: bool = False  # the grammar is not at fault: its trial's process was lost
+    transient: bool = False  # the grammar is not at fault: its sandbox was lost
 
 
 ToWorker = Begin | Place | Advance | Foresee | Release | Ping

@@ -19,7 +19,7 @@ from pelton_engine.grammar.matchers import Compiler
 from pelton_engine.grammar.messages import Begin, Ping, Rejected, VocabularySource
 from pelton_engine.grammar.worker import Worker
 
-# Far more than a trial has, since llguidance recurses. Only what it touches is ever resident.
+# Far more than a sandbox has, since llguidance recurses. Only what it touches is ever resident.
 _STACK_BYTES = 256 << 20
 
 

@@ -42,7 +42,7 @@ class Outline:
 
 
 class Sandbox:
-    """Any thread may call `check`. Each trial that runs at one time has its own process."""
+    """Any thread may call `check`. Each check that runs at one time has its own process."""
 
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
@@ -97,7 +97,7 @@ class Sandbox:
         return self._start_process()
 
     def _start_process(self) -> ChildProcess:
-        process = ChildProcess("a grammar's trial", "pelton_engine.grammar.sandbox")
+        process = ChildProcess("a grammar's sandbox", "pelton_engine.grammar.sandbox")
         process.send(self._outline)
         return process
 

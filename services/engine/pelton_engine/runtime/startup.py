@@ -50,10 +50,8 @@ from pelton_kernels.types import StepShape
 
 # The least time that a token adds to a decode step, as a share of an empty one.
 _ROW_COST = {"cuda": 0.002, "cpu": 0.03}
-_DRAFT_ROWS = {
-    "cuda": 256,
-    "cpu": 64,
-}  # larger steps are bound by arithmetic, so drafts cost in full
+# Larger steps are bound by arithmetic, so drafts would cost in full.
+_DRAFT_ROWS = {"cuda": 256, "cpu": 64}
 
 
 def open_source(folder: Path, options: EngineOptions) -> WeightSource:
