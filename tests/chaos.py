@@ -178,6 +178,7 @@ class Storm:
             await asyncio.to_thread(self.kill_and_await_recovery, "frontend")
             assert (await asyncio.to_thread(engine_info, self.server)).state == "lost"
             assert {await probe(self.http) for _ in range(2)} == {(503, 503, 503)}
+            self.probes["503 503 503"] += 2
             away.rename(folder)
             await self.update()
 
