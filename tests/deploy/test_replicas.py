@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -57,6 +58,11 @@ def wait_for_traffic(stack, replica, send=lambda: None):
     wait_for(lambda: (send(), metric(url, "pelton_generated_tokens_total") > before)[1])
 
 
+def refuses_connections(address, port):
+    with socket.socket() as probe:
+        return probe.connect_ex((address, port)) != 0
+
+
 def open_streams(client, count, cleanup):
     streams = [client.generate("Hello", ignore_eos=True) for _ in range(count)]
     for stream in streams:
@@ -109,9 +115,11 @@ def test_killing_a_replica_fails_only_the_streams_it_held(stack, client):
             readers.submit(read, stream)
         try:
             assert running(stack) == [3, 3]
+            address = stack.containers["tokenizer-1"].address
             for name in ("tokenizer-1", "engine-1"):
                 stack.containers.pop(name).kill()
-            wait_for(lambda: len(failed) >= 3)
+            # A call that a worker takes while it dies is one that the replica held.
+            wait_for(lambda: len(failed) >= 3 and refuses_connections(address, 50051))
             for _ in range(10):
                 list(client.generate("Hi", max_tokens=2))
             assert running(stack, [2]) == [3]
