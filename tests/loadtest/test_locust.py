@@ -76,7 +76,8 @@ def test_users_who_hang_up_leave_nothing_running(server, service, tmp_path):
 def test_errors_are_counted_by_status_and_fail_the_run(tiny_model, file, tmp_path):
     with Server("--model", tiny_model, "--max-context", "8").ready() as server:
         address = server.engine_address if file == "engine.py" else server.address
-        status, result = locust(address, tmp_path, f"--locustfile=loadtest/{file}")
+        options = [f"--locustfile=loadtest/{file}", "--prompt-words=100"]
+        status, result = locust(address, tmp_path, *options)
     assert status == 1
     assert result["errors"] == {"INVALID_ARGUMENT": result["requests"]}
 
