@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 # The cache groups' names. The input of the first two is a `Batch`, and of the last a `StateWork`.
@@ -25,3 +26,8 @@ class StepInputs(NamedTuple):
     groups: GroupInputs
     kv: Sequence[Any]  # per layer: its pool of pages, or what its cache group keeps instead
     logits_rows: Selection | None = None  # None: every row needs logits
+
+
+def resolve_tokens(tokens: Tensor, pending: Tensor) -> Tensor:
+    """The tokens that `begin_step` would look up."""
+    return torch.where(tokens < 0, pending[(~tokens).clamp(min=0)], tokens).clamp(min=0)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from pelton_common.errors import StartupError
+from pelton_engine.model.layers.attention import attention_kind
 from pelton_engine.model.layers.deltanet import delta_sizes
 from pelton_engine.model.loading.quant.scheme import Quantization
 from pelton_engine.model.spec import ModelSpec
@@ -16,7 +17,6 @@ from pelton_kernels.cpu.threads import default_threads
 from pelton_kernels.cuda import CudaOps, check_sizes
 from pelton_kernels.cuda.deltanet import check_deltanet
 from pelton_kernels.ops import GraphCapturer, Ops
-from pelton_kernels.types import AttentionKind
 from pelton_kernels.weights import FP8, Format
 
 _FORMATS = {
@@ -103,9 +103,7 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
         return
     with _as_startup_error():
         for attention in spec.attentions.values():
-            heads = attention.query_heads, attention.kv_heads, attention.head_size
-            kind = AttentionKind(*heads, attention.window)
-            check_sizes(spec.hidden_size, kind, attention.head_norms)
+            check_sizes(spec.hidden_size, attention_kind(attention), attention.head_norms)
         for deltanet in spec.recurrent_mixers.values():
             check_deltanet(delta_sizes(deltanet))
         if not is_hopper(device):

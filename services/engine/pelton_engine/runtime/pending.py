@@ -45,10 +45,6 @@ class PendingTokens:
         self._places[slots] = np.arange(len(slots))
         self.proposed = Proposed(slots.tolist(), self.drafts[: len(slots) * count])
 
-    def resolve(self, tokens: Tensor) -> Tensor:
-        """As a step does."""
-        return torch.where(tokens < 0, self.all[(~tokens).clamp(min=0)], tokens).clamp(min=0)
-
     def references(self, rows: Rows, has_drafts: bool) -> Ints:
         """The rows' tokens, with a reference in place of each that is PENDING."""
         places = rows.slots

@@ -11,7 +11,7 @@ from pelton_engine.model.layers.stream import Part, Stream
 from pelton_engine.model.spec import Attention
 from pelton_engine.model.step import FULL, ROPE, WINDOWS, StepInputs
 from pelton_engine.model.weights import ModelWeights
-from pelton_kernels.types import Heads, Norm
+from pelton_kernels.types import AttentionKind, Heads, Norm
 
 
 class QkvPart(Part):
@@ -60,6 +60,11 @@ class AttentionPart(Part):
             gates = self._gate(stream.normed(self._qkv.norm), batch)
             attended = self._ops.sigmoid_gate(attended, gates)
         return attended
+
+
+def attention_kind(attention: Attention) -> AttentionKind:
+    heads = attention.query_heads, attention.kv_heads, attention.head_size
+    return AttentionKind(*heads, attention.window)
 
 
 def attention_parts(

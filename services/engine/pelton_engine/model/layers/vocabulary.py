@@ -1,11 +1,10 @@
 """The embedding and the head. Each rank has a run of the vocabulary's rows."""
 
-import torch
 from torch import Tensor
 
 from pelton_engine.model.layers.stream import Stream
 from pelton_engine.model.loading.parameters import VOCABULARY
-from pelton_engine.model.step import FULL, StepInputs
+from pelton_engine.model.step import FULL, StepInputs, resolve_tokens
 from pelton_engine.model.weights import ModelWeights
 
 
@@ -19,8 +18,7 @@ class Embedding:
         if self._ranks.size == 1:
             return self._look_up(step.tokens, step)
         # The leader names the tokens, so no other rank has to sample as it does.
-        pending = step.pending[(~step.tokens).clamp(min=0)]
-        tokens = torch.where(step.tokens < 0, pending, step.tokens).clamp(min=0)
+        tokens = resolve_tokens(step.tokens, step.pending)
         rows = self._ranks.broadcast(tokens) - self._ranks.rank * self._rows
         own_rows = rows.clamp(0, self._rows - 1)
         embeddings = self._look_up(own_rows, step).masked_fill_((rows != own_rows)[:, None], 0)

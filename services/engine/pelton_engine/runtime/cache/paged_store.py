@@ -8,11 +8,12 @@ from torch import Tensor
 
 from pelton_engine.core.cache.pool import pages_for
 from pelton_engine.core.plan import PAGE_TOKENS
+from pelton_engine.model.layers.attention import attention_kind
 from pelton_engine.model.spec import Attention
 from pelton_engine.runtime.cache.store import Limits, Rows
 from pelton_engine.runtime.memory import allocate_pages
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import AttentionKind, AttentionPlan, Batch, Ints, Prefixes
+from pelton_kernels.types import AttentionPlan, Batch, Ints, Prefixes
 
 
 class PagedStore:
@@ -20,7 +21,7 @@ class PagedStore:
 
     def __init__(self, layers: Mapping[int, Attention], heads: Attention, limits: Limits) -> None:
         self._layers, self._limits = layers, limits
-        self._kind = AttentionKind(heads.query_heads, heads.kv_heads, heads.head_size, heads.window)
+        self._kind = attention_kind(heads)
         self.prefixes: Prefixes | None = None
 
     def allocate(self, units: int, ops: Ops) -> Mapping[int, Tensor]:

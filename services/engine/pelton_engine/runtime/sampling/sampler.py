@@ -14,6 +14,7 @@ from torch import Tensor
 from pelton_engine.core.checker import MAX_BIAS_ENTRIES
 from pelton_engine.core.plan import PENDING, Admission, Span
 from pelton_engine.grammar.client import Grammars
+from pelton_engine.model.step import resolve_tokens
 from pelton_engine.runtime.cache.store import Limits, Rows
 from pelton_engine.runtime.pending import PendingTokens
 from pelton_kernels.ops import Ops
@@ -123,7 +124,7 @@ class Sampler:
         drafts = np.isin(rows.slots, slots) & (rows.positions > starts)
         columns = [each[drafts] for each in (rows.slots, rows.positions, rows.tokens)]
         of_slots, positions, tokens = upload(columns, self.pending.all.device)
-        self._processors.histories[of_slots, positions] = self.pending.resolve(tokens)
+        self._processors.histories[of_slots, positions] = resolve_tokens(tokens, self.pending.all)
 
     def _foresee_masks(self, rows: np.ndarray, drafted: Sequence[Span]) -> None:
         """A grammar needs its drafts on the host, so this may wait for the drafter."""

@@ -83,7 +83,7 @@ class ChainDrafter(_DeviceDrafter):
             layout.upload()
             chain.write_cache(chain.features(hidden), layout.bind(every_row))
             return
-        sequences = np.arange(len(proposing.slots), dtype=np.int32)
+        sequences = proposing.indices
         # Each pass takes the drafts of the one before. The first goes on from `every_row`.
         before = np.arange(-1, count - 1, dtype=np.int32)[:, None] * len(sequences) + sequences
         tokens = ~(self._pending.drafts_at + before)
@@ -128,7 +128,7 @@ class AssistantDrafter(_DeviceDrafter):
     def _run(self, layout: StepLayout, sampled: Ints, count: int) -> None:
         if not count:
             return
-        proposing, each = layout.proposing, np.arange(len(layout.proposing.slots), dtype=np.int32)
+        proposing, each = layout.proposing, layout.proposing.indices
         # It stands at the sampled token, whose KV the target has not written yet.
         last_keys = dict.fromkeys((FULL, WINDOWS), proposing.ends)
         [laid_out] = layout.drafts(each[None], each, proposing.ends + 1, last_keys)
@@ -158,7 +158,7 @@ class BlockDrafter(_DeviceDrafter):
             layout.upload()
             block.write_cache(self._hidden[: len(rows.tokens)], layout.bind(every_row))
             return
-        size, each = count + block.method.first_row, np.arange(len(proposing.slots), dtype=np.int32)
+        size, each = count + block.method.first_row, proposing.indices
         sequences = each.repeat(size)
         positions = proposing.ends[sequences] + np.tile(
             np.arange(1, size + 1, dtype=np.int32), len(each)

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from pelton_engine.core.plan import StepPlan
+from pelton_engine.model.layers.attention import attention_kind
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.model.step import FULL, ROPE, WINDOWS, StepInputs
 from pelton_engine.runtime.cache.kv_cache import KvCache
@@ -19,7 +20,6 @@ from pelton_kernels.ops import Ops
 from pelton_kernels.types import (
     SAMPLING_ROW,
     SAMPLING_WORDS,
-    AttentionKind,
     AttentionPlan,
     DraftRows,
     Ints,
@@ -39,6 +39,10 @@ class Proposing(NamedTuple):
     last_rows: Ints  # among the step's rows
     last_logits: Ints  # among those that have logits
     last_samples: Ints  # among those that are sampled
+
+    @property
+    def indices(self) -> Ints:
+        return np.arange(len(self.slots), dtype=np.int32)
 
     @staticmethod
     def of(plan: StepPlan, rows: Rows, sampled: Ints) -> "Proposing":
@@ -66,10 +70,7 @@ class Passes:
             }
         self._cache, self._first_layer = cache, first_layer
         kinds = {WINDOWS if each.window else FULL: each for each in model.attentions.values()}
-        self.planners = {
-            group: ops.planner(AttentionKind(a.query_heads, a.kv_heads, a.head_size, a.window))
-            for group, a in kinds.items()
-        }
+        self.planners = {group: ops.planner(attention_kind(each)) for group, each in kinds.items()}
 
     @property
     def kv(self) -> list[Any]:
@@ -144,7 +145,7 @@ class StepLayout:
     def settings(self, settings: Ints) -> slice:
         """Of each sequence's first draft, then of each one's second, and so on."""
         section, rows = self.inputs.add(settings), np.arange(len(settings), dtype=np.int32)
-        sequences = rows % max(1, len(self.proposing.slots))
+        sequences = rows % len(self.proposing.slots)
         self.inputs.move(section.start + rows * SAMPLING_WORDS + _POSITION_WORD, sequences)
         return section
 
