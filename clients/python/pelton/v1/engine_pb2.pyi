@@ -71,6 +71,7 @@ class Command(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
+    PIXELS_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """Chosen by the caller. Starting an ID that is still unfinished fails the
     whole stream with INVALID_ARGUMENT.
@@ -79,16 +80,21 @@ class Command(google.protobuf.message.Message):
     def start(self) -> global___Start: ...
     @property
     def cancel(self) -> global___Cancel: ...
+    @property
+    def pixels(self) -> global___Pixels:
+        """Belongs to no request: `request_id` is ignored."""
+
     def __init__(
         self,
         *,
         request_id: builtins.int = ...,
         start: global___Start | None = ...,
         cancel: global___Cancel | None = ...,
+        pixels: global___Pixels | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "kind", b"kind", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "kind", b"kind", "request_id", b"request_id", "start", b"start"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "cancel"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "kind", b"kind", "pixels", b"pixels", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "kind", b"kind", "pixels", b"pixels", "request_id", b"request_id", "start", b"start"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "cancel", "pixels"] | None: ...
 
 global___Command = Command
 
@@ -103,6 +109,7 @@ class Start(google.protobuf.message.Message):
     TRACEPARENT_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     cache_salt: builtins.str
     """Requests share cached prefixes only with requests of the same salt."""
     traceparent: builtins.str
@@ -125,6 +132,12 @@ class Start(google.protobuf.message.Message):
         output for penalties, constraints, limits and usage, and are not sent again.
         """
 
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PromptImage]:
+        """In the prompt's order. If the engine lacks the pixels of any, the request
+        ends FAILED_PRECONDITION with `missing_images`: send those, and start again.
+        """
+
     def __init__(
         self,
         *,
@@ -135,11 +148,84 @@ class Start(google.protobuf.message.Message):
         traceparent: builtins.str = ...,
         call_id: builtins.int = ...,
         adapter: builtins.str = ...,
+        images: collections.abc.Iterable[global___PromptImage] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["params", b"params"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "call_id", b"call_id", "output_ids", b"output_ids", "params", b"params", "prompt_ids", b"prompt_ids", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "call_id", b"call_id", "images", b"images", "output_ids", b"output_ids", "params", b"params", "prompt_ids", b"prompt_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___Start = Start
+
+@typing.final
+class PromptImage(google.protobuf.message.Message):
+    """One input of the vision tower, already resized: a picture, or a tile of one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    HEIGHT_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
+    MEAN_FIELD_NUMBER: builtins.int
+    STD_FIELD_NUMBER: builtins.int
+    digest: builtins.bytes
+    """32 bytes that stand for all that the tower sees: the pixels, their size,
+    `mean` and `std`. The engine trusts it, and finds pixels and pages by it.
+    """
+    height: builtins.int
+    width: builtins.int
+    start: builtins.int
+    """It lies in prompt_ids[start : start + length], which begins and ends with the
+    model's image token. The tower's rows replace those tokens, in order.
+    """
+    length: builtins.int
+    @property
+    def mean(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For red, green and blue: the tower takes (byte - mean) / std."""
+
+    @property
+    def std(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        digest: builtins.bytes = ...,
+        height: builtins.int = ...,
+        width: builtins.int = ...,
+        start: builtins.int = ...,
+        length: builtins.int = ...,
+        mean: collections.abc.Iterable[builtins.float] | None = ...,
+        std: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "height", b"height", "length", b"length", "mean", b"mean", "start", b"start", "std", b"std", "width", b"width"]) -> None: ...
+
+global___PromptImage = PromptImage
+
+@typing.final
+class Pixels(google.protobuf.message.Message):
+    """A piece of an image's bytes: rows from the top, and red, green and blue for
+    each pixel. The pieces come in order, and no other image's come between them.
+    The engine keeps recent images, and those of unfinished requests.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    digest: builtins.bytes
+    size: builtins.int
+    """Of the whole image: height * width * 3."""
+    data: builtins.bytes
+    def __init__(
+        self,
+        *,
+        digest: builtins.bytes = ...,
+        size: builtins.int = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "digest", b"digest", "size", b"size"]) -> None: ...
+
+global___Pixels = Pixels
 
 @typing.final
 class Cancel(google.protobuf.message.Message):
@@ -192,6 +278,7 @@ class Output(google.protobuf.message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
+    MISSING_IMAGES_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     queue_seconds: builtins.float
     """In the first Output of a request that has run: how long it waited to be
@@ -217,6 +304,10 @@ class Output(google.protobuf.message.Message):
     def timing(self) -> global___Timing:
         """With `end`, unless the request was refused for its own fields or a full queue."""
 
+    @property
+    def missing_images(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """With `end`: the digests of the images whose pixels the engine lacks."""
+
     def __init__(
         self,
         *,
@@ -230,9 +321,10 @@ class Output(google.protobuf.message.Message):
         weights_version: builtins.int | None = ...,
         fingerprint: builtins.str = ...,
         timing: global___Timing | None = ...,
+        missing_images: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "end", b"end", "queue_seconds", b"queue_seconds", "timing", b"timing", "weights_version", b"weights_version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "cached_tokens", b"cached_tokens", "end", b"end", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "timing", b"timing", "token_ids", b"token_ids", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "cached_tokens", b"cached_tokens", "end", b"end", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "missing_images", b"missing_images", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "timing", b"timing", "token_ids", b"token_ids", "weights_version", b"weights_version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_queue_seconds", b"_queue_seconds"]) -> typing.Literal["queue_seconds"] | None: ...
     @typing.overload
@@ -353,6 +445,7 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     LOST_ADAPTERS_FIELD_NUMBER: builtins.int
     PREFILLED_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: builtins.int
     model: builtins.str
     device: builtins.str
     dtype: builtins.str
@@ -391,6 +484,8 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     came from the prefix cache instead.
     """
     cached_tokens: builtins.int
+    takes_images: builtins.bool
+    """Whether it has loaded a vision tower."""
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]: ...
     @property
@@ -430,8 +525,9 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
         lost_adapters: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         prefilled_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
+        takes_images: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "cached_tokens", b"cached_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "lost_adapters", b"lost_adapters", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "repeatable", b"repeatable", "running", b"running", "state", b"state", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "cached_tokens", b"cached_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "lost_adapters", b"lost_adapters", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "repeatable", b"repeatable", "running", b"running", "state", b"state", "takes_images", b"takes_images", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
 
 global___GetEngineInfoResponse = GetEngineInfoResponse
 

@@ -201,6 +201,7 @@ class ChatMessage(google.protobuf.message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"system", "user", "assistant" or "tool"."""
     content: builtins.str
@@ -213,6 +214,10 @@ class ChatMessage(google.protobuf.message.Message):
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """The calls that an assistant message made."""
 
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Image]:
+        """The pictures in a user's or a tool's message, in order."""
+
     def __init__(
         self,
         *,
@@ -222,10 +227,41 @@ class ChatMessage(google.protobuf.message.Message):
         tool_call_id: builtins.str = ...,
         name: builtins.str = ...,
         reasoning: builtins.str = ...,
+        images: collections.abc.Iterable[global___Image] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "images", b"images", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___ChatMessage = ChatMessage
+
+@typing.final
+class Image(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    URL_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """A JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF file."""
+    url: builtins.str
+    """A `data:` address, or a web address on a host that --allowed-media-domains names."""
+    offset: builtins.int
+    """How many characters (code points) of the message's `content` come before it."""
+    name: builtins.str
+    """What errors call it, such as its file's name. The model does not see it."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+        url: builtins.str = ...,
+        offset: builtins.int = ...,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "source", b"source", "url", b"url"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "name", b"name", "offset", b"offset", "source", b"source", "url", b"url"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["data", "url"] | None: ...
+
+global___Image = Image
 
 @typing.final
 class Tool(google.protobuf.message.Message):
