@@ -10,6 +10,7 @@ from typing import Protocol
 from torch import Tensor
 
 from pelton_kernels.deltanet import DeltaRule, States, StateWork
+from pelton_kernels.encoder import EncoderOps
 from pelton_kernels.lora import LoraWeights, RowAdapters
 from pelton_kernels.types import (
     SILU,
@@ -24,6 +25,7 @@ from pelton_kernels.types import (
     LogProbabilities,
     MovablePlan,
     Norm,
+    Pointwise,
     Prefixes,
     Spans,
     StepShape,
@@ -79,6 +81,12 @@ class GemmOps(Protocol):
         self, x: Tensor, norm: Norm | None, weight: Weight, activation: Activation = SILU
     ) -> Tensor:
         """The activation of `norm_gemm`, whose outputs alternate gate, up."""
+
+    def pointwise_gemm(self, x: Tensor, weight: Weight, function: Pointwise) -> Tensor:
+        """The function of `linear`'s rounded outputs."""
+
+    def pointwise(self, x: Tensor, function: Pointwise) -> Tensor:
+        """What `pointwise_gemm` does after its GEMM, with the same bits. It returns x, changed."""
 
     def gate_ple(
         self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
@@ -223,7 +231,9 @@ class SamplingOps(Protocol):
         """Of each row's chosen token (a negative one counts as 0) and its `count` likeliest."""
 
 
-class Ops(GemmOps, AdapterOps, MoeOps, AttentionOps, DeltaNetOps, SamplingOps, Protocol):
+class Ops(
+    GemmOps, AdapterOps, MoeOps, AttentionOps, DeltaNetOps, SamplingOps, EncoderOps, Protocol
+):
     pass
 
 

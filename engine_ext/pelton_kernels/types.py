@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -139,6 +140,15 @@ class Activation(NamedTuple):
 
 
 SILU = Activation()
+
+
+class Pointwise(IntEnum):
+    """An activation with no gate. csrc/shared.h has the same numbers."""
+
+    IDENTITY = 0
+    GELU = 1
+    GELU_TANH = 2
+    TANH = 3
 
 
 class Heads(NamedTuple):

@@ -1,13 +1,21 @@
 """GEMMs, and what comes before and after them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from pelton_kernels.types import PAGE_TOKENS, SILU, Activation, Batch, Heads, Norm
+from pelton_kernels.types import PAGE_TOKENS, SILU, Activation, Batch, Heads, Norm, Pointwise
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import FP8, Weight, quantize_rows_to_fp8, to_fp8
+
+_POINTWISE: dict[Pointwise, Callable[[Tensor], Tensor]] = {
+    Pointwise.IDENTITY: lambda x: x,
+    Pointwise.GELU: torch.nn.functional.gelu,
+    Pointwise.GELU_TANH: partial(torch.nn.functional.gelu, approximate="tanh"),
+    Pointwise.TANH: torch.tanh,
+}
 
 
 class ReferenceGemm(Unfused):
@@ -44,9 +52,9 @@ class ReferenceGemm(Unfused):
         scale: Tensor | None = None,
     ) -> Tensor:
         if pending is not None:
-            total = residual.float() + _rms_norm(pending.float(), post_norm)
+            total = residual.float() + rms_norm(pending.float(), post_norm)
             residual.copy_(total if scale is None else total * scale)
-        return _rms_norm(residual.float(), norm).to(residual.dtype) if norm else residual
+        return rms_norm(residual.float(), norm).to(residual.dtype) if norm else residual
 
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
         return self.activate(self.linear(x, weight), activation)
@@ -55,10 +63,16 @@ class ReferenceGemm(Unfused):
         gate, up = gate_up[:, 0::2].float(), gate_up[:, 1::2].float()
         return _activate(gate, up, activation).to(gate_up.dtype)
 
+    def pointwise_gemm(self, x: Tensor, weight: Weight, function: Pointwise) -> Tensor:
+        return self.pointwise(self.linear(x, weight), function)
+
+    def pointwise(self, x: Tensor, function: Pointwise) -> Tensor:
+        return x.copy_(_POINTWISE[function](x.float()))
+
     def gate_ple(
         self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation
     ) -> Tensor:
-        up = _rms_norm(projected.float(), norm) + looked_up.float()
+        up = rms_norm(projected.float(), norm) + looked_up.float()
         return _activate(gate.float(), up, activation).to(gate.dtype)
 
     def copy_rows(self, source: Tensor, out: Tensor, scale: float) -> None:
@@ -74,12 +88,12 @@ class ReferenceGemm(Unfused):
         q = values
         if heads.key_cos_sin is not None:
             q, k, v = values.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
-            k = _rotate(_rms_norm(k, heads.key_norm), heads.key_cos_sin[batch.positions])
-            kept = torch.stack([k, _rms_norm(v, heads.value_norm)], dim=2).to(qkv.dtype)
+            k = rotate(rms_norm(k, heads.key_norm), heads.key_cos_sin[batch.positions])
+            kept = torch.stack([k, rms_norm(v, heads.value_norm)], dim=2).to(qkv.dtype)
             pages, offsets = batch.cache_rows // PAGE_TOKENS, batch.cache_rows % PAGE_TOKENS
             kv[pages, :, :, offsets] = to_fp8(kept) if kv.dtype == FP8 else kept
-        q = _rms_norm(q, heads.query_norm)
-        return _rotate(q, heads.query_cos_sin[batch.positions]).to(qkv.dtype)
+        q = rms_norm(q, heads.query_norm)
+        return rotate(q, heads.query_cos_sin[batch.positions]).to(qkv.dtype)
 
 
 def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
@@ -88,13 +102,13 @@ def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return gate * (gate * (slope + cubic * gate * gate)).sigmoid() * (up + up_shift)
 
 
-def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.gain * norm.weight
 
 
-def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     a, b = x[..., 0::2], x[..., 1::2]
     cos, sin = cos_sin[:, None].unbind(-1)
     return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1).flatten(-2)

@@ -52,6 +52,8 @@ class Checkpoint:
         whole = self._whole(piece.name, device)
         if piece.transposed and isinstance(whole, torch.Tensor):
             whole = whole.mT
+        if not piece.stored_shape and isinstance(whole, torch.Tensor):
+            whole = whole[None]
         return whole.narrow(piece.row_axis, piece.rows.start, len(piece.rows))
 
     def _has(self, name: str) -> bool:

@@ -1,0 +1,1 @@
+"""The bidirectional encoder, for vision towers and for models such as BERT."""
