@@ -10,6 +10,7 @@ from benchmarks.drafters import DRAFTERS
 from benchmarks.formats import FORMATS
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import describe
+from pelton_engine.model.layers.recurrent import recurrent_sizes
 from pelton_engine.model.loading import quant
 from pelton_engine.model.spec import Attention, ModelSpec, Moe
 
@@ -46,7 +47,7 @@ class Shape:
     def state_bytes(self) -> int:
         """Of one request's recurrent layers, which each of its steps reads."""
         parts = self.spec.recurrent_mixers.values()
-        return sum(4 * each.value_heads * each.key_size * each.value_size for each in parts)
+        return sum(4 * math.prod(recurrent_sizes(each).matrices) for each in parts)
 
     def step_bytes(self, tokens: int = 1) -> float:
         """The weights that a step of this many tokens reads: the projections and the head."""

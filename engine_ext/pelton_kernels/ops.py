@@ -9,9 +9,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from pelton_kernels.deltanet import DeltaRule, States, StateWork
+from pelton_kernels.deltanet import DeltaRule
 from pelton_kernels.encoder import EncoderOps
 from pelton_kernels.lora import LoraWeights, RowAdapters
+from pelton_kernels.recurrence import States, StateWork
 from pelton_kernels.types import (
     SILU,
     Activation,

@@ -4,7 +4,8 @@ import torch
 from torch.nn.functional import conv1d, pad, silu, softplus
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
-from pelton_kernels.deltanet import DeltaRule, States, StateWork, work_words
+from pelton_kernels.deltanet import DeltaRule
+from pelton_kernels.recurrence import States, StateWork, work_words
 from pelton_kernels.types import PAGE_TOKENS, Norm, Spans
 
 SLOTS, SNAPSHOT, PADDING = 3, 3, 2

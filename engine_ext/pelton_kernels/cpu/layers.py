@@ -7,8 +7,9 @@ from torch import Tensor
 
 from pelton_kernels.cpu.native import Native
 from pelton_kernels.cpu.packing import Packer
-from pelton_kernels.deltanet import DeltaRule, States, StateWork
+from pelton_kernels.deltanet import DeltaRule
 from pelton_kernels.lora import LoraWeights, RowAdapters
+from pelton_kernels.recurrence import States, StateWork
 from pelton_kernels.types import SILU, Activation, Batch, Experts, Heads, Norm
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import FORMAT_CODES, Weight

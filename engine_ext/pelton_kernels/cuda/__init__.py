@@ -4,12 +4,12 @@ import torch
 
 from pelton_kernels import build
 from pelton_kernels.cuda.attention import CudaAttention
-from pelton_kernels.cuda.deltanet import CudaDeltaNet
 from pelton_kernels.cuda.gemm import cublas
 from pelton_kernels.cuda.gemm.dense_plans import Card
 from pelton_kernels.cuda.graphs import CudaGraphs
 from pelton_kernels.cuda.moe import CudaMoe
 from pelton_kernels.cuda.native import kernels
+from pelton_kernels.cuda.recurrent import CudaRecurrent
 from pelton_kernels.cuda.sampling import CudaSampling
 from pelton_kernels.types import PAGE_TOKENS, AttentionKind
 
@@ -19,7 +19,7 @@ _MAX_GROUP = 16
 _WIDTH_MULTIPLE = 64
 
 
-class CudaOps(CudaMoe, CudaAttention, CudaDeltaNet, CudaSampling):
+class CudaOps(CudaMoe, CudaAttention, CudaRecurrent, CudaSampling):
     def __init__(self) -> None:
         build.load("cuda")
         card = Card(

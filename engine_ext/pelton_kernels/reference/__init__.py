@@ -4,6 +4,7 @@ from pelton_kernels.reference.attention import ReferenceAttention
 from pelton_kernels.reference.deltanet import ReferenceDeltaNet
 from pelton_kernels.reference.encoder import ReferenceEncoder
 from pelton_kernels.reference.lora import ReferenceLora
+from pelton_kernels.reference.mamba import ReferenceMamba
 from pelton_kernels.reference.moe import ReferenceMoe
 from pelton_kernels.reference.sampling import ReferenceSampling
 
@@ -13,6 +14,7 @@ class ReferenceOps(
     ReferenceMoe,
     ReferenceAttention,
     ReferenceDeltaNet,
+    ReferenceMamba,
     ReferenceSampling,
     ReferenceEncoder,
 ):

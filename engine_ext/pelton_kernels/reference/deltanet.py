@@ -1,10 +1,12 @@
-"""The gated delta rule, one span and one position at a time."""
+"""The gated delta rule."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from pelton_kernels.deltanet import RECENT_ROWS, DeltaRule, States, StateWork
+from pelton_kernels.deltanet import DeltaRule
+from pelton_kernels.recurrence import States, StateWork
+from pelton_kernels.reference.recurrence import scan
 
 
 class ReferenceDeltaNet:
@@ -14,13 +16,7 @@ class ReferenceDeltaNet:
         sizes = rule.sizes
         inputs, gates = x.split_with_sizes([sizes.channels, sizes.values], dim=1)
         out = x.new_zeros(len(x), sizes.value_heads, sizes.value_size)
-        for first, length, start, base, slot, source, *saved in work.spans.tolist():
-            if not length:
-                break
-            rows = slice(first, first + length)
-            span = _Span(rule, states, slot, source, base, work.saves[slice(*saved)].tolist())
-            out[rows] = span.run(start, inputs[rows], rates[rows].float())
-        heads = out.float()
+        heads = scan(_Rule(rule), inputs, rates.float(), states, work, out).float()
         scales = (heads.square().mean(-1, keepdim=True) + rule.norm.eps).rsqrt()
         return ((heads * scales * rule.norm.weight).flatten(1) * silu(gates.float())).to(x.dtype)
 
@@ -28,69 +24,37 @@ class ReferenceDeltaNet:
         return (x.float() * (gates[:, :1] if per_row else gates).float().sigmoid()).to(x.dtype)
 
 
-class _Span:
-    def __init__(
-        self,
-        rule: DeltaRule,
-        states: States,
-        slot: int,
-        source: int,
-        base: int,
-        saves: list[list[int]],
-    ) -> None:
-        self._rule, self._states, self._slot, self._saves = rule, states, slot, saves
-        self._position = base
-        self._matrix, self._history = (
-            kept[source].clone() if source >= 0 else torch.zeros_like(kept[0])
-            for kept in (states.matrices, states.history)
-        )
+class _Rule:
+    """An update is k, the correction, the decay, and last q."""
 
-    def run(self, start: int, inputs: Tensor, rates: Tensor) -> Tensor:
-        recent = self._states.recent_inputs[self._slot], self._states.recent_updates[self._slot]
-        self._save()
-        while self._position < start:
-            self._apply(*(each[self._position % RECENT_ROWS] for each in recent))
-        results = []
-        for row, own_rates in zip(inputs, rates, strict=True):
-            q, update = self._update(row, own_rates)
-            for each, value in zip(recent, (row, update), strict=True):
-                each[self._position % RECENT_ROWS, : len(value)] = value
-            self._apply(row, update)
-            results.append((self._matrix * q[:, :, None]).sum(1))
-        return torch.stack(results)
+    def __init__(self, rule: DeltaRule) -> None:
+        self._rule, self._sizes = rule, rule.sizes
 
-    def _update(self, row: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:
-        """The row's q, and what it does to the state."""
-        rule, sizes = self._rule, self._rule.sizes
-        window = torch.cat([self._history, row[None]]).float()
+    def update(self, matrices: Tensor, window: Tensor, rates: Tensor) -> Tensor:
+        rule, sizes = self._rule, self._sizes
         mixed = silu((window * rule.filters[:, 0].T).sum(0))
         q, k, v = mixed.split_with_sizes([sizes.keys, sizes.keys, sizes.values])
         q, k = (each.view(sizes.key_heads, -1) for each in (q, k))
         q, k = (each * (each.square().sum(1, keepdim=True) + 1e-6).rsqrt() for each in (q, k))
         strength, step = rates[: 2 * sizes.value_heads].view(2, -1)
         decay = (-rule.decay_logs.exp() * softplus(step + rule.step_bias)).exp()
-        recalled = (self._matrix * self._of_value_heads(k)[:, :, None]).sum(1) * decay[:, None]
+        recalled = (matrices * self._columns(k)).sum(1) * decay[:, None]
         correction = (v.view_as(recalled) - recalled) * strength.sigmoid()[:, None]
-        update = torch.cat([k.flatten(), correction.flatten(), decay])
-        return self._of_value_heads(q) / sizes.key_size**0.5, update
+        return torch.cat([k.flatten(), correction.flatten(), decay, q.flatten()])
 
-    def _apply(self, row: Tensor, update: Tensor) -> None:
-        sizes = self._rule.sizes
+    def applied(self, matrices: Tensor, update: Tensor) -> Tensor:
+        sizes = self._sizes
         widths = [sizes.keys, sizes.values, sizes.value_heads]
         k, correction, decay = update[: sum(widths)].split_with_sizes(widths)
-        outer = self._of_value_heads(k)[:, :, None] * correction.view(sizes.value_heads, 1, -1)
-        self._matrix = self._matrix * decay[:, None, None] + outer
-        self._history = torch.cat([self._history, row[None]])[1:]
-        self._position += 1
-        self._save()
+        outer = self._columns(k) * correction.view(sizes.value_heads, 1, -1)
+        return matrices * decay[:, None, None] + outer
 
-    def _save(self) -> None:
-        for position, state in self._saves:
-            if position == self._position:
-                self._states.matrices[state] = self._matrix
-                self._states.history[state] = self._history
+    def read(self, matrices: Tensor, update: Tensor) -> Tensor:
+        q = self._columns(update[-self._sizes.keys :]) / self._sizes.key_size**0.5
+        return (matrices * q).sum(1)
 
-    def _of_value_heads(self, keys: Tensor) -> Tensor:
-        sizes = self._rule.sizes
+    def _columns(self, keys: Tensor) -> Tensor:
+        """One for each value head."""
+        sizes = self._sizes
         group = sizes.value_heads // sizes.key_heads
-        return keys.reshape(sizes.key_heads, -1).repeat_interleave(group, 0)
+        return keys.reshape(sizes.key_heads, -1, 1).repeat_interleave(group, 0)

@@ -10,7 +10,7 @@ from pelton_engine.core.cache import state as states
 from pelton_engine.core.cache.state import EMPTY, StatesSize
 from pelton_engine.core.plan import PAGE_TOKENS, PENDING
 from pelton_engine.core.request import Request, Sampling
-from pelton_kernels.deltanet import RECENT_ROWS, save_room
+from pelton_kernels.recurrence import RECENT_ROWS, save_room
 from tests.engine.core import harness
 from tests.engine.core.harness import Harness, check_random_mix, drafting, prompt
 from tests.engine.fake_runner import FakeRunner, expected_tokens

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from pelton_engine.model.layers.attention import attention_parts
-from pelton_engine.model.layers.deltanet import deltanet_parts
 from pelton_engine.model.layers.mlp import MlpPart
 from pelton_engine.model.layers.moe import moe_part
 from pelton_engine.model.layers.per_layer_embeddings import (
     PerLayerEmbeddingPart,
     PerLayerEmbeddings,
 )
+from pelton_engine.model.layers.recurrent import recurrent_parts
 from pelton_engine.model.layers.rope import CosSinCache
 from pelton_engine.model.layers.stream import HiddenStates, Part, Stream
 from pelton_engine.model.layers.vocabulary import Embedding, Head
@@ -84,7 +84,7 @@ def layer_parts(weights: ModelWeights, index: int, cos_sin: CosSinCache) -> Iter
             case Attention():
                 yield from attention_parts(weights, index, part, cos_sin)
             case GatedDeltaNet():
-                yield from deltanet_parts(weights, index, part)
+                yield from recurrent_parts(weights, index, part)
             case Mlp():
                 yield MlpPart(weights, index, part)
             case Moe():

@@ -100,6 +100,34 @@ class GatedDeltaNet:
 
 
 @dataclass(frozen=True, slots=True)
+class Mamba2:
+    """Each head keeps a matrix, which every token lets decay and adds to."""
+
+    heads: int
+    head_size: int
+    groups: int  # of heads, which have the same B and C and are normed together
+    state_size: int
+    taps: int  # of the causal convolution over x, B and C
+    filter_bias: bool = True
+    bias: bool = False  # on both projections
+    group_ranks: int = 1  # that have a part of each group
+
+    def parameters(self, hidden_size: int) -> int:
+        of_heads = self.heads * (3 * self.head_size + 1)
+        return (2 * self.groups * self.state_size + of_heads) * hidden_size
+
+    def splits_into(self, ranks: int) -> bool:
+        return self.heads % ranks == 0 and (self.groups % ranks == 0 or ranks % self.groups == 0)
+
+    def share(self, ranks: int) -> Self:
+        groups, group_ranks = max(1, self.groups // ranks), max(1, ranks // self.groups)
+        return replace(self, heads=self.heads // ranks, groups=groups, group_ranks=group_ranks)
+
+
+Recurrent = GatedDeltaNet | Mamba2
+
+
+@dataclass(frozen=True, slots=True)
 class Swish:
     """gate * sigmoid(slope * gate) * (up + up_shift). As it stands, silu(gate) * up."""
 
@@ -114,20 +142,32 @@ class Gelu:
 
 
 @dataclass(frozen=True, slots=True)
+class SquaredRelu:
+    """relu(up)². There is no gate."""
+
+
+Gating = Swish | Gelu | SquaredRelu
+
+
+def _matrices(gating: Gating) -> int:
+    return 2 if isinstance(gating, SquaredRelu) else 3
+
+
+@dataclass(frozen=True, slots=True)
 class Mlp:
     """down(gating(gate(x), up(x)))"""
 
     width: int
     bias: bool = False
-    gating: Swish | Gelu = Swish()
+    gating: Gating = Swish()
 
     def parameters(self, hidden_size: int) -> int:
-        return 3 * self.width * hidden_size
+        return _matrices(self.gating) * self.width * hidden_size
 
 
 @dataclass(frozen=True, slots=True)
 class Moe:
-    """Gated experts. A router weighs them for each token, which takes the heaviest few."""
+    """Experts. A router weighs them for each token, which takes the heaviest few."""
 
     count: int
     chosen: int
@@ -135,33 +175,41 @@ class Moe:
     renormalizes: bool  # the chosen weights add up to 1; otherwise those of all experts do
     shared: Mlp | None = None  # every token takes it too, with a weight of 1
     shared_gate: bool = False  # or with the sigmoid of a GEMM as its weight
-    gating: Swish | Gelu = Swish()
+    gating: Gating = Swish()
     bias: bool = False  # on the router and on each expert's GEMMs
     gains: bool = False  # a learnt factor on each expert's weight
     # The router, the experts and the shared part each read a norm of their own, and the experts'
     # sum and the shared part's result each pass one.
     own_norms: bool = False
+    # Weights are sigmoids in place of a softmax, and a learnt bias on them counts only in choosing.
+    sigmoid: bool = False
+    scale: float = 1.0  # on every weight
+    latent_size: int | None = None  # the experts work between projections to and from this size
 
     def parameters(self, hidden_size: int) -> int:
         shared = self.shared.parameters(hidden_size) if self.shared else 0
-        return (self.count + self.chosen * 3 * self.width) * hidden_size + shared
+        router_and_latent = (self.count + 2 * (self.latent_size or 0)) * hidden_size
+        return router_and_latent + self.chosen * self._expert_parameters(hidden_size) + shared
 
     def idle_parameters(self, hidden_size: int) -> int:
-        return (self.count - self.chosen) * 3 * self.width * hidden_size
+        return (self.count - self.chosen) * self._expert_parameters(hidden_size)
+
+    def _expert_parameters(self, hidden_size: int) -> int:
+        return _matrices(self.gating) * self.width * (self.latent_size or hidden_size)
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
     """Each part reads a norm of the residual stream, and adds its result to the stream."""
 
-    mixer: Attention | GatedDeltaNet | None
+    mixer: Attention | Recurrent | None
     feed_forward: Mlp | Moe | None
     post_norms: bool = False  # each part's result passes a norm on its way to the stream
     ple_width: int = 0  # of an embedding of its own, which a third part gates by the stream
     scales_stream: bool = False  # by a learnt factor at its end; only with `post_norms`
 
     @property
-    def parts(self) -> list[Attention | GatedDeltaNet | Mlp | Moe]:
+    def parts(self) -> list[Attention | Recurrent | Mlp | Moe]:
         return [part for part in (self.mixer, self.feed_forward) if part]
 
     def with_mixer(self, **changes: object) -> Self:
@@ -172,7 +220,7 @@ class Layer:
 
 @dataclass(frozen=True, slots=True)
 class MlpNames:
-    gate_up: tuple[str, ...]  # two modules, or one that holds both
+    gate_up: tuple[str, ...]  # two modules, or one that holds all
     down: str
 
 
@@ -186,6 +234,8 @@ class MoeNames:
     expert: str = "mlp.experts.{}"
     apart: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     inputs_first: bool = False  # a stack is [experts, inputs, outputs], with gate and up in turn
+    shared: MlpNames | None = None  # None: those of a dense MLP
+    latent: tuple[str, str] = ("mlp.fc1_latent_proj", "mlp.fc2_latent_proj")
     shared_gate: str = "mlp.shared_expert_gate"
     gains: str = "router.per_expert_scale"
     router_norm: str = "router.scale"
@@ -235,6 +285,7 @@ class Names:
     output: str = "self_attn.o_proj"
     sinks: str = "self_attn.sinks"
     deltanet: DeltaNetNames = DeltaNetNames()
+    mamba: str = "mamba"  # the module that holds in_proj, conv1d and the rest
     feed_forward_norm: str = "post_attention_layernorm"
     mlp: MlpNames = MlpNames(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")  # or shared
     moe: MoeNames = MoeNames()
@@ -302,9 +353,9 @@ class ModelSpec:
         return {index: mixer for index, mixer in mixers if isinstance(mixer, Attention)}
 
     @property
-    def recurrent_mixers(self) -> dict[int, GatedDeltaNet]:
+    def recurrent_mixers(self) -> dict[int, Recurrent]:
         mixers = enumerate(layer.mixer for layer in self.layers)
-        return {index: mixer for index, mixer in mixers if isinstance(mixer, GatedDeltaNet)}
+        return {index: mixer for index, mixer in mixers if isinstance(mixer, Recurrent)}
 
     @property
     def attention(self) -> Attention:

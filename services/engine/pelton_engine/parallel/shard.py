@@ -27,5 +27,7 @@ class Shard:
             return whole
         axis = piece.sharding.axis
         share = piece.sharding.share(whole.shape[axis], self._ranks)
-        start, end = (min(rank * share, whole.shape[axis]) for rank in (self._rank, self._rank + 1))
+        shares = whole.shape[axis] // share if piece.sharding.repeats else self._ranks
+        own = self._rank * shares // self._ranks
+        start, end = (min(index * share, whole.shape[axis]) for index in (own, own + 1))
         return pad_to(whole.narrow(axis, start, end - start), piece.sharding, share)

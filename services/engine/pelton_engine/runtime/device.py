@@ -7,7 +7,7 @@ import torch
 
 from pelton_common.errors import StartupError
 from pelton_engine.model.layers.attention import attention_kind
-from pelton_engine.model.layers.deltanet import delta_sizes
+from pelton_engine.model.layers.recurrent import recurrent_sizes
 from pelton_engine.model.loading.quant.scheme import Quantization
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.options import EngineOptions
@@ -15,7 +15,7 @@ from pelton_kernels.build import KernelError, builds_for_hopper
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.cpu.threads import default_threads
 from pelton_kernels.cuda import CudaOps, check_sizes
-from pelton_kernels.cuda.deltanet import check_deltanet
+from pelton_kernels.cuda.recurrent import check_recurrence
 from pelton_kernels.ops import GraphCapturer, Ops
 from pelton_kernels.weights import FP8, Format
 
@@ -104,8 +104,8 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
     with _as_startup_error():
         for attention in spec.attentions.values():
             check_sizes(spec.hidden_size, attention_kind(attention), attention.head_norms)
-        for deltanet in spec.recurrent_mixers.values():
-            check_deltanet(delta_sizes(deltanet))
+        for mixer in spec.recurrent_mixers.values():
+            check_recurrence(recurrent_sizes(mixer))
         if not is_hopper(device):
             card = torch.cuda.get_device_name()
             _refuse_hopper_options(options, f"the portable kernels that {card} runs")

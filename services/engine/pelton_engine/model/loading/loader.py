@@ -20,6 +20,8 @@ from pelton_engine.model.loading.source import WeightSource
 from pelton_kernels.ops import Ops
 from pelton_kernels.weights import Format, Weight
 
+_WHOLE_TILES = Sharding(ROWS, WIDTH_MULTIPLE)
+
 
 @dataclass(frozen=True, slots=True)
 class Loader:
@@ -52,10 +54,10 @@ class Loader:
 
     def plain_matrix(self, key: str) -> Weight:
         """A few rows, which are never quantized, padded with zeros to whole tiles."""
-        whole_tiles, values, bias = Sharding(ROWS, WIDTH_MULTIPLE), self.tensor(key), self.bias(key)
-        height = whole_tiles.share(len(values))
-        bias = None if bias is None else pad_to(bias, whole_tiles, height)
-        return self.ops.pack(Weight(pad_to(values, whole_tiles, height), bias=bias))
+        values, bias = self.tensor(key), self.bias(key)
+        height = _WHOLE_TILES.share(len(values))
+        bias = None if bias is None else pad_to(bias, _WHOLE_TILES, height)
+        return self.ops.pack(Weight(pad_to(values, _WHOLE_TILES, height), bias=bias))
 
     def bias(self, key: str) -> Tensor | None:
         """Experts' biases follow one another."""
@@ -95,6 +97,8 @@ class Loader:
             values = pad_to(
                 values, piece.sharding, piece.sharding.share(values.shape[piece.sharding.axis])
             )
+        if piece.padded:
+            values = pad_to(values, _WHOLE_TILES, _WHOLE_TILES.share(values.shape[ROWS]))
         if not piece.pairing:
             return values
         order = _paired_order(piece.pairing, values.shape[0], self.device)

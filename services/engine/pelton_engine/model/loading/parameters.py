@@ -9,12 +9,14 @@ from pelton_engine.model.spec import (
     DeltaNetNames,
     GatedDeltaNet,
     Layer,
+    Mamba2,
     Mlp,
     MlpNames,
     ModelSpec,
     Moe,
     MoeNames,
     Names,
+    SquaredRelu,
 )
 
 ROWS, COLUMNS = 0, 1
@@ -26,6 +28,7 @@ class Sharding(NamedTuple):
 
     axis: int
     multiple: int
+    repeats: bool = False  # if there are more ranks than multiples, neighbours have the same one
 
     def share(self, length: int, ranks: int = 1) -> int:
         return -(-length // (ranks * self.multiple)) * self.multiple
@@ -62,6 +65,7 @@ class Piece(NamedTuple):
     added_once: bool = False  # the ranks' results are summed, so all but the first have zeros
     apart: str = ""  # what expert {}'s matrix is called, if a checkpoint does not stack them
     transposed: bool = False  # a plain tensor in a file has its last two axes the other way round
+    padded: bool = False  # a rank's rows are padded with zeros to WIDTH_MULTIPLE
 
     @property
     def row_axis(self) -> int:
@@ -123,6 +127,8 @@ def _layer(layer: Layer, hidden_size: int, names: Names) -> _Rows:
         yield "mixer_norm", whole(f"{names.mixer_norm}.weight", (hidden_size,))
     if isinstance(layer.mixer, Attention):
         yield from _attention(layer.mixer, hidden_size, names)
+    elif isinstance(layer.mixer, Mamba2):
+        yield from _mamba(layer.mixer, hidden_size, names.mamba)
     elif layer.mixer:
         yield from _deltanet(layer.mixer, hidden_size, names.deltanet)
     if layer.feed_forward:
@@ -154,6 +160,26 @@ def _deltanet(part: GatedDeltaNet, hidden_size: int, names: DeltaNetNames) -> _R
     yield from _summed("output", names.output, (hidden_size, values), part.value_size, bias=False)
 
 
+def _mamba(part: Mamba2, hidden_size: int, module: str) -> _Rows:
+    heads, values, keys = part.heads, part.heads * part.head_size, part.groups * part.state_size
+    by_head, by_group = Sharding(ROWS, 1), Sharding(ROWS, part.state_size, repeats=True)
+    for key, suffix, columns in _tensors("mamba", hidden_size, part.bias):
+        heights = (values, values, keys, keys, heads)
+        gate, x, b, c, steps = _fused([f"{module}.in_proj"], suffix, heights, columns, by_head)
+        b, c = (each._replace(sharding=by_group) for each in (b, c))
+        yield key, Parameter((x, b, c, gate, steps._replace(padded=True)))
+    for key, suffix, _ in _tensors("filters", part.taps, part.filter_bias):
+        columns = (1, part.taps) if suffix == "weight" else ()
+        x, b, c = _fused([f"{module}.conv1d"], suffix, (values, keys, keys), columns, by_group)
+        yield key, Parameter((x._replace(sharding=by_head), b, c))
+    for key, name in (("decay_logs", "A_log"), ("step_bias", "dt_bias"), ("skips", "D")):
+        yield key, whole(f"{module}.{name}", (heads,), by_head)
+    whole_groups = by_group._replace(multiple=values // part.groups)
+    yield "mamba_norm", whole(f"{module}.norm.weight", (values,), whole_groups)
+    shape = (hidden_size, values)
+    yield from _summed("output", f"{module}.out_proj", shape, part.head_size, part.bias)
+
+
 def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
     size, has_kv = attention.head_size, attention.kv_of is None
     queries, keys = attention.query_heads * size, attention.kv_heads * size
@@ -183,20 +209,27 @@ def _moe(moe: Moe, hidden_size: int, names: Names) -> _Rows:
     count, width, named = moe.count, moe.width, names.moe
     gate, up, down = (f"{named.expert}.{module}.weight" for module in named.apart)
     yield "router", whole(f"{named.router}.weight", (count, hidden_size))
-    shape, sharding = (count, 2 * width, hidden_size), Sharding(1 + ROWS, WIDTH_MULTIPLE)
+    if size := moe.latent_size:
+        yield "latent_in", whole(f"{named.latent[0]}.weight", (size, hidden_size))
+        yield "latent_out", whole(f"{named.latent[1]}.weight", (hidden_size, size))
+    size = size or hidden_size
+    shape, sharding = (count, 2 * width, size), Sharding(1 + ROWS, WIDTH_MULTIPLE)
     gates = Piece(named.gate_up, shape, range(width), sharding, apart=gate)
     ups = gates._replace(rows=range(width, 2 * width), apart=up)
-    if named.inputs_first:
+    if isinstance(moe.gating, SquaredRelu):
+        ups = Piece(named.gate_up, (count, width, size), range(width), sharding, apart=up)
+        yield "experts.gate_up", Parameter((ups,))
+    elif named.inputs_first:
         both = Piece(named.gate_up, shape, range(2 * width), _in_pairs(1 + ROWS), transposed=True)
         yield "experts.gate_up", Parameter((both,))
     else:
         yield "experts.gate_up", Parameter((gates, ups), alternate=True)
-    shape, sharding = (count, hidden_size, width), Sharding(1 + COLUMNS, WIDTH_MULTIPLE)
-    downs = Piece(named.down, shape, range(hidden_size), sharding, transposed=named.inputs_first)
+    shape, sharding = (count, size, width), Sharding(1 + COLUMNS, WIDTH_MULTIPLE)
+    downs = Piece(named.down, shape, range(size), sharding, transposed=named.inputs_first)
     yield "experts.down", Parameter((downs._replace(apart="" if named.inputs_first else down),))
     yield from _moe_vectors(moe, hidden_size, named)
     if moe.shared:
-        yield from _mlp(moe.shared, hidden_size, names.mlp)
+        yield from _mlp(moe.shared, hidden_size, named.shared or names.mlp)
 
 
 def _moe_vectors(moe: Moe, hidden_size: int, names: MoeNames) -> _Rows:
@@ -207,6 +240,8 @@ def _moe_vectors(moe: Moe, hidden_size: int, names: MoeNames) -> _Rows:
         yield "experts.gate_up_bias", whole(f"{names.gate_up}_bias", shape, _in_pairs(COLUMNS))
         piece = Piece(f"{names.down}_bias", (count, hidden_size), range(count), added_once=True)
         yield "experts.down_bias", Parameter((piece,))
+    if moe.sigmoid:
+        yield "score_bias", whole(f"{names.router}.e_score_correction_bias", (count,))
     if moe.shared_gate:
         yield "shared_gate", whole(f"{names.shared_gate}.weight", (1, hidden_size))
     if moe.gains:
@@ -247,10 +282,9 @@ def _per_layer_embeddings(spec: ModelSpec) -> Table:
 
 
 def _mlp(mlp: Mlp, hidden_size: int, names: MlpNames) -> _Rows:
+    heights = (mlp.width,) if isinstance(mlp.gating, SquaredRelu) else (mlp.width, mlp.width)
     for key, suffix, columns in _tensors("gate_up", hidden_size, mlp.bias):
-        pieces = _fused(
-            names.gate_up, suffix, (mlp.width,) * 2, columns, Sharding(ROWS, WIDTH_MULTIPLE)
-        )
+        pieces = _fused(names.gate_up, suffix, heights, columns, Sharding(ROWS, WIDTH_MULTIPLE))
         yield key, Parameter(pieces, alternate=True)
     yield from _summed("down", names.down, (hidden_size, mlp.width), WIDTH_MULTIPLE, mlp.bias)
 

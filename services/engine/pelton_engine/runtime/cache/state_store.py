@@ -6,13 +6,13 @@ import numpy as np
 from torch import Tensor
 
 from pelton_engine.core.cache.state import StatesSize, StateSteps
-from pelton_engine.model.layers.deltanet import delta_sizes
+from pelton_engine.model.layers.recurrent import recurrent_sizes
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.model.step import STATES
 from pelton_engine.runtime.cache.store import Limits, Rows, full_layers
 from pelton_engine.runtime.memory import allocate, token_bytes
-from pelton_kernels.deltanet import States, StateWork, work_words
 from pelton_kernels.ops import Ops
+from pelton_kernels.recurrence import States, StateWork, work_words
 from pelton_kernels.types import AttentionPlan, Ints, Spans
 
 _SNAPSHOTS_A_SLOT = 2  # a request leaves one at the end of its prompt, and one after its reply
@@ -28,7 +28,7 @@ class StateStore:
 
     def __init__(self, spec: ModelSpec, limits: Limits) -> None:
         self._limits = limits
-        self._sizes = {index: delta_sizes(each) for index, each in spec.recurrent_mixers.items()}
+        self._sizes = {i: recurrent_sizes(each) for i, each in spec.recurrent_mixers.items()}
         self._token_bytes = token_bytes(full_layers(spec, limits), limits.kv_dtype)
         self._steps = _NO_STEPS
 

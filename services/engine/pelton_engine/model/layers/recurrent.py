@@ -1,11 +1,12 @@
-"""Gated DeltaNet, in two parts: every row updates the state, but not every row needs its result."""
+"""Recurrent mixers, in two parts: every row updates the state, but not all need its result."""
 
 from pelton_engine.model.layers.linear import Linear
 from pelton_engine.model.layers.stream import Part, Stream
-from pelton_engine.model.spec import GatedDeltaNet
+from pelton_engine.model.spec import GatedDeltaNet, Mamba2, Recurrent
 from pelton_engine.model.step import STATES, StepInputs
 from pelton_engine.model.weights import ModelWeights
 from pelton_kernels.deltanet import DeltaRule, DeltaSizes
+from pelton_kernels.mamba import MambaSizes
 from pelton_kernels.types import Norm
 
 
@@ -18,7 +19,7 @@ class DeltaNetPart(Part):
         self._inputs = weights.linear(f"{index}.deltanet")
         self._rates = weights.small_linear(f"{index}.rates")
         self._rule = DeltaRule(
-            delta_sizes(part),
+            _delta_sizes(part),
             weights.floats(f"{index}.filters"),
             weights.floats(f"{index}.decay_logs"),
             weights.floats(f"{index}.step_bias"),
@@ -40,9 +41,17 @@ class OutputPart(Part):
         self._output.add_to(stream, stream.take_mixed())
 
 
-def deltanet_parts(weights: ModelWeights, index: int, part: GatedDeltaNet) -> tuple[Part, Part]:
+def recurrent_parts(weights: ModelWeights, index: int, part: GatedDeltaNet) -> tuple[Part, Part]:
     return DeltaNetPart(weights, index, part), OutputPart(weights.linear(f"{index}.output"))
 
 
-def delta_sizes(part: GatedDeltaNet) -> DeltaSizes:
+def recurrent_sizes(part: Recurrent) -> DeltaSizes | MambaSizes:
+    return _mamba_sizes(part) if isinstance(part, Mamba2) else _delta_sizes(part)
+
+
+def _delta_sizes(part: GatedDeltaNet) -> DeltaSizes:
     return DeltaSizes(part.key_heads, part.value_heads, part.key_size, part.value_size, part.taps)
+
+
+def _mamba_sizes(part: Mamba2) -> MambaSizes:
+    return MambaSizes(part.heads, part.head_size, part.groups, part.state_size, part.taps)
