@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 _SOURCES = Path(__file__).parent / "csrc"
-_CXX_FLAGS = {"cpu": ["-O3", "-ffp-contract=off"], "cuda": ["-O1"]}
+_CXX_FLAGS = {"cpu": ["-O3", "-ffp-contract=off"], "cuda": ["-O2", "-fvisibility=hidden"]}
 _NVCC_FLAGS = ["-O3"]
 _HOPPER = "90"  # has kernels of its own; every other card runs the portable ones
 
@@ -128,7 +128,9 @@ def _arch_of_gpu() -> str:
 
 
 def _fingerprint(device: str) -> str:
-    settings = (torch.__version__, platform.machine(), _CXX_FLAGS[device], _NVCC_FLAGS)
+    """The stable ABI keeps torch's release out of it."""
+    runtime = _cuda_major() if device == "cuda" else None
+    settings = (platform.machine(), _CXX_FLAGS[device], _NVCC_FLAGS, runtime)
     digest = hashlib.sha256(repr(settings).encode())
     for source in sorted([*_SOURCES.glob("*.h"), *(_SOURCES / device).rglob("*.*")]):
         digest.update(source.name.encode() + source.read_bytes())

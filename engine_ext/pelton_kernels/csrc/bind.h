@@ -1,17 +1,14 @@
-// Registers a C++ function as a torch op. The op's schema follows from the function's signature.
+// Registers a C++ function as a torch op, through torch's stable ABI. The op's schema follows from
+// the function's signature.
 //
-// A parameter of a type that torch knows is passed as it is. For any other type T, `kFrom<T>` is a
-// function that makes a T. Python passes that function's parameter, or a tuple if it has several.
-// Those parameters are converted by the same rule, so a struct can hold other structs.
+// Tensors, numbers, strings, dtypes, and optionals and tuples of those are passed as they are. For
+// any other type T, `kFrom<T>` is a function that makes a T. Python passes that function's
+// parameter, or a tuple if it has several. Those parameters are converted by the same rule, so a
+// struct can hold other structs.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <torch/library.h>
-
-#include <optional>
-#include <tuple>
-
 #include "shared.h"
+#include "wire.h"
 
 namespace pelton {
 
@@ -81,11 +78,49 @@ struct Argument<std::optional<T>, std::nullptr_t> {
   }
 };
 
-template <class Result, class... Parameters>
-void define_op(torch::Library& library, const char* name, Result (*function)(Parameters...)) {
-  library.def(name, [function](const PassedFor<Parameters>&... passed) {
+template <auto function, class = decltype(function)>
+struct Op;
+
+template <auto function, class Result, class... Parameters>
+struct Op<function, Result (*)(Parameters...)> {
+  using Arguments = Wire<std::tuple<PassedFor<Parameters>...>>;
+
+  static Result run(const PassedFor<Parameters>&... passed) {
     return function(convert<Parameters>(passed)...);
-  });
+  }
+
+  static void call(StableIValue* stack, uint64_t, uint64_t) {
+    Reader reader(stack, Arguments::kObjects, Arguments::kNumbers);
+    const auto passed = Arguments::read(reader);
+    if constexpr (std::is_void_v<Result>) {
+      std::apply(run, passed);
+    } else {
+      stack[0] = torch::stable::detail::from(std::apply(run, passed));
+    }
+  }
+
+  static void layout(StableIValue* stack, uint64_t, uint64_t) {
+    stack[0] = torch::stable::detail::from(Arguments::layout());
+  }
+
+  static std::string schema() {
+    std::vector<const char*> objects;
+    Arguments::list_objects(objects);
+    std::string text = "(";
+    for (size_t i = 0; i < objects.size(); ++i) {
+      text += objects[i] + (" object" + std::to_string(i)) + ", ";
+    }
+    return text + "str numbers) -> " + schema_type<Result>();
+  }
+};
+
+// Also defines the overload `layout`, which tells library.py how to flatten the arguments.
+template <auto function>
+void define_op(torch::stable::detail::StableLibrary& library, const std::string& name) {
+  library.def((name + Op<function>::schema()).c_str());
+  library.impl(name.c_str(), Op<function>::call);
+  library.def((name + ".layout() -> str").c_str());
+  library.impl((name + ".layout").c_str(), Op<function>::layout);
 }
 
 }  // namespace pelton

@@ -1,11 +1,11 @@
 """The library that is built from csrc/cuda. Its kernels write into tensors that they are given."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-kernels: Any = torch.ops.pelton_cuda  # once `build.load` has run
+from pelton_kernels.library import Library
+
+kernels = Library("pelton_cuda")
 
 _DEVICE = torch.device("cuda")
 

@@ -1,15 +1,18 @@
 // Registers the launchers as torch.ops.pelton_cuda. The Python side allocates their outputs.
 // Each `kFrom` says what Python passes for a struct, as bind.h explains.
-#include <ATen/Context.h>
-#include <c10/cuda/CUDAStream.h>
-
 #include "tensors.h"
 
 namespace pelton {
 
 using std::optional, std::tuple;
 
-cudaStream_t current_stream() { return c10::cuda::getCurrentCUDAStream(); }
+cudaStream_t current_stream() {
+  int device;
+  require(cudaGetDevice(&device) == cudaSuccess, "there is no current GPU");
+  void* stream;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+  return static_cast<cudaStream_t>(stream);
+}
 
 template <>
 constexpr auto kFrom<Matrix> = +[](Array values) {
@@ -209,14 +212,9 @@ void round_and_multiply(QuantGemm gemm, const Output& output, const QuantPlan& p
   quant_gemm_sm90(gemm, output, plan);
 }
 
-// As torch.backends.cuda.preferred_blas_library, less a warning that Python cannot filter.
-void prefer_cublaslt() {
-  struct Silence : c10::WarningHandler {
-    void process(const c10::Warning&) override {}
-  } silence;
-  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  at::globalContext().setBlasPreferredBackend(at::BlasBackend::Cublaslt);
-}
+void pin_tensor(const Tensor& host) { pin(host.data_ptr(), host.numel() * host.element_size()); }
+
+void unpin_tensor(const Tensor& host) { unpin(host.data_ptr()); }
 
 std::vector<int64_t> item_limits(int head_size) {
   const KvCache kv = {nullptr, 0, head_size, false};  // FP8 has the same pairs
@@ -240,41 +238,40 @@ void sample_with_workspaces(Logits logits, SamplingRow* settings, int* last_toke
 
 }  // namespace
 
-TORCH_LIBRARY(pelton_cuda, library) {
-  define_op(library, "begin_step", begin_step);
-  define_op(library, "add_rms_norm", add_rms_norm);
-  define_op(library, "rope_and_cache", rope_and_cache);
-  define_op(library, "add_bias", add_bias);
-  define_op(library, "activate", activate);
-  define_op(library, "gate_ple", gate_ple);
-  define_op(library, "cap_logits", cap_logits);
+STABLE_TORCH_LIBRARY(pelton_cuda, library) {
+  define_op<begin_step>(library, "begin_step");
+  define_op<add_rms_norm>(library, "add_rms_norm");
+  define_op<rope_and_cache>(library, "rope_and_cache");
+  define_op<add_bias>(library, "add_bias");
+  define_op<activate>(library, "activate");
+  define_op<gate_ple>(library, "gate_ple");
+  define_op<cap_logits>(library, "cap_logits");
 
-  define_op(library, "dense_gemm_sm80", dense_gemm_sm80);
-  define_op(library, "dense_gemm_sm90", dense_gemm_sm90);
-  define_op(library, "quant_gemm_sm80", quant_gemm_sm80);
-  define_op(library, "quant_gemm_sm90", round_and_multiply);
-  define_op(library, "dequantize", dequantize);
-  define_op(library, "gather_inputs", gather_inputs);
-  define_op(library, "add_lora", add_lora);
-  define_op(library, "has_sm90_kernels", has_sm90_kernels);
-  define_op(library, "prefer_cublaslt", prefer_cublaslt);
+  define_op<dense_gemm_sm80>(library, "dense_gemm_sm80");
+  define_op<dense_gemm_sm90>(library, "dense_gemm_sm90");
+  define_op<quant_gemm_sm80>(library, "quant_gemm_sm80");
+  define_op<round_and_multiply>(library, "quant_gemm_sm90");
+  define_op<dequantize>(library, "dequantize");
+  define_op<gather_inputs>(library, "gather_inputs");
+  define_op<add_lora>(library, "add_lora");
+  define_op<has_sm90_kernels>(library, "has_sm90_kernels");
 
-  define_op(library, "route_rows", route_rows);
-  define_op(library, "place_rows", place_rows);
-  define_op(library, "combine_rows", combine_rows);
+  define_op<route_rows>(library, "route_rows");
+  define_op<place_rows>(library, "place_rows");
+  define_op<combine_rows>(library, "combine_rows");
 
-  define_op(library, "decode_attention", decode_attention);
-  define_op(library, "prefill_attention", prefill_attention);
-  define_op(library, "cascade_attention", cascade_attention);
-  define_op(library, "item_limits", item_limits);
+  define_op<decode_attention>(library, "decode_attention");
+  define_op<prefill_attention>(library, "prefill_attention");
+  define_op<cascade_attention>(library, "cascade_attention");
+  define_op<item_limits>(library, "item_limits");
 
-  define_op(library, "gated_delta_rule", gated_delta_rule);
-  define_op(library, "sigmoid_gate", sigmoid_gate);
+  define_op<gated_delta_rule>(library, "gated_delta_rule");
+  define_op<sigmoid_gate>(library, "sigmoid_gate");
 
-  define_op(library, "pin", +[](const at::Tensor& host) { pin(host.data_ptr(), host.nbytes()); });
-  define_op(library, "unpin", +[](const at::Tensor& host) { unpin(host.data_ptr()); });
-  define_op(library, "sample", sample_with_workspaces);
-  define_op(library, "log_probabilities", log_probabilities);
+  define_op<pin_tensor>(library, "pin");
+  define_op<unpin_tensor>(library, "unpin");
+  define_op<sample_with_workspaces>(library, "sample");
+  define_op<log_probabilities>(library, "log_probabilities");
 }
 
 }  // namespace pelton

@@ -1,7 +1,7 @@
 // The binding's view of torch's tensors.
 #pragma once
 
-#include <ATen/ops/empty.h>
+#define USE_CUDA  // torch's headers then declare its streams
 
 #include "../bind.h"
 #include "launchers.h"
@@ -10,20 +10,20 @@ namespace pelton {
 
 // The dtype of a tensor that holds values of type T. A struct travels as int32 words.
 template <class T>
-constexpr at::ScalarType dtype_of() {
-  if (std::is_same_v<T, bf16>) return at::kBFloat16;
-  if (std::is_same_v<T, fp8>) return at::kFloat8_e4m3fn;
-  if (std::is_same_v<T, float> || std::is_same_v<T, float2>) return at::kFloat;
-  if (std::is_same_v<T, uint8_t> || std::is_same_v<T, char>) return at::kByte;
-  if (std::is_same_v<T, int8_t>) return at::kChar;
-  if (std::is_same_v<T, bool>) return at::kBool;
-  return at::kInt;
+constexpr ScalarType dtype_of() {
+  if (std::is_same_v<T, bf16>) return ScalarType::BFloat16;
+  if (std::is_same_v<T, fp8>) return ScalarType::Float8_e4m3fn;
+  if (std::is_same_v<T, float> || std::is_same_v<T, float2>) return ScalarType::Float;
+  if (std::is_same_v<T, uint8_t> || std::is_same_v<T, char>) return ScalarType::Byte;
+  if (std::is_same_v<T, int8_t>) return ScalarType::Char;
+  if (std::is_same_v<T, bool>) return ScalarType::Bool;
+  return ScalarType::Int;
 }
 
 // A tensor argument. It converts to a pointer, once its device, dtype and layout are checked.
 class Array {
  public:
-  explicit Array(const at::Tensor* tensor) : tensor_(tensor) {}
+  explicit Array(const Tensor* tensor) : tensor_(tensor) {}
 
   int size(int dimension) const { return int(tensor_->size(dimension)); }
   int64_t count() const { return tensor_->numel(); }
@@ -56,14 +56,15 @@ class Array {
   }
 
  protected:
-  const at::Tensor* tensor_;
+  const Tensor* tensor_;
 
  private:
   template <class T>
   T* checked(bool has_layout) const {
-    TORCH_CHECK(has_layout && holds<T>(), "expected a dense tensor of ",
-                dtype_of<std::remove_const_t<T>>(), ", not ", tensor_->toString(), " with sizes ",
-                tensor_->sizes(), " and strides ", tensor_->strides());
+    STD_TORCH_CHECK(has_layout && holds<T>(), "expected a dense tensor of ",
+                    dtype_of<std::remove_const_t<T>>(), ", not ", tensor_->scalar_type(),
+                    tensor_->is_cpu() ? " on the CPU" : "", " with sizes ", shape(*tensor_),
+                    " and strides ", listed(tensor_->strides()));
     return static_cast<T*>(tensor_->data_ptr());
   }
 };
@@ -75,12 +76,11 @@ struct MaybeArray : Array {
 };
 
 template <>
-inline constexpr auto kFrom<Array> = +[](const at::Tensor& tensor) { return Array(&tensor); };
+inline constexpr auto kFrom<Array> = +[](const Tensor& tensor) { return Array(&tensor); };
 
 template <>
-inline constexpr auto kFrom<MaybeArray> = +[](const std::optional<at::Tensor>& tensor) {
-  return MaybeArray(tensor ? &*tensor : nullptr);
-};
+inline constexpr auto kFrom<MaybeArray> =
+    +[](const std::optional<Tensor>& tensor) { return MaybeArray(tensor ? &*tensor : nullptr); };
 
 template <class T>
 constexpr auto kFrom<T*> = +[](Array array) { return array.as<T>(); };
@@ -94,11 +94,11 @@ template <class T>
 class Workspace {
  public:
   explicit Workspace(int64_t count)
-      : tensor_(at::empty({count}, at::device(at::kCUDA).dtype(dtype_of<T>()))) {}
+      : tensor_(empty_matrix(1, count, dtype_of<T>(), aoti_torch_device_type_cuda())) {}
   T* data() const { return static_cast<T*>(tensor_.data_ptr()); }
 
  private:
-  at::Tensor tensor_;
+  Tensor tensor_;
 };
 
 }  // namespace pelton

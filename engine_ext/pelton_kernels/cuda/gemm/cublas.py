@@ -4,13 +4,14 @@ Without split-K, cuBLASLt has been seen to sum in the order of our kernels. Noth
 so it is given only a few row counts, and each is tried at start.
 """
 
+import os
 from bisect import bisect_left
 
 import torch
 from torch import Tensor
 
 from pelton_kernels.cuda.graphs import STEP_SHAPES
-from pelton_kernels.cuda.native import empty, kernels
+from pelton_kernels.cuda.native import empty
 from pelton_kernels.cuda.rounding import round_up
 
 _GRAPH_ROWS = sorted({shape.rows for shape in STEP_SHAPES})
@@ -19,7 +20,13 @@ _LARGE_MULTIPLE = 512
 
 def forbid_split_sums() -> None:
     """For the whole process."""
-    kernels.prefer_cublaslt()
+    # torch calls this choice experimental, in a warning that bypasses Python's filters.
+    with os.fdopen(os.dup(2)) as stderr, open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            torch.backends.cuda.preferred_blas_library("cublaslt")
+        finally:
+            os.dup2(stderr.fileno(), 2)
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
 
 

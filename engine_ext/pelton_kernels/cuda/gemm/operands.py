@@ -46,14 +46,13 @@ class Operands(NamedTuple):
 
     def multiply(self, output: Output, experts: int = 1, groups: object = None) -> None:
         x, weight, norm, plan = self
-        sizes = tuple(plan)  # torch would spend half a microsecond inspecting a NamedTuple
         if isinstance(plan, DensePlan):
             matrix = quant.dequantized(weight)
-            kernels.dense_gemm_sm90((x, matrix, experts, groups), norm, output, sizes)
+            kernels.dense_gemm_sm90((x, matrix, experts, groups), norm, output, plan)
         elif isinstance(plan, QuantPlan):
             gemm = (x, quant.fields(weight), experts, groups, norm, weight.quantizes_inputs)
-            kernels.quant_gemm_sm90(gemm, output, sizes)
+            kernels.quant_gemm_sm90(gemm, output, plan)
         elif isinstance(plan, quant.QuantSm80Plan):
-            kernels.quant_gemm_sm80(x, quant.fields(weight), experts, groups, output, sizes)
+            kernels.quant_gemm_sm80(x, quant.fields(weight), experts, groups, output, plan)
         else:
             kernels.dense_gemm_sm80((x, quant.dequantized(weight), experts, groups), output)
