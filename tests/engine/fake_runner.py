@@ -36,9 +36,18 @@ def score(history, token, count=0):
     return TokenLogprobs(token, -float(digest(history) % 1000), [*range(count)], [-1.0] * count)
 
 
+def as_seen(request, tokens, start=0):
+    """Tokens from position `start` on, with a value of its image in each place that one holds."""
+    seen = list(tokens)
+    for image in request.images:
+        for position in range(max(start, image.start), min(start + len(seen), image.end)):
+            seen[position - start] = VOCAB_SIZE + image.digest[0]
+    return seen
+
+
 def expected_tokens(request):
     """The request's new tokens, worked out with no scheduler and no pages."""
-    history = [*request.prompt_ids, *request.output_ids]
+    history = as_seen(request, [*request.prompt_ids, *request.output_ids])
     given = len(history)
     while len(history) < len(request.prompt_ids) + request.max_tokens:
         if len(history) > len(request.prompt_ids) and history[-1] in request.end_ids:
@@ -71,6 +80,7 @@ class FakeRunner:
         overlaps=True,
         token_depth=None,
         accuracy=None,
+        tower=None,
     ):
         """With an `accuracy`, it has a drafter that is right so often."""
         budgets = (step_tokens, shared_step_tokens)
@@ -86,7 +96,9 @@ class FakeRunner:
             0.002,
             token_depth,
             drafter=drafter,
+            tower=tower,
         )
+        self.layers_done = {}  # of each image in the tower's cache
         self.accuracy, self.proposed = accuracy, {}
         self.grammars = Grammars(Path("no-checkpoint"), VOCAB_SIZE, slots)
         self.plans = []
@@ -97,7 +109,11 @@ class FakeRunner:
     def launch(self, plan):
         self.plans.append(plan)
         assert len({span.slot for span in plan.spans}) == len(plan.spans)
-        assert 0 < sum(len(span.tokens) for span in plan.spans) <= self.capacity.step_tokens
+        tower, tokens = self.capacity.tower, sum(len(span.tokens) for span in plan.spans)
+        assert tokens or plan.tower
+        assert tokens <= self.capacity.step_tokens + 2 * (tower.uncut_tokens if tower else 0)
+        if plan.tower:
+            self._encode(plan.tower, tower)
         for admission in plan.admissions:
             assert 0 <= admission.slot < self.capacity.slots
             self.tables[admission.slot] = []
@@ -116,6 +132,23 @@ class FakeRunner:
         }
         assert sum(map(len, result.tokens)) <= self.capacity.sampled_rows
         return SimpleNamespace(wait=lambda: result)
+
+    def _encode(self, work, tower):
+        done = self.layers_done = {k: v for k, v in self.layers_done.items() if k in work.kept}
+        for key, image, layers in work.encodes:
+            if not layers.start:
+                done[key] = 0, tower.rules.tokens(image)
+            assert done[key][0] == layers.start
+            done[key] = layers.stop, done[key][1]
+            assert sum(count < tower.layers for count, _ in done.values()) <= 1
+        assert sum(tokens for _, tokens in done.values()) <= tower.cache_tokens
+
+    def _check_images(self, request, start, end):
+        for image in request.images:
+            if image.start < end and start < image.end:
+                tower = self.capacity.tower
+                assert self.layers_done[request.cache_salt, image.key][0] == tower.layers
+                assert end >= image.end or not tower.is_mutual
 
     def _with_drafts(self, span):
         if len(span.tokens) == 1 or span.tokens[1] != PENDING:
@@ -142,7 +175,8 @@ class FakeRunner:
         request, index = self.requests[span.slot], len(result.tokens)
         end = span.start + len(span.tokens)
         assert end < len(request.prompt_ids) + request.max_tokens, "nothing follows the last token"
-        for position, token in enumerate(span.tokens, span.start):
+        self._check_images(request, span.start, end)
+        for position, token in enumerate(as_seen(request, span.tokens, span.start), span.start):
             history.append(max(0, self.last_tokens[span.slot]) if token == PENDING else token)
             page = self.tables[span.slot][position // PAGE_TOKENS]
             self.memory[page][position % PAGE_TOKENS] = history[-1]

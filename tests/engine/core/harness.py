@@ -13,7 +13,14 @@ from pelton_engine.core.speculative.host import Draft
 from pelton_engine.core.speculative.policy import FixedPolicy
 from pelton_engine.core.speculative.speculator import Speculation
 from pelton_engine.loop import Loop
-from tests.engine.fake_runner import POISON, FakeRunner, expected_tokens, score, wrong_sometimes
+from tests.engine.fake_runner import (
+    POISON,
+    FakeRunner,
+    as_seen,
+    expected_tokens,
+    score,
+    wrong_sometimes,
+)
 
 
 class Oracle:
@@ -115,7 +122,7 @@ def check_against_running_alone(harness, request, was_cancelled):
     expected = expected_tokens(request)
     count = request.sampling.prompt_logprobs
     scored = range(1, len(prompt_ids)) if count is not None and not request.output_ids else ()
-    scores = [score(prompt_ids[:i], prompt_ids[i], count) for i in scored]
+    scores = [score(as_seen(request, prompt_ids[:i]), prompt_ids[i], count) for i in scored]
     assert (end.prompt_tokens, end.completion_tokens) == (len(prompt_ids), len(outputs))
     if end.reason in (FinishReason.CANCELLED, FinishReason.ERROR):
         assert was_cancelled if end.reason == FinishReason.CANCELLED else POISON in prompt_ids
@@ -127,12 +134,12 @@ def check_against_running_alone(harness, request, was_cancelled):
     assert tokens == expected
     assert harness.scores[request.id] == scores
     if request.sampling.logprobs is not None:
-        history = [*prompt_ids, *outputs]
+        history = as_seen(request, [*prompt_ids, *outputs])
         new = range(len(history) - len(tokens), len(history))
         assert harness.logprobs[request.id] == [score(history[:i], history[i]) for i in new]
 
 
-def check_random_mix(seed, **options):
+def check_random_mix(seed, make_request=random_request, **options):
     """Random requests, cancels, late masks and sizes. Returns the harness once all have ended."""
     rng = random.Random(seed)
     step_tokens = rng.choice([1, 5, 16, 50, 400])
@@ -149,11 +156,11 @@ def check_random_mix(seed, **options):
     late_share = rng.choice([0, 0.1, 0.6])
     harness.runner.is_late = lambda request: request.id % 2 and rng.random() < late_share
     context = harness.runner.capacity.max_context
-    requests = [random_request(rng, 0, context)]
+    requests = [make_request(rng, 0, context)]
     for index in range(1, 30):
         last = requests[-1]
         sibling = replace(last, id=index, sampling=replace(last.sampling, seed=index))
-        requests.append(sibling if rng.random() < 0.25 else random_request(rng, index, context))
+        requests.append(sibling if rng.random() < 0.25 else make_request(rng, index, context))
     cancelled = set()
     for request in requests:
         harness.loop.add(request)

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 
 from pelton_engine.core.keywords import suggesting_keywords
 from pelton_engine.core.request import Constraint, Request, Sampling
+from pelton_engine.core.vision.image import Image, ImageRules
 
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROB_TOKENS = 128
@@ -60,6 +61,7 @@ class RequestChecker:
     max_context: int  # which an empty pool can hold
     end_ids: frozenset[int] = frozenset()
     defaults: Sampling = field(default_factory=Sampling)
+    image_rules: ImageRules | None = None  # None: no tower is loaded
 
     def check(
         self,
@@ -68,6 +70,7 @@ class RequestChecker:
         params: SamplingParams,
         cache_salt: str = "",
         output_ids: Sequence[int] = (),
+        images: Sequence[Image] = (),
     ) -> Request:
         """Returns a request that the scheduler can finish, or raises InvalidRequest."""
         max_tokens = self._max_tokens(len(prompt_ids), params.max_tokens)
@@ -80,9 +83,10 @@ class RequestChecker:
             end_ids |= self.end_ids
         if params.min_tokens and len(end_ids) == self.vocab_size:
             raise InvalidRequest("min_tokens cannot be met: stop_token_ids holds every token")
+        prompt_ids = self._token_ids("prompt_ids", prompt_ids)
         return Request(
             id=request_id,
-            prompt_ids=self._token_ids("prompt_ids", prompt_ids),
+            prompt_ids=prompt_ids,
             max_tokens=max_tokens,
             sampling=self._sampling(params, max_tokens),
             end_ids=end_ids,
@@ -91,7 +95,18 @@ class RequestChecker:
             constraint=_constraint(params, self.end_ids),
             priority=_whole("priority", params.priority, 2**63 - 1, low=-(2**63)),
             predicted_ids=self._token_ids("predicted_token_ids", params.predicted_token_ids),
+            images=self._images(images, prompt_ids),
         )
+
+    def _images(self, images: Sequence[Image], prompt_ids: Sequence[int]) -> tuple[Image, ...]:
+        earliest = 0
+        for index, image in enumerate(images):
+            if not self.image_rules:
+                raise InvalidRequest("the request has images, but no vision tower is loaded")
+            if fault := self.image_rules.fault(image, prompt_ids, earliest):
+                raise InvalidRequest(f"images[{index}] {fault}")
+            earliest = image.end
+        return tuple(image.with_digest() for image in images)
 
     def _max_tokens(self, prompt_tokens: int, wanted: int | None) -> int:
         if not prompt_tokens:

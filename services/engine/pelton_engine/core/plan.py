@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from pelton_engine.core.request import Request
+from pelton_engine.core.vision.tower import TowerCapacity, TowerWork
 
 if TYPE_CHECKING:
     from pelton_engine.core.cache.group import CacheGroup
@@ -51,11 +52,12 @@ NO_PROPOSALS = Proposals()
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     step: int
-    spans: Sequence[Span]  # one per slot at most; lengths sum to at most the token budget
+    spans: Sequence[Span]  # one per slot at most; within the token budget, but for uncut images
     admissions: Sequence[Admission] = ()
     drafted: Sequence[Span] = ()  # those of `spans` whose tokens after the first are drafts
     groups: Sequence[object] = ()  # what each of the capacity's groups laid out
     proposals: Proposals = NO_PROPOSALS
+    tower: TowerWork | None = None
 
 
 class TokenLogprobs(NamedTuple):
@@ -112,6 +114,11 @@ class Capacity:
     groups: Sequence[GroupSize] = ()  # beside the full pages
     short_rope_tokens: int = 0  # the longest text that has a RoPE table of its own, if any has
     drafter: DrafterCapacity | None = None
+    tower: TowerCapacity | None = None
+
+    @property
+    def longest_span(self) -> int:
+        return max(self.step_tokens, self.tower.uncut_tokens if self.tower else 0)
 
 
 class LaunchedStep(Protocol):

@@ -4,6 +4,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pelton_engine.core.vision.image import Image
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -52,3 +54,4 @@ class Request:
     adapter: int = -1  # its LoRA slot; -1 is none
     arrival: int = 0  # if set, the place in line that it keeps from an earlier part
     short_rope: bool = False  # it takes RoPE's table for short texts
+    images: Sequence[Image] = ()  # in the prompt's order

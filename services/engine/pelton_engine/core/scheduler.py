@@ -31,6 +31,7 @@ from pelton_engine.core.request import Request
 from pelton_engine.core.sequence import NO_SLOT, Sequence
 from pelton_engine.core.speculative.speculator import Speculation, Speculator
 from pelton_engine.core.step import PlannedStep
+from pelton_engine.core.vision.stage import TowerStage
 
 _NOT_FINITE = "the model's logits are not finite; check the checkpoint, or try --dtype float32"
 _HITS_PER_STEP = 16_384  # cached pages; finding and sharing so many takes about 5 ms
@@ -45,6 +46,7 @@ class Scheduler:
     ) -> None:
         self._capacity = capacity
         self._cache = Cache(capacity, prefix_cache)
+        self._tower = TowerStage(capacity.tower)
         self._speculator = speculation and Speculator(speculation, capacity, self._cache)
         # No more run than the smaller budget has tokens, so every step has room for each.
         self._free_slots = list(reversed(range(min(capacity.slots, capacity.shared_step_tokens))))
@@ -84,6 +86,7 @@ class Scheduler:
     def abandon(self) -> list[int]:
         """Drops every request, whose IDs it returns, and every uncommitted step."""
         self._cache.abandon()
+        self._tower.abandon()
         request_ids = list(self._unfinished)
         for request_id in reversed(request_ids):  # the queue shortens from its end
             self.cancel(request_id)
@@ -107,15 +110,15 @@ class Scheduler:
             prompts |= self._admissible(step.budget)
         if prompts:
             self._plan_prompts(step, prompts)
-        if not step.spans:
+        if not (step.spans or step.works_on_prompts):
             return None
         if speculator:
             speculator.add_drafts(step)
         uncommitted.append(step)
         self._steps += 1
         drafted = [step.spans[index] for index in step.drafted]
-        groups = self._cache.lay_out(step)
-        return StepPlan(self._steps, step.spans, step.admissions, drafted, groups, step.proposals)
+        laid_out = self._cache.lay_out(step), step.proposals, self._tower.lay_out(step)
+        return StepPlan(self._steps, step.spans, step.admissions, drafted, *laid_out)
 
     def commit(self, result: StepResult) -> StepOutputs:
         """Takes the result of the oldest uncommitted step."""
@@ -230,6 +233,8 @@ class Scheduler:
         start, depth = sequence.computed, self._capacity.token_depth
         weight = 1 + start // depth if depth else 1  # attention takes longer deep in a prompt
         end = min(sequence.computable, start + max(budget // weight, min(budget, PAGE_TOKENS)))
+        if (end := self._tower.reach(step, sequence, start, end)) == start:
+            return
         logit_rows = max(0, end - max(start, sequence.first_logit_row))
         chunk = sequence.tokens[start:end]
         step.spans.append(Span(sequence.slot, start, chunk, list(new_pages), logit_rows))
@@ -247,6 +252,9 @@ class Scheduler:
         """Returns the pages for its whole prompt, or None if it must wait after all."""
         hit = self._cache.match(sequence)  # another admission may have claimed or evicted some
         if isinstance(hit, Wait) or not self._fits(sequence, hit):
+            return None
+        start = len(hit.pages) * PAGE_TOKENS
+        if self._tower.reach(step, sequence, start, start + 1) == start:  # it would have no span
             return None
         sequence.slot = self._free_slots.pop()
         self._cache.admit(sequence, hit)
@@ -291,6 +299,7 @@ class Scheduler:
 
     def _remove(self, sequence: Sequence) -> None:
         del self._unfinished[sequence.request.id]
+        self._tower.release(sequence)
         if sequence.slot == NO_SLOT:
             self._waiting.remove(sequence)
             self._waiting.wake_waiters_of(sequence)

@@ -6,6 +6,7 @@ from itertools import count
 from pelton_engine.core.output import Costs, End, FinishReason
 from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
 from pelton_engine.core.request import Request
+from pelton_engine.core.vision.image import first_difference
 
 NO_SLOT = -1
 arrivals = count(1)
@@ -81,6 +82,8 @@ class Sequence:
 
     def common_pages(self, other: "Sequence", known: int, most: int) -> int:
         """How many of its first `most` pages the other has too. The first `known` are the same."""
+        if (parting := first_difference(self.request.images, other.request.images)) is not None:
+            most = min(most, parting // PAGE_TOKENS)
         while known < most:
             middle = (known + most + 1) // 2
             part = slice(known * PAGE_TOKENS, middle * PAGE_TOKENS)

@@ -3,6 +3,7 @@
 from pelton_engine.core.output import Started
 from pelton_engine.core.plan import NO_PROPOSALS, Admission, Span
 from pelton_engine.core.sequence import Sequence
+from pelton_engine.core.vision.tower import Encode
 
 
 class PlannedStep:
@@ -14,10 +15,15 @@ class PlannedStep:
         self.admissions: list[Admission] = []
         self.started: list[Started] = []
         self.drafted: list[int] = []  # the spans that end in a draft
+        self.encodes: list[Encode] = []
         self.proposals = NO_PROPOSALS
         self.budget = 0  # tokens left
         self.prefilled_tokens = 0
         self.preempted = False
+
+    @property
+    def works_on_prompts(self) -> bool:
+        return bool(self.prefilled_tokens or self.encodes)
 
     @property
     def tokens(self) -> int:

@@ -10,6 +10,7 @@ from operator import itemgetter
 from pelton_engine.core.output import Miss
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.core.sequence import Sequence
+from pelton_engine.core.vision.image import images_between
 
 _TOKEN_BYTES = 4
 _PAGE = struct.Struct(f"{PAGE_TOKENS * _TOKEN_BYTES}s")
@@ -46,6 +47,11 @@ class MissLog:
         pairs = zip(own, memoryview(earlier).cast("i"), strict=False)
         if changed := next((at for at, (a, b) in enumerate(pairs, start) if a != b), 0):
             return Miss("changed", changed)
+        if len(earlier) == _PAGE.size and found < sequence.reusable // PAGE_TOKENS:
+            # The page has the same tokens and another key.
+            for image in images_between(sequence.request.images, start, start + PAGE_TOKENS):
+                if image.start >= start:
+                    return Miss("changed", image.start)
         if restored < found:
             return Miss("incomplete", restored * PAGE_TOKENS)
         return Miss("new", 0) if not found and sequence.reusable >= PAGE_TOKENS else None

@@ -1,4 +1,4 @@
-"""Finds pages that already hold a prefix, by a hash chained over its salt and its tokens."""
+"""Finds pages that already hold a prefix, by a hash chained over its salt, tokens and images."""
 
 from hashlib import sha256
 from weakref import WeakValueDictionary
@@ -7,6 +7,7 @@ from pelton_engine.core.cache.group import Wait
 from pelton_engine.core.cache.pool import PagePool
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.core.sequence import Sequence
+from pelton_engine.core.vision.image import keys_starting_between
 
 
 class PrefixCache:
@@ -93,7 +94,10 @@ def _key(sequence: Sequence, index: int) -> bytes:
         # Two hashes of the salt: no salt can then pose as the key and tokens of another's page.
         parent = keys[-1] if keys else _hash(_hash(sequence.request.cache_salt.encode()))
         start = index * PAGE_TOKENS
-        keys.append(_hash(parent + sequence.tokens[start : start + PAGE_TOKENS].tobytes()))
+        content = sequence.tokens[start : start + PAGE_TOKENS].tobytes()
+        if images := sequence.request.images:
+            content += keys_starting_between(images, start, start + PAGE_TOKENS)
+        keys.append(_hash(parent + content))
     return keys[index]
 
 

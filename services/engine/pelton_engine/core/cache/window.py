@@ -14,7 +14,7 @@ class WindowSize(NamedTuple):
     window: int
 
     def open(self, capacity: Capacity, reuses_prefixes: bool) -> "WindowGroup":
-        in_flight = capacity.step_tokens * (1 + capacity.overlaps)
+        in_flight = capacity.longest_span * (1 + capacity.overlaps)
         return WindowGroup(self, most_pages(self.window, in_flight), reuses_prefixes)
 
 

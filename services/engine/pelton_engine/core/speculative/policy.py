@@ -91,12 +91,12 @@ class MeasuredPolicy(FixedPolicy):
         super().observe(step)
         previous, started = self._previous, self._previous_end
         self._previous, self._previous_end = step, self._clock()
-        if step.prefilled_tokens:
+        if step.works_on_prompts:
             return
         # Where steps overlap, the drafter runs after its step's tokens have been read.
         proposed = (previous if self._overlaps else step).proposals.drafts
         drafts = step.tokens - len(step.spans)
-        was_held_up = previous.drafted or previous.prefilled_tokens
+        was_held_up = previous.drafted or previous.works_on_prompts
         if proposed or drafts or not (self._overlaps and was_held_up):
             seconds = self._previous_end - started
             self._costs.record(_load(step), len(step.spans), proposed, drafts, seconds)
@@ -104,7 +104,7 @@ class MeasuredPolicy(FixedPolicy):
     def _load_if_timed(self, step: PlannedStep) -> Load | None:
         """None holds drafts back, so that a plain step of this load can be timed."""
         load = _load(step)
-        return load if step.prefilled_tokens or self._costs.knows_plain(load) else None
+        return load if step.works_on_prompts or self._costs.knows_plain(load) else None
 
 
 def _load(step: PlannedStep) -> Load:
