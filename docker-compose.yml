@@ -1,6 +1,6 @@
 # docker compose up                                            on the CPU
 # docker compose -f docker-compose.yml -f deploy/gpu.yml up    on a GPU
-# docs/deploy.md lists the variables and the profiles.
+# docs/operating/deploy.md lists the variables and the profiles.
 name: pelton
 
 x-service: &service

@@ -1,1 +1,1 @@
-"""Load tests with locust. Run them from the repository's root; see docs/loadtest.md."""
+"""Load tests with locust. Run them from the repository's root; see docs/operating/bench.md."""

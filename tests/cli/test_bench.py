@@ -209,7 +209,7 @@ def test_it_needs_no_torch_and_says_when_no_server_answers():
 
 
 def test_the_manual_gives_every_workloads_size():
-    page = (Path(__file__).parents[2] / "docs/bench.md").read_text().replace(",", "")
+    page = (Path(__file__).parents[2] / "docs/operating/bench.md").read_text().replace(",", "")
     for name, workload in WORKLOADS.items():
         assert f"`{name}`" in page
         if size := re.search(rf"\| `{name}` \| (\d+) \D (\d+) / (\d+) ", page):

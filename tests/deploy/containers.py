@@ -35,7 +35,7 @@ class Network(dict):
 
 def manual_yaml(page, heading):
     """The first YAML block under a heading of the docs."""
-    section = (ROOT / "docs" / page).read_text().split(f"# {heading}\n")[1]
+    section = (ROOT / "docs/operating" / page).read_text().split(f"# {heading}\n")[1]
     return yaml.safe_load(section.split("```yaml\n")[1].split("```")[0])
 
 

@@ -1,4 +1,4 @@
-"""Chats of several turns through the real SMG, as docs/scaling.md sets it up."""
+"""Chats of several turns through the real SMG, as docs/operating/scaling.md sets it up."""
 
 import random
 import subprocess

@@ -10,7 +10,7 @@ from pelton_cli.options import vllm_flags
 from pelton_cli.options.parsing import command_parser
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ("options.md", "vllm.md")
+PAGES = ("operating/options.md", "using/vllm.md")
 GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n)(?:\|.*\n)*")
 
 

@@ -12,4 +12,5 @@ def test_the_tables_are_those_of_the_code(page):
 
 
 def test_the_variables_of_no_option_are_listed():
-    assert all(f"`{name}`" in (DOCS / "options.md").read_text() for name in OTHER_VARIABLES)
+    page = (DOCS / "operating/options.md").read_text()
+    assert all(f"`{name}`" in page for name in OTHER_VARIABLES)

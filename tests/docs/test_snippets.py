@@ -7,36 +7,24 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.docs.pages import PAGES, ROOT
 from tests.server import free_port, metric, wait_for
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
-PAGES = (
-    "api.md",
-    "batches.md",
-    "bench.md",
-    "clients.md",
-    "deploy.md",
-    "loadtest.md",
-    "options.md",
-    "scaling.md",
-    "training.md",
-)
 BLOCK = re.compile(r"^(<!-- not run.*\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 
 
 def blocks(page):
-    text = (ROOT / "docs" / page).read_text()
+    text = (ROOT / page).read_text()
     for match in BLOCK.finditer(text):
         if not match[1] and match[2] in ("sh", "python"):
             line = text.count("\n", 0, match.start()) + 1
             # A load test fails if no request ends within its few seconds.
-            marks = [pytest.mark.alone] if page == "loadtest.md" else []
+            marks = [pytest.mark.alone] if re.search("loadtest|locust", match[3]) else []
             yield pytest.param(match[2], match[3], id=f"{page}:{line}", marks=marks)
 
 
@@ -80,7 +68,7 @@ def test_a_block_runs(run, language, code):
 
 @pytest.mark.parametrize("folder", ["clients/go", "clients/node"])
 def test_a_client_streams_cancels_and_shows_an_error(run, smollm_server, folder):
-    (block,) = (block for block in blocks("clients.md") if folder in block.values[1])
+    (block,) = (block for block in blocks("docs/using/api.md") if folder in block.values[1])
     output = run(*block.values)
     assert "Paris" in output
     assert re.search(r"\[FINISH_REASON_\w+ after \d+ tokens\]", output)

@@ -85,4 +85,4 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: { storage: 30Gi } # docs/scaling.md shows how to raise it
+          requests: { storage: 30Gi } # docs/operating/scaling.md shows how to raise it
