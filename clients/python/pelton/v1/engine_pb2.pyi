@@ -445,7 +445,7 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     LOST_ADAPTERS_FIELD_NUMBER: builtins.int
     PREFILLED_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
-    TAKES_IMAGES_FIELD_NUMBER: builtins.int
+    MAX_IMAGE_TOKENS_FIELD_NUMBER: builtins.int
     model: builtins.str
     device: builtins.str
     dtype: builtins.str
@@ -484,8 +484,8 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     came from the prefix cache instead.
     """
     cached_tokens: builtins.int
-    takes_images: builtins.bool
-    """Whether it has loaded a vision tower."""
+    max_image_tokens: builtins.int
+    """The most tokens that one PromptImage may fill. 0: it takes no images."""
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]: ...
     @property
@@ -525,9 +525,9 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
         lost_adapters: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         prefilled_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
-        takes_images: builtins.bool = ...,
+        max_image_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "cached_tokens", b"cached_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "lost_adapters", b"lost_adapters", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "repeatable", b"repeatable", "running", b"running", "state", b"state", "takes_images", b"takes_images", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "cached_tokens", b"cached_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "lost_adapters", b"lost_adapters", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "max_image_tokens", b"max_image_tokens", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "repeatable", b"repeatable", "running", b"running", "state", b"state", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
 
 global___GetEngineInfoResponse = GetEngineInfoResponse
 

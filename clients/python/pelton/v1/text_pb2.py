@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from pelton.v1 import common_pb2 as pelton_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14pelton/v1/text.proto\x12\tpelton.v1\x1a\x16pelton/v1/common.proto\"\xd7\x02\n\x0fGenerateRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12\x1f\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x0f.pelton.v1.ChatH\x00\x12(\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x13.pelton.v1.TokenIdsH\x00\x12)\n\x06params\x18\x04 \x01(\x0b\x32\x19.pelton.v1.SamplingParams\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\t\n\x01n\x18\x06 \x01(\r\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x16\n\x0eno_start_token\x18\x08 \x01(\x08\x12\x11\n\tkeep_stop\x18\t \x01(\x08\x12\x1b\n\x13keep_special_tokens\x18\n \x01(\x08\x12\x19\n\x11\x61llowed_token_ids\x18\x0b \x03(\r\x12\x12\n\nprediction\x18\x0c \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\r \x01(\tB\x07\n\x05input\"\xfe\x02\n\x04\x43hat\x12(\n\x08messages\x18\x01 \x03(\x0b\x32\x16.pelton.v1.ChatMessage\x12\x1e\n\x05tools\x18\x02 \x03(\x0b\x32\x0f.pelton.v1.Tool\x12*\n\x0btool_choice\x18\x03 \x01(\x0e\x32\x15.pelton.v1.ToolChoice\x12\x13\n\x0b\x66orced_tool\x18\x04 \x01(\t\x12\x18\n\x10single_tool_call\x18\x05 \x01(\x08\x12\x1a\n\x12template_variables\x18\x06 \x01(\t\x12\x15\n\rallowed_tools\x18\x07 \x03(\t\x12\x1c\n\x0fsplit_reasoning\x18\x08 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x10reasoning_effort\x18\t \x01(\t\x12\x1d\n\x10reasoning_budget\x18\n \x01(\rH\x01\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x0b \x01(\x08\x42\x12\n\x10_split_reasoningB\x13\n\x11_reasoning_budget\"\xae\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\'\n\ntool_calls\x18\x03 \x03(\x0b\x32\x13.pelton.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x11\n\treasoning\x18\x06 \x01(\t\x12 \n\x06images\x18\x07 \x03(\x0b\x32\x10.pelton.v1.Image\"N\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12\x0c\n\x04name\x18\x04 \x01(\tB\x08\n\x06source\"d\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\x12\x15\n\rinput_grammar\x18\x05 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xfa\x01\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12*\n\x08logprobs\x18\x04 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x31\n\x0fprompt_logprobs\x18\x05 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x1b\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x0e.pelton.v1.End\x12\'\n\ntool_calls\x18\x07 \x03(\x0b\x32\x13.pelton.v1.ToolCall\x12\x11\n\treasoning\x18\x08 \x01(\t*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02\x32T\n\x0bTextService\x12\x45\n\x08Generate\x12\x1a.pelton.v1.GenerateRequest\x1a\x1b.pelton.v1.GenerateResponse0\x01\x42\x1eP\x01Z\x1apelton/clients/go/peltonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14pelton/v1/text.proto\x12\tpelton.v1\x1a\x16pelton/v1/common.proto\"\xd7\x02\n\x0fGenerateRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12\x1f\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x0f.pelton.v1.ChatH\x00\x12(\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x13.pelton.v1.TokenIdsH\x00\x12)\n\x06params\x18\x04 \x01(\x0b\x32\x19.pelton.v1.SamplingParams\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\t\n\x01n\x18\x06 \x01(\r\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x16\n\x0eno_start_token\x18\x08 \x01(\x08\x12\x11\n\tkeep_stop\x18\t \x01(\x08\x12\x1b\n\x13keep_special_tokens\x18\n \x01(\x08\x12\x19\n\x11\x61llowed_token_ids\x18\x0b \x03(\r\x12\x12\n\nprediction\x18\x0c \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\r \x01(\tB\x07\n\x05input\"\xfe\x02\n\x04\x43hat\x12(\n\x08messages\x18\x01 \x03(\x0b\x32\x16.pelton.v1.ChatMessage\x12\x1e\n\x05tools\x18\x02 \x03(\x0b\x32\x0f.pelton.v1.Tool\x12*\n\x0btool_choice\x18\x03 \x01(\x0e\x32\x15.pelton.v1.ToolChoice\x12\x13\n\x0b\x66orced_tool\x18\x04 \x01(\t\x12\x18\n\x10single_tool_call\x18\x05 \x01(\x08\x12\x1a\n\x12template_variables\x18\x06 \x01(\t\x12\x15\n\rallowed_tools\x18\x07 \x03(\t\x12\x1c\n\x0fsplit_reasoning\x18\x08 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x10reasoning_effort\x18\t \x01(\t\x12\x1d\n\x10reasoning_budget\x18\n \x01(\rH\x01\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x0b \x01(\x08\x42\x12\n\x10_split_reasoningB\x13\n\x11_reasoning_budget\"\xae\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\'\n\ntool_calls\x18\x03 \x03(\x0b\x32\x13.pelton.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x11\n\treasoning\x18\x06 \x01(\t\x12 \n\x06images\x18\x07 \x03(\x0b\x32\x10.pelton.v1.Image\"b\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x12\n\nlow_detail\x18\x05 \x01(\x08\x42\x08\n\x06source\"d\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\x12\x15\n\rinput_grammar\x18\x05 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xfa\x01\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12*\n\x08logprobs\x18\x04 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x31\n\x0fprompt_logprobs\x18\x05 \x03(\x0b\x32\x18.pelton.v1.TokenLogprobs\x12\x1b\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x0e.pelton.v1.End\x12\'\n\ntool_calls\x18\x07 \x03(\x0b\x32\x13.pelton.v1.ToolCall\x12\x11\n\treasoning\x18\x08 \x01(\t*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02\x32T\n\x0bTextService\x12\x45\n\x08Generate\x12\x1a.pelton.v1.GenerateRequest\x1a\x1b.pelton.v1.GenerateResponse0\x01\x42\x1eP\x01Z\x1apelton/clients/go/peltonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'pelton.v1.text_pb2', _globa
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\032pelton/clients/go/peltonv1'
-  _globals['_TOOLCHOICE']._serialized_start=1484
-  _globals['_TOOLCHOICE']._serialized_end=1573
+  _globals['_TOOLCHOICE']._serialized_start=1504
+  _globals['_TOOLCHOICE']._serialized_end=1593
   _globals['_GENERATEREQUEST']._serialized_start=60
   _globals['_GENERATEREQUEST']._serialized_end=403
   _globals['_CHAT']._serialized_start=406
@@ -42,15 +42,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHATMESSAGE']._serialized_start=791
   _globals['_CHATMESSAGE']._serialized_end=965
   _globals['_IMAGE']._serialized_start=967
-  _globals['_IMAGE']._serialized_end=1045
-  _globals['_TOOL']._serialized_start=1047
-  _globals['_TOOL']._serialized_end=1147
-  _globals['_TOOLCALL']._serialized_start=1149
-  _globals['_TOOLCALL']._serialized_end=1204
-  _globals['_TOKENIDS']._serialized_start=1206
-  _globals['_TOKENIDS']._serialized_end=1229
-  _globals['_GENERATERESPONSE']._serialized_start=1232
-  _globals['_GENERATERESPONSE']._serialized_end=1482
-  _globals['_TEXTSERVICE']._serialized_start=1575
-  _globals['_TEXTSERVICE']._serialized_end=1659
+  _globals['_IMAGE']._serialized_end=1065
+  _globals['_TOOL']._serialized_start=1067
+  _globals['_TOOL']._serialized_end=1167
+  _globals['_TOOLCALL']._serialized_start=1169
+  _globals['_TOOLCALL']._serialized_end=1224
+  _globals['_TOKENIDS']._serialized_start=1226
+  _globals['_TOKENIDS']._serialized_end=1249
+  _globals['_GENERATERESPONSE']._serialized_start=1252
+  _globals['_GENERATERESPONSE']._serialized_end=1502
+  _globals['_TEXTSERVICE']._serialized_start=1595
+  _globals['_TEXTSERVICE']._serialized_end=1679
 # @@protoc_insertion_point(module_scope)

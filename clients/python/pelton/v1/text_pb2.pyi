@@ -216,7 +216,7 @@ class ChatMessage(google.protobuf.message.Message):
 
     @property
     def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Image]:
-        """The pictures in a user's or a tool's message, in order."""
+        """In order. An assistant's message has none."""
 
     def __init__(
         self,
@@ -241,6 +241,7 @@ class Image(google.protobuf.message.Message):
     URL_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    LOW_DETAIL_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """A JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF file."""
     url: builtins.str
@@ -249,6 +250,8 @@ class Image(google.protobuf.message.Message):
     """How many characters (code points) of the message's `content` come before it."""
     name: builtins.str
     """What errors call it, such as its file's name. The model does not see it."""
+    low_detail: builtins.bool
+    """The model sees a small version, in fewer tokens."""
     def __init__(
         self,
         *,
@@ -256,9 +259,10 @@ class Image(google.protobuf.message.Message):
         url: builtins.str = ...,
         offset: builtins.int = ...,
         name: builtins.str = ...,
+        low_detail: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["data", b"data", "source", b"source", "url", b"url"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "name", b"name", "offset", b"offset", "source", b"source", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "low_detail", b"low_detail", "name", b"name", "offset", b"offset", "source", b"source", "url", b"url"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["data", "url"] | None: ...
 
 global___Image = Image
