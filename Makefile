@@ -16,7 +16,7 @@ SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(BIN)/pytest \
 	--numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
 .PHONY: help install install-compat run test test-slow test-all test-gpu pin-bits lint format \
-	check-cuda bench loadtest clean
+	check-cuda wheel bench loadtest clean
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -66,6 +66,9 @@ format: $(DEV) ## Format the sources, and write the docs' tables of options
 
 check-cuda: $(DEV) ## Compile the CUDA sources for Ampere, Hopper and Blackwell; needs no GPU
 	.ci/check-cuda $(CSRC)/cuda
+
+wheel: $(SERVER) ## Build a wheel with the compiled kernels in dist/; ARGS="--device cpu" leaves CUDA out
+	$(BIN)/python deploy/build_wheel.py $(ARGS)
 
 bench: $(DEV) ## Run the serving benchmark; ARGS go to `python -m benchmarks.serving`
 	$(BIN)/python -m benchmarks.serving $(ARGS)

@@ -10,7 +10,7 @@ RUN python -m venv /opt/pelton
 
 FROM venv AS compiler
 RUN apt-get update && apt-get install -y --no-install-recommends g++
-ENV PELTON_KERNEL_CACHE=/opt/pelton/kernels
+RUN pip install ninja numpy "setuptools>=70.1"
 
 FROM venv AS tokenizer-build
 COPY . /src
@@ -25,24 +25,22 @@ FROM compiler AS engine-cpu-build
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch==2.13.0
 COPY . /src
-RUN pip install "/src[engine,tracing]"
-RUN pelton build --device cpu
+RUN PYTHONPATH=/src/engine_ext python /src/deploy/build_wheel.py --device cpu
+RUN pip install "$(echo /src/dist/*.whl)[engine,tracing]"
 
 FROM compiler AS engine-cuda-build
 COPY --from=cuda-toolkit /usr/local/cuda-13.0 /usr/local/cuda
 # The release that is tested on a GPU. It brings the CUDA 13 libraries that the kernels link to.
 RUN pip install torch==2.11.0
 COPY . /src
-RUN pip install "/src[engine,tracing]"
-# The code for 8.0 also runs on 8.6 and 8.9, and so on.
-RUN pelton build --device cuda --arch 8.0 9.0 10.0 12.0
+RUN PYTHONPATH=/src/engine_ext python /src/deploy/build_wheel.py
+RUN pip install "$(echo /src/dist/*.whl)[engine,tracing]"
 
 FROM ${BASE} AS runtime
 RUN useradd --uid 10001 --create-home pelton
 RUN install -d -o 10001 /cache/models /cache/kernels
-# The image's own kernels lie outside the volume, which would hide those of a newer image.
 ENV PATH=/opt/pelton/bin:$PATH HF_HOME=/cache/models PELTON_HOST=0.0.0.0 \
-    PELTON_KERNEL_CACHE=/cache/kernels:/opt/pelton/kernels
+    PELTON_KERNEL_CACHE=/cache/kernels
 COPY deploy/healthcheck.py /opt/healthcheck.py
 USER 10001
 ENTRYPOINT ["pelton"]

@@ -14,6 +14,9 @@ from pathlib import Path
 
 import torch
 
+PREBUILT = Path(__file__).parent / "prebuilt"  # only a wheel from `make wheel` has it
+WHEEL_ARCHS = ("8.0", "9.0", "10.0", "12.0")  # the code for 8.0 also runs on 8.6 and 8.9, and so on
+
 _SOURCES = Path(__file__).parent / "csrc"
 _CXX_FLAGS = {"cpu": ["-O3", "-ffp-contract=off"], "cuda": ["-O2", "-fvisibility=hidden"]}
 _NVCC_FLAGS = ["-O3"]
@@ -36,7 +39,7 @@ def build(device: str = "auto", archs: Sequence[str] = ()) -> Path:
     exact = bool(archs)
     if library := _cached(name, targets, exact):
         return library
-    cache = _cache_folders()[0]
+    cache = cache_folders()[0]
     try:
         cache.mkdir(parents=True, exist_ok=True)
         lock = (cache / f"{name}.lock").open("w")
@@ -53,7 +56,14 @@ def build(device: str = "auto", archs: Sequence[str] = ()) -> Path:
 
 def load(device: str) -> None:
     """Make `torch.ops.pelton_<device>` available."""
-    torch.ops.load_library(str(build(device)))  # type: ignore[no-untyped-call]
+    library = build(device)
+    try:
+        torch.ops.load_library(str(library))  # type: ignore[no-untyped-call]
+    except OSError as error:
+        raise KernelError(
+            f"cannot load the kernels ({error.__cause__ or error}); if they were built on a newer "
+            f"system, remove {library}, and they are compiled here"
+        ) from None
 
 
 def builds_for_hopper() -> bool:
@@ -80,17 +90,16 @@ def packaged_toolkit() -> Path | None:
     return None
 
 
-def _cache_folders() -> list[Path]:
-    """Builds go to the first. Any others are only read, as an image's own kernels are."""
+def cache_folders() -> list[Path]:
+    """Builds go to the first. Any others are only read."""
     if folders := os.environ.get("PELTON_KERNEL_CACHE"):
         return [Path(folder) for folder in folders.split(os.pathsep)]
     return [Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pelton", "kernels")]
 
 
 def _cached(name: str, targets: list[str], exact: bool) -> Path | None:
-    for library in sorted(
-        path for folder in _cache_folders() for path in folder.glob(f"{name}*.so")
-    ):
+    folders = [PREBUILT, *cache_folders()]
+    for library in (path for folder in folders for path in sorted(folder.glob(f"{name}*.so"))):
         built = library.stem.split("-")[2:]
         if all(_serves(built, target, exact) for target in targets):
             return library

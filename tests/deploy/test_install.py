@@ -1,5 +1,7 @@
 """Installs pelton into an empty venv outside the checkout, as its users do."""
 
+import os
+import shutil
 import subprocess
 import sys
 
@@ -30,17 +32,10 @@ class Venv:
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    # From a clone, since setuptools would put stale files from the checkout's build/ into it.
-    subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
-    Venv(folder).pip("wheel", "--no-deps", "./clone")
-    return next(folder.glob("pelton-*.whl"))
-
-
-@pytest.fixture(scope="module")
-def server_venv(tmp_path_factory):
-    venv = Venv(tmp_path_factory.mktemp("install"))
-    lend_torch(venv.bin.parent)
-    return venv
+    venv = [f"VENV={sys.prefix}", f"--old-file={sys.prefix}/server.installed"]
+    command = ["make", *venv, "wheel", f"ARGS=--device cpu --output {folder}"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"MAKEFLAGS": ""}, check=True)
+    return next(folder.glob("pelton-*-py3-none-linux_*.whl"))
 
 
 @pytest.fixture(scope="module")
@@ -64,18 +59,33 @@ def test_the_plain_install_is_a_small_client(wheel, tmp_path):
     assert "--address" in venv.run(venv.bin / "pelton", "generate", "--help")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_server_extra_brings_its_kernels_and_serves(
-    source, wheel, server_venv, tiny_model, mixture
+def answer(venv, model, **env):
+    pelton = venv.bin / "pelton"
+    with Server(model, program=[pelton], env={"PYTHONPATH": "", **env}).ready() as server:
+        flags = [f"--address={server.address}", "--max-tokens=8", "--seed=1"]
+        return venv.run(pelton, "generate", *flags, "Hi").strip()
+
+
+@pytest.mark.parametrize("constraints", ["constraints.txt", "constraints-gpu.txt"])
+def test_one_wheel_serves_with_no_compiler_under_two_releases_of_torch(
+    constraints, wheel, tiny_model, mixture, tmp_path
 ):
-    """The kernel cache goes by the sources' bytes. The engine's image compiles from an install."""
-    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
-    server_venv.pip("uninstall", "--yes", "pelton")
-    server_venv.pip("install", f"--constraint={ROOT}/constraints.txt", f"pelton[server] @ {url}")
-    pelton = server_venv.bin / "pelton"
-    (installed,) = server_venv.folder.glob("venv/lib/*/site-packages/pelton_kernels")
+    venv, cache = Venv(tmp_path), tmp_path / "kernels"
+    if constraints == "constraints.txt":
+        lend_torch(venv.bin.parent)
+    venv.pip("install", f"--constraint={ROOT / constraints}", f"{wheel}[tokenizer,engine]")
+    bare = {"PATH": str(venv.bin), "CXX": "", "PELTON_KERNEL_CACHE": str(cache)}
+    assert all(answer(venv, model, **bare) for model in (tiny_model, mixture))
+    assert not cache.exists()
+    shutil.rmtree(venv.bin.parent)  # PyPI's torch takes gigabytes
+
+
+def test_an_install_from_git_brings_the_kernels_sources_and_serves(tiny_model, tmp_path):
+    """The kernel cache goes by the sources' bytes, so this finds the checkout's build."""
+    venv = Venv(tmp_path)
+    lend_torch(venv.bin.parent)
+    url = f"git+file://localhost{ROOT}"
+    venv.pip("install", f"--constraint={ROOT}/constraints.txt", f"pelton[server] @ {url}")
+    (installed,) = tmp_path.glob("venv/lib/*/site-packages/pelton_kernels")
     assert kernel_sources(installed) == kernel_sources(ROOT / "engine_ext/pelton_kernels")
-    for model in (tiny_model, mixture):
-        with Server(model, program=[pelton], env={"PYTHONPATH": ""}).ready() as server:
-            flags = [f"--address={server.address}", "--max-tokens=8", "--seed=1"]
-            assert server_venv.run(pelton, "generate", *flags, "Hi").strip()
+    assert answer(venv, tiny_model)

@@ -58,6 +58,15 @@ def test_a_missing_compiler_is_named(cache, monkeypatch):
         build.build("cpu")
 
 
+def test_a_wheels_library_is_used_and_one_that_cannot_load_is_named(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "PREBUILT", tmp_path)
+    library = tmp_path / f"cpu-{build._fingerprint('cpu')}.so"
+    library.touch()
+    with pytest.raises(build.KernelError, match=f"file too short.*remove {library}"):
+        build.load("cpu")
+    assert not cache.exists()
+
+
 def toolkit(folder, release):
     (folder / "bin").mkdir(parents=True)
     (folder / "bin/nvcc").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}'")
