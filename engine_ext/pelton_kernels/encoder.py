@@ -43,5 +43,7 @@ class EncoderOps(Protocol):
         `items` is a plan, on the device. Rows past the last item may hold anything, and get it.
         """
 
-    def mean_rows(self, x: Tensor, ranges: Tensor) -> Tensor:
-        """In float32, for each first row and count of `ranges`, which is int32 and [any, 2]."""
+    def mean_rows(self, x: Tensor, first_rows: Tensor, last_rows: Tensor) -> Tensor:
+        """In float32: the mean of each range of rows, whose two ends are int32 and included."""
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...

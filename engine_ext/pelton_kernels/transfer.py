@@ -40,6 +40,9 @@ class Download:
 
     def wait(self) -> list[Any]:
         """The tensors as lists."""
+        return [copy.tolist() for copy in self.tensors()]
+
+    def tensors(self) -> list[Tensor]:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return [copy.tolist() for copy in self._copies]
+        return self._copies

@@ -11,7 +11,7 @@ from pelton_kernels.cuda.gemm.dense_plans import Card
 from pelton_kernels.cuda.gemm.operands import Output
 from pelton_kernels.cuda.moe import CudaMoe
 from pelton_kernels.lora import LoraWeights, RowAdapters
-from pelton_kernels.types import SILU, Activation, Batch, Experts, Heads, Norm
+from pelton_kernels.types import SILU, Activation, Batch, Experts, Heads, Norm, Pointwise
 from pelton_kernels.weights import Format, Weight
 
 HOPPER, AMPERE = Card(132, True), Card(108, False)
@@ -83,7 +83,7 @@ def batch(tokens):
         (HOPPER, "bf16", 1, "norm+dense_sm90+gate"),
         (HOPPER, "bf16", 2, "add_rms_norm dense_sm90+gate"),
         (HOPPER, "bf16", 8192, "add_rms_norm dense_sm90+gate"),
-        (HOPPER, "biased", 1, "add_rms_norm dense_sm90+store add_bias activate"),
+        (HOPPER, "biased", 1, "norm+dense_sm90+activate"),
         (HOPPER, "int4", 1, "norm+quant_sm90+gate"),
         (HOPPER, "int4", 8192, "add_rms_norm quant_sm90+gate"),
         (HOPPER, "reordered", 1, "add_rms_norm gather_inputs quant_sm90+gate"),
@@ -159,7 +159,7 @@ def test_the_gemm_writes_the_heads_where_it_can(
     [
         (HOPPER, "bf16", "dense_sm90+add"),
         (HOPPER, "reordered", "gather_inputs quant_sm90+add"),
-        (HOPPER, "biased", "dense_sm90+store add_bias"),
+        (HOPPER, "biased", "dense_sm90+pointwise"),
         (AMPERE, "bf16", "cublas"),
     ],
 )
@@ -167,6 +167,20 @@ def test_a_result_is_added_to_the_residual_or_else_returned(launched, card, kind
     pending = CudaMoe(card).residual_gemm(empty(64, HIDDEN), matrix(kind), empty(64, 3072))
     assert str(launched) == expected
     assert (pending is None) == expected.endswith("+add")
+
+
+@pytest.mark.parametrize(
+    ("card", "kind", "function", "expected"),
+    [
+        (HOPPER, "biased", Pointwise.GELU, "dense_sm90+pointwise"),
+        (HOPPER, "bf16", Pointwise.IDENTITY, "dense_sm90+store"),
+        (HOPPER, "int4", Pointwise.GELU, "quant_sm90+store pointwise"),
+        (AMPERE, "biased", Pointwise.GELU, "cublas pointwise"),
+    ],
+)
+def test_hoppers_dense_gemm_fuses_a_bias_and_a_function(launched, card, kind, function, expected):
+    CudaMoe(card).pointwise_gemm(empty(64, HIDDEN), matrix(kind), function)
+    assert str(launched) == expected
 
 
 def test_an_adapter_runs_beside_its_gemm(launched):

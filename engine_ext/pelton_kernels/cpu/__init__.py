@@ -3,6 +3,7 @@
 import torch
 
 from pelton_kernels.cpu.attention import CpuAttention
+from pelton_kernels.cpu.encoder import CpuEncoder
 from pelton_kernels.cpu.graphs import CpuGraphs
 from pelton_kernels.cpu.layers import CpuLayers
 from pelton_kernels.cpu.native import Native, instruction_sets
@@ -12,7 +13,7 @@ from pelton_kernels.cpu.threads import default_threads
 __all__ = ["CpuOps", "instruction_sets"]
 
 
-class CpuOps(CpuLayers, CpuAttention, CpuSampling):
+class CpuOps(CpuLayers, CpuAttention, CpuSampling, CpuEncoder):
     def __init__(
         self, dtype: torch.dtype, *, threads: int | None = None, instruction_set: str | None = None
     ) -> None:

@@ -10,7 +10,7 @@ from pelton_kernels.cpu.packing import Packer
 from pelton_kernels.deltanet import DeltaRule
 from pelton_kernels.lora import LoraWeights, RowAdapters
 from pelton_kernels.recurrence import States, StateWork
-from pelton_kernels.types import SILU, Activation, Batch, Experts, Heads, Norm
+from pelton_kernels.types import SILU, Activation, Batch, Experts, Heads, Norm, Pointwise
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import FORMAT_CODES, Weight
 
@@ -35,10 +35,19 @@ class CpuLayers(Unfused):
         return self._native.tensor("begin_step", *lookup, batch.tensors, self._dtype)
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
-        return self._native.tensor("linear", x, _fields(weight), None, out)
+        return self._native.tensor("linear", x, _fields(weight), None, Pointwise.IDENTITY, out)
 
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
-        return self._native.tensor("linear", x, _fields(weight), activation, None)
+        return self._native.tensor(
+            "linear", x, _fields(weight), activation, Pointwise.IDENTITY, None
+        )
+
+    def pointwise_gemm(self, x: Tensor, weight: Weight, function: Pointwise) -> Tensor:
+        return self._native.tensor("linear", x, _fields(weight), None, function, None)
+
+    def pointwise(self, x: Tensor, function: Pointwise) -> Tensor:
+        self._native("pointwise", x, function)
+        return x
 
     def add_rms_norm(
         self,

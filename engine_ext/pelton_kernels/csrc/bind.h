@@ -65,6 +65,9 @@ constexpr auto kFrom<std::tuple<Fields...>> = from_fields<std::tuple<Fields...>,
 template <>
 inline constexpr auto kFrom<Activation> = from_fields<Activation, float, float, float, float>;
 
+template <>
+inline constexpr auto kFrom<Pointwise> = +[](int64_t number) { return Pointwise(number); };
+
 template <class T>
 struct Argument<std::optional<T>, std::nullptr_t> {
   using Passed = std::optional<PassedFor<T>>;

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pelton_kernels.cuda.native import kernels
-from pelton_kernels.types import Activation, Batch, Heads, Norm
+from pelton_kernels.types import Activation, Batch, Heads, Norm, Pointwise
 
 
 class CudaElementwise:
@@ -30,6 +30,11 @@ class CudaElementwise:
         out = gate_up.new_empty(rows, width // 2)
         kernels.activate(gate_up, activation, out)
         return out
+
+    def pointwise(self, x: Tensor, function: Pointwise) -> Tensor:
+        if function is not Pointwise.IDENTITY:
+            kernels.pointwise(x, None, function)
+        return x
 
     def gate_ple(
         self, gate: Tensor, projected: Tensor, looked_up: Tensor, norm: Norm, activation: Activation

@@ -38,5 +38,9 @@ class ReferenceEncoder:
             out[first:end] = scaled_dot_product_attention(q, k, v, scale=scale).transpose(0, 1)
         return out.flatten(1)
 
-    def mean_rows(self, x: Tensor, ranges: Tensor) -> Tensor:
-        return torch.stack([x.narrow(0, *each).float().mean(0) for each in ranges.tolist()])
+    def mean_rows(self, x: Tensor, first_rows: Tensor, last_rows: Tensor) -> Tensor:
+        ranges = zip(first_rows.tolist(), last_rows.tolist(), strict=True)
+        return torch.stack([x[first : last + 1].float().mean(0) for first, last in ranges])
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)

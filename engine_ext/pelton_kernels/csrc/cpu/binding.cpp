@@ -64,13 +64,13 @@ Tensor begin_step(Backend& backend, const Tensor& tokens, const Tensor& pending,
 }
 
 Tensor linear(Backend& backend, const Tensor& x, const Packed& packed,
-              std::optional<Activation> gate, Optional into) {
+              std::optional<Activation> gate, Pointwise function, Optional into) {
   const Weights by = weights(packed, x.scalar_type());
   const int64_t rows = x.size(0), columns = by.outputs / (gate ? 2 : 1);
   STD_TORCH_CHECK(takes(by, x.size(1)), "expected rows of ", by.inputs, ", not ", shape(x));
   Tensor out = into ? *into : backend.allocate(rows, columns, x.scalar_type());
   backend.launch(rows, Linear{matrix(x), by, gate.has_value(), matrix(out, rows, columns),
-                              gate.value_or(Activation{})});
+                              gate.value_or(Activation{}), function});
   return out;
 }
 
@@ -254,6 +254,52 @@ Tensor sigmoid_gate(Backend& backend, const Tensor& x, const Tensor& gates, bool
   return out;
 }
 
+Tensor add_layer_norm(Backend& backend, const Tensor& values, Optional pending,
+                      const Tensor& weight, const Tensor& bias, float eps, bool keeps_sum) {
+  const int64_t rows = values.size(0), columns = values.size(1);
+  Tensor out = backend.allocate(rows, columns, values.scalar_type());
+  backend.launch(
+      rows, AddLayerNorm{matrix(values), matrix(pending, rows, columns), matrix(weight, 1, columns),
+                         matrix(bias, 1, columns), eps, keeps_sum, matrix(out)});
+  return out;
+}
+
+void rotate_heads(Backend& backend, const Tensor& qkv, const Tensor& cos_sin,
+                  const NormFields& query, const NormFields& key, const NormFields& value) {
+  const int size = 2 * cos_sin.size(1);
+  STD_TORCH_CHECK(
+      cos_sin.is_contiguous() && cos_sin.size(0) == qkv.size(0) && qkv.size(1) % (3 * size) == 0,
+      "cos_sin ", shape(cos_sin), " do not fit qkv ", shape(qkv));
+  backend.launch(qkv.size(0), RotateHeads{matrix(qkv),
+                                          size,
+                                          cos_sin.mutable_data_ptr<float>(),
+                                          {norm(query, size), norm(key, size), norm(value, size)}});
+}
+
+Tensor encoder_attention(Backend& backend, const Tensor& qkv, int heads, const Tensor& items,
+                         float scale) {
+  const int rows = qkv.size(0), count = items.numel();
+  const int32_t* ends = ints(items, count);
+  for (int i = 0; i < count && ends[i]; ++i) {
+    STD_TORCH_CHECK(ends[i] > (i ? ends[i - 1] : 0) && ends[i] <= rows, "item ", i,
+                    " is empty, or ends past the last of ", rows, " rows");
+  }
+  Tensor out = backend.allocate(rows, qkv.size(1) / 3, qkv.scalar_type());
+  backend.launch(rows, EncoderAttention{matrix(qkv), heads, ends, count, scale, matrix(out)});
+  return out;
+}
+
+void pointwise(Backend& backend, const Tensor& x, Pointwise function) {
+  backend.launch(x.size(0), ApplyPointwise{matrix(x), function});
+}
+
+Tensor mean_rows(Backend& backend, const Tensor& x, const Tensor& firsts, const Tensor& lasts) {
+  const int64_t count = firsts.numel();
+  Tensor out = backend.allocate(count, x.size(1), ScalarType::Float);
+  backend.launch(count, MeanRows{matrix(x), ints(firsts, count), ints(lasts, count), matrix(out)});
+  return out;
+}
+
 void sample(Backend& backend, const Tensor& logits, const Tensor& settings,
             const Tensor& last_tokens, const Tensor& out,
             const std::optional<std::tuple<Tensor, Tensor, Tensor, Tensor>>& state) {
@@ -307,6 +353,11 @@ STABLE_TORCH_LIBRARY(pelton_cpu, library) {
   define_op<attention>(library, "attention");
   define_op<gated_delta_rule>(library, "gated_delta_rule");
   define_op<sigmoid_gate>(library, "sigmoid_gate");
+  define_op<add_layer_norm>(library, "add_layer_norm");
+  define_op<rotate_heads>(library, "rotate_heads");
+  define_op<encoder_attention>(library, "encoder_attention");
+  define_op<pointwise>(library, "pointwise");
+  define_op<mean_rows>(library, "mean_rows");
   define_op<sample>(library, "sample");
   define_op<log_probabilities>(library, "log_probabilities");
 }

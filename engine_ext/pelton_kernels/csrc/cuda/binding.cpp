@@ -29,6 +29,9 @@ constexpr auto kFrom<Norm> = +[](optional<tuple<Array, float, float>> norm) -> N
 };
 
 template <>
+constexpr auto kFrom<LayerNorm> = from_fields<LayerNorm, bf16*, bf16*, float>;
+
+template <>
 constexpr auto kFrom<BlockTables> = +[](Array pages) { return BlockTables{pages, pages.size(1)}; };
 
 template <>
@@ -106,12 +109,12 @@ constexpr auto kFrom<KvPrefetch> = from_fields<KvPrefetch, AttentionWork*, Block
 template <>
 constexpr auto kFrom<Output> =
     +[](int kind, MaybeArray data, bool shares_x, optional<Activation> activation, MaybeArray bias,
-        optional<tuple<Heads, KvPrefetch>> to_heads) {
+        optional<tuple<Heads, KvPrefetch>> to_heads, Pointwise function) {
       const auto [heads, prefetch] = to_heads.value_or(tuple<Heads, KvPrefetch>());
       require(kind == Output::kHeads ? heads.fits_epilogue() : data.exists(),
               "no epilogue writes this output");
-      return Output{Output::Kind(kind), data,    heads, activation.value_or(Activation{}), bias,
-                    shares_x,           prefetch};
+      return Output{Output::Kind(kind), data,     heads,   activation.value_or(Activation{}), bias,
+                    shares_x,           prefetch, function};
     };
 
 template <>
@@ -242,10 +245,13 @@ STABLE_TORCH_LIBRARY(pelton_cuda, library) {
   define_op<begin_step>(library, "begin_step");
   define_op<add_rms_norm>(library, "add_rms_norm");
   define_op<rope_and_cache>(library, "rope_and_cache");
-  define_op<add_bias>(library, "add_bias");
+  define_op<apply_pointwise>(library, "pointwise");
   define_op<activate>(library, "activate");
   define_op<gate_ple>(library, "gate_ple");
   define_op<cap_logits>(library, "cap_logits");
+  define_op<add_layer_norm>(library, "add_layer_norm");
+  define_op<rotate_heads>(library, "rotate_heads");
+  define_op<mean_rows>(library, "mean_rows");
 
   define_op<dense_gemm_sm80>(library, "dense_gemm_sm80");
   define_op<dense_gemm_sm90>(library, "dense_gemm_sm90");

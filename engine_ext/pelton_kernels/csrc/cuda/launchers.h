@@ -112,10 +112,21 @@ void begin_step(const int* tokens, const int* pending, const Batch& batch, const
 void add_rms_norm(Matrix residual, OrNull<const bf16> pending, Norm post_norm,
                   OrNull<const float> scale, Norm norm, bf16* out);
 void rope_and_cache(Matrix qkv, const Heads& heads);
-void add_bias(Matrix product, Matrix bias);
+void apply_pointwise(Matrix x, OrNull<const bf16> bias, Pointwise function);
 void activate(Matrix gate_up, Activation activation, bf16* out);
 void gate_ple(Matrix gate, const PerLayerEmbedding& input, Activation activation, bf16* out);
 void cap_logits(Matrix logits, float cap);
+
+struct LayerNorm {
+  const bf16 *weight, *bias;
+  float eps;
+};
+
+void add_layer_norm(Matrix residual, OrNull<const bf16> pending, LayerNorm norm, bool keeps_sum,
+                    bf16* out);
+void rotate_heads(Matrix qkv, int heads, const float2* cos_sin, Norm query_norm, Norm key_norm,
+                  Norm value_norm);
+void mean_rows(Matrix x, const int* first_rows, const int* last_rows, int count, float* out);
 
 // gemm/dense/
 
@@ -160,7 +171,7 @@ struct KvPrefetch {
 };
 
 struct Output {
-  enum Kind { kStore, kAdd, kGate, kActivate, kHeads } kind;
+  enum Kind { kStore, kAdd, kGate, kActivate, kHeads, kPointwise } kind;
   bf16* data;
   Heads heads;            // for kHeads
   Activation activation;  // for kActivate, as is the bias
@@ -168,6 +179,7 @@ struct Output {
   // The next kernel starts only once x is written, and so may read x without waiting for this one.
   bool shares_x;
   KvPrefetch kv_prefetch;  // for kHeads
+  Pointwise function;      // for kPointwise, with the bias. Only dense_gemm_sm90 has that epilogue
 };
 
 void dense_gemm_sm80(const DenseGemm& gemm, const Output& output);

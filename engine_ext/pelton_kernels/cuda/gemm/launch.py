@@ -1,6 +1,7 @@
 """GEMMs, fused with what comes before and after them wherever a kernel takes them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from pelton_kernels.cuda.gemm.operands import Epilogue, Operands, Output, gated_
 from pelton_kernels.cuda.gemm.tunings import MAX_STREAMED_TOKENS, pages_ahead
 from pelton_kernels.cuda.native import empty, kernels
 from pelton_kernels.lora import LoraWeights, RowAdapters
-from pelton_kernels.types import SILU, Activation, Batch, Heads, Norm
+from pelton_kernels.types import SILU, Activation, Batch, Heads, Norm, Pointwise
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Weight
 
@@ -66,6 +67,9 @@ class CudaGemm(CudaElementwise, Unfused):
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
         return self.activate(self.linear(x, weight), activation)
 
+    def pointwise_gemm(self, x: Tensor, weight: Weight, function: Pointwise) -> Tensor:
+        return self._linear(x, weight, None, False, function)
+
     def lora_linear(
         self, x: Tensor, weight: Weight, factors: LoraWeights, rows: RowAdapters
     ) -> Tensor:
@@ -99,10 +103,11 @@ class CudaGemm(CudaElementwise, Unfused):
     def gated_gemm(
         self, x: Tensor, norm: Norm | None, weight: Weight, activation: Activation = SILU
     ) -> Tensor:
-        if not (operands := self._fuse(x, norm, weight)):
+        unbiased = weight if weight.bias is None else replace(weight, bias=None)
+        if not (operands := self._fuse(x, norm, unbiased)):
             return super().gated_gemm(x, norm, weight, activation)
         out = x.new_empty(x.shape[0], weight.values.shape[0] // 2)
-        operands.multiply(gated_output(out, activation))
+        operands.multiply(gated_output(out, activation, weight.bias))
         return out
 
     def residual_gemm(self, x: Tensor, weight: Weight, residual: Tensor) -> Tensor | None:
@@ -111,16 +116,28 @@ class CudaGemm(CudaElementwise, Unfused):
         operands.multiply(Output(Epilogue.ADD, residual))
         return None
 
-    def _linear(self, x: Tensor, weight: Weight, out: Tensor | None, shares_x: bool) -> Tensor:
+    def _linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        out: Tensor | None,
+        shares_x: bool,
+        function: Pointwise = Pointwise.IDENTITY,
+    ) -> Tensor:
         """`Output` in launchers.h explains `shares_x`."""
         out = x.new_empty(x.shape[0], weight.values.shape[0]) if out is None else out
         plan, x = self._plan(x, weight, False, shares_x), quant.gathered(x, weight)
+        is_plain = weight.bias is None and function is Pointwise.IDENTITY
+        if isinstance(plan, DensePlan) and not is_plain:
+            output = Output(Epilogue.POINTWISE, out, shares_x, bias=weight.bias, function=function)
+            Operands(x, weight, None, plan).multiply(output)
+            return out
         if plan is None:
             cublas.multiply(x, quant.dequantized(weight), out)
         else:
             Operands(x, weight, None, plan).multiply(Output(Epilogue.STORE, out, shares_x))
-        if weight.bias is not None:
-            kernels.add_bias(out, weight.bias)
+        if not is_plain:
+            kernels.pointwise(out, weight.bias, function)
         return out
 
     def _fuse(self, x: Tensor, norm: Norm | None, weight: Weight) -> Operands | None:

@@ -9,7 +9,7 @@ from pelton_kernels.cuda.gemm import quant
 from pelton_kernels.cuda.gemm.dense_plans import DensePlan
 from pelton_kernels.cuda.gemm.quant_plans import QuantPlan
 from pelton_kernels.cuda.native import kernels
-from pelton_kernels.types import SILU, Activation, Norm
+from pelton_kernels.types import SILU, Activation, Norm, Pointwise
 from pelton_kernels.weights import Weight
 
 
@@ -19,6 +19,7 @@ class Epilogue(IntEnum):
     GATE = 2
     ACTIVATE = 3
     HEADS = 4
+    POINTWISE = 5
 
 
 class Output(NamedTuple):
@@ -30,6 +31,7 @@ class Output(NamedTuple):
     activation: Activation | None = None
     bias: Tensor | None = None
     heads: tuple[object, object] | None = None  # where they go, and the keys to prefetch
+    function: Pointwise = Pointwise.IDENTITY
 
 
 def gated_output(out: Tensor, activation: Activation, bias: Tensor | None = None) -> Output:

@@ -74,6 +74,7 @@ struct Linear {
   bool gated;
   Matrix out;
   Activation activation = {};
+  Pointwise function = {};
 };
 
 // `LoraWeights` and `RowAdapters` in lora.py have the layouts. The factors are of x's type.
@@ -167,6 +168,40 @@ struct SigmoidGate {
   Matrix out;
 };
 
+struct AddLayerNorm {
+  Matrix values, pending, weight, bias;
+  float eps;
+  bool keeps_sum;
+  Matrix out;
+};
+
+struct RotateHeads {
+  Matrix qkv;
+  int head_size;
+  const float* cos_sin;
+  Norm norms[3];
+};
+
+struct EncoderAttention {
+  Matrix qkv;
+  int heads;
+  const int32_t* ends;  // of the items; a zero ends the list
+  int items;
+  float scale;
+  Matrix out;
+};
+
+struct ApplyPointwise {
+  Matrix x;
+  Pointwise function;
+};
+
+struct MeanRows {
+  Matrix x;
+  const int32_t *first_rows, *last_rows;
+  Matrix out;
+};
+
 struct Sample {
   Matrix logits;
   const SamplingRow* settings;
@@ -190,9 +225,10 @@ template <class... Arguments>
 using KernelsFor = std::tuple<Kernel<Arguments>...>;
 
 // A kernel is found by the type of its arguments.
-using Kernels = KernelsFor<BeginStep, Linear, AddLora, ActivatePairs, Moe, AddRmsNorm, GatePle,
-                           CapLogits, RopeAndCache, Attention, Sample, LogProbabilities,
-                           GatedDeltaRule, SigmoidGate, CopyRows>;
+using Kernels =
+    KernelsFor<BeginStep, Linear, AddLora, ActivatePairs, Moe, AddRmsNorm, GatePle, CapLogits,
+               RopeAndCache, Attention, Sample, LogProbabilities, GatedDeltaRule, SigmoidGate,
+               CopyRows, AddLayerNorm, RotateHeads, EncoderAttention, ApplyPointwise, MeanRows>;
 
 extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;
 

@@ -1,4 +1,4 @@
-// An MLP's activation, of a gate and an up value.
+// An MLP's activation: of a gate and an up value, or of one value.
 #pragma once
 
 #include "common/vector.h"
@@ -14,6 +14,23 @@ PELTON_INLINE Floats activate(Floats gate, Floats up, const Activation& activati
   const Floats x = gate * (activation.slope + activation.cubic * gate * gate);
   const Floats decay = exponential(x < 0 ? x : -x);
   return (x < 0 ? gate * decay : gate) / (1.f + decay) * (up + activation.up_shift);
+}
+
+PELTON_INLINE Floats gelu(Floats x) {
+  const Floats size = larger(x, -x);
+  const Floats t = 1.f / multiply_add(size, splat(kGeluSlope), splat(1.f));
+  Floats series = {};
+  for (float term : PELTON_GELU_TERMS) series = multiply_add(series, t, splat(term));
+  const Floats tail = series * t * exponential(-0.5f * x * x);
+  return x * (x < 0 ? tail : 1.f - tail);
+}
+
+PELTON_INLINE Floats pointwise(Floats x, Pointwise function) {
+  if (function == Pointwise::kGelu) return gelu(x);
+  if (function == Pointwise::kGeluTanh) return activate(x, splat(1.f), PELTON_GELU_TANH);
+  if (function == Pointwise::kIdentity) return x;
+  const Floats decay = exponential(-2.f * larger(x, -x));
+  return (x < 0 ? decay - 1.f : 1.f - decay) / (1.f + decay);
 }
 
 }  // namespace

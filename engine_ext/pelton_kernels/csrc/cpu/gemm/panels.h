@@ -57,6 +57,15 @@ void gate_tile(int rows, float (*sums)[kPanel], const Activation& activation) {
   }
 }
 
+template <class T>
+void pointwise_tile(int rows, float* sums, Pointwise function) {
+  for (int i = 0; i < rows * kPanel; i += kLanes) {
+    T rounded[kLanes];
+    store(rounded, load(sums + i));
+    store(sums + i, pointwise(load(rounded), function));
+  }
+}
+
 void write_tile(const Linear& op, int first, int rows, int first_panel, int panel,
                 float (*sums)[kPanel]) {
   const auto apply = [&](const float* per_output, auto combine) {
@@ -72,6 +81,8 @@ void write_tile(const Linear& op, int first, int rows, int first_panel, int pane
   apply(op.weights.bias, [](Floats sum, Floats bias) { return sum + bias; });
   const auto gate = op.out.type == Type::bfloat16 ? gate_tile<bf16> : gate_tile<float>;
   if (op.gated) gate(rows, sums, op.activation);
+  const auto map = op.out.type == Type::bfloat16 ? pointwise_tile<bf16> : pointwise_tile<float>;
+  if (op.function != Pointwise::kIdentity) map(rows, sums[0], op.function);
   const int width = op.gated ? kPanel / 2 : kPanel;
   const Matrix out = op.out;
   for (int r = 0; r < rows; ++r) {

@@ -31,6 +31,8 @@ PELTON_PRAGMA(GCC target(PELTON_TARGET))
 #endif
 
 #include "attention/attention.h"
+#include "attention/encoder_attention.h"
+#include "elementwise/encoder.h"
 #include "elementwise/gates.h"
 #include "elementwise/norm_rope.h"
 #include "gemm/linear.h"
@@ -41,9 +43,10 @@ PELTON_PRAGMA(GCC target(PELTON_TARGET))
 
 namespace pelton {
 const Kernels PELTON_KERNELS = {
-    begin_step,       linear,       add_lora,       activate_pairs, moe,    add_rms_norm,
-    gate_ple,         cap_logits,   rope_and_cache, attention,      sample, log_probabilities,
-    gated_delta_rule, sigmoid_gate, copy_rows};
+    begin_step,       linear,       add_lora,       activate_pairs, moe,          add_rms_norm,
+    gate_ple,         cap_logits,   rope_and_cache, attention,      sample,       log_probabilities,
+    gated_delta_rule, sigmoid_gate, copy_rows,      add_layer_norm, rotate_heads, encoder_attention,
+    apply_pointwise,  mean_rows};
 }
 
 #if defined(PELTON_TARGET) && defined(__clang__)

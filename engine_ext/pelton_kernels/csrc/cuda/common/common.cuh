@@ -98,6 +98,12 @@ __device__ inline Pack load_pack(const bf16* source) {
   return {{bits.x, bits.y, bits.z, bits.w}};
 }
 
+// For weights, which no kernel writes, and which may so stay in L1.
+__device__ inline Pack load_constant(const bf16* source) {
+  const uint4 bits = __ldg(reinterpret_cast<const uint4*>(source));
+  return {{bits.x, bits.y, bits.z, bits.w}};
+}
+
 __device__ inline uint32_t load_pair(const bf16* source) {
   return __ldcg(reinterpret_cast<const uint32_t*>(source));
 }

@@ -1,5 +1,5 @@
 // The passes that change each value by itself.
-// add_bias:   product += bias.
+// pointwise:  x = function(x + bias), in place.
 // activate:   out = the activation of each gate and the up value that follows it.
 // gate_ple:   out = the activation of gate, with rms_norm(projected) + looked_up as its up values.
 // cap_logits: logits = cap * tanh(logits / cap), in place.
@@ -19,17 +19,14 @@ __device__ int64_t first_value() { return (int64_t(blockIdx.x) * kThreads + thre
 Grid grid_of(int64_t values) { return {dim3((values / 8 + kThreads - 1) / kThreads), kThreads}; }
 
 // Unlike torch's own kernel, it lets the next GEMM start loading its weights.
-__global__ void add_bias_kernel(const Matrix product, const bf16* bias) {
+__global__ void pointwise_kernel(const Matrix x, const bf16* bias, Pointwise function) {
   let_next_kernel_start();
   const int column = (blockIdx.y * kThreads + threadIdx.x) * 8;
-  Pack values = load_pack(bias + min(column, product.columns - 8));
+  const Pack added = bias ? load_pack(bias + min(column, x.columns - 8)) : Pack{};
   wait_for_inputs();
-  if (column >= product.columns) return;
-  bf16* const target = product.data + int64_t(blockIdx.x) * product.columns + column;
-  const Pack own = load_pack(target);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) values.pairs[i] = add(own.pairs[i], values.pairs[i]);
-  store(target, values);
+  if (column >= x.columns) return;
+  bf16* const target = x.data + int64_t(blockIdx.x) * x.columns + column;
+  store(target, pointwise(load_pack(target), added, function));
 }
 
 template <bool kIsSilu>
@@ -84,11 +81,10 @@ __global__ void cap_logits_kernel(bf16* logits, float cap, int64_t count) {
 
 }  // namespace
 
-void add_bias(Matrix product, Matrix bias) {
-  require(bias.columns == product.columns && bias.columns % 8 == 0,
-          "add_bias: the widths do not fit");
-  const dim3 blocks(product.rows, ceil_div(product.columns / 8, kThreads));
-  launch<add_bias_kernel>({blocks, kThreads}, product, bias.data);
+void apply_pointwise(Matrix x, OrNull<const bf16> bias, Pointwise function) {
+  require(x.columns % 8 == 0, "pointwise: no kernel takes this width");
+  const dim3 blocks(x.rows, ceil_div(x.columns / 8, kThreads));
+  launch<pointwise_kernel>({blocks, kThreads}, x, bias.data, function);
 }
 
 void activate(Matrix gate_up, Activation activation, bf16* out) {

@@ -57,6 +57,33 @@ struct AddEpilogue : StoreEpilogue {
 #endif
 };
 
+// A bias, and then a function of each value.
+struct PointwiseEpilogue : StoreEpilogue {
+  template <int kCount>
+  using Fetched = Pairs<kCount>;
+
+  const bf16* bias;  // or null
+  Pointwise function;
+
+  // The four lanes of a row take a line each.
+  __device__ void prefetch(bf16*, int column) const {
+    if (bias) prefetch_line(bias + min(column + int(threadIdx.x % 4) * 56, width - 1));
+  }
+
+  __device__ void fetch(bf16*, int column, Pairs<1>& fetched) const {
+    fetched = {bias ? __ldg(reinterpret_cast<const uint32_t*>(bias + column)) : 0};
+  }
+
+  __device__ void fetch(bf16*, int column, Pack& fetched) const {
+    fetched = bias ? load_constant(bias + column) : Pack{};
+  }
+
+  template <int kCount>
+  __device__ void finish(bf16* row, int column, Pairs<kCount> fetched, Pairs<kCount> values) const {
+    store(row + column, pointwise(values, fetched, function));
+  }
+};
+
 struct GateEpilogue : StoreEpilogue {
   __device__ void finish(bf16* row, int column, Fetched<1>, Pairs<1> values) const {
     row[column / 2] = __float2bfloat16_rn(gated(values.pairs[0]));
@@ -68,7 +95,7 @@ struct GateEpilogue : StoreEpilogue {
   }
 };
 
-// For any activation but SiLU, and for experts with a bias, which rounds as add_bias does.
+// For any activation but SiLU, and for experts with a bias, which rounds as `pointwise` does.
 struct ActivationEpilogue : GateEpilogue {
   template <int kCount>
   using Fetched = Pairs<kCount>;
@@ -163,9 +190,7 @@ struct NormedHeadsEpilogue : HeadsEpilogue {
   __device__ void fetch(Row row, int column, Fetched<4>& fetched) const {
     const HeadColumn place(heads, column);
     place.load_cos_sin(heads, row.position, fetched.cos_sin);
-    const uint4 bits =
-        __ldg(reinterpret_cast<const uint4*>(place.norm(heads).weight + place.index));
-    fetched.learnt = {{bits.x, bits.y, bits.z, bits.w}};
+    fetched.learnt = load_constant(place.norm(heads).weight + place.index);
   }
 
   // The squares meet in the order of rope_and_cache's tree, whose lanes hold a run each.
@@ -216,6 +241,8 @@ __host__ __device__ void with_epilogue(const Output& output, int columns, Use us
       return use(ActivationEpilogue::of(output, columns));
     case Output::kHeads:
       return use(HeadsEpilogue{output.heads});
+    case Output::kPointwise:  // dense_gemm_sm90 takes it before it comes here
+      return;
   }
 }
 

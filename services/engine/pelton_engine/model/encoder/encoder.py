@@ -51,8 +51,8 @@ class Encoder:
                 stream, items if isinstance(items, Tensor) else items[index], cos_sin
             )
             if kept_rows is not None and index == layers[-1]:
-                stream = Stream(self._ops, stream.values.index_select(0, kept_rows), {})
-                mixed = mixed.index_select(0, kept_rows)
+                stream = Stream(self._ops, self._ops.take_rows(stream.values, kept_rows), {})
+                mixed = self._ops.take_rows(mixed, kept_rows)
             layer.finish(stream, mixed)
         return stream.settled()
 

@@ -272,7 +272,7 @@ void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output,
     return plan.tile_outputs == 128 ? launch_tiles<128>(job, epilogue)
                                     : launch_tiles<256>(job, epilogue);
   }
-  with_epilogue(output, gemm.outputs, [&](const auto& epilogue) {
+  const auto start = [&](const auto& epilogue) {
     switch (job.plan.tile_outputs) {
       case 16:
         return launch_tiles<16>(job, epilogue);
@@ -286,7 +286,9 @@ void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output,
         return launch_tiles<256>(job, epilogue);
     }
     throw std::runtime_error("dense_gemm_sm90: no kernel for tiles of this width");
-  });
+  };
+  if (output.kind != Output::kPointwise) return with_epilogue(output, gemm.outputs, start);
+  start(PointwiseEpilogue{{output.data, gemm.outputs}, output.bias, output.function});
 }
 
 }  // namespace pelton
