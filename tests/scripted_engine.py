@@ -45,13 +45,16 @@ class Script:
 
 
 class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
-    def __init__(self, vocab_size=512, max_context=1 << 22, api_key=None):
+    def __init__(self, vocab_size=512, max_context=1 << 22, api_key=None, max_image_tokens=0):
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.info = engine_pb2.GetEngineInfoResponse(
             model="scripted", vocab_size=vocab_size, max_context=max_context, total_pages=8
         )
         self.info.fingerprint = "fp_scripted"
+        self.info.max_image_tokens = max_image_tokens
+        self.pixels = {}  # by digest
+        self.uploads = []  # the digests, as their pixels came
         self._access = Access(api_key)
         self._scripts = {}
         self._salts = map(str, itertools.count())
@@ -79,6 +82,7 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
 
     def stop(self):
         """Drops every connection, as a crash does."""
+        self.pixels.clear()
         if self._server:
             self._run(self._server.server.stop(0))
             self._server = None
@@ -100,6 +104,7 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
 
     async def GenerateTokens(self, requests, context):
         outputs, tasks = asyncio.Queue(), {}
+        arriving = bytearray()
 
         async def write():
             while True:
@@ -114,7 +119,13 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
         try:
             async for request in requests:
                 for command in request.commands:
-                    if command.HasField("start"):
+                    if command.HasField("pixels"):
+                        arriving += command.pixels.data
+                        if len(arriving) == command.pixels.size:
+                            self.pixels[command.pixels.digest] = bytes(arriving)
+                            self.uploads.append(command.pixels.digest)
+                            arriving.clear()
+                    elif command.HasField("start"):
                         tasks[command.request_id] = asyncio.create_task(
                             self._play(command, outputs)
                         )
@@ -131,6 +142,13 @@ class ScriptedEngine(engine_pb2_grpc.EngineServiceServicer):
     async def _play(self, command, outputs):
         start, params = command.start, command.start.params
         script = self._scripts.get(start.cache_salt) or Script("", [END_ID])
+        if missing := [image.digest for image in start.images if image.digest not in self.pixels]:
+            end = End(reason=FinishReason.FINISH_REASON_ERROR, error=Error(code=9))
+            output = engine_pb2.Output(
+                request_id=command.request_id, missing_images=missing, end=end
+            )
+            outputs.put_nowait(output)
+            return
         script.starts.append(start)
         if script.refusal:
             end = End(reason=FinishReason.FINISH_REASON_ERROR, error=script.refusal)

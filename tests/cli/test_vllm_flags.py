@@ -75,7 +75,12 @@ def serve(line):
         (
             "a/b --quantization awq_marlin --limit-mm-per-prompt.image 0 --mm-encoder-tp-mode data",
             "--model a/b",
-            ["read from config.json", "only text", "only text"],
+            ["read from config.json", "no memory is set aside", "one back end"],
+        ),
+        (
+            "a/b --allowed-media-domains a.example B.example --max-num-seqs 2",
+            "--model a/b --allowed-media-domains a.example,b.example --max-running 2",
+            [],
         ),
         (
             "a/b --logprobs-mode processed_logprobs",

@@ -91,12 +91,12 @@ def test_fields_are_counted_at_every_depth_and_in_any_bytes():
     history = [{"role": "assistant", "tool_calls": [{"name": "f" * 300}, {}]}]
     options = {"temperature": 1, "seed": 2**63, "stop_token_ids": [1, 2], "stop": ["a", "b"]}
     raw = chat_request(history, options).SerializeToString()
-    assert count_fields(raw, GenerateRequest, 99) == 6 + 4 + 2
-    assert count_fields(raw, GenerateRequest, 5) == 6
+    assert count_fields(raw, GenerateRequest, 99).fields == 6 + 4 + 2
+    assert count_fields(raw, GenerateRequest, 5).fields == 6
     draw = random.Random(0)
     for _ in range(2000):
         broken = raw[: draw.randrange(20)] + draw.randbytes(20)
-        assert count_fields(broken, GenerateRequest, 99) <= len(broken)
+        assert count_fields(broken, GenerateRequest, 99).fields <= len(broken)
 
 
 def nodes_in(value):

@@ -10,7 +10,7 @@ from pelton_common.errors import StartupError
 
 def launch(model: str | None, args: argparse.Namespace) -> LaunchedClient:
     options = {flag.name: getattr(args, flag.name) for flag in flags.LAUNCHED}
-    options["served_name"] = args.served_name or None
+    options = {name: value for name, value in options.items() if value != ()}
     try:
         return pelton.launch(model, **options)
     except pelton.LaunchError as error:

@@ -32,6 +32,13 @@ def _prompt(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--raw", action="store_true", help="continue the text as it is, with no chat template"
     )
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="show the model this picture, or one at a web address; may be repeated",
+    )
     _stops(parser)
 
 

@@ -14,7 +14,9 @@ from typing import cast
 import grpc
 
 import pelton
+from pelton.images import image_message
 from pelton.v1.common_pb2 import FinishReason
+from pelton.v1.text_pb2 import Image
 from pelton_cli.options.flags import SAMPLING
 from pelton_common.errors import StartupError
 
@@ -25,8 +27,10 @@ _QUIET_PIPE_SECONDS = 3.0
 
 
 def generate(args: argparse.Namespace) -> None:
-    if args.raw and args.system:
-        raise StartupError("--raw uses no chat template, so it has no place for --system: drop one")
+    if args.raw and (args.system or args.image):
+        other = "--system" if args.system else "--image"
+        raise StartupError(f"--raw uses no chat template, so it has no place for {other}: drop one")
+    images = list(map(_image, args.image))
     prompt = _prompt(args.prompt)
     with _connect(args) as client:
         try:
@@ -34,7 +38,7 @@ def generate(args: argparse.Namespace) -> None:
                 _show(client.generate(prompt, **_options(args)))
             else:
                 messages = [*_opening(args), {"role": "user", "content": prompt}]
-                _show(client.chat(messages, **_options(args)))
+                _show(client.chat(messages, images=images, **_options(args)))
         except pelton.Error as error:
             raise StartupError(_explain(error, args)) from None
 
@@ -68,6 +72,14 @@ def chat(args: argparse.Namespace) -> None:
                     if not interactive:
                         raise StartupError(_explain(error, args)) from None
                     print(f"pelton: {_explain(error, args)}", file=sys.stderr)
+
+
+def _image(given: str) -> Image:
+    is_address = given.lower().startswith(("http://", "https://", "data:"))
+    try:
+        return image_message(given if is_address else Path(given).expanduser())
+    except ValueError as error:
+        raise StartupError(str(error)) from None
 
 
 def _prompt(given: str | None) -> str:

@@ -123,6 +123,15 @@ ORIGINS = Kind(
     lambda text: tuple(origin.strip().rstrip("/") for origin in text.split(",")),
     lambda origins: all(origin == "*" or "://" in origin for origin in origins),
 )
+HOSTS = Kind(
+    "HOST,...",
+    "a list of hosts such as example.com, *.example.com or example.com:8443",
+    lambda text: tuple(host.strip().lower() for host in text.split(",")),
+    lambda hosts: all(
+        re.fullmatch(r"((\*\.)?[\w-]+(\.[\w-]+)*|\[[\da-f:]+\])(:\d+)?", host, re.ASCII)
+        for host in hosts
+    ),
+)
 ADAPTERS = Kind(
     "NAME=PATH",
     "of the form NAME=PATH, with no name twice",
@@ -261,6 +270,8 @@ TOKENIZER = [
             "sampling defaults in place of the checkpoint's; max_new_tokens caps every reply",
         ),
         ("constrain_tool_calls", SWITCH, "hold each tool call to its form and to an offered name"),
+        ("allowed_media_domains", HOSTS, "fetch images from these hosts; unset: from none"),
+        ("mm_processor_kwargs", OBJECT, "image settings in place of the checkpoint's"),
         ("resume_timeout", SECONDS, "how long open streams wait for a lost engine; 0 is off"),
         ("drain_delay", SECONDS, "how long after SIGTERM new calls are still taken"),
     ),
@@ -303,7 +314,7 @@ LAUNCHED = [
     *named(TOKENIZER, "served_name", "chat_template", "template_date", "resume_timeout", "workers"),
     *named(TOKENIZER, "reasoning_format", "default_temperature", "default_logprobs"),
     *named(TOKENIZER, "default_chat_template_kwargs", "override_generation_config"),
-    *named(TOKENIZER, "constrain_tool_calls"),
+    *named(TOKENIZER, "constrain_tool_calls", "allowed_media_domains", "mm_processor_kwargs"),
     *named(ENGINE_SERVICE, "stall_timeout"),
     *named(SERVER, "api_key"),
 ]

@@ -94,6 +94,7 @@ _FROM_TEMPLATE = "the form of tool calls and reasoning is read from the chat tem
 _NO_CODE = "no code from a checkpoint is ever run"
 _OWN_GRAPHS = "the kernels are built ahead, and the steps to record are chosen at start"
 _TEXT_ONLY = "only text is served"
+_KEEPS_IMAGES = "the engine always keeps recent images"
 _OWN_FILES = "the files that transformers reads are always used"
 _ONE_BACK_END = "there is one back end"
 _LOG_LEVEL = "--log-level sets how much is logged"
@@ -137,7 +138,7 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--tool-call-parser": Needless(_FROM_TEMPLATE),
     "--enable-reasoning": _switch(_FROM_TEMPLATE),
     "--reasoning-parser": Needless(_FROM_TEMPLATE),
-    "--chat-template-content-format": Needless("a template is always given plain text"),
+    "--chat-template-content-format": Needless("the form of content is read from the template"),
     "--trust-remote-code": _switch(_NO_CODE),
     "--no-trust-remote-code": _switch(_NO_CODE),
     "--enable-chunked-prefill": _switch("long prompts are always cut into chunks"),
@@ -147,11 +148,12 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--seed": Needless("each request has a seed of its own"),
     "--swap-space": Needless("a preempted request is computed again"),
     "--block-size": Needless("pages have a fixed size"),
-    "--limit-mm-per-prompt": Needless(_TEXT_ONLY),
+    "--limit-mm-per-prompt": Needless("no memory is set aside for each image"),
     "--language-model-only": _switch(_TEXT_ONLY),
-    "--mm-encoder-tp-mode": Needless(_TEXT_ONLY),
-    "--mm-processor-cache-type": Needless(_TEXT_ONLY),
-    "--mm-processor-cache-gb": Needless(_TEXT_ONLY),
+    "--mm-encoder-tp-mode": Needless(_ONE_BACK_END),
+    "--mm-processor-cache-type": Needless(_KEEPS_IMAGES),
+    "--mm-processor-cache-gb": Needless(_KEEPS_IMAGES),
+    "--allowed-local-media-path": Unsupported("local paths are never read: send the files"),
     "--compilation-config": Needless(_OWN_GRAPHS),
     "--max-cudagraph-capture-size": Needless(_OWN_GRAPHS),
     "--stream-interval": Needless("a busy server merges a stream's tokens by itself"),
@@ -193,6 +195,7 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--config": Unsupported("give its settings as flags or PELTON_ variables"),
 }
 COMMANDS = {"run-batch": "batch", "complete": "generate"}
+_LISTS = ("--served-model-name", "--allowed-media-domains")  # vLLM takes them as several words
 _SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -205,14 +208,14 @@ def translate(
     words: list[str], own: Collection[str], switches: Collection[str]
 ) -> tuple[list[str], list[str]]:
     """The words in pelton's terms, and lines for the user. `own` are the command's options."""
-    translated, notes, rest = [], [], iter(words)
-    entry = None
-    # Otherwise a word after the served name is the model.
+    translated: list[str] = []
+    notes, rest, entry, name = [], iter(words), None, ""
+    # Otherwise a word after a list is the model.
     has_model = any(re.match("--model(=|$)", w) for w in words) or not "".join(words).startswith(
         "-"
     )
     for word in rest:
-        if has_model and entry is FLAGS["--served-model-name"] and not word.startswith("-"):
+        if has_model and name in _LISTS and not word.startswith("-"):
             translated[-1] += f",{word}"
             continue
         if isinstance(entry, Alias) and entry.takes_several and re.match(r"\{|[^-].*=", word):
@@ -223,7 +226,9 @@ def translate(
         entry = FLAGS.get(name)
         if not isinstance(whole := FLAGS.get(name.partition(".")[0]), Alias):
             entry = whole  # as in --limit-mm-per-prompt.image 0
-        if name in own:
+        if name in own and name in _LISTS and not equals:
+            translated.append(f"{name}={_value(name, rest)}")
+        elif name in own:
             translated.append(name + equals + value)
         elif entry is None:
             translated.append(word)

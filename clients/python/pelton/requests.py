@@ -4,12 +4,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from pelton.images import ImageLike, chat_message, image_message
 from pelton.spelling import did_you_mean, nearest
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import Chat, ChatMessage, GenerateRequest, TokenIds, ToolChoice
 from pelton.v1.tokenizer_pb2 import TokenizeRequest
 
-# One user message, or messages with the fields of ChatMessage.
+# One user message, or messages with the fields of ChatMessage, whose content may be parts.
 Messages = str | Sequence[ChatMessage | Mapping[str, Any]]
 
 _REQUEST_FIELDS = frozenset(GenerateRequest.DESCRIPTOR.fields_by_name)
@@ -58,6 +59,7 @@ class Options(TypedDict, total=False):
 
 
 class ChatOptions(Options, total=False):
+    images: Sequence[ImageLike] | None  # they go at the start of the last message
     tools: Sequence[Mapping[str, Any]] | None  # each with the fields of Tool
     tool_choice: str | None  # "auto", "none", "required" or a tool's name
     single_tool_call: bool | None
@@ -79,6 +81,11 @@ def prompt_request(prompt: str | Sequence[int], options: Options) -> GenerateReq
 def chat_request(messages: Messages, options: ChatOptions) -> GenerateRequest:
     fields = _given(options, ChatOptions)
     chat = _chat(messages)
+    images = fields.pop("images", ())
+    if not isinstance(images, list | tuple):
+        raise TypeError("images must be a list")
+    for image in reversed(images) if chat.messages else ():
+        chat.messages[-1].images.insert(0, image_message(image))
     for tool in fields.pop("tools", ()):
         function = tool.get("function", tool)  # OpenAI's wrapping is accepted too
         chat.tools.add(
@@ -126,7 +133,7 @@ def _request(fields: dict[str, Any], **prompt: Any) -> GenerateRequest:
 def _chat(messages: Messages) -> Chat:
     if isinstance(messages, str):
         return Chat(messages=[ChatMessage(role="user", content=messages)])
-    return Chat(messages=[m if isinstance(m, ChatMessage) else ChatMessage(**m) for m in messages])
+    return Chat(messages=[m if isinstance(m, ChatMessage) else chat_message(m) for m in messages])
 
 
 def _json_text(value: Mapping[str, Any] | str) -> str:

@@ -153,7 +153,7 @@ class Generation:
             unscored.ClearField("prompt_logprobs")
         for index, seed in zip(indexes, seeds, strict=True):
             own = params if index == indexes[0] else unscored
-            job = Job(prompt.ids, own, seed, call, partial(self._wake, index))
+            job = Job(prompt.ids, own, seed, call, partial(self._wake, index), prompt.images)
             detokenizer = Detokenizer(
                 self._vocabulary,
                 stops,

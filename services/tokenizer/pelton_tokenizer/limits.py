@@ -141,7 +141,8 @@ def check_chat(chat: Chat) -> None:
     check_limit("the number of tools", len(chat.tools), MAX_TOOLS)
     calls = sum(len(message.tool_calls) for message in chat.messages)
     check_limit("the number of tool calls", calls, MAX_TOOL_CALLS)
-    if chat.ByteSize() > MAX_JSON_NODES:
+    check_limit("the size of the chat in bytes", size := chat.ByteSize(), MAX_TEXT_BYTES)
+    if size > MAX_JSON_NODES:
         texts = [chat.template_variables, *(tool.parameters for tool in chat.tools)]
         texts += [call.arguments for message in chat.messages for call in message.tool_calls]
         check_json(

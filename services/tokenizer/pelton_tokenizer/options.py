@@ -30,6 +30,8 @@ class TokenizerOptions:
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     override_generation_config: dict[str, Any] = field(default_factory=dict)
     constrain_tool_calls: bool = True
+    allowed_media_domains: tuple[str, ...] = ()  # images are fetched only from these hosts
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import asyncio
 import gc
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from itertools import takewhile
 from typing import TypeVar
@@ -19,10 +19,16 @@ from pelton_tokenizer.limits import (
     MAX_BACKLOG_BYTES,
     MAX_PREDICTED_TOKENS,
     MAX_PREDICTION_CHARS,
+    MAX_REQUEST_BYTES,
     MAX_TOKENIZED,
     check_limit,
     check_request,
 )
+from pelton_tokenizer.media.intake import ImageIntake
+from pelton_tokenizer.media.limits import MAX_BODY_BYTES
+from pelton_tokenizer.media.picture import Picture
+from pelton_tokenizer.media.processor import ANY_TOKENS
+from pelton_tokenizer.media.sources import has_images
 from pelton_tokenizer.options import TokenizerOptions
 from pelton_tokenizer.telemetry.record import CallRecord
 from pelton_tokenizer.text.prompts import PromptBuilder
@@ -32,6 +38,7 @@ T = TypeVar("T")
 _INLINE_BYTES = 1024  # about a millisecond of work: less than a thread would add under load
 _HUGE_BYTES = 256 << 10
 _COLLECT_SECONDS = 0.5
+IMAGE_BYTES_PER_BYTE = 32  # a file is only copied, so this many of its bytes cost as one of text
 
 
 class Pipeline:
@@ -39,6 +46,8 @@ class Pipeline:
         self.prompts = prompts
         self.vocabulary = prompts.vocabulary
         self.link = link
+        self.images = ImageIntake(options.allowed_media_domains)
+        self.max_chat_bytes = MAX_BODY_BYTES if prompts.placer else MAX_REQUEST_BYTES
         self.leaving = False  # set: not ready, though calls are taken until `drain`
         self._options = options
         self._draining = False
@@ -53,6 +62,15 @@ class Pipeline:
     def ready(self) -> bool:
         return self.link.ready and not self.leaving
 
+    @property
+    def sees_images(self) -> bool:
+        """With no engine yet, the checkpoint decides."""
+        return self.prompts.placer is not None and self._max_image_tokens > 0
+
+    @property
+    def _max_image_tokens(self) -> int:
+        return self.link.info.max_image_tokens if self.link.info else ANY_TOKENS
+
     @asynccontextmanager
     async def generate(
         self, requests: Sequence[GenerateRequest], record: CallRecord
@@ -66,15 +84,17 @@ class Pipeline:
         first.stop.extend(() if first.params.ignore_eos else self._options.checkpoint_stops)
         generation = Generation(self.link, self.vocabulary, record)
         self._open.add(generation)
+        held = ExitStack()
         try:
             engine = await self.link.wait_ready()
             if first.adapter and first.adapter not in await self.link.adapters(first.adapter):
                 message = f"adapter is {first.adapter[:200]!r}, but none of that name is loaded"
                 raise RequestError(message, Code.NOT_FOUND)
+            pictures = await self._pictures(first, held)
             wanted = takewhile(lambda _: generation in self._open, requests)  # until a cancel
             prompts = await self.compute(
                 sum(len(request.prompt) or request.chat.ByteSize() for request in requests),
-                lambda: [self.prompts.build(request, engine.max_context) for request in wanted],
+                lambda: [self.prompts.build(each, engine.max_context, pictures) for each in wanted],
             )
             record.left_out.update(*(prompt.reply.left_out for prompt in prompts))
             self._fit_max_tokens(first, min((p.room for p in prompts), default=engine.max_context))
@@ -92,12 +112,15 @@ class Pipeline:
             yield generation
         finally:
             generation.close()
+            held.close()
             self._open.remove(generation)
             if self._draining and not self._open:
                 self._idle.set()
 
     async def tokenize(self, request: GenerateRequest) -> Sequence[int]:
-        return (await self.compute(request.ByteSize(), lambda: self.prompts.build(request))).ids
+        with ExitStack() as held:
+            build = partial(self.prompts.build, request, None, await self._pictures(request, held))
+            return (await self.compute(request.ByteSize(), build)).ids
 
     async def detokenize(self, ids: Sequence[int], keep_special: bool) -> str:
         check_limit("the number of tokens", len(ids), MAX_TOKENIZED)
@@ -136,6 +159,17 @@ class Pipeline:
                 await asyncio.wait_for(self._idle.wait(), seconds)
         for generation in self._open:
             generation.fail(_shutting_down())
+
+    async def _pictures(self, request: GenerateRequest, held: ExitStack) -> list[Picture]:
+        """Takes them out of the request. Their bytes count as held until `held` closes."""
+        if not has_images(request.chat):
+            return []
+        placer, why = self.prompts.placer, self.prompts.why_no_images
+        if placer is None or not self.sees_images:
+            why = "the engine has no vision tower, as with --language-model-only" if placer else why
+            raise RequestError(f"the chat has images, but {why}: send it without them")
+        count = held.enter_context(self.images.holding())
+        return await self.images.read(request, placer.processor, self._max_image_tokens, count)
 
     def _fill_in_defaults(self, params: SamplingParams) -> None:
         options = self._options

@@ -28,7 +28,6 @@ from pelton_tokenizer.api.grpc_api import (
 from pelton_tokenizer.api.http.routes import create_app, create_metrics_app
 from pelton_tokenizer.api.http.server import HttpServer
 from pelton_tokenizer.engine_client.link import EngineLink
-from pelton_tokenizer.limits import MAX_REQUEST_BYTES
 from pelton_tokenizer.options import TokenizerOptions
 from pelton_tokenizer.pipeline import Pipeline
 from pelton_tokenizer.telemetry import metrics
@@ -56,6 +55,7 @@ def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
         options.template_date,
         options.default_chat_template_kwargs,
         options.constrain_tool_calls,
+        options.mm_processor_kwargs,
     )
     options = replace(options, checkpoint_stops=_stop_strings(folder))
     # A thread asks for the GIL only once another has held it this long without a break. A busy
@@ -94,7 +94,7 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
         options.port,
         [TEXT_SERVICE, TOKENIZER_SERVICE, CONTROL_SERVICE],
         options.access,
-        max_request_bytes=MAX_REQUEST_BYTES,
+        max_request_bytes=pipeline.max_chat_bytes,
         shared_port=True,
         on_refusal=partial(note_refusal, "grpc"),
     )

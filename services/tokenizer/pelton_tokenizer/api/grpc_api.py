@@ -20,8 +20,13 @@ from pelton_common.errors import Code, RequestError
 from pelton_common.serving import abort
 from pelton_common.tracing import Tracer
 from pelton_tokenizer.api.wire_count import count_fields
-from pelton_tokenizer.limits import MAX_CONTROL_BYTES, MAX_MESSAGE_FIELDS, check_limit
-from pelton_tokenizer.pipeline import Pipeline
+from pelton_tokenizer.limits import (
+    MAX_CONTROL_BYTES,
+    MAX_MESSAGE_FIELDS,
+    MAX_REQUEST_BYTES,
+    check_limit,
+)
+from pelton_tokenizer.pipeline import IMAGE_BYTES_PER_BYTE, Pipeline
 from pelton_tokenizer.telemetry.record import CallRecord, request_id
 from pelton_tokenizer.telemetry.refusals import note_refusal
 
@@ -100,7 +105,9 @@ class _Api:
     async def _read(self, message_type: type[M], raw: bytes) -> M:
         if len(raw) <= MAX_MESSAGE_FIELDS:
             return _parse(message_type, raw)
-        return await self._pipeline.compute(len(raw), lambda: _count_and_parse(message_type, raw))
+        # Past the usual limit it is mostly images, or is refused unparsed.
+        size = len(raw) if len(raw) <= MAX_REQUEST_BYTES else len(raw) // IMAGE_BYTES_PER_BYTE
+        return await self._pipeline.compute(size, lambda: _count_and_parse(message_type, raw))
 
 
 async def _with_status(
@@ -116,8 +123,10 @@ async def _with_status(
 
 def _count_and_parse(message_type: type[M], raw: bytes) -> M:
     """The parser holds the GIL, and takes some 100 bytes for a field of two."""
-    if count_fields(raw, message_type, MAX_MESSAGE_FIELDS) > MAX_MESSAGE_FIELDS:
+    fields, image_bytes = count_fields(raw, message_type, MAX_MESSAGE_FIELDS)
+    if fields > MAX_MESSAGE_FIELDS:
         raise RequestError(f"the message has more than the limit of {MAX_MESSAGE_FIELDS} fields")
+    check_limit("the message's size apart from images", len(raw) - image_bytes, MAX_REQUEST_BYTES)
     return _parse(message_type, raw)
 
 

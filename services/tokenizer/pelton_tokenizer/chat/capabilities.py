@@ -30,7 +30,9 @@ class Capabilities:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         prompt = self._render([_USER], _TOOL)
-        answer, call = (self._render([_USER, m], _TOOL, False) for m in (_ANSWER, _calls(_SIGN)))
+        answer, call = (
+            self._render([_USER, m], _TOOL, False) for m in (_ANSWER, calls_message(_SIGN))
+        )
         self.keeps_calls = _SIGN in call
         shared = len(commonprefix([answer, call]))  # noqa: RUF071 (by character, as is meant)
         turn = call[shared:] * self.keeps_calls
@@ -39,7 +41,9 @@ class Capabilities:
         self.opens_thinking = thinking is not None and prompt.rstrip().endswith(thinking.opening)
         self.takes_tools = PROBE_TOOL in prompt and type(self.parser) is not ReplyParser
         self.needs_descriptions = not self._render([_USER], _BARE_TOOL)
-        self.keeps_several_calls = _SIGN in self._render([_USER, _calls("a", _SIGN)], _TOOL, False)
+        self.keeps_several_calls = _SIGN in self._render(
+            [_USER, calls_message("a", _SIGN)], _TOOL, False
+        )
 
         signed = {"type": "string", "enum": [_SIGN], "description": _SIGN}
         self.follows_schemas = self._shows({"$ref": "#/$defs/a"}, a=signed) and self._shows(
@@ -52,7 +56,7 @@ class Capabilities:
             > 1
         )
 
-        call_made = _calls("a") if self.keeps_calls else _ANSWER
+        call_made = calls_message("a") if self.keeps_calls else _ANSWER
         self.keeps_results = self._keeps(_USER, call_made, _RESULT | _SIGNED)
         self.keeps_lone_results = self._keeps(_USER, _RESULT | _SIGNED) and self._keeps(
             _USER, _ANSWER, _RESULT | _SIGNED, _ANSWER, _USER
@@ -62,7 +66,9 @@ class Capabilities:
         self.takes_two_users = self._keeps(_USER | _SIGNED, _USER)
         self.takes_two_answers = self._keeps(_USER, _ANSWER | _SIGNED, _ANSWER, _USER)
         firsts = [[_ANSWER | _SIGNED, _USER], [_ANSWER | _SIGNED]]
-        firsts += [[_calls(_SIGN), _RESULT]] if self.keeps_calls and self.keeps_results else []
+        firsts += (
+            [[calls_message(_SIGN), _RESULT]] if self.keeps_calls and self.keeps_results else []
+        )
         self.takes_answer_first = all(self._keeps(*messages) for messages in firsts)
         self.takes_no_user = self._keeps(_SYSTEM)
         self.takes_empty_messages = self._keeps(_USER | {"content": ""}, _ANSWER, _USER | _SIGNED)
@@ -72,7 +78,7 @@ class Capabilities:
         self.takes_empty_turns = bool(self._render([_USER, _ANSWER | {"content": ""}, _USER]))
         self.keeps_reasoning = any(
             _SIGN in self._render([_USER, message | _REASONING], _TOOL, False)
-            for message in (_ANSWER, _calls("a"))
+            for message in (_ANSWER, calls_message("a"))
         )
 
         self._switches = [name for name in _SWITCHES if self._heeds(name, True, False)]
@@ -137,7 +143,7 @@ class Capabilities:
             return ""
 
 
-def _calls(*values: str) -> Message:
+def calls_message(*values: str) -> Message:
     calls = [
         {
             "id": f"call0000{index}",

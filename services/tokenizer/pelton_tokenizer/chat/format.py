@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import Chat, ChatMessage
@@ -12,11 +12,13 @@ from pelton_tokenizer.chat.capabilities import Capabilities
 from pelton_tokenizer.chat.grammar.builder import Grammar
 from pelton_tokenizer.chat.grammar.reply import reply_grammar
 from pelton_tokenizer.chat.history import reasoning_and_text, template_messages
+from pelton_tokenizer.chat.images import ImageParts, with_marks
 from pelton_tokenizer.chat.parsers import PARSERS
 from pelton_tokenizer.chat.shown_schemas import SchemaWriter
 from pelton_tokenizer.chat.splitter import Splitter, Start
 from pelton_tokenizer.chat.template import ChatTemplate
 from pelton_tokenizer.chat.tools import Function, Offer, parse_object, read_offer
+from pelton_tokenizer.media.processor import Processor
 from pelton_tokenizer.text.marker_tokens import MarkerTokens
 from pelton_tokenizer.text.vocabulary import Vocabulary
 
@@ -31,19 +33,30 @@ class ReplyPlan:
     left_out: tuple[str, ...] = ()  # what the model was not shown, for the log
 
 
+class Rendered(NamedTuple):
+    text: str
+    reply: ReplyPlan
+    image_order: list[int]  # the chat's images, by number, as their placeholders stand in the text
+
+
 class ChatFormat:
     def __init__(
-        self, template: ChatTemplate, vocabulary: Vocabulary, default_variables: Mapping[str, Any]
+        self,
+        template: ChatTemplate,
+        vocabulary: Vocabulary,
+        default_variables: Mapping[str, Any],
+        processor: Processor | None,
     ) -> None:
         self._template, self._vocabulary = template, vocabulary
         self._default_variables = dict(default_variables)
         self._capabilities = Capabilities(template)
+        self._images = ImageParts(template, processor) if processor else None
         self._parser = self._capabilities.parser
         self._markers = {
             exact: MarkerTokens(vocabulary, self._parser.markers, exact) for exact in (False, True)
         }
 
-    def prepare(self, chat: Chat, params: SamplingParams, guard: bool) -> tuple[str, ReplyPlan]:
+    def prepare(self, chat: Chat, params: SamplingParams, guard: bool) -> Rendered:
         """With `guard`, calls that no constraint holds are still held to their form and names."""
         self._check(chat)
         offer = read_offer(chat, params.HasField("constraint"))
@@ -59,18 +72,24 @@ class ChatFormat:
         variables |= self._as_plain_text(given)
         writer = SchemaWriter(self._capabilities)
         tools = self._as_plain_text([self._shown(function, writer) for function in offer.shown])
+        image_order: list[int] = []
 
         def render(history: Sequence[ChatMessage], prompting: bool) -> str:
             messages = template_messages(history, self._capabilities, self._as_plain_text)
+            if self._images:
+                messages, image_order[:] = self._images.unmark(messages)
             return self._template.render(messages, tools, variables, prompting)
 
+        history = with_marks(chat.messages)
         if chat.continue_final_message:
-            text, start = self._continued(chat.messages, render)
+            text, start = self._continued(history, render)
         else:
-            text = render(chat.messages, True)
+            text = render(history, True)
             start = self._start_after(text)
         plan = self._plan(start, offer, params, budget, chat.split_reasoning, guard)
-        return text, plan if writer.is_whole else replace(plan, left_out=("schema_parts",))
+        if not writer.is_whole:
+            plan = replace(plan, left_out=("schema_parts",))
+        return Rendered(text, plan, image_order)
 
     def _check(self, chat: Chat) -> None:
         if chat.tools and not self._capabilities.takes_tools:

@@ -46,6 +46,8 @@ class ChatTemplate:
                 f"{origin}: line {error.lineno} of the chat template is invalid "
                 f"({error.message}): fix it, or give --chat-template FILE"
             ) from None
+        self._needs_parts = False
+        self._needs_parts = not self._shows("Zq7") and self._shows([text_part("Zq7")])
 
     def render(
         self,
@@ -55,6 +57,8 @@ class ChatTemplate:
         prompting: bool = True,
     ) -> str:
         """When `prompting`, the text ends with the start of the assistant's turn."""
+        if self._needs_parts:
+            messages = list(map(_with_parts, messages))
         fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompting}
         try:
             text = self._template.render({"documents": None, **variables, **fixed})
@@ -71,6 +75,20 @@ class ChatTemplate:
                 texts.append(self.render([{"role": r, "content": "a"} for r in roles], [], {}))
         return "\n".join(texts)
 
+    def _shows(self, content: Any) -> bool:
+        with suppress(RequestError):
+            return "Zq7" in self.render([{"role": "user", "content": content}], [], {})
+        return False
+
+
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    content = message["content"]
+    return message | {"content": [text_part(content)]} if isinstance(content, str) else message
+
 
 def load_templates(
     folder: Path, override: str | None, named_tokens: Mapping[str, str], day: date | None = None
@@ -86,7 +104,8 @@ def load_templates(
     files = {"default": Path(override)} if override else files
     sources = {name: read_text(path) for name, path in files.items() if path.exists()}
     if not sources:
-        path = folder / "tokenizer_config.json"
+        path = folder / "chat_template.json"  # a processor's, which knows images
+        path = path if path.exists() else folder / "tokenizer_config.json"
         sources = _named_sources(read_json(path, optional=True).get("chat_template"), path)
         files = dict.fromkeys(sources, path)
     plain, with_tools = (

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.engine_pb2 import Command, Output
 from pelton_common.errors import Code, RequestError
+from pelton_tokenizer.media.placement import PlacedImage
 from pelton_tokenizer.telemetry.timings import JobTimes
 
 _ids = itertools.count(1)
@@ -56,9 +57,12 @@ class Job:
         seed: int,
         call: Call,
         wake: Callable[[], None],
+        images: Sequence[PlacedImage] = (),
     ) -> None:
         self.id = next(_ids)
         self.prompt_ids = prompt_ids
+        self.images = images
+        self.pixel_requests = 0  # how often an engine has asked for their pixels
         self.seed = seed
         self.call = call
         self.wake = wake  # tells the reader that there is news
@@ -77,6 +81,7 @@ class Job:
         command = Command(request_id=self.id)
         start = command.start
         start.prompt_ids.extend(self.prompt_ids)
+        start.images.extend(image.message for image in self.images)
         start.params.CopyFrom(self._params)
         start.params.seed = self.seed
         start.adapter = self.call.adapter

@@ -1,6 +1,7 @@
 """One GenerateTokens stream, carrying all of this worker's jobs on one engine."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,10 +20,14 @@ from pelton.v1.engine_pb2 import (
 )
 from pelton_common.errors import Code, RequestError
 from pelton_tokenizer.engine_client.job import Job, other_weights
+from pelton_tokenizer.engine_client.pixels import PixelSupply
 from pelton_tokenizer.limits import MAX_UNREAD_TOKENS
 from pelton_tokenizer.telemetry.timings import JobTimes
 
+log = logging.getLogger(__name__)
+
 _BATCH_BYTES = 1 << 20
+_MAX_PIXEL_REQUESTS = 5  # other requests' pixels may push a job's out before it starts
 # A message to a client costs about 0.1 ms, so this spacing keeps them to a tenth of a core.
 _FLUSH_SECONDS_PER_JOB = 0.001
 _MAX_FLUSH_SECONDS = 0.05
@@ -48,6 +53,8 @@ class EngineStream:
         self._cancelled: dict[int, JobTimes] = {}  # until the engine has ended them
         self._outbox: deque[Job | Command] = deque()
         self._has_work = asyncio.Event()
+        self._pixels = PixelSupply(self._has_work.set)
+        self._supplying: dict[int, asyncio.Task[None]] = {}  # by job, while its pixels are made
         self._unflushed: set[Job] = set()
         self._flushed_at = 0.0
         self._flush_timer: asyncio.TimerHandle | None = None
@@ -57,6 +64,8 @@ class EngineStream:
         self._send(job)
 
     def cancel(self, job: Job) -> None:
+        if supplying := self._supplying.pop(job.id, None):
+            supplying.cancel()
         if self._jobs.pop(job.id, None):
             if job.times.in_engine:
                 self._cancelled[job.id] = job.times
@@ -75,7 +84,8 @@ class EngineStream:
                     self._dispatch(response)
         finally:
             self.retire()
-            writer.cancel()
+            for task in (writer, *self._supplying.values()):
+                task.cancel()
             self._call.cancel()
             self._flush()
             jobs, self._jobs = self._jobs, {}
@@ -94,6 +104,8 @@ class EngineStream:
             while self._jobs or self._outbox or not self.retired.is_set():
                 if self._outbox:
                     await self._call.write(self._next_batch())
+                elif self._pixels.has_pieces:  # second, so that no other request waits for them
+                    await self._call.write(self._pixels.next_message())
                 else:
                     self._has_work.clear()
                     await self._has_work.wait()
@@ -118,6 +130,10 @@ class EngineStream:
             if job is None:
                 if output.HasField("end") and output.request_id in self._cancelled:
                     self._cancelled.pop(output.request_id).ended(output)
+                continue
+            if output.missing_images:
+                job.times.awaits_pixels()
+                self._supplying[job.id] = asyncio.create_task(self._supply(job, output))
                 continue
             if output.HasField("end"):
                 job.times.ended(output)
@@ -144,6 +160,27 @@ class EngineStream:
             self._flush()
         elif self._flush_timer is None:
             self._flush_timer = asyncio.get_running_loop().call_later(delay, self._flush)
+
+    async def _supply(self, job: Job, refusal: Output) -> None:
+        """Send the pixels that the engine lacks, and start the job again."""
+        missing = set(refusal.missing_images)
+        pictures = {i.message.digest: i.picture for i in job.images if i.message.digest in missing}
+        job.pixel_requests += 1
+        try:
+            if job.pixel_requests > _MAX_PIXEL_REQUESTS:
+                message = "overloaded: the engine has no room for more images; try again"
+                raise RequestError(message, Code.RESOURCE_EXHAUSTED)
+            await self._pixels.deliver(dict.fromkeys(pictures.values()))
+        except Exception as error:
+            if not isinstance(error, RequestError):
+                log.exception("an image could not be decoded")
+                error = RequestError("an image could not be decoded: see the log", Code.INTERNAL)
+            del self._supplying[job.id]
+            self.cancel(job)
+            job.fail(error)
+        else:
+            del self._supplying[job.id]
+            self._send(job)
 
     def _flush(self) -> None:
         if self._flush_timer is not None:

@@ -9,7 +9,7 @@ from pelton.v1.engine_pb2 import Output
 Fields = dict[str, str | int | float]
 
 _ALWAYS = ("queue_seconds", "prefill_seconds", "decode_seconds")
-_PHASES = (*_ALWAYS, "paused_seconds", "preempted_seconds", "resume_seconds")
+_PHASES = (*_ALWAYS, "paused_seconds", "preempted_seconds", "resume_seconds", "image_seconds")
 _BESIDE = ("beside_prompts_seconds", "other_prompt_tokens")
 _COUNTS = ("preemptions", "resumes", "drafted_tokens", "accepted_draft_tokens")
 
@@ -63,6 +63,10 @@ class JobTimes:
     def resume(self) -> None:
         self.amounts["resumes"] += 1
         self._since, self._phase = time.monotonic(), "resume_seconds"
+
+    def awaits_pixels(self) -> None:
+        """The engine has sent it back, to have its images decoded."""
+        self.in_engine, self._phase = False, "image_seconds"
 
     def book(self) -> None:
         """Counts the time that it has just spent outside any engine."""

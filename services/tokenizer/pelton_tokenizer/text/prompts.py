@@ -4,6 +4,7 @@ The template adds the special tokens of a chat, the tokenizer those of a plain p
 adds any to IDs. Nothing that a chat holds can become a control token.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pelton.v1.text_pb2 import GenerateRequest
-from pelton_common.errors import RequestError
+from pelton_common.errors import CheckpointError, RequestError
 from pelton_tokenizer.chat.format import ChatFormat, ReplyPlan
 from pelton_tokenizer.chat.parsers.base import THINK_TAGS
 from pelton_tokenizer.chat.parsers.hermes import Hermes
@@ -24,7 +25,11 @@ from pelton_tokenizer.limits import (
     check_context,
     check_limit,
 )
+from pelton_tokenizer.media.picture import Picture
+from pelton_tokenizer.media.placement import ImagePlacer, PlacedImage, load_placer
 from pelton_tokenizer.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 _SLICE_CHARS = 1 << 16
 _TOKENS_PER_CUT = 64  # more than cutting a text in two can add
@@ -39,6 +44,7 @@ class Prompt:
     reply: ReplyPlan = _ALL_TEXT
     offsets: Sequence[int] = ()  # of a scored text: where each token starts
     room: int = MAX_TOKENIZED  # the tokens that it leaves of the context
+    images: Sequence[PlacedImage] = ()
 
 
 class PromptBuilder:
@@ -49,24 +55,42 @@ class PromptBuilder:
         day: date | None = None,
         default_variables: Mapping[str, Any] | None = None,
         constrain_calls: bool = True,
+        image_settings: Mapping[str, Any] | None = None,
     ) -> None:
         self._constrain_calls = constrain_calls
         self.vocabulary = Vocabulary(folder)
         self.template, self._tool_template = load_templates(
             folder, template_file, self.vocabulary.named_tokens, day
         )
+        self.placer: ImagePlacer | None = None
+        self.why_no_images = "this model takes only text"
+        try:
+            self.placer = load_placer(folder, self.vocabulary, image_settings or {})
+        except CheckpointError as error:  # its text is still served
+            if image_settings:
+                raise CheckpointError(f"--mm-processor-kwargs cannot be used: {error}") from None
+            self.why_no_images = "the checkpoint's image settings are unusable (see the log)"
+            log.warning("images will be refused: %s", error)
+        processor = self.placer.processor if self.placer else None
         self._formats = {}
         for template in filter(None, {self.template, self._tool_template}):
             self.vocabulary.reserve_markers(template.own_text(), but=_REPLY_MARKERS)
-            self._formats[template] = ChatFormat(template, self.vocabulary, default_variables or {})
+            self._formats[template] = ChatFormat(
+                template, self.vocabulary, default_variables or {}, processor
+            )
 
-    def build(self, request: GenerateRequest, context: int | None = None) -> Prompt:
-        """With a `context`, a prompt that leaves too little of it for the output is refused."""
+    def build(
+        self, request: GenerateRequest, context: int | None = None, pictures: Sequence[Picture] = ()
+    ) -> Prompt:
+        """With a `context`, a prompt that leaves too little of it for the output is refused.
+
+        `pictures` are those of a chat's images, in order.
+        """
         match request.WhichOneof("input"):
             case "prompt":
                 prompt = self._build_text(request, context)
             case "chat":
-                prompt = self._build_chat(request, context)
+                prompt = self._build_chat(request, context, pictures)
             case "token_ids":
                 prompt = Prompt(request.token_ids.ids)
             case _:
@@ -96,15 +120,25 @@ class PromptBuilder:
                     raise _too_long(context)
         return self.vocabulary.encode(text, add_start=add_start)
 
-    def _build_chat(self, request: GenerateRequest, context: int | None) -> Prompt:
+    def _build_chat(
+        self, request: GenerateRequest, context: int | None, pictures: Sequence[Picture]
+    ) -> Prompt:
         chat = request.chat
         check_chat(chat)
         if (template := self._tool_template if chat.tools else self.template) is None:
             raise RequestError(NO_TEMPLATE)
         guard = self._constrain_calls and not request.allowed_token_ids
-        text, reply = self._formats[template].prepare(chat, request.params, guard)
+        text, reply, order = self._formats[template].prepare(chat, request.params, guard)
         check_limit("the length of the rendered chat", len(text), MAX_TEXT_BYTES)
-        return Prompt(self._encode(text, False, context), reply)
+        if not (pictures and self.placer):
+            return Prompt(self._encode(text, False, context), reply)
+        if (tokens := sum(picture.tokens for picture in pictures)) > (context or MAX_TOKENIZED):
+            problem = f"its images alone have {tokens} tokens"
+            raise ContextOverflow(problem, context) if context else _too_long(None)
+        pictures = [pictures[number] for number in order]
+        ids = self._encode(self.placer.spell(text, pictures), False, context)
+        ids, images = self.placer.expand(ids, pictures)
+        return Prompt(ids, reply, images=images)
 
 
 def _too_long(context: int | None) -> RequestError:

@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, cached_property, partial
 from typing import Annotated, Any, ClassVar, Self
 
@@ -46,15 +46,18 @@ class Body(BaseModel):
         return set()
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
+    def parse(
+        cls, raw: bytes | bytearray, restore: Callable[[Any], Any] = lambda same: same
+    ) -> Self:
+        """`restore` puts back what was lifted out of the JSON."""
         if len(raw) > MAX_JSON_NODES:
-            check_json("the body", [raw])
+            check_json("the body", [bytes(raw)])
         try:  # cached strings would each keep a block of a large body's memory
             fields = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), cache_strings=False)
         except ValueError as error:
             raise HttpError(f"the body is not valid JSON in UTF-8: {error}") from None
         try:
-            body = cls.model_validate(fields)
+            body = cls.model_validate(restore(fields))
         except ValidationError as error:
             raise _explain(error) from None
         for name, harmless in cls.unsupported.items():

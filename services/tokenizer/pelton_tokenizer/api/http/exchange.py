@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from starlette.datastructures import Headers, QueryParams
@@ -83,6 +84,7 @@ class Exchange:
         self.path: str = scope["path"]
         self.reply_headers: dict[str, str] = {}
         self.logs_refusal = True
+        self.held = ExitStack()  # closed once it has been answered
         self.failure_events: Callable[[RequestError, Any], Iterable[Any]] | None = None
         self._query_string: bytes = scope["query_string"]
         self._style = style
@@ -113,22 +115,26 @@ class Exchange:
             await self._send_error(RequestError("internal error: see the log", Code.INTERNAL))
             raise
         finally:
+            self.held.close()
             if self._watcher is not None:
                 self._watcher.cancel()
 
-    async def read_body(self, limit: int = MAX_REQUEST_BYTES) -> bytes:
-        """From here on, a client that hangs up cancels the handler."""
+    async def read_body(
+        self, limit: int = MAX_REQUEST_BYTES, count: Callable[[int], None] = lambda _: None
+    ) -> bytearray:
+        """From here on, a client that hangs up cancels the handler. `count` hears of bytes."""
         body, more = bytearray(), True
         while more:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise asyncio.CancelledError
-            body += message.get("body", b"")
+            body += (piece := message.get("body", b""))
+            count(len(piece))
             more = message.get("more_body", False)
             if len(body) > limit:
                 raise HttpError(f"the body is larger than the limit of {limit} bytes", status=413)
         self._watcher = asyncio.create_task(self._cancel_on_hang_up(asyncio.current_task()))
-        return bytes(body)
+        return body
 
     async def send(self, body: bytes, content_type: str, status: int = 200) -> None:
         await self._start(status, {"content-type": content_type, "content-length": str(len(body))})

@@ -20,17 +20,19 @@ from pelton_tokenizer.api.http.body import Body, JsonObject
 from pelton_tokenizer.api.http.control import ControlRoutes
 from pelton_tokenizer.api.http.dialect import CallBody, Reply
 from pelton_tokenizer.api.http.exchange import Exchange, HttpError, Style
+from pelton_tokenizer.api.http.inline_files import InlineFiles
 from pelton_tokenizer.api.http.messages.body import CountBody, MessagesBody
 from pelton_tokenizer.api.http.messages.errors import ANTHROPIC
 from pelton_tokenizer.api.http.messages.reply import MessagesReply
 from pelton_tokenizer.api.http.openai.chat import ChatBody, ChatReply
 from pelton_tokenizer.api.http.openai.completions import CompletionBody, CompletionReply
 from pelton_tokenizer.api.http.openai.tokens import DetokenizeBody, TokenizeBody
+from pelton_tokenizer.api.http.parts import WithParts
 from pelton_tokenizer.api.http.responses.body import ResponsesBody
 from pelton_tokenizer.api.http.responses.reply import ResponsesReply
 from pelton_tokenizer.generation import Generation
 from pelton_tokenizer.options import TokenizerOptions
-from pelton_tokenizer.pipeline import Pipeline
+from pelton_tokenizer.pipeline import IMAGE_BYTES_PER_BYTE, Pipeline
 from pelton_tokenizer.telemetry import metrics
 from pelton_tokenizer.telemetry.record import CallRecord
 
@@ -180,8 +182,8 @@ class _Api:
     async def count_tokens(self, exchange: Exchange) -> None:
         body, size = await self._read(exchange, CountBody)
         await self._adapter_of(body.model)
-        chat = await self._pipeline.parse(size, body.chat)
-        ids = await self._pipeline.tokenize(GenerateRequest(chat=chat))
+        request = await self._pipeline.parse(size, lambda: GenerateRequest(chat=body.chat()))
+        ids = await self._pipeline.tokenize(request)
         await exchange.send_json({"input_tokens": len(ids)})
 
     async def list_models(self, exchange: Exchange) -> None:
@@ -253,9 +255,19 @@ class _Api:
                     await exchange.send_json(reply.whole(completions))
 
     async def _read(self, exchange: Exchange, body_type: type[B]) -> tuple[B, int]:
-        """Return the body and its size."""
-        raw = await exchange.read_body()
-        return await self._pipeline.parse(len(raw), lambda: body_type.parse(raw)), len(raw)
+        """Return the body, and its size as a measure of work."""
+        pipeline = self._pipeline
+        if not (pipeline.prompts.placer and issubclass(body_type, WithParts)):
+            raw = await exchange.read_body()
+            return await pipeline.parse(len(raw), lambda: body_type.parse(raw)), len(raw)
+        count = exchange.held.enter_context(pipeline.images.holding())
+        raw = await exchange.read_body(pipeline.max_chat_bytes, count)
+        size = len(raw) // IMAGE_BYTES_PER_BYTE
+        files = await pipeline.parse(size, lambda: InlineFiles(raw))
+        size += len(files.rest)
+        body = await pipeline.parse(size, lambda: body_type.parse(files.rest, files.restore))
+        body.sees_images = pipeline.sees_images
+        return body, size
 
     async def _adapter_of(self, model: str) -> str:
         """An adapter is asked for as a model of its name."""

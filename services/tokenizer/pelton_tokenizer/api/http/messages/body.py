@@ -11,7 +11,14 @@ from pelton_tokenizer.api.http.choices import choose_tools, force_tool
 from pelton_tokenizer.api.http.dialect import CallBody
 from pelton_tokenizer.api.http.hosted import WithTools
 from pelton_tokenizer.api.http.messages.errors import ThreadRefusal
-from pelton_tokenizer.api.http.parts import ChatDraft, Content, ContentField, joined
+from pelton_tokenizer.api.http.parts import (
+    ChatDraft,
+    Content,
+    ContentField,
+    WithParts,
+    joined,
+    said,
+)
 from pelton_tokenizer.limits import MAX_MESSAGES, MAX_STOPS, MAX_TOOL_CALLS, MAX_TOOLS
 
 _BILLING_HEADER = "x-anthropic-billing-header"  # new in every call, so no prefix would ever match
@@ -39,7 +46,7 @@ class Block(Body):
 
     def result(self) -> Content:
         """No template has a place for `is_error`."""
-        parts = [Content(_FAILED)] if self.is_error else []
+        parts = [said(_FAILED)] if self.is_error else []
         return joined([*parts, self.content] if self.content.text else parts)
 
 
@@ -57,6 +64,13 @@ class Turn(Body):
     content: Blocks
 
 
+def _placed(blocks: list[Block], place: str, is_new: bool = True) -> list[Block]:
+    for index, block in enumerate(blocks):
+        inner = ".content" if block.type == "tool_result" else ""
+        block.content = block.content.within(f"{place}[{index}]{inner}", is_new)
+    return blocks
+
+
 def _add_turn(draft: ChatDraft, role: str, blocks: list[Block]) -> None:
     """Results become messages of their own, before whatever the user says beside them."""
     results = [block for block in blocks if block.type == "tool_result"]
@@ -68,7 +82,7 @@ def _add_turn(draft: ChatDraft, role: str, blocks: list[Block]) -> None:
         if role == "system" and text.startswith(_BILLING_HEADER):
             text = text.partition("\n")[2]
         if block.type == "part" or (block.type == "text" and text):
-            parts.append(Content(text) if text else block.content)
+            parts.append(said(text) if text else block.content)
         elif block.type == "redacted_thinking":
             draft.left_out.add(block.type)
     if role != "assistant":
@@ -111,7 +125,7 @@ class OutputOptions(Body):
     format: OutputFormat | None = None
 
 
-class CountBody(CallBody, WithTools):
+class CountBody(CallBody, WithTools, WithParts):
     unsupported = {"compaction": (), "container": (), "mcp_servers": ([],)}
 
     messages: Annotated[list[Turn], Field(max_length=MAX_MESSAGES, fail_fast=True)]
@@ -133,16 +147,16 @@ class CountBody(CallBody, WithTools):
             reasoning_effort=self.output_config.effort,
             continue_final_message=bool(self.messages) and self.messages[-1].role == "assistant",
         )
-        draft = ChatDraft(chat, self.left_out)
-        _add_turn(draft, "system", self.system)
-        for role, group in groupby(
-            self.messages, lambda turn: turn.role
-        ):  # as Anthropic joins them
-            *earlier, last = group
-            blocks = [block for turn in earlier for block in turn.content]
-            for block in blocks:  # so that one which was refused before does not refuse the last
-                block.content = Content(draft.text(block.content))
-            _add_turn(draft, role, blocks + last.content)
+        draft = ChatDraft(chat, self)
+        _add_turn(draft, "system", _placed(self.system, "system"))
+        # Turns of one role are joined, as Anthropic does. One that was refused before does not
+        # refuse the last.
+        for role, group in groupby(enumerate(self.messages), lambda each: each[1].role):
+            turns, blocks = dict(group), []
+            last = max(turns)
+            for index, turn in turns.items():
+                blocks += _placed(turn.content, f"messages[{index}].content", index == last)
+            _add_turn(draft, role, blocks)
         for tool in self.tools:
             fields = tool.model_dump(include={"name", "description", "strict"})
             chat.tools.add(parameters=tool.input_schema, **fields)

@@ -9,7 +9,7 @@ from pelton_tokenizer.api.http.body import Body, JsonText
 from pelton_tokenizer.api.http.exchange import HttpError
 from pelton_tokenizer.api.http.hosted import WithTools
 from pelton_tokenizer.api.http.openai.body import MaxTokens
-from pelton_tokenizer.api.http.parts import ChatDraft, Content, ContentField
+from pelton_tokenizer.api.http.parts import ChatDraft, Content, ContentField, WithParts
 from pelton_tokenizer.limits import MAX_MESSAGES, MAX_TOOLS
 
 
@@ -44,7 +44,7 @@ class Message(Body):
         return self
 
 
-class Conversation(WithTools):
+class Conversation(WithTools, WithParts):
     messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     tools: Annotated[list[FunctionEntry], Field(max_length=MAX_TOOLS)] = []
     chat_template_kwargs: JsonText = ""
@@ -65,11 +65,11 @@ class Conversation(WithTools):
             reasoning_budget=self.reasoning_budget,
             continue_final_message=self.continue_final_message,
         )
-        draft = ChatDraft(chat, self.left_out)
-        for message in self.messages:
+        draft = ChatDraft(chat, self)
+        for index, message in enumerate(self.messages):
             added = draft.add(
                 "system" if message.role == "developer" else message.role,
-                message.content,
+                message.content.within(f"messages[{index}].content"),
                 reasoning=message.reasoning,
                 name=message.name,
                 tool_call_id=message.tool_call_id,

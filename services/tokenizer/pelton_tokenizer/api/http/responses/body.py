@@ -13,7 +13,7 @@ from pelton_tokenizer.api.http.choices import Mode, choose_tools, output_schema
 from pelton_tokenizer.api.http.dialect import CallBody
 from pelton_tokenizer.api.http.exchange import HttpError
 from pelton_tokenizer.api.http.hosted import WithTools, without_hosted
-from pelton_tokenizer.api.http.parts import ChatDraft, Content, ContentField, hosted_step
+from pelton_tokenizer.api.http.parts import ChatDraft, Content, ContentField, WithParts, hosted_step
 from pelton_tokenizer.api.http.responses.tools import FlatTool, ToolEntry, flat_name, flatten
 from pelton_tokenizer.chat.tools import INPUT
 from pelton_tokenizer.limits import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
@@ -50,10 +50,10 @@ class Item(Body):
             raise ValueError(f"role is missing. If this refers to a stored item: {_STATELESS}")
         return self
 
-    def add_to(self, draft: ChatDraft) -> None:
+    def add_to(self, draft: ChatDraft, place: str) -> None:
         chat = draft.chat
         if self.type in _RESULTS:
-            draft.add("tool", self.output, tool_call_id=self.call_id)
+            draft.add("tool", self.output.within(f"{place}.output"), tool_call_id=self.call_id)
         elif self.type in _CALLS:
             custom = self.type == "custom_tool_call"
             _turn(chat).tool_calls.add(
@@ -69,7 +69,8 @@ class Item(Body):
             turn = _turn(chat)
             turn.content = "\n".join(filter(None, [turn.content, draft.text(self.content)]))
         else:
-            draft.add("user" if self.role == "user" else "system", self.content)
+            role = "user" if self.role == "user" else "system"
+            draft.add(role, self.content.within(f"{place}.content"))
 
 
 def _turn(chat: Chat) -> ChatMessage:
@@ -119,7 +120,7 @@ class ReasoningOptions(Body):
     effort: str = ""
 
 
-class ResponsesBody(CallBody, WithTools):
+class ResponsesBody(CallBody, WithTools, WithParts):
     unsupported = {
         "background": (False,),
         "context_management": ([],),
@@ -173,9 +174,9 @@ class ResponsesBody(CallBody, WithTools):
         )
         if self.instructions:
             chat.messages.add(role="system", content=self.instructions)
-        draft = ChatDraft(chat, self.left_out)
-        for item in self.input:
-            item.add_to(draft)
+        draft = ChatDraft(chat, self)
+        for index, item in enumerate(self.input):
+            item.add_to(draft, f"input[{index}]")
         choice = self.tool_choice
         if isinstance(choice, str):
             choose_tools(chat, choice)

@@ -1,0 +1,1 @@
+"""Images: from the files that callers send to placeholder tokens and pixels."""
