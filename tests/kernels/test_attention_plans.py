@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from pelton_kernels.cuda.attention_encoder import plan_blocks
 from pelton_kernels.cuda.attention_plans import (
     CASCADE,
     DECODE,
@@ -34,10 +35,11 @@ def walk(words, group, item_pairs):
         tiles = range(max(32 * split, shared), min(32 * split + 32, position // 64 + 1))
         visits.update((row, head, tile) for head in range(group) for tile in tiles)
         own(row, first, position // 2048 + 1)
-    for first_row, _, start, length, first in items(words, prefill_at, prompts, 5):
+    for first_row, _, start, length, common, first in items(words, prefill_at, prompts, 6):
         for pair in range(first, min(first + item_pairs, length * group)):
             token, head = divmod(pair, group)
-            visits.update((first_row + token, head, t) for t in range((start + token) // 64 + 1))
+            tiles = range(max(start + token, common) // 64 + 1)
+            visits.update((first_row + token, head, tile) for tile in tiles)
     for sharer, _, first, end, tile, stop, shared in items(words, cascade_at, prefixes, 7):
         assert 0 < end - first <= item_pairs - 64 and tile < shared
         subsplits = range(tile % 4, stop % 4 or 4)
@@ -87,6 +89,27 @@ def test_each_row_and_head_meets_each_of_its_tiles_once(seed):
     assert visits == expected
     assert bool(plan.waves) == bool(plan.kernels & WAVES)
     assert plan.waves or len(plan.words) <= planner.attention_room(len(positions))
+
+
+def test_the_rows_of_images_meet_the_tiles_up_to_their_last_keys():
+    """Two images side by side, a decoding row, the last rows of an image, and text."""
+    spans = Spans(*np.array([range(4), [0, 3000, 127, 60], [300, 1, 3, 9]], np.int32))
+    first = [*range(10), *[139] * 130, *[269] * 130, *range(270, 300)]
+    last_keys = [*first, 3000, 129, 129, 129, *range(60, 69)]
+    plan = AttentionPlanner(3, LIMITS, 0).plan_mutual(spans, np.array(last_keys, np.int32))
+    assert plan.kernels == DECODE | PREFILL
+    assert walk(plan.words, 3, 128)[0] == Counter(
+        (row, head, tile)
+        for row, last_key in enumerate(last_keys)
+        for head in range(3)
+        for tile in range(last_key // 64 + 1)
+    )
+
+
+def test_an_encoder_gets_each_block_of_each_item_longest_first():
+    words = plan_blocks(np.array([3, 129, 128], np.int32), 128)
+    assert words[0] == 4
+    assert items(words, 1, 4, 3) == [[3, 129, 0], [3, 129, 128], [132, 128, 0], [0, 3, 0]]
 
 
 @pytest.mark.parametrize("window", [16, 1024, 2048, 2049, 5000])

@@ -4,6 +4,7 @@ import torch
 
 from pelton_kernels import build
 from pelton_kernels.cuda.attention import CudaAttention
+from pelton_kernels.cuda.attention_encoder import CudaEncoderAttention
 from pelton_kernels.cuda.encoder import CudaEncoder
 from pelton_kernels.cuda.gemm import cublas
 from pelton_kernels.cuda.gemm.dense_plans import Card
@@ -20,7 +21,9 @@ _MAX_GROUP = 16
 _WIDTH_MULTIPLE = 64
 
 
-class CudaOps(CudaMoe, CudaAttention, CudaRecurrent, CudaSampling, CudaEncoder):
+class CudaOps(
+    CudaMoe, CudaAttention, CudaRecurrent, CudaSampling, CudaEncoder, CudaEncoderAttention
+):
     def __init__(self) -> None:
         build.load("cuda")
         card = Card(

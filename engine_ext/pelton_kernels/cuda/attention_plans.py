@@ -33,7 +33,7 @@ WIDEST_SLICE = 128
 GROUP_PAIRS = 64
 HEADER_WORDS = 6
 DECODE_ITEM_WORDS = 7
-PREFILL_ITEM_WORDS = 5
+PREFILL_ITEM_WORDS = 6
 CASCADE_ITEM_WORDS = 7
 SHARER_WORDS = 3
 _POSITION_WORD = 2  # of a decode item
@@ -61,6 +61,16 @@ class _DecodeRows(NamedTuple):
         return firsts
 
 
+class _Runs(NamedTuple):
+    """Consecutive rows of a span, that the prefill kernel takes."""
+
+    first_rows: Ints
+    slots: Ints
+    starts: Ints
+    lengths: Ints
+    common_keys: Ints  # an image's last, which all of its rows see; 0 for text
+
+
 class _Route(NamedTuple):
     key: tuple[bytes, bytes]
     starts: Ints
@@ -84,20 +94,38 @@ class AttentionPlanner:
         self._last_route: _Route | None = None
 
     def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
-        groups, tiles = spans.slots, np.zeros_like(spans.slots)
-        if prefixes and not self._window:
-            groups, tiles = prefixes.groups[spans.slots], prefixes.keys[spans.slots] // TILE_KEYS
-            tiles *= np.bincount(groups)[groups] > 1
+        groups, tiles = self._shared_tiles(spans, prefixes)
         prefill, counts = _NOTHING, spans.lengths
         if counts.max(initial=0) > 1:
             counts, cascades = self._route(spans, tiles)
             if (taken := spans.lengths - counts).any():
-                prefill = self._prefill_items(spans, taken)
+                first_rows = spans.lengths.cumsum(dtype=np.int32) - spans.lengths
+                runs = _Runs(first_rows, spans.slots, spans.starts, taken, np.zeros_like(taken))
+                prefill = self._prefill_items(runs)
             if not counts.any():
                 return _pack(_NOTHING, prefill, _NOTHING, _NOTHING)
             groups = np.where(cascades, groups.max() + 1 + spans.slots, groups)
             tiles = np.where(cascades, spans.starts // TILE_KEYS, tiles)
         return self._plan(_decode_rows(spans, counts, groups, tiles, self._window), prefill)
+
+    def plan_mutual(
+        self, spans: Spans, last_keys: Ints, prefixes: Prefixes | None = None
+    ) -> AttentionPlan:
+        """Only the prefill kernel lets a row see ahead. It takes all but the decoding rows."""
+        slots, starts, lengths = spans
+        positions, row_slots = count_up(starts, lengths), slots.repeat(lengths)
+        common_keys = last_keys * (last_keys > positions)
+        first_rows = lengths.cumsum(dtype=np.int32) - lengths
+        decodes = (lengths == 1) & (common_keys[first_rows] == 0)
+        cuts = np.union1d(first_rows, np.flatnonzero(np.diff(common_keys)) + 1).astype(np.int32)
+        taken = np.diff(cuts, append=np.int32(len(positions))) * ~decodes.repeat(lengths)[cuts]
+        runs = _Runs(cuts, row_slots[cuts], positions[cuts], taken, common_keys[cuts])
+        prefill = self._prefill_items(runs)
+        if not decodes.any():
+            return _pack(_NOTHING, prefill, _NOTHING, _NOTHING)
+        groups, tiles = self._shared_tiles(spans, prefixes)
+        rows = _decode_rows(spans, decodes.astype(np.int32), groups, tiles, self._window)
+        return self._plan(rows, prefill)
 
     def plan_drafts(self, rows: DraftRows, prefixes: Prefixes | None = None) -> MovablePlan:
         """A sequence's rows read its settled keys together, or its prefix with other sequences."""
@@ -136,6 +164,13 @@ class AttentionPlanner:
             cascade_items = partials + SUBSPLITS * self._limits.cascade_items_at_once
         room = HEADER_WORDS + decode_items * DECODE_ITEM_WORDS + cascade_items * CASCADE_ITEM_WORDS
         return room + rows * (PREFILL_ITEM_WORDS + SHARER_WORDS)
+
+    def _shared_tiles(self, spans: Spans, prefixes: Prefixes | None) -> tuple[Ints, Ints]:
+        """Each span's group, and the tiles that it shares with the others in that."""
+        if not prefixes or self._window:
+            return spans.slots, np.zeros_like(spans.slots)
+        groups, tiles = prefixes.groups[spans.slots], prefixes.keys[spans.slots] // TILE_KEYS
+        return groups, tiles * (np.bincount(groups)[groups] > 1)
 
     def _route(self, spans: Spans, prefix_tiles: Ints) -> tuple[Ints, Flags]:
         """How many of each span's last rows are split, and whether they read their keys together.
@@ -189,14 +224,11 @@ class AttentionPlanner:
                 cascade, sharers = self._cascade_items(rows)
         return _pack(_decode_items(rows), prefill, cascade, sharers)
 
-    def _prefill_items(self, spans: Spans, taken: Ints) -> Ints:
-        """A `PrefillItem` per block of each span's first rows that are `taken`, heaviest first."""
-        slots, starts, lengths = spans
-        blocks = ceil_div(taken * self._group, self._limits.prefill_pairs)
-        first_rows = lengths.cumsum(dtype=np.int32) - lengths
+    def _prefill_items(self, runs: _Runs) -> Ints:
+        """A `PrefillItem` per block of each run, heaviest first."""
+        blocks = ceil_div(runs.lengths * self._group, self._limits.prefill_pairs)
         first_pairs = count_up(np.zeros_like(blocks), blocks) * self._limits.prefill_pairs
-        per_span = np.array([first_rows, slots, starts, taken]).repeat(blocks, axis=1)
-        items: Ints = np.vstack([per_span, first_pairs]).T
+        items: Ints = np.vstack([np.array(runs).repeat(blocks, axis=1), first_pairs]).T
         return items[(-items[:, 2] * self._group - first_pairs).argsort()]
 
     def _cascade_items(self, rows: _DecodeRows) -> tuple[Ints, Ints]:

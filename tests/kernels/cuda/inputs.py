@@ -79,12 +79,15 @@ class Pool:
         self.kv[rows // PAGE_TOKENS, :, :, rows % PAGE_TOKENS] = values
         return self
 
-    def batch(self, planner, spans, prefixes=None):
+    def batch(self, planner, spans, prefixes=None, last_keys=None):
         """`spans` holds (slot, start, length)."""
         spans = Spans(*np.array(spans, np.int32).T)
         positions, slots = count_up(spans.starts, spans.lengths), spans.slots.repeat(spans.lengths)
         pages = self.tables[slots, positions // PAGE_TOKENS]
         cache_rows = pages * PAGE_TOKENS + positions % PAGE_TOKENS
-        plan = (planner or REFERENCE).plan_attention(spans, prefixes)
+        if last_keys is None:
+            plan = (planner or REFERENCE).plan_attention(spans, prefixes)
+        else:
+            plan = planner.plan_mutual(spans, last_keys, prefixes)
         columns = map(ints, (positions, slots, cache_rows, self.tables))
         return Batch(*columns, ints(plan.words), plan.kernels, attention_waves=plan.waves)

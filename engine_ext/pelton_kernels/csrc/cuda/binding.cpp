@@ -164,6 +164,16 @@ constexpr auto kFrom<Attention> = +[](Array q, KvCache kv, BlockTables tables, b
   return Attention{q, out, kv, tables, q.size(1) / kv.heads, window.value_or(kNoWindow), sinks};
 };
 
+template <>
+constexpr auto kFrom<EncoderAttention> = +[](Array qkv, Array plan, float scale, bf16* out) {
+  require(qkv.size(1) == 3 && scale > 0,
+          "encoder_attention: it takes q, k, v and a positive scale");
+  const int heads = qkv.size(2), head_size = qkv.size(3);
+  const int most_items = std::max<int>(1, plan.count() * sizeof(int) / sizeof(EncoderItem));
+  const Matrix rows = {qkv, qkv.size(0), 3 * heads * head_size};
+  return EncoderAttention{rows, heads, head_size, plan, most_items, scale, out};
+};
+
 // `DeltaRule` less its sizes, `States` and `StateWork` in deltanet.py.
 template <>
 constexpr auto kFrom<DeltaNet> =
@@ -270,6 +280,8 @@ STABLE_TORCH_LIBRARY(pelton_cuda, library) {
   define_op<prefill_attention>(library, "prefill_attention");
   define_op<cascade_attention>(library, "cascade_attention");
   define_op<item_limits>(library, "item_limits");
+  define_op<encoder_attention>(library, "encoder_attention");
+  define_op<encoder_block_rows>(library, "encoder_block_rows");
 
   define_op<gated_delta_rule>(library, "gated_delta_rule");
   define_op<sigmoid_gate>(library, "sigmoid_gate");

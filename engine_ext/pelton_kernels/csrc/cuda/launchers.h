@@ -308,6 +308,7 @@ struct PrefillItem {
   int slot;
   int start;
   int length;
+  int common_key;  // for an image's rows, which all see the keys up to it; otherwise 0
   int first_pair;
 };
 
@@ -346,6 +347,24 @@ struct ItemLimits {
 
 ItemLimits prefill_limits(const KvCache& kv);
 ItemLimits cascade_limits(const KvCache& kv);
+
+// One block of the rows of a text or an image.
+struct EncoderItem {
+  int first_row, length;  // of the whole
+  int first_query;
+};
+
+struct EncoderAttention {
+  Matrix qkv;  // [rows, 3 * heads * head_size]
+  int heads, head_size;
+  const int* plan;  // a count, then so many EncoderItems
+  int most_items;
+  float scale;
+  bf16* out;
+};
+
+void encoder_attention(const EncoderAttention& op);
+int64_t encoder_block_rows(int head_size);
 
 // ssm/
 

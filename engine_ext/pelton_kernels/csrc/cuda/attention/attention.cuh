@@ -99,38 +99,51 @@ __device__ inline auto* slice_partials(const Attention& attention, float* worksp
          first_split * kSubsplits * attention.group;
 }
 
+// Keys and values are runs in the lines of a matrix. A page's keys are in consecutive lines.
+struct KeyLayout {
+  int head_size;
+  int line_width;
+  int values_line, values_column;  // counted from a key to its value
+};
+
+__device__ constexpr KeyLayout pool_layout(int head_size) {
+  return {head_size, head_size, kPageTokens, 0};
+}
+
 // Calls visit(key of the tile, offset in the key, source, valid) for this thread's share of a
 // panel, kRun values at a time. A key past `last_key` is not valid: its slot may hold anything,
 // and must read as zeros. `page_start(i)` points at the keys of the tile's i-th page. Panels count
 // through the keys and on through the values.
 template <int kHeadSize, int kThreads, int kRun, class PageStart, class Visit>
-__device__ inline void for_each_kv_run(int tile, int panel, int last_key, PageStart page_start,
-                                       Visit visit) {
+__device__ inline void for_each_kv_run(KeyLayout layout, int tile, int panel, int last_key,
+                                       PageStart page_start, Visit visit) {
   constexpr int kPanels = head_panels(kHeadSize);
   constexpr int kRowThreads = kPanelWidth / kRun, kRowsAtOnce = kThreads / kRowThreads;
   const int row = threadIdx.x % kThreads / kRowThreads, column = threadIdx.x % kRowThreads * kRun;
   const int head_column = panel % kPanels * kPanelWidth + column;
-  const int line = panel / kPanels % 2 * kPageTokens + row;
-  const bool in_head = kHeadSize % kPanelWidth == 0 || head_column < kHeadSize;
+  const int is_value = panel / kPanels % 2, line = is_value * layout.values_line + row;
+  const int in_page = line * layout.line_width + is_value * layout.values_column + head_column;
+  const bool in_head = layout.head_size == kPanels * kPanelWidth || head_column < layout.head_size;
   const int rows_left = in_head ? last_key - tile * kTileKeys - row : -1;
 #pragma unroll
   for (int page = 0; page < kTilePages; ++page) {
-    const auto* source = page_start(page) + (line * kHeadSize + head_column);
+    const auto* source = page_start(page) + in_page;
 #pragma unroll
     for (int offset = 0; offset < kPageTokens; offset += kRowsAtOnce) {
       const int first = page * kPageTokens + offset;
-      visit(first + row, column, source + offset * kHeadSize, first <= rows_left);
+      visit(first + row, column, source + offset * layout.line_width, first <= rows_left);
     }
   }
 }
 
 // An FP8 panel lands without a swizzle, and is still to be dequantized.
 template <int kHeadSize, int kThreads, auto kCopy, class PageStart>
-__device__ inline void copy_kv_panel(uint32_t target, int tile, int panel, int last_key,
-                                     PageStart page_start) {
+__device__ inline void copy_kv_panel(uint32_t target, KeyLayout layout, int tile, int panel,
+                                     int last_key, PageStart page_start) {
   constexpr int kBytes = sizeof(*page_start(0));
   for_each_kv_run<kHeadSize, kThreads, 16 / kBytes>(
-      tile, panel, last_key, page_start, [&](int key, int column, const void* source, bool valid) {
+      layout, tile, panel, last_key, page_start,
+      [&](int key, int column, const void* source, bool valid) {
         const uint32_t offset = (key * kPanelWidth + column) * kBytes;
         kCopy(target + (kBytes == sizeof(bf16) ? swizzle(offset) : offset), source, valid);
       });
@@ -210,21 +223,22 @@ __host__ __device__ constexpr float inverse_root(int head_size) {
   return head_size == 64 ? 0.125f : head_size == 96 ? 0.10206207261596575f : 0.08838834764831845f;
 }
 
+__host__ __device__ constexpr float score_scale(int head_size) {
+  return kLog2E * inverse_root(head_size);
+}
+
 // Turns one row's scores into weights, and returns the factor for its earlier output. Until
 // end_subsplit, `softmax.total` covers only this lane's columns.
-template <int kHeadSize>
-__device__ inline float weigh(Sums& scores, int half, Softmax& softmax) {
-  constexpr float kScale = kLog2E * inverse_root(kHeadSize);
+__device__ inline float weigh(Sums& scores, int half, float scale, Softmax& softmax) {
   float peaks[2] = {scores[0][2 * half], scores[0][2 * half + 1]};
 #pragma unroll
   for (int i = 2; i < 16; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2][2 * half + i % 2]);
-  const float peak =
-      fmaxf(softmax.peak, __fmul_rn(max_lanes(fmaxf(peaks[0], peaks[1]), 4), kScale));
+  const float peak = fmaxf(softmax.peak, __fmul_rn(max_lanes(fmaxf(peaks[0], peaks[1]), 4), scale));
   float totals[2];
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     float& score = scores[i / 2][2 * half + i % 2];
-    score = exp2_fast(__fmaf_rn(score, kScale, -peak));
+    score = exp2_fast(__fmaf_rn(score, scale, -peak));
     totals[i % 2] = i < 2 ? score : __fadd_rn(totals[i % 2], score);
   }
   const float factor = exp2_fast(__fsub_rn(softmax.peak, peak));

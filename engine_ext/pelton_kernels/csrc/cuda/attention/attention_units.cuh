@@ -35,6 +35,9 @@ struct Unit {
   int first_pair, end_pair;
   int first_tile, stop_tile;
   int first_key, last_key;
+  int first_position;    // of its first token
+  int common_key;        // every row sees the keys up to it, wherever it stands
+  bool is_split = true;  // otherwise all tiles form one subsplit
 
   // Subsplits start from here: the window's first tile, or one of the few masked ones before it.
   __device__ static int first_round(int first_key) { return first_key / kTileKeys & -kSubsplits; }
@@ -43,6 +46,7 @@ struct Unit {
 
   // Tiles are visited subsplit by subsplit. After the last comes -1.
   __device__ int after(int tile) const {
+    if (!is_split) return tile + 1 < tiles() ? tile + 1 : -1;
     const int split = tile & -kSplitTiles, subsplit = tile & (kSubsplits - 1);
     if (tile + kSubsplits < min(tiles(), split + kSplitTiles)) return tile + kSubsplits;
     const int start = first_key ? max(split, first_round(first_key)) : split;
@@ -51,25 +55,28 @@ struct Unit {
   }
 
   __device__ bool starts_subsplit(int tile) const {
-    return (tile & (kSplitTiles - 1)) < kSubsplits ||
-           (first_key && tile < first_round(first_key) + kSubsplits);
+    return is_split && ((tile & (kSplitTiles - 1)) < kSubsplits ||
+                        (first_key && tile < first_round(first_key) + kSubsplits));
   }
 };
 
-// The nearest page in sight stands in for one that is not, which may have been released.
-__device__ inline int find_page(const Attention& attention, const Unit& unit, int index) {
-  const int* table = attention.tables.pages + int64_t(unit.slot) * attention.tables.width;
-  index = min(index, unit.last_key / kPageTokens);
-  return table[unit.first_key ? max(index, unit.first_key / kPageTokens) : index];
+// Where a page's first key is, in the matrix of a KeyLayout.
+struct PagePlace {
+  int64_t line;
+  int column;
+};
+
+template <class Work>
+__device__ const auto* page_start(const Work& work, PagePlace page) {
+  return work.lines() + page.line * work.layout().line_width + page.column;
 }
 
-template <int kHeadSize, class Element>
-__device__ void find_pages(const Attention& attention, const Unit& unit, int tile,
+template <class Work, class Element>
+__device__ void find_pages(const Work& work, const Unit& unit, int tile,
                            const Element* (&pages)[kTilePages]) {
 #pragma unroll
   for (int i = 0; i < kTilePages; ++i) {
-    const int page = find_page(attention, unit, tile * kTilePages + i);
-    pages[i] = kv_page<Element, kHeadSize>(attention.kv, page, unit.head);
+    pages[i] = page_start(work, work.find_page(unit, tile * kTilePages + i));
   }
 }
 
@@ -80,13 +87,13 @@ __device__ inline int dealt(int round) {
 
 template <class Work>
 __device__ bool has_unit(const Work& work, int round) {
-  return dealt(round) < work.items() * work.attention.kv.heads * head_slices(Work::kHeadSize);
+  return dealt(round) < work.items() * work.heads() * head_slices(Work::kHeadSize);
 }
 
 template <class Work>
 __device__ Unit unit_of(const Work& work, int round) {
   constexpr unsigned kSlices = head_slices(Work::kHeadSize);
-  const unsigned index = dealt(round), heads = work.attention.kv.heads;
+  const unsigned index = dealt(round), heads = work.heads();
   return work.unit(index / kSlices / heads, index / kSlices % heads, index % kSlices);
 }
 
@@ -97,13 +104,39 @@ __device__ int thread_pair(const Unit& unit) {
   return unit.first_pair + (threadIdx.x - kCopying) / 32 * 16 + threadIdx.x % 32 / 4;
 }
 
-// Of a pair's head in q and in the output. Pairs past the end repeat the last.
-template <int kHeadSize, class Work>
-__device__ int64_t head_offset(const Work& work, const Unit& unit, int pair) {
-  const Attention& attention = work.attention;
-  const unsigned clamped = min(pair, unit.end_pair - 1), token = clamped / attention.group;
-  const int kv_row = work.row(unit, token) * attention.kv.heads + unit.head;
-  return (int64_t(kv_row) * attention.group + (clamped - token * attention.group)) * kHeadSize;
+// Pairs past the end repeat the last.
+template <class Work>
+__device__ const bf16* query_of(const Work& work, const Unit& unit, int pair) {
+  return work.query(unit, min(pair, unit.end_pair - 1));
+}
+
+// Whether a thread's run among these 32 columns is part of the head, and no padding.
+template <class Work>
+__device__ bool is_in_head(const Work& work, int first_column) {
+  const int size = work.layout().head_size;
+  return size == Work::kHeadSize || first_column + int(threadIdx.x % 4 * 8) < size;
+}
+
+// Divides a thread's two rows by their totals, and writes the unit's slice of them.
+template <int kSize, class Work, int kPanels>
+__device__ void write_rows(const Work& work, const Unit& unit, const Softmax (&softmax)[2],
+                           const Sums (&out)[kPanels]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int pair = thread_pair<Work::kHeadSize>(unit) + 8 * half;
+    bf16* target = work.output(unit, pair) + unit.slice * kSize + threadIdx.x % 4 * 8;
+#pragma unroll
+    for (int run = 0; run < kSize / 32; ++run) {
+      Pack pairs;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* values = out[run / 2][run % 2 * 4 + i] + 2 * half;
+        pairs.pairs[i] = attended(values[0], values[1], softmax[half]);
+      }
+      pairs = transposed(pairs);
+      if (pair < unit.end_pair && is_in_head(work, run * 32)) store(target + run * 32, pairs);
+    }
+  }
 }
 
 // A thread's part of its two rows of q, on its way from memory.
@@ -113,14 +146,15 @@ struct Queries {
 
   template <class Work>
   __device__ void fetch(const Work& work, const Unit& unit, int first_column = 0) {
-    constexpr int kHeadSize = Work::kHeadSize;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const bf16* row = work.attention.q + first_column +
-                        head_offset<kHeadSize>(work, unit, thread_pair<kHeadSize>(unit) + 8 * half);
+      const bf16* row = query_of(work, unit, thread_pair<Work::kHeadSize>(unit) + 8 * half);
 #pragma unroll
-      for (int i = 0; i < kColumns / 32; ++i)
-        packs[half][i] = load_pack(row + i * 32 + threadIdx.x % 4 * 8);
+      for (int i = 0; i < kColumns / 32; ++i) {
+        const int column = first_column + i * 32;
+        packs[half][i] =
+            is_in_head(work, column) ? load_pack(row + column + threadIdx.x % 4 * 8) : Pack{};
+      }
     }
   }
 
@@ -145,7 +179,8 @@ class Fp8Panels {
     for (int panel = 0; panel < kPanels; ++panel) {
       int run = 0;
       for_each_kv_run<kHeadSize, kGroupThreads, 8>(
-          tile, first_panel + panel, unit.last_key, [&](int i) { return pages[i]; },
+          pool_layout(kHeadSize), tile, first_panel + panel, unit.last_key,
+          [&](int i) { return pages[i]; },
           [&](int key, int column, const fp8* source, bool valid) {
             offsets_[run] = swizzle((key * kPanelWidth + column) * sizeof(bf16));
             bytes_[panel][run++] = valid ? __ldcg(reinterpret_cast<const uint2*>(source)) : uint2{};

@@ -6,6 +6,7 @@
 // Bound:  reading the keys and values for small groups; tensor cores and exp for large ones.
 #include <climits>
 
+#include "attention/paged_work.cuh"
 #include "attention/tile_attention.cuh"
 
 namespace pelton {
@@ -13,10 +14,8 @@ namespace {
 
 using namespace tiled;
 
-template <int kHead, class Stored>
-struct CascadeWork {
-  using Element = Stored;
-  static constexpr int kHeadSize = kHead;
+template <int kHeadSize, class Element>
+struct CascadeWork : PagedWork<kHeadSize, Element> {
   [[maybe_unused]] static constexpr bool kReadsOldKeys = true;
 
   // Most groups fill one warpgroup at most, and their units are short: small blocks overlap them.
@@ -28,7 +27,6 @@ struct CascadeWork {
                                           : BlockShape{1, 4, 3, 32, 128};
   }
 
-  Attention attention;
   const AttentionWork* work;
   float* workspace;
 
@@ -52,7 +50,10 @@ struct CascadeWork {
     return items_at<Sharer>(work, work->sharer_offset)[unit.first_token + token];
   }
 
-  __device__ int row(const Unit& unit, int token) const { return sharer(unit, token).row; }
+  __device__ const bf16* query(const Unit& unit, int pair) const {
+    const auto row = [&](int token) { return sharer(unit, token).row; };
+    return this->attention.q + this->head_offset(unit, pair, row);
+  }
 
   class Rows {
    public:
@@ -99,7 +100,7 @@ ItemLimits cascade_limits(const KvCache& kv) {
 
 void cascade_attention(const Attention& attention, const AttentionWork* work, float* partials) {
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
-    launch_units(CascadeWork<head_size(), decltype(element)>{attention, work, partials}, INT_MAX);
+    launch_units(CascadeWork<head_size(), decltype(element)>{{attention}, work, partials}, INT_MAX);
   });
 }
 

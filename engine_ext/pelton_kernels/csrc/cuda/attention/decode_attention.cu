@@ -67,8 +67,8 @@ __device__ void attend_subsplit(const Attention& attention, const DecodeItem& it
     if (panel < tiles * kTilePanels) {
       const int first_lane = panel / kTilePanels * kTilePages;
       copy_kv_panel<kHeadSize, 32, copy_evicting_first>(
-          stages + stage * kStageBytes, tile_of(panel), cached_panel<kHeadSize>(panel, slice),
-          item.position, [&](int i) {
+          stages + stage * kStageBytes, pool_layout(kHeadSize), tile_of(panel),
+          cached_panel<kHeadSize>(panel, slice), item.position, [&](int i) {
             const int its_page = __shfl_sync(kAllLanes, page, first_lane + i);
             return kv_page<Element, kHeadSize>(kv, its_page, head);
           });
@@ -131,7 +131,7 @@ __device__ void attend_subsplit(const Attention& attention, const DecodeItem& it
     for_each_half([&](int half) {
       if (i == tiles - 1) mask_future(scores, half, first_tile + i * kSubsplits, item.position);
       if (i == 0 && first_key) mask_past(scores, half, first_tile, first_key);
-      const float factor = weigh<kHeadSize>(scores, half, softmax[half]);
+      const float factor = weigh(scores, half, score_scale(kHeadSize), softmax[half]);
       round_weights(weights, scores, half);
 #pragma unroll
       for (Sums& panel : out) rescale(panel, half, factor);

@@ -21,11 +21,14 @@ __host__ __device__ constexpr BlockShape shape(int head_size, bool hopper) {
 __device__ inline void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // Brings a unit's panels into the pipeline, in the order of their use.
-template <int kHeadSize, class Element>
+template <class Work>
 class PanelStream {
+  using Element = typename Work::Element;
+  static constexpr int kHeadSize = Work::kHeadSize;
+
  public:
-  __device__ PanelStream(const Attention& attention, const Unit& unit, uint32_t pipeline)
-      : attention_(attention), unit_(unit), pipeline_(pipeline), tile_(unit.first_tile) {
+  __device__ PanelStream(const Work& work, const Unit& unit, uint32_t pipeline)
+      : work_(work), unit_(unit), pipeline_(pipeline), tile_(unit.first_tile) {
 #pragma unroll 1
     for (int stage = 0; stage < kShape.stages - 1; ++stage) fill(stage);
   }
@@ -47,7 +50,7 @@ class PanelStream {
   __device__ void fill(int stage) {
     if (tile_ >= 0) {
       const Element* pages[kTilePages];
-      find_pages<kHeadSize>(attention_, unit_, tile_, pages);
+      find_pages(work_, unit_, tile_, pages);
 #pragma unroll 1
       for (int i = threadIdx.x / kGroupThreads; i < kStagePanels; i += kShape.groups) {
         const uint32_t target = pipeline_ + stage * kStageBytes + i * kKvPanelBytes;
@@ -56,7 +59,8 @@ class PanelStream {
           Fp8Panels<kHeadSize, 1>(unit_, tile_, panel, pages).dequantize_into(target);
         } else {
           copy_kv_panel<kHeadSize, kGroupThreads, copy_async>(
-              target, tile_, panel, unit_.last_key, [&](int page) { return pages[page]; });
+              target, work_.layout(), tile_, panel, unit_.last_key,
+              [&](int page) { return pages[page]; });
         }
       }
       panel_ = (panel_ + kStagePanels) % tile_panels(kHeadSize);
@@ -65,7 +69,7 @@ class PanelStream {
     commit_copies();
   }
 
-  const Attention& attention_;
+  const Work& work_;
   const Unit& unit_;
   uint32_t pipeline_;
   int tile_, panel_ = 0;  // to copy next
@@ -110,11 +114,11 @@ class StoredQueries {
   Pack* own_;
 };
 
-template <int kHeadSize, class Element, class Work>
+template <int kHeadSize, class Work>
 __device__ void attend(const Work& work, const Unit& unit, uint32_t memory) {
   constexpr int kPanels = slice_panels(kHeadSize);
   constexpr int kPipelineStart = query_bytes(kHeadSize, shape(kHeadSize, PELTON_HOPPER).groups);
-  PanelStream<kHeadSize, Element> stream(work.attention, unit, memory + kPipelineStart);
+  PanelStream<Work> stream(work, unit, memory + kPipelineStart);
   if (unit.first_pair + uniform(threadIdx.x / kGroupThreads) * kGroupRows >= unit.end_pair) {
     for (int tile = unit.first_tile; tile >= 0; tile = unit.after(tile)) {
 #pragma unroll 1
@@ -145,7 +149,7 @@ __device__ void attend(const Work& work, const Unit& unit, uint32_t memory) {
       Fragment weights[4];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float factor = weigh<kHeadSize>(scores, half, softmax[half]);
+        const float factor = weigh(scores, half, work.scale(), softmax[half]);
         round_weights(weights, scores, half);
 #pragma unroll
         for (Sums& panel : out) rescale(panel, half, factor);
@@ -163,12 +167,12 @@ __device__ void attend(const Work& work, const Unit& unit, uint32_t memory) {
   rows.finish(work, unit);
 }
 
-template <int kHeadSize, class Element, class Work>
+template <int kHeadSize, class Work>
 __device__ void run_block(const Work& work) {
   let_next_kernel_start();
   wait_for_inputs();
   for (int round = 0; has_unit(work, round); ++round) {
-    attend<kHeadSize, Element>(work, unit_of(work, round), dynamic_shared_memory());
+    attend<kHeadSize>(work, unit_of(work, round), dynamic_shared_memory());
     __syncthreads();
   }
 }

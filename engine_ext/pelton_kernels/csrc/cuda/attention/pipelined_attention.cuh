@@ -68,7 +68,7 @@ class PanelQueries {
     const Unit unit = unit_of(work, round);
     const int lane = threadIdx.x % 32, first_row = threadIdx.x % kGroupThreads / 32 * 16;
     const int pair = thread_pair<kHeadSize>(unit) - lane / 4 + lane % 16;
-    const int own = head_offset<kHeadSize>(work, unit, pair) / kHeadSize;
+    const int own = (query_of(work, unit, pair) - work.attention.q) / kHeadSize;
     sync_group();
 #pragma unroll 4
     for (int row = 0; row < 16; ++row) {
@@ -121,11 +121,11 @@ __device__ inline void arrive_after_stores(Barrier full) {
   if (threadIdx.x % 32 == 0) full.arrive();
 }
 
-template <int kHeadSize>
-__device__ void dequantize_stage(const Attention& attention, const Unit& unit, int tile,
-                                 uint32_t target, Barrier empty, int empty_lap, Barrier full) {
+template <int kHeadSize, class Work>
+__device__ void dequantize_stage(const Work& work, const Unit& unit, int tile, uint32_t target,
+                                 Barrier empty, int empty_lap, Barrier full) {
   const fp8* pages[kTilePages];
-  find_pages<kHeadSize>(attention, unit, tile, pages);
+  find_pages(work, unit, tile, pages);
   constexpr int kFirst =
       head_slices(kHeadSize) > 1 ? head_panels(kHeadSize) : tile_panels(kHeadSize);
   const Fp8Panels<kHeadSize, kFirst> panels(unit, tile, 0, pages);
@@ -141,33 +141,35 @@ __device__ void dequantize_stage(const Attention& attention, const Unit& unit, i
 
 // Each warp has TMA load one page. The page that holds the last key may hold anything after it, so
 // there the threads copy, and put zeros in its place.
-template <int kHeadSize, bool kEvictsFirst>
-__device__ void fill_stage(const Attention& attention, const CUtensorMap& lines, const Unit& unit,
-                           int tile, uint32_t target, Barrier empty, int empty_lap, Barrier full) {
+template <int kHeadSize, class Work>
+__device__ void fill_stage(const Work& work, const CUtensorMap& lines, const Unit& unit, int tile,
+                           uint32_t target, Barrier empty, int empty_lap, Barrier full) {
 #if PELTON_HOPPER
   constexpr int kPanels = head_panels(kHeadSize), kPageBytes = kKvPanelBytes / kTilePages;
   const int warp = uniform(threadIdx.x / 32), first_key = tile * kTileKeys + warp * kPageTokens;
-  const int page = find_page(attention, unit, tile * kTilePages + warp);
-  const int first_line = uniform((page * attention.kv.heads + unit.head) * 2 * kPageTokens);
+  const KeyLayout layout = work.layout();
+  const PagePlace page = work.find_page(unit, tile * kTilePages + warp);
+  const int first_line = uniform(page.line);
   const int keys = unit.last_key + 1 - first_key;
   const auto for_each_panel = [&](auto visit) {
 #pragma unroll
     for (int i = 0; i < tile_panels(kHeadSize); ++i) {
       const int panel = cached_panel<kHeadSize>(i, unit.slice);
-      visit(target + i * kKvPanelBytes + warp * kPageBytes, panel / kPanels * kPageTokens,
+      visit(target + i * kKvPanelBytes + warp * kPageBytes, panel / kPanels,
             panel % kPanels * kPanelWidth);
     }
   };
   empty.wait(empty_lap);
   if (keys > 0 && keys < kPageTokens) {
-    for_each_panel([&](uint32_t place, int line, int first_column) {
+    for_each_panel([&](uint32_t place, int is_value, int first_column) {
       const int column = first_column + threadIdx.x % 8 * 8;
-      const bf16* source = static_cast<const bf16*>(attention.kv.data) +
-                           int64_t(first_line + line) * kHeadSize + column;
+      const bf16* source =
+          page_start(work, {first_line + is_value * layout.values_line,
+                            page.column + is_value * layout.values_column + column});
 #pragma unroll 1
       for (int key = threadIdx.x % 32 / 8; key < kPageTokens; key += 4) {
         copy_async(swizzle(place + key * kPanelRowBytes + threadIdx.x % 8 * 16),
-                   source + key * kHeadSize, key < keys && column < kHeadSize);
+                   source + key * layout.line_width, key < keys && column < layout.head_size);
       }
     });
     commit_copies();
@@ -175,9 +177,10 @@ __device__ void fill_stage(const Attention& attention, const CUtensorMap& lines,
     arrive_after_stores(full);
   } else if (elect_one()) {
     full.arrive_expecting(tile_panels(kHeadSize) * kPageBytes);
-    for_each_panel([&](uint32_t place, int line, int column) {
-      load_lines({place, full, 1, kEvictsFirst}, lines, keys > 0 ? first_line + line : -kPageTokens,
-                 column);
+    for_each_panel([&](uint32_t place, int is_value, int column) {
+      load_lines({place, full, 1, Work::kReadsOldKeys}, lines,
+                 keys > 0 ? first_line + is_value * layout.values_line : -kPageTokens,
+                 page.column + is_value * layout.values_column + column);
     });
   }
   __syncwarp();
@@ -192,10 +195,9 @@ __device__ void produce(const Work& work, const CUtensorMap& lines, const Unit& 
     const uint32_t target = pipeline.buffers + place.stage * S::kStageBytes;
     const Barrier empty = pipeline.empty[place.stage], full = pipeline.full[place.stage];
     if constexpr (std::is_same_v<Element, fp8>) {
-      dequantize_stage<kHeadSize>(work.attention, unit, tile, target, empty, place.lap ^ 1, full);
+      dequantize_stage<kHeadSize>(work, unit, tile, target, empty, place.lap ^ 1, full);
     } else {
-      fill_stage<kHeadSize, Work::kReadsOldKeys>(work.attention, lines, unit, tile, target, empty,
-                                                 place.lap ^ 1, full);
+      fill_stage<kHeadSize>(work, lines, unit, tile, target, empty, place.lap ^ 1, full);
     }
     place.advance(S::kStages);
   }
@@ -242,8 +244,8 @@ __device__ void consume(const Work& work, int round, const Unit& unit,
   const auto weigh_tile = [&](int tile) {
     pin(scores);
     rows.mask(scores, tile);
-    factors[0] = weigh<kHeadSize>(scores, 0, softmax[0]);
-    factors[1] = weigh<kHeadSize>(scores, 1, softmax[1]);
+    factors[0] = weigh(scores, 0, work.scale(), softmax[0]);
+    factors[1] = weigh(scores, 1, work.scale(), softmax[1]);
     pin(scores);
   };
   const auto release = [&](int stage) {

@@ -1,8 +1,10 @@
-// prefill_attention: causal attention for spans of many tokens, over their cached pages.
+// prefill_attention: causal attention for spans of many tokens, over their cached pages. The rows
+//         of an image may also see the rest of that image.
 // Shapes: head size 64, 96, 128, 256 or 512; any number of query heads per KV head.
 // Layout: see tile_attention.cuh. A row folds each subsplit as it ends.
 // Sum:    see attention.cuh.
 // Bound:  tensor cores and exp, about equally at head size 64.
+#include "attention/paged_work.cuh"
 #include "attention/tile_attention.cuh"
 
 namespace pelton {
@@ -11,10 +13,9 @@ namespace {
 using namespace tiled;
 
 // The pipelined loop has no registers to spare, so it has a plain form, with no window or sinks.
-template <int kHead, class Stored, bool kPlain>
-struct PrefillWork {
-  using Element = Stored;
-  static constexpr int kHeadSize = kHead;
+template <int kHeadSize, class Element, bool kPlain>
+struct PrefillWork : PagedWork<kHeadSize, Element> {
+  using PagedWork<kHeadSize, Element>::attention;
   [[maybe_unused]] static constexpr bool kReadsOldKeys = false;
   static constexpr int kSize = slice_size(kHeadSize), kPanels = slice_panels(kHeadSize);
 
@@ -26,7 +27,6 @@ struct PrefillWork {
             kDequantizes ? 224 : 232};
   }
 
-  Attention attention;
   const AttentionWork* work;
 
   __device__ int items() const { return work->prefill_items; }
@@ -35,7 +35,7 @@ struct PrefillWork {
     const PrefillItem item = items_at<PrefillItem>(work, work->prefill_offset)[index];
     const int end_pair = min(item.first_pair + shape(PELTON_HOPPER).groups * kGroupRows,
                              item.length * attention.group);
-    const int last_key = item.start + (end_pair - 1) / attention.group;
+    const int last_key = max(item.start + (end_pair - 1) / attention.group, item.common_key);
     const int first_position = item.start + item.first_pair / attention.group;
     const int first_key = kPlain ? 0 : first_visible_key(attention, first_position);
     return {head,
@@ -47,32 +47,46 @@ struct PrefillWork {
             Unit::first_round(first_key),
             -1,
             first_key,
-            last_key};
+            last_key,
+            item.start,
+            item.common_key};
   }
 
-  __device__ int row(const Unit& unit, int token) const { return unit.first_token + token; }
+  __device__ int64_t offset(const Unit& unit, int pair) const {
+    return this->head_offset(unit, pair, [&](int token) { return unit.first_token + token; });
+  }
+
+  __device__ const bf16* query(const Unit& unit, int pair) const {
+    return attention.q + offset(unit, pair);
+  }
+
+  __device__ bf16* output(const Unit& unit, int pair) const {
+    return attention.out + offset(unit, pair);
+  }
 
   class Rows {
    public:
-    __device__ Rows(const PrefillWork& work, const Unit& unit) : attention_(work.attention) {
-      const int group = work.attention.group, last_token = (unit.end_pair - 1) / group;
+    __device__ Rows(const PrefillWork& work, const Unit& unit) {
+      const int group = work.attention.group;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int pair = thread_pair<kHeadSize>(unit) + 8 * half;
-        positions_[half] = unit.last_key - max(0, last_token - pair / group);
-        if (!kPlain) softmax_[half] = sink_of(attention_, unit.head * group + pair % group);
+        const int pair = min(thread_pair<kHeadSize>(unit) + 8 * half, unit.end_pair - 1);
+        const int position = unit.first_position + pair / group;
+        first_keys_[half] = kPlain ? 0 : first_visible_key(work.attention, position);
+        last_keys_[half] = max(position, unit.common_key);
+        if (!kPlain) softmax_[half] = sink_of(work.attention, unit.head * group + pair % group);
       }
-      first_masked_tile_ = uniform(positions_[0]) / kTileKeys;
+      first_masked_tile_ = uniform(last_keys_[0]) / kTileKeys;
     }
 
     __device__ void mask(Sums& scores, int tile) const {
-      if (!kPlain && tile * kTileKeys < first_visible_key(attention_, positions_[1])) {
-        mask_past(scores, 0, tile, first_visible_key(attention_, positions_[0]));
-        mask_past(scores, 1, tile, first_visible_key(attention_, positions_[1]));
+      if (!kPlain && tile * kTileKeys < first_keys_[1]) {
+        mask_past(scores, 0, tile, first_keys_[0]);
+        mask_past(scores, 1, tile, first_keys_[1]);
       }
       if (tile < first_masked_tile_) return;
-      mask_future(scores, 0, tile, positions_[0]);
-      mask_future(scores, 1, tile, positions_[1]);
+      mask_future(scores, 0, tile, last_keys_[0]);
+      mask_future(scores, 1, tile, last_keys_[1]);
     }
 
     __device__ void end_subsplit(int, const Softmax (&subsplit)[2],
@@ -89,28 +103,11 @@ struct PrefillWork {
     }
 
     __device__ void finish(const PrefillWork& work, const Unit& unit) const {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int pair = thread_pair<kHeadSize>(unit) + 8 * half;
-        bf16* target =
-            work.attention.out + head_offset<kHeadSize>(work, unit, pair) + unit.slice * kSize;
-#pragma unroll
-        for (int run = 0; run < kSize / 32; ++run) {
-          Pack pairs;
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const float* values = out_[run / 2][run % 2 * 4 + i] + 2 * half;
-            pairs.pairs[i] = attended(values[0], values[1], softmax_[half]);
-          }
-          pairs = transposed(pairs);
-          if (pair < unit.end_pair) store(target + run * 32 + threadIdx.x % 4 * 8, pairs);
-        }
-      }
+      write_rows<kSize>(work, unit, softmax_, out_);
     }
 
    private:
-    const Attention& attention_;
-    int positions_[2], first_masked_tile_;
+    int first_keys_[2], last_keys_[2], first_masked_tile_;
     Softmax softmax_[2];
     Sums out_[kPanels] = {};
   };
@@ -131,10 +128,10 @@ void prefill_attention(const Attention& attention, const AttentionWork* work, in
     using Element = decltype(element);
     if constexpr (head_size() <= kWidestSlice) {
       if (attention.window == kNoWindow && !attention.sinks) {
-        return launch_units(PrefillWork<head_size(), Element, true>{attention, work}, most_items);
+        return launch_units(PrefillWork<head_size(), Element, true>{{attention}, work}, most_items);
       }
     }
-    launch_units(PrefillWork<head_size(), Element, false>{attention, work}, most_items);
+    launch_units(PrefillWork<head_size(), Element, false>{{attention}, work}, most_items);
   });
 }
 

@@ -1,4 +1,4 @@
-// What prefill_attention and cascade_attention share: many rows against the same tiles of keys.
+// What prefill, cascade and encoder attention share: many rows against the same tiles of keys.
 //
 // The rows of the GEMM are (token, query head) pairs for one KV head. A warpgroup takes 64 of
 // them, by wgmma on Hopper and mma.sync elsewhere. Blocks stay resident and share out the units. A
@@ -7,8 +7,10 @@
 //   Work::kHeadSize, Work::Element
 //   Work::kReadsOldKeys      whether no kernel of this step writes the keys
 //   Work::shape(hopper)
-//   work.items(), work.unit(item, head, slice)
-//   work.row(unit, token)    of q
+//   work.items(), work.heads(), work.unit(item, head, slice)
+//   work.scale()             of the scores, to base 2
+//   work.lines()             the matrix of keys and values, with its layout() and TMA's map()
+//   work.find_page(unit, index), work.query(unit, pair)
 //   Work::Rows(work, unit)   a thread's two rows, with mask(scores, tile),
 //                            end_subsplit(tile, softmax, out) and finish(work, unit)
 #pragma once
@@ -29,7 +31,7 @@ __global__ void __launch_bounds__(Work::shape(PELTON_HOPPER).threads(),
   if constexpr (is_pipelined(Work::kHeadSize, PELTON_HOPPER)) {
     pipelined::run_block<Work::kHeadSize, Element>(work, lines);
   } else if constexpr (PELTON_HOPPER || !std::is_same_v<Element, fp8>) {  // only Hopper stores FP8
-    lockstep::run_block<Work::kHeadSize, Element>(work);
+    lockstep::run_block<Work::kHeadSize>(work);
   }
 }
 
@@ -37,14 +39,14 @@ template <class Work>
 void launch_units(const Work& work, int most_items) {
   constexpr int kHeadSize = Work::kHeadSize;
   const BlockShape shape = Work::shape(device().hopper);
-  const int64_t most_units = int64_t(most_items) * work.attention.kv.heads * head_slices(kHeadSize);
+  const int64_t most_units = int64_t(most_items) * work.heads() * head_slices(kHeadSize);
   const int blocks = int(std::min<int64_t>(most_units, shape.blocks * device().multiprocessors));
   const int bytes =
       is_pipelined(kHeadSize, device().hopper)
           ? pipelined::shared_bytes(kHeadSize, shape)
           : shape.stages * lockstep::kStageBytes + query_bytes(kHeadSize, shape.groups);
   launch<tile_attention_kernel<Work>>({dim3(blocks), shape.threads(), kSwizzleSpan + bytes}, work,
-                                      line_map(work.attention.kv));
+                                      work.map());
 }
 
 template <class Work>

@@ -77,11 +77,15 @@ CUtensorMap shuffled_panel_map(const Matrix& matrix, int box_rows) {
                              {matrix.rows / 32, box_rows / 32, 32 * row_bytes}});
 }
 
+CUtensorMap line_map(const Matrix& lines) {
+  const int line_bytes = lines.columns * sizeof(bf16);
+  return encode_map(lines, {{lines.columns, kPanelWidth}, {lines.rows, kPageTokens, line_bytes}});
+}
+
 CUtensorMap line_map(const KvCache& kv) {
   if (kv.is_fp8) return {};
   const int lines = kv.pages * kv.heads * 2 * kPageTokens;
-  return encode_map(kv.data, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-                    {{kv.head_size, kPanelWidth}, {lines, kPageTokens, kv.head_size * 2}});
+  return line_map(Matrix{static_cast<bf16*>(kv.data), lines, kv.head_size});
 }
 
 CUtensorMap run_map(const void* data, int unit_bytes, Extent units, Extent rows) {

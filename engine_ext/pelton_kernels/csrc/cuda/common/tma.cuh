@@ -15,6 +15,7 @@ CUtensorMap panel_map(const Matrix& matrix, int box_rows, int box_panels);
 CUtensorMap shuffled_panel_map(const Matrix& matrix, int box_rows);
 
 // A box is one panel of a page's keys or values, for one head. FP8 pools have no map.
+CUtensorMap line_map(const Matrix& lines);
 CUtensorMap line_map(const KvCache& kv);
 
 struct Extent {
