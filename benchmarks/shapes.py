@@ -187,5 +187,5 @@ SHAPES |= {name: replace(SHAPES[name], drafter=config) for name, config in DRAFT
 SHAPES |= {
     f"{name}-{format}": SHAPES[name].with_values(quantization_config=FORMATS[format])
     for name in ("8B", "qwen3-14B", "30B-A3B", "qwen3.5-27B")
-    for format in ("awq", "fp8")
+    for format in ("awq", "fp8", "nvfp4")
 }

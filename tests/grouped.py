@@ -15,6 +15,7 @@ KINDS = {
     "fp8 in blocks": (Format.FP8_GROUPS, 128, False, False),
     "fp8 in rows": (Format.FP8_GROUPS, None, False, False),
     "mxfp4": (Format.MXFP4, 32, False, False),
+    "nvfp4": (Format.NVFP4, 16, False, False),
 }
 
 
@@ -27,6 +28,10 @@ def random_grouped(kind, outputs, inputs, dtype=torch.bfloat16, experts=1):
     scales, zeros, order = (0.5 + torch.rand(groups)) / inputs**0.5, None, None
     if format is Format.MXFP4:
         scales = (127 + (scales / 3).log2().round()).to(torch.uint8)
+    elif format is Format.NVFP4:  # scales from 0 to the largest, and a power of two for each row
+        scales = torch.randint(127, groups, dtype=torch.uint8)
+        exponents = torch.randint(-10, -7, (rows, 1)) - inputs.bit_length() // 2
+        return Weight(values, format, scales, group=group, row_scales=2.0**exponents)
     elif format is Format.FP8_GROUPS:
         sizes = torch.randn(values.shape) * 2.0 ** torch.randint(-9, 9, values.shape)
         values, scales = to_fp8(sizes).view(torch.uint8), scales / 64

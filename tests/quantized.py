@@ -171,7 +171,11 @@ class Compressed:
         )
         tensors, compressor = _compress(weight[:, order], scheme, self.layout)
         dequantized = compressor.decompress(tensors, scheme)["weight"][:, order.argsort()]
-        tensors["weight_scale"] = tensors["weight_scale"].bfloat16()
+        if "weight_global_scale" in tensors:
+            dequantized = _nvfp4_in_float32(tensors, scheme.weights)
+            tensors["input_global_scale"] = torch.ones(1)
+        else:
+            tensors["weight_scale"] = tensors["weight_scale"].bfloat16()
         if self.reordered:  # as releases that still had `actorder: group` stored it
             tensors["weight_packed"], tensors["weight_g_idx"] = _put_back(
                 tensors["weight_packed"], order, scheme.weights.num_bits, scheme.weights.group_size
@@ -181,17 +185,27 @@ class Compressed:
 
 def _compress(weight, scheme, layout):
     from compressed_tensors.compressors import BaseCompressor
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     blocks = _blocks(weight, scheme.weights)
-    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
-    state = {
-        "weight": weight,
-        "weight_scale": scales.bfloat16().float(),
-        "weight_zero_point": zeros,
-    }
+    state, of_matrix = {"weight": weight}, None
+    if scheme.weights.strategy == "tensor_group":
+        of_matrix = state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
+    ranges = blocks.amin((1, 3)), blocks.amax((1, 3))
+    scales, zeros = calculate_qparams(*ranges, scheme.weights, of_matrix)
+    state |= {"weight_scale": scales.bfloat16().float(), "weight_zero_point": zeros}
     compressor = BaseCompressor.get_value_from_registry(layout)
     return compressor.compress(state, scheme), compressor
+
+
+def _nvfp4_in_float32(tensors, settings):
+    """The steps of the library's `decompress`, which would round to bf16."""
+    from compressed_tensors.compressors.nvfp4 import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import dequantize
+
+    packed, of_matrix = tensors["weight_packed"], tensors["weight_global_scale"]
+    codes = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1], torch.float32)
+    return dequantize(codes, tensors["weight_scale"].float(), args=settings, global_scale=of_matrix)
 
 
 def _blocks(weight, settings):
@@ -211,6 +225,11 @@ def integers(bits=4, group=64, **settings):
 
 def floats(strategy, **settings):
     return Compressed("float", num_bits=8, type="float", strategy=strategy, **settings)
+
+
+def nvfp4():
+    sizes = {"num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+    return Compressed("nvfp4-pack", type="float", scale_dtype="torch.float8_e4m3fn", **sizes)
 
 
 class Mixed:
@@ -290,6 +309,10 @@ QUANTIZED = {
     "gptq in 8 bits, with desc_act in experts": Row("mixtral", Gptq(8, 128, desc_act=True)),
     "compressed fp8": Row("mistral", floats("block", block_structure=[128, 128])),
     "compressed 4 bits, reordered": Row("qwen3", integers(symmetric=False, reordered=True)),
+    "compressed nvfp4": Row("qwen3", nvfp4(), f"{PROJECTIONS}|lm_head"),
+    "compressed nvfp4 in experts, beside fp8": Row(
+        "qwen3_5_moe", Mixed({r".*\.mlp\.": nvfp4(), ".*": floats("channel")})
+    ),
     "compressed, mixed": Row(
         "qwen3_moe with dense layers",
         Mixed(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 GROUP_MULTIPLE = 32
+NVFP4_GROUP = 16
 _E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 _LARGEST_FP8 = 448.0
 _FP8_EXPONENTS = (-100, 7)  # of a scale, so that every dequantized weight is a normal bf16
@@ -27,10 +28,15 @@ class Format(Enum):
     INT8_GROUPS = "8-bit integers"  # likewise
     FP8_GROUPS = "8-bit floats"  # e4m3; float32 scales. The GPU rounds a plain matrix to this
     MXFP4 = "4-bit floats"  # e2m1, in groups of 32; a scale is a byte e that means 2^(e - 127)
+    NVFP4 = "4-bit floats with FP8 scales"  # e2m1, in groups of 16; a scale is an e4m3's byte
 
     @property
     def codes_per_byte(self) -> int:
-        return 2 if self in (Format.INT4_GROUPS, Format.MXFP4) else 1
+        return 2 if self in (Format.INT4_GROUPS, Format.MXFP4, Format.NVFP4) else 1
+
+    @property
+    def group_multiple(self) -> int:
+        return NVFP4_GROUP if self is Format.NVFP4 else GROUP_MULTIPLE
 
     @property
     def middle(self) -> int:
@@ -39,12 +45,18 @@ class Format(Enum):
 
 
 # The numbers by which the kernels know the formats that have groups.
-FORMAT_CODES = {Format.INT4_GROUPS: 0, Format.INT8_GROUPS: 1, Format.FP8_GROUPS: 2, Format.MXFP4: 3}
+FORMAT_CODES = {
+    Format.INT4_GROUPS: 0,
+    Format.INT8_GROUPS: 1,
+    Format.FP8_GROUPS: 2,
+    Format.MXFP4: 3,
+    Format.NVFP4: 4,
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """A weight is (its code - its zero point) * its scale, in float32.
+    """A weight is (its code - its zero point) * its scale * its row's scale, in float32.
 
     A back end that dequantizes it rounds that once, to the dtype of the activations. Another scales
     each group's sum instead. Once `pack` has laid it out, only that back end can read it.
@@ -54,12 +66,13 @@ class Weight:
     format: Format = Format.PLAIN
     scales: Tensor | None = None  # [outputs], or [outputs, groups]
     bias: Tensor | None = None  # [outputs]
-    group: int = 0  # its columns, a multiple of GROUP_MULTIPLE; a row's last group may be short
+    group: int = 0  # its columns, a `group_multiple`; a row's last group may be short
     zeros: Tensor | None = None  # [outputs, groups] uint8
     # [experts or 1, columns] int32: the input that each column multiplies, or -1 for none. Only
     # a matrix whose groups are not runs of inputs has one.
     order: Tensor | None = None
     quantizes_inputs: bool = False  # to FP8, a row at a time, for the FP8 tensor cores
+    row_scales: Tensor | None = None  # [outputs, 1] float32, which only NVFP4 has
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -67,7 +80,7 @@ class Weight:
         return outputs, columns * self.format.codes_per_byte
 
     def tensors(self) -> list[Tensor]:
-        held = (self.values, self.scales, self.bias, self.zeros, self.order)
+        held = (self.values, self.scales, self.bias, self.zeros, self.order, self.row_scales)
         return [tensor for tensor in held if tensor is not None]
 
     def expert(self, index: int, count: int) -> "Weight":
@@ -79,10 +92,10 @@ class Weight:
 
     def with_rows(self, change: Callable[[Tensor], Tensor]) -> "Weight":
         """Changes everything that has an entry for each output."""
-        scales, bias, zeros = (
-            None if part is None else change(part) for part in (self.scales, self.bias, self.zeros)
-        )
-        return replace(self, values=change(self.values), scales=scales, bias=bias, zeros=zeros)
+        parts = (self.scales, self.bias, self.zeros, self.row_scales)
+        scales, bias, zeros, rows = (None if part is None else change(part) for part in parts)
+        values = change(self.values)
+        return replace(self, values=values, scales=scales, bias=bias, zeros=zeros, row_scales=rows)
 
     def gather(self, x: Tensor) -> Tensor:
         """The inputs, as the columns take them."""
@@ -98,6 +111,9 @@ class Weight:
         scales = self.scales.float()
         if self.format is Format.MXFP4:
             numbers, scales = scales.new_tensor(_E2M1)[codes.int()], (scales - 127).exp2()
+        elif self.row_scales is not None:
+            numbers = scales.new_tensor(_E2M1)[codes.int()]
+            scales = self.scales.view(FP8).float() * self.row_scales
         elif self.format is Format.FP8_GROUPS:
             numbers = codes.view(FP8).float()
         else:

@@ -83,6 +83,6 @@ def test_experts_have_the_bits_of_their_own_matrices(ops, dtype, kind):
 def test_packing_takes_no_more_memory(kind):
     weight = random_grouped(kind, 64, 512)
     packed = CpuOps(torch.bfloat16).pack(weight)
-    for name in ("values", "scales", "zeros", "order"):
+    for name in ("values", "scales", "zeros", "order", "row_scales"):
         if (part := getattr(weight, name)) is not None:
             assert getattr(packed, name).untyped_storage().nbytes() == part.nbytes

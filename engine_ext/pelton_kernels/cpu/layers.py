@@ -108,4 +108,4 @@ class CpuLayers(Unfused):
 
 def _fields(weight: Weight) -> tuple[object, ...]:
     groups = (weight.group, FORMAT_CODES.get(weight.format, 0), weight.zeros, weight.order)
-    return weight.values, weight.scales, weight.bias, *groups
+    return weight.values, weight.scales, weight.bias, *groups, weight.row_scales

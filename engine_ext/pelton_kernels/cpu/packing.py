@@ -13,7 +13,7 @@ from pelton_kernels.weights import Format, Weight
 
 _PANEL = 32
 _SLAB_BYTES = 2**30
-_IN_WORDS = (Format.INT4_GROUPS, Format.INT8_GROUPS, Format.MXFP4)
+_IN_WORDS = (Format.INT4_GROUPS, Format.INT8_GROUPS, Format.MXFP4, Format.NVFP4)
 
 
 class Packer:
@@ -37,6 +37,7 @@ class Packer:
             values=packed.view(weight.values.dtype).as_strided(weight.values.shape, (0, 0)),
             scales=scales,
             bias=_whole_panels(weight.bias),
+            row_scales=_whole_panels(weight.row_scales),
             zeros=_by_group(weight.zeros),
             order=order if order is None else pad(order, (0, -order.shape[1] % _PANEL), value=-1),
         )
@@ -78,4 +79,4 @@ def _by_group(matrix: Tensor | None) -> Tensor | None:
 def _whole_panels(vector: Tensor | None) -> Tensor | None:
     if vector is None:
         return None
-    return pad(vector.float(), (0, -len(vector) % _PANEL))
+    return pad(vector.float().flatten(), (0, -len(vector) % _PANEL))

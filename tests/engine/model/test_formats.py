@@ -22,10 +22,11 @@ from tests.checkpoints import save_checkpoint
 from tests.engine.model.test_checkpoint import PROMPT, refusal, scores
 from tests.engine.reference import assert_scores_as_reference, edit_json, edit_weights, make_engine
 from tests.families import save_family
-from tests.quantized import PROJECTIONS, BlockFp8, Mixed, floats, integers, quantize
+from tests.quantized import PROJECTIONS, BlockFp8, Mixed, floats, integers, nvfp4, quantize
 
 DOWN = "model.layers.1.mlp.down_proj"
 AWQ, GPTQ, FP8 = ({"quant_method": method, "bits": 4} for method in ("awq", "gptq", "fp8"))
+MODELOPT, AUTO_ROUND = FORMATS["nvfp4"], {"quant_method": "auto-round", "bits": 4}
 
 
 @pytest.fixture
@@ -63,12 +64,11 @@ def load_matrices(folder, keys, format=Format.PLAIN):
 @pytest.mark.parametrize(
     ("config", "found", "loads"),
     [
-        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'", "awq, compressed-tensors, fp8, gptq"),
-        ({"bits": 4, "group_size": 64}, "no quant_method", "awq, compressed-tensors, fp8, gptq"),
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'", "auto-round, awq, compressed-tensors"),
+        ({"bits": 4, "group_size": 64}, "no quant_method", "auto-round, awq, compressed-tensors"),
         ("awq", "'awq'", "must be an object"),
         (AWQ | {"bits": 8}, "bits 8", "with 4"),
         (AWQ | {"version": "GEMV"}, "version 'gemv'", "'gemm'"),
-        (AWQ | {"zero_point": False}, "zero_point False", "True"),
         (AWQ | {"group_size": 16}, "group_size 16", "32, 64, 128"),
         (AWQ | {"modules_to_not_convert": "gate"}, "'gate'", "a list of names"),
         (GPTQ | {"bits": 3}, "bits 3", "4 or 8"),
@@ -78,7 +78,14 @@ def load_matrices(folder, keys, format=Format.PLAIN):
         (FP8 | {"fmt": "e5m2"}, "'e5m2'", "'e4m3'"),
         (FP8 | {"weight_block_size": [128, 100]}, "[128, 100]", "[128, 128]"),
         (compressed(num_bits=2), "num_bits 2", "4 or 8"),
-        (compressed("nvfp4-pack-quantized"), "nvfp4", "'pack-quantized'"),
+        (compressed("mxfp8-quantized"), "mxfp8", "'pack-quantized'"),
+        (compressed(type="float", group_size=32), "group_size 32", "with 16"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "'NVFP4_AWQ'", "'NVFP4'"),
+        (MODELOPT | {"group_size": 32}, "group_size 32", "with 16"),
+        (MODELOPT | {"quant_algo": "MIXED_PRECISION"}, "quantized_layers", "hf_quant_config"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 2}}}, "bits 2", "4 or 8"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "'mx_fp'", "'int'"),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "mlx", "'auto_round:auto_gptq'"),
         (compressed(strategy="tensor_group"), "'tensor_group'", "'channel'"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse", "'dense'"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform", "no rotations"),
@@ -175,8 +182,8 @@ def test_the_config_alone_says_which_layers_stay_in_16_bits(plain, config, left)
 
 @pytest.mark.parametrize(
     "tool",
-    [BlockFp8(), floats("channel"), integers(4, 32), integers(4, 32, symmetric=False)],
-    ids=["block fp8", "fp8", "4 bits", "4 bits with zeros"],
+    [BlockFp8(), floats("channel"), integers(4, 32), integers(4, 32, symmetric=False), nvfp4()],
+    ids=["block fp8", "fp8", "4 bits", "4 bits with zeros", "nvfp4"],
 )
 def test_weights_take_about_their_stored_size_which_check_foretells(plain, tool):
     quantize(plain, tool)
@@ -184,7 +191,7 @@ def test_weights_take_about_their_stored_size_which_check_foretells(plain, tool)
     parts = (
         part
         for weight in load_matrices(plain, [*keys, "embedding", "head"])
-        for part in (weight.values, weight.scales, weight.zeros)
+        for part in (weight.values, weight.scales, weight.zeros, weight.row_scales)
     )
     sizes = [part.untyped_storage().nbytes() for part in parts if part is not None]
     stored = load_file(plain / "model.safetensors")

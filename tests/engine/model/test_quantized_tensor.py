@@ -7,7 +7,6 @@ import torch
 
 from pelton_engine.model.loading.quant.tensor import QuantizedTensor, join_rows, stack_experts
 from pelton_kernels.reference import ReferenceOps
-from pelton_kernels.weights import GROUP_MULTIPLE
 from tests.grouped import KINDS, random_grouped
 
 FLOAT = torch.float32
@@ -18,7 +17,13 @@ def random_quantized(kind, outputs=6, inputs=330, seed=0):
     """And its values, worked out by the kernels' own definition."""
     weight = replace(random_grouped(kind, outputs, inputs, FLOAT), order=None)
     quantized = QuantizedTensor(
-        weight.format, weight.values, weight.scales, weight.group, weight.zeros
+        weight.format,
+        weight.values,
+        weight.scales,
+        weight.group,
+        weight.zeros,
+        None,
+        weight.row_scales,
     )
     if kind in IN_RUNS:
         return quantized, weight.dequantized(FLOAT)
@@ -35,7 +40,7 @@ def random_quantized(kind, outputs=6, inputs=330, seed=0):
 
 def as_the_ops_see(quantized, expert=0, count=1):
     weight = quantized.weight(FLOAT)
-    assert weight.group % GROUP_MULTIPLE == 0
+    assert weight.group % weight.format.group_multiple == 0
     return ReferenceOps().linear(torch.eye(quantized.shape[-1]), weight.expert(expert, count)).T
 
 

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.gpu
 
 TOKENS = [1, 2, 8, 9, 17, 33, 64, 65, 200, 256, 300]
 SHAPES = [(96, 64), (288, 576), (4096, 14336), (28672, 4096)]
+FOUR_BITS = [kind for kind, (format, *_) in KINDS.items() if format.codes_per_byte == 2]
 
 
 def matrix(kind, outputs, inputs, experts=1):
@@ -40,8 +41,38 @@ def matrix(kind, outputs, inputs, experts=1):
 def test_a_product_has_its_twins_bits_for_any_number_of_tokens(kind, shape):
     ops, stored, x = cuda_ops(), matrix(kind, *shape), randn(max(TOKENS), shape[1])
     weight, twin = ops.pack(stored), Weight(stored.dequantized(torch.bfloat16))
-    assert quant.dequantized(weight).equal(twin.values)
+    row_scales = 1 if weight.row_scales is None else weight.row_scales
+    assert (quant.dequantized(weight) * row_scales).bfloat16().equal(twin.values)
     whole = ops.linear(stored.gather(x), twin)
+    if ops.card.hopper and quant.plan(ops.card, weight, 1).splits > 1:
+        whole, unsplit = ops.linear(x, weight), whole
+        assert_close(whole, unsplit)
+    for tokens in TOKENS:
+        assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("kind", [kind for kind in FOUR_BITS if "reordered" not in kind])
+@pytest.mark.parametrize(("outputs", "inputs"), [(352, 4160), (2048, 8192)])
+def test_each_half_of_a_split_sum_has_its_twins_bits(kind, outputs, inputs):
+    ops, stored, x = cuda_ops(), matrix(kind, outputs, inputs), randn(1500, inputs)
+    weight, twin = ops.pack(stored), Weight(stored.dequantized(torch.bfloat16))
+    middle = -(-inputs // 256) * 128
+    x[0::3, :middle] = x[1::3, middle:] = 0
+    whole, unsplit = ops.linear(x, weight), ops.linear(x, twin)
+    assert same_bits(whole[0::3], unsplit[0::3]) and same_bits(whole[1::3], unsplit[1::3])
+    assert not same_bits(whole[2::3], unsplit[2::3])
+    assert_close(whole, unsplit)
+    for tokens in TOKENS:
+        assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
+
+
+def test_nvfp4_takes_any_scale_for_a_row():
+    ops, stored, x = cuda_ops(), matrix("nvfp4", 352, 576), randn(max(TOKENS), 576)
+    stored = replace(stored, row_scales=stored.row_scales * (1 + torch.rand(352, 1, device="cuda")))
+    weight = ops.pack(stored)
+    whole = ops.linear(x, weight)
+    assert_close(whole, x.float() @ stored.dequantized(torch.float32).T)
     for tokens in TOKENS:
         assert same_bits(ops.linear(x[-tokens:], weight), whole[-tokens:]), tokens
 
@@ -58,25 +89,33 @@ def test_a_product_has_its_twins_bits_for_any_number_of_tokens(kind, shape):
         (24, {"residents": 2, "shared_bytes": 110 * 1024}),
         (150, {"tile_tokens": 96, "tile_outputs": 64}),
         (300, {"tile_tokens": 128}),
+        (1, {"splits": 2, "cluster": 2, "tile_outputs": 64}),
+        (20, {"splits": 2, "cluster": 2}),
+        (200, {"splits": 2, "cluster": 2, "tile_tokens": 104}),
+        (300, {"splits": 2, "tile_tokens": 152}),
+        (2, {"ahead_bytes": 2**20, "ahead_rate": 1000}),
     ],
     ids=str,
 )
 def test_no_plan_changes_a_bit(kind, tokens, change, monkeypatch):
     in_fp8 = kind == "in fp8"
     stored = matrix("fp8 in blocks" if in_fp8 else kind, 352, 1216)
-    if change.get("tile_outputs") == 32 and (in_fp8 or stored.group % 128):
+    if change.get("tile_outputs") == 32 and (in_fp8 or kind in FOUR_BITS or stored.group % 128):
         pytest.skip("its strips are never halved")
+    if (splits := change.get("splits", 1)) > 1 and kind not in FOUR_BITS:
+        pytest.skip("its sums are never split")
     ops, x = cuda_ops(), randn(tokens, 1216)
     weight = ops.pack(stored.multiplied_in_fp8() if in_fp8 else stored)
+    ops.pack(stored)  # to be prefetched
     monkeypatch.setattr(ops, "_is_streamed", lambda *_: True)
-    plain = QuantPlan(min(tokens, 64), 128, 1, 20_000, 200_000, 200_000)
+    plain = QuantPlan(min(tokens, 64), 128, 1, 20_000, 200_000, 200_000, splits)
     monkeypatch.setattr(quant, "plan_quant_gemm", lambda *_: plain)
     expected = ops.linear(x, weight)
     monkeypatch.setattr(quant, "plan_quant_gemm", lambda *_: plain._replace(**change))
     assert same_bits(ops.linear(x, weight), expected)
 
 
-@pytest.mark.parametrize("kind", ["int4", "mxfp4"])
+@pytest.mark.parametrize("kind", ["int4", "mxfp4", "nvfp4"])
 def test_a_step_of_several_bands_has_its_twins_bits(kind):
     ops, stored, x = cuda_ops(), matrix(kind, 4160, 576), randn(4500, 576)
     twin = Weight(stored.dequantized(torch.bfloat16))
@@ -99,7 +138,7 @@ def test_a_product_in_fp8_is_right_and_has_the_same_bits_for_any_number_of_token
 
 
 @pytest.mark.parametrize(
-    ("kind", "in_fp8"), [("int4", False), ("mxfp4", False), ("fp8 in blocks", True)]
+    ("kind", "in_fp8"), [("int4", False), ("nvfp4", False), ("fp8 in blocks", True)]
 )
 @pytest.mark.parametrize("inputs", [64, 576, 2880, 4096, 8192])
 def test_a_norm_that_goes_with_a_product_has_the_bits_of_one_before_it(
@@ -115,7 +154,7 @@ def test_a_norm_that_goes_with_a_product_has_the_bits_of_one_before_it(
         assert same_bits(found, expected[:tokens]), tokens
 
 
-@pytest.mark.parametrize("kind", ["int4 with zeros", "fp8 in blocks"])
+@pytest.mark.parametrize("kind", ["int4 with zeros", "fp8 in blocks", "nvfp4"])
 @pytest.mark.parametrize("norms", [False, True])
 def test_what_is_fused_has_its_twins_bits(kind, norms):
     ops, norm = cuda_ops(), random_norm(192)
@@ -143,6 +182,7 @@ def test_what_is_fused_has_its_twins_bits(kind, norms):
     ("first", "second"),
     [
         ("mxfp4", "mxfp4"),
+        ("nvfp4", "nvfp4"),
         ("int4 reordered", "int8 reordered"),
         ("fp8 in rows", None),
         (None, "int4"),

@@ -35,9 +35,10 @@ inline int32_t* ints(const Tensor& tensor, int64_t count) {
   return tensor.mutable_data_ptr<int32_t>();
 }
 
-// A `Weight`: its values, scales, bias, group, `Format` if it has groups, zeros and order.
+// A `Weight`: its values, scales, bias, group, `Format` if it has groups, zeros, order and row
+// scales.
 using Packed = std::tuple<Tensor, std::optional<Tensor>, std::optional<Tensor>, int64_t, int64_t,
-                          std::optional<Tensor>, std::optional<Tensor>>;
+                          std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>>;
 
 template <class T = void>
 const T* packed_part(Optional part, ScalarType type, int64_t count) {
@@ -49,9 +50,9 @@ const T* packed_part(Optional part, ScalarType type, int64_t count) {
 
 // For activations of this type.
 inline Weights weights(const Packed& packed, ScalarType type, int64_t experts = 1) {
-  const auto& [values, scales, bias, group, format_number, zeros, order] = packed;
+  const auto& [values, scales, bias, group, format_number, zeros, order, row_scales] = packed;
   const Format format = Format(format_number);
-  const int codes = group && (format == Format::int4 || format == Format::mxfp4) ? 2 : 1;
+  const int codes = group && format != Format::int8 && format != Format::fp8 ? 2 : 1;
   const int64_t outputs = (values.size(0) + kPanel - 1) / kPanel * kPanel;
   const int64_t columns = values.size(1) * codes, inputs = (columns + kPanel - 1) / kPanel * kPanel;
   const int64_t row_bytes = inputs * values.element_size() / codes;
@@ -65,12 +66,13 @@ inline Weights weights(const Packed& packed, ScalarType type, int64_t experts = 
                 int(values.size(0)),
                 int(columns),
                 kPanel * row_bytes,
-                group ? nullptr : packed_part<float>(scales, ScalarType::Float, outputs),
+                packed_part<float>(group ? row_scales : scales, ScalarType::Float, outputs),
                 packed_part<float>(bias, ScalarType::Float, outputs)};
   if (!group) return found;
-  STD_TORCH_CHECK(scales && group > 0 && group % kPanel == 0, "cannot take groups of ", group);
+  const bool is_whole = format == Format::nvfp4 ? group == kPanel / 2 : group % kPanel == 0;
+  STD_TORCH_CHECK(scales && group > 0 && is_whole, "cannot take groups of ", group);
   const int64_t count = outputs * ((columns + group - 1) / group);
-  if (format == Format::fp8 || format == Format::mxfp4)
+  if (format != Format::int4 && format != Format::int8)
     type = codes == 2 ? ScalarType::Byte : ScalarType::Float;
   found.groups = {int(group), format, packed_part(scales, type, count),
                   packed_part<uint8_t>(zeros, ScalarType::Byte, count),

@@ -67,13 +67,25 @@ constexpr auto kFrom<PerLayerEmbedding> = +[](Array projected, Array looked_up, 
 };
 
 template <>
-constexpr auto kFrom<QuantMatrix> = +[](Array pieces, Array records, int format, int group) {
-  const Coding coding = Coding(format);
-  const int per_byte = coding == Coding::kInt4 || coding == Coding::kMxfp4 ? 2 : 1;
-  return QuantMatrix{
-      pieces.as<uint8_t>(), records,         pieces.size(0), per_byte * pieces.size(1),
-      records.size(1),      records.size(2), coding,         group};
-};
+constexpr auto kFrom<QuantMatrix> =
+    +[](Array pieces, Array records, int format, int group, MaybeArray row_scales) {
+      const Coding coding = Coding(format);
+      const int per_byte = coding == Coding::kInt8 || coding == Coding::kFp8 ? 1 : 2;
+      require(row_scales.exists() == (coding == Coding::kNvfp4), "only NVFP4 has row scales");
+      return QuantMatrix{pieces.as<uint8_t>(),
+                         records,
+                         pieces.size(0),
+                         per_byte * pieces.size(1),
+                         records.size(1),
+                         records.size(2),
+                         coding,
+                         group,
+                         row_scales};
+    };
+
+template <>
+constexpr auto kFrom<Region> =
+    +[](MaybeArray bytes) { return Region{bytes, bytes.exists() ? bytes.count() : 0}; };
 
 template <>
 constexpr auto kFrom<Embedding> = +[](MaybeArray plain, optional<QuantMatrix> quantized) {
@@ -96,11 +108,11 @@ constexpr auto kFrom<DenseGemm> = +[](Matrix x, Matrix weight, int experts, Grou
 };
 
 template <>
-constexpr auto kFrom<QuantGemm> =
-    +[](Matrix x, QuantMatrix weight, int experts, Groups groups, Norm norm, bool rounds) {
-      require(x.columns == weight.columns, "x does not fit the weights");
-      return QuantGemm{x, nullptr, norm, rounds, weight, weight.rows / experts, groups};
-    };
+constexpr auto kFrom<QuantGemm> = +[](Matrix x, QuantMatrix weight, int experts, Groups groups,
+                                      Norm norm, bool rounds, Region next) {
+  require(x.columns == weight.columns, "x does not fit the weights");
+  return QuantGemm{x, nullptr, norm, rounds, weight, weight.rows / experts, groups, next};
+};
 
 template <>
 constexpr auto kFrom<KvPrefetch> = from_fields<KvPrefetch, AttentionWork*, BlockTables, int>;
@@ -121,7 +133,8 @@ template <>
 constexpr auto kFrom<DensePlan> = from_fields<DensePlan, int, int, int, int, int, int, int>;
 
 template <>
-constexpr auto kFrom<QuantPlan> = from_fields<QuantPlan, int, int, int, int, int, int>;
+constexpr auto kFrom<QuantPlan> =
+    from_fields<QuantPlan, int, int, int, int, int, int, int, int, int, int>;
 
 template <>
 constexpr auto kFrom<QuantSm80Plan> = from_fields<QuantSm80Plan, int, int, int, int>;

@@ -43,7 +43,7 @@ struct Matrix {
   int rows, columns;
 };
 
-enum class Coding { kInt4, kInt8, kFp8, kMxfp4 };
+enum class Coding { kInt4, kInt8, kFp8, kMxfp4, kNvfp4 };
 
 // See quant_layout.cuh.
 struct QuantMatrix {
@@ -52,7 +52,8 @@ struct QuantMatrix {
   int rows, columns;
   int groups, record_bytes;  // of a strip
   Coding coding;
-  int group;  // its columns
+  int group;                // its columns
+  const float* row_scales;  // of NVFP4, which multiply the sums
 };
 
 // An RMSNorm with bf16 or float32 weights; with neither, no norm. A GEMM can fuse only bf16 ones.
@@ -207,6 +208,11 @@ struct QuantizedRows {
   int columns;
 };
 
+struct Region {
+  const char* data;
+  int64_t bytes;
+};
+
 struct QuantGemm {
   Matrix x;               // if it is rounded, each two of its bytes count as a column
   const float* x_scales;  // null unless it is
@@ -215,15 +221,20 @@ struct QuantGemm {
   QuantMatrix weight;
   int outputs;  // of one expert
   Groups groups;
+  Region next_weights;  // that the GEMM after this one reads, if they are known
 };
 
 struct QuantPlan {
   int tile_tokens;   // up to 256; a multiple of 8 if there are several tiles of x
-  int tile_outputs;  // 64 or 128; or 32, for up to 32 tokens of bf16 and groups of 128 inputs
+  int tile_outputs;  // 64 or 128; or 32, for up to 32 tokens of bf16 and 8-bit groups of 128
   int residents;     // blocks on each multiprocessor
   int stage_bytes;   // about
   int shared_bytes;
   int flight_bytes;  // of weights, asked for and not yet arrived
+  int splits;        // of the K loop: 1, or 2 for 4-bit weights. Only this changes a bit
+  int cluster;       // 1, or 2 blocks that take a split each, for up to 128 tokens
+  int ahead_bytes;   // of the next weights, to bring into L2
+  int ahead_rate;    // in bytes a cycle, for the whole card
 };
 
 void quantize_rows(const Matrix& x, Norm norm, const QuantizedRows& out);

@@ -18,6 +18,7 @@ from pelton_kernels.cuda.gemm.dense_plans import (
     plan_dense_gemm,
 )
 from pelton_kernels.cuda.gemm.operands import Epilogue, Operands, Output, gated_output
+from pelton_kernels.cuda.gemm.reading_order import ReadingOrder
 from pelton_kernels.cuda.gemm.tunings import MAX_STREAMED_TOKENS, pages_ahead
 from pelton_kernels.cuda.native import empty, kernels
 from pelton_kernels.lora import LoraWeights, RowAdapters
@@ -33,9 +34,12 @@ _TRIED_ROWS = (1, 64, MAX_STREAMED_TOKENS + 1)
 class CudaGemm(CudaElementwise, Unfused):
     def __init__(self, card: Card) -> None:
         self.card = card
+        self._order = ReadingOrder()
 
     def pack(self, weight: Weight) -> Weight:
-        return quant.lay_out(weight) if weight.group else weight
+        packed = quant.lay_out(weight) if weight.group else weight
+        self._order.append(packed)
+        return packed
 
     def is_repeatable(self, weights: Sequence[Weight], most_rows: int) -> bool:
         """Multiplies the same rows in batches that take other kernels or tiles, and compares."""
@@ -134,8 +138,11 @@ class CudaGemm(CudaElementwise, Unfused):
             return out
         if plan is None:
             cublas.multiply(x, quant.dequantized(weight), out)
+            if weight.row_scales is not None:
+                out *= weight.row_scales.T
         else:
-            Operands(x, weight, None, plan).multiply(Output(Epilogue.STORE, out, shares_x))
+            operands = Operands(x, weight, None, plan, self._order.after(weight))
+            operands.multiply(Output(Epilogue.STORE, out, shares_x))
         if not is_plain:
             kernels.pointwise(out, weight.bias, function)
         return out
@@ -147,7 +154,7 @@ class CudaGemm(CudaElementwise, Unfused):
             return None
         if not normed:
             x, norm = quant.gathered(self.normed(x, norm), weight), None
-        return Operands(x, weight, norm, plan)
+        return Operands(x, weight, norm, plan, self._order.after(weight))
 
     def _fuses_norm(self, x: Tensor, norm: Norm | None, weight: Weight) -> bool:
         if not _is_bf16(norm) or weight.order is not None:

@@ -45,15 +45,16 @@ class Operands(NamedTuple):
     weight: Weight
     norm: Norm | None  # that the kernel applies to x. Only Hopper's can
     plan: tuple[int, ...]  # its type names the kernel
+    next_weights: Tensor | None = None  # that Hopper's quantized GEMM prefetches
 
     def multiply(self, output: Output, experts: int = 1, groups: object = None) -> None:
-        x, weight, norm, plan = self
+        x, weight, norm, plan, next_weights = self
         if isinstance(plan, DensePlan):
             matrix = quant.dequantized(weight)
             kernels.dense_gemm_sm90((x, matrix, experts, groups), norm, output, plan)
         elif isinstance(plan, QuantPlan):
             gemm = (x, quant.fields(weight), experts, groups, norm, weight.quantizes_inputs)
-            kernels.quant_gemm_sm90(gemm, output, plan)
+            kernels.quant_gemm_sm90((*gemm, next_weights), output, plan)
         elif isinstance(plan, quant.QuantSm80Plan):
             kernels.quant_gemm_sm80(x, quant.fields(weight), experts, groups, output, plan)
         else:

@@ -1,4 +1,4 @@
-"""How a quantized GEMM is tiled on Hopper. No choice here changes a bit of its result."""
+"""How a quantized GEMM is tiled on Hopper. Only `k_splits` changes a bit of its result."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -13,6 +13,9 @@ _WIDTHS = (16, 32, 64, 128, 256)  # the tokens that a kernel's wgmma takes
 _GROUP_OUTPUTS = 64  # of one warpgroup; a block has up to two
 _TILE_K = 128
 _HALVED_OUTPUTS = 32
+_SPLIT_INPUTS = 4096  # with fewer, keeping the first half's sums would slow prefill too much
+_MOST_PAIRED_TOKENS = 128
+_EXCHANGE_CYCLES = 500
 _FEW_TOKENS = 32  # past it, the tensor cores take longer than the dequantizing
 # In a K tile, to read and dequantize the weights; by the warpgroups on a multiprocessor.
 _WARP_CYCLES = {1: 230, 2: 370, 3: 540, 4: 690}
@@ -33,6 +36,7 @@ class _Tiling(NamedTuple):
     tokens: int
     groups: int  # of warps, in a block
     residents: int
+    cluster: int = 1
 
 
 class QuantPlan(NamedTuple):
@@ -44,6 +48,10 @@ class QuantPlan(NamedTuple):
     stage_bytes: int
     shared_bytes: int
     flight_bytes: int
+    splits: int = 1
+    cluster: int = 1
+    ahead_bytes: int = 0
+    ahead_rate: int = 0
 
 
 def most_tile_tokens(format: Format, in_fp8: bool = False) -> int:
@@ -51,24 +59,36 @@ def most_tile_tokens(format: Format, in_fp8: bool = False) -> int:
     return _WIDTHS[-1] if in_fp8 or format.codes_per_byte == 2 else _WIDTHS[-2]
 
 
+def k_splits(gemm: QuantGemm, listed: int) -> int:
+    """A 4-bit down projection would wait on its K loop. The tokens must play no part in this."""
+    is_long = gemm.inputs >= max(2 * gemm.outputs, _SPLIT_INPUTS)
+    return 2 if is_long and gemm.format.codes_per_byte == 2 and not listed else 1
+
+
 @lru_cache(maxsize=4096)
 def plan_quant_gemm(card: Card, gemm: QuantGemm, listed: int) -> QuantPlan:
     """`listed` is about how many tiles of `gemm.tokens` rows a list has, or 0 for no list."""
-    tiling = min(
-        _tilings(gemm, listed),
-        key=lambda each: (_cycles(card, gemm, listed, each), each.residents),
-    )
+    tilings, splits = list(_tilings(gemm, listed)), k_splits(gemm, listed)
+    if splits > 1:
+        tilings += [each._replace(cluster=2) for each in tilings if _can_pair(card, gemm, each)]
+    tiling = min(tilings, key=lambda each: (_cycles(card, gemm, listed, each), each.residents))
     outputs = tiling.groups * _GROUP_OUTPUTS
     if not listed and _is_better_halved(card, gemm):
         outputs = _HALVED_OUTPUTS
     bits = 8 // gemm.format.codes_per_byte
     pipeline = find_quant_pipeline(tiling.tokens, gemm.outputs, gemm.inputs, bits, gemm.in_fp8)
-    sizes = (
-        pipeline.stage_kib,
-        min(pipeline.shared_kib, RESIDENT_KIB[tiling.residents]),
-        pipeline.flight_kib,
+    return QuantPlan(
+        tiling.tokens,
+        outputs,
+        tiling.residents,
+        1024 * pipeline.stage_kib,
+        1024 * min(pipeline.shared_kib, RESIDENT_KIB[tiling.residents]),
+        1024 * pipeline.flight_kib,
+        splits,
+        tiling.cluster,
+        2**20 * pipeline.ahead_mib,
+        pipeline.ahead_rate,
     )
-    return QuantPlan(tiling.tokens, outputs, tiling.residents, *(1024 * kib for kib in sizes))
 
 
 def _tilings(gemm: QuantGemm, listed: int) -> Iterator[_Tiling]:
@@ -87,23 +107,35 @@ def _tilings(gemm: QuantGemm, listed: int) -> Iterator[_Tiling]:
         yield _Tiling(tokens, 2, 1)
 
 
+def _tiles(gemm: QuantGemm, listed: int, tiling: _Tiling) -> int:
+    rows = listed or ceil_div(gemm.tokens, tiling.tokens)
+    return rows * ceil_div(gemm.outputs, tiling.groups * _GROUP_OUTPUTS)
+
+
+def _can_pair(card: Card, gemm: QuantGemm, tiling: _Tiling) -> bool:
+    """Two blocks take a split each of one tile, and of no other."""
+    is_one_wave = _tiles(gemm, 0, tiling) <= card.multiprocessors * tiling.residents // 2
+    return is_one_wave and tiling.tokens <= _MOST_PAIRED_TOKENS and tiling.residents <= 2
+
+
 def _is_better_halved(card: Card, gemm: QuantGemm) -> bool:
     """A long K loop, for so few outputs that half of the multiprocessors would idle."""
-    if gemm.in_fp8 or gemm.group % _TILE_K or gemm.tokens > _FEW_TOKENS:
+    is_8_bit = gemm.format.codes_per_byte == 1 and not gemm.in_fp8
+    if not is_8_bit or gemm.group % _TILE_K or gemm.tokens > _FEW_TOKENS:
         return False
     return gemm.outputs <= min(gemm.inputs // 2, _HALVED_OUTPUTS * card.multiprocessors)
 
 
 def _cycles(card: Card, gemm: QuantGemm, listed: int, tiling: _Tiling) -> float:
     """Each K tile waits for the tensor cores, for L2 or for its warps."""
-    tokens, groups, residents = tiling
+    tokens, groups, residents, cluster = tiling
     width, outputs = next(each for each in _WIDTHS if each >= tokens), groups * _GROUP_OUTPUTS
-    tiles = (listed or ceil_div(gemm.tokens, tokens)) * ceil_div(gemm.outputs, outputs)
+    tiles = _tiles(gemm, listed, tiling) * cluster
     rounds = ceil_div(tiles, card.multiprocessors * residents)
     blocks = ceil_div(tiles, card.multiprocessors * rounds)  # on the busiest multiprocessor
     value_bytes = 1 if gemm.in_fp8 else 2
     loaded = _TILE_K * (tokens * value_bytes + outputs / gemm.format.codes_per_byte)
     busiest = max(2 * groups * width * value_bytes, loaded / L2_BYTES_PER_CYCLE)
     k_tile = max(blocks * busiest, _WARP_CYCLES[blocks * groups]) + _WAIT_CYCLES
-    writing = _WRITE_CYCLES_PER_TOKEN * groups * width
-    return rounds * (gemm.inputs / _TILE_K * k_tile + writing)
+    writing = _WRITE_CYCLES_PER_TOKEN * groups * width + _EXCHANGE_CYCLES * (cluster - 1)
+    return rounds * (gemm.inputs / _TILE_K / cluster * k_tile + writing)

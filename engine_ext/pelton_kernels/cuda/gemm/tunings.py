@@ -22,6 +22,8 @@ class Pipeline(NamedTuple):
     stage_kib: int = 34
     shared_kib: int = 222  # a block of 112 has room beside it for one of 110, but not for its twin
     flight_kib: int = 222  # of weights that are asked for and have not yet arrived
+    ahead_mib: int = 0  # of the next GEMM's weights, which a 4-bit GEMM brings into L2
+    ahead_rate: int = 1200  # in bytes a cycle, of the 1,500 that memory can give
 
 
 class Tuning(NamedTuple):

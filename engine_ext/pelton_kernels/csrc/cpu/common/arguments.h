@@ -21,7 +21,7 @@ struct Matrix {
 };
 
 // Those of weights.py that have groups.
-enum class Format { int4, int8, fp8, mxfp4 };
+enum class Format { int4, int8, fp8, mxfp4, nvfp4 };
 
 struct Grouping {
   int size = 0;  // 0 for weights that have no groups

@@ -63,8 +63,19 @@ PELTON_INLINE Floats load_e4m3(const uint8_t* p, int which) {
 }
 #endif
 
+// Twice the value of the code in the low four bits of each half, with its sign.
+PELTON_INLINE Words signed_twice_e2m1(Words bits) {
+#if PELTON_LANES == 16
+  constexpr Pairs kTable = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12,
+                            0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  return Words(_mm512_permutexvar_epi16(__m512i(bits), __m512i(kTable)));
+#else
+  return Words(Pairs(twice_e2m1(bits & 0x000f000f)) - 12);
+#endif
+}
+
 template <Format kFormat>
-constexpr int kCodeBits = kFormat == Format::int4 || kFormat == Format::mxfp4 ? 4 : 8;
+constexpr int kCodeBits = kFormat == Format::int8 || kFormat == Format::fp8 ? 8 : 4;
 
 // A piece is kPanel inputs of a panel.
 template <Format kFormat>
@@ -83,6 +94,7 @@ template <Format kFormat>
 PELTON_INLINE Words load_pair(const uint8_t* piece, int pair, int output) {
   constexpr int kBits = kCodeBits<kFormat>, kPairs = 16 / kBits;
   const Words words = read<Words>(piece + 4 * (pair / kPairs * kPanel + output));
+  if (kFormat == Format::nvfp4) return signed_twice_e2m1(words >> pair % kPairs * kBits);
   const Words codes = words >> pair % kPairs * kBits & ((1 << kBits) - 1) * 0x10001u;
   return kFormat == Format::mxfp4 ? twice_e2m1(codes) : codes;
 }
@@ -99,7 +111,7 @@ struct FloatSteps {
       return Words(load_e4m3(piece + step * kPanel + output + v / 2 * 2 * kLanes, v % 2));
     } else {
       const Words pair = load_pair<kFormat>(piece, step / 2, output + v * kLanes);
-      return Words(__builtin_convertvector(Ints(step % 2 ? pair >> 16 : pair & 0xffff), Floats));
+      return Words(__builtin_convertvector(Ints(step % 2 ? pair : pair << 16) >> 16, Floats));
     }
   }
   static PELTON_INLINE Sums add(Words weights, Words x, Sums sums) {

@@ -1,8 +1,9 @@
 // multiply_groups: the GEMM of linear.h, for weights with a scale for each group of inputs.
 // Sum:    in chunks of up to 128 inputs, each within one group. A chunk's sum is of codes times x;
 //         the zero point times the sum of x is taken off, and the scaled rest is added in float32.
-//         Integer codes and MXFP4 take a bf16 x as 16-bit integers, with a power of two for each
-//         row and chunk, and that sum is exact. Otherwise it is in float32, input by input.
+//         Integers and 4-bit floats take a bf16 x as 16-bit integers, with a power of two for each
+//         row and chunk, and that sum is exact. Otherwise it is in float32, input by input. NVFP4
+//         has 8 groups in a chunk, whose sums are scaled and added in turn.
 // Tasks:  one panel for one block of rows.
 // Bound:  memory bandwidth for a few rows, multiply-adds for many.
 #pragma once
@@ -23,9 +24,15 @@ struct ChunkOfX {
 };
 
 // Of one panel and chunk.
+template <int kGroups>
 struct ChunkOfWeights {
-  Floats scales[kPanel / kLanes], zeros[kPanel / kLanes];
+  Floats scales[kGroups][kPanel / kLanes], zeros[kPanel / kLanes];
 };
+
+constexpr int kNvfp4Group = kPanel / 2;
+
+template <Format kFormat>
+constexpr int kChunkGroups = kFormat == Format::nvfp4 ? kChunk / kNvfp4Group : 1;
 
 // One thread's copy of a block's rows. Each chunk is [tiles][pieces][the tile's rows][kPanel].
 template <class X>
@@ -100,7 +107,8 @@ class QuantizedPanel {
   QuantizedPanel(const Weights& weights, int64_t index, const char* ahead)
       : groups_(weights.groups),
         codes_(reinterpret_cast<const uint8_t*>(weights.data) + index * weights.panel_bytes),
-        first_scale_(index * divide_up(weights.inputs, groups_.size) * kPanel),
+        row_groups_(divide_up(weights.inputs, groups_.size)),
+        first_scale_(index * row_groups_ * kPanel),
         ahead_(ahead),
         gap_(weights.panel_bytes / kStreams) {}
 
@@ -115,12 +123,16 @@ class QuantizedPanel {
     };
   }
 
-  PELTON_INLINE ChunkOfWeights chunk_at(int input) const {
-    const int64_t first = first_scale_ + input / groups_.size * kPanel;
-    ChunkOfWeights chunk;
+  // Groups past the row's last repeat it.
+  PELTON_INLINE auto chunk_at(int input) const {
+    const int group = input / groups_.size;
+    ChunkOfWeights<kChunkGroups<kFormat>> chunk;
     PELTON_UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
-      chunk.scales[v] = load_scales(first + v * kLanes);
-      chunk.zeros[v] = load_zeros(first + v * kLanes);
+      PELTON_UNROLL for (int i = 0; i < kChunkGroups<kFormat>; ++i) {
+        const int own = i ? std::min(group + i, row_groups_ - 1) : group;
+        chunk.scales[i][v] = load_scales(first_scale_ + own * kPanel, v);
+      }
+      chunk.zeros[v] = load_zeros(first_scale_ + group * kPanel + v * kLanes);
     }
     return chunk;
   }
@@ -145,7 +157,13 @@ class QuantizedPanel {
     return dequantize(fetching<int8_t>(all, at)) & 255;
   }
 
-  PELTON_INLINE Floats load_scales(int64_t at) const {
+  // Of a vector of outputs, for the group that starts at `first`.
+  PELTON_INLINE Floats load_scales(int64_t first, int v) const {
+    const int64_t at = first + v * kLanes;
+    if (kFormat == Format::nvfp4) {
+      const uint8_t* both = fetching<uint8_t>(groups_.scales, at - v % 2 * kLanes);
+      return load_e4m3(both, v % 2) * (0.5f / kE4m3Shrinks);
+    }
     if (kFormat == Format::mxfp4) return Floats(load_bytes(groups_.scales, at) << 23) * 0.5f;
     if (kFormat == Format::fp8) return load(fetching<float>(groups_.scales, at)) / kE4m3Shrinks;
     using Scale = std::conditional_t<std::is_same_v<Steps, FloatSteps>, float, bf16>;
@@ -153,7 +171,7 @@ class QuantizedPanel {
   }
 
   PELTON_INLINE Floats load_zeros(int64_t at) const {
-    if (kFormat == Format::fp8) return Floats{};
+    if (kFormat == Format::fp8 || kFormat == Format::nvfp4) return Floats{};
     if (kFormat == Format::mxfp4) return splat(12);
     if (!groups_.zeros) return splat(1 << (kCodeBits<kFormat> - 1));
     return __builtin_convertvector(load_bytes(groups_.zeros, at), Floats);
@@ -161,53 +179,62 @@ class QuantizedPanel {
 
   const Grouping& groups_;
   const uint8_t* codes_;
+  int row_groups_;
   int64_t first_scale_;
   const char* ahead_;
   int64_t gap_;
 };
 
 // Adds one chunk to a tile's totals. `open` is as a panel's, and counts inputs from the chunk's.
-template <int kRows, int kCycle, class Steps, class Open>
+template <int kRows, int kCycle, class Steps, class Open, int kGroups>
 PELTON_INLINE void multiply_chunk(const typename Steps::X* x, int size, const ChunkOfX* facts,
-                                  const Open& open, const ChunkOfWeights& chunk,
+                                  const Open& open, const ChunkOfWeights<kGroups>& chunk,
                                   float (*totals)[kPanel]) {
   constexpr int kVectors = std::min(kPanel / kLanes, kRows * 4 <= kSums ? 4 : 2);
   // Exact sums may be split, which keeps enough of them in flight.
   constexpr bool kExact = !std::is_same_v<Steps, FloatSteps>;
-  constexpr int kChains = kExact && kRows * kVectors <= kSums / 6 ? 2 : 1;
+  constexpr int kChains = kExact && kGroups == 1 && kRows * kVectors <= kSums / 6 ? 2 : 1;
+  constexpr int kRunSteps = kGroups > 1 ? Steps::kSteps / 2 : Steps::kSteps;  // under one scale
   _Pragma("GCC unroll 1") for (int output = 0; output < kPanel; output += kVectors * kLanes) {
     typename Steps::Sums sums[kChains][kRows][kVectors] = {};
+    const auto add_to_totals = [&](int group) PELTON_INLINED {
+      PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Floats scales = chunk.scales[group][output / kLanes + v];
+        const Floats zeros = chunk.zeros[output / kLanes + v];
+        PELTON_UNROLL for (int r = 0; r < kRows; ++r) {
+          if (kChains == 2) sums[0][r][v] += sums[kChains - 1][r][v];
+          Floats sum = __builtin_convertvector(sums[0][r][v], Floats);
+          if (kGroups == 1) sum = multiply_add(-zeros, splat(facts[r].sum), sum);
+          float* total = totals[r] + output + v * kLanes;
+          store(total, multiply_add(sum, kExact ? scales * facts[r].step : scales, load(total)));
+          sums[0][r][v] = typename Steps::Sums{};
+        }
+      }
+    };
     _Pragma("GCC unroll 1") for (int input = 0; input < size; input += kPanel) {
       const auto weights_at = open(input);
       const auto* words = reinterpret_cast<const uint32_t*>(x + input * kRows);
-      _Pragma("GCC unroll 1") for (int cycles = 0; cycles < Steps::kSteps; cycles += kCycle) {
-        PELTON_UNROLL for (int step = 0; step < kCycle; ++step) {
-          Words weights[kVectors];
-          PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
-            weights[v] = weights_at(cycles, step, output, v);
-          }
-          PELTON_UNROLL for (int r = 0; r < kRows; ++r) {
-            const Words inputs =
-                Words{} + read<uint32_t>(words + r * Steps::kSteps + cycles + step);
+      _Pragma("GCC unroll 1") for (int run = 0; run < Steps::kSteps; run += kRunSteps) {
+        _Pragma("GCC unroll 1") for (int cycles = run; cycles < run + kRunSteps; cycles += kCycle) {
+          PELTON_UNROLL for (int step = 0; step < kCycle; ++step) {
+            Words weights[kVectors];
             PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
-              auto& sum = sums[step % kChains][r][v];
-              sum = Steps::add(weights[v], inputs, sum);
+              weights[v] = weights_at(cycles, step, output, v);
+            }
+            PELTON_UNROLL for (int r = 0; r < kRows; ++r) {
+              const Words inputs =
+                  Words{} + read<uint32_t>(words + r * Steps::kSteps + cycles + step);
+              PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
+                auto& sum = sums[step % kChains][r][v];
+                sum = Steps::add(weights[v], inputs, sum);
+              }
             }
           }
         }
+        if (kGroups > 1) add_to_totals(input / kNvfp4Group + run / kRunSteps);
       }
     }
-    PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Floats scales = chunk.scales[output / kLanes + v];
-      const Floats zeros = chunk.zeros[output / kLanes + v];
-      PELTON_UNROLL for (int r = 0; r < kRows; ++r) {
-        if (kChains == 2) sums[0][r][v] += sums[kChains - 1][r][v];
-        const Floats sum = __builtin_convertvector(sums[0][r][v], Floats);
-        float* total = totals[r] + output + v * kLanes;
-        store(total, multiply_add(multiply_add(-zeros, splat(facts[r].sum), sum),
-                                  kExact ? scales * facts[r].step : scales, load(total)));
-      }
-    }
+    if (kGroups == 1) add_to_totals(0);
   }
 }
 
@@ -224,14 +251,15 @@ __attribute__((noinline)) void multiply_few(const QuantizedPanel<kFormat, Steps>
   }
 }
 
-struct DequantizedChunk : ChunkOfWeights {
+template <int kGroups>
+struct DequantizedChunk : ChunkOfWeights<kGroups> {
   Words steps[kChunk][kPanel / kLanes];
 };
 
-template <int kRows, class Steps>
+template <int kRows, class Steps, int kGroups>
 __attribute__((noinline)) void multiply_dequantized(const typename Steps::X* x, int size,
                                                     const ChunkOfX* facts,
-                                                    const DequantizedChunk& chunk,
+                                                    const DequantizedChunk<kGroups>& chunk,
                                                     float (*totals)[kPanel]) {
   const auto open = [&](int input) PELTON_INLINED {
     return [piece = chunk.steps + input / kPanel * Steps::kSteps](int cycles, int step, int output,
@@ -247,10 +275,10 @@ void multiply_many(const QuantizedPanel<kFormat, Steps> panel,
                    const Staged<typename Steps::X> staged, float (*totals)[kPanel]) {
   const Parts tiles(staged.rows, kTileRows);
   const ChunkOfX* facts = staged.facts;
-  DequantizedChunk chunk;
+  DequantizedChunk<kChunkGroups<kFormat>> chunk;
   for (int start = 0; start < staged.inputs; start += staged.chunk, facts += staged.rows) {
     const int size = staged.size(start);
-    static_cast<ChunkOfWeights&>(chunk) = panel.chunk_at(start);
+    static_cast<ChunkOfWeights<kChunkGroups<kFormat>>&>(chunk) = panel.chunk_at(start);
     auto* to = chunk.steps;
     _Pragma("GCC unroll 1") for (int input = 0; input < size; input += kPanel) {
       const auto weights_at = panel.open(start + input);
@@ -305,7 +333,7 @@ void multiply_groups_by(GroupKernels<X> kernels, const Linear& op, const std::ve
                         const int* sources, Pool& pool) {
   const Weights& weights = op.weights;
   const int inputs = round_up(weights.inputs, kPanel), group = weights.groups.size;
-  const int chunk = group >= inputs ? kChunk : std::gcd(group, kChunk);
+  const int chunk = group >= inputs || group == kNvfp4Group ? kChunk : std::gcd(group, kChunk);
   const int fitting = kStagedBytes / (inputs * int(sizeof(X))) / kTileRows * kTileRows;
   std::vector<Block> blocks;
   for (const Block& block : whole) {
@@ -342,9 +370,10 @@ void multiply_groups_by(GroupKernels<X> kernels, const Linear& op, const std::ve
 
 template <class Steps>
 GroupKernels<typename Steps::X> kernels_for_integers(Format format) {
-  return format == Format::int4   ? kGroupKernels<Format::int4, Steps>
-         : format == Format::int8 ? kGroupKernels<Format::int8, Steps>
-                                  : kGroupKernels<Format::mxfp4, Steps>;
+  return format == Format::int4    ? kGroupKernels<Format::int4, Steps>
+         : format == Format::int8  ? kGroupKernels<Format::int8, Steps>
+         : format == Format::mxfp4 ? kGroupKernels<Format::mxfp4, Steps>
+                                   : kGroupKernels<Format::nvfp4, Steps>;
 }
 
 void multiply_groups(const Linear& op, const std::vector<Block>& blocks, const int* sources,

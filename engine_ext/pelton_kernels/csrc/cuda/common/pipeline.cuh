@@ -86,6 +86,16 @@ struct Barrier {
                  : "memory");
   }
 
+  __device__ bool has_passed(int parity) const {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(address), "r"(parity)
+        : "memory");
+    return done;
+  }
+
   // Arrives at this barrier's twin in a block of the cluster.
   __device__ void arrive_in(int block) const {
     asm volatile(

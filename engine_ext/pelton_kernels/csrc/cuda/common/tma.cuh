@@ -75,6 +75,11 @@ __device__ inline void load_lines(const Delivery& to, const CUtensorMap& map, in
   PELTON_DELIVER_BOX("2d", "{%2, %3}", column, line);
 }
 
+// Into L2. The address and the size are multiples of 16.
+__device__ inline void prefetch_bulk(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+}
+
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

@@ -49,6 +49,13 @@ struct Stop {
 
 __device__ inline int cluster_rank(const Walk& walk) { return blockIdx.x & (walk.cluster - 1); }
 
+__device__ inline void sync_cluster() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster;"
+      " barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+          : "memory");
+}
+
 // Calls visit(stop) for each of this cluster's tiles.
 template <bool kWholeWarps, class Visit>
 __device__ void for_each_stop(const Walk& walk, Visit visit) {

@@ -12,7 +12,7 @@ from pelton_engine.model.loading.quant import read_quantization
 from pelton_engine.model.loading.quant.scheme import Scheme, Shape
 from pelton_engine.model.loading.quant.tensor import QuantizedTensor
 from pelton_engine.model.spec import ModelSpec, Moe
-from pelton_kernels.weights import Format, to_fp8
+from pelton_kernels.weights import NVFP4_GROUP, Format, to_fp8
 
 # At full strength, random attention makes a sequence's rows alike within a few layers, and they
 # then all choose the same experts.
@@ -22,6 +22,7 @@ _CODE_SPREADS = {  # of evenly drawn codes
     Format.INT8_GROUPS: 74.0,
     Format.FP8_GROUPS: 74.0,
     Format.MXFP4: 2.9,
+    Format.NVFP4: 2.9,
 }
 
 
@@ -82,6 +83,9 @@ def _random_codes(
 
     values, zeros = draw((*shape[:-1], shape[-1] // format.codes_per_byte), 0, 255), None
     scales = torch.full(groups, spread / _CODE_SPREADS[format], device=generator.device)
+    if format is Format.NVFP4:
+        around_one = draw(groups, 0x34, 0x3A)
+        return QuantizedTensor(format, values, around_one, NVFP4_GROUP, row_scales=scales[..., :1])
     if format is Format.FP8_GROUPS:
         values = to_fp8(values - 127.5).view(torch.uint8)
     elif format is Format.MXFP4:

@@ -178,13 +178,6 @@ __device__ void consume(const Job& job, const Epilogue& epilogue, const Pipeline
   wait_for_inputs();  // even with no tile, kernels must finish in order
 }
 
-__device__ void sync_cluster() {
-  asm volatile(
-      "fence.mbarrier_init.release.cluster;"
-      " barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
-          : "memory");
-}
-
 #endif
 
 template <class Epilogue, int kOutputs>

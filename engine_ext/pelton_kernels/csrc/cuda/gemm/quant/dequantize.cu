@@ -1,4 +1,5 @@
 // dequantize: a quantized matrix as bf16, for GEMMs too large to dequantize it on the way.
+//        It leaves out the row scales.
 // Bound: memory bandwidth, up to 3 bytes a value.
 #include "gemm/quant/quant_layout.cuh"
 

@@ -203,6 +203,18 @@ __device__ void finish_strip(const Epilogue& epilogue, const Tile& tile, int fir
   }
 }
 
+// The sums are rounded first, as they are where cuBLAS runs the GEMM.
+template <int kBlocks>
+__device__ void scale_rows(float (&sums)[kBlocks][4], float2 scales) {
+#pragma unroll
+  for (int i = 0; i < 2 * kBlocks; ++i) {
+    float* both = sums[i / 2] + i % 2;
+    const float2 rounded = unpack(pack(both[0], both[2]));
+    both[0] = __fmul_rn(rounded.x, scales.x);
+    both[2] = __fmul_rn(rounded.y, scales.y);
+  }
+}
+
 template <Coding kCoding, int kTokens>
 __device__ void consume(const Job& job, const Tile& tile, const Pipeline& pipeline,
                         const Output& output) {
@@ -220,6 +232,9 @@ __device__ void consume(const Job& job, const Tile& tile, const Pipeline& pipeli
   for (int i = 0; i < S::kWarpStrips; ++i) {
     const int column = (tile.first_strip + threadIdx.x / 32 * S::kWarpStrips + i) * kStripRows;
     if (column >= job.outputs) return;
+    if constexpr (kCoding == Coding::kNvfp4) {
+      scale_rows(sums[i], row_scales_of(job.weight, tile.strips_before + column / kStripRows));
+    }
     with_epilogue(output, job.outputs, [&](const auto& epilogue) {
       finish_strip(for_expert(epilogue, tile.strips_before * kStripRows), tile, column, sums[i]);
     });

@@ -6,13 +6,17 @@
 // Layout: persistent blocks share out tiles. Weights are wgmma's rows, which it takes from
 //         registers, and tokens are its columns. Each warp of one or two warpgroups takes a strip,
 //         or half of one where that gives more multiprocessors work. Two threads feed a pipeline
-//         by TMA, one with weights and one with x.
-// Sum:    see quant_mma.cuh. Dequantized weights give the bits of the dense GEMMs.
+//         by TMA, one with weights and one with x. The first goes on to prefetch the next GEMM's.
+// Sum:    see quant_mma.cuh. Dequantized weights give the bits of the dense GEMMs, unless the K
+// loop
+//         is split. Each half of its tiles of 128 inputs is then summed apart, by one block or by a
+//         pair, and the two are added. NVFP4's row scale comes last.
 // Bound:  reading the weights; with few outputs, the latency of the K loop; with many tokens, the
 //         tensor cores and L2.
 #include "attention/kv_prefetch.cuh"
 #include "gemm/epilogues.cuh"
 #include "gemm/quant/quant_mma.cuh"
+#include "gemm/quant/split_sums.cuh"
 
 namespace pelton {
 namespace {
@@ -132,19 +136,66 @@ __device__ void scale_tokens(float (&sums)[kBlocks][4], uint32_t scales) {
   __syncwarp();
 }
 
+template <Coding kCoding, int kRows, int kBlocks>
+__device__ void multiply_split(const Job& job, Split split, Reader<kRows>& reader,
+                               float (&sums)[kBlocks][4]) {
+  if constexpr (kCoding == Coding::kNvfp4) {
+    multiply_dequantized<kCoding, 2>(split, reader, sums);
+  } else if (kRows == 2 && (kCoding == Coding::kMxfp4 || job.gemm.weight.group % kTileK)) {
+    multiply_dequantized<kCoding, 4>(split, reader, sums);
+  } else {
+    multiply_dequantized<kCoding, 1>(split, reader, sums);
+  }
+}
+
+// Returns whether this block has the tile's whole sums.
+template <Coding kCoding, int kBlocks>
+__device__ bool multiply_splits(const Job& job, Reader<2>& reader, const SumExchange& exchange,
+                                float (&sums)[kBlocks][4]) {
+  const bool takes_both = job.split_k_tiles < job.k_tiles && job.walk.cluster == 1;
+  KeptSums<kBlocks> kept;
+  for_each_split(job, [&](Split split) {
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks; ++i) sums[i / 4][i % 4] = 0;
+    multiply_split<kCoding>(job, split, reader, sums);
+    if (takes_both && !split.first) kept.keep(sums);
+  });
+  if (takes_both) kept.add(sums);
+  if (8 * kBlocks == kMostTokens || job.walk.cluster == 1) return true;
+  if (cluster_rank(job.walk)) {
+    exchange.send(sums);
+    return false;
+  }
+  exchange.receive(sums);
+  return true;
+}
+
+template <int kBlocks>
+__device__ void scale_rows(float (&sums)[kBlocks][4], float2 scales) {
+#pragma unroll
+  for (int i = 0; i < 4 * kBlocks; ++i) {
+    sums[i / 4][i % 4] = __fmul_rn(sums[i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y);
+  }
+}
+
 template <Coding kCoding, bool kRounds, int kTokens, int kRows>
-__device__ void consume(const Job& job, const Pipeline& pipeline, const Output& output,
-                        int threads) {
+__device__ void consume(const Job& job, const Pipeline& pipeline, Barrier sums_arrived,
+                        const Output& output, int threads) {
   const int lane = threadIdx.x % 32;
+  const auto past_stages = [&] { return pipeline.buffers + job.stages * job.stage_bytes; };
   const auto own_scales = [&] {
-    return pipeline.buffers + job.stages * job.stage_bytes +
-           threadIdx.x / 32 * kTokens * sizeof(float);
+    return past_stages() + threadIdx.x / 32 * kTokens * sizeof(float);
   };
   Reader<kRows> reader(job, pipeline);
   bool is_staged = kTokens > 16 || !job.staged_bytes;
   for_each_tile<true>(job, [&](const Tile& tile) {
     const TileWriter<kTokens / 8, kRows> writer(job, output, tile);
     writer.prefetch();
+    [[maybe_unused]] float2 row_scales;
+    if constexpr (kCoding == Coding::kNvfp4) {
+      const int strip = (tile.expert_row + tile.output) / kStripRows + threadIdx.x / 32;
+      row_scales = row_scales_of(job.gemm.weight, strip);
+    }
     if (!is_staged) stage_row<kRounds>(job, pipeline, threads, own_scales());
     is_staged = true;
     wait_for_inputs();
@@ -156,11 +207,13 @@ __device__ void consume(const Job& job, const Pipeline& pipeline, const Output& 
       }
       multiply_in_fp8(job, reader, sums);
       scale_tokens(sums, own_scales());
-    } else if (kRows == 2 && (kCoding == Coding::kMxfp4 || job.gemm.weight.group % kTileK)) {
-      multiply_dequantized<kCoding, 4>(job, reader, sums);
+    } else if constexpr (piece_chunks(kCoding) == 1) {
+      multiply_split<kCoding>(job, {0, job.k_tiles}, reader, sums);
     } else {
-      multiply_dequantized<kCoding, 1>(job, reader, sums);
+      const SumExchange exchange = {sums_arrived, past_stages(), threads};
+      if (!multiply_splits<kCoding>(job, reader, exchange, sums)) return;
     }
+    if constexpr (kCoding == Coding::kNvfp4) scale_rows(sums, row_scales);
     writer.write(sums);
   });
   wait_for_inputs();  // even with no tile, kernels must finish in order
@@ -173,18 +226,23 @@ template <Coding kCoding, bool kRounds, int kTokens, int kRows>
 __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), kTokens > 32 ? 1 : 2)
     quant_gemm_sm90_kernel(const __grid_constant__ Job job, const __grid_constant__ Output output) {
 #if PELTON_HOPPER
-  __shared__ uint64_t barriers[3][kMaxStages];
+  __shared__ uint64_t barriers[3][kMaxStages], exchange_barrier;
+  const Barrier sums_arrived = {shared_address(&exchange_barrier)};
   const Pipeline pipeline = {Barriers(barriers[0]), Barriers(barriers[1]), Barriers(barriers[2]),
                              dynamic_shared_memory() + job.staged_bytes};
   const int warp = uniform(threadIdx.x / 32), warps = job.tile_outputs / (8 * kRows);
   // The next kernel may read the groups as soon as it starts.
   const bool awaits_groups = job.gemm.groups.tiles && !job.gemm.groups.settled;
   if (!awaits_groups && !output.shares_x) let_next_kernel_start();
-  if (blockIdx.x >= job.walk.clusters) return wait_for_inputs();
+  if (blockIdx.x >= job.walk.clusters * job.walk.cluster) return wait_for_inputs();
   if (threadIdx.x < kMaxStages) {
     pipeline.weights_full[threadIdx.x].init(1);
     pipeline.x_full[threadIdx.x].init(1);
     pipeline.empty[threadIdx.x].init(warps);
+    if (threadIdx.x == 0 && job.walk.cluster > 1) {
+      sums_arrived.init(1);
+      sums_arrived.arrive_expecting(job.tile_outputs * kTokens * sizeof(float));
+    }
     fence_async_proxy();
   }
   if (warp == warps) {
@@ -192,13 +250,14 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
     prefetch_map(job.record_map);
   }
   __syncthreads();
+  if (piece_chunks(kCoding) == 2 && job.walk.cluster > 1) sync_cluster();
   if (awaits_groups) {
     wait_for_inputs();
     let_next_kernel_start();
   }
   if (warp < warps) {
     if constexpr (kTokens == kMostTokens) grow_registers<232>();
-    consume<kCoding, kRounds, kTokens, kRows>(job, pipeline, output, 32 * warps);
+    consume<kCoding, kRounds, kTokens, kRows>(job, pipeline, sums_arrived, output, 32 * warps);
   } else {
     if constexpr (kTokens == kMostTokens) shrink_registers<40>();
     if (warp == warps) {
@@ -220,15 +279,15 @@ template <Coding kCoding, bool kRounds, int kTokens, int kRows = 2>
 void launch_tiles(const QuantGemm& gemm, const Output& output, const QuantPlan& plan) {
   const int threads = 32 * plan.tile_outputs / (8 * kRows) + producer_threads(kTokens);
   // As in dense_gemm_sm90, every multiprocessor gets a block.
-  const int blocks = device().multiprocessors * plan.residents;
-  const Grid grid = {dim3(blocks), threads, kSwizzleSpan + plan.shared_bytes};
+  const int blocks = device().multiprocessors * plan.residents / plan.cluster * plan.cluster;
+  const Grid grid = {dim3(blocks), threads, kSwizzleSpan + plan.shared_bytes, plan.cluster};
   launch<quant_gemm_sm90_kernel<kCoding, kRounds, kTokens, kRows>>(
       grid, make_job(gemm, plan, kTokens), output);
 }
 
 template <Coding kCoding, bool kRounds, class... Args>
 void launch_sized(const QuantPlan& plan, const Args&... args) {
-  if constexpr (!kRounds && kCoding != Coding::kMxfp4) {
+  if constexpr (!kRounds && piece_chunks(kCoding) == 1) {
     if (plan.tile_outputs == kHalvedOutputs) {
       return plan.tile_tokens <= 16 ? launch_tiles<kCoding, kRounds, 16, 1>(args...)
                                     : launch_tiles<kCoding, kRounds, 32, 1>(args...);

@@ -4,6 +4,10 @@
 // hold its values of the first operand of mma, step after step. Row i of that operand is row 2i of
 // the strip, and row i + 8 is row 2i + 1, so that a lane's sums are neighbouring outputs. Beside
 // the pieces is a record for each strip and group: 16 scales, then 16 zero points if there are any.
+//
+// NVFP4 has a scale for each step, so its record covers a piece: 8 bytes for each pair of rows. A
+// byte is bits 4 to 11 of a bf16 whose top four are 0111, and is worth 2^119 times the stored
+// scale. That makes a weight 2^-7 of its code times its scale, exactly. `row_scales` have the rest.
 #pragma once
 
 #include "common/fp8.cuh"
@@ -17,7 +21,7 @@ constexpr int kPieceBytes = 32 * sizeof(uint4);
 constexpr int kMostRecordBytes = 64;
 
 __host__ __device__ constexpr int piece_chunks(Coding coding) {
-  return coding == Coding::kInt4 || coding == Coding::kMxfp4 ? 2 : 1;
+  return coding == Coding::kInt8 || coding == Coding::kFp8 ? 1 : 2;
 }
 
 __device__ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
@@ -53,7 +57,7 @@ struct Record {
 template <Coding kCoding>
 __device__ Record read_record(const char* record, int record_bytes,
                               int row = threadIdx.x % 32 / 4) {
-  if constexpr (kCoding == Coding::kFp8) {
+  if constexpr (kCoding == Coding::kFp8 || kCoding == Coding::kNvfp4) {
     const uint2 scales = reinterpret_cast<const uint2*>(record)[row];
     return {{scales.x, scales.y}};
   } else if constexpr (kCoding == Coding::kMxfp4) {
@@ -68,7 +72,8 @@ __device__ Record read_record(const char* record, int record_bytes,
   }
 }
 
-// For a lane that takes only one of its two rows. These put that row in the first one's place.
+// For a lane that takes only one of its two rows of bytes. These put that row in the first one's
+// place.
 template <Coding kCoding>
 __device__ Record as_first_row(Record record, int row) {
   const auto [low, high] = record.words;
@@ -79,11 +84,21 @@ __device__ Record as_first_row(Record record, int row) {
 template <Coding kCoding>
 __device__ Pack as_first_row(Pack piece, int row) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t word = piece.pairs[i];
-    piece.pairs[i] = piece_chunks(kCoding) == 2 ? word >> 4 * row : row ? piece.pairs[i | 1] : word;
-  }
+  for (int i = 0; i < 4; ++i) piece.pairs[i] = row ? piece.pairs[i | 1] : piece.pairs[i];
   return piece;
+}
+
+// Pair i of a word of 4-bit floats, as bf16s with 2^-126 of their worth. The word's bits are laid
+// out so that a rotation puts three of the pairs in place, and a multiplication the fourth.
+__device__ inline uint32_t tiny_e2m1_pair(uint32_t word, int i) {
+  const uint32_t moved = i < 3 ? __funnelshift_r(word, word, 3 * i) : (word & 0x001b001b) * 0x4108;
+  return moved & 0x81c081c0;
+}
+
+__device__ inline uint32_t both_halves(uint32_t pair, int which) {
+  const auto values = reinterpret_cast<const __nv_bfloat162&>(pair);
+  const __nv_bfloat162 both = which ? __high2bfloat162(values) : __low2bfloat162(values);
+  return reinterpret_cast<const uint32_t&>(both);
 }
 
 // Each weight is its exact value, rounded once to bf16.
@@ -94,7 +109,7 @@ class Dequantizer {
     const auto [scales, zeros] = record.words;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if constexpr (kCoding == Coding::kFp8) {
+      if constexpr (kCoding == Coding::kFp8 || kCoding == Coding::kNvfp4) {
         scales_[i] = record.words[i];
       } else if constexpr (kCoding == Coding::kMxfp4) {
         scales_[i] =
@@ -116,7 +131,7 @@ class Dequantizer {
 #pragma unroll
     for (int i = 0; i < 4; i += 2 / kRows) {
       out[i] = piece_chunks(kCoding) == 2
-                   ? dequantize_nibbles(piece.pairs[step], i)
+                   ? dequantize_nibbles(piece.pairs[step], step, i)
                    : dequantize_bytes(piece.pairs[step * 2 + i % 2], i % 2, i / 2);
     }
   }
@@ -127,17 +142,17 @@ class Dequantizer {
     return permute(bytes, 0x4b000000, 0x7650 + index);
   }
 
-  // Nibbles i and i + 4.
-  __device__ uint32_t dequantize_nibbles(uint32_t word, int i) const {
+  // Pair i of a step's word. Integers have it in nibbles i and i + 4.
+  __device__ uint32_t dequantize_nibbles(uint32_t word, int step, int i) const {
     if constexpr (kCoding == Coding::kInt4) {
       const uint32_t shifted = masked_into(word >> 4 * i, 0x000f000f, 0x43004300);  // 128 + code
       return fma_pairs(fma_pairs(shifted, 0x3f803f80, offsets_[i % 2]), scales_[i % 2]);
+    } else if constexpr (kCoding == Coding::kMxfp4) {
+      return fma_pairs(fma_pairs(tiny_e2m1_pair(word, i), 0x7e807e80), scales_[i % 2]);
     } else {
-      // One multiplication puts a copy at the sign and one at the exponent. In a bf16's place, the
-      // bits read as 2^-126 of their worth.
-      const uint32_t codes = word >> i / 2 * 8 & 0x000f000f << i % 2 * 4;
-      const uint32_t tiny = codes * (0x1040 >> i % 2 * 4) & 0x81c081c0;
-      return fma_pairs(fma_pairs(tiny, 0x7e807e80), scales_[i % 2]);
+      const uint32_t bytes = scales_[step / 2];
+      const uint32_t rows = masked_into(step % 2 ? bytes >> 4 : bytes << 4, 0x0ff00ff0, 0x70007000);
+      return fma_pairs(tiny_e2m1_pair(word, i), both_halves(rows, i % 2));
     }
   }
 
@@ -156,7 +171,7 @@ class Dequantizer {
     }
   }
 
-  uint32_t scales_[2], offsets_[2];  // of the lane's two rows
+  uint32_t scales_[2], offsets_[2];  // of the lane's two rows; NVFP4's, of two steps each
 };
 
 __host__ __device__ inline int strip_pieces(const QuantMatrix& matrix) {
@@ -174,6 +189,12 @@ __device__ inline int group_of(const QuantMatrix& matrix, int chunk) {
 
 __device__ inline const char* record_of(const QuantMatrix& matrix, int strip, int group) {
   return matrix.records + (int64_t(strip) * matrix.groups + group) * matrix.record_bytes;
+}
+
+// Of the two rows that a lane has of a strip. Strips past the last read as the last.
+__device__ inline float2 row_scales_of(const QuantMatrix& matrix, int strip) {
+  const int64_t first = int64_t(min(strip, matrix.rows / kStripRows - 1)) * kStripRows;
+  return __ldg(reinterpret_cast<const float2*>(matrix.row_scales + first) + threadIdx.x % 32 / 4);
 }
 
 // Eight neighbouring weights of one row of an FP8 matrix. Four lanes of a piece hold a pair each.
@@ -204,6 +225,8 @@ void with_coding(Coding coding, Use use) {
       return use(std::integral_constant<Coding, Coding::kFp8>());
     case Coding::kMxfp4:
       return use(std::integral_constant<Coding, Coding::kMxfp4>());
+    case Coding::kNvfp4:
+      return use(std::integral_constant<Coding, Coding::kNvfp4>());
   }
 }
 

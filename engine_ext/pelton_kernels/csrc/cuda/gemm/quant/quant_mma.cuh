@@ -23,8 +23,8 @@ class Reader {
         per_group_(uniform(job.per_group)),
         last_group_(uniform(job.gemm.weight.groups - 1)) {}
 
-  // Waits for the stage that starts with this K tile. Returns the next stage's first.
-  __device__ int enter(int k_tile) {
+  // Waits for the stage that starts with this K tile. Returns the next stage's first, or `end`.
+  __device__ int enter(int k_tile, int end) {
     const uint32_t stage = pipeline_.buffers + place_.stage * job_.stage_bytes;
     const uint32_t row = pipeline_.buffers - job_.staged_bytes, strip = threadIdx.x * kRows / 64;
     x_ = Operand(job_.staged_bytes ? row + k_tile * job_.k_tile_panels * kPanelRowBytes : stage);
@@ -34,7 +34,7 @@ class Reader {
                group(k_tile * kTileK) * record_bytes_;
     pipeline_.weights_full[place_.stage].wait_watched(place_.lap);
     if (!job_.staged_bytes) pipeline_.x_full[place_.stage].wait_watched(place_.lap);
-    return min(job_.k_tiles, k_tile + job_.stage_k_tiles);
+    return min(end, k_tile + job_.stage_k_tiles);
   }
 
   // Returns the stage, which is still to be released.
@@ -86,10 +86,10 @@ class Reader {
   uint32_t pieces_, records_;
 };
 
-// The K loop. A panel's weights are dequantized while those of the panel before are multiplied,
-// and are read one K tile before that. A K tile has kRecords groups: one, or one for each chunk.
+// The K loop of a split. A panel's weights are dequantized while those of the panel before are
+// multiplied, and are read one K tile before that. A K tile has kRecords records: 1, 2 or 4.
 template <Coding kCoding, int kRecords, int kRows, int kBlocks>
-__device__ void multiply_dequantized(const Job& job, Reader<kRows>& reader,
+__device__ void multiply_dequantized(Split split, Reader<kRows>& reader,
                                      float (&sums)[kBlocks][4]) {
   constexpr int kPieces = 2 / piece_chunks(kCoding), kPieceSteps = 4 / kPieces;
   Pack pieces[2][kPieces];
@@ -108,7 +108,7 @@ __device__ void multiply_dequantized(const Job& job, Reader<kRows>& reader,
 #pragma unroll
     for (int i = panel * kRecords / 2; i < (panel + 1) * kRecords / 2; ++i) {
       records[i] =
-          reader.template record<kCoding, (kRecords > 1)>(k_tile * kTileK + i * kChunkInputs);
+          reader.template record<kCoding, (kRecords > 1)>(k_tile * kTileK + i * kTileK / kRecords);
     }
   };
   const auto multiply = [&](int k_tile, int panel) {
@@ -131,8 +131,8 @@ __device__ void multiply_dequantized(const Job& job, Reader<kRows>& reader,
   int unreleased = -1;
   pin(sums);
 #pragma unroll 1
-  for (int k_tile = 0; k_tile < job.k_tiles; unreleased = reader.leave()) {
-    const int end = reader.enter(k_tile);
+  for (int k_tile = split.first; k_tile < split.end; unreleased = reader.leave()) {
+    const int end = reader.enter(k_tile, split.end);
     read(k_tile, 0);
     read(k_tile, 1);
 #pragma unroll 1
@@ -177,7 +177,7 @@ __device__ void multiply_in_fp8(const Job& job, Reader<2>& reader, float (&total
   };
 #pragma unroll 1
   for (int k_tile = 0; k_tile < job.k_tiles;) {
-    const int end = reader.enter(k_tile);
+    const int end = reader.enter(k_tile, job.k_tiles);
     reader.next_pieces(pieces);
 #pragma unroll 1
     do {

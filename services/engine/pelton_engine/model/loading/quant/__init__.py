@@ -10,28 +10,55 @@ if TYPE_CHECKING:
     from pelton_engine.model.loading.quant.scheme import Quantization
 
 # By `quant_method`. Their files import torch, which a mistake in a config need not wait for.
-METHODS = ("awq", "compressed-tensors", "fp8", "gptq", "mxfp4")
+METHODS = ("auto-round", "awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4")
 WHAT_LOADS = f"use the model's 16-bit original, or a copy in one of {', '.join(METHODS)}"
+QUANTIZATION_FILES = {  # and the method whose tool writes each
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 _KEYS = ("quantization_config", "compression_config", "quantization")
+_SPELLINGS = {"intel/auto-round": "auto-round", "modelopt-fp4": "modelopt"}
+_OLD_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 def read_quantization(folder: Path) -> "Quantization | None":
-    return describe(Settings.read(folder / "config.json"))
+    """Some tools write a file of their own, and leave config.json as it was."""
+    config = Settings.read(folder / "config.json")
+    key, section = _section(config)
+    for name, method in QUANTIZATION_FILES.items():
+        # ModelOpt's has all the settings, where its section of config.json may lack some.
+        outranks = section is None or _method(section) == method == "modelopt"
+        if outranks and (own := Settings.read(folder / name, optional=True)).values:
+            renamed = {new: own.get(old) for old, new in _OLD_AWQ_KEYS.items() if own.get(old)}
+            return _describe("the file", own.with_defaults(quant_method=method, **renamed))
+    return section and _describe(key, section)
 
 
 def describe(config: Settings) -> "Quantization | None":
-    """Refuses any setting that would change what the tensors mean."""
+    key, section = _section(config)
+    return section and _describe(key, section)
+
+
+def _section(config: Settings) -> tuple[str, Settings | None]:
     places = ((each, key) for each in (config, config.section("text_config")) for key in _KEYS)
-    key, section = next(((k, each.section(k)) for each, k in places if each.get(k)), ("", None))
-    if section is None:
-        return None
-    found = section.get("quant_method")
-    method = str(found).lower().replace("_", "-")
+    return next(((key, each.section(key)) for each, key in places if each.get(key)), ("", None))
+
+
+def _method(section: Settings) -> str:
+    made_by = "modelopt" if section.get("quant_algo") or section.get("producer") else None
+    method = str(section.get("quant_method", made_by)).lower().replace("_", "-")
+    return _SPELLINGS.get(method, method)
+
+
+def _describe(key: str, section: Settings) -> "Quantization":
+    """Refuses any setting that would change what the tensors mean."""
+    found, method = section.get("quant_method"), _method(section)
     if method not in METHODS:
         named = f"the quant_method {found!r}" if found else "no quant_method"
-        raise config.error(
+        raise section.error(
             f"{key} has {named}, which is not supported; {WHAT_LOADS}; or, if no tensor is "
-            "quantized, delete that key"
+            "quantized, delete it"
         )
     file = import_module(f"{__name__}.{method.replace('-', '_')}")
     quantization: Quantization = file.describe(section)

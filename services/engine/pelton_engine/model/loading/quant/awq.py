@@ -1,4 +1,4 @@
-"""AWQ: 4-bit integers in groups, with zero points. A word holds eight outputs of one input."""
+"""AWQ: 4-bit integers in groups. A word holds eight outputs of one input."""
 
 from collections.abc import Mapping
 
@@ -34,14 +34,18 @@ class Awq(Scheme):
         module, groups, words = module_of(name), self.groups(shape), self.words(outputs)
         return {
             "values": Part(f"{module}.qweight", (*experts, inputs, words), ("I32",)),
-            "zeros": Part(f"{module}.qzeros", (*experts, groups, words), ("I32",)),
+            "zeros": Part(
+                f"{module}.qzeros", (*experts, groups, words), ("I32",), not self.has_zeros
+            ),
             "scales": Part(f"{module}.scales", (*experts, groups, outputs), FLOATS),
         }
 
     def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> QuantizedTensor:
         outputs, inputs = shape[-2:]
-        nibbles = torch.unflatten(self.split_words(parts["zeros"]), -1, (-1, 8))
-        zeros = nibbles[..., _NIBBLES].flatten(-2).mT[..., :outputs, :]
+        zeros = None
+        if "zeros" in parts:
+            nibbles = torch.unflatten(self.split_words(parts["zeros"]), -1, (-1, 8))
+            zeros = self.unless_middle(nibbles[..., _NIBBLES].flatten(-2).mT[..., :outputs, :])
         words = _by_input(parts["values"])[..., _NIBBLES, :].mT.flatten(-2).mT
         values = as_bytes(words)[..., :outputs, : inputs // 2]
         return QuantizedTensor(
@@ -65,10 +69,11 @@ def _by_input(stored: Tensor) -> Tensor:
 
 def describe(config: Settings) -> Quantization:
     config.require("bits", 4)
-    config.require("zero_point", True)
     config.require("backend", "autoawq", "auto", "auto_trainable")  # llm-awq packs differently
     for key in ("version", "format"):
         config.with_values(**{key: str(config.get(key, "gemm")).lower()}).require(key, "gemm")
-    scheme = Awq(Format.INT4_GROUPS, read_group(config, default=128), has_zeros=True)
+    scheme = Awq(
+        Format.INT4_GROUPS, read_group(config, default=128), config.flag("zero_point", True)
+    )
     skipped = skipping(config, "modules_to_not_convert")
     return Quantization("awq", (EMBEDDING, HEAD, *skipped, Rule(EVERY_MODULE, scheme)))

@@ -1,4 +1,4 @@
-"""compressed-tensors: FP8, and integers of 4 or 8 bits, with settings for each set of modules."""
+"""compressed-tensors: FP8, NVFP4 and integers, with settings for each set of modules."""
 
 import re
 from collections.abc import Mapping
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.loading.quant.fp8 import Fp8
+from pelton_engine.model.loading.quant.nvfp4 import COMPRESSED_NVFP4
 from pelton_engine.model.loading.quant.scheme import (
-    EMBEDDING,
+    AN_EMBEDDING,
     FLOATS,
     INTEGER_FORMATS,
     Part,
@@ -26,13 +27,13 @@ from pelton_engine.model.loading.quant.scheme import (
     spread_blocks,
 )
 from pelton_engine.model.loading.quant.tensor import QuantizedTensor
-from pelton_kernels.weights import Format
+from pelton_kernels.weights import NVFP4_GROUP, Format
 
-_PACKED = "pack-quantized"
-_LAYOUTS = (_PACKED, "float-quantized", "int-quantized", "naive-quantized")
+_PACKED, _NVFP4 = "pack-quantized", "nvfp4-pack-quantized"
+_LAYOUTS = (_PACKED, _NVFP4, "float-quantized", "int-quantized", "naive-quantized")
 _CLASSES = {
-    "Embedding": EMBEDDING.pattern,
-    "Linear": re.compile(f"(?!{EMBEDDING.pattern.pattern})"),
+    "Embedding": re.compile(AN_EMBEDDING),
+    "Linear": re.compile(f"(?!{AN_EMBEDDING})"),
 }
 
 
@@ -83,8 +84,9 @@ def describe(config: Settings) -> Quantization:
         raise config.error("transform_config is not supported; use a model with no rotations")
     groups = config.section("config_groups")
     weighted = [group for group in map(groups.section, groups.values) if group.get("weights")]
+    layout = None if config.get("format") == "mixed-precision" else config.get("format")
     targets = {
-        target: _scheme(group.with_values(format=group.get("format", config.get("format"))))
+        target: _scheme(group.with_values(format=group.get("format", layout)))
         for group in weighted
         for target in read_names(group, "targets")
     }
@@ -112,10 +114,16 @@ def _scheme(group: Settings) -> Scheme:
     weights = group.section("weights")
     weights.require("type", "int", "float")
     weights.require("dynamic", False)
-    rows, size = _block(weights)
-    if weights.get("type") == "float":
-        weights.require("num_bits", 8)
+    is_float = weights.get("type") == "float"
+    if is_float:
+        weights.require("num_bits", 4, 8)
         weights.require("symmetric", True)
+    if group.get("format") == _NVFP4 or (is_float and weights.get("num_bits") == 4):
+        weights.require("type", "float")
+        weights.require("group_size", NVFP4_GROUP)
+        return COMPRESSED_NVFP4
+    rows, size = _block(weights)
+    if is_float:
         return Fp8(Format.FP8_GROUPS, size, block_rows=rows, suffix="_scale")
     weights.require("num_bits", *INTEGER_FORMATS)
     bits = weights.count("num_bits", 8)

@@ -52,7 +52,7 @@ class Gptq(Scheme):
             values,
             parts["scales"].mT,
             self.group_size(shape),
-            zeros if (zeros != self.format.middle).any() else None,
+            self.unless_middle(zeros),
         ).scattered(parts.get("groups"))
 
 

@@ -13,7 +13,7 @@ from pelton_engine.model.loading.quant.scheme import Part, Quantization, Scheme,
 from pelton_engine.model.loading.quant.tensor import QuantizedTensor, stack_experts
 
 # What a tool has measured of the activations and the KV cache, which do not take its formats.
-_UNUSED = re.compile(r"[._](activation|input|output|[qkv]|kv|prob)_(scale|zero_point)$")
+_UNUSED = re.compile(r"[._](activation|input|output|[qkv]|kv|prob)_((global_)?scale|zero_point)$")
 
 
 class _Matrix(NamedTuple):

@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from pelton_kernels.weights import GROUP_MULTIPLE, Format, split_nibbles
 
 FLOATS = ("BF16", "F16", "F32")
 INTEGER_FORMATS = {4: Format.INT4_GROUPS, 8: Format.INT8_GROUPS}
+_SCALE_BYTES = {Format.FP8_GROUPS: 4, Format.MXFP4: 1, Format.NVFP4: 1}
 
 Shape = tuple[int, ...]  # a matrix's is [outputs, inputs], after the experts if they are stacked
 
@@ -66,14 +68,30 @@ class Scheme(ABC):
         codes = as_bytes(words)
         return split_nibbles(codes) if self.format.codes_per_byte == 2 else codes
 
+    def unless_middle(self, zeros: Tensor) -> Tensor | None:
+        """Symmetric weights are stored with zero points all the same, which need no memory."""
+        return zeros if (zeros != self.format.middle).any() else None
+
     def loaded_bytes(self, shape: Shape, dtype_bytes: int) -> int:
-        scale = {Format.FP8_GROUPS: 4, Format.MXFP4: 1}.get(self.format, dtype_bytes)
-        codes = shape[-1] // self.format.codes_per_byte
+        scale = _SCALE_BYTES.get(self.format, dtype_bytes)
+        row_scale = 4 if self.format is Format.NVFP4 else 0
+        codes = shape[-1] // self.format.codes_per_byte + row_scale
         return math.prod(shape[:-1]) * (codes + self.groups(shape) * (scale + self.has_zeros))
 
 
+class Modules(NamedTuple):
+    """Those named, and all inside them. There may be one for each of thousands of experts."""
+
+    names: frozenset[str]
+
+    def match(self, module: str) -> bool:
+        parts = module.split(".")
+        runs = (parts[first:end] for first, end in combinations(range(len(parts) + 1), 2))
+        return any(".".join(run) in self.names for run in runs)
+
+
 class Rule(NamedTuple):
-    pattern: re.Pattern[str]  # matched at the start of a module's name
+    pattern: re.Pattern[str] | Modules  # matched at the start of a module's name
     scheme: Scheme | None  # None leaves the module in 16 bits
 
 
@@ -117,7 +135,8 @@ class Quantization(NamedTuple):
         return [scheme for scheme in dict.fromkeys(schemes) if scheme]
 
 
-EMBEDDING, HEAD = (Rule(re.compile(f".*{name}$"), None) for name in ("embed_tokens", "lm_head"))
+AN_EMBEDDING = r".*\b(embed_tokens(_per_layer)?|embeddings)$"
+EMBEDDING, HEAD = (Rule(re.compile(pattern), None) for pattern in (AN_EMBEDDING, ".*lm_head$"))
 EVERY_MODULE = re.compile("")
 
 
@@ -172,8 +191,20 @@ def read_pattern(config: Settings, pattern: str) -> re.Pattern[str]:
 
 def skipping(config: Settings, *keys: str) -> list[Rule]:
     """For lists of modules to leave alone. An entry is some parts of a name, and * is any text."""
-    names = (name for key in keys for name in read_names(config, key))
-    tails = (name.rpartition("language_model.")[2].strip(".") for name in names)
-    patterns = (re.escape(tail.replace(".*", "*")).replace(r"\*", ".*") for tail in tails)
-    any_of = "|".join(patterns)
-    return [Rule(re.compile(rf"(.*\.)?({any_of})(\.|$)"), None)] if any_of else []
+    names = [name for key in keys for name in read_names(config, key)]
+    wild = (_tail(name) for name in names if "*" in name)
+    any_of = "|".join(re.escape(tail.replace(".*", "*")).replace(r"\*", ".*") for tail in wild)
+    rules = rules_by_name({name: None for name in names if "*" not in name})
+    return [*rules, Rule(re.compile(rf"(.*\.)?({any_of})(\.|$)"), None)] if any_of else rules
+
+
+def rules_by_name(schemes: Mapping[str, Scheme | None]) -> list[Rule]:
+    names: dict[Scheme | None, set[str]] = {}
+    for name, scheme in schemes.items():
+        names.setdefault(scheme, set()).add(_tail(name))
+    return [Rule(Modules(frozenset(each)), scheme) for scheme, each in names.items()]
+
+
+def _tail(name: str) -> str:
+    """Without the prefix of a model that sees, which tools spell in several ways."""
+    return name.rpartition("language_model.")[2].strip(".")

@@ -12,6 +12,7 @@ from pelton_engine.model.loading.parameters import WIDTH_MULTIPLE
 from pelton_kernels.weights import GROUP_MULTIPLE, Format, Weight, join_nibbles, split_nibbles
 
 INTEGERS = frozenset((Format.INT4_GROUPS, Format.INT8_GROUPS))
+_FIXED_GROUPS = (Format.MXFP4, Format.NVFP4)
 _DEQUANTIZED = (
     "a quantized embedding, or a fused matrix whose parts have no format in common, is dequantized "
     "and takes more memory; the first is"
@@ -30,14 +31,17 @@ class QuantizedTensor:
     group: int
     zeros: Tensor | None = None
     column_groups: Tensor | None = None  # [..., columns] int64, unless groups are runs of `group`
+    row_scales: Tensor | None = None  # [..., rows, 1]
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.values.shape[:-1], self.values.shape[-1] * self.format.codes_per_byte)
 
     def with_rows(self, change: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
-        zeros = None if self.zeros is None else change(self.zeros)
-        return replace(self, values=change(self.values), scales=change(self.scales), zeros=zeros)
+        optional = (self.zeros, self.row_scales)
+        zeros, rows = (None if part is None else change(part) for part in optional)
+        values, scales = change(self.values), change(self.scales)
+        return replace(self, values=values, scales=scales, zeros=zeros, row_scales=rows)
 
     def to(self, device: torch.device) -> "QuantizedTensor":
         groups = None if self.column_groups is None else self.column_groups.to(device)
@@ -87,9 +91,11 @@ class QuantizedTensor:
         runs, order = self._in_runs()
         flat = runs.with_rows(lambda part: part.flatten(0, -2).contiguous())
         scales, zeros = flat.scales, flat.zeros
-        if self.format is not Format.MXFP4:
+        if scales.is_floating_point():
             scales = scales.to(dtype if self.format in INTEGERS else torch.float32)
-        return Weight(flat.values, self.format, scales, None, flat.group, zeros, order)
+        return Weight(
+            flat.values, self.format, scales, None, flat.group, zeros, order, False, flat.row_scales
+        )
 
     def _groups(self) -> Tensor:
         if self.column_groups is not None:
@@ -104,14 +110,15 @@ class QuantizedTensor:
         """Each run of `size` columns takes the scale and zero point of a group in `sources`."""
         scales = _columns_at(self.scales, sources)
         zeros = None if self.zeros is None else _columns_at(self.zeros, sources)
-        return QuantizedTensor(self.format, self.values, scales, size, zeros)
+        return QuantizedTensor(self.format, self.values, scales, size, zeros, None, self.row_scales)
 
     def _in_runs(self) -> tuple["QuantizedTensor", Tensor | None]:
         if (groups := self.column_groups) is None:
             return self, None
         changes = (groups.diff() != 0).nonzero()[:, -1] + 1
         size = math.gcd(*torch.unique(changes).tolist()) or whole_row(self.shape[-1])
-        if size % GROUP_MULTIPLE == 0:
+        if size % self.format.group_multiple == 0:
+            size = self.group if self.format in _FIXED_GROUPS else size
             return self._regrouped(size, groups[..., ::size]), None
         return self._sorted(groups)
 
@@ -119,7 +126,7 @@ class QuantizedTensor:
         """A rank may have only part of each group, which is then padded to whole runs."""
         counts = groups.new_zeros(*groups.shape[:-1], self.scales.shape[-1])
         counts.scatter_add_(-1, groups, torch.ones_like(groups))
-        size = GROUP_MULTIPLE if (counts[..., :-1] % self.group).any() else self.group
+        size = self.format.group_multiple if (counts[..., :-1] % self.group).any() else self.group
         runs = -(-counts // size)
         gaps = (runs * size - counts).cumsum(-1) - (runs * size - counts)  # before each group
         ordered, columns = groups.sort(stable=True)
@@ -186,12 +193,14 @@ def _joined(
     parts: Sequence[QuantizedTensor], join: Join, column_groups: Tensor | None
 ) -> QuantizedTensor:
     zeros = [part.zeros for part in parts if part.zeros is not None]
+    row_scales = [part.row_scales for part in parts if part.row_scales is not None]
     return replace(
         parts[0],
         values=join([part.values for part in parts]),
         scales=join([part.scales for part in parts]),
         zeros=join(zeros) if zeros else None,
         column_groups=column_groups,
+        row_scales=join(row_scales) if row_scales else None,
     )
 
 
