@@ -22,6 +22,7 @@ from pelton_kernels.types import (
     DraftRows,
     Experts,
     Heads,
+    Ints,
     LogitsProcessors,
     LogProbabilities,
     MovablePlan,
@@ -158,6 +159,15 @@ class MoeOps(Protocol):
 class Planner(Protocol):
     def plan_attention(self, spans: Spans, prefixes: Prefixes | None = None) -> AttentionPlan:
         """Divide a step's attention into work, on the host. `prefixes` change no bit."""
+
+    def plan_mutual(
+        self, spans: Spans, last_keys: Ints, prefixes: Prefixes | None = None
+    ) -> AttentionPlan:
+        """For an eager step in which the tokens of an image see each other.
+
+        Each row sees up to its last key, which is in its span. Its window still follows its own
+        position, and a row whose last key is its own has the bits of `plan_attention`.
+        """
 
     def plan_drafts(self, rows: DraftRows, prefixes: Prefixes | None = None) -> MovablePlan:
         """For a drafter's rows, whose positions the device learns after the plan is made."""

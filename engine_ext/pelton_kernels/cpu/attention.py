@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from pelton_kernels.cpu.native import Native
-from pelton_kernels.reference.attention import ReferenceAttention, last_keys
+from pelton_kernels.reference.attention import ReferenceAttention, last_keys, window_ends
 from pelton_kernels.types import Batch
 
 
@@ -20,5 +20,5 @@ class CpuAttention(ReferenceAttention):
         window: int | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        rows = (last_keys(batch), *batch.tensors[1:])
-        return self._native.tensor("attention", q, kv, rows, window, sinks)
+        rows = (window_ends(batch), *batch.tensors[1:])
+        return self._native.tensor("attention", q, kv, rows, last_keys(batch), window, sinks)

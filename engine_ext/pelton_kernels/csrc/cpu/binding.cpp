@@ -182,7 +182,7 @@ Tensor rope_and_cache(Backend& backend, const Tensor& qkv, const HeadsFields& fi
 }
 
 Tensor attention(Backend& backend, const Tensor& q, const Tensor& kv, const BatchFields& step,
-                 std::optional<int64_t> window, Optional sinks) {
+                 const Tensor& last_keys, std::optional<int64_t> window, Optional sinks) {
   const Cache pool = cache(kv, q.scalar_type());
   STD_TORCH_CHECK(q.dim() == 3 && q.size(1) % pool.heads == 0 && q.size(2) == pool.head_size,
                   "queries ", shape(q), " do not fit the pool ", shape(kv));
@@ -190,8 +190,9 @@ Tensor attention(Backend& backend, const Tensor& q, const Tensor& kv, const Batc
   const int64_t keys = std::min<int64_t>(window.value_or(INT32_MAX), INT32_MAX);
   STD_TORCH_CHECK(keys > 0, "a window holds at least one key, not ", keys);
   Tensor out = backend.allocate(rows, columns, q.scalar_type());
-  backend.launch(rows, Attention{matrix(reshaped(q, {rows, columns})), pool, batch(step, rows),
-                                 int(keys), matrix(sinks, 1, q.size(1)), matrix(out)});
+  backend.launch(
+      rows, Attention{matrix(reshaped(q, {rows, columns})), pool, batch(step, rows),
+                      ints(last_keys, rows), int(keys), matrix(sinks, 1, q.size(1)), matrix(out)});
   return out;
 }
 

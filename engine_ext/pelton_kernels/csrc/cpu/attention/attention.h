@@ -1,4 +1,5 @@
-// attention: each row attends to the last `window` keys of its sequence, up to its own position.
+// attention: each row attends to the last `window` keys of its sequence up to its own position,
+//        and to any later ones up to its last key.
 // Sum:   online softmax in float32 over blocks of keys at fixed positions, from the sink if there
 //        is one. A key that a query cannot see has weight zero, so neither the chunk nor the other
 //        rows change its bits. Pages before the earliest window of a task's rows are not read.
@@ -175,9 +176,9 @@ void attend(const Attention& op, int first, int rows, int head, Pool& pool, int 
 
   std::memset(sums, 0, count * stride * sizeof(float));
   for (int q = 0; q < count; ++q) {
-    const int end = op.batch.positions[first + q / group] + 1;
+    const int row = first + q / group, begin = op.batch.positions[row] + 1 - op.window;
     // The peak starts finite, so that a block in which the query sees nothing changes nothing.
-    queries[q] = {Floats{}, -FLT_MAX, std::max(end - op.window, 0), end};
+    queries[q] = {Floats{}, -FLT_MAX, std::max(begin, 0), op.last_keys[row] + 1};
     if (op.sinks.data) {
       queries[q].peak = Row(op.sinks, 0).get(head * group + q % group)[0];
       queries[q].total[0] = 1;

@@ -144,6 +144,7 @@ struct Attention {
   Matrix q;
   Cache cache;
   Batch batch;
+  const int32_t* last_keys;
   int window;
   Matrix sinks, out;
 };
