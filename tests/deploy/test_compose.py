@@ -96,7 +96,7 @@ def test_images_hold_only_what_they_need(images):
     tokenizer, engine = images("tokenizer"), images("engine-cpu")
     assert not list(tokenizer.root.glob("opt/pelton/lib/*/site-packages/torch"))
     assert list(engine.root.glob("opt/pelton/lib/*/site-packages/torch"))
-    assert list(engine.root.glob("opt/pelton/kernels/cpu-*.so"))
+    assert list(engine.root.glob("opt/pelton/lib/*/site-packages/pelton_kernels/prebuilt/cpu-*.so"))
     assert not shutil.which("c++", path=engine.root / "opt/pelton/bin")
     assert tokenizer.user == engine.user == "10001"
 
