@@ -1,6 +1,7 @@
 """The docs' tables of options. `make format` writes them, and a test checks that it has."""
 
 import argparse
+import json
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -8,9 +9,10 @@ from pathlib import Path
 from pelton_cli.commands.table import COMMANDS
 from pelton_cli.options import vllm_flags
 from pelton_cli.options.parsing import command_parser
+from pelton_tokenizer.api.http.openai.body import FOREIGN_FIELDS
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ("operating/options.md", "using/vllm.md")
+PAGES = ("operating/options.md", "using/vllm.md", "using/api.md")
 GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n)(?:\|.*\n)*")
 
 
@@ -80,8 +82,16 @@ def unsupported():
     return grouped(("Flag", "Instead"), pairs)
 
 
+def refused():
+    pairs = [
+        (name, " or ".join(f"`{json.dumps(value)}`" for value in values) or "only null")
+        for name, values in FOREIGN_FIELDS.items()
+    ]
+    return grouped(("Fields", "Accepted value"), pairs)
+
+
 def current(page):
-    tables = {make.__name__: make for make in (options, aliases, needless, unsupported)}
+    tables = {make.__name__: make for make in (options, aliases, needless, unsupported, refused)}
     return GENERATED.sub(lambda match: match[1] + tables[match[2]](), (DOCS / page).read_text())
 
 

@@ -34,6 +34,7 @@ def run(smollm_server, tmp_path_factory):
     gopath = tmp_path_factory.mktemp("go")
     copy = gopath / "src/pelton"
     subprocess.run(["git", "checkout-index", "--all", f"--prefix={copy}/"], cwd=ROOT, check=True)
+    (copy / ".venv").symlink_to(sys.prefix)
     addresses = {
         "50051": smollm_server.address,
         "50052": smollm_server.engine_address,
@@ -62,7 +63,7 @@ def run(smollm_server, tmp_path_factory):
 def test_a_block_runs(run, language, code):
     output = run(language, code)
     assert '{"error"' not in output  # curl exits with 0 whatever the status
-    if "capital of France" in code and "grpcurl" in code:
+    if "capital of France" in code and re.search(r"temperature\W+0\b", code):
         assert "Paris" in output
 
 
