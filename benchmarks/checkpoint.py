@@ -4,12 +4,18 @@ import argparse
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from benchmarks.shapes import SHAPES, Shape
 
 END_TOKENS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+IMAGE_TOKENS = {
+    "image_token_id": "<|image_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
 CHAT_TEMPLATE = (
     "<|begin_of_text|>{% if tools %}"
     'Reply {"name": ..., "parameters": ...} to call one of {{ tools | tojson }}{% endif %}'
@@ -28,10 +34,27 @@ def make_checkpoint(folder: Path, shape: Shape, tokenizer_file: Path) -> None:
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     config = {**shape.config, "eos_token_id": end_ids or [0]}
+    if "vision_config" in config:
+        config |= _add_image_files(folder, tokenizer, config["vision_config"])
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     if shape.drafter:
         (folder / "drafter").mkdir(exist_ok=True)
         (folder / "drafter/config.json").write_text(json.dumps(shape.drafter, indent=2))
+
+
+def _add_image_files(folder: Path, tokenizer: Tokenizer, tower: dict[str, Any]) -> dict[str, int]:
+    """Qwen3.5's image tokens and published settings. Returns the IDs, for config.json."""
+    tokenizer.add_special_tokens(list(IMAGE_TOKENS.values()))
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    settings = {
+        "patch_size": tower["patch_size"],
+        "merge_size": tower["spatial_merge_size"],
+        "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return {name: tokenizer.token_to_id(token) for name, token in IMAGE_TOKENS.items()}
 
 
 def save_weights(folder: Path) -> None:

@@ -9,6 +9,7 @@ parts:
   adapters      chat32 on the embedded Engine over 8 adapters of rank 16, and with them idle
   update        the embedded Engine's update_weights, and its sleep and wake
   gap           the worst token gap of 32 streams when an 8,192-token prompt arrives
+  images        the first token of 1 and of 64 requests with a JPEG, and 32 streams' gap meanwhile
   gpu-memory    GPU memory outside the KV pool
   host-memory   the server's memory and descriptors over 100,000 short requests
   start         launch to first token, with the kernels cached
@@ -45,6 +46,7 @@ SERVER_PARTS = {
     "served": "benchmarks.parts.served:workloads",
     "batch": "benchmarks.parts.served:batch_file",
     "gap": "benchmarks.parts.served:worst_gap",
+    "images": "benchmarks.parts.images:images",
     "gpu-memory": "benchmarks.parts.served:gpu_memory",
     "host-memory": "benchmarks.parts.served:host_memory",
 }

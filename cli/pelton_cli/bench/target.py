@@ -62,10 +62,12 @@ class Target:
         if schema := body.pop("json_schema", None):
             named = {"name": "records", "schema": json.loads(schema)}
             body["response_format"] = {"type": "json_schema", "json_schema": named}
-        if self.prompts != "chat" and "tools" not in body:
+        if self.prompts != "chat" and "tools" not in body and not job.image:
             body["prompt"] = job.prompt_ids if self.prompts == "ids" else _text(job)
             return f"{self.url}/completions", json.dumps(body)
-        body["messages"] = [{"role": "user", "content": _text(job)}]
+        image = {"type": "image_url", "image_url": {"url": job.image}}
+        content = [image, {"type": "text", "text": _text(job)}] if job.image else _text(job)
+        body["messages"] = [{"role": "user", "content": content}]
         if "logprobs" in body:
             body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
         return f"{self.url}/chat/completions", json.dumps(body)

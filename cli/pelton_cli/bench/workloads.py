@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from pelton_cli.bench.pictures import fresh_pictures
+
 # Long enough that no request can close it, so each runs to max_tokens under the grammar.
 RECORDS_SCHEMA = {
     "type": "array",
@@ -35,6 +37,7 @@ class Job:
 
     prompt_ids: list[int]
     params: dict[str, Any]  # in the names of SamplingParams; with `tools`, the request is a chat
+    image: str = ""  # a `data:` address; with one, it is a chat too
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,7 @@ class Workload:
     tools: Sequence[Any] | None = None
     shared_tokens: int = 0  # at the start of their prompts
     sharers: int = 1  # of each such prefix
+    image_side: int = 0  # not 0: each request has a square picture
 
     @property
     def context(self) -> int:
@@ -75,7 +79,8 @@ class Workload:
     def scaled(self, scale: float) -> Self:
         lengths = self.lengths[: shrink(len(self.lengths), scale)]
         lengths = [(shrink(p, scale), shrink(o, scale)) for p, o in lengths]
-        return replace(self, lengths=lengths, shared_tokens=shrink(self.shared_tokens, scale))
+        shared, side = shrink(self.shared_tokens, scale), shrink(self.image_side, scale**0.5)
+        return replace(self, lengths=lengths, shared_tokens=shared, image_side=side)
 
     def warm_up(self) -> Self:
         return replace(self, lengths=[(p, min(o, 16)) for p, o in self.lengths])
@@ -99,6 +104,9 @@ class Workload:
                 prefix = random.choices(range(vocab_size), k=shared)
             own = random.choices(range(vocab_size), k=prompt - shared)
             jobs.append(Job(prefix + own, params | {"max_tokens": output}))
+        if self.image_side:
+            pictures = fresh_pictures(len(jobs), self.image_side)
+            jobs = [replace(job, image=image) for job, image in zip(jobs, pictures, strict=True)]
         return jobs
 
     def figures(self, timings: Sequence[Timing]) -> dict[str, float]:
@@ -150,3 +158,9 @@ VARIANTS = (
     Workload("chat32_tools", _CHAT32, http=True, tools=TOOLS),
 )
 WORKLOADS = {workload.name: workload for workload in STANDARD + VARIANTS}
+# Apart, since only some models can run them.
+IMAGE_WORKLOADS = {
+    name: Workload(name, [(16, 1)] * count, http=True, image_side=1024)
+    for name, count in (("image1", 1), ("image64", 64))
+}
+ALL_WORKLOADS = WORKLOADS | IMAGE_WORKLOADS

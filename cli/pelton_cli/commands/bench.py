@@ -19,7 +19,7 @@ from pelton_cli.bench import repeatability, results
 from pelton_cli.bench.clients import Clients
 from pelton_cli.bench.probe import Found, probe
 from pelton_cli.bench.target import BenchError, Target
-from pelton_cli.bench.workloads import STANDARD, WORKLOADS, Workload
+from pelton_cli.bench.workloads import ALL_WORKLOADS, STANDARD, Workload
 from pelton_cli.commands import own_server
 from pelton_cli.options import flags
 from pelton_common.errors import StartupError
@@ -93,7 +93,7 @@ def _measure(args: argparse.Namespace, found: Found) -> dict[str, Any]:
     print(f"\n{results.heading()}", flush=True)
     with Clients(target, args.clients) as clients:
         for name in args.workloads or [workload.name for workload in STANDARD]:
-            result = _run(WORKLOADS[name].scaled(args.scale), args.runs, clients, found)
+            result = _run(ALL_WORKLOADS[name].scaled(args.scale), args.runs, clients, found)
             report["workloads"][name] = result
             _save(report, args.output)
             print(results.row(name, result), flush=True)

@@ -12,7 +12,7 @@ from datetime import date
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from pelton_cli.bench.workloads import WORKLOADS
+from pelton_cli.bench.workloads import ALL_WORKLOADS
 from pelton_engine.options import EngineOptions, ServiceOptions
 from pelton_tokenizer.options import TokenizerOptions
 
@@ -146,8 +146,8 @@ NAMES = Kind(
 )
 WORKLOAD_NAMES = dataclasses.replace(
     NAMES,
-    expected=f"a list, with commas, from {', '.join(WORKLOADS)}",
-    accepts=lambda names: set(names) <= WORKLOADS.keys(),
+    expected=f"a list, with commas, from {', '.join(ALL_WORKLOADS)}",
+    accepts=lambda names: set(names) <= ALL_WORKLOADS.keys(),
 )
 OBJECT = Kind("JSON", "a JSON object", json.loads, lambda value: isinstance(value, dict))
 DATE = Kind("YYYY-MM-DD", "a date such as 2025-01-31", date.fromisoformat)
