@@ -88,7 +88,10 @@ class _Api:
         request = await self._read(TokenizeRequest, raw)
         if (field := request.WhichOneof("input")) is None:
             raise RequestError("the request has no input: set prompt or chat")
-        ids = await self._pipeline.tokenize(GenerateRequest(**{field: getattr(request, field)}))
+        same = GenerateRequest(prompt=request.prompt)
+        if field == "chat":
+            same.chat.CopyFrom(request.chat)  # far faster than the constructor, with images
+        ids = await self._pipeline.tokenize(same)
         return TokenizeResponse(token_ids=ids).SerializeToString()
 
     async def detokenize(self, raw: bytes, context: Context) -> bytes:

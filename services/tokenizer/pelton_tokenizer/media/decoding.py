@@ -36,6 +36,7 @@ _MAX_SCANNED_PIXELS = 50 * MAX_PIXELS  # each scan of a progressive JPEG passes 
 _SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+Image.core.set_blocks_max(4)  # of 16 MiB at most; fresh memory would add half to a JPEG's time
 warnings.filterwarnings("ignore", module="PIL")  # they are about callers' files
 
 

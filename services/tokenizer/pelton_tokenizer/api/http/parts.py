@@ -173,7 +173,7 @@ class ChatDraft:
         self.left_out.update(part.kind for part in content.parts if isinstance(part, Media))
         return content.text
 
-    def finish(self, field: str) -> Chat:
+    def finish(self, field: str) -> None:
         """Only what the user has just sent is refused, since only that can be taken back.
 
         Some agents relay a tool's picture in a user's message, right after the tool's result.
@@ -192,7 +192,6 @@ class ChatDraft:
                     f"supported, since this model takes only {taken}: send the message without it",
                     param=field,
                 )
-        return self.chat
 
 
 def _is_image(part: str | Media) -> bool:

@@ -12,7 +12,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.access import Access
 from pelton_common.errors import Code, RequestError
 from pelton_common.tracing import Tracer
@@ -182,7 +181,7 @@ class _Api:
     async def count_tokens(self, exchange: Exchange) -> None:
         body, size = await self._read(exchange, CountBody)
         await self._adapter_of(body.model)
-        request = await self._pipeline.parse(size, lambda: GenerateRequest(chat=body.chat()))
+        [request] = await self._pipeline.parse(size, body.requests)
         ids = await self._pipeline.tokenize(request)
         await exchange.send_json({"input_tokens": len(ids)})
 

@@ -137,15 +137,18 @@ class CountBody(CallBody, WithTools, WithParts):
     chat_template_kwargs: JsonText = ""
     thread: Any = None
 
-    def chat(self) -> Chat:
+    def fill(self, chat: Chat) -> None:
         if self.thread:
             raise ThreadRefusal
         choice = self.tool_choice
-        chat = Chat(
-            single_tool_call=choice.disable_parallel_tool_use,
-            template_variables=self.chat_template_kwargs,
-            reasoning_effort=self.output_config.effort,
-            continue_final_message=bool(self.messages) and self.messages[-1].role == "assistant",
+        chat.MergeFrom(
+            Chat(
+                single_tool_call=choice.disable_parallel_tool_use,
+                template_variables=self.chat_template_kwargs,
+                reasoning_effort=self.output_config.effort,
+                continue_final_message=bool(self.messages)
+                and self.messages[-1].role == "assistant",
+            )
         )
         draft = ChatDraft(chat, self)
         _add_turn(draft, "system", _placed(self.system, "system"))
@@ -169,7 +172,12 @@ class CountBody(CallBody, WithTools, WithParts):
             chat.reasoning_effort = (self.output_config.effort or "auto") if on else "none"
             if thinking.budget_tokens is not None:
                 chat.reasoning_budget = thinking.budget_tokens
-        return draft.finish("messages")
+        draft.finish("messages")
+
+    def requests(self) -> list[GenerateRequest]:
+        request = GenerateRequest(chat=Chat())
+        self.fill(request.chat)
+        return [request]
 
 
 class MessagesBody(CountBody):
@@ -180,4 +188,6 @@ class MessagesBody(CountBody):
     def requests(self) -> list[GenerateRequest]:
         format = self.output_config.format or self.output_format
         params = {"max_tokens": self.max_tokens, "json_schema": format.content if format else None}
-        return [self._new_request(params, chat=self.chat(), stop=self.stop_sequences)]
+        request = self._new_request(params, chat=Chat(), stop=self.stop_sequences)
+        self.fill(request.chat)
+        return [request]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from pelton.v1.common_pb2 import TokenLogprobs
-from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
+from pelton.v1.text_pb2 import Chat, GenerateRequest, GenerateResponse
 from pelton_tokenizer.api.http.body import Body, JsonObject
 from pelton_tokenizer.api.http.choices import Mode, choose_tools, force_tool
 from pelton_tokenizer.api.http.exchange import HttpError
@@ -51,7 +51,8 @@ class ChatBody(GenerationBody, Conversation):
     add_special_tokens: Literal[False] = False
 
     def requests(self) -> list[GenerateRequest]:
-        chat = self.chat()
+        request = self._request(chat=Chat())
+        self.fill(chat := request.chat)
         chat.single_tool_call = not self.parallel_tool_calls
         if self.reasoning_format is not None:
             chat.split_reasoning = self.reasoning_format not in ("none", "raw")
@@ -62,7 +63,6 @@ class ChatBody(GenerationBody, Conversation):
                 choose_tools(chat, allowed.mode, [tool.function.name for tool in allowed.tools])
             case mode:
                 choose_tools(chat, mode)
-        request = self._request(chat=chat)
         if self.max_completion_tokens is not None:
             request.params.max_tokens = self.max_completion_tokens
         if self.prediction:

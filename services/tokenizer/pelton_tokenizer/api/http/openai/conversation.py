@@ -55,15 +55,18 @@ class Conversation(WithTools, WithParts):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
-    def chat(self) -> Chat:
+    def fill(self, chat: Chat) -> None:
+        """In place, since a copy of all its images would hold the GIL for long."""
         if not (self.add_generation_prompt or self.continue_final_message):
             problem = "add_generation_prompt can be false only with continue_final_message"
             raise HttpError(problem, param="add_generation_prompt")
-        chat = Chat(
-            template_variables=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning_effort,
-            reasoning_budget=self.reasoning_budget,
-            continue_final_message=self.continue_final_message,
+        chat.MergeFrom(
+            Chat(
+                template_variables=self.chat_template_kwargs,
+                reasoning_effort=self.reasoning_effort,
+                reasoning_budget=self.reasoning_budget,
+                continue_final_message=self.continue_final_message,
+            )
         )
         draft = ChatDraft(chat, self)
         for index, message in enumerate(self.messages):
@@ -79,4 +82,4 @@ class Conversation(WithTools, WithParts):
                 added.tool_calls.add(id=call.id, name=function.name, arguments=function.arguments)
         for tool in self.tools:
             chat.tools.add(**tool.function.model_dump(exclude={"arguments"}))
-        return draft.finish("messages")
+        draft.finish("messages")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pelton.v1.text_pb2 import GenerateRequest
+from pelton.v1.text_pb2 import Chat, GenerateRequest
 from pelton_tokenizer.api.http.body import Body, Ids
 from pelton_tokenizer.api.http.exchange import HttpError
 from pelton_tokenizer.api.http.openai.body import FOREIGN_FIELDS
@@ -23,7 +23,9 @@ class TokenizeBody(Conversation):
         if (self.prompt is None) == (not self.messages):
             raise HttpError("give either prompt or messages")
         if self.prompt is None:
-            return GenerateRequest(chat=self.chat())
+            request = GenerateRequest(chat=Chat())
+            self.fill(request.chat)
+            return request
         return GenerateRequest(prompt=self.prompt, no_start_token=not self.add_special_tokens)
 
 

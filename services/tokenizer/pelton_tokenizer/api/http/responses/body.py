@@ -162,15 +162,19 @@ class ResponsesBody(CallBody, WithTools, WithParts):
         format = self.text.format
         schema = output_schema(format.type, format.content, format.strict, "text.format")
         params = {"max_tokens": self.max_output_tokens, "json_schema": schema}
-        return [self._new_request(params, chat=self._chat())]
+        request = self._new_request(params, chat=Chat())
+        self._fill(request.chat)
+        return [request]
 
-    def _chat(self) -> Chat:
-        chat = Chat(
-            tools=[tool.tool() for tool in flatten(self.tools)],
-            single_tool_call=not self.parallel_tool_calls,
-            template_variables=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning.effort,
-            reasoning_budget=self.reasoning_budget,
+    def _fill(self, chat: Chat) -> None:
+        chat.MergeFrom(
+            Chat(
+                tools=[tool.tool() for tool in flatten(self.tools)],
+                single_tool_call=not self.parallel_tool_calls,
+                template_variables=self.chat_template_kwargs,
+                reasoning_effort=self.reasoning.effort,
+                reasoning_budget=self.reasoning_budget,
+            )
         )
         if self.instructions:
             chat.messages.add(role="system", content=self.instructions)
@@ -186,4 +190,4 @@ class ResponsesBody(CallBody, WithTools, WithParts):
         else:
             choose_tools(chat, "required", choice.names(self.offered))
             chat.single_tool_call = True
-        return draft.finish("input")
+        draft.finish("input")
