@@ -34,15 +34,15 @@ def make_checkpoint(folder: Path, shape: Shape, tokenizer_file: Path) -> None:
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     config = {**shape.config, "eos_token_id": end_ids or [0]}
-    if "vision_config" in config:
-        config |= _add_image_files(folder, tokenizer, config["vision_config"])
+    if tower := shape.config.get("vision_config"):
+        config |= _add_image_files(folder, tokenizer, tower)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     if shape.drafter:
         (folder / "drafter").mkdir(exist_ok=True)
         (folder / "drafter/config.json").write_text(json.dumps(shape.drafter, indent=2))
 
 
-def _add_image_files(folder: Path, tokenizer: Tokenizer, tower: dict[str, Any]) -> dict[str, int]:
+def _add_image_files(folder: Path, tokenizer: Tokenizer, tower: dict[str, Any]) -> dict[str, Any]:
     """Qwen3.5's image tokens and published settings. Returns the IDs, for config.json."""
     tokenizer.add_special_tokens(list(IMAGE_TOKENS.values()))
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)

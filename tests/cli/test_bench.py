@@ -14,7 +14,7 @@ import pytest
 import trustme
 
 from pelton_cli.bench.results import summarize
-from pelton_cli.bench.workloads import WORKLOADS, Timing
+from pelton_cli.bench.workloads import ALL_WORKLOADS, Timing
 from pelton_cli.main import main
 from tests.cli.other_server import TEMPLATE_TOKENS, OtherServer
 from tests.server import PELTON, TIMEOUT, Server, free_port, is_gone, metric, wait_for
@@ -91,7 +91,7 @@ def test_rates_and_percentiles_match_numpy():
         [Timing(*times, 11, 5) for times in zip(*run, strict=True)]
         for run in zip(sent, sent + wait, ended, strict=True)
     ]
-    result = summarize(WORKLOADS["chat8"], runs)
+    result = summarize(ALL_WORKLOADS["chat8"], runs)
     seconds = np.median(ended.max(axis=1) - sent.min(axis=1))
     assert result["output_tokens_per_second"] == pytest.approx(70 * 11 / seconds)
     assert result["input_tokens_per_second"] == pytest.approx(70 * 5 / seconds)
@@ -210,7 +210,7 @@ def test_it_needs_no_torch_and_says_when_no_server_answers():
 
 def test_the_manual_gives_every_workloads_size():
     page = (Path(__file__).parents[2] / "docs/operating/bench.md").read_text().replace(",", "")
-    for name, workload in WORKLOADS.items():
+    for name, workload in ALL_WORKLOADS.items():
         assert f"`{name}`" in page
         if size := re.search(rf"\| `{name}` \| (\d+) \D (\d+) / (\d+) ", page):
             count, prompt, output = map(int, size.groups())

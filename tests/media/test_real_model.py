@@ -73,16 +73,29 @@ def test_openai_chats_about_two_pictures_and_finds_the_first_cached(server):
     turned = saved(Image.open(io.BytesIO(PORTRAIT)).rotate(90, expand=True), exif=exif)
     parts = [{"type": "input_image", "image_url": data_url(turned), "detail": "auto"}]
     asked = {"role": "user", "content": [*parts, WHAT | {"type": "input_text"}]}
-    assert client.responses.create(input=[asked], max_output_tokens=24, **BRIEF).output_text == answer
+    assert (
+        client.responses.create(input=[asked], max_output_tokens=24, **BRIEF).output_text == answer
+    )
 
 
 def test_anthropic_streams_an_answer_about_a_tools_picture(server):
     client = anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0)
-    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(PRESENT).decode()}
-    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image", "source": source}]}
+    source = {
+        "type": "base64",
+        "media_type": "image/png",
+        "data": base64.b64encode(PRESENT).decode(),
+    }
+    result = {
+        "type": "tool_result",
+        "tool_use_id": "a",
+        "content": [{"type": "image", "source": source}],
+    }
     messages = [
         {"role": "user", "content": "Take a photo."},
-        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "snap", "input": {}}]},
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "a", "name": "snap", "input": {}}],
+        },
         {"role": "user", "content": [result, COLOUR]},
     ]
     with client.messages.stream(messages=messages, max_tokens=16, **BRIEF) as stream:
@@ -97,7 +110,9 @@ def test_the_manuals_examples(server, tmp_path, page):
     (tmp_path / "photo.jpg").write_bytes(PORTRAIT)
     env = {"PELTON_ADDRESS": server.address, "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}
     text = (ROOT / page).read_text().replace(".venv/bin/", "")
-    text = text.replace("127.0.0.1:50051", server.address).replace("http://127.0.0.1:8000", server.url)
+    text = text.replace("127.0.0.1:50051", server.address).replace(
+        "http://127.0.0.1:8000", server.url
+    )
     blocks = re.findall(r"with a text model -->\n```(\w+)\n(.*?)```", text, re.DOTALL)
     assert blocks
     for language, code in blocks:

@@ -7,11 +7,11 @@ _libc = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_libc, "malloc_trim")
 
 
-def keep_little() -> None:
-    """Unless they are set, these thresholds rise to 64 and 32 MiB with the blocks freed."""
+def keep_little(largest_block: int) -> None:
+    """Larger blocks go straight back. Unless it is set, that size rises to 32 MiB as they do."""
     if _IS_GLIBC:
-        _libc.mallopt(_M_TRIM_THRESHOLD, 2 << 20)
-        _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * largest_block)
+        _libc.mallopt(_M_MMAP_THRESHOLD, largest_block)
 
 
 def release() -> None:

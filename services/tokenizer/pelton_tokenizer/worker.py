@@ -46,7 +46,6 @@ OnStatus = Callable[[bool, GetEngineInfoResponse | None], None]
 def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
     """Serve until SIGINT, or until SIGTERM and the end of the open calls."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the pipeline has its own threads
-    heap.keep_little()
     template = options.chat_template or _adapters_template(options.model)
     folder = find_checkpoint(options.model, TOKENIZER_FILES)
     prompts = PromptBuilder(
@@ -57,6 +56,7 @@ def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
         options.constrain_tool_calls,
         options.mm_processor_kwargs,
     )
+    heap.keep_little(8 << 20 if prompts.placer else 1 << 20)  # fresh pages would slow each image
     options = replace(options, checkpoint_stops=_stop_strings(folder))
     # A thread asks for the GIL only once another has held it this long without a break. A busy
     # loop breaks every few milliseconds, so at the default of 5 gRPC's thread could wait seconds.

@@ -108,8 +108,8 @@ class _Api:
     async def _read(self, message_type: type[M], raw: bytes) -> M:
         if len(raw) <= MAX_MESSAGE_FIELDS:
             return _parse(message_type, raw)
-        # Past the usual limit it is mostly images, or is refused unparsed.
-        size = len(raw) if len(raw) <= MAX_REQUEST_BYTES else len(raw) // IMAGE_BYTES_PER_BYTE
+        # A burst of photos must not count as a backlog of text.
+        size = len(raw) // IMAGE_BYTES_PER_BYTE if self._pipeline.prompts.placer else len(raw)
         return await self._pipeline.compute(size, lambda: _count_and_parse(message_type, raw))
 
 

@@ -36,7 +36,8 @@ _MAX_SCANNED_PIXELS = 50 * MAX_PIXELS  # each scan of a progressive JPEG passes 
 _SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-Image.core.set_blocks_max(4)  # of 16 MiB at most; fresh memory would add half to a JPEG's time
+# Pillow keeps so many freed blocks, of up to 16 MiB. Fresh ones would add half to a JPEG's time.
+Image.core.set_blocks_max(4)  # type: ignore[attr-defined]
 warnings.filterwarnings("ignore", module="PIL")  # they are about callers' files
 
 
