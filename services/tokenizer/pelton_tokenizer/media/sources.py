@@ -55,7 +55,7 @@ def _content(name: str, image: Image) -> bytes | str:
     if not _WEB.match(url):
         raise refusal(
             name,
-            "is neither a data: address nor a web address, and local paths are never read: "
+            "is neither inline nor a web address, and local paths are never read: "
             "send the file itself, as in data:image/png;base64,...",
         )
     if len(url) > _MAX_ADDRESS_CHARS:
