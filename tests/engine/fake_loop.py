@@ -59,7 +59,6 @@ class FakeControl:
         number, served = Path(folder, "number").read_text(), self.served
         if isinstance(command, UpdateWeights):
             served = replace(served, checkpoint=number, version=command.version, weight_dir=folder)
-            served = replace(served, epoch=served.epoch + 1)
         else:
             adapter = Adapter(folder, 8, number, command.lora_slot)
             served = replace(served, adapters={**served.adapters, command.name: adapter})
@@ -69,6 +68,7 @@ class FakeControl:
 
     def commit(self, checked):
         if isinstance(checked.command, UpdateWeights):
+            self._loop.clear_cache()
             self._runner.weights = checked.number
         else:
             self._runner.lora_slots[checked.command.lora_slot] = checked.number

@@ -71,6 +71,8 @@ def wrong_sometimes(history, seed, count, accuracy):
 class FakeRunner:
     """Stores tokens where a model stores KV, and reads each history back through the pages."""
 
+    copier = None
+
     def __init__(
         self,
         pages=64,
@@ -104,6 +106,7 @@ class FakeRunner:
         self.plans = []
         self.is_late = lambda request: False
         self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
+        self.memories = [self.memory]  # of each kind
         self.tables, self.requests, self.last_tokens = {}, {}, {}
 
     def launch(self, plan):

@@ -8,9 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import pelton_engine
 from pelton_engine import fingerprint
 from pelton_engine.assembly import load
 from pelton_engine.options import EngineOptions
+from pelton_engine.runtime import build
 from tests.checkpoints import save_checkpoint
 
 
@@ -52,13 +54,13 @@ def test_each_setting_that_changes_results_changes_it(folder):
 
 def test_another_release_or_instruction_set_changes_it(folder, monkeypatch, tmp_path):
     found = [fingerprint_of(folder)]
-    monkeypatch.setattr("pelton_kernels.cpu.instruction_sets", lambda: ["portable"])
+    monkeypatch.setattr(build, "instruction_sets", lambda: ["portable"])
     found.append(fingerprint_of(folder))
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
     found.append(fingerprint_of(folder))
     copy = shutil.copytree(Path(fingerprint.__file__).parent, tmp_path / "engine")
-    monkeypatch.setattr(fingerprint, "__file__", str(copy / "fingerprint.py"))
-    monkeypatch.setattr(fingerprint, "_release", fingerprint._release.__wrapped__)
+    monkeypatch.setattr(pelton_engine, "__path__", [str(copy)])
+    monkeypatch.setattr(build, "_release", build._release.__wrapped__)
     assert fingerprint_of(folder) == found[-1], "where it is installed does not count"
     (copy / "loop.py").write_text("another release")
     found.append(fingerprint_of(folder))

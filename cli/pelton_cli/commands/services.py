@@ -120,11 +120,13 @@ def _run_worker(options: TokenizerOptions, report: Callable[[Any], None], _kept:
 def _describe(info: Any) -> str:
     same = ", the same answers under any load" if info.repeatable else ""
     doing = "needs an update before it can serve" if info.state == "lost" else "is serving"
+    below = info.cache_tiers[1:]
+    tiers = [f"\n  KV {tier.name:<7}up to {tier.capacity_bytes / 2**30:.3g} GiB" for tier in below]
     return (
         f"pelton {doing} {info.model}\n"
         f"  device    {info.device}, {info.dtype}{same}\n"
         f"  KV cache  {info.total_pages * info.page_tokens:,} tokens; "
-        f"a request may use {info.max_context:,}"
+        f"a request may use {info.max_context:,}{''.join(tiers)}"
     )
 
 

@@ -110,6 +110,7 @@ PORT = Kind("PORT", "a port from 1 to 65535", int, lambda n: 0 < n < 65536)
 NUMBER = Kind("X", "a number, 0 or more", float, lambda x: 0 <= x < math.inf)
 SECONDS = dataclasses.replace(NUMBER, metavar="S")
 TIMEOUT = Kind("S", "a number of seconds above 0", float, lambda s: 0 < s < math.inf)
+GIB = dataclasses.replace(TIMEOUT, metavar="X", expected="a number of GiB above 0")
 FRACTION = Kind("F", "a number above 0 and at most 1", float, lambda x: 0 < x <= 1)
 FILE = Kind("FILE", "a file", os.path.expanduser, os.path.isfile)
 ADDRESS = Kind("HOST:PORT", "of the form HOST:PORT", accepts=_is_address)
@@ -211,6 +212,13 @@ ENGINE = _flags(
     ("max_context", COUNT, "the most tokens in a prompt plus its output; unset: all that fit"),
     ("kv_cache_tokens", COUNT, "the size of the KV cache; unset: by the memory that is free"),
     ("memory_fraction", FRACTION, "the share of free GPU memory that the KV cache takes"),
+    (
+        "kv_host_gb",
+        NUMBER,
+        "GiB of host memory for evicted KV; unset: a quarter of it on a GPU, and none on a CPU",
+    ),
+    ("kv_disk", Kind("DIR", "a folder", os.path.expanduser), "also keep KV here, across restarts"),
+    ("kv_disk_gb", GIB, "the most GiB in the --kv-disk folder"),
     ("prefix_cache", SWITCH, "reuse the KV of prompt prefixes seen before"),
     ("max_running", COUNT, "the most sequences in one step"),
     ("step_tokens", COUNT, "the most tokens in one step; unset: by the device"),

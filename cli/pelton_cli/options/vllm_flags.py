@@ -109,6 +109,7 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--gpu-memory-utilization": Alias(
         "--memory-fraction", difference="it is a share of the memory that the weights leave free"
     ),
+    "--kv-offloading-size": Alias("--kv-host-gb"),
     "--max-num-seqs": Alias("--max-running"),
     "--max-num-queued-reqs": Alias("--max-waiting"),
     "--max-num-batched-tokens": Alias("--step-tokens", _tokens),
@@ -146,7 +147,8 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--enable-prompt-tokens-details": _switch("usage always has the cached tokens"),
     "--enable-request-id-headers": _switch("every reply has x-request-id"),
     "--seed": Needless("each request has a seed of its own"),
-    "--swap-space": Needless("a preempted request is computed again"),
+    "--swap-space": Needless("a preempted request comes back from the host tier"),
+    "--kv-offloading-backend": Needless(_ONE_BACK_END),
     "--block-size": Needless("pages have a fixed size"),
     "--limit-mm-per-prompt": Needless("no memory is set aside for each image"),
     "--language-model-only": _switch(_TEXT_ONLY),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint, read_json
 from pelton_common.errors import CheckpointError, StartupError
 from pelton_engine.core.checker import InvalidRequest, RequestChecker
+from pelton_engine.core.output import Load
 from pelton_engine.core.plan import Capacity, StepRunner
 from pelton_engine.core.served import LoadAdapter, Served
 from pelton_engine.core.speculative.acceptance import SyntheticAcceptance
@@ -49,6 +50,7 @@ class Description:
     checker: RequestChecker
     served: Served = field(default_factory=Served)  # at the start
     notes: tuple[str, ...] = ()  # for the log: what a user would not expect
+    load: Load = field(default_factory=Load)  # at the start
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +91,7 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
         checker=checker,
         served=control.served,
         notes=(*runner.notes, *model_notes(spec, generation, options.max_context)),
+        load=loop.load,
     )
     return Loaded(description, runner, loop, control)
 

@@ -78,6 +78,7 @@ class Control:
             if _stamps(folder) != stamps:  # the source maps the files, and would show it
                 raise InvalidRequest(f"{folder} has changed since it was checked; send it again")
             self.torn = True
+            self._clear_cache()
             try:
                 self._updater.write_weights(source)
             except CheckpointError as error:  # it is too late to say that nothing has changed
@@ -88,7 +89,7 @@ class Control:
 
         version = (served.version + 1) % 2**64 if command.version is None else command.version
         after = replace(served, checkpoint=checkpoint, version=version, weight_dir=folder)
-        return Checked(replace(after, epoch=served.epoch + 1), write)
+        return Checked(after, write)
 
     def _load_adapter(self, command: LoadAdapter, _: OnProgress) -> Checked:
         stored = read_adapter(Path(command.folder), self._model, self.served.max_rank)
@@ -111,10 +112,15 @@ class Control:
             return Checked(self.served)
 
         def write() -> None:
+            self._clear_cache()
             self._updater.lend_pool(command.asleep)
             self.asleep = command.asleep
 
-        return Checked(replace(self.served, epoch=self.served.epoch + 1), write)
+        return Checked(self.served, write)
+
+    def _clear_cache(self) -> None:
+        self._updater.stop_copies()
+        self._loop.clear_cache()
 
 
 def _stamps(folder: str) -> dict[str, tuple[int, int, int]]:

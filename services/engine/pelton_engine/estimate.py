@@ -6,6 +6,7 @@ import torch
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.assembly import check_ranks
+from pelton_engine.core.copies import TierSizes
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.lora.initial import find_first_adapters
 from pelton_engine.model.config.generation import read_generation_config
@@ -16,9 +17,10 @@ from pelton_engine.model.loading.quant import read_quantization
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
 from pelton_engine.runtime import memory, preflight
-from pelton_engine.runtime.cache.kv_cache import open_groups
+from pelton_engine.runtime.cache.kv_cache import open_groups, unit_bytes
 from pelton_engine.runtime.cache.sizing import read_limits, size_cache
 from pelton_engine.runtime.cache.store import full_layers
+from pelton_engine.runtime.cache.tiers.sizing import size_tiers
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,7 @@ class Estimate:
     free_bytes: int
     token_bytes: int  # in the KV cache
     cache_tokens: int
+    tiers: TierSizes  # of all ranks together
     context: int  # the model's, or less if that is asked for
     notes: tuple[str, ...]
 
@@ -63,6 +66,7 @@ def estimate(options: EngineOptions) -> Estimate:
         free_bytes=memory.free_bytes(device),
         token_bytes=memory.token_bytes(full_layers(spec, limits), limits.kv_dtype) // gpus,
         cache_tokens=pages * PAGE_TOKENS,
+        tiers=size_tiers(options, unit_bytes(of_a_rank, limits), device),
         context=limits.context,
         notes=(
             *drafter.describe(options),

@@ -6,9 +6,7 @@ would take longer than loading them, so a large tensor is sampled: training chan
 
 import json
 import os
-import platform
 from collections.abc import Iterator
-from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -27,7 +25,6 @@ _DEFAULTS = (
     "frequency_penalty=0.0, logit_bias={{}}, min_tokens=0, logprobs=None, logprob_token_ids=(), "
     "logprobs_temperature=1.0, prompt_logprobs=None)"
 )
-_SOURCES = (".py", ".cpp", ".h", ".cu", ".cuh")
 
 
 def take_fingerprint(
@@ -54,27 +51,10 @@ def take_fingerprint(
 
 def describe_build(checker: RequestChecker, device: str) -> str:
     """The release, torch's, a CPU's instruction sets, and the checkpoint's other defaults."""
-    import torch
+    from pelton_engine.runtime.build import describe_code
 
-    facts = [_release(), torch.__version__, repr(checker.defaults)]
-    if device.startswith("cpu"):
-        from pelton_kernels.cpu import instruction_sets
-
-        facts += [platform.machine(), torch.backends.cpu.get_cpu_capability(), *instruction_sets()]
+    facts = [*describe_code("cpu" if device.endswith("cpu") else "cuda"), repr(checker.defaults)]
     return sha256(json.dumps(facts).encode()).hexdigest()
-
-
-@cache
-def _release() -> str:
-    """Of the sources themselves, since an install from a clone has no number of its own."""
-    import pelton_kernels
-
-    digest = sha256()
-    for package in (Path(__file__).parent, Path(pelton_kernels.__file__).parent):
-        for path in sorted(package.rglob("*")):
-            if path.suffix in _SOURCES:
-                digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def _tensor_digests(folder: Path) -> Iterator[tuple[str, str]]:

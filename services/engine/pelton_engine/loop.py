@@ -12,6 +12,7 @@ from pelton_engine.core.speculative.speculator import Speculation
 from pelton_engine.grammar.client import Grammars
 
 _COMPILE_WAIT = 0.002  # seconds that a step waits for a grammar when it has nothing else to do
+_COPY_WAIT = 0.002  # and for a copy
 
 
 class Loop:
@@ -32,6 +33,7 @@ class Loop:
         self._rope_switch = RopeSwitch(short_tokens) if short_tokens else None
         self._in_flight: LaunchedStep | None = None
         self._compiling: dict[int, Request] = {}
+        self._is_stalled = False  # the last step had requests, but nothing to launch or to commit
         self._ends: list[Output] = []  # of requests that ended between steps
 
     @property
@@ -62,10 +64,18 @@ class Loop:
         self._ends.clear()
         self._in_flight = None
 
+    def clear_cache(self) -> None:
+        """Of a loop with no request, whose runner has stopped its copies."""
+        self._scheduler.clear_cache()
+        self._in_flight = None
+
     def step(self) -> StepOutputs:
         """Launches step N+1, then waits for step N and returns what is new."""
         if self._grammars.in_use:
             self._take_grammar_news()
+        copier, tiers = self._runner.copier, self._scheduler.tiers
+        if copier and tiers.is_copying:
+            tiers.finish(copier.finished(_COPY_WAIT if self._is_stalled else 0))
         launched = self._launch()
         previous, self._in_flight = self._in_flight, launched
         if not self._runner.capacity.overlaps:  # it has run, so its tokens need not wait a step
@@ -81,15 +91,24 @@ class Loop:
             self._grammars.advance(outputs)
         if previous and not launched:  # the plan may have needed that result, for its drafts
             self._in_flight = self._launch()
+        if self._scheduler.idle:
+            self._start_copies()
+        self._is_stalled = not (previous or launched or self._scheduler.idle)
         outputs.others += self._ends
         self._ends.clear()
         return outputs
 
     def _launch(self) -> LaunchedStep | None:
         plan = None if self.frozen else self._scheduler.plan()
+        self._start_copies()
         if plan and plan.admissions and not self._runner.capacity.overlaps:
             self.on_admission()
         return self._runner.launch(plan) if plan else None
+
+    def _start_copies(self) -> None:
+        copier, scheduler = self._runner.copier, self._scheduler
+        if copier and (copies := scheduler.tiers.copies(scheduler.idle)):
+            copier.start(copies)
 
     def _take_grammar_news(self) -> None:
         timeout = _COMPILE_WAIT if self._scheduler.idle and not self._ends else 0

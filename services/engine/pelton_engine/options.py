@@ -31,6 +31,9 @@ class EngineOptions:
     fp8_activations: bool = True  # on Hopper, for an FP8 checkpoint whose config asks for them
     draft_tokens: int | None = None  # for each sequence and step; None follows what pays
     synthetic_acceptance: float | None = None  # tokens a step, for benchmarks on random weights
+    kv_host_gb: float | None = None  # GiB; None is a quarter of what is available, on a GPU
+    kv_disk: str | None = None  # a folder
+    kv_disk_gb: float = 32.0
 
 
 @dataclass(frozen=True, slots=True)

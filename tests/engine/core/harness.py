@@ -13,6 +13,7 @@ from pelton_engine.core.speculative.host import Draft
 from pelton_engine.core.speculative.policy import FixedPolicy
 from pelton_engine.core.speculative.speculator import Speculation
 from pelton_engine.loop import Loop
+from tests.engine.core.fake_copier import add_tiers
 from tests.engine.fake_runner import (
     POISON,
     FakeRunner,
@@ -46,11 +47,15 @@ def drafting(on_host=0.0, on_device=None, count=MAX_DRAFTS):
 class Harness:
     """Collects what a loop reports, and audits the page ledger after every step."""
 
-    def __init__(self, prefix_cache=True, speculation=None, **capacity):
-        self.runner = FakeRunner(**capacity)
+    make_runner = FakeRunner
+
+    def __init__(self, prefix_cache=True, speculation=None, tiers=None, **capacity):
+        self.runner = self.make_runner(**capacity)
+        if tiers and prefix_cache:
+            add_tiers(self.runner, **tiers)
         self.loop = Loop(self.runner, self.runner.grammars, prefix_cache, speculation)
         self.tokens, self.logprobs, self.scores = (defaultdict(list) for _ in range(3))
-        self.ends = {}
+        self.ends, self.searches = {}, {}
 
     def step(self):
         for output in self.loop.step():
@@ -66,7 +71,8 @@ class Harness:
         for request in requests:
             self.loop.add(request)
         for _ in range(20_000):
-            if self.loop.idle:
+            is_copying = self.loop._scheduler.tiers.is_copying and not self.runner.copier.stuck
+            if self.loop.idle and not is_copying:
                 assert self.loop.load.running == self.loop.load.used_pages == 0
                 return [self.ends[request.id] for request in requests]
             self.step()
@@ -74,15 +80,24 @@ class Harness:
 
     def audit(self):
         scheduler = self.loop._scheduler
-        pool = scheduler._cache.pool
-        held = Counter(page for sequence in scheduler._running for page in sequence.pages)
-        assert pool._holders == [held[page] for page in range(pool.total)]
-        assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.total))
+        self.audit_pool(0, [page for sequence in scheduler._running for page in sequence.pages])
         assert set(scheduler._cache._scores._scoring) <= set(scheduler._running)
         assert set(scheduler._cache._prefixes._claims.values()) <= set(scheduler._running)
         queue = scheduler._waiting
         everyone = [*queue.line, *queue._parked_in, *scheduler._running]
         assert Counter(everyone) == Counter(scheduler._unfinished.values())
+
+    def audit_pool(self, kind, held):
+        tiers = self.loop._scheduler.tiers
+        pool, *on_host = (pools[kind] for pools in tiers.in_memory)
+        started = [each for ledger in tiers._ledgers for each in ledger._started.values()]
+        self.searches.update((id(each), each) for each in tiers.loads._searches.values())
+        loading = [unit for each in self.searches.values() if each.held for unit in each.held[kind]]
+        held = Counter([*held, *loading])
+        assert pool.loading == len(loading)
+        assert pool._holders == [held[unit] for unit in range(pool.total)]
+        assert sorted([*held, *pool._free, *pool._wanted, *pool._spare]) == list(range(pool.total))
+        assert started or not any(each.used for each in on_host)
 
     def computed_tokens(self):
         return sum(len(span.tokens) for plan in self.runner.plans for span in plan.spans)
@@ -139,20 +154,20 @@ def check_against_running_alone(harness, request, was_cancelled):
         assert harness.logprobs[request.id] == [score(history[:i], history[i]) for i in new]
 
 
-def check_random_mix(seed, make_request=random_request, **options):
+def check_random_mix(seed, make_request=random_request, kind=Harness, **options):
     """Random requests, cancels, late masks and sizes. Returns the harness once all have ended."""
     rng = random.Random(seed)
     step_tokens = rng.choice([1, 5, 16, 50, 400])
-    harness = Harness(
-        **options,
-        prefix_cache=rng.random() < 0.8,
-        pages=rng.choice([1, 3, 6, 12, 24, 80]),
-        slots=rng.choice([1, 4, 16]),
-        step_tokens=step_tokens,
-        shared_step_tokens=rng.randint(1, step_tokens),
-        overlaps=rng.random() < 0.7,
-        token_depth=rng.choice([None, 20]),
-    )
+    drawn = {
+        "prefix_cache": rng.random() < 0.8,
+        "pages": rng.choice([1, 3, 6, 12, 24, 80]),
+        "slots": rng.choice([1, 4, 16]),
+        "step_tokens": step_tokens,
+        "shared_step_tokens": rng.randint(1, step_tokens),
+        "overlaps": rng.random() < 0.7,
+        "token_depth": rng.choice([None, 20]),
+    }
+    harness = kind(**drawn | options)
     late_share = rng.choice([0, 0.1, 0.6])
     harness.runner.is_late = lambda request: request.id % 2 and rng.random() < late_share
     context = harness.runner.capacity.max_context

@@ -68,6 +68,8 @@ def test_synthetic_acceptance_keeps_so_many_tokens_a_step_of_wrong_drafts():
 class Timed(Harness):
     """Its clock charges for a step, its rows and the drafter's passes."""
 
+    copier = None
+
     def __init__(self, row_cost, pass_cost=0.05, on_host=0.0, **options):
         super().__init__(**ROOMY, **options)
         self.costs, self.now = (row_cost, pass_cost), 0.0

@@ -1,6 +1,5 @@
 """The scheduler with recurrent layers, whose fake state shows a position applied twice or not."""
 
-from collections import Counter
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -11,7 +10,6 @@ from pelton_engine.core.cache.state import EMPTY, StatesSize
 from pelton_engine.core.plan import PAGE_TOKENS, PENDING
 from pelton_engine.core.request import Request, Sampling
 from pelton_kernels.recurrence import RECENT_ROWS, save_room
-from tests.engine.core import harness
 from tests.engine.core.harness import Harness, check_random_mix, drafting, prompt
 from tests.engine.fake_runner import FakeRunner, expected_tokens
 
@@ -25,6 +23,7 @@ class RecurrentRunner(FakeRunner):
         total = slots + (snapshots or 1 + self.capacity.pages % 7)
         self.capacity = replace(self.capacity, groups=[StatesSize(total)])
         self.states = {EMPTY: []}
+        self.memories.append(self.states)
         self.recent = [[None] * RECENT_ROWS for _ in range(slots)]
 
     def launch(self, plan):
@@ -51,31 +50,28 @@ class RecurrentRunner(FakeRunner):
         return launched
 
 
-@pytest.fixture(autouse=True)
-def recurrent(monkeypatch):
-    monkeypatch.setattr(harness, "FakeRunner", RecurrentRunner)
-    monkeypatch.setattr(
-        Harness, "audit", lambda self, pages=Harness.audit: pages(self) or audit(self)
-    )
+class RecurrentHarness(Harness):
+    make_runner = RecurrentRunner
 
-
-def audit(harness):
-    scheduler = harness.loop._scheduler
-    [group] = scheduler._cache._groups
-    assert set(group._running) == set(scheduler._running)
-    held = Counter(running.own for running in group._running.values())
-    for step in group._uncommitted:
-        held.update([*step.sources, *(snapshot.state for snapshot in step.snapshots)])
-    pool = group._pool
-    assert pool._holders == [held[state] for state in range(pool.total)]
-    assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.total))
-    assert {sequence for sequence, _ in group._promises.values()} <= set(scheduler._running)
+    def audit(self):
+        super().audit()
+        scheduler = self.loop._scheduler
+        [group] = scheduler._cache._groups
+        assert set(group._running) == set(scheduler._running)
+        held = [running.own for running in group._running.values()]
+        for step in group._uncommitted:
+            held += [*step.sources, *(snapshot.state for snapshot in step.snapshots)]
+        self.audit_pool(1, held)
+        assert {sequence for sequence, _ in group._promises.values()} <= set(scheduler._running)
 
 
 @pytest.mark.parametrize("drafts", [{}, {"on_host": 0.9}, {"on_device": 0.9}], ids=str)
 def test_any_mix_applies_each_position_once_and_returns_every_state(drafts):
     with patch.multiple(states, _WAYPOINT_PAGES=2, _WORTH_WAITING_PAGES=1):
-        harnesses = [check_random_mix(seed, **drafts and drafting(**drafts)) for seed in range(60)]
+        harnesses = [
+            check_random_mix(seed, kind=RecurrentHarness, **drafts and drafting(**drafts))
+            for seed in range(60)
+        ]
     assert any(harness.loop.load.preemptions for harness in harnesses)
     assert any(end.cached_tokens for harness in harnesses for end in harness.ends.values())
     if drafts:
@@ -87,7 +83,10 @@ def test_any_mix_applies_each_position_once_and_returns_every_state(drafts):
 @pytest.mark.slow
 @pytest.mark.parametrize("drops_thinking", [False, True])
 def test_a_turn_computes_little_that_an_earlier_turn_computed(drops_thinking):
-    harness, history = Harness(pages=1024, slots=2, snapshots=3, step_tokens=512), prompt(300)
+    harness, history = (
+        RecurrentHarness(pages=1024, slots=2, snapshots=3, step_tokens=512),
+        prompt(300),
+    )
     opening, computed = [60, 61, 62, 60], []
     for turn in range(20):
         history += prompt(21 + turn, turn)
@@ -106,7 +105,7 @@ def agents(shared, count=12):
 
 @pytest.mark.parametrize("shared", [160, 1000, 2048])
 def test_requests_that_arrive_together_compute_their_shared_prefix_once(shared):
-    harness = Harness(pages=512, snapshots=3, step_tokens=4096, shared_step_tokens=512)
+    harness = RecurrentHarness(pages=512, snapshots=3, step_tokens=4096, shared_step_tokens=512)
     ends = harness.run(*agents(shared))
     assert {end.cached_tokens for end in ends[1:]} == {shared - shared % PAGE_TOKENS}
 
@@ -115,7 +114,10 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once(shared):
 def test_after_a_prompt_only_one_of_those_that_part_from_it_goes_back_to_a_waypoint(
     shared, waypoint
 ):
-    harness, (first, *others) = Harness(pages=512, snapshots=4, step_tokens=4096), agents(shared)
+    harness, (first, *others) = (
+        RecurrentHarness(pages=512, snapshots=4, step_tokens=4096),
+        agents(shared),
+    )
     harness.run(first)
     cached = [end.cached_tokens for end in harness.run(*others)]
     assert cached == [waypoint] + [shared - shared % PAGE_TOKENS] * 10
@@ -123,12 +125,12 @@ def test_after_a_prompt_only_one_of_those_that_part_from_it_goes_back_to_a_waypo
 
 def test_completions_of_one_prompt_compute_it_once():
     requests = [Request(index, prompt(161), 8, Sampling(seed=index)) for index in range(5)]
-    ends = Harness(snapshots=2).run(*requests)
+    ends = RecurrentHarness(snapshots=2).run(*requests)
     assert [end.cached_tokens for end in ends] == [0, 160, 160, 160, 160]
 
 
 def test_a_preempted_sequence_goes_on_from_its_own_state():
-    harness = Harness(slots=1, snapshots=4)
+    harness = RecurrentHarness(slots=1, snapshots=4)
     harness.loop.add(Request(0, prompt(10), 200, priority=1))
     for _ in range(100):
         harness.step()
@@ -138,14 +140,14 @@ def test_a_preempted_sequence_goes_on_from_its_own_state():
 
 
 def test_the_waypoints_of_a_long_prompt_evict_each_other_before_a_conversation():
-    harness = Harness(pages=1024, slots=1, snapshots=5, step_tokens=512)
+    harness = RecurrentHarness(pages=1024, slots=1, snapshots=5, step_tokens=512)
     harness.run(Request(0, prompt(100), 1))
     harness.run(Request(1, prompt(10_000, 1), 1))
     assert harness.run(Request(2, prompt(120), 1))[0].cached_tokens == 96
 
 
 def test_no_state_of_an_abandoned_step_is_found_again():
-    harness = Harness(step_tokens=32)
+    harness = RecurrentHarness(step_tokens=32)
     harness.run(Request(0, prompt(100), 1))
     harness.loop.add(Request(1, prompt(70) + prompt(30, 1), 1))
     harness.step()

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -10,7 +11,6 @@ from pelton_engine.core.cache.pool import pages_for
 from pelton_engine.core.cache.window import WindowSize, most_pages
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.core.request import Request
-from tests.engine.core import harness as harnesses
 from tests.engine.core.harness import (
     Harness,
     check_against_running_alone,
@@ -31,6 +31,7 @@ class WindowedRunner(FakeRunner):
         self.window, size = window, WindowSize(max(least, window_pages or 0), window)
         self.capacity = replace(capacity, groups=(size,))
         self.kept = [[None] * PAGE_TOKENS for _ in range(size.pages)]
+        self.memories.append(self.kept)
         self.window_tables = {}
         self.group = None  # the scheduler's, if a test wants releases checked
 
@@ -56,45 +57,39 @@ class WindowedRunner(FakeRunner):
 
     def _page(self, slot, position):
         page = self.window_tables[slot][position // PAGE_TOKENS]
-        assert self.group._pool._holders[page], "a page was used after its release"
+        assert self.group.pool._holders[page], "a page was used after its release"
         return self.kept[page]
 
 
 class WindowedHarness(Harness):
     def __init__(self, window, window_pages=None, **settings):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(
-                harnesses,
-                "FakeRunner",
-                lambda **sizes: WindowedRunner(window, window_pages, **sizes),
-            )
-            super().__init__(**settings)
+        self.make_runner = partial(WindowedRunner, window, window_pages)
+        super().__init__(**settings)
         [self.group] = self.loop._scheduler._cache._groups
         self.runner.group, self.most_held = self.group, 0
 
     def audit(self):
         super().audit()
-        group, pool = self.group, self.group._pool
+        group = self.group
         assert set(group._holdings) == set(self.loop._scheduler._running)
         held = Counter(page for each in group._holdings.values() for page in each.pages)
-        assert pool._holders == [held[page] for page in range(pool.total)]
-        assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.total))
+        self.audit_pool(1, held.elements())
         assert all(len(each.pages) <= each.set_aside for each in group._holdings.values())
         assert group._set_aside == sum(each.set_aside for each in group._holdings.values())
-        assert group._set_aside <= group.total
+        assert group._set_aside + group.pool.loading <= group.total
         self.most_held = max(self.most_held, len(held))
 
 
 @pytest.mark.parametrize("drafts", [False, True], ids=["plain", "drafting"])
-def test_in_any_mix_no_page_is_read_after_its_release_and_all_come_back(drafts, monkeypatch):
+def test_in_any_mix_no_page_is_read_after_its_release_and_all_come_back(drafts):
     def run(seed):
         rng = random.Random(seed)
         sizes = rng.choice([1, 2, 15, 16, 17, 40, 100]), rng.choice([0, 8, 16, 100])
-        monkeypatch.setattr(harnesses, "Harness", lambda **rest: WindowedHarness(*sizes, **rest))
-        return check_random_mix(seed, **drafting(0.8, on_device=0.8) if drafts else {})
+        kind = partial(WindowedHarness, *sizes)
+        return check_random_mix(seed, kind=kind, **drafting(0.8, on_device=0.8) if drafts else {})
 
     done = [run(seed) for seed in range(100 * drafts, 100 * drafts + 50)]
-    assert all(each.group._pool.used == 0 for each in done)
+    assert all(each.group.pool.used == 0 for each in done)
     assert any(each.loop.load.preemptions for each in done)
     assert any(end.cached_tokens for each in done for end in each.ends.values())
     assert any(each.loop.load.accepted_draft_tokens for each in done) == drafts

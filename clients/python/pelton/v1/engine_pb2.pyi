@@ -446,6 +446,7 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     PREFILLED_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     MAX_IMAGE_TOKENS_FIELD_NUMBER: builtins.int
+    CACHE_TIERS_FIELD_NUMBER: builtins.int
     model: builtins.str
     device: builtins.str
     dtype: builtins.str
@@ -496,6 +497,10 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     def lost_adapters(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The lines of `not_restored` that are about adapters, by their names."""
 
+    @property
+    def cache_tiers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CacheTier]:
+        """The device's, and then those below it."""
+
     def __init__(
         self,
         *,
@@ -526,10 +531,40 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
         prefilled_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
         max_image_tokens: builtins.int = ...,
+        cache_tiers: collections.abc.Iterable[global___CacheTier] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "cached_tokens", b"cached_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "lost_adapters", b"lost_adapters", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "max_image_tokens", b"max_image_tokens", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "repeatable", b"repeatable", "running", b"running", "state", b"state", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "cache_tiers", b"cache_tiers", "cached_tokens", b"cached_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "lost_adapters", b"lost_adapters", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "max_image_tokens", b"max_image_tokens", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "repeatable", b"repeatable", "running", b"running", "state", b"state", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
 
 global___GetEngineInfoResponse = GetEngineInfoResponse
+
+@typing.final
+class CacheTier(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    CAPACITY_BYTES_FIELD_NUMBER: builtins.int
+    STORED_BYTES_FIELD_NUMBER: builtins.int
+    HIT_TOKENS_FIELD_NUMBER: builtins.int
+    EVICTED_BYTES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """"device", "host" or "disk"."""
+    capacity_bytes: builtins.int
+    stored_bytes: builtins.int
+    hit_tokens: builtins.int
+    """So far: the prompt tokens that came from it, and what it has evicted."""
+    evicted_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        capacity_bytes: builtins.int = ...,
+        stored_bytes: builtins.int = ...,
+        hit_tokens: builtins.int = ...,
+        evicted_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capacity_bytes", b"capacity_bytes", "evicted_bytes", b"evicted_bytes", "hit_tokens", b"hit_tokens", "name", b"name", "stored_bytes", b"stored_bytes"]) -> None: ...
+
+global___CacheTier = CacheTier
 
 @typing.final
 class Adapter(google.protobuf.message.Message):

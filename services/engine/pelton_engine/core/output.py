@@ -85,6 +85,14 @@ class StepOutputs:
         yield from self.others
 
 
+class TierLoad(NamedTuple):
+    name: str
+    capacity_bytes: int
+    stored_bytes: int
+    hit_tokens: int
+    evicted_bytes: int
+
+
 class Load(NamedTuple):
     running: int = 0
     used_pages: int = 0
@@ -92,3 +100,5 @@ class Load(NamedTuple):
     prefilled_tokens: int = 0
     drafted_tokens: int = 0
     accepted_draft_tokens: int = 0
+    tiers: Sequence[TierLoad] = ()
+    is_saving: bool = False  # the disk tier has yet to get some of the cache

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from pelton_engine.core.copies import Copier, TierSizes
 from pelton_engine.core.request import Request
 from pelton_engine.core.vision.tower import TowerCapacity, TowerWork
 
@@ -115,6 +116,7 @@ class Capacity:
     short_rope_tokens: int = 0  # the longest text that has a RoPE table of its own, if any has
     drafter: DrafterCapacity | None = None
     tower: TowerCapacity | None = None
+    tiers: TierSizes = field(default_factory=TierSizes)
 
     @property
     def longest_span(self) -> int:
@@ -129,5 +131,9 @@ class StepRunner(Protocol):
     """Steps run in launch order, and at most two are launched and not yet waited for."""
 
     capacity: Capacity
+
+    @property
+    def copier(self) -> Copier | None:
+        """If there is a tier below the device."""
 
     def launch(self, plan: StepPlan) -> LaunchedStep: ...

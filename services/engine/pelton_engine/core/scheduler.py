@@ -37,6 +37,7 @@ _NOT_FINITE = "the model's logits are not finite; check the checkpoint, or try -
 _HITS_PER_STEP = 16_384  # cached pages; finding and sharing so many takes about 5 ms
 _PARKING_HITS = 48  # parking a sequence takes as long, and as one more for every 8 that it shares
 _LOOK_AHEAD = 64  # waiting requests, past those that would fill the step, that may pass them
+_HEAD_START = 32  # the most arrivals that a request whose pages may soon be evicted goes before
 _order = attrgetter("order")
 
 
@@ -46,6 +47,7 @@ class Scheduler:
     ) -> None:
         self._capacity = capacity
         self._cache = Cache(capacity, prefix_cache)
+        self.tiers = self._cache.tiers
         self._tower = TowerStage(capacity.tower)
         self._speculator = speculation and Speculator(speculation, capacity, self._cache)
         # No more run than the smaller budget has tokens, so every step has room for each.
@@ -55,6 +57,7 @@ class Scheduler:
         self._running: list[Sequence] = []  # in order
         self._uncommitted: deque[PlannedStep] = deque()
         self._steps = 0
+        self._lacks_room = False  # for the head of the queue
         self._preemptions = self._prefilled_tokens = 0
 
     @property
@@ -63,9 +66,10 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        drafts = (self._speculator.drafted, self._speculator.accepted) if self._speculator else ()
-        counts = (self._preemptions, self._prefilled_tokens, *drafts)
-        return Load(len(self._running), self._cache.used_pages, *counts)
+        speculator, tiers = self._speculator, self.tiers
+        drafts = (speculator.drafted, speculator.accepted) if speculator else (0, 0)
+        counts = (self._cache.used_pages, self._preemptions, self._prefilled_tokens, *drafts)
+        return Load(len(self._running), *counts, tiers.load, tiers.is_saving)
 
     def add(self, request: Request) -> Output | None:
         """Queues a request, or returns its end if it leaves nothing to compute."""
@@ -73,6 +77,8 @@ class Scheduler:
         reason = sequence.finish_reason()
         if reason and sequence.first_logit_row == len(sequence.tokens) - 1:
             return Output(request.id, end=sequence.end(reason))
+        if self._lacks_room and self._waiting.line and self._cache.is_resident(sequence):
+            sequence.move_up(_HEAD_START)
         self._unfinished[request.id] = sequence
         self._waiting.add(sequence)
         return None
@@ -92,6 +98,11 @@ class Scheduler:
             self.cancel(request_id)
         self._uncommitted.clear()
         return request_ids
+
+    def clear_cache(self) -> None:
+        assert not self._unfinished
+        self.abandon()
+        self._cache.clear()
 
     def plan(self) -> StepPlan | None:
         """The next step, unless it has no work or must wait. At most one may be uncommitted."""
@@ -197,9 +208,10 @@ class Scheduler:
         """
         found: dict[Sequence, int] = {}
         room, allowance = self._cache.room(len(self._running)), _HITS_PER_STEP
-        look_ahead, ahead = _LOOK_AHEAD, None
+        look_ahead, ahead, slots = _LOOK_AHEAD, None, len(self._free_slots)
+        self._lacks_room = False
         for sequence in self._waiting.line.copy():
-            if len(found) == len(self._free_slots) or allowance <= 0 or not look_ahead:
+            if not slots or allowance <= 0 or not look_ahead:
                 break
             if isinstance(hit := self._cache.match(sequence, ahead), Wait):
                 pages = self._cache.await_prefix(sequence, hit.producer)
@@ -207,9 +219,13 @@ class Scheduler:
                 allowance -= _PARKING_HITS + pages // 8
                 continue
             if not self._cache.take_room(room, sequence, hit):
+                self._lacks_room = True
                 break
+            allowance, ahead, slots = allowance - hit.work, sequence, slots - 1
+            if self._cache.is_loading(sequence, hit):  # it keeps its place and its room
+                allowance -= _PARKING_HITS
+                continue
             found[sequence] = sequence.computable - len(hit.pages) * PAGE_TOKENS
-            allowance, ahead = allowance - hit.work, sequence
             if budget <= 0:
                 look_ahead -= 1
             budget -= found[sequence]
@@ -252,6 +268,8 @@ class Scheduler:
         """Returns the pages for its whole prompt, or None if it must wait after all."""
         hit = self._cache.match(sequence)  # another admission may have claimed or evicted some
         if isinstance(hit, Wait) or not self._fits(sequence, hit):
+            return None
+        if self._cache.is_loading(sequence, hit):
             return None
         start = len(hit.pages) * PAGE_TOKENS
         if self._tower.reach(step, sequence, start, start + 1) == start:  # it would have no span
@@ -305,6 +323,7 @@ class Scheduler:
             self._waiting.wake_waiters_of(sequence)
         else:
             self._release(sequence)
+            self._cache.end(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         """The one way out of running, for every ending and for preemption."""

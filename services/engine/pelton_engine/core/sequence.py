@@ -37,7 +37,7 @@ class Sequence:
         self.request = request
         self.priority = request.priority
         # The lowest is first in line.
-        self.order = (request.priority, request.arrival or next(arrivals))
+        self.order: tuple[int, ...] = (request.priority, request.arrival or next(arrivals))
         self.tokens = array("i", request.prompt_ids)  # then each output, once it is read back
         self.tokens.extend(request.output_ids)
         # Of the last token that max_tokens allows. Nothing follows it, so it is never computed.
@@ -79,6 +79,10 @@ class Sequence:
     @property
     def output_ids(self) -> "array[int]":
         return self.tokens[len(self.request.prompt_ids) :]
+
+    def move_up(self, arrivals: int) -> None:
+        priority, arrival = self.order
+        self.order = (priority, arrival - arrivals, arrival)
 
     def common_pages(self, other: "Sequence", known: int, most: int) -> int:
         """How many of its first `most` pages the other has too. The first `known` are the same."""

@@ -32,7 +32,6 @@ class Served:
     build: str = ""  # whatever else decides the bits
     version: int = 0
     weight_dir: str = ""  # that the last update came from
-    epoch: int = 0  # goes up whenever cached pages become worthless
     # The one with an empty name was given as the model, and serves requests that name none.
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
     lora_slots: int = 0
@@ -45,7 +44,7 @@ class Served:
             request = replace(request, adapter=lora_slot)
         else:
             digest = ""
-        return replace(request, cache_salt=f"{self.epoch} {digest} {request.cache_salt}")
+        return replace(request, cache_salt=f"{digest} {request.cache_salt}")
 
     def fingerprint_with(self, name: str = "") -> str:
         """Of all that decides the results of a request with this adapter."""

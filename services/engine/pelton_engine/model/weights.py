@@ -52,6 +52,9 @@ class ModelWeights:
             return Norm(self._list(lambda load: load.floats(key) + offset), eps, gain)
         return Norm(self.vector(key), eps, gain)
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor for _, held in self._listed for tensor in _tensors(held)]
+
     def reload(self, source: WeightSource) -> None:
         """Into the same memory, so that graphs stay valid. One parameter is held twice at most."""
         loader = replace(self.loader, source=source)

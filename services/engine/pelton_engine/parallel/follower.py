@@ -1,6 +1,6 @@
 """The process of a rank after the first. It launches the plans and runs the errands it is sent.
 
-It sends only beats, and a StartupError if it cannot load.
+It sends only beats, its finished copies, and a StartupError if it cannot load.
 """
 
 import gc
@@ -8,6 +8,7 @@ import time
 
 from pelton_common.children import attach, start_beating
 from pelton_common.errors import StartupError
+from pelton_engine.core.copies import Copies
 from pelton_engine.core.plan import StepPlan
 from pelton_engine.parallel.processes import CAUSE_SECONDS
 
@@ -25,9 +26,14 @@ def main() -> None:
         rendezvous, rank = next(messages)
         setup: Setup = next(messages)
         runner, updater = setup.load(setup.join(rendezvous, rank))
+        if runner.copier:
+            runner.copier.report = leader.send
         for message in messages:
             if isinstance(message, StepPlan):
                 runner.launch(message)
+            elif isinstance(message, Copies):
+                assert runner.copier
+                runner.copier.start(message)
             else:
                 message(updater)
     except StartupError as error:

@@ -11,6 +11,7 @@ from pelton_common.errors import StartupError
 from pelton_engine.core.plan import Admission, LaunchedStep, StepPlan, StepResult
 from pelton_engine.core.request import Request, Sampling
 from pelton_engine.options import EngineOptions
+from pelton_engine.parallel.copier import LeaderCopier
 from pelton_engine.parallel.processes import Followers
 from pelton_engine.parallel.rank import Setup
 from pelton_engine.parallel.updater import LeaderUpdater
@@ -42,6 +43,7 @@ class Leader:
         self.notes = runner.notes
         self.capacity = runner.capacity
         self.grammars = runner.grammars
+        self.copier = LeaderCopier(runner.copier, followers, group.size) if runner.copier else None
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         with self._followers.together():

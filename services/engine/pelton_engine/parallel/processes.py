@@ -14,6 +14,7 @@ from typing import TypeVar
 from pelton_common.channel import pack
 from pelton_common.children import BEAT_SECONDS, ChildProcess
 from pelton_common.errors import EngineFailure, StartupError
+from pelton_engine.core.copies import Copied
 
 T = TypeVar("T")
 
@@ -30,18 +31,6 @@ def _start_follower(rank: int, rendezvous: int) -> ChildProcess:
     return follower
 
 
-def _find_failure(follower: ChildProcess, patience: float) -> Exception | None:
-    """Call this once a beat."""
-    try:
-        if errors := follower.receive():
-            return StartupError(f"{follower.name}: {errors[0]}")
-    except ConnectionError:
-        return EngineFailure(follower.end())
-    if follower.count_beat() > patience:
-        return EngineFailure(f"{follower.name} has not answered for {patience:g} s")
-    return None
-
-
 class Followers:
     """`on_failure` may be called from another thread, since the loop may be idle or stuck."""
 
@@ -54,6 +43,7 @@ class Followers:
         self._followers = [_start_follower(rank, self.rendezvous) for rank in range(1, ranks)]
         self._on_failure = on_failure
         self._failure: Exception | None = None
+        self._copied: list[Copied] = []
         self._lock = threading.RLock()
         self._stopped = threading.Event()
 
@@ -84,6 +74,13 @@ class Followers:
         body = pack(message)
         for follower in self._followers:
             follower.channel.socket.sendall(body)
+
+    def take_copied(self) -> list[Copied]:
+        with self._lock:
+            for follower in self._followers:
+                self._hear(follower)
+            copied, self._copied = self._copied, []
+        return copied
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -123,5 +120,18 @@ class Followers:
         while not self._stopped.wait(BEAT_SECONDS):
             patience = _RUNNING_SECONDS if self.loaded else _LOADING_SECONDS
             for follower in self._followers:
-                if failure := _find_failure(follower, patience):
-                    self.stop(failure)
+                self._hear(follower)
+                if follower.count_beat() > patience:
+                    self.stop(EngineFailure(f"{follower.name} has not answered for {patience:g} s"))
+
+    def _hear(self, follower: ChildProcess) -> None:
+        with self._lock:
+            try:
+                messages = follower.receive()
+            except ConnectionError:
+                return self.stop(EngineFailure(follower.end()))
+            for message in messages:
+                if isinstance(message, Copied):
+                    self._copied.append(message)
+                else:
+                    self.stop(StartupError(f"{follower.name}: {message}"))

@@ -23,6 +23,9 @@ class RankUpdater:
         self.model: WeightSource = outline(whole)
         self._own, self._group = own, group
 
+    def stop_copies(self) -> None:
+        self._own.stop_copies()
+
     def write_weights(self, source: WeightSource | None = None) -> None:
         whole = _Broadcast(source or self.model, self._group)
         self._own.write_weights(self._group.shard(whole))
@@ -42,6 +45,9 @@ class LeaderUpdater:
     def __init__(self, own: RankUpdater, followers: Followers) -> None:
         self.model = own.model
         self._own, self._followers = own, followers
+
+    def stop_copies(self) -> None:
+        self._everywhere(RankUpdater.stop_copies)
 
     def write_weights(self, source: WeightSource) -> None:
         with self._followers.together():

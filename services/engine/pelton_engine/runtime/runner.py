@@ -12,6 +12,7 @@ from pelton_engine.model.step import Selection
 from pelton_engine.runtime.batch import DeviceBatch, StepBatch, build_batch
 from pelton_engine.runtime.cache.kv_cache import CacheSizes, KvCache
 from pelton_engine.runtime.cache.store import Rows
+from pelton_engine.runtime.cache.tiers.copier import Copier
 from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.graphs import Graphs
 from pelton_engine.runtime.launched import Launched
@@ -40,6 +41,7 @@ class Model(NamedTuple):
     capturer: GraphCapturer
     drafter: Drafter
     on_admission: Sequence[Callable[[Admission], None]]
+    copier: Copier | None
 
 
 class Runner:
@@ -54,7 +56,7 @@ class Runner:
         self._forward, self._logprobs, self._cache, self._capturer = model[:4]
         self._drafter, self._on_admission = model.drafter, model.on_admission
         self._sizes, self._shapes = sizes, shapes
-        self.capacity = capacity
+        self.capacity, self.copier = capacity, model.copier
         self.device_name, self.dtype_name, self.repeatable, self.notes = facts
         self.grammars = model.forward.sampler.grammars
         self.hold_cache(True)

@@ -33,10 +33,12 @@ from pelton_engine.model.spec import ModelSpec
 from pelton_engine.model.weights import ModelWeights
 from pelton_engine.options import EngineOptions
 from pelton_engine.runtime import device as devices
-from pelton_engine.runtime.cache.kv_cache import CacheSizes, KvCache
+from pelton_engine.runtime.cache.kv_cache import CacheSizes, KvCache, unit_bytes
 from pelton_engine.runtime.cache.rope_store import short_rope_tokens
 from pelton_engine.runtime.cache.sizing import read_limits, size_cache
 from pelton_engine.runtime.cache.store import Limits
+from pelton_engine.runtime.cache.tiers.opening import open_copier
+from pelton_engine.runtime.cache.tiers.sizing import size_tiers
 from pelton_engine.runtime.forward import Forward
 from pelton_engine.runtime.graphs import covering
 from pelton_engine.runtime.memory import free_bytes, release_freed_host_memory
@@ -68,6 +70,7 @@ def start_runner(
     spec = source.spec
     limits = read_limits(spec, options, drafter_loader.choice.layers(spec))
     device, dtype = limits.device, limits.dtype
+    tiers = size_tiers(options, unit_bytes(spec, limits), device, ranks.least)
     ops, capturer = devices.load_backend(spec, options, device, dtype)
     sampled_rows = _sampled_rows(options, limits)
     captures = options.graphs and ranks.size == 1  # no collective is captured
@@ -100,14 +103,15 @@ def start_runner(
     if lora := LoraSlots(weights, options, free_bytes(device)) if options.max_loras else None:
         on_admission.append(lora.admit)
     forward = Forward(weights, decoder, sampler, logit_rows)
-    model = Model(forward, logprobs, cache, capturer, drafter, on_admission)
+    copier = open_copier(options, tiers, cache, [weights], [facts.device_name, facts.dtype_name])
+    model = Model(forward, logprobs, cache, capturer, drafter, on_admission, copier)
 
     if device.type == "cuda":
         _rehearse(model, shapes, limits, facts, drafter_loader.capacity)
     sizes = size_cache(spec, options, model.cache.groups, limits, ranks.least)
     facts.notes.extend(store.explain(units) for store, units in sizes.units.items())
     capacity = _capacity(spec, options, limits, sizes, sampled_rows)
-    capacity = replace(capacity, drafter=drafter_loader.capacity)
+    capacity = replace(capacity, drafter=drafter_loader.capacity, tiers=tiers)
     runner = Runner(model, sizes, shapes, capacity, facts)
     return runner, LocalUpdater(weights, lora, runner)
 

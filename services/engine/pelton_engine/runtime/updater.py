@@ -17,6 +17,9 @@ from pelton_engine.runtime.runner import Runner
 class WeightUpdater(Protocol):
     model: WeightSource  # its outline: no tensor can be read from it
 
+    def stop_copies(self) -> None:
+        """Those between the cache's tiers. None of them reads or writes the device afterwards."""
+
     def write_weights(self, source: WeightSource) -> None: ...
 
     def write_adapter(self, lora_slot: int, adapter: StoredAdapter) -> None: ...
@@ -33,9 +36,15 @@ class LocalUpdater:
         weights.loader = replace(weights.loader, source=self.model)  # so that the files are closed
         self._weights, self._lora, self._runner = weights, lora, runner
 
+    def stop_copies(self) -> None:
+        if self._runner.copier:
+            self._runner.copier.stop()
+
     def write_weights(self, source: WeightSource) -> None:
         """The way is that of a start, so the bits are too."""
         self._weights.reload(source)
+        if self._runner.copier:
+            self._runner.copier.note_weights()
         if self._weights.loader.device.type == "cuda":
             torch.cuda.synchronize()  # the caller may now change its tensors, on any stream
         else:

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 
+from pelton.v1.engine_pb2 import CacheTier
 from pelton_tokenizer.engine_client.link import EngineLink
 from pelton_tokenizer.telemetry import metrics
 
@@ -37,9 +39,20 @@ async def log_load(link: EngineLink) -> None:
                 "waiting": engine.waiting,
                 "kv_cache_usage": round(metrics.kv_cache_usage(engine), 3),
                 "cache_hit_ratio": round(cached / max(1, cached + prefilled), 3),
+                **_tier_fields(before.cache_tiers, engine.cache_tiers),
                 "state": engine.state,
             }
             log.info("load", extra={"fields": fields})
+
+
+def _tier_fields(before: Sequence[CacheTier], now: Sequence[CacheTier]) -> dict[str, float]:
+    fields = {}
+    for old, new in zip(before, now, strict=False):
+        evicted = _growth(old.evicted_bytes, new.evicted_bytes)
+        fields[f"{new.name}_hit_tokens"] = _growth(old.hit_tokens, new.hit_tokens)
+        fields[f"{new.name}_mb"] = round(new.stored_bytes / 1e6)
+        fields[f"{new.name}_evicted_mb"] = round(evicted / 1e6)
+    return fields
 
 
 def _growth(before: float, now: float) -> float:

@@ -66,6 +66,14 @@ def scrape(engine: GetEngineInfoResponse | None) -> bytes:
     return generate_latest(registry)
 
 
+_TIER_METRICS: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str]] = [
+    (GaugeMetricFamily, "capacity_bytes", "The size of a tier of the KV cache"),
+    (GaugeMetricFamily, "stored_bytes", "What a tier holds"),
+    (CounterMetricFamily, "hit_tokens", "Prompt tokens that came from a tier"),
+    (CounterMetricFamily, "evicted_bytes", "What a tier has evicted"),
+]
+
+
 class _Collector(Collector):
     def __init__(self, info: GetEngineInfoResponse | None) -> None:
         self._info = info
@@ -91,3 +99,8 @@ class _Collector(Collector):
         yield CounterMetricFamily("pelton_drafted_tokens", "Drafts checked", info.drafted_tokens)
         accepted = info.accepted_draft_tokens
         yield CounterMetricFamily("pelton_accepted_draft_tokens", "Drafts kept", accepted)
+        for kind, name, meaning in _TIER_METRICS:
+            family = kind(f"pelton_kv_tier_{name}", meaning, labels=["tier"])
+            for tier in info.cache_tiers:
+                family.add_metric([tier.name], getattr(tier, name))
+            yield family

@@ -6,8 +6,18 @@ whenever its full pages grow, so laying a step out never fails.
 
 from typing import NamedTuple, Protocol
 
+from pelton_engine.core.cache.pool import PagePool
+from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.core.sequence import Sequence
 from pelton_engine.core.step import PlannedStep
+
+SPARE_SHARE = 8  # one in so many of a group's units may keep a prefix that no request ended at
+_REWRITTEN_TOKENS = 8  # the next turn may drop this many from a prompt's end, such as "<think>\n"
+
+
+def prompt_pages(sequence: Sequence) -> int:
+    """Those that its session's next turn is likely to begin with, whatever it does to the reply."""
+    return max(0, len(sequence.request.prompt_ids) - _REWRITTEN_TOKENS) // PAGE_TOKENS
 
 
 class Wait(NamedTuple):
@@ -16,14 +26,24 @@ class Wait(NamedTuple):
     producer: Sequence
 
 
-class CacheGroup(Protocol):
-    """Prefixes are counted in pages, and `sequence.keys` has a key for each page of one."""
+class Kind(Protocol):
+    """The full pages, or a group: all that eviction and the tiers know of either.
 
+    Prefixes are counted in pages, and `sequence.keys` has a key for each page of one.
+    """
+
+    pool: PagePool
+
+    def parts(self, pages: int) -> range:
+        """The pages whose keys name the units that it takes to go on from so many."""
+
+
+class CacheGroup(Kind, Protocol):
     total: int  # units in its pool
 
     @property
     def used(self) -> int:
-        """Units that sequences or uncommitted steps hold, or that are set aside for them."""
+        """Units that sequences, uncommitted steps or loads hold, or that are set aside for them."""
 
     def restorable(self, sequence: Sequence, pages: int) -> int | Wait:
         """The longest prefix, up to `pages`, that it can go on from."""

@@ -1,16 +1,18 @@
 """All that is kept of sequences: the full pages, and the cache groups beside them.
 
 The full pages hash the prefixes, and are the only ones to grow with a sequence. The scheduler
-talks to this alone, and never learns which groups there are.
+talks to this alone, and never learns which groups or tiers there are.
 """
 
 from typing import NamedTuple
 
-from pelton_engine.core.cache.group import Wait
+from pelton_engine.core.cache.group import Kind, Wait
 from pelton_engine.core.cache.misses import MissLog
 from pelton_engine.core.cache.pool import PagePool, pages_for
 from pelton_engine.core.cache.prefix import PrefixCache
 from pelton_engine.core.cache.scores import ScoreCache
+from pelton_engine.core.cache.sessions import Sessions
+from pelton_engine.core.cache.tiers.tiers import Tiers
 from pelton_engine.core.plan import PAGE_TOKENS, Capacity
 from pelton_engine.core.sequence import Sequence
 from pelton_engine.core.step import PlannedStep
@@ -31,7 +33,11 @@ class Cache:
         self._prefixes = PrefixCache(self.pool, reuses_prefixes)
         self._scores = ScoreCache(self.pool)
         self._misses = MissLog(capacity.pages) if reuses_prefixes else None
+        kinds: list[Kind] = [self._prefixes, *self._groups]
+        self.tiers = Tiers(kinds, capacity.tiers)
+        self._sessions = Sessions(kinds, self.tiers.in_memory)
         self.publish, self.pass_on_scores = self._prefixes.publish, self._scores.pass_on
+        self.end = self._sessions.end
 
     @property
     def used_pages(self) -> int:
@@ -59,6 +65,16 @@ class Cache:
             work += len(pages) * _SCORED_PAGE_WORK
         return Hit(pages, found, work)
 
+    def is_loading(self, sequence: Sequence, hit: Hit) -> bool:
+        """Whether a longer prefix is on its way from a lower tier. There must be room for it."""
+        return self.tiers.loads.bring(sequence, len(hit.pages), hit.found)
+
+    def is_resident(self, sequence: Sequence) -> bool:
+        """Whether most of its prompt is in pages that the next admission might evict."""
+        hit = self.match(sequence)
+        idle = self.pool.count_idle(hit.pages) if isinstance(hit, Hit) else 0
+        return 2 * idle * PAGE_TOKENS > len(sequence.tokens)
+
     def await_prefix(self, sequence: Sequence, producer: Sequence) -> int:
         """Returns how many of the producer's pages the sequence can reuse once they are there."""
         most = min(sequence.reusable, producer.computable) // PAGE_TOKENS
@@ -75,6 +91,7 @@ class Cache:
         """Takes what admitting it would out of `room`. Returns whether there was enough."""
         pages = len(hit.pages)
         room[0] -= pages_for(sequence.computable) - pages + self.pool.count_idle(hit.pages)
+        room[0] += max(0, self.tiers.loads.held_pages(sequence) - pages)
         for index, group in enumerate(self._groups, 1):
             room[index] -= group.needs(sequence, pages)
         fits = min(room) >= 0
@@ -93,6 +110,9 @@ class Cache:
         self.publish(sequence, sequence.computed)
         for group in self._groups:
             group.admit(sequence, pages, hit.found)
+        self.tiers.admit(sequence, pages)
+        if not sequence.started:
+            self._sessions.start(sequence, hit.found, pages)
 
     def grow(self, sequence: Sequence, length: int) -> list[int] | None:
         """Gives it the pages for `length` positions, and returns the new ones. None: no room."""
@@ -126,3 +146,9 @@ class Cache:
     def abandon(self) -> None:
         for group in self._groups:
             group.abandon()
+
+    def clear(self) -> None:
+        """Forgets every prefix in memory. Nothing may run, and the copier must have stopped."""
+        self.tiers.clear()
+        self._scores.clear()
+        self._misses = self._misses and MissLog(self.pool.total)

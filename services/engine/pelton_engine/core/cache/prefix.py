@@ -1,5 +1,6 @@
 """Finds pages that already hold a prefix, by a hash chained over its salt, tokens and images."""
 
+from collections.abc import Iterator
 from hashlib import sha256
 from weakref import WeakValueDictionary
 
@@ -14,13 +15,16 @@ class PrefixCache:
     """Pages are hashed one at a time as they are needed, so a cold prompt starts after one hash."""
 
     def __init__(self, pool: PagePool, enabled: bool) -> None:
-        self._pool = pool
+        self.pool = pool
         self._enabled = enabled
         # Each running sequence claims the next page it will publish. That is the very page at
         # which another sequence with the same prefix first misses.
         self._claims: dict[bytes, Sequence] = {}
         # By its first key: the sequence that last hashed a prefix, whose keys others may borrow.
         self._lenders: WeakValueDictionary[bytes, Sequence] = WeakValueDictionary()
+
+    def parts(self, pages: int) -> range:
+        return range(pages)
 
     def match(self, sequence: Sequence, ahead: Sequence | None = None) -> list[int] | Wait:
         """The pages that a waiting sequence can reuse, unless more are being computed.
@@ -46,7 +50,7 @@ class PrefixCache:
         if count and not first:
             self._lenders.setdefault(_key(sequence, 0), sequence)
         for index in range(first, count):
-            self._pool.set_key(sequence.pages[index], _key(sequence, index))
+            self.pool.set_key(sequence.pages[index], _key(sequence, index))
         if sequence.published + PAGE_TOKENS <= sequence.computable:
             self._claims.setdefault(_key(sequence, count), sequence)
 
@@ -59,15 +63,15 @@ class PrefixCache:
         self, sequence: Sequence, first: int, end: int, ahead: Sequence | None
     ) -> list[int] | Wait:
         pages: list[int] = []
-        if first < end and self._pool.find(_key(sequence, first)) is not None:
+        if first < end and self.pool.find(_key(sequence, first)) is not None:
             keys = sequence.keys
             keys += _common_keys(sequence, self._lenders.get(keys[0], sequence))
-            pages = self._pool.find_run(keys[first:end])
+            pages = self.pool.find_run(keys[first:end])
             if first + len(pages) == len(keys) < end:  # it is about to hash further
                 self._lenders[keys[0]] = sequence
         for index in range(first + len(pages), end):
             key = _key(sequence, index)
-            if (page := self._pool.find(key)) is not None:
+            if (page := self.pool.find(key)) is not None:
                 pages.append(page)
                 continue
             claimant = self._claims.get(key)
@@ -77,6 +81,13 @@ class PrefixCache:
                 return pages
             return Wait(claimant)
         return pages
+
+
+def page_keys(sequence: Sequence, first: int, end: int) -> Iterator[bytes]:
+    """Hashed as they are asked for. The keys before `first` must be known."""
+    yield from sequence.keys[first:end]
+    for index in range(max(first, len(sequence.keys)), end):
+        yield _key(sequence, index)
 
 
 def _common_keys(sequence: Sequence, lender: Sequence) -> list[bytes]:

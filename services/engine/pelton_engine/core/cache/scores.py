@@ -87,6 +87,9 @@ class ScoreCache:
     def release(self, sequence: Sequence) -> None:
         self._scoring.pop(sequence, None)
 
+    def clear(self) -> None:
+        self._scored.clear()
+
     def _find(self, sequence: Sequence, index: int) -> _ScoredPage | None:
         scored = self._scored.get(sequence.keys[index])
         return scored if scored and scored.alternatives >= _alternatives(sequence) else None

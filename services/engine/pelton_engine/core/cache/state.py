@@ -13,14 +13,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from pelton_engine.core.cache.group import Wait
+from pelton_engine.core.cache.group import SPARE_SHARE, Wait, prompt_pages
 from pelton_engine.core.cache.pool import PagePool
 from pelton_engine.core.plan import PAGE_TOKENS, Capacity
 from pelton_engine.core.sequence import Sequence
 from pelton_engine.core.step import PlannedStep
 
 EMPTY = -1  # in place of a state: that of no tokens
-_REWRITTEN_TOKENS = 8  # the next turn may drop this many from a prompt's end, such as "<think>\n"
 _WAYPOINT_PAGES = 64  # between the snapshots of a prompt that no other is yet known to share
 _WORTH_WAITING_PAGES = 4
 
@@ -51,7 +50,7 @@ class _Snapshot(NamedTuple):
     state: int
     sequence: Sequence
     pages: int
-    is_wanted: bool  # otherwise it is the first to be evicted
+    is_wanted: bool  # otherwise it is a waypoint, and spare
 
 
 @dataclass(slots=True)
@@ -66,7 +65,7 @@ class States:
     def __init__(self, total: int, reuses_prefixes: bool) -> None:
         self.total = total
         self._reuses_prefixes = reuses_prefixes
-        self._pool = PagePool(total)
+        self.pool = PagePool(total, total // SPARE_SHARE)
         self._running: dict[Sequence, _Running] = {}
         self._uncommitted: deque[_Held] = deque()
         # By key: who will take a snapshot that others may wait for, and after how many pages.
@@ -76,24 +75,27 @@ class States:
 
     @property
     def used(self) -> int:
-        return self._pool.used
+        return self.pool.used
+
+    def parts(self, pages: int) -> range:
+        return range(max(0, pages - 1), pages)
 
     def restorable(self, sequence: Sequence, pages: int) -> int | Wait:
         for count in range(pages, 0, -1):
             key = sequence.keys[count - 1]
-            if self._pool.find(key) is not None:
+            if self.pool.find(key) is not None:
                 return count
             if key in self._promises and self._promises[key][0].priority <= sequence.priority:
                 return Wait(self._promises[key][0])
         return 0
 
     def needs(self, sequence: Sequence, pages: int) -> int:
-        return 1 + self._pool.count_idle(self._snapshot_after(sequence, pages))
+        return 1 + self.pool.count_idle(self._snapshot_after(sequence, pages))
 
     def admit(self, sequence: Sequence, pages: int, found: int) -> None:
         snapshot = self._snapshot_after(sequence, pages)
-        self._pool.share(snapshot)
-        [own] = self._pool.take(1)
+        self.pool.share(snapshot)
+        [own] = self.pool.take(1)
         self._running[sequence] = _Running(own, snapshot[0] if snapshot else EMPTY, pages)
         if found - pages >= _WORTH_WAITING_PAGES:  # an earlier prompt parted from it there
             self._partings.setdefault(sequence, set()).add(found)
@@ -126,7 +128,7 @@ class States:
 
     def commit(self, step: PlannedStep) -> None:
         held = self._uncommitted.popleft()
-        self._pool.release(held.sources)
+        self.pool.release(held.sources)
         for state, sequence, pages, is_wanted in held.snapshots:
             self._keep(state, sequence, pages, is_wanted)
         for key, (sequence, pages) in list(self._promises.items()):
@@ -141,30 +143,30 @@ class States:
 
     def abandon(self) -> None:
         for held in self._uncommitted:
-            self._pool.release([*held.sources, *(each.state for each in held.snapshots)])
+            self.pool.release([*held.sources, *(each.state for each in held.snapshots)])
         self._uncommitted.clear()
         for running in self._running.values():
             running.pages = 0  # so that its state gets no key
 
     def _snapshot_after(self, sequence: Sequence, pages: int) -> list[int]:
-        return self._pool.find_run(sequence.keys[pages - 1 : pages]) if pages else []
+        return self.pool.find_run(sequence.keys[pages - 1 : pages]) if pages else []
 
     def _take_snapshots(self, sequence: Sequence, done: int, settled: int) -> list[_Snapshot]:
         """Those that are due after more than `done` pages and up to `settled`, in order."""
         if not self._reuses_prefixes or settled <= done:
             return []
-        prompt_end = (len(sequence.request.prompt_ids) - _REWRITTEN_TOKENS) // PAGE_TOKENS
-        wanted = [prompt_end, *self._partings.get(sequence, ())]
+        prompt_end = prompt_pages(sequence)
+        ends = dict.fromkeys([prompt_end, *self._partings.get(sequence, ())])
+        wanted = [pages for pages in ends if done < pages <= settled]
         last = min(settled, prompt_end)
         waypoints = range(last - last % _WAYPOINT_PAGES, done, -_WAYPOINT_PAGES)
-        due = [pages for pages in dict.fromkeys([*wanted, *waypoints]) if done < pages <= settled]
-        states = self._pool.take(min(len(due), self._pool.available))
+        due = list(dict.fromkeys([*wanted, *waypoints]))
+        states = self.pool.take(min(len(wanted), self.pool.available))
+        states += self.pool.take(min(len(due) - len(states), self.pool.cheap))
         taken = sorted(zip(due, states, strict=False))
         return [_Snapshot(state, sequence, pages, pages in wanted) for pages, state in taken]
 
     def _keep(self, state: int, sequence: Sequence, pages: int, is_wanted: bool) -> None:
         if 0 < pages <= len(sequence.keys):
-            self._pool.set_key(state, sequence.keys[pages - 1])
-        self._pool.release([state])
-        if not is_wanted:
-            self._pool.evict_first(state)
+            self.pool.set_key(state, sequence.keys[pages - 1])
+        self.pool.release([state], is_wanted)

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+from pelton_engine.core.cache.group import SPARE_SHARE, prompt_pages
 from pelton_engine.core.cache.pool import PagePool, pages_for
 from pelton_engine.core.plan import PAGE_TOKENS, Capacity
 from pelton_engine.core.sequence import Sequence
@@ -45,27 +47,32 @@ class _Holding:
 class WindowGroup:
     """A page is taken by the step that writes it, and released by the commit that leaves it behind.
 
-    It keeps its key then, so a later prefix can be restored for as long as the pool has room.
+    It keeps its key then. It is wanted if a later prompt is likely to go on from it, else spare.
     Pages that sequences share are set aside for each, since each moves on to pages of its own.
     """
 
     def __init__(self, size: WindowSize, most: int, reuses_prefixes: bool) -> None:
         self.total, self._window = size
-        self._pool = PagePool(self.total)
+        self.pool = PagePool(self.total, self.total // SPARE_SHARE)
         self._most = most
         self._reuses_prefixes = reuses_prefixes
         self._holdings: dict[Sequence, _Holding] = {}
         self._set_aside = 0
+        # The page counts at which a sequence's prompt ends, or parts from another's.
+        self._partings: WeakKeyDictionary[Sequence, set[int]] = WeakKeyDictionary()
 
     @property
     def used(self) -> int:
         """With a spare page for each sequence, which saves a newcomer from preemption."""
-        return min(self.total, self._set_aside + len(self._holdings))
+        return min(self.total, self._set_aside + self.pool.loading + len(self._holdings))
+
+    def parts(self, pages: int) -> range:
+        return range(self._first_seen(pages * PAGE_TOKENS), pages)
 
     def restorable(self, sequence: Sequence, pages: int) -> int:
         while True:
             first = self._first_seen(pages * PAGE_TOKENS)
-            found = first + len(self._pool.find_run(sequence.keys[first:pages]))
+            found = first + len(self.pool.find_run(sequence.keys[first:pages]))
             if found == pages:
                 return pages
             pages = found  # every prefix in between needs the missing page too
@@ -77,26 +84,27 @@ class WindowGroup:
     def admit(self, sequence: Sequence, pages: int, found: int) -> None:
         first = self._first_seen(pages * PAGE_TOKENS)
         held = self._holdings[sequence] = _Holding(first, keyed=pages, entered=first)
-        held.pages = self._pool.find_run(sequence.keys[first:pages])
-        self._pool.share(held.pages)
+        held.pages = self.pool.find_run(sequence.keys[first:pages])
+        self.pool.share(held.pages)
         self._set_aside_for(held, len(sequence.pages))
+        self._partings.setdefault(sequence, set()).update((pages, found, prompt_pages(sequence)))
 
     def grow(self, sequence: Sequence, pages: int) -> bool:
         held = self._holdings[sequence]
         more = min(pages - held.first, self._most) - held.set_aside
-        if fits := self._set_aside + more <= self.total:
+        if fits := self._set_aside + self.pool.loading + more <= self.total:
             self._set_aside_for(held, pages)
         return fits
 
     def expect(self, producer: Sequence, pages: int) -> None:
-        """The pages that it waits for will be the last to be evicted."""
+        self._partings.setdefault(producer, set()).add(pages)
 
     def lay_out(self, step: PlannedStep) -> list[Entries]:
         laid_out = []
         for sequence, span in zip(step.sequences, step.spans, strict=True):
             held, end = self._holdings[sequence], span.start + len(span.tokens)
             if end > held.entered * PAGE_TOKENS:
-                held.pages += self._pool.take(pages_for(end) - held.first - len(held.pages))
+                held.pages += self.pool.take(pages_for(end) - held.first - len(held.pages))
                 laid_out.append(
                     Entries(span.slot, held.entered, held.pages[held.entered - held.first :])
                 )
@@ -111,8 +119,9 @@ class WindowGroup:
                 self._key(sequence, held)
             next_start = min(span.start + len(span.tokens), len(sequence.tokens) - 1)
             if (behind := self._first_seen(next_start) - held.first) > 0:
-                for page in held.pages[:behind]:  # one by one, so that the oldest is evicted first
-                    self._pool.release((page,))
+                wanted = list(map(self.parts, self._partings[sequence]))
+                for index, page in enumerate(held.pages[:behind], held.first):
+                    self.pool.release((page,), any(index in parts for parts in wanted))
                 del held.pages[:behind]
                 held.first += behind
                 self._set_aside_for(held, len(sequence.pages))
@@ -120,7 +129,7 @@ class WindowGroup:
     def release(self, sequence: Sequence) -> None:
         held = self._holdings.pop(sequence)
         self._key(sequence, held)
-        self._pool.release(held.pages)
+        self.pool.release(held.pages)
         self._set_aside -= held.set_aside
 
     def abandon(self) -> None:
@@ -138,4 +147,4 @@ class WindowGroup:
     def _key(self, sequence: Sequence, held: _Holding) -> None:
         first, held.keyed = max(held.keyed, held.first), sequence.published // PAGE_TOKENS
         for index in range(first, held.keyed) if self._reuses_prefixes else ():
-            self._pool.set_key(held.pages[index - held.first], sequence.keys[index])
+            self.pool.set_key(held.pages[index - held.first], sequence.keys[index])

@@ -11,6 +11,7 @@ from pelton_engine.runtime.cache.full_store import FullStore
 from pelton_engine.runtime.cache.rope_store import RopeStore, short_rope_tokens
 from pelton_engine.runtime.cache.state_store import StateStore
 from pelton_engine.runtime.cache.store import GroupStore, Limits, Rows, Store
+from pelton_engine.runtime.cache.tiers.units import Units
 from pelton_engine.runtime.cache.window_store import WindowStore, windowed_layers
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import AttentionPlan, Ints
@@ -28,6 +29,11 @@ def open_groups(spec: ModelSpec, limits: Limits) -> list[GroupStore]:
     if spec.recurrent_mixers:
         groups.append(StateStore(spec, limits))
     return groups
+
+
+def unit_bytes(spec: ModelSpec, limits: Limits) -> list[int]:
+    """Of each kind that the tiers hold."""
+    return [FullStore(spec, limits).unit_bytes, *(s.unit_bytes for s in open_groups(spec, limits))]
 
 
 class KvCache:
@@ -53,6 +59,9 @@ class KvCache:
         for store, units in zip(self._stores, counts, strict=True):
             for index, kept in store.allocate(units, self._ops).items():
                 self.layers[index] = kept
+
+    def units_of(self, kind: int) -> Units:
+        return self.groups[kind - 1].units if kind else self.full.units
 
     def begin(self, plan: StepPlan, rows: Rows) -> None:
         layouts = [*plan.groups, *(plan for _ in self._ungrouped)]

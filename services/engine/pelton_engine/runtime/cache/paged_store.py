@@ -11,7 +11,8 @@ from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.model.layers.attention import attention_kind
 from pelton_engine.model.spec import Attention
 from pelton_engine.runtime.cache.store import Limits, Rows
-from pelton_engine.runtime.memory import allocate_pages
+from pelton_engine.runtime.cache.tiers.units import Units
+from pelton_engine.runtime.memory import allocate_pages, token_bytes
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import AttentionPlan, Batch, Ints, Prefixes
 
@@ -23,6 +24,8 @@ class PagedStore:
         self._layers, self._limits = layers, limits
         self._kind = attention_kind(heads)
         self.prefixes: Prefixes | None = None
+        self.unit_bytes = token_bytes(layers, limits.kv_dtype) * PAGE_TOKENS
+        self.units = Units([])
 
     def allocate(self, units: int, ops: Ops) -> Mapping[int, Tensor]:
         limits = self._limits
@@ -30,7 +33,9 @@ class PagedStore:
         self._scratch_row = units * PAGE_TOKENS
         self._pages = np.zeros((limits.slots + 1, pages_for(limits.context)), np.int32)
         self._tables = torch.zeros(self._pages.shape, dtype=torch.int32, device=limits.device)
-        return allocate_pages(self._layers, units + 1, limits.kv_dtype, limits.device)
+        pools = allocate_pages(self._layers, units + 1, limits.kv_dtype, limits.device)
+        self.units = Units(list(pools.values()))
+        return pools
 
     def plan(self, rows: Rows) -> AttentionPlan:
         return self._planner.plan_attention(rows.spans, self.prefixes)

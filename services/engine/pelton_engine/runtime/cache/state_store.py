@@ -10,6 +10,7 @@ from pelton_engine.model.layers.recurrent import recurrent_sizes
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.model.step import STATES
 from pelton_engine.runtime.cache.store import Limits, Rows, full_layers
+from pelton_engine.runtime.cache.tiers.units import Units
 from pelton_engine.runtime.memory import allocate, token_bytes
 from pelton_kernels.ops import Ops
 from pelton_kernels.recurrence import States, StateWork, work_words
@@ -31,6 +32,7 @@ class StateStore:
         self._sizes = {i: recurrent_sizes(each) for i, each in spec.recurrent_mixers.items()}
         self._token_bytes = token_bytes(full_layers(spec, limits), limits.kv_dtype)
         self._steps = _NO_STEPS
+        self.unit_bytes, self.units = self._bytes(1, 0), Units([])
 
     def units_within(self, budget: int) -> int:
         share, tokens = budget // 2, self._limits.cache_tokens
@@ -50,7 +52,7 @@ class StateStore:
         return self._limits.step_tokens
 
     def explain(self, units: int) -> str:
-        slots, state = self.slots_for(units), self._bytes(1, 0)
+        slots, state = self.slots_for(units), self.unit_bytes
         can_grow = self._limits.device.type == "cpu" or self._limits.cache_tokens is not None
         is_capped = can_grow and slots < self._limits.slots
         capped = "; --kv-cache-tokens raises both" if is_capped else ""
@@ -67,10 +69,12 @@ class StateStore:
     def allocate(self, units: int, ops: Ops) -> dict[int, States]:
         counts, limits = (max(1, units), self.slots_for(units)), self._limits
         layouts = {i: States.layout(each, *counts, limits.dtype) for i, each in self._sizes.items()}
-        return {
+        layers = {
             index: States(*(allocate(shape, dtype, limits.device) for shape, dtype in layout))
             for index, layout in layouts.items()
         }
+        self.units = Units([t for each in layers.values() for t in (each.matrices, each.history)])
+        return layers
 
     def begin(self, laid_out: StateSteps | None, rows: Rows) -> None:
         self._steps = laid_out or _NO_STEPS

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pelton_engine.core.plan import GroupSize
 from pelton_engine.model.spec import Attention, ModelSpec
+from pelton_engine.runtime.cache.tiers.units import Units
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import AttentionPlan, Ints, Spans
 
@@ -70,6 +71,9 @@ class Store(Protocol):
 
 class GroupStore(Store, Protocol):
     """A store beside the full pages, which are sized last."""
+
+    unit_bytes: int
+    units: Units  # once they are allocated
 
     def units_within(self, budget: int) -> int:
         """How many it takes of a budget in bytes, leaving the full pages their share."""

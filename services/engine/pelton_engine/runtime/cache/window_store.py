@@ -28,7 +28,6 @@ class WindowStore(PagedStore):
         layers = windowed_layers(spec)
         super().__init__(layers, layers[min(layers)], limits)
         self._window = self._kind.window or limits.context
-        self._page_bytes = token_bytes(self._layers, limits.kv_dtype) * PAGE_TOKENS
         self._full_page_bytes = (
             token_bytes(full_layers(spec, limits), limits.kv_dtype) * PAGE_TOKENS
         )
@@ -40,14 +39,14 @@ class WindowStore(PagedStore):
         useful = 2 * (slots * (most_pages(self._window, 1) + 1) + pages_for(2 * step_tokens))
         if self._limits.cache_tokens is not None:
             return min(useful, pages_for(self._limits.cache_tokens))
-        fitting = budget // self._page_bytes
+        fitting = budget // self.unit_bytes
         if self._full_page_bytes:  # more pages than the full layers have could not be used
-            in_step = budget // (self._page_bytes + self._full_page_bytes)
+            in_step = budget // (self.unit_bytes + self._full_page_bytes)
             fitting = min(useful, in_step, int(_LARGEST_SHARE * fitting))
         return max(fitting, min(self._longest, most_pages(self._window, 2 * _SHORTEST_STEP)))
 
     def bytes_for(self, units: int) -> int:
-        return units * self._page_bytes
+        return units * self.unit_bytes
 
     def slots_for(self, units: int) -> int:
         return self._limits.slots

@@ -8,7 +8,7 @@ from pelton.v1 import common_pb2, engine_pb2
 from pelton_common.errors import Code, RequestError
 from pelton_common.tracing import Tracer, TraceSpan
 from pelton_engine.assembly import Description
-from pelton_engine.core.output import Costs, End, FinishReason, Load, Output
+from pelton_engine.core.output import Costs, End, FinishReason, Output
 from pelton_engine.core.plan import PAGE_TOKENS, TokenLogprobs
 from pelton_engine.options import ServiceOptions
 from pelton_engine.service import wire
@@ -53,7 +53,7 @@ class Dispatcher:
         self._tracer = tracer
         self._ids = count()
         self._routes: dict[int, _Route] = {}  # by the engine's ID, until the loop ends it
-        self._load = Load()
+        self._load = description.load
         self._prompt_work = PromptWork()
         self._cached_tokens = 0
         machine.listeners.append(self._follow_state)
@@ -61,6 +61,10 @@ class Dispatcher:
     @property
     def unfinished(self) -> int:
         return len(self._routes)
+
+    @property
+    def is_saving(self) -> bool:
+        return self._load.is_saving
 
     def info(self) -> engine_pb2.GetEngineInfoResponse:
         description, admission, served = self._description, self.admission, self.admission.served
@@ -81,6 +85,7 @@ class Dispatcher:
             accepted_draft_tokens=self._load.accepted_draft_tokens,
             prefilled_tokens=self._load.prefilled_tokens,
             cached_tokens=self._cached_tokens,
+            cache_tiers=[engine_pb2.CacheTier(**tier._asdict()) for tier in self._load.tiers],
             repeatable=description.repeatable,
             fingerprint=served.fingerprint_with(),
             weights_version=served.version,

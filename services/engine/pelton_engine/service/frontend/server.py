@@ -113,7 +113,9 @@ class _Frontend(asyncio.Protocol):
         await self._server.set_serving(machine.status.healthy)
         if on_ready:
             on_ready(dispatcher.info())
-        await self._watch_until(lambda: machine.status.draining and not dispatcher.unfinished)
+        await self._watch_until(
+            lambda: machine.status.draining and not (dispatcher.unfinished or dispatcher.is_saving)
+        )
 
     async def _watch_until(self, is_done: Callable[[], bool]) -> None:
         """Keeps health true to the state, and ends an engine that has stalled."""

@@ -1,0 +1,1 @@
+"""The tiers below the device, as the scheduler keeps their ledgers."""

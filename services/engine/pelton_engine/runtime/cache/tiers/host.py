@@ -1,0 +1,74 @@
+"""The host tier's memory, which is taken a chunk at a time as places are first written."""
+
+import mmap
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from pelton_engine.core.copies import Action, Copied
+from pelton_engine.runtime.cache.tiers.lane import Batch, Job, Lane
+from pelton_engine.runtime.memory import allocate
+
+_CHUNK_BYTES = 1 << 25  # pinning holds up the steps' launches, for a time that follows the size
+_LEFT_FREE = 1 / 20  # of the machine's memory, which other engines may have counted on too
+
+
+class HostTier:
+    def __init__(
+        self, new_lane: Callable[[], Lane], unit_bytes: Sequence[int], device: torch.device
+    ) -> None:
+        self._lanes = {Action.STORE: new_lane(), Action.LOAD: new_lane()}
+        self.workers = {action: lane.worker for action, lane in self._lanes.items()}
+        self._unit_bytes, self._pins = unit_bytes, device.type == "cuda"
+        self._chunk_units = [max(1, _CHUNK_BYTES // max(1, size)) for size in unit_bytes]
+        self._chunks: dict[tuple[int, int], Tensor] = {}  # by kind and number
+
+    def run(self, job: Job) -> Copied:
+        copy, lane = job.copy, self._lanes[job.copy.action]
+        live = [index for index, unit in enumerate(copy.units) if unit in job.intact]
+        placed = [index for index in live if self._has_memory(copy.kind, copy.places[index])]
+        placed.sort(key=copy.places.__getitem__)
+        cross = lane.read if copy.action is Action.STORE else lane.write
+        cross(job, (self._batch(job, indices) for indices in lane.split(copy.kind, placed)))
+        moved = job.intact.intersection(copy.units[index] for index in placed)
+        done = [unit in moved for unit in copy.units]
+        return Copied(copy.number, done, lacks_memory=len(placed) < len(live))
+
+    def _batch(self, job: Job, indices: list[int]) -> Batch:
+        copy = job.copy
+        places = [copy.places[index] for index in indices]
+        return Batch([copy.units[index] for index in indices], [*self._runs(copy.kind, places)])
+
+    def _runs(self, kind: int, places: list[int]) -> Iterator[Tensor]:
+        size = self._chunk_units[kind]
+        runs = groupby(enumerate(places), lambda each: (each[1] // size, each[1] - each[0]))
+        for (chunk, _), run in runs:
+            rows = [place % size for _, place in run]
+            yield self._chunks[kind, chunk][rows[0] : rows[-1] + 1]
+
+    def _has_memory(self, kind: int, place: int) -> bool:
+        chunk = kind, place // self._chunk_units[kind]
+        if chunk not in self._chunks:
+            machine = psutil.virtual_memory()
+            if machine.available < _LEFT_FREE * machine.total:
+                return False
+            self._chunks[chunk] = self._new_chunk(self._chunk_units[kind], self._unit_bytes[kind])
+        return True
+
+    def _new_chunk(self, units: int, size: int) -> Tensor:
+        memory = allocate([max(1, units * size)], torch.uint8, torch.device("cpu"))
+        if self._pins:
+            memory.numpy()[:: mmap.PAGESIZE] = 0  # or the driver would fault it in, under its lock
+            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+            weakref.finalize(self, _unpin, runtime, memory).atexit = False
+        return memory[: units * size].view(units, size)
+
+
+def _unpin(runtime: Any, memory: Tensor) -> None:
+    runtime.cudaHostUnregister(memory.data_ptr())
