@@ -23,6 +23,7 @@ UNITS = {
     "prefill": "input tok/s",
     "deep": "input tok/s",
     "long_first_token": "seconds",
+    "sessions": "seconds",
     "start": "seconds",
     "start_unbuilt": "seconds",
     "worst_gap": "ms",

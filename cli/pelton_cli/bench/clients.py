@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from itertools import pairwise
 from multiprocessing.sharedctypes import Synchronized
 from multiprocessing.synchronize import Barrier
 from typing import Self
@@ -47,13 +48,14 @@ class Clients:
         concurrency: int | None = None,
         on_progress: Callable[[int], object] | None = None,
     ) -> list[Timing]:
-        """Sends all the jobs at once, or keeps about `concurrency` of them open.
+        """Starts all the sessions at once, or keeps about `concurrency` of them open.
 
         `on_progress` is told now and then how many tokens have come in all.
         """
         lanes = -(-(concurrency or len(jobs)) // self._count)
+        sessions = _sessions(jobs)
         shares = [
-            (self._target, jobs[i :: self._count], http, lanes, on_progress is not None)
+            (self._target, sessions[i :: self._count], http, lanes, on_progress is not None)
             for i in range(self._count)
         ]
         self._received.value = 0
@@ -64,6 +66,11 @@ class Clients:
         return [timing for share in sending.get() for timing in share]
 
 
+def _sessions(jobs: Sequence[Job]) -> list[Sequence[Job]]:
+    firsts = [index for index, job in enumerate(jobs) if job.pause is None]
+    return [jobs[first:end] for first, end in pairwise([*firsts, len(jobs)])]
+
+
 def _start_process(all_ready: Barrier, received: "Synchronized[int]") -> None:
     global _all_ready, _received
     _all_ready, _received = all_ready, received
@@ -72,15 +79,16 @@ def _start_process(all_ready: Barrier, received: "Synchronized[int]") -> None:
 
 
 def _send(
-    target: Target, jobs: Sequence[Job], http: bool, lanes: int, shows_progress: bool
+    target: Target, sessions: list[Sequence[Job]], http: bool, lanes: int, shows_progress: bool
 ) -> list[Timing]:
-    return uvloop.run(_send_together(target, jobs, http, lanes, shows_progress))
+    return uvloop.run(_send_together(target, sessions, http, lanes, shows_progress))
 
 
 async def _send_together(
-    target: Target, jobs: Sequence[Job], http: bool, lanes: int, shows_progress: bool
+    target: Target, sessions: list[Sequence[Job]], http: bool, lanes: int, shows_progress: bool
 ) -> list[Timing]:
     make_calls = http_calls if http or not target.grpc_address else grpc_calls
+    jobs = [job for session in sessions for job in session]
     tallies = [Tally(len(job.prompt_ids)) for job in jobs]
     async with AsyncExitStack() as stack:
         try:
@@ -90,14 +98,18 @@ async def _send_together(
         if shows_progress:
             stack.callback(asyncio.create_task(_count_received(tallies)).cancel)
 
+        untaken = ([(job, *next(calls)) for job in session] for session in sessions)
+
         async def lane() -> list[Timing]:
-            return [await _timed(call, tally) for call, tally in calls]
+            return [await _timed(*turn) for session in untaken for turn in session]
 
         finished = await asyncio.gather(*(lane() for _ in range(lanes)))
     return [timing for timings in finished for timing in timings]
 
 
-async def _timed(call: Call, tally: Tally) -> Timing:
+async def _timed(job: Job, call: Call, tally: Tally) -> Timing:
+    if job.pause:
+        await asyncio.sleep(job.pause)
     sent = time.monotonic()
     await call(tally)
     ended = time.monotonic()

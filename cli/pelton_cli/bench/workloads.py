@@ -38,6 +38,7 @@ class Job:
     prompt_ids: list[int]
     params: dict[str, Any]  # in the names of SamplingParams; with `tools`, the request is a chat
     image: str = ""  # a `data:` address; with one, it is a chat too
+    pause: float | None = None  # if set, it is sent so many seconds after the job before it ends
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,8 @@ class Workload:
     shared_tokens: int = 0  # at the start of their prompts
     sharers: int = 1  # of each such prefix
     image_side: int = 0  # not 0: each request has a square picture
+    turns: int = 1  # so many requests in a row are a session, whose prompts extend one another
+    pause: float = 0.0  # seconds between two of those
 
     @property
     def context(self) -> int:
@@ -77,7 +80,7 @@ class Workload:
         return sum(output for _, output in self.lengths)
 
     def scaled(self, scale: float) -> Self:
-        lengths = self.lengths[: shrink(len(self.lengths), scale)]
+        lengths = self.lengths[: shrink(len(self.lengths) // self.turns, scale) * self.turns]
         lengths = [(shrink(p, scale), shrink(o, scale)) for p, o in lengths]
         shared, side = shrink(self.shared_tokens, scale), shrink(self.image_side, scale**0.5)
         return replace(self, lengths=lengths, shared_tokens=shared, image_side=side)
@@ -98,12 +101,16 @@ class Workload:
             "ignore_eos": True,
         }
         params = {name: value for name, value in settings.items() if value is not None}
-        jobs, shared = [], self.shared_tokens
+        jobs: list[Job] = []
+        shared = self.shared_tokens
         for index, (prompt, output) in enumerate(self.lengths):
             if index % self.sharers == 0:
                 prefix = random.choices(range(vocab_size), k=shared)
-            own = random.choices(range(vocab_size), k=prompt - shared)
-            jobs.append(Job(prefix + own, params | {"max_tokens": output}))
+            known, pause = (
+                (jobs[-1].prompt_ids, self.pause) if index % self.turns else (prefix, None)
+            )
+            own = random.choices(range(vocab_size), k=prompt - len(known))
+            jobs.append(Job(known + own, params | {"max_tokens": output}, pause=pause))
         if self.image_side:
             pictures = fresh_pictures(len(jobs), self.image_side)
             jobs = [replace(job, image=image) for job, image in zip(jobs, pictures, strict=True)]
@@ -123,6 +130,8 @@ class Workload:
         if self.name == "long":
             decode = (output_tokens - 1) / (total - first_token)
             return {"long_first_token": first_token, "long_decode": decode}
+        if self.turns > 1:
+            return {self.name: total}
         counts_input = self.name in ("prefill", "deep")
         return {self.name: (prompt_tokens if counts_input else output_tokens) / total}
 
@@ -134,6 +143,8 @@ def shrink(count: int, scale: float) -> int:
 
 _CHAT32 = [(512, 256)] * 32
 _MIXED = [(100 + 367 * i % 925, 100 + 571 * i % 925) for i in range(256)]
+# A turn adds 512 tokens, after 128 that stand for the last reply.
+_TURNS = [(16_384 + 512 + 640 * turn, 128) for turn in range(6)]
 STANDARD = (
     Workload("single", [(32, 128)]),
     Workload("single1k", [(32, 1024)]),
@@ -150,6 +161,7 @@ VARIANTS = (
     Workload("single512", [(512, 512)]),
     Workload("chat128", _CHAT32 * 4),
     Workload("deep", [(65_536, 1)]),
+    Workload("sessions", _TURNS * 16, turns=len(_TURNS), pause=0.5),
     Workload("qwen1", [(32, 128)], 0.7, top_p=0.8, top_k=20, presence_penalty=1.5),
     Workload("qwen32", _CHAT32, 0.7, top_p=0.8, top_k=20, presence_penalty=1.5),
     Workload("chat32_logprobs", _CHAT32, logprobs=5),
