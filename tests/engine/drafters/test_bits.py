@@ -86,6 +86,24 @@ def test_rounded_drafters_stay_near_float32(pair, device, length):
     assert (exact - rounded)[both].norm() < 0.25 * exact[both].norm()
 
 
+def test_a_drafter_that_has_rested_drafts_as_one_that_has_not(pair, device):
+    target, drafter = pair
+    found = []
+    for rests_until in (0, 21):
+        engine = make_engine(target, device, speculate=drafter, draft_tokens=1)
+        speculator = engine._loop._scheduler._speculator
+        speculator._lengthen_spans = lambda *_: None  # so that both come to every position
+        speculator._policy.to_propose = lambda step, *_, n=rests_until: int(
+            step.spans[0].start >= n
+        )
+        with drafted_rows(engine) as rows:
+            engine.generate([random_prompt(9)], greedy(20))
+        found.append({position: logits for position, logits, _ in rows})
+    assert len(found[1]) > 3
+    for position, logits in found[1].items():
+        assert torch.equal(logits, found[0][position])
+
+
 @pytest.mark.slow
 def test_two_ranks_draft_and_change_no_bit(pair, device, monkeypatch):
     monkeypatch.setattr(leader, "choose_backend", lambda _: "gloo")  # NCCL refuses a shared card

@@ -16,7 +16,8 @@ from pelton_engine.model.drafters.chains import AssistantChain, Chain
 from pelton_engine.model.step import FULL, WINDOWS, Selection
 from pelton_engine.runtime.cache.store import Rows
 from pelton_engine.runtime.sampling.sampler import Sampler
-from pelton_engine.runtime.speculative.passes import Passes, Proposing, StepLayout
+from pelton_engine.runtime.speculative.backlog import Backlog
+from pelton_engine.runtime.speculative.passes import Pass, Passes, Proposing, StepLayout
 from pelton_kernels.types import Ints
 
 
@@ -149,14 +150,21 @@ class AssistantDrafter(_DeviceDrafter):
 class BlockDrafter(_DeviceDrafter):
     def __init__(self, parts: DrafterParts, block: Block) -> None:
         super().__init__(parts)
-        self._block = block
+        self._block, self._backlog = block, Backlog(self._hidden, self._passes.store)
+
+    def follow(self, plan: StepPlan, rows: Rows, sampled: Ints) -> None:
+        if plan.proposals.drafts or not self._backlog.takes(rows):
+            super().follow(plan, rows, sampled)
 
     def _run(self, layout: StepLayout, sampled: Ints, count: int) -> None:
         rows, proposing, block = layout.rows, layout.proposing, self._block
-        every_row = layout.every_row(rows.tokens, attends=False)
+        unwritten = [
+            (self._hidden[: len(rows.tokens)], layout.every_row(rows.tokens, attends=False))
+        ]
+        if earlier := self._backlog.give():  # first, since this step's rows may replace some
+            unwritten.insert(0, (earlier[0], layout.earlier_rows(earlier[1])))
         if not count:
-            layout.upload()
-            block.write_cache(self._hidden[: len(rows.tokens)], layout.bind(every_row))
+            self._write_cache(layout, unwritten)
             return
         size, each = count + block.method.first_row, proposing.indices
         sequences = each.repeat(size)
@@ -168,9 +176,8 @@ class BlockDrafter(_DeviceDrafter):
         [laid_out] = layout.drafts(masks[None], sequences, positions, last_keys)
         anchors = layout.inputs.add_moving(proposing.last_samples, each)
         settings = self._lay_out_settings(layout, count)
-        layout.upload()
 
-        block.write_cache(self._hidden[: len(rows.tokens)], layout.bind(every_row))
+        self._write_cache(layout, unwritten)
         step, previous = layout.bind(laid_out), self._pending.sampled[layout.words[anchors]]
         step.tokens[::size] = previous.clamp_(min=0)
         features, logits = block.forward(step, size)
@@ -182,6 +189,11 @@ class BlockDrafter(_DeviceDrafter):
             own = [tensor[first : first + len(each)] for tensor in prepared]
             rescored = block.selector.rescored(own, previous)
             previous = self._sample(rescored, layout.bind_settings(settings), first)
+
+    def _write_cache(self, layout: StepLayout, unwritten: list[tuple[Tensor, Pass]]) -> None:
+        layout.upload()
+        for hidden, laid_out in unwritten:
+            self._block.write_cache(hidden, layout.bind(laid_out))
 
     def _last_keys(self, block_ends: Ints) -> Mapping[str, Ints]:
         method = self._block.method

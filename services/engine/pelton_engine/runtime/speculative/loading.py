@@ -63,17 +63,21 @@ class DrafterLoader:
         self._target, self._options, self._ranks = target, options, ranks
         self._device, self._dtype = devices.choose_device(options)
         self.choice = choose_drafter(options, target.folder, target.spec)
-        drafter = self.choice.drafter
-        if drafter and self.choice.is_default and (lack := self._why_not_default(drafter)):
-            note = f"drafts come from n-grams, since {lack}"
-            self.choice = Choice(notes=(*self.choice.notes, note))
-        elif drafter and not self._fits(1):
+        self._source: WeightSource | None = None
+        self._hidden = torch.empty(0)
+        if not (drafter := self.choice.drafter):
+            return
+        if self.choice.is_default:
+            if lack := self._open_default(drafter):
+                note = f"drafts come from n-grams, since {lack}"
+                self.choice = Choice(notes=(*self.choice.notes, note))
+        elif self._fits(1):
+            self._source = self._open(drafter)
+        else:
             raise StartupError(
                 f"the drafter's {self.choice.weight_bytes(options) / 1e9:,.1f} GB do not fit "
                 "beside the model; use --speculate ngram"
             )
-        self._source = self.choice.drafter and self._open(self.choice.drafter)
-        self._hidden = torch.empty(0)
 
     @property
     def capacity(self) -> DrafterCapacity | None:
@@ -131,13 +135,15 @@ class DrafterLoader:
                 chain = AssistantChain(weights, cos_sin, target, vocabulary, clusters)
                 return AssistantDrafter(parts, chain)
 
-    def _why_not_default(self, drafter: DrafterSpec) -> str | None:
+    def _open_default(self, drafter: DrafterSpec) -> str | None:
+        """Or else says why not."""
         try:
-            self._open(drafter)
+            source = self._open(drafter)
         except CheckpointError:
             return "the checkpoint's MTP head is missing or unusable; --speculate mtp says why"
         if not self._fits(_DEFAULT_SHARE):
             return "the MTP head would take much of the free memory; --speculate mtp uses it anyway"
+        self._source = source
         return None
 
     def _fits(self, share: float) -> bool:

@@ -111,6 +111,11 @@ class StepLayout:
         cache_rows = add(store.cache_rows(rows.slots, rows.positions))
         return Pass(add(tokens), add(rows.positions), add(rows.slots), cache_rows, False, plans)
 
+    def earlier_rows(self, places: Ints) -> Pass:
+        """Only for writing their KV. `places` are their positions, slots and cache rows."""
+        positions, slots, cache_rows = map(self.inputs.add, places)
+        return Pass(slots, positions, slots, cache_rows, False, {})
+
     def drafts(
         self, tokens: Ints, sequences: Ints, positions: Ints, last_keys: Mapping[str, Ints]
     ) -> list[Pass]:
