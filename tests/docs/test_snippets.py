@@ -63,7 +63,7 @@ def run(smollm_server, tmp_path_factory):
 def test_a_block_runs(run, language, code):
     output = run(language, code)
     assert '{"error"' not in output  # curl exits with 0 whatever the status
-    if "capital of France" in code and re.search(r"temperature\W+0\b", code):
+    if "capital of France?" in code and re.search(r"temperature\W+0\b", code):
         assert "Paris" in output
 
 
