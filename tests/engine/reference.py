@@ -39,6 +39,7 @@ def make_engine(folder, device="cpu", overlaps=False, **options):
     """
     drafts = options.setdefault("speculate", "off") != "off"
     options.setdefault("draft_tokens", 7 if drafts else None)
+    options.setdefault("self_test", False)
     dtype = "float32" if device == "cpu" else "bfloat16"
     settings = {"dtype": dtype, "kv_cache_tokens": 8192, "max_running": 32} | options
     # With `overlaps` the CPU is scheduled as a GPU is: a step is launched with its tokens unread.

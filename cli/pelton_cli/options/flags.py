@@ -223,6 +223,7 @@ ENGINE = _flags(
     ("max_running", COUNT, "the most sequences in one step"),
     ("step_tokens", COUNT, "the most tokens in one step; unset: by the device"),
     ("graphs", SWITCH, "replay steps as graphs"),
+    ("self_test", SWITCH, "test the kernels at the first start on an untested kind of GPU"),
     ("random_weights", SWITCH, "make seeded weights in place of reading any, for benchmarks"),
     ("lora", ADAPTERS, "serve a LoRA adapter under this name; repeatable"),
     ("max_loras", COUNT, "the most adapters that are loaded at a time; unset: those of --lora"),

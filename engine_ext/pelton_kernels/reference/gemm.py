@@ -31,7 +31,7 @@ class ReferenceGemm(Unfused):
         pages = batch.cache_rows // PAGE_TOKENS
         batch.block_tables[batch.slots, batch.positions // PAGE_TOKENS] = pages
         tokens = torch.where(tokens < 0, pending[(~tokens).clamp(min=0)], tokens).clamp(min=0)
-        return table.dequantized(torch.bfloat16)[tokens] * scale
+        return table.with_rows(lambda rows: rows[tokens]).dequantized(torch.bfloat16) * scale
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
         inputs, bias = weight.gather(x), weight.bias

@@ -1,7 +1,8 @@
 """The settings of one engine, and of the service around it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from pelton_common.access import Access
 from pelton_engine.core.keywords import suggesting_keywords
@@ -34,6 +35,8 @@ class EngineOptions:
     kv_host_gb: float | None = None  # GiB; None is a quarter of what is available, on a GPU
     kv_disk: str | None = None  # a folder
     kv_disk_gb: float = 32.0
+    self_test: bool = True  # of the kernels, at the first start on an untested kind of GPU
+    wrap_ops: Callable[[Any], Any] | None = None  # for the self-test, which watches every op
 
 
 @dataclass(frozen=True, slots=True)
