@@ -255,12 +255,12 @@ def quantize(folder, tool, names=PROJECTIONS):
         return _quantize(folder, tool, names)
     if not find_spec("auto_round"):
         pytest.skip("auto-round is not installed: run `make install-compat`")
-    return _own_process().submit(_quantize, folder, tool, names).result()
+    return own_process().submit(_quantize, folder, tool, names).result()
 
 
 @cache
-def _own_process():
-    """Importing auto-round patches transformers and logging, which other tests must not meet."""
+def own_process():
+    """Importing auto-round or ModelOpt patches transformers, which other tests must not meet."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 

@@ -22,7 +22,7 @@ from pelton_kernels.cpu import CpuOps
 from pelton_kernels.reference import ReferenceOps
 from pelton_kernels.weights import Format
 from tests.checkpoints import load_reference
-from tests.quantized import Awq, BlockFp8, Gptq, Mxfp4, floats, integers, quantize
+from tests.quantized import Awq, BlockFp8, Gptq, Mxfp4, floats, integers, nvfp4, quantize
 
 MODEL = EngineOptions().model
 TOOLS = {  # its rows of 576 are no multiple of 128
@@ -34,6 +34,7 @@ TOOLS = {  # its rows of 576 are no multiple of 128
     "awq, groups of 64": Awq(64),
     "gptq, groups of 64, desc_act": Gptq(4, 64, sym=False, desc_act=True),
     "mxfp4": Mxfp4(),
+    "compressed-tensors, NVFP4": nvfp4(),
 }
 
 
@@ -58,8 +59,8 @@ def loaded_bytes(folder):
     source = Checkpoint(folder)
     load = Loader(source, CpuOps(torch.bfloat16), torch.device("cpu"), torch.bfloat16)
     weights = (load.matrix(key) for key in source.table if "norm" not in key and key != "head")
-    parts = (part for w in weights for part in (w.values, w.scales, w.zeros, w.order))
-    return sum(part.untyped_storage().nbytes() for part in parts if part is not None)
+    parts = (part for w in weights for part in w.tensors())
+    return sum(part.untyped_storage().nbytes() for part in parts)
 
 
 def perplexity_in_fp8(folder):

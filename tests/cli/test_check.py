@@ -4,8 +4,10 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from pelton_cli.main import main
+from tests.adapters import save_adapter
 from tests.checkpoints import load_reference
 from tests.engine.reference import make_engine
 
@@ -35,6 +37,14 @@ def test_it_foretells_what_loading_gives(small_files, tiny_folder, capsys):
     assert said["tools"] == "in the form of Hermes"
 
 
+def test_it_counts_the_adapters_memory(small_files, tiny_folder, tmp_path, capsys):
+    stored = load_file(
+        save_adapter(tmp_path / "a", tiny_folder, r=32) / "adapter_model.safetensors"
+    )
+    said = check(capsys, small_files, "--lora", f"a={tmp_path / 'a'}", "--max-loras=100")
+    assert said["adapters"] == f"{100 * 2 * sum(map(torch.numel, stored.values())) / 1e6:.1f} MB"
+
+
 def test_it_reads_the_forms_from_the_template_that_would_be_used(small_files, capsys):
     template = small_files / "other.jinja"
     template.write_text("{{ messages[0].content }}")
@@ -52,6 +62,7 @@ def test_it_reads_the_forms_from_the_template_that_would_be_used(small_files, ca
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "quantized"),
         ({"intermediate_size": 2**30}, [], "GB of memory to load"),
         ({}, ["--tensor-parallel=3"], "does not divide"),
+        ({}, [f"--max-loras={10**9}"], "adapters of rank 16 do not fit"),
         ({}, ["--quantize=fp8"], "needs a GPU"),
         ({}, [f"--kv-cache-tokens={10**12}"], "does not fit"),
     ],

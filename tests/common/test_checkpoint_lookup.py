@@ -15,7 +15,10 @@ import pytest
 from huggingface_hub import constants
 
 from pelton_common.checkpoint import TOKENIZER_FILES, adapter_given_as, find_checkpoint, read_json
-from pelton_common.errors import CheckpointError
+from pelton_common.errors import CheckpointError, StartupError
+from pelton_engine.engine import Engine
+from pelton_engine.options import EngineOptions
+from tests.checkpoints import TINY
 from tests.server import TIMEOUT, free_port, wait_for
 
 FILES = {
@@ -91,6 +94,40 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub):
     hub.paths.clear()
     assert find_checkpoint("owner/model", TOKENIZER_FILES, weights=True) == folder
     assert hub.paths == []
+
+
+def test_one_file_of_weights_outranks_a_stale_index(hub, monkeypatch):
+    monkeypatch.setitem(FILES, "model.safetensors", "all of them")
+    folder = find_checkpoint("owner/model", weights=True)
+    assert files_in(folder) == {"config.json", "model.safetensors"}
+
+
+def test_tekken_is_fetched_only_in_place_of_the_usual_tokenizer(hub, monkeypatch):
+    monkeypatch.setitem(FILES, "tekken.json", "{   }")
+    folder = find_checkpoint("owner/model", TOKENIZER_FILES)
+    assert "tekken.json" not in files_in(folder)
+    (folder / "tokenizer.json").unlink()
+    monkeypatch.delitem(FILES, "tokenizer.json")
+    assert "tekken.json" in files_in(find_checkpoint("owner/model", TOKENIZER_FILES))
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "words"),
+    [
+        ({"intermediate_size": 2**30}, {}, "GB of memory to load"),
+        ({}, {"quantize": "fp8"}, "needs a GPU"),
+        ({}, {"max_loras": 10**9}, "do not fit"),
+        ({}, {"kv_cache_tokens": 10**12}, "does not fit"),
+    ],
+)
+def test_what_the_small_files_tell_is_refused_before_any_weights(
+    hub, monkeypatch, changes, options, words
+):
+    monkeypatch.setitem(FILES, "config.json", json.dumps(TINY | changes | {"model_type": "llama"}))
+    with pytest.raises(StartupError, match=words):
+        Engine(EngineOptions("owner/model", "cpu", **options))
+    assert any(path.endswith("hf_quant_config.json") for path in hub.paths)
+    assert not any(path.endswith((".st", ".safetensors")) for path in hub.paths)
 
 
 def test_a_name_may_end_in_a_revision(hub):

@@ -20,6 +20,7 @@ def check(args: argparse.Namespace) -> None:
     lines = [
         ("device", f"{found.device}, {found.dtype}; {_size(found.free_bytes)} free"),
         ("weights", _size(found.weight_bytes)),
+        *([("adapters", _size(found.adapter_bytes))] if found.adapter_bytes else []),
         ("context", context),
         ("KV cache", _cache(found)),
         ("tools", _tools(with_tools)),

@@ -70,7 +70,9 @@ _ENGINE = [*flags.MODEL, *flags.REVISION, *flags.ENGINE, *flags.ENGINE_SERVICE]
 _CHECKED = [
     *flags.named(flags.ENGINE, "device", "dtype", "quantize", "kv_dtype", "tensor_parallel"),
     *flags.named(flags.ENGINE, "max_context", "kv_cache_tokens", "memory_fraction"),
-    *flags.named(flags.ENGINE, "fp8_activations"),
+    *flags.named(
+        flags.ENGINE, "fp8_activations", "speculate", "lora", "max_loras", "max_lora_rank"
+    ),
     *flags.named(flags.TOKENIZER, "chat_template"),
 ]
 

@@ -65,6 +65,14 @@ class _Pairs(NamedTuple):
         return out
 
 
+def check_experts(count: int, chosen: int) -> None:
+    if count > _MAX_EXPERTS or chosen > _MAX_CHOSEN:
+        raise KernelError(
+            f"the GPU kernels take up to {_MAX_CHOSEN} of {_MAX_EXPERTS} experts, not "
+            f"{chosen} of {count}; this model runs with --device cpu"
+        )
+
+
 class CudaMoe(CudaGemm):
     def __init__(self, card: Card) -> None:
         super().__init__(card)
@@ -104,11 +112,7 @@ class CudaMoe(CudaGemm):
         routed: Tensor | None = None,
     ) -> tuple[object, ...]:
         """What `combine_rows` takes: the routing, each pair's result, and biases and gains."""
-        if experts.count > _MAX_EXPERTS or experts.chosen > _MAX_CHOSEN:
-            raise KernelError(
-                f"the GPU kernels take up to {_MAX_CHOSEN} of {_MAX_EXPERTS} experts, not "
-                f"{experts.chosen} of {experts.count}; this model runs with --device cpu"
-            )
+        check_experts(experts.count, experts.chosen)
         rows, hidden = x.shape
         width = experts.gate_up.values.shape[0] // (2 * experts.count)
         pairs = rows * experts.chosen

@@ -20,8 +20,10 @@ TOKENIZER_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
 )
+TEKKEN = "tekken.json"  # stands in for tokenizer.json
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_WEIGHTS = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 _GGUF = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)  # a file, or a repository and its variant
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w-]*([./][\w-]+)*)?")
@@ -121,7 +123,7 @@ def _refuse_gguf(model: str) -> None:
     if only_gguf or (_GGUF.search(model) and not folder.is_dir()):
         raise CheckpointError(
             f"{model} is in GGUF, which is not supported: use the model in safetensors, in 16 bits "
-            "or quantized with AWQ, GPTQ, FP8, compressed-tensors or MXFP4"
+            "or quantized with AWQ, GPTQ, AutoRound, FP8, NVFP4, compressed-tensors or MXFP4"
         )
 
 
@@ -149,11 +151,14 @@ def _download(model: str, files: Iterable[str], weights: bool) -> Path:
     if config is None:
         raise CheckpointError(f"{model} has no config.json: choose a model in safetensors format")
     for name in files:
-        repository.fetch(name, optional=True)
+        if not repository.fetch(name, optional=True) and name == "tokenizer.json":
+            repository.fetch(TEKKEN, optional=True)
     if weights and config.name != ADAPTER_CONFIG:
         repository.fetch(ADAPTER_CONFIG, optional=True)  # so that an adapter is not overlooked
-        index = repository.fetch("model.safetensors.index.json", optional=True)
-        shards = read_json(index).get("weight_map", {}).values() if index else ["model.safetensors"]
+        # As in a folder, one file outranks an index, which a tool may have copied from its input.
+        is_whole = repository.fetch(_WEIGHTS, optional=True)
+        index = None if is_whole else repository.fetch(f"{_WEIGHTS}.index.json", optional=True)
+        shards = read_json(index).get("weight_map", {}).values() if index else [_WEIGHTS]
         for shard in sorted(set(shards)):
             repository.fetch(shard)
     return config.parent

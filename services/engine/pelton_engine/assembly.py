@@ -1,6 +1,5 @@
 """Puts an engine together from its options."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint, read_json
-from pelton_common.errors import CheckpointError, StartupError
+from pelton_common.errors import CheckpointError
 from pelton_engine.core.checker import InvalidRequest, RequestChecker
 from pelton_engine.core.output import Load
 from pelton_engine.core.plan import Capacity, StepRunner
@@ -24,9 +23,9 @@ from pelton_engine.model.config.generation import read_generation_config
 from pelton_engine.model.config.notes import model_notes
 from pelton_engine.model.drafters.choice import choose_drafter
 from pelton_engine.model.families import read_spec
-from pelton_engine.model.loading.quant import read_quantization
-from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.loading.quant import QUANTIZATION_FILES, read_quantization
 from pelton_engine.options import EngineOptions
+from pelton_engine.parallel.counts import check_ranks
 from pelton_engine.parallel.processes import Followers
 
 if TYPE_CHECKING:
@@ -63,10 +62,13 @@ class Loaded:
 
 def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Loaded:
     """`on_failure` hears of a lost rank at once, in any thread. A step would raise the same."""
-    small_files = find_checkpoint(options.model)
-    spec, _ = read_spec(small_files), read_quantization(small_files)  # before gigabytes arrive
+    small_files = find_checkpoint(options.model, QUANTIZATION_FILES)
+    spec, _ = read_spec(small_files), read_quantization(small_files)  # before torch is imported
     check_ranks(spec, options.tensor_parallel)
     drafter = choose_drafter(options, small_files, spec)
+    folders = [small_files, find_checkpoint(drafter.model or options.model)]
+    if not options.random_weights and not all(any(each.glob("*.safetensors")) for each in folders):
+        _check_before_download(options)
     adapters, options = find_first_adapters(options)
     folder = find_checkpoint(options.model, TOKENIZER_FILES, weights=not options.random_weights)
     if drafter.model and not options.random_weights:  # once, and not by every rank
@@ -96,15 +98,13 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
     return Loaded(description, runner, loop, control)
 
 
-def check_ranks(spec: ModelSpec, ranks: int) -> None:
-    heads, sizes = spec.attention, spec.rank_counts
-    if ranks not in sizes:
-        raise StartupError(
-            f"--tensor-parallel {ranks} does not divide the model's {heads.query_heads} query "
-            f"heads and {heads.kv_heads} KV heads; use one of {', '.join(map(str, sizes))}"
-        )
-    if ranks > 1 and sys.platform != "linux":
-        raise StartupError("--tensor-parallel needs Linux")
+def _check_before_download(options: EngineOptions) -> None:
+    """As `pelton check` does. Weights that are already here meet the same checks as they load."""
+    from pelton_engine.estimate import estimate
+    from pelton_engine.parallel.leader import choose_backend
+
+    estimate(options)
+    choose_backend(options)
 
 
 def _load_runner(

@@ -85,6 +85,8 @@ def test_bfloat16_matches_peft(base, lora):
         {"use_rslora": True, "lora_alpha": 3, "lora_dropout": 0.5},
         {"rank_pattern": {"k_proj": 20, r"1\.mlp\..*": 1}, "alpha_pattern": {"v_proj": 2.5}},
         {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]},
+        {"init_lora_weights": "mica"},
+        {"modules_to_save": ["lm_head", "embed_tokens", "norm"], "bias": "lora_only"},
         {"target_modules": "all-linear", "exclude_modules": ["gate_proj"]},
     ],
     ids=lambda config: next(iter(config)),
@@ -111,6 +113,36 @@ def test_a_row_has_the_same_bits_under_any_strain(base, lora, device, quantize):
     assert answers(start(lora=lora), prompts * 2, names * 2) == alone * 2, "and from the cache"
     tight = start(lora=lora, overlaps=True, step_tokens=37, kv_cache_tokens=256, speculate="ngram")
     assert answers(tight, prompts, names) == alone
+
+
+def test_unchanged_embeddings_beside_an_adapter_are_no_obstacle(engine, base, lora, tmp_path):
+    """peft saves them if they were resized, which often only drops spare rows."""
+    folder, stored = (
+        shutil.copytree(lora["a"], tmp_path / "a"),
+        load_file(base / "model.safetensors"),
+    )
+    copies = {f"base_model.model.{n}": t[:500].half() for n, t in stored.items() if len(t) == 512}
+    path = folder / "adapter_model.safetensors"
+    save_file(load_file(lora["a"] / path.name) | copies, path)
+    engine.load_adapter("a", folder, replace=True)
+    assert len(copies) == 2
+    assert_as_peft(engine, base, lora["a"])
+
+
+def test_all_linear_takes_in_a_small_gemmas_per_layer_inputs(tmp_path, device):
+    base = save_family(tmp_path / "base", "gemma4 with layer inputs and shared KV")
+    folder = save_adapter(tmp_path / "adapter", base, target_modules="all-linear")
+    assert_as_peft(make_engine(base, device, lora={"a": folder}), base, folder)
+
+
+def test_the_usual_targets_on_routed_experts_are_refused_in_the_users_words(tmp_path):
+    base = save_family(tmp_path / "base", "qwen3_moe with dense layers")
+    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    folder = save_adapter(tmp_path / "adapter", base, target_modules=targets)
+    with pytest.raises(
+        StartupError, match=r"routed experts.* gate_proj, up_proj and down_proj; train"
+    ):
+        make_engine(base, lora={"a": folder})
 
 
 def test_an_adapter_on_int8_weights_is_as_near_to_peft_as_they_are(base, lora):
@@ -184,11 +216,11 @@ def test_an_adapter_given_as_the_model_loads_its_base(base, lora, tmp_path):
     [
         ({"use_dora": True}, "use_dora is not supported"),
         ({"peft_type": "IA3"}, "peft_type 'IA3'"),
-        ({"bias": "all"}, "bias 'all'"),
         ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights 'pissa_niter_4'"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"base_model.model.lm_head.weight": torch.ones(512, 128)}, "differs .* modules_to_save"),
+        ({"base_model.model.lm_head.weight": torch.ones(513, 128)}, "tokens were added"),
         ({"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
-        ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
+        ({"target_parameters": ["q_proj.weight"]}, "target_parameters"),
         ({"use_what_comes_next": True}, "use_what_comes_next"),
         ({"r": 4}, r"has shape \(8, 256\), but .* call for \(4, 256\)"),
         ({"lora_alpha": "16"}, "lora_alpha is '16'"),
@@ -229,11 +261,11 @@ def test_a_start_without_room_for_its_adapters_is_refused(base, lora, options, m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["mistral", "qwen3_next"])
-def test_two_ranks_match_peft(family, tmp_path, device, monkeypatch):
+@pytest.mark.parametrize(("family", "ranks"), [("mistral", 4), ("qwen3_next", 2)])
+def test_several_ranks_match_peft(family, ranks, tmp_path, device, monkeypatch):
     monkeypatch.setattr(leader, "choose_backend", lambda _: "gloo")
     base = save_family(tmp_path / "base", family)
-    engine = make_engine(base, device, tensor_parallel=2, max_loras=2)
+    engine = make_engine(base, device, tensor_parallel=ranks, max_loras=2)
     before = answers(engine)
     engine.load_adapter("a", save_adapter(tmp_path / "adapter", base))
     assert_as_peft(engine, base, tmp_path / "adapter")

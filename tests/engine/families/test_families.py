@@ -20,16 +20,22 @@ from tests.engine.reference import (
     prompt_scores,
     random_prompt,
 )
+from tests.exported import EXPORTED, save_exported
 from tests.families import FAMILIES, save_family
 from tests.quantized import QUANTIZED, save_row
 
 
 @pytest.fixture(
     scope="module",
-    params=[*FAMILIES, *(pytest.param(name, marks=row.marks) for name, row in QUANTIZED.items())],
+    params=[
+        *FAMILIES,
+        *(pytest.param(name, marks=row.marks) for name, row in QUANTIZED.items()),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in EXPORTED),
+    ],
 )
 def folder(request, tmp_path_factory):
-    return save_row(tmp_path_factory.mktemp("family"), request.param)
+    save = save_exported if request.param in EXPORTED else save_row
+    return save(tmp_path_factory.mktemp("family"), request.param)
 
 
 def test_every_model_type_has_a_row():
@@ -76,6 +82,16 @@ def test_it_has_the_same_bits_under_any_strain(folder, device):
 def test_two_ranks_match_transformers_and_repeat_themselves(folder, device, monkeypatch):
     monkeypatch.setattr(leader, "choose_backend", lambda _: "gloo")  # NCCL refuses a shared card
     engine = make_engine(folder, device, tensor_parallel=2, prefix_cache=False)
+    assert_scores_as_reference(engine, folder, random_prompt(300))
+    assert_same_bits_alone_and_together(engine)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", ["gemma4 with layer inputs and shared KV", "compressed fp8"])
+def test_more_ranks_than_kv_heads_repeat_those_heads(row, tmp_path, device, monkeypatch):
+    monkeypatch.setattr(leader, "choose_backend", lambda _: "gloo")
+    folder = save_row(tmp_path, row)
+    engine = make_engine(folder, device, tensor_parallel=4, prefix_cache=False)
     assert_scores_as_reference(engine, folder, random_prompt(300))
     assert_same_bits_alone_and_together(engine)
 

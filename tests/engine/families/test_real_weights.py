@@ -18,7 +18,7 @@ from tests.engine.reference import (
     prompt_scores,
     reference_logits,
 )
-from tests.quantized import integers
+from tests.quantized import integers, nvfp4
 from tests.quantized_smollm2 import library_perplexity, quantized_copy
 
 LARGE = pytest.mark.skipif(
@@ -48,7 +48,8 @@ def test_it_matches_transformers(model, device):
 
 
 @pytest.mark.slow
-def test_four_bits_give_the_perplexity_that_their_library_does(tmp_path, device):
-    folder = quantized_copy(tmp_path, integers(4, 64, symmetric=False))
+@pytest.mark.parametrize("tool", [integers(4, 64, symmetric=False), nvfp4()], ids=["int4", "nvfp4"])
+def test_four_bits_give_the_perplexity_that_their_library_does(tmp_path, device, tool):
+    folder = quantized_copy(tmp_path, tool)
     found = perplexity(EngineOptions(str(folder), device, kv_cache_tokens=8192))
     assert found == pytest.approx(library_perplexity(folder), rel=0.01)

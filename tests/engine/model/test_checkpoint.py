@@ -137,11 +137,9 @@ def test_a_pickle_is_never_opened(folder):
             torch.ones(127),
             "has shape (127,), but config.json calls for (128,)",
         ),
-        ("model.layers.0.self_attn.q_proj.bias", torch.ones(256), "no such tensor"),
-        ("model.layers.2.input_layernorm.weight", torch.ones(128), "no such tensor"),
         (HEAD, torch.ones(512, 128, dtype=torch.int8), "pre-quantized to I8"),
     ],
-    ids=["shape", "bias", "layer", "dtype"],
+    ids=["shape", "dtype"],
 )
 def test_a_tensor_that_does_not_fit_the_config_is_named(folder, name, tensor, words):
     edit_weights(folder, lambda tensors: tensors.update({name: tensor}))
@@ -149,9 +147,45 @@ def test_a_tensor_that_does_not_fit_the_config_is_named(folder, name, tensor, wo
     assert words in refusal(folder)
 
 
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("model.layers.0.self_attn.q_proj.bias", torch.ones(256)),
+        ("model.layers.2.input_layernorm.weight", torch.ones(128)),
+        ("v_head.steps", torch.ones(3, dtype=torch.int64)),
+    ],
+)
+def test_a_tensor_that_is_never_used_is_skipped_and_named(tiny_model, folder, caplog, name, tensor):
+    edit_weights(folder, lambda tensors: tensors.update({name: tensor}))
+    assert scores(folder) == scores(tiny_model) and f"skipped {name}," in caplog.text
+
+
+@pytest.mark.parametrize("module", ["experts", "moe.experts"])
+def test_each_layer_may_have_its_experts_stacked_or_apart(tmp_path, module):
+    def unstack(tensors):
+        gate_up, down = (tensors.pop(f"{layer}.experts.{n}_proj") for n in ("gate_up", "down"))
+        for i, matrices in enumerate(zip(*gate_up.chunk(2, 1), down, strict=True)):
+            for name, matrix in zip(("gate", "up", "down"), matrices, strict=True):
+                tensors[f"{layer}.{module}.{i}.{name}_proj.weight"] = matrix.clone()
+
+    folder, layer = save_family(tmp_path, "gemma4 with experts"), "model.layers.1"
+    expected = scores(folder)
+    edit_weights(folder, unstack)
+    assert scores(folder) == expected
+
+
+def test_yarn_extends_the_context_and_ignores_what_transformers_does(folder, caplog):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    changes = {"max_position_embeddings": 40, "rope_scaling": yarn | {"attn_factor": 0.5}}
+    edit_json(folder / "config.json", drop=["rope_parameters"], **changes)
+    engine = make_engine(folder)
+    assert engine.runner.capacity.max_context == 128 and "attn_factor" in caplog.text
+    assert_scores_as_reference(engine, folder, random_prompt(120))
+
+
 def test_a_quantization_config_over_plain_tensors_is_called_a_leftover(folder):
     edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes"})
-    assert "quantization_config" in refusal(folder) and "delete that key" in refusal(folder)
+    assert "quantization_config" in refusal(folder) and "delete it" in refusal(folder)
 
 
 @pytest.mark.parametrize(

@@ -89,10 +89,6 @@ def test_a_byte_order_mark_and_crlf_are_ignored(tmp_path):
     ("given", "words"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel' is not supported"),
-        (
-            {"rope_scaling": {"rope_type": "yarn", "factor": 4, "alpha": 2}},
-            "alpha is not supported",
-        ),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "list of 12 items"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor is missing"),

@@ -21,6 +21,7 @@ from pelton_kernels.weights import Format
 from tests.checkpoints import save_checkpoint
 from tests.engine.model.test_checkpoint import PROMPT, refusal, scores
 from tests.engine.reference import assert_scores_as_reference, edit_json, edit_weights, make_engine
+from tests.exported import AutoRound, ModelOpt, export
 from tests.families import save_family
 from tests.quantized import PROJECTIONS, BlockFp8, Mixed, floats, integers, nvfp4, quantize
 
@@ -108,7 +109,6 @@ def test_another_method_width_or_group_is_refused_with_what_loads(plain, config,
         ("weight_scale", None, "is no part of a matrix in compressed-tensors"),
         ("weight_packed", torch.ones(128, 32), "is F32 of shape (128, 32), but must be I32"),
         ("weight_zero_point", None, "weight_zero_point is missing"),
-        ("bias", torch.ones(128), "no such tensor"),
     ],
 )
 def test_a_tensor_that_does_not_fit_its_format_is_named(folder, part, tensor, words):
@@ -142,6 +142,52 @@ def test_what_tools_leave_beside_the_weights_changes_nothing(folder):
     older = config["quantization_config"] | {"quant_method": "compressed_tensors"}
     edit_json(folder / "config.json", quantization_config=None, compression_config=older)
     assert scores(folder) == expected
+
+
+@pytest.mark.parametrize("byte", [0x7F, 0x81])
+def test_an_nvfp4_scale_that_is_no_size_is_called_damaged(plain, byte):
+    quantize(plain, nvfp4())
+    edit_weights(plain, lambda t: t[f"{DOWN}.weight_scale"].view(torch.uint8)[3].fill_(byte))
+    with pytest.raises(CheckpointError, match=f"{DOWN}.weight is damaged.* negative or not finite"):
+        make_engine(plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "method"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "modelopt"),
+        ("quantize_config.json", {"bits": 4, "group_size": 128, "desc_act": False}, "gptq"),
+        ("quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}, "awq"),
+    ],
+)
+def test_a_format_may_be_declared_only_in_its_tools_own_file(plain, name, content, method):
+    before = estimate(EngineOptions(str(plain), "cpu"))
+    (plain / name).write_text(json.dumps(content))
+    found = estimate(EngineOptions(str(plain), "cpu"))
+    assert f"{method} weights" in found.dtype and found.weight_bytes < before.weight_bytes / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "tool"),
+    [
+        ("gpt_oss", ModelOpt("NVFP4_MLP_ONLY_CFG")),
+        ("phi4", ModelOpt("FP8_PER_CHANNEL_PER_TOKEN_CFG")),
+    ],
+    ids=["transposed experts", "fp8 by output"],
+)
+def test_an_older_modelopt_export_leaves_config_json_alone(tmp_path, family, tool):
+    folder = export(save_family(tmp_path / "source", family), tmp_path / "model", tool)
+    edit_json(folder / "config.json", drop=["quantization_config"])
+    assert_scores_as_reference(make_engine(folder), folder, PROMPT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["auto_round", "auto_awq"])
+def test_auto_rounds_awq_tensors_load_with_zero_points_or_without(tiny_model, tmp_path, layout):
+    tool = AutoRound({"group_size": 32, "sym": layout == "auto_awq"}, layout)
+    folder = export(tiny_model, tmp_path / "model", tool)
+    assert_scores_as_reference(make_engine(folder), folder, PROMPT)
 
 
 def test_awq_has_its_own_order_of_nibbles_and_leaves_what_it_reads_alone():

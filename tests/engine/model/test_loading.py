@@ -116,7 +116,9 @@ def test_the_host_holds_a_few_layers_of_a_checkpoint_at_a_time(tiny_model, tmp_p
     for folder in folders:
         save_family(folder, "granite_moe")
         edit_json(folder / "config.json", num_hidden_layers=32, intermediate_size=512)
-        shapes = stored_shapes(list_parameters(read_spec(folder)), folder.name == "apart")
+        shapes = stored_shapes(
+            list_parameters(read_spec(folder)), [] if folder.name == "apart" else None
+        )
         tensors = {name: torch.ones(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
         save_file(tensors, folder / "model.safetensors")
     command = [sys.executable, "-c", MEASURE_PEAK, tiny_model, *folders]

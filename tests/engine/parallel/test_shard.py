@@ -24,10 +24,10 @@ def test_a_rank_is_given_views_of_its_slices_and_together_they_are_the_checkpoin
         assert parts[1].storage_offset() > 0, "it is a copy, not a view of the mapped file"
 
 
-@pytest.mark.parametrize("ranks", [0, -2, 4, 12])
+@pytest.mark.parametrize("ranks", [0, -2, 4, 24])
 def test_a_size_that_does_not_divide_the_heads_is_refused_with_those_that_do(tmp_path, ranks):
     save_checkpoint(tmp_path, hidden_size=96, num_attention_heads=12, num_key_value_heads=6)
-    with pytest.raises(StartupError, match=rf"parallel {ranks} .* 6 KV heads; .* 1, 2, 3, 6$"):
+    with pytest.raises(StartupError, match=rf"parallel {ranks} .* 6 KV heads; .* 1, 2, 3, 6, 12$"):
         make_engine(tmp_path, tensor_parallel=ranks)
 
 

@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from pelton_common import heap
 from pelton_common.checkpoint import read_json
 from pelton_common.json_text import parse_json
+from pelton_common.tekken import convert_tekken, has_only_tekken
 from pelton_engine.core.request import Constraint
 from pelton_engine.grammar.messages import Begin, VocabularySource
 from pelton_engine.grammar.sandbox import Outline, Sandbox
@@ -103,7 +104,10 @@ class Compiler:
     def __init__(self, source: VocabularySource) -> None:
         if not source.end_ids:
             raise ValueError("the checkpoint declares no end token")
-        saved = read_json(source.folder / "tokenizer.json") | {"padding": None, "truncation": None}
+        folder = source.folder
+        is_tekken = has_only_tekken(folder)
+        saved = convert_tekken(folder) if is_tekken else read_json(folder / "tokenizer.json")
+        saved |= {"padding": None, "truncation": None}
         # A text-only Gemma 3 keeps an image token in its tokenizer, past its embedding's last row.
         listed = saved.get("added_tokens") or ()
         kept = [each for each in listed if each["id"] < source.size]

@@ -10,15 +10,25 @@ from pelton_engine.model.config.settings import Settings
 
 MERGE_CURE = "merge the adapter into its base with peft's merge_and_unload()"
 
+EXPERTS_REFUSAL = (
+    "it adapts the routed experts or their router, which pelton cannot do. peft does that if "
+    "target_modules is all-linear, or has gate_proj, up_proj and down_proj; train on q_proj, "
+    f"k_proj, v_proj and o_proj, or {MERGE_CURE}"
+)
+IN_EXPERTS = re.compile(r"\b(experts|router|gate|gate_up_proj|down_proj(?!\.weight))\b")
+
 # peft's switches for its variants are mostly called use_X or X_config.
 _VARIANT = re.compile(
-    r"use_\w+|\w+_config|modules_to_save|lora_bias|trainable_token_indices|target_parameters"
-    r"|layer_replication|alora_invocation_tokens"
+    r"use_\w+|\w+_config|lora_bias|trainable_token_indices|target_parameters|layer_replication"
+    r"|alora_invocation_tokens"
 )
 # These only say how training began, and `init_lora_weights` tells whether that still matters.
-_HARMLESS = {"use_rslora", "eva_config", "corda_config", "loftq_config", "lora_ga_config"}
+_HARMLESS = {
+    "use_rslora",
+    *(f"{start}_config" for start in ("astra", "corda", "eva", "loftq", "lora_ga")),
+}
 # Any other changes the base's weights, unless peft has converted the adapter since.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = ("true", "false", "eva", "gaussian", "mica", "nora", "orthogonal")
 
 _ByPattern = list[tuple[re.Pattern[str], float]]
 
@@ -43,13 +53,12 @@ class AdapterConfig:
 
 def read_adapter_config(folder: Path) -> AdapterConfig:
     config = Settings.read(folder / ADAPTER_CONFIG)
-    for key, supported in (
-        ("peft_type", ("LORA",)),
-        ("bias", ("none",)),
-        ("init_lora_weights", _PLAIN_STARTS),
-    ):
-        if (value := config.get(key, supported[0])) not in supported:
-            raise config.error(f"{key} {value!r} is not supported; {MERGE_CURE}")
+    if (kind := config.get("peft_type", "LORA")) != "LORA":
+        raise config.error(f"peft_type {kind!r} is not supported; {MERGE_CURE}")
+    if str(start := config.get("init_lora_weights", True)).lower() not in _PLAIN_STARTS:
+        raise config.error(f"init_lora_weights {start!r} changes the base's weights; {MERGE_CURE}")
+    if IN_EXPERTS.search(str(config.get("target_parameters"))):
+        raise config.error(EXPERTS_REFUSAL)
     for key, value in config.values.items():
         if value and _VARIANT.fullmatch(key) and key not in _HARMLESS:
             raise config.error(f"{key} is not supported; {MERGE_CURE}")

@@ -10,15 +10,20 @@ from torch import Tensor
 
 from pelton_common.checkpoint import ADAPTER_WEIGHTS
 from pelton_common.errors import CheckpointError
-from pelton_engine.lora.config import MERGE_CURE, read_adapter_config
+from pelton_engine.lora.config import EXPERTS_REFUSAL, IN_EXPERTS, MERGE_CURE, read_adapter_config
+from pelton_engine.lora.copies import check_copies
 from pelton_engine.model.loading.checkpoint import table_name
 from pelton_engine.model.loading.files import open_weights
 from pelton_engine.model.loading.parameters import Table, stored_shapes
 from pelton_engine.model.loading.source import WeightSource
 
 # Keys of the table. A stored matrix that is in one of them is in no other kind.
-_ADAPTABLE = re.compile(r"\d+\.(qkv|output_gate|deltanet|rates|output|gate_up|down|shared_gate)")
+_ADAPTABLE = re.compile(
+    r"\d+\.(qkv|output_gate|deltanet|rates|output|gate_up|down|shared_gate"
+    r"|ple_gate|ple_output)|ple_projection"
+)
 _PREFIX = "base_model.model."
+_WRAPPERS = re.compile(r"\.(base_layer|modules_to_save|original_module)\b")
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 
 
@@ -39,13 +44,19 @@ def adaptable(table: Table) -> Table:
     return {key: parameter for key, parameter in table.items() if _ADAPTABLE.fullmatch(key)}
 
 
-def read_adapter(folder: Path, model: WeightSource, max_rank: int) -> StoredAdapter:
+def read_adapter(
+    folder: Path, model: WeightSource, max_rank: int, reads_base: bool = True
+) -> StoredAdapter:
+    """Unless it `reads_base`, it takes the adapter's copies of the base's tensors on trust."""
     config, path = read_adapter_config(folder), folder / ADAPTER_WEIGHTS
     shapes = stored_shapes(adaptable(model.table))
     factors, digest = {}, sha256()
-    for module, halves in sorted(_read_halves(path, model).items()):
+    modules, copies = _read_tensors(path, model)
+    for module, halves in sorted(modules.items()):
         name, rank = table_name(f"{module}.weight", model.spec), config.rank(module)
         if name is None or name not in shapes:
+            if IN_EXPERTS.search(module.removesuffix("down_proj").removesuffix("gate_up_proj")):
+                raise CheckpointError(f"{path}: {EXPERTS_REFUSAL}")
             raise CheckpointError(
                 f"{path}: {module} is not a projection of this model's mixers or dense "
                 f"feed-forward parts; check the base model, or {MERGE_CURE}"
@@ -61,25 +72,33 @@ def read_adapter(folder: Path, model: WeightSource, max_rank: int) -> StoredAdap
         digest.update(name.encode() + down.numpy().tobytes() + up.numpy().tobytes())
     if not factors:
         raise CheckpointError(f"{path} holds no tensor for the text model; save the adapter again")
+    if copies and reads_base:
+        check_copies(path, copies, model.folder)
     rank = max(len(each.down) for each in factors.values())
     return StoredAdapter(factors, rank, digest.hexdigest())
 
 
-def _read_halves(path: Path, model: WeightSource) -> dict[str, dict[str, Tensor]]:
-    """By module: its A and its B."""
+def _read_tensors(
+    path: Path, model: WeightSource
+) -> tuple[dict[str, dict[str, Tensor]], dict[str, Tensor]]:
+    """Each module's A and B; and whole tensors of the base, by the names of the table."""
     if not path.exists() and (pickle := path.with_suffix(".bin")).exists():
         raise CheckpointError(
             f"{pickle} is a pickle, which can run code when loaded; convert it to safetensors"
         )
-    file, found = open_weights(path), dict[str, dict[str, Tensor]]()
+    file, found, copies = open_weights(path), dict[str, dict[str, Tensor]](), {}
+    of_base = stored_shapes(model.table)
     for stored in file.keys():  # noqa: SIM118 - it is no dict
         name = stored.removeprefix(_PREFIX)
-        if table_name(name, model.spec) is None:
+        if (own := table_name(_WRAPPERS.sub("", name), model.spec)) is None:
             continue
-        if not (match := _FACTOR.fullmatch(name)):
+        if own in of_base:
+            copies[own] = file.get_tensor(stored)
+        elif match := _FACTOR.fullmatch(name):
+            found.setdefault(match[1], {})[match[2]] = file.get_tensor(stored)
+        else:
             raise CheckpointError(f"{path}: {name} is no plain LoRA matrix; {MERGE_CURE}")
-        found.setdefault(match[1], {})[match[2]] = file.get_tensor(stored)
-    return found
+    return found, copies
 
 
 def _checked(

@@ -12,6 +12,7 @@ from pelton_engine.lora.files import StoredAdapter, adaptable
 from pelton_engine.lora.source import DOWN, PARTS, UP, adapter_source, ranks_by_key
 from pelton_engine.model.layers.linear import Lora
 from pelton_engine.model.loading.loader import Loader
+from pelton_engine.model.loading.parameters import COLUMNS, ROWS, Table
 from pelton_engine.model.weights import ModelWeights
 from pelton_engine.options import EngineOptions
 from pelton_kernels.lora import RANK_MULTIPLE, LoraWeights
@@ -23,7 +24,8 @@ class LoraSlots:
 
     def __init__(self, weights: ModelWeights, options: EngineOptions, free_bytes: int) -> None:
         """Gives each of the model's adaptable matrices its adapters' memory."""
-        count = options.max_loras or 0
+        count, loader = options.max_loras or 0, weights.loader
+        check_slots(options, slot_bytes(loader.source.table, options, loader.dtype), free_bytes)
         self._weights, self._rank = weights, _rounded(options.max_lora_rank or 0)
         self._by_slot = np.full(options.max_running + 1, -1, np.int32)  # one is scratch
         self._on_device = torch.tensor(self._by_slot, device=weights.loader.device)
@@ -33,12 +35,6 @@ class LoraSlots:
             linear = weights.linears[key]
             outputs = len(linear.weight.values)
             down, up = _read(blank, key, outputs)
-            free_bytes -= count * (down.nbytes + up.nbytes)
-            if free_bytes < 0:
-                raise StartupError(
-                    f"{count} adapters of rank {self._rank} do not fit in the memory that "
-                    "the weights leave; lower --max-loras or --max-lora-rank"
-                )
             self._factors[key] = LoraWeights(
                 down.new_empty(count, *down.shape),
                 up.new_empty(count, *up.shape),
@@ -65,6 +61,23 @@ class LoraSlots:
         loader = self._weights.loader
         whole = adapter_source(loader.source, adapter, self._rank)
         return replace(loader, source=self._weights.ranks.shard(whole))
+
+
+def slot_bytes(table: Table, options: EngineOptions, dtype: torch.dtype) -> int:
+    """Of all LoRA slots, on one rank."""
+    values, ranks = 0, options.tensor_parallel
+    for row in adaptable(table).values():
+        inputs = {piece.name: piece.share(ranks)[COLUMNS] for piece in row.pieces}
+        values += sum(inputs.values()) + sum(piece.share(ranks)[ROWS] for piece in row.pieces)
+    return (options.max_loras or 0) * _rounded(options.max_lora_rank or 0) * values * dtype.itemsize
+
+
+def check_slots(options: EngineOptions, needed_bytes: int, free_bytes: int) -> None:
+    if needed_bytes > max(free_bytes, 0):
+        raise StartupError(
+            f"{options.max_loras} adapters of rank {options.max_lora_rank} do not fit in the "
+            "memory that the weights leave; lower --max-loras or --max-lora-rank"
+        )
 
 
 def _read(load: Loader, key: str, outputs: int) -> tuple[Tensor, Tensor]:

@@ -24,9 +24,10 @@ def adapter_source(model: WeightSource, adapter: StoredAdapter | None, rank: int
             tensors[name + DOWN], tensors[name + UP] = _filled(down, rank), _filled(up.T, rank).T
             tensors[name + PARTS + key] = torch.tensor(float(part)).expand(outputs, 1)
         table[key + DOWN] = Parameter(tuple(_down_piece(each, rank) for each in stored.values()))
-        for suffix, ending, width in ((UP, UP, rank), (PARTS, PARTS + key, 1)):
-            pieces = tuple(_piece_by_outputs(piece, ending, width) for piece in row.pieces)
-            table[key + suffix] = row._replace(pieces=pieces)
+        ups = (_piece_by_outputs(piece, UP, rank) for piece in row.pieces)
+        parts = (_piece_by_outputs(piece._replace(gain=1), PARTS + key, 1) for piece in row.pieces)
+        table[key + UP] = row._replace(pieces=tuple(ups))
+        table[key + PARTS] = row._replace(pieces=tuple(parts))
     return TensorSource(model.folder, model.spec, table, tensors)
 
 

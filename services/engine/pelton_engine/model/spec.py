@@ -32,6 +32,7 @@ class Rope:
     size: int  # of a head's values, from the first, that are turned
     scalings: tuple[FixedScaling | RampScaling, ...] = ()  # the last that applies is used
     gain: float = 1.0  # on the turned values of q and k
+    ignored: tuple[str, ...] = ()  # settings that transformers does not know either
 
     def short_tokens(self, context: int) -> int:
         """Up to which length a text takes another scaling than one that fills the context."""
@@ -64,6 +65,7 @@ class Attention:
     keys_as_values: bool = False  # v is k's projection, before k's norm and RoPE
     kv_of: int | None = None  # it has only queries, and attends to this earlier layer's KV
     output_gate: bool = False  # each value of the result is scaled by a sigmoid, stored after its q
+    kv_scales: tuple[float, float] = (1.0, 1.0)  # the cache holds k and v divided by these
 
     def parameters(self, hidden_size: int) -> int:
         kv_heads = self.kv_heads if self.kv_of is None else 0
@@ -71,10 +73,13 @@ class Attention:
         return heads * self.head_size * hidden_size
 
     def splits_into(self, ranks: int) -> bool:
-        return self.kv_heads % ranks == 0
+        """With more ranks than KV heads, several have a copy of each."""
+        fewer, more = sorted((self.kv_heads, ranks))
+        return self.query_heads % ranks == 0 and more % fewer == 0
 
     def share(self, ranks: int) -> Self:
-        return replace(self, query_heads=self.query_heads // ranks, kv_heads=self.kv_heads // ranks)
+        kv_heads = max(1, self.kv_heads // ranks)
+        return replace(self, query_heads=self.query_heads // ranks, kv_heads=kv_heads)
 
 
 @dataclass(frozen=True, slots=True)
@@ -365,7 +370,7 @@ class ModelSpec:
     @property
     def rank_counts(self) -> list[int]:
         """Into which its heads can be split."""
-        counts = range(1, self.attention.kv_heads + 1)
+        counts = range(1, self.attention.query_heads + 1)
         mixers = {layer.mixer for layer in self.layers if layer.mixer}
         return [ranks for ranks in counts if all(mixer.splits_into(ranks) for mixer in mixers)]
 

@@ -9,12 +9,13 @@ from pelton_common.errors import StartupError
 from pelton_engine.model.layers.attention import attention_kind
 from pelton_engine.model.layers.recurrent import recurrent_sizes
 from pelton_engine.model.loading.quant.scheme import Quantization
-from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.spec import ModelSpec, Moe
 from pelton_engine.options import EngineOptions
 from pelton_kernels.build import KernelError, builds_for_hopper
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.cpu.threads import default_threads
 from pelton_kernels.cuda import CudaOps, check_sizes
+from pelton_kernels.cuda.moe import check_experts
 from pelton_kernels.cuda.recurrent import check_recurrence
 from pelton_kernels.ops import GraphCapturer, Ops
 from pelton_kernels.weights import FP8, Format
@@ -106,6 +107,9 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
             check_sizes(spec.hidden_size, attention_kind(attention), attention.head_norms)
         for mixer in spec.recurrent_mixers.values():
             check_recurrence(recurrent_sizes(mixer))
+        for part in (layer.feed_forward for layer in spec.layers):
+            if isinstance(part, Moe):
+                check_experts(part.count, part.chosen)
         if not is_hopper(device):
             card = torch.cuda.get_device_name()
             _refuse_hopper_options(options, f"the portable kernels that {card} runs")

@@ -58,6 +58,8 @@ _DRAFT_ROWS = {"cuda": 256, "cpu": 64}
 
 def open_source(folder: Path, options: EngineOptions) -> WeightSource:
     source = RandomWeights(folder) if options.random_weights else Checkpoint(folder)
+    if options.kv_dtype == "fp8" and isinstance(source, Checkpoint):
+        source.use_kv_scales()
     source.spec = source.spec.within(options.max_context)
     return source
 

@@ -16,6 +16,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pelton_common.checkpoint import read_json, read_text
 from pelton_common.errors import CheckpointError, RequestError
+from pelton_common.tekken import has_only_tekken
+from pelton_tokenizer.chat.tekken_template import tekken_template
 
 NO_TEMPLATE = (
     "this model has no chat template: send a plain prompt, "
@@ -107,6 +109,8 @@ def load_templates(
         path = folder / "chat_template.json"  # a processor's, which knows images
         path = path if path.exists() else folder / "tokenizer_config.json"
         sources = _named_sources(read_json(path, optional=True).get("chat_template"), path)
+        if not any(sources.values()) and has_only_tekken(folder):
+            sources = {"default": tekken_template(folder)}
         files = dict.fromkeys(sources, path)
     plain, with_tools = (
         ChatTemplate(sources[name], files[name], named_tokens, day) if sources.get(name) else None

@@ -3,6 +3,7 @@
 The rules are those of transformers, which is what the model was trained through.
 """
 
+import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,14 +11,15 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
-from pelton_common.checkpoint import read_json, read_text
+from pelton_common.checkpoint import TEKKEN, read_json, read_text
 from pelton_common.errors import CheckpointError
+from pelton_common.tekken import NAMED_TOKENS, convert_tekken, has_only_tekken
 
 log = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 
-_OTHER_FORMATS = ("tokenizer.model", "vocab.json", "tekken.json")
+_OTHER_FORMATS = ("tokenizer.model", "vocab.json")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # In the order in which they get new IDs.
 _STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -25,9 +27,12 @@ _STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad
 
 def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
     """Return the tokenizer, and its named tokens: {"bos_token": "<s>", ...}."""
-    tokenizer = _parse(folder / "tokenizer.json")
     path = folder / "tokenizer_config.json"
-    settings = _read_settings(path)
+    if has_only_tekken(folder):
+        tokenizer = _parse(json.dumps(convert_tekken(folder)), folder / TEKKEN)
+        settings = NAMED_TOKENS | _read_settings(path)
+    else:
+        tokenizer, settings = _read(folder / "tokenizer.json"), _read_settings(path)
     try:
         named = _named_tokens(settings)
         special = [*named.values(), *_unnamed_special_tokens(settings)]
@@ -46,14 +51,17 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
     return tokenizer, {name: token.content for name, token in named.items()}
 
 
-def _parse(path: Path) -> Tokenizer:
+def _read(path: Path) -> Tokenizer:
     other = next((name for name in _OTHER_FORMATS if path.with_name(name).exists()), None)
     if other and not path.exists():
         raise CheckpointError(
             f"{path} is missing: the tokenizer is only there as {other}; convert it with "
             "transformers' `AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)`"
         )
-    text = read_text(path)
+    return _parse(read_text(path), path)
+
+
+def _parse(text: str, path: Path) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # tokenizers raises nothing narrower

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken, normalizers
 
+from pelton_common.byte_level import BYTE_OF_CHAR
 from pelton_common.checkpoint import read_json
 from pelton_common.errors import RequestError
 from pelton_tokenizer.limits import MAX_TEXT_BYTES, check_limit
@@ -16,11 +17,6 @@ from pelton_tokenizer.text.tokenizer_files import load_tokenizer
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SPOKEN_TAGS = ("<tool_call>", "</tool_call>")  # text, even where they are control tokens
 _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
-# Byte-level BPE spells the visible Latin-1 bytes as themselves, and the rest from U+0100 on.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHAR = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
-}
 
 
 class Vocabulary:
@@ -118,7 +114,7 @@ class Vocabulary:
             return b""
         if self._byte_level:
             try:
-                return bytes(map(_BYTE_OF_CHAR.__getitem__, token))
+                return bytes(map(BYTE_OF_CHAR.__getitem__, token))
             except KeyError:  # an added token that the model lists too
                 return token.encode()
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):

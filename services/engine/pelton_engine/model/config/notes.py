@@ -11,5 +11,8 @@ def model_notes(spec: ModelSpec, generation: GenerationConfig, asked: int | None
     context = spec.within(asked).positions
     if asked and asked > context:
         yield f"--max-context {asked} is above the model's context, so {context} is used"
+    ropes = (each.rope for each in spec.attentions.values() if each.rope)
+    if ignored := sorted({key for rope in ropes for key in rope.ignored}):
+        yield f"RoPE's {', '.join(ignored)} in config.json has no effect, as in transformers"
     if generation.ignored:
         yield f"generation_config.json asks for {', '.join(generation.ignored)}, which pelton lacks"

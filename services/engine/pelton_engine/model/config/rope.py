@@ -43,6 +43,19 @@ def read_rope(config: Settings, size: int) -> Rope:
     return _SCALINGS[settings.get("rope_type", "default")](rope, settings, reach)
 
 
+def read_context(config: Settings) -> int:
+    """YaRN is often added to a config whose max_position_embeddings is left as it was."""
+    declared, rope = config.count("max_position_embeddings"), rope_section(config)
+    if rope.get("rope_type") != "yarn":
+        return declared
+    return max(declared, int(rope.positive("factor", 1) * rope.count(_ORIGINAL)))
+
+
+def _ignoring_all_but(rope: Rope, settings: Settings, *known: str) -> Rope:
+    given = (key for key in settings.values if settings.get(key) is not None)
+    return replace(rope, ignored=tuple(key for key in given if key not in (*_COMMON, *known)))
+
+
 def _linear(rope: Rope, settings: Settings, _reach: float) -> Rope:
     return replace(
         rope, scalings=(FixedScaling((settings.positive("factor"),) * (rope.size // 2)),)
@@ -51,7 +64,7 @@ def _linear(rope: Rope, settings: Settings, _reach: float) -> Rope:
 
 def _proportional(rope: Rope, settings: Settings, _reach: float) -> Rope:
     """The slowest pairs stand still. The others turn as they would in a head that all turn."""
-    settings.require_only(*_COMMON)
+    rope = _ignoring_all_but(rope, settings)
     turning = int(settings.positive("partial_rotary_factor", 1) * rope.size // 2)
     factor = settings.positive("factor", 1)
     divisors = (factor if pair < turning else math.inf for pair in range(rope.size // 2))
@@ -68,7 +81,7 @@ def _llama3(rope: Rope, settings: Settings, _reach: float) -> Rope:
 
 def _yarn(rope: Rope, settings: Settings, reach: float) -> Rope:
     own = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
-    settings.require_only(*_COMMON, *own, "max_position_embeddings", "finetuned")
+    rope = _ignoring_all_but(rope, settings, *own, "max_position_embeddings", "finetuned")
     factor, original = settings.positive("factor", reach), settings.count(_ORIGINAL)
 
     def pair_that_makes(rotations: float) -> float:
@@ -91,7 +104,7 @@ def _yarn(rope: Rope, settings: Settings, reach: float) -> Rope:
 
 
 def _longrope(rope: Rope, settings: Settings, reach: float) -> Rope:
-    settings.require_only(*_COMMON, "attention_factor", "short_factor", "long_factor")
+    rope = _ignoring_all_but(rope, settings, "attention_factor", "short_factor", "long_factor")
     original = settings.count(_ORIGINAL)
     stretches = tuple(
         FixedScaling(

@@ -16,9 +16,10 @@ def describe(config: Settings, target: ModelSpec) -> DrafterSpec:
     text = config.section("text_config").with_values(num_kv_shared_layers=0, architectures=None)
     kind = str(config.get("model_type")).replace("assistant", "text")
     model = families.describe(text.with_values(model_type=kind)).within(target.positions)
+    owners = [_kv_owner(config, attention, target) for attention in model.attentions.values()]
     model = model.with_layers(
-        layer.with_mixer(kv_of=_kv_owner(config, attention, target))
-        for layer, attention in zip(model.layers, model.attentions.values(), strict=True)
+        layer.with_mixer(kv_of=owner, kv_scales=target.attentions[owner].kv_scales)
+        for layer, owner in zip(model.layers, owners, strict=True)
     )
     is_tied = config.flag("tie_word_embeddings", True)
     head, other = (

@@ -17,6 +17,11 @@ _ROPES = {
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 _MOE = MoeNames("router.proj", "experts.gate_up_proj", "experts.down_proj", "experts.{}")
+_RESPELT = (  # as early releases, and the tools that quantize them, name the experts
+    (".moe.experts.", ".experts."),
+    (".moe.per_expert_scale", ".router.per_expert_scale"),
+    (".moe.", ".experts."),
+)
 _TOWERS = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
 
 
@@ -42,7 +47,7 @@ def describe(config: Settings) -> ModelSpec:
     )
     # The published checkpoints keep the k and v of layers that share another's.
     unused = (f"model.layers.{index}.self_attn.{part}_" for index in owners for part in "kv")
-    spec = spec.with_names(moe=_MOE, unused=tuple(unused))
+    spec = spec.with_names(moe=_MOE, unused=tuple(unused), respelt=_RESPELT)
     return _with_experts(spec, config) if config.flag("enable_moe_block") else spec
 
 

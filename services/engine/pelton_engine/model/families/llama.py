@@ -1,6 +1,6 @@
 """Llama, from which the other families differ."""
 
-from pelton_engine.model.config.rope import read_rope, rope_section
+from pelton_engine.model.config.rope import read_context, read_rope, rope_section
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.spec import Attention, Layer, Mlp, ModelSpec
 
@@ -31,7 +31,7 @@ def describe(config: Settings, *, turned_share: float = 1) -> ModelSpec:
     return ModelSpec(
         hidden_size=hidden_size,
         vocab_size=config.count("vocab_size"),
-        positions=config.count("max_position_embeddings"),
+        positions=read_context(config),
         layers=(Layer(attention, mlp),) * config.count("num_hidden_layers"),
         norm_eps=config.positive("rms_norm_eps", 1e-6),
         tied_embeddings=config.flag("tie_word_embeddings"),

@@ -79,11 +79,13 @@ def _load_heads(
 ) -> Heads:
     eps, has_kv = weights.spec.norm_eps, attention.kv_of is None
     query_norm = key_norm = value_norm = None
+    key_scale, value_scale = attention.kv_scales
     if attention.head_norms:
-        query_norm = weights.norm(f"{index}.query_norm", eps, query_gain(attention))
-        key_norm = weights.norm(f"{index}.key_norm", eps) if has_kv else None
+        query_norm = weights.norm(f"{index}.query_norm", eps, query_gain(attention) * key_scale)
+        key_norm = weights.norm(f"{index}.key_norm", eps, 1 / key_scale) if has_kv else None
     if attention.value_norm:
-        value_norm = Norm(torch.ones(attention.head_size, device=weights.loader.device), eps)
+        ones = torch.ones(attention.head_size, device=weights.loader.device)
+        value_norm = Norm(ones, eps, 1 / value_scale)
     return Heads(
         cos_sin.of_queries(attention),
         cos_sin.of_keys(attention) if has_kv else None,

@@ -8,10 +8,11 @@ import torch
 from pelton_common.errors import CheckpointError
 from pelton_engine.model.families import read_spec
 from pelton_engine.model.loading.files import Reader, Stored, open_weights, weight_files
+from pelton_engine.model.loading.kv_scales import is_kv_scale, with_kv_scales
 from pelton_engine.model.loading.parameters import Piece, Table, list_parameters, stored_shapes
 from pelton_engine.model.loading.quant import WHAT_LOADS, read_quantization
 from pelton_engine.model.loading.quant.matrices import QuantizedMatrices
-from pelton_engine.model.loading.quant.scheme import FLOATS, Shape
+from pelton_engine.model.loading.quant.scheme import FLOATS, Shape, module_of
 from pelton_engine.model.loading.quant.tensor import QuantizedTensor, note_dequantized
 from pelton_engine.model.spec import ModelSpec
 
@@ -32,18 +33,28 @@ class Checkpoint:
         self._read = Reader(self.spec.stored_parameters // len(self.spec.layers))
         self._stored = self._find_tensors()
         self.table = table or list_parameters(self.spec)
-        shapes = self._wanted_shapes()
+        self._kv_scales = {name: each for name, each in self._stored.items() if is_kv_scale(name)}
+        shapes = stored_shapes(self.table, self._stored)
         self._quantized = QuantizedMatrices(self._read)
         if self.quantization:
             pieces = (piece for row in self.table.values() for piece in row.pieces)
             upright = {piece.name: piece.stored_shape for piece in pieces if piece.transposed}
             self._quantized.take_from(self._stored, shapes, upright, self.quantization)
-        self._check_dtypes()
+        self._check_dtypes(shapes)
         if self.spec.tied_embeddings:
             self._tie()
         self._check_shapes(shapes)
+        if unused := [each.name for name, each in self._stored.items() if name not in shapes]:
+            others = f" and {len(unused) - 1:,} more" if unused[1:] else ""
+            self.notes.append(f"skipped {unused[0]}{others}, for which config.json has no use")
         if (adapter := folder / "adapter_model.safetensors").exists():
             self.notes.append(f"{adapter} is not applied; give its folder with --lora to use it")
+
+    def use_kv_scales(self) -> None:
+        """For a cache in FP8, if the checkpoint has any."""
+        if self._kv_scales:
+            self.spec = with_kv_scales(self.spec, self._kv_scales, self._read)
+            self.table = list_parameters(self.spec)
 
     def read(self, piece: Piece, device: torch.device) -> torch.Tensor | QuantizedTensor:
         """A plain tensor is a view of the mapped file, unless experts have to be stacked."""
@@ -55,6 +66,9 @@ class Checkpoint:
         if not piece.stored_shape and isinstance(whole, torch.Tensor):
             whole = whole[None]
         return whole.narrow(piece.row_axis, piece.rows.start, len(piece.rows))
+
+    def plain_tensor(self, name: str) -> torch.Tensor | None:
+        return self._read(self._stored[name]) if name in self._stored else None
 
     def _has(self, name: str) -> bool:
         return name in self._stored or name in self._quantized.found
@@ -105,19 +119,17 @@ class Checkpoint:
         elif stored and not self._read(stored[0]).equal(self._read(stored[1])):
             self.spec = replace(self.spec, tied_embeddings=False)
 
-    def _check_dtypes(self) -> None:
-        for path, name, dtype, _ in self._stored.values():
-            if dtype not in FLOATS:
+    def _check_dtypes(self, shapes: dict[str, Shape]) -> None:
+        """Of the tensors that are used, and of those that may stand for one that is missing."""
+        lacking = tuple(module_of(name) for name in shapes if not self._has(name))
+        for key, (path, name, dtype, _) in self._stored.items():
+            if dtype not in FLOATS and (key in shapes or key.startswith(lacking)):
                 why = "config.json has no quantization_config"
                 if self.quantization:
                     why = f"is no part of a matrix in {self.quantization.method}, with its scales"
                 raise CheckpointError(
                     f"{path}: {name} is pre-quantized to {dtype}, but {why}; {WHAT_LOADS}"
                 )
-
-    def _wanted_shapes(self) -> dict[str, Shape]:
-        stacks = tuple({p.name for row in self.table.values() for p in row.pieces if p.apart})
-        return stored_shapes(self.table, not any(name.startswith(stacks) for name in self._stored))
 
     def _check_shapes(self, shapes: dict[str, Shape]) -> None:
         for name in shapes:
@@ -127,10 +139,10 @@ class Checkpoint:
                     f"{_MISMATCH_CURE}"
                 )
         for name, (path, stored_name, _, shape) in self._stored.items():
-            if shape != shapes.get(name):
+            if shape != shapes.get(name, shape):
                 raise CheckpointError(
                     f"{path}: {stored_name} has shape {shape}, but config.json calls for "
-                    f"{shapes.get(name, 'no such tensor')}; {_MISMATCH_CURE}"
+                    f"{shapes[name]}; {_MISMATCH_CURE}"
                 )
 
 

@@ -93,6 +93,8 @@ class Loader:
         values = self.source.read(piece, self.device).to(self.device)
         if isinstance(values, Tensor):
             values = values.to(self.dtype)
+        if piece.gain != 1:
+            values = values * piece.gain
         if piece.sharding:
             values = pad_to(
                 values, piece.sharding, piece.sharding.share(values.shape[piece.sharding.axis])

@@ -1,6 +1,6 @@
 """The one table of a model's parameters. Checking, loading, sharding and random weights read it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
@@ -66,6 +66,7 @@ class Piece(NamedTuple):
     apart: str = ""  # what expert {}'s matrix is called, if a checkpoint does not stack them
     transposed: bool = False  # a plain tensor in a file has its last two axes the other way round
     padded: bool = False  # a rank's rows are padded with zeros to WIDTH_MULTIPLE
+    gain: float = 1.0  # a power of two, by which it is multiplied
 
     @property
     def row_axis(self) -> int:
@@ -76,6 +77,15 @@ class Piece(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         axis = self.row_axis
         return (*self.stored_shape[:axis], len(self.rows), *self.stored_shape[axis + 1 :])
+
+    def share(self, ranks: int) -> tuple[int, ...]:
+        """The shape that the ops take on one of so many ranks."""
+        shape = list(self.shape)
+        if self.sharding:
+            shape[self.sharding.axis] = self.sharding.share(shape[self.sharding.axis], ranks)
+        if self.pairing and self.pairing.kept:
+            shape[ROWS] = shape[ROWS] // self.pairing.head_size * len(self.pairing.kept)
+        return tuple(shape)
 
     def under(self, prefix: str) -> "Piece":
         apart = self.apart and f"{prefix}.{self.apart}"
@@ -109,11 +119,14 @@ def list_parameters(spec: ModelSpec) -> Table:
     return table
 
 
-def stored_shapes(table: Table, apart: bool = False) -> dict[str, tuple[int, ...]]:
-    """`apart` is whether each expert has tensors of its own."""
+def stored_shapes(table: Table, stored: Iterable[str] | None = None) -> dict[str, tuple[int, ...]]:
+    """Experts have tensors of their own wherever the `stored` names have no stack of them."""
+    pieces = [piece for row in table.values() for piece in row.pieces]
+    stacks = tuple({piece.name for piece in pieces if piece.apart})
+    of_stacks = stacks if stored is None else [name for name in stored if name.startswith(stacks)]
     shapes: dict[str, tuple[int, ...]] = {}
-    for piece in (piece for row in table.values() for piece in row.pieces):
-        if apart and piece.apart:
+    for piece in pieces:
+        if piece.apart and not any(name.startswith(piece.name) for name in of_stacks):
             shapes |= dict.fromkeys(piece.names_apart(), piece.shape[1:])
         elif piece.transposed:
             shapes[piece.name] = (piece.stored_shape[0], *piece.stored_shape[:0:-1])
@@ -184,15 +197,20 @@ def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
     size, has_kv = attention.head_size, attention.kv_of is None
     queries, keys = attention.query_heads * size, attention.kv_heads * size
     pairing = Pairing(size, attention.rope.size) if attention.rope else None
+    by_head, (key_scale, value_scale) = Sharding(ROWS, size, repeats=True), attention.kv_scales
+    # A norm would undo a gain on its matrix, and so takes that gain itself.
+    query_gain = 1.0 if attention.head_norms else key_scale
+    value_gain = 1.0 if attention.value_norm else 1 / value_scale
     for key, suffix, columns in _tensors("qkv", hidden_size, attention.qkv_bias):
-        q, k, v = _fused(names.qkv, suffix, (queries, keys, keys), columns, Sharding(ROWS, size))
-        kept = (k._replace(pairing=pairing), k if attention.keys_as_values else v)
+        q, k, v = _fused(names.qkv, suffix, (queries, keys, keys), columns, by_head)
+        v = (k if attention.keys_as_values else v)._replace(gain=value_gain)
+        kept = (k._replace(pairing=pairing, gain=1 / query_gain), v)
         q = q._replace(pairing=pairing)
         if attention.output_gate:
             q, gate = _by_head(q.name, attention.query_heads, (queries, queries), columns)
             q = q._replace(pairing=Pairing(2 * size, pairing.turned if pairing else 0, range(size)))
             yield key.replace("qkv", "output_gate"), Parameter((gate,))
-        yield key, Parameter((q, *(kept if has_kv else ())))
+        yield key, Parameter((q._replace(gain=query_gain), *(kept if has_kv else ())))
     if attention.sinks:
         yield "sinks", whole(names.sinks, (attention.query_heads,), Sharding(ROWS, 1))
     if attention.head_norms:
@@ -201,7 +219,7 @@ def _attention(attention: Attention, hidden_size: int, names: Names) -> _Rows:
         ):
             yield key, Parameter((Piece(f"{name}.weight", (size,), range(size), None, pairing),))
     shape = (hidden_size, queries)
-    yield from _summed("output", names.output, shape, size, attention.output_bias)
+    yield from _summed("output", names.output, shape, size, attention.output_bias, value_scale)
 
 
 def _moe(moe: Moe, hidden_size: int, names: Names) -> _Rows:
@@ -324,9 +342,12 @@ def _by_head(
     return tuple(whole._replace(pairing=Pairing(ends[-1], 0, run)) for run in runs)
 
 
-def _summed(key: str, module: str, shape: tuple[int, int], multiple: int, bias: bool) -> _Rows:
+def _summed(
+    key: str, module: str, shape: tuple[int, int], multiple: int, bias: bool, gain: float = 1.0
+) -> _Rows:
     """A GEMM of which each rank computes a partial sum."""
-    yield key, whole(f"{module}.weight", shape, Sharding(COLUMNS, multiple))
+    sharding = Sharding(COLUMNS, multiple)
+    yield key, Parameter((Piece(f"{module}.weight", shape, range(shape[0]), sharding, gain=gain),))
     if bias:
         piece = Piece(f"{module}.bias", shape[:1], range(shape[0]), added_once=True)
         yield f"{key}_bias", Parameter((piece,))

@@ -114,8 +114,7 @@ def _plain(tensor: object, name: str) -> Tensor:
 
 
 def _check_shapes(table: Table, tensors: Mapping[str, Tensor], origin: str) -> None:
-    stacks = (piece.name for row in table.values() for piece in row.pieces if piece.apart)
-    shapes = stored_shapes(table, apart=tensors.keys().isdisjoint(stacks))
+    shapes = stored_shapes(table, tensors)
     for name, tensor in tensors.items():
         if name not in shapes:
             raise CheckpointError(f"{origin}: the running model has no {name}")

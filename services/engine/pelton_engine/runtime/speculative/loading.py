@@ -53,7 +53,7 @@ from pelton_engine.runtime.speculative.drafters import (
 from pelton_engine.runtime.speculative.passes import Passes
 from pelton_kernels.weights import Format
 
-_DEFAULT_SHARE = 0.25  # of the memory that the target leaves: the most for an unasked drafter
+DEFAULT_SHARE = 0.25  # of the memory that the target leaves: the most for an unasked drafter
 
 
 class DrafterLoader:
@@ -141,7 +141,7 @@ class DrafterLoader:
             source = self._open(drafter)
         except CheckpointError:
             return "the checkpoint's MTP head is missing or unusable; --speculate mtp says why"
-        if not self._fits(_DEFAULT_SHARE):
+        if not self._fits(DEFAULT_SHARE):
             return "the MTP head would take much of the free memory; --speculate mtp uses it anyway"
         self._source = source
         return None

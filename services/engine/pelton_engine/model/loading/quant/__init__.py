@@ -32,12 +32,12 @@ def read_quantization(folder: Path) -> "Quantization | None":
         if outranks and (own := Settings.read(folder / name, optional=True)).values:
             renamed = {new: own.get(old) for old, new in _OLD_AWQ_KEYS.items() if own.get(old)}
             return _describe("the file", own.with_defaults(quant_method=method, **renamed))
-    return section and _describe(key, section)
+    return _describe(key, section) if section else None
 
 
 def describe(config: Settings) -> "Quantization | None":
     key, section = _section(config)
-    return section and _describe(key, section)
+    return _describe(key, section) if section else None
 
 
 def _section(config: Settings) -> tuple[str, Settings | None]:

@@ -36,15 +36,17 @@ class QuantizedMatrices:
     ) -> None:
         """Checks the tensors of each matrix that has scales, and takes them out of `stored`.
 
-        `upright` has the matrices that are transposed when plain. Only MXFP4 is known to turn them.
+        `upright` has the matrices that are transposed when plain.
         """
         for name in filter(_UNUSED.search, stored.keys() - shapes.keys()):
             del stored[name]
         quantization = quantization.without_skips()
         for name, shape in {**shapes, **upright}.items():
-            if len(shape) < 2 or (name in upright and quantization.method != "mxfp4"):
-                continue
-            if matrix := _take(stored, name, shape, quantization):
+            schemes = quantization.candidates(name) if len(shape) > 1 else []
+            if name in upright:
+                turn = quantization.for_transposed
+                schemes = list(map(turn, schemes)) if turn else []
+            if matrix := _take(stored, name, shape, schemes, quantization.method):
                 self.found[name] = matrix
                 stored.pop(f"{name}_shape", None)
                 bias = f"{module_of(name)}.bias"  # AutoGPTQ gives every module one, of zeros
@@ -80,15 +82,15 @@ class QuantizedMatrices:
 
 
 def _take(
-    stored: dict[str, Stored], name: str, shape: Shape, quantization: Quantization
+    stored: dict[str, Stored], name: str, shape: Shape, schemes: list[Scheme], method: str
 ) -> _Matrix | None:
     faults = []
-    for scheme in quantization.candidates(name):
+    for scheme in schemes:
         parts = scheme.parts(name, shape)
         if parts["scales"].name not in stored:
             continue
         if fault := next(_faults(stored, parts, shape), None):
-            faults.append(f"{fault} in {quantization.method}, {scheme}")
+            faults.append(f"{fault} in {method}, {scheme}")
             continue
         present = {role: part for role, part in parts.items() if part.name in stored}
         return _Matrix(

@@ -1,17 +1,25 @@
 """NVIDIA's ModelOpt: FP8 or NVFP4, throughout or module by module."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.loading.quant.fp8 import Fp8
 from pelton_engine.model.loading.quant.nvfp4 import MODELOPT_NVFP4
 from pelton_engine.model.loading.quant.scheme import (
     EMBEDDING,
     EVERY_MODULE,
+    Part,
     Quantization,
     Rule,
     Scheme,
+    Shape,
     rules_by_name,
     skipping,
 )
+from pelton_engine.model.loading.quant.tensor import QuantizedTensor
 from pelton_kernels.weights import NVFP4_GROUP, Format
 
 _MIXED = "MIXED_PRECISION"
@@ -23,6 +31,31 @@ _SCHEMES = _WITH_FP8_INPUTS | {
     "FP8_PB_WO": Fp8(Format.FP8_GROUPS, 128, block_rows=128, suffix="_scale"),
     **dict.fromkeys(("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"), MODELOPT_NVFP4),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class _InputsFirst(Scheme):
+    """gpt-oss's stacks of experts: packed upright and turned back, with one scale for all."""
+
+    upright: Scheme
+
+    def parts(self, name: str, shape: Shape) -> dict[str, Part]:
+        parts = self.upright.parts(f"{name}_weight", shape)
+        parts["values"] = parts["values"]._replace(name=name)
+        return {role: part._replace(shape=_turned(part.shape)) for role, part in parts.items()}
+
+    def decode(self, parts: Mapping[str, Tensor], shape: Shape) -> QuantizedTensor:
+        upright = {role: part.mT.expand(shape[0], -1, -1) for role, part in parts.items()}
+        return self.upright.decode(upright, shape)
+
+
+def _turned(shape: Shape) -> Shape:
+    experts, outputs, inputs = shape
+    return (1, 1, 1) if outputs == inputs == 1 else (experts, inputs, outputs)
+
+
+def _inputs_first(scheme: Scheme) -> Scheme:
+    return _InputsFirst(scheme.format, scheme.group, upright=scheme)
 
 
 def describe(config: Settings) -> Quantization:
@@ -40,7 +73,7 @@ def describe(config: Settings) -> Quantization:
     fp8 = [rule.scheme for rule in rules if isinstance(rule.scheme, Fp8)]
     fp8_inputs = bool(fp8) and all(scheme in _WITH_FP8_INPUTS.values() for scheme in fp8)
     skipped = skipping(config, "exclude_modules", "ignore")
-    return Quantization("modelopt", (EMBEDDING, *skipped, *rules), fp8_inputs)
+    return Quantization("modelopt", (EMBEDDING, *skipped, *rules), fp8_inputs, _inputs_first)
 
 
 def _scheme(config: Settings) -> Scheme | None:

@@ -36,4 +36,5 @@ class Mxfp4(Scheme):
 
 def describe(config: Settings) -> Quantization:
     experts = Rule(_STACKED_EXPERTS, Mxfp4(Format.MXFP4, _GROUP))
-    return Quantization("mxfp4", (*skipping(config, "modules_to_not_convert"), experts))
+    rules = (*skipping(config, "modules_to_not_convert"), experts)
+    return Quantization("mxfp4", rules, for_transposed=lambda upright: upright)

@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
@@ -101,6 +101,8 @@ class Quantization(NamedTuple):
     method: str
     rules: tuple[Rule, ...]  # the first that matches a module is for it
     fp8_inputs: bool = False  # whether its FP8 matrices are meant to take activations in FP8
+    # What a scheme becomes for a matrix that is stored inputs first when plain, if that is known.
+    for_transposed: Callable[[Scheme], Scheme] | None = None
 
     def scheme(self, name: str) -> Scheme | None:
         module = module_of(name)

@@ -47,6 +47,14 @@ class QuantizedTensor:
         groups = None if self.column_groups is None else self.column_groups.to(device)
         return replace(self.with_rows(lambda part: part.to(device)), column_groups=groups)
 
+    def __mul__(self, power_of_two: float) -> "QuantizedTensor":
+        if self.row_scales is not None:
+            return replace(self, row_scales=self.row_scales * power_of_two)
+        if self.format is Format.MXFP4:
+            exponents = self.scales.int() + round(math.log2(power_of_two))
+            return replace(self, scales=exponents.clamp(0, 254).byte())
+        return replace(self, scales=self.scales.float() * power_of_two)
+
     def scattered(self, column_groups: Tensor | None) -> "QuantizedTensor":
         """With each column in the group that this names."""
         if column_groups is None or (groups := column_groups.long()).equal(self._groups()):
