@@ -162,6 +162,17 @@ _QWEN3_5 = {
 }
 
 
+_QWEN3_5_4B_TOWER = {
+    "depth": 24,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_heads": 16,
+    "out_hidden_size": 2560,
+    "patch_size": 16,
+    "spatial_merge_size": 2,
+}
+
+
 def _hybrid(value_heads: int, *sizes: int, tied: bool) -> Shape:
     return _shape(_QWEN3_5 | {"linear_num_value_heads": value_heads}, *sizes, tied=tied)
 
@@ -183,6 +194,13 @@ SHAPES = {
     "qwen3.5-27B": _hybrid(48, 64, 5120, 17408, 24, 4, 256, tied=False),
     "tiny": _shape(_LLAMA, 2, 128, 256, 2, 1, 64, tied=True),  # tests the benchmark on a CPU
 }
+SHAPES["qwen3.5-4B-vision"] = Shape(
+    {
+        "model_type": "qwen3_5",
+        "text_config": SHAPES["qwen3.5-4B"].config,
+        "vision_config": _QWEN3_5_4B_TOWER,
+    }
+)
 SHAPES |= {name: replace(SHAPES[name], drafter=config) for name, config in DRAFTERS.items()}
 SHAPES |= {
     f"{name}-{format}": SHAPES[name].with_values(quantization_config=FORMATS[format])

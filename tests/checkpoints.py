@@ -109,6 +109,12 @@ def save_tokenizer(folder, vocab_size):
 @torch.no_grad()
 def _randomize(model, generator):
     """Keeps activations near unit size, with attention sharp enough that positions matter."""
+    for name, buffer in model.named_buffers():
+        if name.endswith(("put_min", "put_max")):  # of a clipped matrix: about a tenth is cut off
+            size = 1.3 + torch.rand((), generator=generator)
+            buffer.copy_(size if name.endswith("max") else -size)
+        elif name.endswith(("std_bias", "std_scale")):
+            buffer.copy_(1 + 5 * torch.rand(buffer.shape, generator=generator))
     scalars = [(name, each) for name, each in model.named_buffers() if "layer_scalar" in name]
     for name, parameter in [*model.named_parameters(), *scalars]:
         noise = torch.randn(parameter.shape, generator=generator)
@@ -118,7 +124,13 @@ def _randomize(model, generator):
             parameter.copy_(torch.linspace(-5, -1, len(noise)))
         elif "norm" in name or name.endswith(("scale", "scalar")):
             parameter.add_(0.25 * noise)  # it starts at 1, or at 0 if it scales by 1 + w
-        elif name.endswith("bias"):
+        elif name.endswith(("ln_q.weight", "ln_pre.weight", "ln1.weight", "ln2.weight")):
+            parameter.add_(0.25 * noise)
+        elif parameter.dim() > 3:  # a filter for patches
+            parameter.copy_(noise / parameter[0].numel() ** 0.5)
+        elif name.endswith(
+            ("pos_embed.weight", "position_embedding.weight", "embedding_table", "pos_embedding")
+        ) or name.endswith("bias"):
             parameter.copy_(0.5 * noise)
         else:
             gain = (

@@ -69,6 +69,12 @@ QWEN3_5 = (
 GATED_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 5}
 GATED_EXPERTS |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
 QWEN_VISION = VISION | {"depth": 1, "num_heads": 2}
+QWEN3_VL = TINY | rope("default", mrope_section=[12, 10, 10], mrope_interleaved=True)
+SMOLVLM = {
+    "text_config": TINY | {"model_type": "llama"},
+    "vision_config": VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4},
+    "pad_token_id": 0,
+}
 
 FAMILIES = {
     "llama": Family("llama", heads(6, 2, 64, 192)),
@@ -118,11 +124,26 @@ FAMILIES = {
     "qwen3_vl": Family(
         "qwen3_vl",
         {
-            "text_config": TINY
-            | rope("default", mrope_section=[12, 10, 10], mrope_interleaved=True),
+            "text_config": QWEN3_VL,
             "vision_config": VISION | {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]},
         },
     ),
+    "qwen3_vl_moe": Family(
+        "qwen3_vl_moe",
+        {
+            "text_config": QWEN3_VL | experts(2, 4) | {"moe_intermediate_size": 192},
+            "vision_config": QWEN_VISION | {"deepstack_visual_indexes": [0]},
+        },
+    ),
+    "qwen2_5_vl": Family(
+        "qwen2_5_vl",
+        {
+            "text_config": TINY | heads(2, 2, 64) | rope("default", mrope_section=[8, 12, 12]),
+            "vision_config": QWEN_VISION,
+        },
+    ),
+    "idefics3": Family("idefics3", SMOLVLM),
+    "smolvlm": Family("smolvlm", SMOLVLM),
     "gemma3": Family(
         "gemma3",
         {

@@ -68,7 +68,7 @@ def _round_inputs(_, inputs):
 
 
 @torch.no_grad()
-def reference_logits(folder, token_ids, dtype=torch.float32, fp8_activations=False):
+def reference_logits(folder, token_ids, dtype=torch.float32, fp8_activations=False, **inputs):
     """Row i holds the logits for the token after token_ids[i]."""
     if (dequantized := Path(folder, "dequantized")).exists():  # see tests/quantized.py
         folder = dequantized
@@ -77,7 +77,8 @@ def reference_logits(folder, token_ids, dtype=torch.float32, fp8_activations=Fal
         for name, module in model.named_modules():
             if fp8_activations and re.match(PROJECTIONS, name):
                 hooks.enter_context(module.register_forward_pre_hook(_round_inputs))
-        return model(torch.tensor([token_ids])).logits[0].float()
+        inputs = {k: v.to(dtype) if k == "pixel_values" else v for k, v in inputs.items()}
+        return model(torch.tensor([token_ids]), **inputs).logits[0].float()
 
 
 def assert_greedy(dtype_name, logits, token_ids):
@@ -103,12 +104,12 @@ def assert_scores_as_reference(engine, folder, prompt):
     assert_scores(engine.runner.dtype_name, prompt_scores(engine, prompt), folder, prompt)
 
 
-def assert_scores(dtype_name, found, folder, prompt):
+def assert_scores(dtype_name, found, folder, prompt, **inputs):
     """In bfloat16 the error may be 1.5 times that of transformers' own, with like activations."""
 
     def scores(dtype):
         in_fp8 = dtype == torch.bfloat16 and "fp8 activations" in dtype_name
-        logprobs = reference_logits(folder, prompt, dtype, in_fp8)[:-1].log_softmax(1)
+        logprobs = reference_logits(folder, prompt, dtype, in_fp8, **inputs)[:-1].log_softmax(1)
         return logprobs.gather(1, torch.tensor(prompt[1:])[:, None])[:, 0]
 
     expected = scores(torch.float32)

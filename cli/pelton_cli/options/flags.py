@@ -219,6 +219,7 @@ ENGINE = _flags(
     ),
     ("kv_disk", Kind("DIR", "a folder", os.path.expanduser), "also keep KV here, across restarts"),
     ("kv_disk_gb", GIB, "the most GiB in the --kv-disk folder"),
+    ("language_model_only", SWITCH, "skip the vision tower, and take no images"),
     ("prefix_cache", SWITCH, "reuse the KV of prompt prefixes seen before"),
     ("max_running", COUNT, "the most sequences in one step"),
     ("step_tokens", COUNT, "the most tokens in one step; unset: by the device"),

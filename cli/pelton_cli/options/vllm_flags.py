@@ -93,7 +93,6 @@ def _switch(why: str) -> Needless:
 _FROM_TEMPLATE = "the form of tool calls and reasoning is read from the chat template"
 _NO_CODE = "no code from a checkpoint is ever run"
 _OWN_GRAPHS = "the kernels are built ahead, and the steps to record are chosen at start"
-_TEXT_ONLY = "only text is served"
 _KEEPS_IMAGES = "the engine always keeps recent images"
 _OWN_FILES = "the files that transformers reads are always used"
 _ONE_BACK_END = "there is one back end"
@@ -151,7 +150,6 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--kv-offloading-backend": Needless(_ONE_BACK_END),
     "--block-size": Needless("pages have a fixed size"),
     "--limit-mm-per-prompt": Needless("no memory is set aside for each image"),
-    "--language-model-only": _switch(_TEXT_ONLY),
     "--mm-encoder-tp-mode": Needless(_ONE_BACK_END),
     "--mm-processor-cache-type": Needless(_KEEPS_IMAGES),
     "--mm-processor-cache-gb": Needless(_KEEPS_IMAGES),

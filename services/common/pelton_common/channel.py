@@ -23,6 +23,11 @@ class Unpacker:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
+    @property
+    def awaited_size(self) -> int:
+        """Of the message that has begun to arrive, if one has."""
+        return _LENGTH.unpack_from(self._buffer)[0] if len(self._buffer) >= _LENGTH.size else 0
+
     def feed(self, data: bytes | memoryview) -> list[Any]:
         """Returns the messages that `data` completes."""
         buffer, messages = self._buffer, []
@@ -48,6 +53,10 @@ class Channel:
         self._unpacker = Unpacker()
         self._sending = threading.Lock()
         self.unsent = bytearray()
+
+    @property
+    def is_amid_large_message(self) -> bool:
+        return self._unpacker.awaited_size > _READ_BYTES
 
     def fileno(self) -> int:
         return self.socket.fileno()

@@ -75,8 +75,9 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
         find_checkpoint(drafter.model, weights=True)
     generation = read_generation_config(folder, adapters.get(""))
     runner, updater = _load_runner(folder, options, on_failure)
-    context = runner.capacity.max_context
+    context, tower = runner.capacity.max_context, runner.capacity.tower
     checker = RequestChecker(spec.vocab_size, context, generation.end_ids, generation.sampling)
+    checker = replace(checker, image_rules=tower.rules if tower else None)
     loop = Loop(runner, runner.grammars, options.prefix_cache, _speculation(options, runner))
     control = _take_control(folder, options, runner, updater, loop, checker)
     for lora_slot, (name, adapter) in enumerate(adapters.items()):

@@ -21,7 +21,7 @@ from pelton_engine.core.served import (
 )
 from pelton_engine.loop import Loop
 from pelton_engine.lora.files import read_adapter
-from pelton_engine.model.loading.updates import open_update
+from pelton_engine.model.loading.updates import open_tower_update, open_update
 from pelton_engine.runtime.updater import WeightUpdater
 
 OnProgress = Callable[[], None]
@@ -72,6 +72,8 @@ class Control:
         folder = command.weights if isinstance(command.weights, str) else ""
         stamps = _stamps(folder)
         source, served = open_update(self._model, command.weights, on_progress), self.served
+        tower = self._updater.tower
+        of_tower = tower and open_tower_update(tower.loader.source, command.weights, on_progress)
         checkpoint = self._take_fingerprint(Path(folder)) if folder else ""
 
         def write() -> None:
@@ -80,6 +82,8 @@ class Control:
             self.torn = True
             self._clear_cache()
             try:
+                if tower and of_tower:
+                    tower.reload(of_tower)
                 self._updater.write_weights(source)
             except CheckpointError as error:  # it is too late to say that nothing has changed
                 raise RuntimeError(f"the weights changed while they were read: {error}") from None

@@ -21,6 +21,7 @@ from pelton_engine.core.served import (
     UpdateWeights,
     check_name,
 )
+from pelton_engine.core.vision.image import Image
 from pelton_engine.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "Engine",
     "EngineFailure",
     "FinishReason",
+    "Image",
     "InvalidRequest",
     "Output",
     "SamplingParams",
@@ -39,6 +41,7 @@ __all__ = [
 Prompts = Sequence[Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams]  # for every prompt, or for each
 Adapters = str | Sequence[str]  # likewise, by name; an empty one is the model as it was given
+Images = Sequence[Sequence[Image]]  # those of each prompt, if any has some
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,14 +106,14 @@ class Engine:
         self._apply(Sleep(False))
 
     def generate(
-        self, prompts: Prompts, params: Params, adapter: Adapters = ""
+        self, prompts: Prompts, params: Params, adapter: Adapters = "", images: Images = ()
     ) -> list[Completion]:
         """One completion per prompt. Raises InvalidRequest if any request is refused."""
         token_ids: list[list[int]] = [[] for _ in prompts]
         logprobs: list[list[TokenLogprobs]] = [[] for _ in prompts]
         scores: list[list[TokenLogprobs]] = [[] for _ in prompts]
         ends: dict[int, End] = {}
-        with closing(self._run(prompts, params, adapter)) as steps:
+        with closing(self._run(prompts, params, adapter, images)) as steps:
             for outputs in steps:
                 for index, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
                     token_ids[index].append(token)
@@ -127,10 +130,10 @@ class Engine:
         return [Completion(token_ids[i], logprobs[i], scores[i], ends[i]) for i in sorted(ends)]
 
     def stream(
-        self, prompts: Prompts, params: Params, adapter: Adapters = ""
+        self, prompts: Prompts, params: Params, adapter: Adapters = "", images: Images = ()
     ) -> Generator[Iterable[Output], None, None]:
         """Yields each step's outputs, whose IDs index `prompts`. Closing it cancels the rest."""
-        return self._run(prompts, params, adapter)
+        return self._run(prompts, params, adapter, images)
 
     def _apply(self, command: ControlCommand) -> None:
         self._check_idle()
@@ -141,7 +144,7 @@ class Engine:
             raise RuntimeError("another batch is still streaming: finish or close it first")
 
     def _run(
-        self, prompts: Prompts, params: Params, adapter: Adapters
+        self, prompts: Prompts, params: Params, adapter: Adapters, images: Images
     ) -> Generator[StepOutputs, None, None]:
         each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
         if len(each) != len(prompts):
@@ -151,7 +154,10 @@ class Engine:
             raise InvalidRequest(f"{len(prompts)} prompts came with {len(names)} adapters")
         for name in filter(None, set(names)):
             self._control.served.adapter(name)
-        requests = [self._checker.check(i, prompts[i], each[i]) for i in range(len(prompts))]
+        if len(images := images or [()] * len(prompts)) != len(prompts):
+            raise InvalidRequest(f"{len(prompts)} prompts came with {len(images)} lists of images")
+        check = self._checker.check
+        requests = [check(i, prompts[i], each[i], images=images[i]) for i in range(len(prompts))]
         return self._steps(requests, names)
 
     def _steps(

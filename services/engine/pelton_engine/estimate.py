@@ -28,6 +28,7 @@ from pelton_engine.runtime.cache.sizing import read_limits, size_cache
 from pelton_engine.runtime.cache.store import full_layers
 from pelton_engine.runtime.cache.tiers.sizing import size_tiers
 from pelton_engine.runtime.speculative.loading import DEFAULT_SHARE
+from pelton_engine.runtime.vision.sizing import choose_tower
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +63,13 @@ def estimate(options: EngineOptions) -> Estimate:
     weight_bytes += drafter.weight_bytes(options)
     adapter_bytes = _adapter_bytes(options, folder, spec, weight_bytes)
     limits = read_limits(of_a_rank, options, drafter.layers(spec))
+    room = memory.free_bytes(device) - weight_bytes
+    tower, tower_notes = choose_tower(folder, spec, options, limits, room)
+    if tower:
+        limits, weight_bytes = tower.adjust(limits), weight_bytes + tower.weight_bytes
     groups = open_groups(of_a_rank, limits)
-    pages, units = size_cache(
-        of_a_rank, options, groups, limits, pending=weight_bytes + adapter_bytes
-    )
+    pending = weight_bytes + adapter_bytes + (tower.working_bytes if tower else 0)
+    pages, units = size_cache(of_a_rank, options, groups, limits, pending=pending)
     return Estimate(
         device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         dtype=devices.describe_dtypes(options, device, dtype, quantization),
@@ -78,6 +82,7 @@ def estimate(options: EngineOptions) -> Estimate:
         context=limits.context,
         notes=(
             *_too_few_gpus(ranks, device),
+            *tower_notes,
             *drafter.describe(options),
             *(store.explain(count) for store, count in units.items()),
             *model_notes(spec, read_generation_config(folder), options.max_context),

@@ -35,6 +35,7 @@ class EngineOptions:
     kv_host_gb: float | None = None  # GiB; None is a quarter of what is available, on a GPU
     kv_disk: str | None = None  # a folder
     kv_disk_gb: float = 32.0
+    language_model_only: bool = False  # a vision tower is not loaded
     self_test: bool = True  # of the kernels, at the first start on an untested kind of GPU
     wrap_ops: Callable[[Any], Any] | None = None  # for the self-test, which watches every op
 

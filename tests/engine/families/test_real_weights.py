@@ -3,11 +3,13 @@
 import os
 
 import pytest
+from PIL import Image
 from tokenizers import Tokenizer
 
 from benchmarks.perplexity import perplexity
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_engine.options import EngineOptions
+from tests.engine.pictures import assert_sees_as_reference, photographed
 from tests.engine.reference import (
     STORY,
     assert_greedy,
@@ -44,6 +46,20 @@ def test_it_matches_transformers(model, device):
     assert_scores(dtype_name, scores, folder, prompt)
     logits = reference_logits(folder, prompt + tokens)
     assert_greedy(dtype_name, logits[len(prompt) - 1 : -1], tokens)
+    forget_references()
+
+
+@pytest.mark.slow
+def test_smolvlm_matches_transformers_on_a_photo(device):
+    from matplotlib.cbook import get_sample_data
+
+    folder = find_checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct", TOKENIZER_FILES, weights=True)
+    assert_smolvlm_sees(folder, get_sample_data("grace_hopper.jpg", asfileobj=False), device)
+
+
+def assert_smolvlm_sees(folder, photo, device):
+    prompt = photographed(folder, Image.open(photo), "What is in this picture?")
+    assert_sees_as_reference(make_engine(folder, device, kv_cache_tokens=1024), folder, prompt)
     forget_references()
 
 

@@ -43,19 +43,22 @@ class Decoder:
         weights: ModelWeights,
         cos_sin: CosSinCache,
         hidden_states: Mapping[int, HiddenStates] | None = None,
+        image_parts: Mapping[int, Part] | None = None,
     ) -> None:
-        """`hidden_states` are by the index of the layer that they follow."""
+        """`hidden_states` and `image_parts` are by the index of the layer that they follow."""
         spec, self.ops, self._weights = weights.spec, weights.ops, weights
         copies = {index: [part] for index, part in (hidden_states or {}).items()}
         # The stream is kept divided by the residual scale; see `ModelSpec.stream_eps`.
         self.embedding = Embedding(weights, "embedding", spec.embedding_scale / spec.residual_scale)
         per_layer = PerLayerEmbeddings(weights) if spec.ple_width else None
-        parts: list[Part] = [per_layer] if per_layer else []
+        images = {index: [part] for index, part in (image_parts or {}).items()}
+        parts: list[Part] = [*images.get(EMBEDDING, []), *([per_layer] if per_layer else [])]
         parts += copies.get(EMBEDDING, [])
         for index in loading_layers(len(spec.layers)):
             parts += layer_parts(weights, index, cos_sin)
             if per_layer:
                 parts.append(PerLayerEmbeddingPart(weights, index, per_layer.norm))
+            parts += images.get(index, [])
             parts += copies.get(index, [])
         self.layers = Layers(parts)
         self.head = Head(weights, self.embedding)

@@ -300,6 +300,7 @@ class Names:
     unused: tuple[str, ...] = ()  # prefixes, as respelt, of tensors that the model never reads
     respelt: tuple[tuple[str, str], ...] = ()  # a part of a stored name, and what it stands for
     towers: tuple[str, ...] = ()  # prefixes of tensors that text does not need
+    roots: tuple[str, ...] = ("",)  # prefixes, as respelt, of all that the model reads
 
 
 @dataclass(frozen=True, slots=True)
@@ -317,6 +318,7 @@ class ModelSpec:
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     names: Names = Names()
     may_have_mtp: bool = False  # its checkpoints may hold a multi-token prediction head
+    keeps_windows: bool = False  # its windowed layers differ in more than what they no longer see
 
     @property
     def stream_eps(self) -> float:
@@ -383,7 +385,8 @@ class ModelSpec:
     def within(self, context: int | None) -> Self:
         """For at most so many tokens, and without the windows that they never fill."""
         context = min(self.positions, context or self.positions)
-        wide = [i for i, each in self.attentions.items() if (each.window or 0) >= context]
+        attentions = {} if self.keeps_windows else self.attentions
+        wide = [i for i, each in attentions.items() if (each.window or 0) >= context]
         return replace(self, positions=context).with_layers(
             layer.with_mixer(window=None) if index in wide else layer
             for index, layer in enumerate(self.layers)

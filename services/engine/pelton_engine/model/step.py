@@ -20,12 +20,20 @@ class Selection(NamedTuple):
     groups: GroupInputs
 
 
+class ImageFeatures(NamedTuple):
+    """For the rows of a step that belong to images."""
+
+    indices: Tensor
+    values: Tensor  # their embeddings, and beside them what is added after the first layers
+
+
 class StepInputs(NamedTuple):
     tokens: Tensor  # a negative t stands for `pending[~t]`
     pending: Tensor
     groups: GroupInputs
     kv: Sequence[Any]  # per layer: its pool of pages, or what its cache group keeps instead
     logits_rows: Selection | None = None  # None: every row needs logits
+    images: ImageFeatures | None = None
 
 
 def resolve_tokens(tokens: Tensor, pending: Tensor) -> Tensor:

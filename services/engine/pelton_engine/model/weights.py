@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from torch import Tensor
+from torch import Tensor, contiguous_format
 
 from pelton_engine.model.layers.linear import Linear
 from pelton_engine.model.loading.loader import Loader
@@ -41,14 +41,23 @@ class ModelWeights:
     def matrix(self, key: str, with_bias: bool = True) -> Weight:
         return self._list(lambda load: load.matrix(key, load.bias(key) if with_bias else None))
 
+    def arranged(self, key: str, arrange: Callable[[Tensor], Tensor]) -> Weight:
+        """A matrix that is stored in another shape. It is never quantized."""
+
+        def read(load: Loader) -> Weight:
+            values = arrange(load.tensor(key)).clone(memory_format=contiguous_format)
+            return load.ops.pack(Weight(values, bias=load.bias(key)))
+
+        return self._list(read)
+
     def vector(self, key: str) -> Tensor:
         return self._list(lambda load: load.tensor(key).clone())
 
     def floats(self, key: str) -> Tensor:
         return self._list(lambda load: load.floats(key))
 
-    def norm(self, key: str, eps: float, gain: float = 1.0) -> Norm:
-        if offset := self.spec.norm_offset:  # 16 bits would lose most of a small weight
+    def norm(self, key: str, eps: float, gain: float = 1.0, offset: float = 0.0) -> Norm:
+        if offset := offset or self.spec.norm_offset:  # 16 bits would lose most of a small weight
             return Norm(self._list(lambda load: load.floats(key) + offset), eps, gain)
         return Norm(self.vector(key), eps, gain)
 

@@ -47,9 +47,8 @@ class Leader:
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         with self._followers.together():
-            self._followers.send(
-                replace(plan, admissions=list(map(_without_sampling, plan.admissions)))
-            )
+            admissions = list(map(_without_sampling, plan.admissions))
+            self._followers.send(replace(plan, admissions=admissions, tower=None))
             return _Launched(self._runner.launch(plan), self._followers)
 
 
@@ -75,10 +74,16 @@ def choose_backend(options: EngineOptions) -> str:
 
 
 def _without_sampling(admission: Admission) -> Admission:
-    """A follower's samples are never used: it needs the adapter, and which rows are scored."""
+    """A follower's samples are never used: it needs only what decides the forward pass."""
     request = admission.request
     sampling = Sampling(temperature=0, prompt_logprobs=request.sampling.prompt_logprobs)
     bare = Request(
-        request.id, request.prompt_ids, request.max_tokens, sampling, adapter=request.adapter
+        request.id,
+        request.prompt_ids,
+        request.max_tokens,
+        sampling,
+        adapter=request.adapter,
+        short_rope=request.short_rope,
+        images=[replace(image, pixels=b"") for image in request.images],
     )
     return replace(admission, request=bare)

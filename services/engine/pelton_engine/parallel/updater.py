@@ -21,6 +21,7 @@ class RankUpdater:
 
     def __init__(self, own: WeightUpdater, whole: WeightSource, group: Group) -> None:
         self.model: WeightSource = outline(whole)
+        self.tower = own.tower
         self._own, self._group = own, group
 
     def stop_copies(self) -> None:
@@ -43,7 +44,7 @@ Errand = Callable[[RankUpdater], None]
 
 class LeaderUpdater:
     def __init__(self, own: RankUpdater, followers: Followers) -> None:
-        self.model = own.model
+        self.model, self.tower = own.model, own.tower
         self._own, self._followers = own, followers
 
     def stop_copies(self) -> None:

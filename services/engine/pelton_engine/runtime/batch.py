@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from pelton_engine.core.plan import StepPlan
-from pelton_engine.model.step import Selection, StepInputs
+from pelton_engine.model.step import ImageFeatures, Selection, StepInputs
 from pelton_engine.runtime.cache.kv_cache import KvCache
 from pelton_engine.runtime.cache.store import Rows
 from pelton_engine.runtime.pending import PendingTokens
 from pelton_engine.runtime.sampling.sampler import Sampler
+from pelton_engine.runtime.vision.vision import Vision
 from pelton_kernels.transfer import overwrite
 from pelton_kernels.types import AttentionPlan, Flags, Ints, Spans, StepShape, count_up
 
@@ -35,6 +36,7 @@ class StepBatch(NamedTuple):
     all: PlannedRows
     logits: PlannedRows  # the rows that need logits
     logits_indices: Ints | None  # None if all do
+    images: ImageFeatures | None = None
 
     @property
     def shape(self) -> StepShape:
@@ -47,7 +49,9 @@ class StepBatch(NamedTuple):
         return found if self.logits_indices is None else self.logits_indices[found]
 
 
-def build_batch(plan: StepPlan, cache: KvCache, pending: PendingTokens) -> StepBatch:
+def build_batch(
+    plan: StepPlan, cache: KvCache, pending: PendingTokens, vision: Vision
+) -> StepBatch:
     """Also enters the plan's pages in the cache's tables."""
     slots, starts, token_runs, _, logit_rows = zip(*plan.spans, strict=True)
     tokens = array("i")
@@ -59,15 +63,17 @@ def build_batch(plan: StepPlan, cache: KvCache, pending: PendingTokens) -> StepB
         spans, np.frombuffer(tokens, np.int32), positions, spans.slots.repeat(spans.lengths)
     )
     rows = rows._replace(tokens=pending.references(rows, bool(plan.drafted)))
+    rows, images = vision.place(rows)
     cache.begin(plan, rows)
     every_row = PlannedRows(rows, cache.plan(rows))
     if sum(logit_rows) == len(tokens):
-        return StepBatch(every_row, every_row, None)
+        return StepBatch(every_row, every_row, None, images)
     counts = np.array(logit_rows, np.int32)
     indices = count_up(spans.lengths.cumsum(dtype=np.int32) - counts, counts)
     trailing = Spans(spans.slots, spans.starts + spans.lengths - counts, counts)
     logits = Rows(trailing, rows.tokens[indices], positions[indices], rows.slots[indices])
-    return StepBatch(every_row, PlannedRows(logits, cache.plan(logits)), indices)
+    logits = logits._replace(last_keys={k: keys[indices] for k, keys in rows.last_keys.items()})
+    return StepBatch(every_row, PlannedRows(logits, cache.plan(logits)), indices, images)
 
 
 def idle_batch(shape: StepShape, logit_rows: int, cache: KvCache) -> StepBatch:
@@ -112,7 +118,9 @@ class DeviceBatch:
             views.append((tokens, extra, cache.bind(of_stores, positions, slots, planned.plans)))
         (tokens, indices, groups), (_, device_settings, logits_groups) = views[0], views[-1]
         selection = Selection(indices, logits_groups) if self._selects else None
-        self.inputs = StepInputs(tokens, sampler.pending.all, groups, cache.layers, selection)
+        self.inputs = StepInputs(
+            tokens, sampler.pending.all, groups, cache.layers, selection, batch.images
+        )
         self.settings = device_settings.view(logit_rows, -1)
 
     def write(self, batch: StepBatch, settings: Ints) -> None:

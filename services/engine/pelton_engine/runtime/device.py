@@ -10,11 +10,13 @@ from pelton_engine.model.layers.attention import attention_kind
 from pelton_engine.model.layers.recurrent import recurrent_sizes
 from pelton_engine.model.loading.quant.scheme import Quantization
 from pelton_engine.model.spec import ModelSpec, Moe
+from pelton_engine.model.vision.spec import TowerSpec
 from pelton_engine.options import EngineOptions
 from pelton_kernels.build import KernelError, builds_for_hopper
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.cpu.threads import default_threads
 from pelton_kernels.cuda import CudaOps, check_sizes
+from pelton_kernels.cuda.encoder import check_encoder
 from pelton_kernels.cuda.moe import check_experts
 from pelton_kernels.cuda.recurrent import check_recurrence
 from pelton_kernels.ops import GraphCapturer, Ops
@@ -27,6 +29,7 @@ _FORMATS = {
     "fp8-dynamic": Format.FP8_GROUPS,
 }
 _HOPPER_STEP_TOKENS = 132 * 64  # its tiles come out even over an H100's multiprocessors
+_GPU_TOWER_MULTIPLY_ADDS = 5 * 10**12  # about 25 ms on an H100
 _CPU_STEP_MULTIPLY_ADDS = 2**36  # for each thread: about half a second on a fast core
 _CPU_ATTENTION_MULTIPLY_ADDS = 2**32  # for each thread: about a twentieth of a second
 
@@ -115,6 +118,12 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
             _refuse_hopper_options(options, f"the portable kernels that {card} runs")
 
 
+def check_tower_support(tower: TowerSpec, device: torch.device) -> None:
+    if device.type == "cuda" and (encoder := tower.encoder):
+        with _as_startup_error():
+            check_encoder(encoder.hidden_size, encoder.heads, encoder.head_size)
+
+
 def load_backend(
     spec: ModelSpec, options: EngineOptions, device: torch.device, dtype: torch.dtype
 ) -> tuple[Ops, GraphCapturer]:
@@ -150,6 +159,14 @@ def token_budgets(spec: ModelSpec, options: EngineOptions, device: torch.device)
     affordable = _CPU_STEP_MULTIPLY_ADDS * _cpu_threads(options) // spec.projection_parameters
     tokens = min(max(affordable, 128), 512)
     return tokens, tokens // 2
+
+
+def tower_budgets(options: EngineOptions, device: torch.device) -> tuple[int, int]:
+    """Likewise, in multiply-adds."""
+    if device.type == "cuda":
+        return 4 * _GPU_TOWER_MULTIPLY_ADDS, _GPU_TOWER_MULTIPLY_ADDS
+    affordable = _CPU_STEP_MULTIPLY_ADDS * _cpu_threads(options)
+    return affordable, affordable // 2
 
 
 def token_depth(

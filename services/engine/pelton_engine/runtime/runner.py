@@ -18,6 +18,7 @@ from pelton_engine.runtime.graphs import Graphs
 from pelton_engine.runtime.launched import Launched
 from pelton_engine.runtime.sampling.logprobs import LogprobReport, Logprobs
 from pelton_engine.runtime.speculative.drafters import Drafter
+from pelton_engine.runtime.vision.vision import Vision
 from pelton_kernels.ops import GraphCapturer
 from pelton_kernels.transfer import upload
 from pelton_kernels.types import Flags, Ints, StepShape
@@ -40,6 +41,7 @@ class Model(NamedTuple):
     cache: KvCache
     capturer: GraphCapturer
     drafter: Drafter
+    vision: Vision
     on_admission: Sequence[Callable[[Admission], None]]
     copier: Copier | None
 
@@ -55,6 +57,7 @@ class Runner:
     ) -> None:
         self._forward, self._logprobs, self._cache, self._capturer = model[:4]
         self._drafter, self._on_admission = model.drafter, model.on_admission
+        self.vision = model.vision
         self._sizes, self._shapes = sizes, shapes
         self.capacity, self.copier = capacity, model.copier
         self.device_name, self.dtype_name, self.repeatable, self.notes = facts
@@ -78,7 +81,10 @@ class Runner:
         for admission in plan.admissions:
             for admit in self._on_admission:
                 admit(admission)
-        batch = build_batch(plan, self._cache, pending)
+        self.vision.encode(plan.tower)
+        if not plan.spans:
+            return Launched(forward.tokens[:0], [], [], [], None)
+        batch = build_batch(plan, self._cache, pending, self.vision)
         rows = batch.logits.rows
         scored = self._logprobs.is_scored(rows.slots, rows.positions)
         slots, spans = rows.slots[~scored], rows.span_of_row()[~scored]
@@ -86,7 +92,7 @@ class Runner:
         if plan.drafted:
             forward.sampler.follow_drafts(settings, plan.drafted, batch.all.rows)
         scores: list[LogprobReport] = []
-        if scored.any() or not self._graphs.replay(batch, settings):
+        if scored.any() or batch.images or not self._graphs.replay(batch, settings):
             scores = self._run_eagerly(batch, scored, settings)
         tokens = forward.tokens[: len(slots)]
         reports = self._logprobs.of_sampled(forward.logits(len(slots)), tokens, slots, spans)

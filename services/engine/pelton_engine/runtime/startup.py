@@ -47,6 +47,7 @@ from pelton_engine.runtime.sampling.logprobs import Logprobs
 from pelton_engine.runtime.sampling.sampler import Sampler
 from pelton_engine.runtime.speculative.loading import DrafterLoader
 from pelton_engine.runtime.updater import LocalUpdater
+from pelton_engine.runtime.vision.loading import TowerLoader
 from pelton_kernels.cpu.threads import usable_cores
 from pelton_kernels.types import StepShape
 
@@ -71,6 +72,8 @@ def start_runner(
     drafter_loader = DrafterLoader(whole, options, ranks)
     spec = source.spec
     limits = read_limits(spec, options, drafter_loader.choice.layers(spec))
+    tower_loader = TowerLoader(whole, options, limits, ranks)
+    limits = tower_loader.limits
     device, dtype = limits.device, limits.dtype
     tiers = size_tiers(options, unit_bytes(spec, limits), device, ranks.least)
     ops, capturer = devices.load_backend(spec, options, device, dtype)
@@ -82,15 +85,20 @@ def start_runner(
 
     formats = devices.choose_format(options, device, source.quantization)
     weights = ModelWeights(Loader(source, ops, device, dtype, *formats), ranks)
-    cos_sin = CosSinCache(limits.context, device)
-    most_rows = max([limits.step_tokens, logit_rows, *(shape.rows for shape in shapes)])
-    decoder = Decoder(weights, cos_sin, drafter_loader.hidden_states(most_rows))
+    step_rows = limits.step_tokens + 2 * limits.uncut_tokens  # two prompts may overrun a step
+    cos_sin = CosSinCache(limits.context, device, step_rows if limits.shifts_rope else 0)
+    most_rows = max([step_rows, logit_rows, *(shape.rows for shape in shapes)])
+    decoder = Decoder(
+        weights, cos_sin, drafter_loader.hidden_states(most_rows), tower_loader.decoder_parts()
+    )
+    vision = tower_loader.load(decoder.ops, cos_sin)
     facts = Facts(
         device_name=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         dtype_name=devices.describe_dtypes(options, device, dtype, source.quantization),
-        repeatable=decoder.is_repeatable(max(limits.step_tokens, logit_rows), logit_rows),
+        repeatable=decoder.is_repeatable(max(step_rows, logit_rows), logit_rows),
         notes=[
             *source.notes,
+            *tower_loader.notes,
             *devices.idle_options(options, device),
             *drafter_loader.choice.describe(options),
         ],
@@ -101,21 +109,26 @@ def start_runner(
     logprobs, cache = Logprobs(ops, limits.slots), KvCache(spec, limits, ops)
     drafter = drafter_loader.load(decoder, cos_sin, cache, sampler)
     release_freed_host_memory()
-    on_admission = [sampler.admit, logprobs.admit, drafter.admit]
+    on_admission = [sampler.admit, logprobs.admit, drafter.admit, vision.admit]
     if lora := LoraSlots(weights, options, free_bytes(device)) if options.max_loras else None:
         on_admission.append(lora.admit)
     forward = Forward(weights, decoder, sampler, logit_rows)
-    copier = open_copier(options, tiers, cache, [weights], [facts.device_name, facts.dtype_name])
-    model = Model(forward, logprobs, cache, capturer, drafter, on_admission, copier)
+    held = [weights, *filter(None, [vision.weights])]
+    copier = open_copier(options, tiers, cache, held, [facts.device_name, facts.dtype_name])
+    model = Model(forward, logprobs, cache, capturer, drafter, vision, on_admission, copier)
 
     if device.type == "cuda":
         _rehearse(model, shapes, limits, facts, drafter_loader.capacity)
-    sizes = size_cache(spec, options, model.cache.groups, limits, ranks.least)
+    sizes = size_cache(
+        spec, options, model.cache.groups, limits, ranks.least, tower_loader.working_bytes
+    )
     facts.notes.extend(store.explain(units) for store, units in sizes.units.items())
     capacity = _capacity(spec, options, limits, sizes, sampled_rows)
-    capacity = replace(capacity, drafter=drafter_loader.capacity, tiers=tiers)
+    capacity = replace(
+        capacity, drafter=drafter_loader.capacity, tiers=tiers, tower=tower_loader.capacity
+    )
     runner = Runner(model, sizes, shapes, capacity, facts)
-    return runner, LocalUpdater(weights, lora, runner)
+    return runner, LocalUpdater(weights, lora, runner, vision.weights)
 
 
 def _sampled_rows(options: EngineOptions, limits: Limits) -> int:

@@ -16,6 +16,7 @@ from pelton_engine.runtime.runner import Runner
 
 class WeightUpdater(Protocol):
     model: WeightSource  # its outline: no tensor can be read from it
+    tower: ModelWeights | None  # only the first rank has them
 
     def stop_copies(self) -> None:
         """Those between the cache's tiers. None of them reads or writes the device afterwards."""
@@ -31,7 +32,14 @@ class WeightUpdater(Protocol):
 class LocalUpdater:
     """Of a runner in this process."""
 
-    def __init__(self, weights: ModelWeights, lora: LoraSlots | None, runner: Runner) -> None:
+    def __init__(
+        self,
+        weights: ModelWeights,
+        lora: LoraSlots | None,
+        runner: Runner,
+        tower: ModelWeights | None,
+    ) -> None:
+        self.tower = tower
         self.model: WeightSource = outline(weights.loader.source)
         weights.loader = replace(weights.loader, source=self.model)  # so that the files are closed
         self._weights, self._lora, self._runner = weights, lora, runner

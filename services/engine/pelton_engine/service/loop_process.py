@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from logging.handlers import QueueHandler
@@ -16,7 +17,10 @@ from pelton_engine.core.output import StepOutputs
 from pelton_engine.core.request import Request
 from pelton_engine.options import EngineOptions
 from pelton_engine.service.control.errands import Errands
-from pelton_engine.service.pipe import StepReport
+from pelton_engine.service.pipe import Command, DropPixels, PixelPiece, StepReport
+from pelton_engine.service.pixel_store import PixelStore
+
+_READ_SECONDS = 0.005  # that large messages may hold up a step, or half as long as the last took
 
 
 def main(load_engine: Callable[[EngineOptions, OnFailure], Loaded] = load) -> None:
@@ -46,21 +50,35 @@ def run(loaded: Loaded, frontend: Channel) -> None:
     loop, has_worked = loaded.loop, False
     loop.on_admission = lambda: frontend.send(StepReport(StepOutputs(), loop.load))
     errands = Errands(loaded.control, frontend.send) if loaded.control else None
+    pixels, step_seconds = PixelStore(), 0.0
     while True:
         batches = frontend.receive(BEAT_SECONDS if loop.idle or loop.frozen else 0)
+        batches += _read_on(frontend, max(_READ_SECONDS, step_seconds / 2))
         if has_worked and loop.idle and not batches:  # after a beat with nothing to do
             heap.release()
         has_worked = bool(batches) or not loop.idle
         for commands in batches:
             for command in commands:
                 if isinstance(command, Request):
-                    loop.add(command)
+                    loop.add(pixels.attach(command))
                 elif isinstance(command, int):
                     loop.cancel(command)
+                elif isinstance(command, PixelPiece | DropPixels):
+                    pixels.apply(command)
                 else:
                     assert errands
                     errands.run(command)
+        started = time.monotonic()
         frontend.send(StepReport(loop.step(), loop.load))
+        step_seconds = time.monotonic() - started
+
+
+def _read_on(frontend: Channel, seconds: float) -> list[list[Command]]:
+    """With one read a step, an image would take dozens of steps to arrive."""
+    batches, deadline = [], time.monotonic() + seconds
+    while frontend.is_amid_large_message and (left := deadline - time.monotonic()) > 0:
+        batches += frontend.receive(left)
+    return batches
 
 
 if __name__ == "__main__":

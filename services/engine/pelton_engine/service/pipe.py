@@ -40,7 +40,19 @@ class Ask(NamedTuple):
     errand: Errand
 
 
-Command = Request | int | Ask  # an int cancels the request with that ID
+class PixelPiece(NamedTuple):
+    """Of an image, which later requests name by its digest."""
+
+    digest: bytes
+    offset: int
+    data: bytes
+
+
+class DropPixels(NamedTuple):
+    digests: list[bytes]
+
+
+Command = Request | int | Ask | PixelPiece | DropPixels  # an int cancels the request with that ID
 
 
 class Answer(NamedTuple):

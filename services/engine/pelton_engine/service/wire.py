@@ -13,6 +13,7 @@ from pelton_engine.core.output import End, FinishReason
 from pelton_engine.core.plan import TokenLogprobs
 from pelton_engine.core.request import Request
 from pelton_engine.core.served import NoLoraSlot, UnknownAdapter
+from pelton_engine.core.vision.image import DIGEST_BYTES, Image
 
 _REASONS = {
     FinishReason.STOP: common_pb2.FINISH_REASON_STOP,
@@ -35,7 +36,12 @@ def check_start(checker: RequestChecker, request_id: int, start: engine_pb2.Star
     params = SamplingParams(**{field.name: value for field, value in start.params.ListFields()})
     with as_request_errors():
         return checker.check(
-            request_id, _packed(start.prompt_ids), params, start.cache_salt, start.output_ids
+            request_id,
+            _packed(start.prompt_ids),
+            params,
+            start.cache_salt,
+            start.output_ids,
+            list(map(_image, start.images)),
         )
 
 
@@ -66,6 +72,13 @@ def error_message(error: RequestError, *, still_serving: bool = False) -> common
     details = common_pb2.Error(code=error.code, message=error.message)
     details.still_serving = still_serving and error.code is Code.UNAVAILABLE
     return common_pb2.End(reason=common_pb2.FINISH_REASON_ERROR, error=details)
+
+
+def _image(image: engine_pb2.PromptImage) -> Image:
+    if len(image.digest) != DIGEST_BYTES:
+        raise InvalidRequest(f"an image's digest has {len(image.digest)} bytes, not {DIGEST_BYTES}")
+    place = image.height, image.width, image.start, image.length
+    return Image(*place, tuple(image.mean), tuple(image.std), digest=image.digest)
 
 
 def _packed(ids: Sequence[int]) -> "array[int]":

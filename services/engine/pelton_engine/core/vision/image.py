@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 CHANNELS = 3
+DIGEST_BYTES = 32
 _LEAST_STD, _LARGEST = 0.01, 1000  # so that every input of the tower is finite
 _start, _end = attrgetter("start"), attrgetter("end")
 

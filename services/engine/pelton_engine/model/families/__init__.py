@@ -18,6 +18,7 @@ from pelton_engine.model.families import (
     mixtral,
     phi3,
     qwen2,
+    qwen2_5_vl,
     qwen3,
     qwen3_5,
     qwen3_5_moe,
@@ -25,6 +26,7 @@ from pelton_engine.model.families import (
     qwen3_next,
     qwen3_vl,
     smollm3,
+    smolvlm,
 )
 from pelton_engine.model.spec import ModelSpec
 
@@ -40,6 +42,7 @@ FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
     "granite": granite.describe,
     "granitemoe": granite_moe.describe,
     "granitemoehybrid": granite4.describe,
+    "idefics3": smolvlm.describe,
     "llama": llama.describe,
     "ministral3": ministral3.describe,
     "mistral": mistral.describe,
@@ -47,6 +50,7 @@ FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
     "mixtral": mixtral.describe,
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
+    "qwen2_5_vl": qwen2_5_vl.describe,
     "qwen3": qwen3.describe,
     "qwen3_5": qwen3_5.describe_multimodal,
     "qwen3_5_moe": qwen3_5_moe.describe_multimodal,
@@ -55,7 +59,9 @@ FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
     "qwen3_moe": qwen3_moe.describe,
     "qwen3_next": qwen3_next.describe,
     "qwen3_vl": qwen3_vl.describe,
+    "qwen3_vl_moe": qwen3_vl.describe_moe,
     "smollm3": smollm3.describe,
+    "smolvlm": smolvlm.describe,
 }
 _GENERATING = re.compile(r"(\w+?)(ForCausalLM|ForConditionalGeneration)")
 
@@ -66,10 +72,10 @@ def read_spec(folder: Path) -> ModelSpec:
 
 def describe(config: Settings) -> ModelSpec:
     """Refuses any setting that would change the maths unnoticed."""
-    return FAMILIES[_model_type(config)](config)
+    return FAMILIES[read_model_type(config)](config)
 
 
-def _model_type(config: Settings) -> str:
+def read_model_type(config: Settings) -> str:
     """A config with no known `model_type` goes by the name of its architecture."""
     model_type, declared = str(config.get("model_type")), config.get("architectures")
     architecture = declared[0] if declared and isinstance(declared, list) else declared

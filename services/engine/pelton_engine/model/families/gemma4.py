@@ -47,6 +47,8 @@ def describe(config: Settings) -> ModelSpec:
     )
     # The published checkpoints keep the k and v of layers that share another's.
     unused = (f"model.layers.{index}.self_attn.{part}_" for index in owners for part in "kv")
+    # Only in windowed layers do an image's tokens see each other.
+    spec = replace(spec, keeps_windows=config.get("use_bidirectional_attention") == "vision")
     spec = spec.with_names(moe=_MOE, unused=tuple(unused), respelt=_RESPELT)
     return _with_experts(spec, config) if config.flag("enable_moe_block") else spec
 
@@ -58,6 +60,7 @@ def describe_multimodal(config: Settings) -> ModelSpec:
 def describe_unified(config: Settings) -> ModelSpec:
     """The text model of the size that has no towers, only projections for images and sound."""
     config = config.with_defaults(sliding_window=1024, max_position_embeddings=262_144)
+    config = config.with_defaults(use_bidirectional_attention="vision")
     return describe(config.with_values(hidden_size_per_layer_input=0, enable_moe_block=False))
 
 

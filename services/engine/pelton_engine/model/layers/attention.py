@@ -24,14 +24,14 @@ class QkvPart(Part):
         self.norm = weights.norm(f"{index}.mixer_norm", weights.spec.stream_eps)
         self._qkv = weights.linear(f"{index}.qkv", with_bias=False)
         self._heads = _load_heads(weights, index, attention, cos_sin)
-        self._has_short_table = cos_sin.short_rows(attention.rope) > 0
+        self._takes_lines = cos_sin.spare_lines + cos_sin.short_rows(attention.rope) > 0
 
     def __call__(self, stream: Stream, step: StepInputs) -> None:
         stream.mixed = self.project(stream, self.norm, step)
 
     def project(self, stream: Stream, norm: Norm | None, step: StepInputs) -> Tensor:
         kv, batch = step.kv[self.kv_index], stream.groups[self.group]
-        if self._has_short_table:  # this op uses positions for nothing else
+        if self._takes_lines:  # this op uses positions for nothing else
             batch = replace(batch, positions=stream.groups[ROPE])
         return self._qkv.qkv(stream, norm, self._heads, kv, batch)
 

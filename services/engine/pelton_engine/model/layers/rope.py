@@ -1,6 +1,7 @@
 """The tables that turn and scale q and k by their position."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -32,10 +33,12 @@ def query_gain(attention: Attention) -> float:
 class CosSinCache:
     """Cosine and sine as [positions, head size / 2, 2], made once for all layers that agree.
 
-    If short texts have a table of their own, its rows follow those of the whole context.
+    If short texts have a table of their own, its rows follow those of the whole context. Spare
+    lines come last, and each step writes those of its images' tokens there.
     """
 
-    def __init__(self, context: int, device: torch.device) -> None:
+    def __init__(self, context: int, device: torch.device, spare_lines: int = 0) -> None:
+        self.spare_lines = spare_lines
         self._context = context
         self._device = device
         self._tables: dict[object, Tensor] = {}
@@ -51,6 +54,24 @@ class CosSinCache:
     def short_rows(self, rope: Rope | None) -> int:
         return rope.short_tokens(self._context) if rope else 0
 
+    def first_spare_line(self, attention: Attention) -> int:
+        return self._context + self.short_rows(attention.rope)
+
+    def turner(
+        self, attentions: Sequence[Attention], axes: Sequence[int]
+    ) -> Callable[[Tensor], None]:
+        """It fills spare lines from positions as [lines, axes]. Each pair turns with one axis."""
+        tables = {*map(self.of_keys, attentions), *map(self.of_queries, attentions)}
+        first, count = self.first_spare_line(attentions[0]), attentions[0].head_size // 2
+        pairs = torch.arange(count, device=self._device)
+        of_pairs = pairs.new_tensor([*axes, *[0] * count][:count])
+
+        def turn(positions: Tensor) -> None:
+            for table in tables:
+                table[first : first + len(positions)] = table[positions[:, of_pairs], pairs]
+
+        return turn
+
     def _table(
         self, head_size: int, rope: Rope | None, gain: float, growth: QueryGrowth | None
     ) -> Tensor:
@@ -58,7 +79,9 @@ class CosSinCache:
             return self._tables[key]
         short = self.short_rows(rope)
         parts = [self._rows(length, *key) for length in (self._context, short) if length]
-        return self._tables.setdefault(key, torch.cat(parts) if short else parts[0])
+        if self.spare_lines:
+            parts.append(parts[0].new_zeros(self.spare_lines, *parts[0].shape[1:]))
+        return self._tables.setdefault(key, torch.cat(parts) if parts[1:] else parts[0])
 
     def _rows(
         self,

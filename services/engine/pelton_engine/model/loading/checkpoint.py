@@ -7,9 +7,15 @@ import torch
 
 from pelton_common.errors import CheckpointError
 from pelton_engine.model.families import read_spec
-from pelton_engine.model.loading.files import Reader, Stored, open_weights, weight_files
+from pelton_engine.model.loading.files import Reader, Stored, Turned, open_weights, weight_files
 from pelton_engine.model.loading.kv_scales import is_kv_scale, with_kv_scales
-from pelton_engine.model.loading.parameters import Piece, Table, list_parameters, stored_shapes
+from pelton_engine.model.loading.parameters import (
+    Piece,
+    Table,
+    is_turned,
+    list_parameters,
+    stored_shapes,
+)
 from pelton_engine.model.loading.quant import WHAT_LOADS, read_quantization
 from pelton_engine.model.loading.quant.matrices import QuantizedMatrices
 from pelton_engine.model.loading.quant.scheme import FLOATS, Shape, module_of
@@ -25,7 +31,7 @@ class Checkpoint:
     def __init__(
         self, folder: Path, spec: ModelSpec | None = None, table: Table | None = None
     ) -> None:
-        """A drafter brings its own `spec` and `table`."""
+        """A drafter or a tower brings its own `spec` and `table`."""
         self.folder = folder
         self.spec = spec or read_spec(folder)
         self.quantization = read_quantization(folder)
@@ -35,6 +41,7 @@ class Checkpoint:
         self.table = table or list_parameters(self.spec)
         self._kv_scales = {name: each for name, each in self._stored.items() if is_kv_scale(name)}
         shapes = stored_shapes(self.table, self._stored)
+        self._turn_experts(shapes)
         self._quantized = QuantizedMatrices(self._read)
         if self.quantization:
             pieces = (piece for row in self.table.values() for piece in row.pieces)
@@ -90,20 +97,25 @@ class Checkpoint:
         )
 
     def _find_tensors(self) -> dict[str, Stored]:
-        """Those that text needs, by the names of the table."""
-        found, skipped = {}, set[str]()
+        """Those that the spec needs, by the names of the table."""
+        found = {}
         for path in weight_files(self.folder):
             file = open_weights(path)
             for stored_name in file.keys():  # noqa: SIM118 - it is no dict
-                towers = [t for t in self.spec.names.towers if stored_name.startswith(t)]
-                skipped.update(tower.rstrip(".") for tower in towers)
                 if name := table_name(stored_name, self.spec):
                     header = file.get_slice(stored_name)
                     shape = tuple(header.get_shape())
                     found[name] = Stored(path, stored_name, header.get_dtype(), shape)
-        if skipped:
-            self.notes.append(f"only text is served: skipped {', '.join(sorted(skipped))}")
         return found
+
+    def _turn_experts(self, shapes: dict[str, Shape]) -> None:
+        """Their scales are turned with them."""
+        turned = tuple(
+            n for n, each in self._stored.items() if is_turned(each.shape, shapes.get(n))
+        )
+        for name, (*place, shape) in self._stored.items():
+            if name.startswith(turned) and len(shape) == 3:
+                self._stored[name] = Turned._make([*place, (shape[0], shape[2], shape[1])])
 
     def _tie(self) -> None:
         """As in transformers, either will do, and a head that differs outranks the config."""
@@ -147,9 +159,10 @@ class Checkpoint:
 
 
 def table_name(stored_name: str, spec: ModelSpec) -> str | None:
-    """None for a tensor that text does not need, such as older checkpoints' RoPE frequencies."""
+    """None for a tensor that is not needed, such as older checkpoints' RoPE frequencies."""
     if stored_name.startswith(spec.names.towers) or stored_name.endswith("rotary_emb.inv_freq"):
         return None
     for spelling, meaning in spec.names.respelt:
         stored_name = stored_name.replace(spelling, meaning)
-    return None if stored_name.startswith(spec.names.unused) else stored_name
+    is_read = stored_name.startswith(spec.names.roots)
+    return stored_name if is_read and not stored_name.startswith(spec.names.unused) else None

@@ -18,6 +18,10 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Turned(Stored):
+    """The file has its last two axes the other way round."""
+
+
 class Reader:
     """Maps the files afresh every so many values, since a mapping keeps every page it has read."""
 
@@ -33,7 +37,7 @@ class Reader:
             self._files[stored.path] = open_weights(stored.path)
         tensor: torch.Tensor = self._files[stored.path].get_tensor(stored.name)
         self._values += tensor.numel()
-        return tensor
+        return tensor.mT if isinstance(stored, Turned) else tensor
 
 
 def weight_files(folder: Path) -> list[Path]:

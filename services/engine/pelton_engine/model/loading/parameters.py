@@ -135,6 +135,11 @@ def stored_shapes(table: Table, stored: Iterable[str] | None = None) -> dict[str
     return shapes
 
 
+def is_turned(stored: Sequence[int], wanted: tuple[int, ...] | None) -> bool:
+    """Whether stacked experts have their inputs first, which only their shape tells."""
+    return len(stored) == 3 and tuple(stored) != wanted == (stored[0], stored[2], stored[1])
+
+
 def _layer(layer: Layer, hidden_size: int, names: Names) -> _Rows:
     if layer.mixer:
         yield "mixer_norm", whole(f"{names.mixer_norm}.weight", (hidden_size,))

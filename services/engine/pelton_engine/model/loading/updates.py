@@ -12,8 +12,8 @@ from pelton_common.errors import CheckpointError
 from pelton_engine.model.families import read_spec
 from pelton_engine.model.loading.checkpoint import table_name
 from pelton_engine.model.loading.files import open_weights, weight_files
-from pelton_engine.model.loading.parameters import Piece, Table, stored_shapes
-from pelton_engine.model.loading.quant.scheme import Quantization
+from pelton_engine.model.loading.parameters import Piece, Table, is_turned, stored_shapes
+from pelton_engine.model.loading.quant.scheme import Quantization, Shape
 from pelton_engine.model.loading.source import WeightSource
 from pelton_engine.model.spec import ModelSpec
 
@@ -39,6 +39,7 @@ class TensorSource:
         if piece.name not in self.tensors:
             return torch.stack([self.tensors[name].to(device) for name in piece.names_apart()])
         stored = self.tensors[piece.name].mT if piece.transposed else self.tensors[piece.name]
+        stored = stored if piece.stored_shape else stored[None]
         return stored.narrow(piece.row_axis, piece.rows.start, len(piece.rows))
 
 
@@ -58,14 +59,29 @@ def open_update(
             "the running model is pre-quantized, and takes no update in place; restart it on the "
             "new checkpoint"
         )
-    if not isinstance(weights, str):
-        return _from_tensors(model, weights, "the update", on_read)
-    folder = Path(weights)
-    if (folder / "config.json").exists():
-        _check_same_model(model.spec, folder)
-    files = map(open_weights, weight_files(folder))
-    tensors = {name: file.get_tensor(name) for file in files for name in file.keys()}  # noqa: SIM118
-    return _from_tensors(model, tensors, weights, on_read)
+    if isinstance(weights, str) and (Path(weights) / "config.json").exists():
+        _check_same_model(model.spec, Path(weights))
+    origin, tensors = _gather(model, weights)
+    ends = [model.table[key].pieces[0].name for key in ("embedding", "head")]
+    if model.spec.tied_embeddings and len(present := tensors.keys() & ends) == 1:
+        tensors |= dict.fromkeys(ends, tensors[present.pop()])
+    source = _checked(model, tensors, origin, on_read)
+    embedding, head = (tensors[name] for name in ends)
+    if model.spec.tied_embeddings and not (
+        head is embedding or embedding.equal(head.to(embedding))
+    ):
+        raise CheckpointError(
+            f"{origin}: {ends[1]} differs from {ends[0]}, but the running model ties the two"
+        )
+    return source
+
+
+def open_tower_update(
+    tower: WeightSource, weights: str | Mapping[str, Tensor], on_read: Callable[[], None]
+) -> WeightSource | None:
+    """None if the update has no tensor of the tower, which then stays as it is."""
+    origin, tensors = _gather(tower, weights)
+    return _checked(tower, tensors, origin, on_read) if tensors else None
 
 
 def _check_same_model(running: ModelSpec, folder: Path) -> None:
@@ -79,26 +95,28 @@ def _check_same_model(running: ModelSpec, folder: Path) -> None:
             )
 
 
-def _from_tensors(
-    model: WeightSource, given: Mapping[str, Tensor], origin: str, on_read: Callable[[], None]
-) -> TensorSource:
-    tensors = {}
-    for spelt, tensor in given.items():
+def _gather(
+    model: WeightSource, weights: str | Mapping[str, Tensor]
+) -> tuple[str, dict[str, Tensor]]:
+    """What errors call the update, and the tensors that `model` reads, by the table's names."""
+    origin, tensors = "the update", {}
+    if isinstance(weights, str):
+        origin, files = weights, map(open_weights, weight_files(Path(weights)))
+        weights = {name: file.get_tensor(name) for file in files for name in file.keys()}  # noqa: SIM118
+    for spelt, tensor in weights.items():
         bare = ".".join(part for part in str(spelt).split(".") if part not in _WRAPPERS)
         if name := table_name(bare, model.spec):
             tensors[name] = _plain(tensor, f"{origin}: {spelt}")
-    ends = [model.table[key].pieces[0].name for key in ("embedding", "head")]
-    if model.spec.tied_embeddings and len(present := tensors.keys() & ends) == 1:
-        tensors |= dict.fromkeys(ends, tensors[present.pop()])
-    _check_shapes(model.table, tensors, origin)
+    return origin, tensors
+
+
+def _checked(
+    model: WeightSource, tensors: Mapping[str, Tensor], origin: str, on_read: Callable[[], None]
+) -> TensorSource:
+    shapes = stored_shapes(model.table, tensors)
+    tensors = {n: t.mT if is_turned(t.shape, shapes.get(n)) else t for n, t in tensors.items()}
+    _check_shapes(shapes, tensors, origin)
     _check_finite(tensors, origin, on_read)
-    embedding, head = (tensors[name] for name in ends)
-    if model.spec.tied_embeddings and not (
-        head is embedding or embedding.equal(head.to(embedding))
-    ):
-        raise CheckpointError(
-            f"{origin}: {ends[1]} differs from {ends[0]}, but the running model ties the two"
-        )
     return TensorSource(model.folder, model.spec, model.table, tensors, on_read=on_read)
 
 
@@ -113,8 +131,7 @@ def _plain(tensor: object, name: str) -> Tensor:
     return tensor
 
 
-def _check_shapes(table: Table, tensors: Mapping[str, Tensor], origin: str) -> None:
-    shapes = stored_shapes(table, tensors)
+def _check_shapes(shapes: Mapping[str, Shape], tensors: Mapping[str, Tensor], origin: str) -> None:
     for name, tensor in tensors.items():
         if name not in shapes:
             raise CheckpointError(f"{origin}: the running model has no {name}")

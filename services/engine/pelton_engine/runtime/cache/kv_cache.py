@@ -48,7 +48,7 @@ class KvCache:
         self._ops = ops
         # The full pages come last, so that only as much of their long plan is copied as is used.
         self._ungrouped: list[Store] = (
-            [RopeStore(limits)] if short_rope_tokens(spec, limits) else []
+            [RopeStore(limits)] if limits.shifts_rope or short_rope_tokens(spec, limits) else []
         )
         self._ungrouped.append(self.full)
         self._stores = [*self.groups, *self._ungrouped]

@@ -20,6 +20,8 @@ from pelton_kernels.types import AttentionPlan, Batch, Ints, Prefixes
 class PagedStore:
     """Rows that pad a step use a slot and a page that no request owns."""
 
+    name: str
+
     def __init__(self, layers: Mapping[int, Attention], heads: Attention, limits: Limits) -> None:
         self._layers, self._limits = layers, limits
         self._kind = attention_kind(heads)
@@ -38,6 +40,9 @@ class PagedStore:
         return pools
 
     def plan(self, rows: Rows) -> AttentionPlan:
+        last_keys = rows.last_keys.get(self.name)
+        if last_keys is not None and (last_keys > rows.positions).any():
+            return self._planner.plan_mutual(rows.spans, last_keys, self.prefixes)
         return self._planner.plan_attention(rows.spans, self.prefixes)
 
     def idle_plan(self, size: int, kernels: int) -> AttentionPlan:

@@ -1,4 +1,4 @@
-"""Gives each row its line of a cos/sin cache that has a second table, for short texts."""
+"""Gives each row its line of a cos/sin cache that has more lines, for short texts or images."""
 
 from collections.abc import Mapping
 
@@ -40,7 +40,8 @@ class RopeStore:
 
     def words(self, rows: Rows, plan: AttentionPlan, size: int, selected: bool) -> Ints:
         lines = np.zeros(size, np.int32)
-        lines[: len(rows.slots)] = self._starts[rows.slots] + rows.positions
+        own = rows.positions if rows.rope_lines is None else rows.rope_lines
+        lines[: len(rows.slots)] = self._starts[rows.slots] + own
         return lines
 
     def bind(self, words: Tensor, positions: Tensor, slots: Tensor, plan: AttentionPlan) -> Tensor:

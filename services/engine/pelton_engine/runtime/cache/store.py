@@ -25,6 +25,8 @@ class Limits(NamedTuple):
     kv_dtype: torch.dtype
     device: torch.device
     draft_layers: Mapping[int, Attention]  # a drafter's, which keep their KV in the full pages
+    uncut_tokens: int = 0  # of an image that must be computed in one step, whatever its budget
+    shifts_rope: bool = False  # images move RoPE's positions away from the cache's
 
 
 def full_layers(spec: ModelSpec, limits: Limits) -> dict[int, Attention]:
@@ -41,6 +43,9 @@ class Rows(NamedTuple):
     tokens: Ints
     positions: Ints
     slots: Ints
+    rope_lines: Ints | None = None  # if they are not the positions
+    # By cache group, if rows there may see keys past their own positions.
+    last_keys: Mapping[str, Ints] = {}
 
     def span_of_row(self) -> Ints:
         return np.arange(len(self.spans.slots), dtype=np.int32).repeat(self.spans.lengths)

@@ -35,7 +35,8 @@ class WindowStore(PagedStore):
 
     def units_within(self, budget: int) -> int:
         """What every slot could hold, and as much again for prefixes; or else a share."""
-        slots, step_tokens = self._limits.slots, self._limits.step_tokens
+        slots, uncut = self._limits.slots, self._limits.uncut_tokens
+        step_tokens, shortest = max(self._limits.step_tokens, uncut), max(_SHORTEST_STEP, uncut)
         useful = 2 * (slots * (most_pages(self._window, 1) + 1) + pages_for(2 * step_tokens))
         if self._limits.cache_tokens is not None:
             return min(useful, pages_for(self._limits.cache_tokens))
@@ -43,7 +44,7 @@ class WindowStore(PagedStore):
         if self._full_page_bytes:  # more pages than the full layers have could not be used
             in_step = budget // (self.unit_bytes + self._full_page_bytes)
             fitting = min(useful, in_step, int(_LARGEST_SHARE * fitting))
-        return max(fitting, min(self._longest, most_pages(self._window, 2 * _SHORTEST_STEP)))
+        return max(fitting, min(self._longest, most_pages(self._window, 2 * shortest)))
 
     def bytes_for(self, units: int) -> int:
         return units * self.unit_bytes

@@ -14,6 +14,7 @@ from pelton_engine.options import ServiceOptions
 from pelton_engine.service import wire
 from pelton_engine.service.control.admission import CALL_COMPLETIONS, AdmissionControl, Arrival
 from pelton_engine.service.control.state import StateMachine
+from pelton_engine.service.frontend.pixels import MissingPixels, PixelLedger
 from pelton_engine.service.frontend.stream import Stream
 from pelton_engine.service.frontend.timeline import QUEUE, PromptWork, Timeline
 from pelton_engine.service.pipe import Command, StepReport
@@ -54,6 +55,7 @@ class Dispatcher:
         self._ids = count()
         self._routes: dict[int, _Route] = {}  # by the engine's ID, until the loop ends it
         self._load = description.load
+        self._pixels = PixelLedger()
         self._prompt_work = PromptWork()
         self._cached_tokens = 0
         machine.listeners.append(self._follow_state)
@@ -68,13 +70,14 @@ class Dispatcher:
 
     def info(self) -> engine_pb2.GetEngineInfoResponse:
         description, admission, served = self._description, self.admission, self.admission.served
-        status = self._machine.status
+        status, image_rules = self._machine.status, description.checker.image_rules
         return engine_pb2.GetEngineInfoResponse(
             model=description.model,
             device=description.device,
             dtype=description.dtype,
             vocab_size=description.checker.vocab_size,
             max_context=description.checker.max_context,
+            max_image_tokens=image_rules.most_tokens if image_rules else 0,
             page_tokens=PAGE_TOKENS,
             total_pages=description.capacity.pages,
             used_pages=self._load.used_pages,
@@ -111,6 +114,8 @@ class Dispatcher:
                 caller_id, kind = command.request_id, command.WhichOneof("kind")
                 if kind == "start":
                     accepted += self._start(stream, caller_id, command.start)
+                elif kind == "pixels":
+                    accepted += self._pixels.receive(stream.number, command.pixels)
                 elif kind != "cancel":
                     raise RequestError(f"the command for request {caller_id} has no kind")
                 elif caller_id in stream.requests:
@@ -121,6 +126,7 @@ class Dispatcher:
 
     def abandon(self, stream: Stream) -> None:
         """Cancels every request of the stream."""
+        self._pixels.abandon(stream.number)
         self.cancel(stream.requests.values())
 
     def cancel(self, request_ids: Iterable[int]) -> None:
@@ -166,8 +172,12 @@ class Dispatcher:
         try:
             self._check_room(stream.calls[start.call_id])
             request = wire.check_start(self._description.checker, next(self._ids), start)
+            self._pixels.hold(request.id, request.images)
         except RequestError as error:
-            self._end(route, self._output(route, _END_TOKENS), wire.error_message(error))
+            output = self._output(route, _END_TOKENS)
+            if isinstance(error, MissingPixels):
+                output.missing_images.extend(error.digests)
+            self._end(route, output, wire.error_message(error))
             return []
         self._routes[request.id] = route
         stream.requests[caller_id] = request.id
@@ -228,6 +238,7 @@ class Dispatcher:
     def _forget(self, request_id: int) -> None:
         route = self._routes.pop(request_id)
         route.stream.leave_call(route.call_id)
+        self._pixels.release(request_id)
 
     def _deliver(self, output: Output) -> None:
         route = self._routes[output.request_id]

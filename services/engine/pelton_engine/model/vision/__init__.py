@@ -1,0 +1,1 @@
+"""Vision towers: steps before and after the shared encoder."""

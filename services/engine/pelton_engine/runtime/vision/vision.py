@@ -1,0 +1,71 @@
+"""What a runner does about images. Only the first rank has the tower, and shares its features."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pelton_engine.core.plan import Admission
+from pelton_engine.core.vision.tower import TowerWork
+from pelton_engine.model.ranks import Ranks
+from pelton_engine.model.step import ImageFeatures
+from pelton_engine.model.weights import ModelWeights
+from pelton_engine.runtime.cache.store import Rows
+from pelton_engine.runtime.vision.features import FeatureCache
+from pelton_engine.runtime.vision.prompts import ImageRun, PromptImages
+from pelton_kernels.transfer import upload
+
+
+class Vision:
+    """As it stands, there is no tower."""
+
+    cache: FeatureCache | None = None
+
+    @property
+    def weights(self) -> ModelWeights | None:
+        return self.cache.tower.weights if self.cache else None
+
+    def admit(self, admission: Admission) -> None:
+        pass
+
+    def encode(self, work: TowerWork | None) -> None:
+        if work and self.cache:
+            self.cache.run(work)
+
+    def place(self, rows: Rows) -> tuple[Rows, ImageFeatures | None]:
+        """The rows with what images change about them, and the features of any that are images'."""
+        return rows, None
+
+
+class DecoderSide(NamedTuple):
+    blank: Tensor  # the features of no rows
+    turn: Callable[[Tensor], None] | None  # writes the spare lines of the cos/sin cache
+    ranks: Ranks
+
+
+class TowerVision(Vision):
+    def __init__(
+        self, cache: FeatureCache | None, prompts: PromptImages, side: DecoderSide
+    ) -> None:
+        self.cache, self._prompts = cache, prompts
+        self._blank, self._turn, self._ranks = side
+
+    def admit(self, admission: Admission) -> None:
+        self._prompts.admit(admission)
+
+    def place(self, rows: Rows) -> tuple[Rows, ImageFeatures | None]:
+        rows, runs = self._prompts.place(rows)
+        return rows, self._features(runs) if runs else None
+
+    def _features(self, runs: Sequence[ImageRun]) -> ImageFeatures:
+        words = [np.concatenate([getattr(run, n) for run in runs]) for n in ("indices", "axes")]
+        indices, axes = upload(words, self._blank.device)
+        if self._turn:
+            self._turn(axes)
+        if self.cache:
+            values = torch.cat([self.cache.features[run.key][run.tokens] for run in runs])
+        else:
+            values = self._blank.new_empty(len(indices), self._blank.shape[1])
+        return ImageFeatures(indices.long(), self._ranks.broadcast(values))
