@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.step_cases import StepBench, StepCase, parse_engine_options, seconds_per_step
 from pelton_engine.core.request import Sampling
-from pelton_engine.model.spec import Attention, ModelSpec, Moe
+from pelton_engine.model.spec import Attention, GatedDeltaNet, ModelSpec, Moe
 
 STEPS = {
     "1 sequence": StepCase([96]),
@@ -49,13 +49,16 @@ def list_gemms(spec: ModelSpec) -> list[str]:
     gemms = []
     for layer in spec.layers:
         mixer, part = layer.mixer, layer.feed_forward
-        has_two_inputs = not isinstance(mixer, Attention) or mixer.output_gate
-        gemms += ["qkv", "qkv", "output"] if has_two_inputs else ["qkv", "output"]
+        if mixer:
+            has_gate = isinstance(mixer, Attention) and mixer.output_gate
+            has_two_inputs = has_gate or isinstance(mixer, GatedDeltaNet)
+            gemms += ["qkv", "qkv", "output"] if has_two_inputs else ["qkv", "output"]
         if isinstance(part, Moe):
             if part.shared:
                 gemms += ["gate_up", "down"]
             gemms += ["routing", "routing"] if part.shared_gate else ["routing"]
-        gemms += ["gate_up", "down"]
+        if part:
+            gemms += ["gate_up", "down"]
     return [*gemms, "head"]
 
 

@@ -10,7 +10,8 @@ from tests.checkpoints import load_reference
 from tests.families import FAMILIES
 
 _PROJECTION = re.compile(
-    r".*\.layers\.\d+\.(self_attn|linear_attn|mlp|shared_mlp)\..*(proj.*|_linear|t_gate)"
+    r".*\.layers\.\d+\.(self_attn|linear_attn|mamba|mixer|mlp|shared_mlp)\."
+    r".*(proj.*|_linear|t_gate)(?<!mixer\.out_proj)"  # which peft refuses to adapt
 )
 _QUICK = ("llama with biases", "phi4")  # with matrices stored apart, and stored fused
 # These have the same kinds of tensor as another row.

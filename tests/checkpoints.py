@@ -33,6 +33,7 @@ TINY = {
     "bos_token_id": START_ID,
     "eos_token_id": END_ID,
 }
+_LEARNT_BUFFERS = ("layer_scalar", "correction_bias")
 _CORPUS = (
     "The quick brown fox jumps over the lazy dog, and what is the capital of France? "
     "A water wheel turns one, two, three, four times while the river runs through its buckets. "
@@ -115,14 +116,16 @@ def _randomize(model, generator):
             buffer.copy_(size if name.endswith("max") else -size)
         elif name.endswith(("std_bias", "std_scale")):
             buffer.copy_(1 + 5 * torch.rand(buffer.shape, generator=generator))
-    scalars = [(name, each) for name, each in model.named_buffers() if "layer_scalar" in name]
-    for name, parameter in [*model.named_parameters(), *scalars]:
+    buffers = [each for each in model.named_buffers() if each[0].endswith(_LEARNT_BUFFERS)]
+    for name, parameter in [*model.named_parameters(), *buffers]:
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("sinks"):
             parameter.copy_(3 + 2 * noise)
         elif name.endswith("A_log"):  # so that a state remembers from a few tokens to hundreds
             parameter.copy_(torch.linspace(-5, -1, len(noise)))
-        elif "norm" in name or name.endswith(("scale", "scalar")):
+        elif name.endswith("correction_bias"):
+            parameter.copy_(0.15 * noise)
+        elif "norm" in name or name.endswith(("scale", "scalar", ".D")):
             parameter.add_(0.25 * noise)  # it starts at 1, or at 0 if it scales by 1 + w
         elif name.endswith(("ln_q.weight", "ln_pre.weight", "ln1.weight", "ln2.weight")):
             parameter.add_(0.25 * noise)

@@ -68,6 +68,14 @@ QWEN3_5 = (
 )
 GATED_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 5}
 GATED_EXPERTS |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
+GRANITE4_H = (
+    GRANITE4
+    | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
+    | {"mamba_n_heads": 16, "mamba_d_state": 128, "mamba_chunk_size": 32}
+)
+NEMOTRON = {"mamba_num_heads": 8, "n_groups": 2, "chunk_size": 32, "layer_norm_epsilon": 0.05}
+NEMOTRON_EXPERTS = NEMOTRON | {"n_routed_experts": 10, "num_experts_per_tok": 4}
+NEMOTRON_EXPERTS |= {"moe_intermediate_size": 96, "moe_shared_expert_intermediate_size": 160}
 QWEN_VISION = VISION | {"depth": 1, "num_heads": 2}
 QWEN3_VL = TINY | rope("default", mrope_section=[12, 10, 10], mrope_interleaved=True)
 SMOLVLM = {
@@ -187,6 +195,27 @@ FAMILIES = {
     "granite_moe": Family("granitemoe", GRANITE | heads(4, 2, 64) | experts(3, 10)),
     "granite4": Family("granitemoehybrid", GRANITE4 | experts(0, 0)),
     "granite4 with experts": Family("granitemoehybrid", GRANITE4 | experts(2, 5)),
+    "granite4 with mamba": Family(
+        "granitemoehybrid", GRANITE4_H | experts(2, 5) | {"mamba_proj_bias": True}
+    ),
+    "nemotron_h": Family(
+        "nemotron_h",
+        NEMOTRON
+        | {"hybrid_override_pattern": "M*-M", "num_hidden_layers": 4, "mlp_bias": True}
+        | {"mamba_head_dim": 80, "ssm_state_size": 256, "use_conv_bias": False},
+    ),
+    "nemotron_h with experts": Family(
+        "nemotron_h",
+        NEMOTRON_EXPERTS
+        | {"hybrid_override_pattern": "ME*-", "num_hidden_layers": 4}
+        | {"n_groups": 4, "routed_scaling_factor": 2.5},
+    ),
+    "nemotron_h with latent experts": Family(
+        "nemotron_h",
+        NEMOTRON_EXPERTS
+        | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3}
+        | {"moe_latent_size": 64, "norm_topk_prob": False},
+    ),
     "smollm3": Family("smollm3", {"num_hidden_layers": 3, "no_rope_layer_interval": 2}),
     "phi3": Family(
         "phi3",

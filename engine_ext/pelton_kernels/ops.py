@@ -12,6 +12,7 @@ from torch import Tensor
 from pelton_kernels.deltanet import DeltaRule
 from pelton_kernels.encoder import EncoderOps
 from pelton_kernels.lora import LoraWeights, RowAdapters
+from pelton_kernels.mamba import MambaRule
 from pelton_kernels.recurrence import States, StateWork
 from pelton_kernels.types import (
     SILU,
@@ -84,8 +85,10 @@ class GemmOps(Protocol):
     ) -> Tensor:
         """The activation of `norm_gemm`, whose outputs alternate gate, up."""
 
-    def pointwise_gemm(self, x: Tensor, weight: Weight, function: Pointwise) -> Tensor:
-        """The function of `linear`'s rounded outputs."""
+    def pointwise_gemm(
+        self, x: Tensor, weight: Weight, function: Pointwise, norm: Norm | None = None
+    ) -> Tensor:
+        """The function of `norm_gemm`'s rounded outputs."""
 
     def pointwise(self, x: Tensor, function: Pointwise) -> Tensor:
         """What `pointwise_gemm` does after its GEMM, with the same bits. It returns x, changed."""
@@ -138,10 +141,10 @@ class MoeOps(Protocol):
         """The weighted sum of each row's experts, plus `extra`, which is a shared expert's result.
 
         A row takes the experts with the largest of its rounded logits; ties go to the lowest.
-        Their weights are a float32 softmax. Each expert's two GEMMs round as a dense MLP's
-        do, and the results are added in float32, in order of index. A row whose logits are not
-        finite harms no other. `batch` is that of these rows, so that padding can be skipped.
-        The router reads `routed` in place of x, if that is given.
+        Their weights are a float32 softmax, unless `experts` has a `score_bias`. Each expert's two
+        GEMMs round as a dense MLP's do, and the results are added in float32, in order of index.
+        A row whose logits are not finite harms no other. `batch` is that of these rows, so that
+        padding can be skipped. The router reads `routed`, of any width, if that is given.
         """
 
     def residual_moe(
@@ -199,7 +202,7 @@ class AttentionOps(Protocol):
         """
 
 
-class DeltaNetOps(Protocol):
+class RecurrentOps(Protocol):
     def gated_delta_rule(
         self, x: Tensor, rates: Tensor, rule: DeltaRule, states: States, work: StateWork
     ) -> Tensor:
@@ -213,6 +216,18 @@ class DeltaNetOps(Protocol):
 
         The result is norm(q @ S, rounded) * silu(gate). S stays in float32, and a row's bits do
         not depend on where spans are cut, or on the state that its own started from.
+        """
+
+    def mamba2(self, x: Tensor, rule: MambaRule, states: States, work: StateWork) -> Tensor:
+        """Mamba-2's selective scan, position by position: [rows, heads * head size].
+
+        A row of `x` is x, B, C, a gate, dt for each head, and any filling to a multiple of 8.
+        x, B and C are SiLU of their causal convolution, rounded. With step = softplus(dt + bias):
+
+            S = exp(-exp(decay log) * step) * S + step * outer(B, x);  y = C @ S + skip * x
+
+        The result is norm((y, rounded) * silu(gate)), if the rule has a norm. S and a row's bits
+        are as above. A GPU rounds the operands of these products to bf16.
         """
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor, per_row: bool = False) -> Tensor:
@@ -243,7 +258,7 @@ class SamplingOps(Protocol):
 
 
 class Ops(
-    GemmOps, AdapterOps, MoeOps, AttentionOps, DeltaNetOps, SamplingOps, EncoderOps, Protocol
+    GemmOps, AdapterOps, MoeOps, AttentionOps, RecurrentOps, SamplingOps, EncoderOps, Protocol
 ):
     pass
 

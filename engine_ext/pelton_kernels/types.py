@@ -149,6 +149,7 @@ class Pointwise(IntEnum):
     GELU = 1
     GELU_TANH = 2
     TANH = 3
+    SQUARED_RELU = 4
 
 
 class Heads(NamedTuple):
@@ -175,9 +176,11 @@ class Experts:
     down: Weight  # [count * H, W]
     count: int
     chosen: int  # by each row
-    renormalizes: bool  # whether the softmax is over the chosen alone
-    activation: Activation = SILU
+    renormalizes: bool  # whether the chosen weights add up to 1
+    activation: Activation | Pointwise = SILU  # with the second, `gate_up` has no gate rows
     gains: Tensor | None = None  # [count] float32, on each expert's weight after the softmax
+    # [count] float32. With it, weights are sigmoids, and the largest sigmoid + bias is chosen.
+    score_bias: Tensor | None = None
 
 
 class LogitsProcessors(NamedTuple):

@@ -1,34 +1,30 @@
-"""Drives a back end's `gated_delta_rule` as the engine does, and works out what it should give."""
+"""Drives a back end's recurrences as the engine does, and works out what they should give."""
 
 import torch
 from torch.nn.functional import conv1d, pad, silu, softplus
+from transformers.models.nemotron_h.modeling_nemotron_h import mamba2_chunk_scan
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from pelton_kernels.deltanet import DeltaRule
+from pelton_kernels.mamba import MambaRule
 from pelton_kernels.recurrence import States, StateWork, work_words
 from pelton_kernels.types import PAGE_TOKENS, Norm, Spans
 
-SLOTS, SNAPSHOT, PADDING = 3, 3, 2
+SLOTS, SNAPSHOT, PADDING, LENGTH = 3, 3, 2, 70
 
 
-class DeltaNet:
+class Recurrence:
     """A sequence of inputs, and the memory in which any slot can run it."""
 
-    def __init__(self, ops, sizes, dtype, device="cpu", length=70):
-        generator = torch.Generator().manual_seed(0)
-
-        def noise(*shape, dtype=torch.float32):
-            return torch.randn(shape, generator=generator).to(device, dtype)
-
-        heads, self.ops = sizes.value_heads, ops
-        norm = Norm(1 + noise(sizes.value_size) / 4, 1e-6)
-        filters = noise(sizes.channels, 1, sizes.taps) / 2
-        self.rule = DeltaRule(sizes, filters, noise(heads) - 3, noise(heads), norm)
-        self.x = noise(length, sizes.channels + sizes.values, dtype=dtype)
-        self.rates = noise(length, 64, dtype=dtype)
+    def __init__(self, ops, sizes, dtype, device="cpu"):
+        self.ops, self.sizes, self.dtype, self.device = ops, sizes, dtype, device
+        self._generator = torch.Generator().manual_seed(0)
         layout = States.layout(sizes, SLOTS + 1, SLOTS, dtype)
         self.states = States(*(torch.full(s, torch.nan, dtype=d, device=device) for s, d in layout))
         self.standing = dict.fromkeys(range(SLOTS), (0, -1))  # a base and a source
+
+    def noise(self, *shape):
+        return torch.randn(shape, generator=self._generator).to(self.device)
 
     def step(self, *spans, right=None, snapshot_at=None):
         """Each span is a slot, a start and an end. Of a drafted one, so many rows are `right`."""
@@ -44,10 +40,29 @@ class DeltaNet:
         slots, starts, ends = torch.tensor(spans, dtype=torch.int32).T.numpy()
         rows = len(positions) + PADDING
         words = work_words(Spans(slots, starts, ends - starts), bases, sources, saves, rows, SLOTS)
-        work = StateWork.of(torch.from_numpy(words).to(self.x.device), rows, SLOTS)
-        x, rates = (each[pad(positions, (0, PADDING))] for each in (self.x, self.rates))
-        out = self.ops.gated_delta_rule(x, rates, self.rule, self.states, work)
+        work = StateWork.of(torch.from_numpy(words).to(self.device), rows, SLOTS)
+        out = self.run(pad(positions, (0, PADDING)), work)
         return out[:-PADDING].split((ends - starts).tolist())
+
+
+class DeltaNet(Recurrence):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        noise, sizes, heads = self.noise, self.sizes, self.sizes.value_heads
+        norm = Norm(1 + noise(sizes.value_size) / 4, 1e-6)
+        filters = noise(sizes.channels, 1, sizes.taps) / 2
+        self.rule = DeltaRule(sizes, filters, noise(heads) - 3, noise(heads), norm)
+        self.x = noise(LENGTH, sizes.channels + sizes.values).to(self.dtype)
+        self.rates = noise(LENGTH, 64).to(self.dtype)
+
+    def run(self, rows, work):
+        return self.ops.gated_delta_rule(
+            self.x[rows], self.rates[rows], self.rule, self.states, work
+        )
+
+    def assert_right(self, found):
+        tolerance = 1e-4 if self.dtype == torch.float32 else 1e-2
+        torch.testing.assert_close(found.float(), self.expected(), atol=tolerance, rtol=tolerance)
 
     def expected(self):
         rule, sizes = self.rule, self.rule.sizes
@@ -66,12 +81,57 @@ class DeltaNet:
         return normed.flatten(1) * silu(gates)
 
 
-def check_deltanet(ops, sizes, dtype, device="cpu"):
+class Mamba(Recurrence):
+    def __init__(self, *arguments, is_bare=False):
+        """One that `is_bare` has no norm, and no bias in its convolution."""
+        super().__init__(*arguments)
+        noise, sizes, heads = self.noise, self.sizes, self.sizes.heads
+        norm, bias = Norm(1 + noise(sizes.values) / 4, 1e-5), noise(sizes.channels) / 2
+        if is_bare:
+            norm = bias = None
+        filters = noise(sizes.channels, 1, sizes.taps) / 2
+        decay_logs = torch.linspace(-5, 5, heads, device=self.device)  # the last forget at once
+        self.rule = MambaRule(
+            sizes, filters, bias, decay_logs, 2 * noise(heads), noise(heads), norm
+        )
+        self.x = noise(LENGTH, sizes.values + sizes.update_width).to(self.dtype)
+
+    def run(self, rows, work):
+        return self.ops.mamba2(self.x[rows], self.rule, self.states, work)
+
+    def assert_right(self, found):
+        """In bfloat16, a head's or a row's error may be 1.5 times that of transformers' own."""
+        expected = self.expected(torch.float32)
+        if self.dtype == torch.float32:
+            return torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        ours, theirs = (
+            (each - expected).abs().unflatten(1, (self.sizes.heads, -1)).mean(2)
+            for each in (found, self.expected(self.dtype))
+        )
+        assert (ours.mean(0) <= 1.5 * theirs.mean(0)).all()
+        assert ours.mean(1).max() <= 1.5 * theirs.mean(1).max()
+
+    def expected(self, dtype):
+        rule, sizes, inputs = self.rule, self.sizes, self.x.to(dtype)[None]
+        x, gates, steps = inputs.tensor_split([sizes.channels, sizes.channels + sizes.values], 2)
+        mixed = conv1d(pad(x.mT.float(), (sizes.taps - 1, 0)), *rule[1:3], groups=sizes.channels)
+        x, b, c = silu(mixed.mT.to(dtype)).split([sizes.values, sizes.keys, sizes.keys], 2)
+        b, c = (each.unflatten(2, (sizes.groups, -1)) for each in (b, c))
+        x, steps = x.unflatten(2, (sizes.heads, -1)), steps[..., : sizes.heads].float()
+        settings = {"D": rule.skips, "dt_bias": rule.step_bias, "dt_softplus": True}
+        out = mamba2_chunk_scan(x, steps, -rule.decay_logs.exp(), b, c, 32, **settings)
+        gated = (out.flatten(2) * silu(gates.float()))[0]
+        if not rule.norm:
+            return gated.to(dtype)
+        groups = gated.unflatten(1, (sizes.groups, -1))
+        normed = torch.rms_norm(groups, groups.shape[2:], eps=rule.norm.eps).flatten(1)
+        return (normed.to(dtype) * rule.norm.weight).to(dtype)
+
+
+def check_recurrence(run):
     """It matches transformers, and a row has the same bits however the sequence came to it."""
-    run = DeltaNet(ops, sizes, dtype, device)
     [whole] = run.step((0, 0, 70), snapshot_at=32)
-    tolerance = 1e-4 if dtype == torch.float32 else 1e-2
-    torch.testing.assert_close(whole.float(), run.expected(), atol=tolerance, rtol=tolerance)
+    run.assert_right(whole)
 
     run.standing[2] = 32, SNAPSHOT
     first, restored = run.step((1, 0, 2), (2, 32, 33))

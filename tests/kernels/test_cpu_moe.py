@@ -7,7 +7,7 @@ import torch
 
 from pelton_kernels.cpu import CpuOps
 from pelton_kernels.reference.moe import ReferenceMoe
-from pelton_kernels.types import Activation, Experts
+from pelton_kernels.types import Activation, Experts, Pointwise
 from pelton_kernels.weights import Format, Weight
 from tests.kernels.test_cpu_ops import REFERENCE, assert_close, random_weight
 
@@ -35,6 +35,7 @@ class ExpertByExpert:
     def __init__(self, ops):
         self.linear = lambda x, weight: ops.linear(x, ops.pack(weight))
         self.gated_linear = lambda x, weight, gate: ops.gated_linear(x, ops.pack(weight), gate)
+        self.pointwise_gemm = lambda x, weight, f: ops.pointwise_gemm(x, ops.pack(weight), f)
 
 
 @pytest.mark.parametrize("format", [Format.PLAIN, Format.INT8])
@@ -59,6 +60,20 @@ def test_biases_gains_another_activation_and_a_routers_own_input(ops, dtype):
         biased[name] = replace(weight, bias=torch.randn(len(weight.values)).to(dtype))
     experts = replace(plain, **biased, activation=Activation(1.7, 0, 1, 1), gains=torch.randn(7))
     x, routed = torch.randn(2, 40, 75).to(dtype)
+    mixed = ops.moe(x, pack(ops, experts), None, routed=routed)
+    assert_close(mixed, ExpertByExpert(ops).moe(x, experts, None, routed=routed))
+
+
+@pytest.mark.parametrize("renormalizes", [False, True])
+def test_sigmoids_and_ungated_experts_that_are_narrower_than_the_router(ops, dtype, renormalizes):
+    experts = replace(
+        make_experts(21, 5, 40, dtype, renormalizes=renormalizes),
+        router=make_experts(21, 5, 75, dtype).router,
+        gate_up=Weight(random_weight(21 * WIDTH, 40, dtype)),
+        activation=Pointwise.SQUARED_RELU,
+        score_bias=30 + torch.randn(21) / 4,
+    )
+    x, routed = torch.randn(30, 40).to(dtype), torch.randn(30, 75).to(dtype)
     mixed = ops.moe(x, pack(ops, experts), None, routed=routed)
     assert_close(mixed, ExpertByExpert(ops).moe(x, experts, None, routed=routed))
 

@@ -99,7 +99,7 @@ def test_the_experts_plans_fit_too_and_have_room_for_any_routing(hidden, width, 
     card = Card(132, True)
     for tokens in [*range(1, 70), 127, 256, 600, 2048, 8192]:
         gate_up = Gemm(tokens, 2 * width, hidden, fuses_norm(card, tokens, hidden))
-        plans = plan_experts(card, gate_up, count, chosen, 256)
+        plans = plan_experts(card, gate_up, gate_up.outputs // 2, count, chosen, 256)
         assert_fits(gate_up, plans.gate_up)
         assert_fits(Gemm(tokens, hidden, width, False), plans.down)
         for plan in (plans.gate_up, plans.down):

@@ -9,6 +9,7 @@ from pelton_kernels.cpu.native import Native
 from pelton_kernels.cpu.packing import Packer
 from pelton_kernels.deltanet import DeltaRule
 from pelton_kernels.lora import LoraWeights, RowAdapters
+from pelton_kernels.mamba import MambaRule
 from pelton_kernels.recurrence import States, StateWork
 from pelton_kernels.types import SILU, Activation, Batch, Experts, Heads, Norm, Pointwise
 from pelton_kernels.unfused import Unfused
@@ -42,8 +43,12 @@ class CpuLayers(Unfused):
             "linear", x, _fields(weight), activation, Pointwise.IDENTITY, None
         )
 
-    def pointwise_gemm(self, x: Tensor, weight: Weight, function: Pointwise) -> Tensor:
-        return self._native.tensor("linear", x, _fields(weight), None, function, None)
+    def pointwise_gemm(
+        self, x: Tensor, weight: Weight, function: Pointwise, norm: Norm | None = None
+    ) -> Tensor:
+        return self._native.tensor(
+            "linear", self.normed(x, norm), _fields(weight), None, function, None
+        )
 
     def pointwise(self, x: Tensor, function: Pointwise) -> Tensor:
         self._native("pointwise", x, function)
@@ -94,13 +99,18 @@ class CpuLayers(Unfused):
         """A replay skips the rows that pad it, so the kernel needs no batch to tell them apart."""
         weights = map(_fields, (experts.router, experts.gate_up, experts.down))
         routing = (experts.count, experts.chosen, experts.renormalizes)
-        rest = (extra, experts.activation, x if routed is None else routed, experts.gains)
-        return self._native.tensor("moe", x, *weights, *routing, *rest)
+        own = experts.activation
+        activation = (None, own) if isinstance(own, Pointwise) else (own, Pointwise.IDENTITY)
+        rest = (x if routed is None else routed, experts.gains, experts.score_bias)
+        return self._native.tensor("moe", x, *weights, *routing, extra, *activation, *rest)
 
     def gated_delta_rule(
         self, x: Tensor, rates: Tensor, rule: DeltaRule, states: States, work: StateWork
     ) -> Tensor:
         return self._native.tensor("gated_delta_rule", x, rates, rule[1:], states, work)
+
+    def mamba2(self, x: Tensor, rule: MambaRule, states: States, work: StateWork) -> Tensor:
+        return self._native.tensor("mamba2", x, rule[1:], states, work)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor, per_row: bool = False) -> Tensor:
         return self._native.tensor("sigmoid_gate", x, gates, per_row)

@@ -16,7 +16,7 @@ struct Activation {
 };
 
 // `Pointwise` in types.py.
-enum class Pointwise { kIdentity, kGelu, kGeluTanh, kTanh };
+enum class Pointwise { kIdentity, kGelu, kGeluTanh, kTanh, kSquaredRelu };
 
 // GELU is x * P(N < x). For x <= 0 that probability is exp(-x * x / 2) times a polynomial in
 // 1 / (1 + kGeluSlope * |x|), to within 1e-7 (Abramowitz and Stegun, 26.2.17). Highest power first.
@@ -26,7 +26,7 @@ constexpr float kGeluSlope = 0.2316419f;
 // GELU's form with tanh, since (1 + tanh(x)) / 2 is sigmoid(2x).
 #define PELTON_GELU_TANH (Activation{1.59576912f, 0.0713548163f})
 
-// deltanet.py describes the spans, the saves and the memory.
+// recurrence.py describes the spans, the saves and the memory.
 constexpr int kRecentRows = 32;
 
 struct StateSpan {

@@ -12,7 +12,7 @@ from pelton_kernels.cuda.gemm.launch import CudaGemm
 from pelton_kernels.cuda.gemm.operands import Epilogue, Operands, Output, gated_output
 from pelton_kernels.cuda.gemm.quant_plans import most_tile_tokens
 from pelton_kernels.cuda.native import empty, kernels
-from pelton_kernels.types import Activation, Batch, Experts, Norm
+from pelton_kernels.types import Activation, Batch, Experts, Norm, Pointwise
 from pelton_kernels.weights import Weight
 
 _MAX_EXPERTS = 512
@@ -34,14 +34,14 @@ class _Pairs(NamedTuple):
         x: Tensor,
         weight: Weight,
         plan: tuple[int, ...],
-        activation: Activation | None = None,
+        activation: Activation | Pointwise | None = None,
         norm: Norm | None = None,
         sources: Tensor | None = None,
         settled: bool = False,
     ) -> Tensor:
         """`Groups` in launchers.h explains `sources` and `settled`.
 
-        Only an activation adds the weight's bias.
+        Only a gated activation adds the weight's bias.
         """
         if weight.group:
             live = max(min(self.total, self.experts), self.total // self.tile_rows)
@@ -53,15 +53,17 @@ class _Pairs(NamedTuple):
             groups = (self.tiles, False, sources)
             kernels.gather_inputs(x, weight.order, groups, self.tile_rows, gathered)
             x, sources, settled = gathered, None, True
-        outputs = weight.values.shape[0] // self.experts
-        out = x.new_empty(self.total, outputs // 2 if activation else outputs)
+        operands, outputs = Operands(x, weight, norm, plan), len(weight.values) // self.experts
+        out = x.new_empty(self.total, _width(outputs, activation))
+        groups = (self.tiles, settled, None if takes_runs else sources)
+        if isinstance(activation, Pointwise):
+            return operands.pointwise(out, activation, self.experts, groups)
         output = (
             gated_output(out, activation, weight.bias)
             if activation
             else Output(Epilogue.STORE, out)
         )
-        groups = (self.tiles, settled, None if takes_runs else sources)
-        Operands(x, weight, norm, plan).multiply(output, self.experts, groups)
+        operands.multiply(output, self.experts, groups)
         return out
 
 
@@ -71,6 +73,10 @@ def check_experts(count: int, chosen: int) -> None:
             f"the GPU kernels take up to {_MAX_CHOSEN} of {_MAX_EXPERTS} experts, not "
             f"{chosen} of {count}; this model runs with --device cpu"
         )
+
+
+def _width(outputs: int, activation: Activation | Pointwise | None) -> int:
+    return outputs // 2 if isinstance(activation, Activation) else outputs
 
 
 class CudaMoe(CudaGemm):
@@ -114,12 +120,13 @@ class CudaMoe(CudaGemm):
         """What `combine_rows` takes: the routing, each pair's result, and biases and gains."""
         check_experts(experts.count, experts.chosen)
         rows, hidden = x.shape
-        width = experts.gate_up.values.shape[0] // (2 * experts.count)
+        outputs = experts.gate_up.values.shape[0] // experts.count
         pairs = rows * experts.chosen
-        gate_up = Gemm(rows, 2 * width, hidden, norm is not None)
+        gate_up = Gemm(rows, outputs, hidden, norm is not None)
+        width = _width(outputs, experts.activation)
         matrices = (each for each in (experts.gate_up, experts.down) if each.group)
         most_rows = min((most_tile_tokens(each.format) for each in matrices), default=rows)
-        plans = plan_experts(self.card, gate_up, experts.count, experts.chosen, most_rows)
+        plans = plan_experts(self.card, gate_up, width, experts.count, experts.chosen, most_rows)
         new = self._tallies.new_empty
         routing = new(rows, experts.chosen, _CHOICE_WORDS), new(experts.count)
         tiles = new(plans.most_tiles, _TILE_WORDS)
@@ -130,7 +137,8 @@ class CudaMoe(CudaGemm):
         else:
             logits = self.linear(x if routed is None else routed, experts.router)
         padding = (batch.slots, batch.padding_slot)
-        router = (logits, experts.count, experts.renormalizes, *padding, self._tallies)
+        weighing = (experts.renormalizes, experts.score_bias)
+        router = (logits, experts.count, *weighing, *padding, self._tallies)
         kernels.route_rows(router, routing, (tiles, plans.tile_rows))
         if sources is not None:
             kernels.place_rows(routing, sources)

@@ -6,12 +6,13 @@ from torch import Tensor
 from pelton_kernels.build import KernelError
 from pelton_kernels.cuda.native import empty, kernels
 from pelton_kernels.deltanet import DeltaRule, DeltaSizes
-from pelton_kernels.mamba import MambaSizes
+from pelton_kernels.mamba import MambaRule, MambaSizes
 from pelton_kernels.recurrence import States, StateWork
 
 _DELTA_SIZE = 128
 _STATE_SIZES = (128, 256)
 _WARP_COLUMNS, _BLOCK_COLUMNS = 16, 64
+_WIDEST_GROUP = 8192
 _TAPS = 4
 
 
@@ -23,6 +24,12 @@ class CudaRecurrent:
         updates = x.new_empty(rows, sizes.update_floats + sizes.keys, dtype=torch.float32)
         out = empty(rows, sizes.values)
         kernels.gated_delta_rule((x, rates, rule[1:], states, work, updates, out), rows)
+        return out
+
+    def mamba2(self, x: Tensor, rule: MambaRule, states: States, work: StateWork) -> Tensor:
+        rows = len(x)
+        updates, out = empty(rows, rule.sizes.update_width), empty(rows, rule.sizes.values)
+        kernels.mamba2((x, rule[1:], states, work, updates, out), rows)
         return out
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor, per_row: bool = False) -> Tensor:
@@ -46,6 +53,8 @@ def check_recurrence(sizes: DeltaSizes | MambaSizes) -> None:
             f"Mamba-2 heads of a multiple of {_WARP_COLUMNS} in groups of a multiple of "
             f"{_BLOCK_COLUMNS}, not {columns} in {sizes.values // sizes.groups}"
         )
+    elif sizes.values > _WIDEST_GROUP * sizes.groups:
+        problem = f"Mamba-2 groups of up to {_WIDEST_GROUP}, not {sizes.values // sizes.groups}"
     else:
         return
     raise KernelError(f"the GPU kernels take {problem}; this model runs with --device cpu")

@@ -51,7 +51,7 @@ class _Rule:
 
     def read(self, matrices: Tensor, update: Tensor) -> Tensor:
         q = self._columns(update[-self._sizes.keys :]) / self._sizes.key_size**0.5
-        return (matrices * q).sum(1)
+        return torch.sum(matrices * q, 1)
 
     def _columns(self, keys: Tensor) -> Tensor:
         """One for each value head."""

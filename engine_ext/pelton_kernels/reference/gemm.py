@@ -14,6 +14,7 @@ _POINTWISE: dict[Pointwise, Callable[[Tensor], Tensor]] = {
     Pointwise.IDENTITY: lambda x: x,
     Pointwise.GELU: torch.nn.functional.gelu,
     Pointwise.GELU_TANH: partial(torch.nn.functional.gelu, approximate="tanh"),
+    Pointwise.SQUARED_RELU: lambda x: x.relu().square(),
     Pointwise.TANH: torch.tanh,
 }
 
@@ -63,8 +64,10 @@ class ReferenceGemm(Unfused):
         gate, up = gate_up[:, 0::2].float(), gate_up[:, 1::2].float()
         return _activate(gate, up, activation).to(gate_up.dtype)
 
-    def pointwise_gemm(self, x: Tensor, weight: Weight, function: Pointwise) -> Tensor:
-        return self.pointwise(self.linear(x, weight), function)
+    def pointwise_gemm(
+        self, x: Tensor, weight: Weight, function: Pointwise, norm: Norm | None = None
+    ) -> Tensor:
+        return self.pointwise(self.norm_gemm(x, norm, weight), function)
 
     def pointwise(self, x: Tensor, function: Pointwise) -> Tensor:
         return x.copy_(_POINTWISE[function](x.float()))

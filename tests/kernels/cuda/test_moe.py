@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pelton_kernels.types import Activation, Batch, Experts
+from pelton_kernels.types import Activation, Batch, Experts, Pointwise
 from pelton_kernels.unfused import Unfused
 from pelton_kernels.weights import Format, Weight
 from tests.kernels.cuda.inputs import (
@@ -32,6 +32,16 @@ def make(hidden, width, count, chosen, renormalizes=True):
     return x, Experts(Weight(router), *matrices, count, chosen, renormalizes)
 
 
+def as_nemotrons(experts):
+    """Ungated, and weighed by sigmoids. Scores tie only where their logits and biases do."""
+    up = Weight(experts.gate_up.values[0::2].contiguous())
+    bias = torch.randint(2, (experts.count,), device="cuda") * 0.2871 - 0.5
+    router = Weight(experts.router.values / 4)
+    return replace(
+        experts, router=router, gate_up=up, activation=Pointwise.SQUARED_RELU, score_bias=bias
+    )
+
+
 def batch_of(x, padding=()):
     slots = ints([int(row in padding) for row in range(len(x))])
     return Batch(slots, slots, slots, slots, slots, padding_slot=1)
@@ -43,8 +53,10 @@ def mix(ops, x, experts, extra=None):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("renormalizes", [False, True])
-def test_the_mix_is_right_and_has_the_same_bits_for_any_number_of_tokens(shape, renormalizes):
+@pytest.mark.parametrize("kind", [replace, as_nemotrons], ids=["gated", "ungated"])
+def test_the_mix_is_right_and_has_the_same_bits_for_any_number_of_tokens(shape, renormalizes, kind):
     x, experts = make(*shape, renormalizes)
+    experts = kind(experts)
     extra = randn(*x.shape, scale=0.1) if renormalizes else None
     whole = mix(cuda_ops(), x, experts, extra)
     assert_close(whole, mix(REFERENCE, x, experts, extra), 2)
@@ -105,8 +117,10 @@ def test_adding_to_the_stream_has_the_bits_of_the_ops_it_replaces(shape):
         assert same_bits(fused, plain + pending), tokens
 
 
-def test_fp8_experts_have_the_bits_of_their_dequantized_twins():
+@pytest.mark.parametrize("kind", [replace, as_nemotrons], ids=["gated", "ungated"])
+def test_fp8_experts_have_the_bits_of_their_dequantized_twins(kind):
     x, experts = make(*SHAPES[1])
+    experts = kind(experts)
     narrow = {k: getattr(experts, k).rounded_to(Format.FP8_GROUPS) for k in ("gate_up", "down")}
     wide = {k: Weight(weight.dequantized(torch.bfloat16)) for k, weight in narrow.items()}
     narrow = {k: cuda_ops().pack(weight) for k, weight in narrow.items()}

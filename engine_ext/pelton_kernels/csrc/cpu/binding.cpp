@@ -102,17 +102,18 @@ Tensor activate(Backend& backend, const Tensor& pairs, Activation activation) {
 
 Tensor moe(Backend& backend, const Tensor& x, const Packed& packed_router,
            const Packed& packed_gate_up, const Packed& packed_down, int count, int chosen,
-           bool renormalizes, Optional extra, Activation activation, const Tensor& routed,
-           Optional gains) {
+           bool renormalizes, Optional extra, std::optional<Activation> gate, Pointwise function,
+           const Tensor& routed, Optional gains, Optional score_bias) {
   const ScalarType type = x.scalar_type();
   const Weights router = weights(packed_router, type);
   STD_TORCH_CHECK(0 < chosen && chosen <= count && count <= router.outputs, "cannot choose ",
                   chosen, " of ", count, " experts with a router of ", router.outputs);
   const Weights gate_up = weights(packed_gate_up, type, count);
   const Weights down = weights(packed_down, type, count);
-  const int64_t rows = x.size(0), hidden = router.inputs, width = gate_up.outputs / count / 2;
+  const int64_t rows = x.size(0), hidden = x.size(1), outputs = gate_up.outputs / count;
+  const int64_t width = gate ? outputs / 2 : outputs;
   STD_TORCH_CHECK(
-      2 * width % kPanel == 0 && gate_up.outputs == count * 2 * width && takes(gate_up, hidden) &&
+      outputs % kPanel == 0 && gate_up.outputs == count * outputs && takes(gate_up, hidden) &&
           takes(down, width) && down.outputs == count * hidden,
       "matrices of ", gate_up.outputs, " and ", down.outputs, " rows are not ", count, " experts");
   // An expert's outputs in `down` may start within a panel, at most this far in.
@@ -121,10 +122,11 @@ Tensor moe(Backend& backend, const Tensor& x, const Packed& packed_router,
   Tensor gated = backend.allocate(rows * chosen, width, type);
   Tensor results = backend.allocate(rows * chosen, offset + hidden, type);
   Tensor out = backend.allocate(rows, hidden, type);
-  backend.launch(
-      rows, Moe{matrix(x, rows, hidden), router, gate_up, down, count, chosen, renormalizes,
-                matrix(extra, rows, hidden), matrix(logits), matrix(gated), matrix(results),
-                matrix(out), activation, matrix(routed, rows, hidden), matrix(gains, 1, count)});
+  backend.launch(rows,
+                 Moe{matrix(x, rows, hidden), router, gate_up, down, count, chosen, renormalizes,
+                     matrix(extra, rows, hidden), matrix(logits), matrix(gated), matrix(results),
+                     matrix(out), gate, function, matrix(routed, rows, router.inputs),
+                     matrix(gains, 1, count), matrix(score_bias, 1, count)});
   return out;
 }
 
@@ -196,53 +198,84 @@ Tensor attention(Backend& backend, const Tensor& q, const Tensor& kv, const Batc
   return out;
 }
 
-// `rule` is a `DeltaRule` less its sizes. `states` and `work` are `States` and `StateWork`.
-Tensor gated_delta_rule(Backend& backend, const Tensor& x, const Tensor& rates,
-                        const std::tuple<Tensor, Tensor, Tensor, NormFields>& rule,
-                        const std::tuple<Tensor, Tensor, Tensor, Tensor>& states,
-                        const std::tuple<Tensor, Tensor, Tensor>& work) {
-  const auto& [filters, decay_logs, step_bias, out_norm] = rule;
+float* floats(Optional tensor, int64_t count) {
+  if (!tensor) return nullptr;
+  STD_TORCH_CHECK(tensor->is_contiguous() && tensor->numel() >= count, "expected ", count,
+                  " floats");
+  return tensor->mutable_data_ptr<float>();
+}
+
+// `States` and `StateWork` in recurrence.py.
+using StatesFields = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+using WorkFields = std::tuple<Tensor, Tensor, Tensor>;
+
+Recurrence recurrence(const Tensor& x, const Tensor& filters, const StatesFields& states,
+                      const WorkFields& work, const Tensor& updates, const Tensor& out) {
   const auto& [matrices, history, recent_inputs, recent_updates] = states;
   const auto& [spans, saves, row_spans] = work;
-  const int rows = x.size(0), channels = filters.size(0), taps = filters.size(2);
-  const int heads = matrices.size(1), key_size = matrices.size(2), value_size = matrices.size(3);
-  const int values = heads * value_size, keys = (channels - values) / 2;
-  const int update = keys + values + 4 * heads;
-  STD_TORCH_CHECK(out_norm && rates.size(1) >= 2 * heads && history.size(1) == taps - 1 &&
-                      recent_inputs.size(1) == kRecentRows && heads % (keys / key_size) == 0,
-                  "the rates or the states do not fit the filters ", shape(filters));
-  const auto floats = [](const Tensor& tensor, int64_t count) {
-    STD_TORCH_CHECK(tensor.is_contiguous() && tensor.numel() >= count, "expected ", count,
-                    " floats");
-    return tensor.mutable_data_ptr<float>();
-  };
+  const int channels = filters.size(0), taps = filters.size(2);
+  STD_TORCH_CHECK(history.size(1) == taps - 1 && recent_inputs.size(1) == kRecentRows &&
+                      recent_updates.scalar_type() == updates.scalar_type(),
+                  "the states do not fit the filters ", shape(filters));
   const auto flat = [](const Tensor& tensor, int columns) {
     const int64_t count = tensor.size(0) * tensor.size(1);
     return matrix(reshaped(tensor, {count, columns}), count, columns);
   };
+  return {taps,
+          matrix(x),
+          floats(filters, 0),
+          floats(matrices, 0),
+          flat(history, channels),
+          flat(recent_inputs, channels),
+          flat(recent_updates, recent_updates.size(2)),
+          reinterpret_cast<const StateSpan*>(ints(spans, 0)),
+          int(spans.size(0)),
+          reinterpret_cast<const StateSave*>(ints(saves, 0)),
+          ints(row_spans, x.size(0)),
+          matrix(updates),
+          matrix(out)};
+}
+
+// Here and below, a rule is passed less its sizes.
+Tensor gated_delta_rule(Backend& backend, const Tensor& x, const Tensor& rates,
+                        const std::tuple<Tensor, Tensor, Tensor, NormFields>& rule,
+                        const StatesFields& states, const WorkFields& work) {
+  const auto& [filters, decay_logs, step_bias, out_norm] = rule;
+  const Tensor& matrices = std::get<0>(states);
+  const int heads = matrices.size(1), key_size = matrices.size(2), value_size = matrices.size(3);
+  const int rows = x.size(0), values = heads * value_size, keys = (filters.size(0) - values) / 2;
+  const int update = keys + values + 4 * heads;
+  STD_TORCH_CHECK(out_norm && x.size(1) == 2 * (keys + values) && rates.size(1) >= 2 * heads &&
+                      heads % (keys / key_size) == 0 && std::get<3>(states).size(2) == update,
+                  "the inputs or the states do not fit the filters ", shape(filters));
   Tensor updates = backend.allocate(rows, update + keys, ScalarType::Float);
   Tensor out = backend.allocate(rows, values, x.scalar_type());
-  backend.launch(rows, GatedDeltaRule{keys / key_size,
-                                      heads,
-                                      key_size,
-                                      value_size,
-                                      taps,
-                                      matrix(x, rows, channels + values),
-                                      matrix(rates, rows, rates.size(1)),
-                                      floats(filters, 0),
-                                      floats(decay_logs, heads),
-                                      floats(step_bias, heads),
-                                      norm(out_norm, value_size),
-                                      floats(matrices, 0),
-                                      flat(history, channels),
-                                      flat(recent_inputs, channels),
-                                      flat(recent_updates, update),
-                                      reinterpret_cast<const StateSpan*>(ints(spans, 0)),
-                                      int(spans.size(0)),
-                                      reinterpret_cast<const StateSave*>(ints(saves, 0)),
-                                      ints(row_spans, rows),
-                                      matrix(updates),
-                                      matrix(out)});
+  backend.launch(rows, GatedDeltaRule{recurrence(x, filters, states, work, updates, out),
+                                      keys / key_size, heads, key_size, value_size,
+                                      matrix(rates, rows, rates.size(1)), floats(decay_logs, heads),
+                                      floats(step_bias, heads), norm(out_norm, value_size)});
+  return out;
+}
+
+Tensor mamba2(
+    Backend& backend, const Tensor& x,
+    const std::tuple<Tensor, std::optional<Tensor>, Tensor, Tensor, Tensor, NormFields>& rule,
+    const StatesFields& states, const WorkFields& work) {
+  const auto& [filters, filter_bias, decay_logs, step_bias, skips, out_norm] = rule;
+  const Tensor& matrices = std::get<0>(states);
+  const int heads = matrices.size(1), state_size = matrices.size(2), head_size = matrices.size(3);
+  const int rows = x.size(0), channels = filters.size(0), values = heads * head_size;
+  const int groups = (channels - values) / (2 * state_size), update = std::get<3>(states).size(2);
+  const Norm by_group = norm(out_norm, values);
+  STD_TORCH_CHECK(groups > 0 && heads % groups == 0 && x.size(1) >= channels + values + heads &&
+                      update >= channels + heads && by_group.weight.type == Type::float32,
+                  "the inputs or the states do not fit the filters ", shape(filters));
+  Tensor updates = backend.allocate(rows, update, x.scalar_type());
+  Tensor out = backend.allocate(rows, values, x.scalar_type());
+  backend.launch(
+      rows, Mamba2{recurrence(x, filters, states, work, updates, out), heads, head_size, groups,
+                   state_size, floats(filter_bias, channels), floats(decay_logs, heads),
+                   floats(step_bias, heads), floats(skips, heads), by_group});
   return out;
 }
 
@@ -353,6 +386,7 @@ STABLE_TORCH_LIBRARY(pelton_cpu, library) {
   define_op<rope_and_cache>(library, "rope_and_cache");
   define_op<attention>(library, "attention");
   define_op<gated_delta_rule>(library, "gated_delta_rule");
+  define_op<mamba2>(library, "mamba2");
   define_op<sigmoid_gate>(library, "sigmoid_gate");
   define_op<add_layer_norm>(library, "add_layer_norm");
   define_op<rotate_heads>(library, "rotate_heads");

@@ -141,9 +141,11 @@ constexpr auto kFrom<QuantSm80Plan> = from_fields<QuantSm80Plan, int, int, int, 
 
 template <>
 constexpr auto kFrom<Router> =
-    +[](Matrix logits, int count, bool renormalizes, int* slots, int padding_slot, Array tallies) {
+    +[](Matrix logits, int count, bool renormalizes, MaybeArray score_bias, int* slots,
+        int padding_slot, Array tallies) {
       require(tallies.count() > kMaxExperts, "route_rows: too few tallies");
-      return Router{logits.data, logits.columns, count, renormalizes, slots, padding_slot, tallies};
+      return Router{logits.data, logits.columns, count,        renormalizes,
+                    score_bias,  slots,          padding_slot, tallies};
     };
 
 template <>
@@ -187,24 +189,51 @@ constexpr auto kFrom<EncoderAttention> = +[](Array qkv, Array plan, float scale,
   return EncoderAttention{rows, heads, head_size, plan, most_items, scale, out};
 };
 
-// `DeltaRule` less its sizes, `States` and `StateWork` in deltanet.py.
+// `States` and `StateWork` in recurrence.py.
+using StatesFields = tuple<Array, bf16*, Array, Array>;
+using WorkFields = tuple<Array, StateSave*, int*>;
+
+static Recurrence recurrence(Matrix x, Array filters, StatesFields states, WorkFields work,
+                             bf16* out) {
+  const auto [matrices, history, recent_inputs, recent_updates] = states;
+  const auto [spans, saves, row_spans] = work;
+  require(filters.size(2) == 4 && recent_inputs.size(1) == kRecentRows &&
+              recent_inputs.size(2) == filters.size(0),
+          "no kernel takes this convolution");
+  return {x.data,        x.columns, filters.size(0), filters, matrices,  history,
+          recent_inputs, spans,     spans.size(0),   saves,   row_spans, out};
+}
+
+// A rule is passed less its sizes.
 template <>
 constexpr auto kFrom<DeltaNet> =
-    +[](Matrix x, Matrix rates, tuple<Array, float*, float*, Norm> rule,
-        tuple<Array, bf16*, Array, float*> states, tuple<Array, StateSave*, int*> work,
-        float* updates, bf16* out) {
+    +[](Matrix x, Matrix rates, tuple<Array, float*, float*, Norm> rule, StatesFields states,
+        WorkFields work, float* updates, bf16* out) {
       const auto [filters, decay_logs, step_bias, norm] = rule;
-      const auto [matrices, history, recent_inputs, recent_updates] = states;
-      const auto [spans, saves, row_spans] = work;
-      require(matrices.size(2) == 128 && matrices.size(3) == 128 && filters.size(2) == 4 &&
-                  recent_inputs.size(1) == kRecentRows && rates.columns % 2 == 0 &&
+      const Array matrices = std::get<0>(states);
+      require(matrices.size(2) == 128 && matrices.size(3) == 128 && rates.columns % 2 == 0 &&
                   norm.float_weight,
               "gated_delta_rule: no kernel takes these sizes");
       const int value_heads = matrices.size(1), key_heads = (x.columns / 128 - 2 * value_heads) / 2;
-      return DeltaNet{key_heads,     value_heads, x.data,        rates.data,        rates.columns,
-                      filters,       decay_logs,  step_bias,     norm.float_weight, norm.eps,
-                      matrices,      history,     recent_inputs, recent_updates,    spans,
-                      spans.size(0), saves,       row_spans,     updates,           out};
+      const Recurrence common = recurrence(x, filters, states, work, out);
+      return DeltaNet{common,        key_heads,           value_heads, rates.data,
+                      rates.columns, decay_logs,          step_bias,   norm.float_weight,
+                      norm.eps,      std::get<3>(states), updates};
+    };
+
+template <>
+constexpr auto kFrom<Mamba2> =
+    +[](Matrix x, tuple<Array, MaybeArray, float*, float*, float*, Norm> rule, StatesFields states,
+        WorkFields work, Matrix updates, Matrix out) {
+      const auto [filters, filter_bias, decay_logs, step_bias, skips, norm] = rule;
+      const Array matrices = std::get<0>(states);
+      const Recurrence common = recurrence(x, filters, states, work, out.data);
+      const int state_size = matrices.size(2),
+                groups = (common.channels - out.columns) / (2 * state_size);
+      return Mamba2{
+          common,      out.columns, matrices.size(3), groups, state_size, updates.columns,
+          filter_bias, decay_logs,  step_bias,        skips,  norm,       std::get<3>(states),
+          updates.data};
     };
 
 template <>
@@ -297,6 +326,7 @@ STABLE_TORCH_LIBRARY(pelton_cuda, library) {
   define_op<encoder_block_rows>(library, "encoder_block_rows");
 
   define_op<gated_delta_rule>(library, "gated_delta_rule");
+  define_op<mamba2>(library, "mamba2");
   define_op<sigmoid_gate>(library, "sigmoid_gate");
 
   define_op<pin_tensor>(library, "pin");

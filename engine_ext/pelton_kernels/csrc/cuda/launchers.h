@@ -250,6 +250,7 @@ struct Router {
   int stride;
   int count;
   bool renormalizes;
+  const float* score_bias;  // null: a softmax
   const int* slots;
   int padding_slot;
   int* tallies;  // kMaxExperts + 1 zeros, which a launch leaves as zeros
@@ -379,24 +380,38 @@ int64_t encoder_block_rows(int head_size);
 
 // ssm/
 
-struct DeltaNet {
-  int key_heads, value_heads;
-  const bf16 *x, *rates;
-  int rates_width;
-  const float *filters, *decay_logs, *step_bias, *norm_weight;
-  float norm_eps;
+// recurrence.py describes the memory and the work.
+struct Recurrence {
+  const bf16* x;  // a row starts with the convolution's inputs
+  int x_width, channels;
+  const float* filters;
   float* matrices;
   bf16 *history, *recent_inputs;
-  float* recent_updates;
   const StateSpan* spans;
   int most_spans;
   const StateSave* saves;
   const int* row_spans;
-  float* updates;  // a workspace
   bf16* out;
 };
 
+struct DeltaNet : Recurrence {
+  int key_heads, value_heads;
+  const bf16* rates;
+  int rates_width;
+  const float *decay_logs, *step_bias, *norm_weight;
+  float norm_eps;
+  float *recent_updates, *updates;  // the second is a workspace
+};
+
+struct Mamba2 : Recurrence {
+  int values, head_size, groups, state_size, update_width;
+  const float *filter_bias, *decay_logs, *step_bias, *skips;  // the first may be null
+  Norm norm;
+  bf16 *recent_updates, *updates;  // the second is a workspace
+};
+
 void gated_delta_rule(const DeltaNet& op, int rows);
+void mamba2(const Mamba2& op, int rows);
 void sigmoid_gate(Matrix x, Matrix gates, bool per_row, bf16* out);
 
 // gemm/lora.cu. `LoraWeights` and `RowAdapters` in lora.py have the layouts.

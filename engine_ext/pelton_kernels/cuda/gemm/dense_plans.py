@@ -83,10 +83,12 @@ def plan_dense_gemm(card: Card, gemm: Gemm) -> tuple[int, ...] | None:
 
 
 @lru_cache(maxsize=4096)
-def plan_experts(card: Card, gate_up: Gemm, count: int, chosen: int, most_rows: int) -> ExpertPlans:
-    """`gate_up` is one expert's, with all of the step's tokens."""
+def plan_experts(
+    card: Card, gate_up: Gemm, width: int, count: int, chosen: int, most_rows: int
+) -> ExpertPlans:
+    """`gate_up` is one expert's, with all of the step's tokens. `down` takes `width` inputs."""
     tokens, pairs = gate_up.tokens, gate_up.tokens * chosen
-    down = Gemm(tokens, gate_up.inputs, gate_up.outputs // 2, False)
+    down = Gemm(tokens, gate_up.inputs, width, False)
     # Few experts get three deviations more than an even share. One that does takes two tiles.
     share = pairs / count
     rows = min(tokens, most_rows, round_up(int(share + 3 * share**0.5) + 8, 8))

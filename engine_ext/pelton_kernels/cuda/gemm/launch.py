@@ -71,8 +71,12 @@ class CudaGemm(CudaElementwise, Unfused):
     def gated_linear(self, x: Tensor, weight: Weight, activation: Activation = SILU) -> Tensor:
         return self.activate(self.linear(x, weight), activation)
 
-    def pointwise_gemm(self, x: Tensor, weight: Weight, function: Pointwise) -> Tensor:
-        return self._linear(x, weight, None, False, function)
+    def pointwise_gemm(
+        self, x: Tensor, weight: Weight, function: Pointwise, norm: Norm | None = None
+    ) -> Tensor:
+        if not norm or not (operands := self._fuse(x, norm, weight)):
+            return self._linear(self.normed(x, norm), weight, None, False, function)
+        return operands.pointwise(x.new_empty(x.shape[0], weight.values.shape[0]), function)
 
     def lora_linear(
         self, x: Tensor, weight: Weight, factors: LoraWeights, rows: RowAdapters

@@ -59,3 +59,14 @@ class Operands(NamedTuple):
             kernels.quant_gemm_sm80(x, quant.fields(weight), experts, groups, output, plan)
         else:
             kernels.dense_gemm_sm80((x, quant.dequantized(weight), experts, groups), output)
+
+    def pointwise(
+        self, out: Tensor, function: Pointwise, experts: int = 1, groups: object = None
+    ) -> Tensor:
+        """With no bias. Only Hopper's dense kernel has this epilogue."""
+        if isinstance(self.plan, DensePlan):
+            self.multiply(Output(Epilogue.POINTWISE, out, function=function), experts, groups)
+        else:
+            self.multiply(Output(Epilogue.STORE, out), experts, groups)
+            kernels.pointwise(out, None, function)
+        return out

@@ -19,8 +19,8 @@ from pelton_engine.model.loading.source import WeightSource
 
 # Keys of the table. A stored matrix that is in one of them is in no other kind.
 _ADAPTABLE = re.compile(
-    r"\d+\.(qkv|output_gate|deltanet|rates|output|gate_up|down|shared_gate"
-    r"|ple_gate|ple_output)|ple_projection"
+    r"\d+\.(qkv|output_gate|deltanet|rates|mamba|output|gate_up|down|shared_gate"
+    r"|latent_in|latent_out|ple_gate|ple_output)|ple_projection"
 )
 _PREFIX = "base_model.model."
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save|original_module)\b")

@@ -14,7 +14,7 @@ from pelton_engine.model.layers.rope import CosSinCache
 from pelton_engine.model.layers.stream import HiddenStates, Part, Stream
 from pelton_engine.model.layers.vocabulary import Embedding, Head
 from pelton_engine.model.loading.progress import loading_layers
-from pelton_engine.model.spec import EMBEDDING, Attention, GatedDeltaNet, Mlp, Moe
+from pelton_engine.model.spec import EMBEDDING, Attention, GatedDeltaNet, Mamba2, Mlp, Moe
 from pelton_engine.model.step import StepInputs
 from pelton_engine.model.weights import ModelWeights
 
@@ -86,7 +86,7 @@ def layer_parts(weights: ModelWeights, index: int, cos_sin: CosSinCache) -> Iter
         match part:
             case Attention():
                 yield from attention_parts(weights, index, part, cos_sin)
-            case GatedDeltaNet():
+            case GatedDeltaNet() | Mamba2():
                 yield from recurrent_parts(weights, index, part)
             case Mlp():
                 yield MlpPart(weights, index, part)

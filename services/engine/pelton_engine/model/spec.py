@@ -188,7 +188,7 @@ class Moe:
     own_norms: bool = False
     # Weights are sigmoids in place of a softmax, and a learnt bias on them counts only in choosing.
     sigmoid: bool = False
-    scale: float = 1.0  # on every weight
+    scale: float = 1.0  # on every weight, in place of `gains`
     latent_size: int | None = None  # the experts work between projections to and from this size
 
     def parameters(self, hidden_size: int) -> int:

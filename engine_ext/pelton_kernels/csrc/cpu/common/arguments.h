@@ -2,6 +2,7 @@
 // that a graph can run on any number of rows.
 #pragma once
 
+#include <optional>
 #include <tuple>
 
 #include "../shared.h"
@@ -102,8 +103,9 @@ struct Moe {
   Matrix logits;
   Matrix gated, results;  // a row for each choice; `results` has every panel that an expert touches
   Matrix out;
-  Activation activation;
-  Matrix routed, gains;
+  std::optional<Activation> gate;
+  Pointwise function;  // if there is no gate
+  Matrix routed, gains, score_bias;
 };
 
 struct AddRmsNorm {
@@ -149,11 +151,11 @@ struct Attention {
   Matrix sinks, out;
 };
 
-struct GatedDeltaRule {
-  int key_heads, value_heads, key_size, value_size, taps;
-  Matrix x, rates;
-  const float *filters, *decay_logs, *step_bias;
-  Norm norm;
+// recurrence.py describes the memory and the work.
+struct Recurrence {
+  int taps;
+  Matrix x;  // a row starts with the convolution's inputs
+  const float* filters;
   float* matrices;
   Matrix history, recent_inputs, recent_updates;
   const StateSpan* spans;
@@ -161,6 +163,19 @@ struct GatedDeltaRule {
   const StateSave* saves;
   const int32_t* row_spans;
   Matrix updates, out;
+};
+
+struct GatedDeltaRule : Recurrence {
+  int key_heads, value_heads, key_size, value_size;
+  Matrix rates;
+  const float *decay_logs, *step_bias;
+  Norm norm;
+};
+
+struct Mamba2 : Recurrence {
+  int heads, head_size, groups, state_size;
+  const float *filter_bias, *decay_logs, *step_bias, *skips;  // the first may be null
+  Norm norm;                                                  // in float32
 };
 
 struct SigmoidGate {
@@ -226,10 +241,10 @@ template <class... Arguments>
 using KernelsFor = std::tuple<Kernel<Arguments>...>;
 
 // A kernel is found by the type of its arguments.
-using Kernels =
-    KernelsFor<BeginStep, Linear, AddLora, ActivatePairs, Moe, AddRmsNorm, GatePle, CapLogits,
-               RopeAndCache, Attention, Sample, LogProbabilities, GatedDeltaRule, SigmoidGate,
-               CopyRows, AddLayerNorm, RotateHeads, EncoderAttention, ApplyPointwise, MeanRows>;
+using Kernels = KernelsFor<BeginStep, Linear, AddLora, ActivatePairs, Moe, AddRmsNorm, GatePle,
+                           CapLogits, RopeAndCache, Attention, Sample, LogProbabilities,
+                           GatedDeltaRule, Mamba2, SigmoidGate, CopyRows, AddLayerNorm, RotateHeads,
+                           EncoderAttention, ApplyPointwise, MeanRows>;
 
 extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;
 

@@ -6,14 +6,19 @@
 namespace pelton {
 namespace {
 
+// x times sigmoid(gate).
+PELTON_INLINE Floats times_sigmoid(Floats x, Floats gate) {
+  const Floats decay = exponential(gate < 0 ? gate : -gate);
+  return (gate < 0 ? x * decay : x) / (1.f + decay);
+}
+
 // A NaN passes through both clamps.
 PELTON_INLINE Floats activate(Floats gate, Floats up, const Activation& activation) {
   const Floats limit = splat(activation.limit);
   gate = gate > limit ? limit : gate;
   up = up > limit ? limit : up < -limit ? -limit : up;
   const Floats x = gate * (activation.slope + activation.cubic * gate * gate);
-  const Floats decay = exponential(x < 0 ? x : -x);
-  return (x < 0 ? gate * decay : gate) / (1.f + decay) * (up + activation.up_shift);
+  return times_sigmoid(gate, x) * (up + activation.up_shift);
 }
 
 PELTON_INLINE Floats gelu(Floats x) {
@@ -29,6 +34,7 @@ PELTON_INLINE Floats pointwise(Floats x, Pointwise function) {
   if (function == Pointwise::kGelu) return gelu(x);
   if (function == Pointwise::kGeluTanh) return activate(x, splat(1.f), PELTON_GELU_TANH);
   if (function == Pointwise::kIdentity) return x;
+  if (function == Pointwise::kSquaredRelu) return x < 0 ? Floats{} : x * x;
   const Floats decay = exponential(-2.f * larger(x, -x));
   return (x < 0 ? decay - 1.f : 1.f - decay) / (1.f + decay);
 }

@@ -15,25 +15,47 @@ struct Choice {
   int place;  // its row in `gated` and `results`
 };
 
-// Fills a row's choices in order of index. Whatever the logits, they are distinct experts.
-void route(const Moe& op, int row, float* logits, Choice* choices) {
-  Row(op.logits, row).copy(0, round_up(op.count, kLanes), logits);
+// In order of index. Whatever the scores, they are distinct experts.
+void choose(const Moe& op, const float* scores, Choice* choices) {
   for (int expert = 0; expert < op.count; ++expert) {  // the likeliest so far stay sorted
     int rank = std::min(expert, op.chosen);
-    for (; rank > 0 && logits[expert] > logits[choices[rank - 1].expert]; --rank) {
+    for (; rank > 0 && scores[expert] > scores[choices[rank - 1].expert]; --rank) {
       if (rank < op.chosen) choices[rank] = choices[rank - 1];
     }
     if (rank < op.chosen) choices[rank].expert = expert;
   }
-  const float peak = logits[choices[0].expert];
   std::sort(choices, choices + op.chosen, [](Choice a, Choice b) { return a.expert < b.expert; });
+}
 
+// These two choose, turn the logits into masses, and return what those are divided by.
+float by_softmax(const Moe& op, float* logits, Choice* choices) {
+  choose(op, logits, choices);
+  const float peak = *std::max_element(logits, logits + op.count);
   for (int i = 0; i < op.count; i += kLanes)
     store(logits + i, exponential(load(logits + i) - peak));
   float total = 0;
   for (int i = 0; i < (op.renormalizes ? op.chosen : op.count); ++i) {
     total += logits[op.renormalizes ? choices[i].expert : i];
   }
+  return total;
+}
+
+float by_sigmoid(const Moe& op, float* logits, Choice* choices) {
+  float* const scores = logits + round_up(op.count, kLanes);
+  for (int i = 0; i < op.count; i += kLanes) {
+    store(logits + i, times_sigmoid(splat(1), load(logits + i)));
+    store(scores + i, load(logits + i) + Row(op.score_bias, 0).get(i));
+  }
+  choose(op, scores, choices);
+  float total = 1e-20f;
+  for (int i = 0; i < op.chosen; ++i) total += logits[choices[i].expert];
+  return op.renormalizes ? total : 1;
+}
+
+// `logits` has room for two rows.
+void route(const Moe& op, int row, float* logits, Choice* choices) {
+  Row(op.logits, row).copy(0, round_up(op.count, kLanes), logits);
+  const float total = (op.score_bias.data ? by_sigmoid : by_softmax)(op, logits, choices);
   for (int i = 0; i < op.chosen; ++i) {
     choices[i].weight = logits[choices[i].expert] / total;
     if (op.gains.data) choices[i].weight *= Row(op.gains, 0).get(choices[i].expert)[0];
@@ -83,12 +105,12 @@ void moe(const Moe& op, int rows, Pool& pool) {
   linear({op.routed, op.router, false, op.logits}, rows, pool);
   std::vector<Choice> choices(size_t(rows) * op.chosen);
   pool.run(rows, [&](int row, int thread) {
-    void* logits = pool.scratch(thread, sizeof(float) * round_up(op.count, kLanes));
+    void* logits = pool.scratch(thread, 2 * sizeof(float) * round_up(op.count, kLanes));
     route(op, row, static_cast<float*>(logits), &choices[size_t(row) * op.chosen]);
   });
   const Groups groups(choices, op.count, op.chosen);
-  multiply({op.x, op.gate_up, true, op.gated, op.activation}, groups.blocks(2 * op.gated.columns),
-           groups.sources.data(), pool);
+  multiply({op.x, op.gate_up, bool(op.gate), op.gated, op.gate.value_or(Activation{}), op.function},
+           groups.blocks(op.gate_up.outputs / op.count), groups.sources.data(), pool);
   multiply({op.gated, op.down, false, op.results}, groups.blocks(op.out.columns), nullptr, pool);
   pool.run(rows, [&](int row, int) { add_results(op, row, &choices[size_t(row) * op.chosen]); });
 }

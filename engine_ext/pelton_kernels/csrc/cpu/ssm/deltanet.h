@@ -6,19 +6,12 @@
 // Bound:  reading the states for a decode; the FMA rate for a prompt.
 #pragma once
 
-#include "elementwise/norm_rope.h"
+#include "ssm/recurrence.h"
 
 namespace pelton {
 namespace {
 
 constexpr int kStripVectors = 2, kStrip = kStripVectors * kLanes;
-constexpr int kRowsPerConvolution = 32;
-
-// x times sigmoid(gate).
-PELTON_INLINE Floats times_sigmoid(Floats x, Floats gate) {
-  const Floats decay = exponential(gate < 0 ? gate : -gate);
-  return (gate < 0 ? x * decay : x) / (1.f + decay);
-}
 
 void sigmoid_gate(const SigmoidGate& op, int rows, Pool& pool) {
   for_each_row(rows, pool, [&](int row, int) {
@@ -49,47 +42,6 @@ struct UpdateRow {
 
 float* floats_of(const Matrix& matrix, int64_t row) {
   return static_cast<float*>(matrix.data) + row * matrix.stride;
-}
-
-int recent_row(const StateSpan& span, int position) {
-  return span.slot * kRecentRows + position % kRecentRows;
-}
-
-// Of a position that is not negative.
-Row input_at(const GatedDeltaRule& op, const StateSpan& span, int position, int first, int size) {
-  if (position >= span.start) return Row(op.x, span.first_row + position - span.start, first, size);
-  if (position >= span.base) return Row(op.recent_inputs, recent_row(span, position), first, size);
-  return Row(op.history, (span.source + 1) * (op.taps - 1) + position - span.base, first, size);
-}
-
-// SiLU of the convolution of `size` channels from `first`, into `updates` at `column`.
-void convolve(const GatedDeltaRule& op, int first_row, int end_row, int first, int size, int column,
-              float* taps) {
-  for (int i = 0; i < size; ++i) {
-    for (int t = 0; t < op.taps; ++t) taps[t * size + i] = op.filters[(first + i) * op.taps + t];
-  }
-  for (int row = first_row; row < end_row && op.row_spans[row] >= 0; ++row) {
-    const StateSpan& span = op.spans[op.row_spans[row]];
-    const Row out(op.updates, row, column, size);
-    for (int i = 0; i < size; i += kLanes) out.set(i, Floats{});
-    for (int t = 0; t < op.taps; ++t) {
-      const int position = span.start + row - span.first_row + t + 1 - op.taps;
-      if (position < 0) continue;
-      const Row x = input_at(op, span, position, first, size);
-      for (int i = 0; i < size; i += kLanes) {
-        out.set(i, multiply_add(x.get(i), load(taps + t * size + i, size - i), out.get(i)));
-      }
-    }
-    for (int i = 0; i < size; i += kLanes) out.set(i, times_sigmoid(out.get(i), out.get(i)));
-  }
-}
-
-float dot(const float* a, const float* b, int size) {
-  Floats sum = {};
-  for (int i = 0; i < size; i += kLanes) {
-    sum = multiply_add(load(a + i, size - i), load(b + i, size - i), sum);
-  }
-  return sum_of(sum);
 }
 
 void scale_to(float length, float* x, int size) {
@@ -237,29 +189,8 @@ void scan(const GatedDeltaRule& op, const StateSpan& span, int head, int column,
   }
 }
 
-void copy_row(Row from, Row to, int size) {
-  for (int i = 0; i < size; i += kLanes) to.set(i, from.get(i));
-}
-
-void save_histories(const GatedDeltaRule& op, const StateSpan& span) {
+void gated_norm(const GatedDeltaRule& op, int row) {
   const int channels = op.history.columns;
-  for (int s = span.first_save; s < span.end_save; ++s) {
-    for (int back = 1; back < op.taps; ++back) {
-      const int position = op.saves[s].position - back;
-      if (position < 0) break;
-      copy_row(input_at(op, span, position, 0, channels),
-               Row(op.history, (op.saves[s].state + 1) * (op.taps - 1) - back), channels);
-    }
-  }
-}
-
-// The gated norm; and the last rows of a span become its slot's recent ones.
-void finish(const GatedDeltaRule& op, int row) {
-  const int channels = op.history.columns;
-  if (op.row_spans[row] < 0) {
-    for (int i = 0; i < op.out.columns; i += kLanes) Row(op.out, row).set(i, Floats{});
-    return;
-  }
   for (int first = 0; first < op.out.columns; first += op.value_size) {
     const Row out(op.out, row, first, op.value_size), weight(op.norm.weight, 0);
     const Row gate(op.x, row, channels + first, op.value_size);
@@ -268,19 +199,13 @@ void finish(const GatedDeltaRule& op, int row) {
       out.set(i, out.get(i) * scale * weight.get(i) * times_sigmoid(gate.get(i), gate.get(i)));
     }
   }
-  const StateSpan& span = op.spans[op.row_spans[row]];
-  if (row + kRecentRows < span.first_row + span.length) return;
-  const int recent = recent_row(span, span.start + row - span.first_row);
-  copy_row(Row(op.x, row, 0, channels), Row(op.recent_inputs, recent), channels);
-  std::copy_n(floats_of(op.updates, row), op.recent_updates.columns,
-              floats_of(op.recent_updates, recent));
 }
 
 // Three passes, each of which writes nothing that another task of the same pass reads.
 void gated_delta_rule(const GatedDeltaRule& op, int rows, Pool& pool) {
   const int widest = std::max(op.key_size, op.value_heads / op.key_heads * op.value_size);
   const auto scratch = [&](int thread) {
-    const int floats = std::max(op.taps * widest, op.key_size * kStrip);
+    const int floats = std::max((op.taps + 1) * widest, op.key_size * kStrip);
     return static_cast<float*>(pool.scratch(thread, floats * sizeof(float)));
   };
   const Parts parts(rows, kRowsPerConvolution);
@@ -288,9 +213,7 @@ void gated_delta_rule(const GatedDeltaRule& op, int rows, Pool& pool) {
     const int part = task / op.key_heads;
     prepare(op, parts.begin(part), parts.begin(part + 1), task % op.key_heads, scratch(thread));
   });
-  int spans = 0;
-  while (spans < op.most_spans && op.spans[spans].length) ++spans;
-  pool.run(spans * op.value_heads, [&](int task, int thread) {
+  pool.run(count_spans(op) * op.value_heads, [&](int task, int thread) {
     const StateSpan& span = op.spans[task / op.value_heads];
     const int head = task % op.value_heads;
     if (head == 0) save_histories(op, span);
@@ -298,7 +221,7 @@ void gated_delta_rule(const GatedDeltaRule& op, int rows, Pool& pool) {
       scan(op, span, head, column, scratch(thread));
     }
   });
-  for_each_row(rows, pool, [&](int row, int) { finish(op, row); });
+  finish(op, rows, pool, [&](int row, int) { gated_norm(op, row); });
 }
 
 }  // namespace

@@ -40,13 +40,30 @@ PELTON_PRAGMA(GCC target(PELTON_TARGET))
 #include "moe/moe.h"
 #include "sampling/sampling.h"
 #include "ssm/deltanet.h"
+#include "ssm/mamba.h"
 
 namespace pelton {
-const Kernels PELTON_KERNELS = {
-    begin_step,       linear,       add_lora,       activate_pairs, moe,          add_rms_norm,
-    gate_ple,         cap_logits,   rope_and_cache, attention,      sample,       log_probabilities,
-    gated_delta_rule, sigmoid_gate, copy_rows,      add_layer_norm, rotate_heads, encoder_attention,
-    apply_pointwise,  mean_rows};
+const Kernels PELTON_KERNELS = {begin_step,
+                                linear,
+                                add_lora,
+                                activate_pairs,
+                                moe,
+                                add_rms_norm,
+                                gate_ple,
+                                cap_logits,
+                                rope_and_cache,
+                                attention,
+                                sample,
+                                log_probabilities,
+                                gated_delta_rule,
+                                mamba2,
+                                sigmoid_gate,
+                                copy_rows,
+                                add_layer_norm,
+                                rotate_heads,
+                                encoder_attention,
+                                apply_pointwise,
+                                mean_rows};
 }
 
 #if defined(PELTON_TARGET) && defined(__clang__)

@@ -100,6 +100,9 @@ __device__ inline Pairs<kCount> pointwise(Pairs<kCount> values, Pairs<kCount> bi
   for (int i = 0; i < kCount; ++i) values.pairs[i] = add(values.pairs[i], bias.pairs[i]);
   if (function == Pointwise::kIdentity) return values;
   if (function == Pointwise::kGelu) return mapped(values, [](float x) { return gelu(x); });
+  if (function == Pointwise::kSquaredRelu) {
+    return mapped(values, [](float x) { return x < 0 ? 0 : __fmul_rn(x, x); });
+  }
   // Both are sigmoids: tanh(x) is 2 * sigmoid(2x) - 1.
   const bool is_tanh = function == Pointwise::kTanh;
   const Activation sigmoid = is_tanh ? Activation{2.0f} : PELTON_GELU_TANH;

@@ -15,10 +15,14 @@ constexpr int kRouteRows = kRouteThreads / 32;
 constexpr int kFewExperts = 128;  // have a shorter kernel
 constexpr int kRowThreads = 256;
 
+__device__ uint32_t in_order(float value) {
+  const uint32_t bits = __float_as_uint(__fadd_rn(value, 0.0f));  // no negative zero
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
 // The larger logit has the larger key, and of equal ones the lower expert. No key is zero.
 __device__ uint32_t choice_key(float logit, int expert) {
-  const uint32_t bits = __float_as_uint(__fadd_rn(logit, 0.0f));  // no negative zero
-  return (bits >> 31 ? ~bits : bits | 0x80000000) & 0xffff0000 | (0xffff - expert);
+  return in_order(logit) & 0xffff0000 | (0xffff - expert);
 }
 
 __device__ int key_expert(uint32_t key) { return 0xffff - (key & 0xffff); }
@@ -27,12 +31,11 @@ __device__ float key_logit(uint32_t key) {
   return __uint_as_float((key >> 31 ? key & 0x7fffffff : ~key) & 0xffff0000);
 }
 
-// By one warp. Each of the first `chosen` lanes gets a choice, and its place in order of expert.
+// By one warp. Each of the first `chosen` lanes gets a choice.
 template <int kLaneExperts>
-__device__ Choice choose(const Router& router, const Routing& routing, int row, int& place) {
+__device__ Choice choose_by_softmax(const Router& router, const Routing& routing,
+                                    const uint16_t* logits) {
   const int lane = threadIdx.x % 32;
-  const auto* logits =
-      reinterpret_cast<const uint16_t*>(router.logits) + int64_t(row) * router.stride;
   uint32_t keys[kLaneExperts] = {};
   const auto for_each_expert = [&](auto visit) {
 #pragma unroll
@@ -61,10 +64,55 @@ __device__ Choice choose(const Router& router, const Routing& routing, int row, 
   } else if (lane < routing.chosen) {
     total = mass(own);
   }
-  const int expert = key_expert(own);
+  return {key_expert(own), 0, __fdividef(mass(own), sum_lanes(total))};
+}
+
+// The same. A biased score needs all 32 bits, so a tie takes a second reduction.
+template <int kLaneExperts>
+__device__ Choice choose_by_sigmoid(const Router& router, const Routing& routing,
+                                    const uint16_t* logits) {
+  const int lane = threadIdx.x % 32;
+  float scores[kLaneExperts];
+  uint32_t keys[kLaneExperts];  // zero for an expert that is taken, or is not there
+#pragma unroll
+  for (int i = 0; i < kLaneExperts; ++i) {
+    const int expert = min(i * 32 + lane, router.count - 1);
+    const float logit = unpack(__ldcg(logits + expert)).x, bias = __ldg(router.score_bias + expert);
+    scores[i] = __fdividef(1.0f, __fadd_rn(1.0f, exp2_fast(__fmul_rn(logit, -kLog2E))));
+    keys[i] = i * 32 + lane < router.count ? max(in_order(__fadd_rn(scores[i], bias)), 1u) : 0;
+  }
+  Choice own = {};
+  for (int turn = 0; turn < routing.chosen; ++turn) {
+    uint32_t key = 0;
+    Choice best = {};
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) {
+      if (keys[i] > key) key = keys[i], best = {i * 32 + lane, 0, scores[i]};
+    }
+    const bool leads = key == __reduce_max_sync(kAllLanes, key);
+    const int expert = __reduce_min_sync(kAllLanes, leads ? best.expert : kMaxExperts);
+    const float score = __shfl_sync(kAllLanes, best.weight, expert % 32);
+    if (lane == turn) own = {expert, 0, score};
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) keys[i] = i * 32 + lane == expert ? 0 : keys[i];
+  }
+  const float total = __fadd_rn(sum_lanes(own.weight), 1e-20f);
+  if (router.renormalizes) own.weight = __fdividef(own.weight, total);
+  return own;
+}
+
+// Also gives each choice its place in order of expert.
+template <int kLaneExperts>
+__device__ Choice choose(const Router& router, const Routing& routing, int row, int& place) {
+  const auto* logits =
+      reinterpret_cast<const uint16_t*>(router.logits) + int64_t(row) * router.stride;
+  const Choice own = router.score_bias ? choose_by_sigmoid<kLaneExperts>(router, routing, logits)
+                                       : choose_by_softmax<kLaneExperts>(router, routing, logits);
   place = 0;
-  for (int i = 0; i < routing.chosen; ++i) place += __shfl_sync(kAllLanes, expert, i) < expert;
-  return {expert, 0, __fdividef(mass(own), sum_lanes(total))};
+  for (int i = 0; i < routing.chosen; ++i) {
+    place += __shfl_sync(kAllLanes, own.expert, i) < own.expert;
+  }
+  return own;
 }
 
 // The sums of `value` over the threads before this one, and over all.
@@ -96,6 +144,7 @@ __global__ void __launch_bounds__(kRouteThreads)
   const auto [tiles, most_tiles, tile_rows] = list;
   const bool live = row < rows && router.slots[row] != router.padding_slot;
   tallies[expert] = 0;
+  if (router.score_bias && expert < router.count) prefetch_line(router.score_bias + expert);
   __syncthreads();
   wait_for_inputs();
 

@@ -10,16 +10,13 @@
 // same bits however much of its page is there. GEMMs take TF32, and the state stays float32.
 #pragma once
 
-#include "common/tensor_core.cuh"
+#include "ssm/recurrence.cuh"
 
 namespace pelton::delta {
 
-constexpr int kSize = 128;  // of a key, and of a value
-constexpr int kWarpColumns = 16, kBlockColumns = 64;
+using namespace recurrence;
 
-struct alignas(16) Four {
-  float at[4];
-};
+constexpr int kSize = 128;  // of a key, and of a value
 
 // What a block reads of one position. Its length spreads both ways of reading over all banks.
 struct Staged {
@@ -51,23 +48,11 @@ __device__ inline void mma_tf32(float (&sums)[4], const float (&a)[4], float b0,
 // block b is key 32 * (b / 4) + 4 * n + b % 4.
 using State = float[kSize / 8][4];
 
-// Sums that have a column for each position.
-using ByPosition = float[2][4];
-
-__device__ inline int position_of(int half, int i) {
-  return 8 * half + threadIdx.x % 4 * 2 + i % 2;
-}
-
 // One warp's way through a page.
 class PageRule {
  public:
   __device__ PageRule(const Page& page, const State& state) : page_(page) {
-    logs_ = page[threadIdx.x % kPageTokens].log_decay;
-#pragma unroll
-    for (int offset = 1; offset < kPageTokens; offset *= 2) {
-      const float earlier = __shfl_up_sync(kAllLanes, logs_, offset, kPageTokens);
-      if (threadIdx.x % kPageTokens >= offset) logs_ = __fadd_rn(logs_, earlier);
-    }
+    logs_ = sum_up_to_lane(page[threadIdx.x % kPageTokens].log_decay);
     ByPosition overlaps = {}, scores = {};
     multiply(state, overlaps, scores);
     decay(overlaps, scores);
@@ -98,7 +83,7 @@ class PageRule {
 #pragma unroll
       for (int block = 0; block < kSize / 8; ++block) {
         const auto key = [&](int i) {
-          const Four four = page_[position_of(half, i)].k[block / 4 * 8 + row()];
+          const Four four = page_[position_of(half, i)].k[block / 4 * 8 + lane_row()];
           return four.at[block % 4];
         };
         mma_tf32(state[block], left, key(0), key(1));
@@ -109,12 +94,6 @@ class PageRule {
   ByPosition out = {};
 
  private:
-  __device__ static int row() { return threadIdx.x % 32 / 4; }
-
-  __device__ static float between(float log, float other) {
-    return exp2_fast(-fabsf(__fsub_rn(log, other)));
-  }
-
   __device__ float log_at(int position) const { return __shfl_sync(kAllLanes, logs_, position); }
 
   // k S, q S, and with a row for each position too, k · k and q · k.
@@ -124,7 +103,7 @@ class PageRule {
       Four keys[4], queries[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const Staged& own = page_[i / 2 * 8 + row()];
+        const Staged& own = page_[i / 2 * 8 + lane_row()];
         keys[i] = own.k[2 * first + position_of(0, i)];
         queries[i] = own.q[2 * first + position_of(0, i)];
       }
@@ -147,7 +126,8 @@ class PageRule {
   __device__ void decay(ByPosition& overlaps, ByPosition& scores) {
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
-      const int half = n / 4, i = n % 4, column = position_of(half, i), line = i / 2 * 8 + row();
+      const int half = n / 4, i = n % 4, column = position_of(half, i),
+                line = i / 2 * 8 + lane_row();
       const float log = log_at(column), kept = exp2_fast(log), apart = between(log, log_at(line));
       const float strength = page_[column].strength;
       const float2 v = page_[column].v[threadIdx.x / 4];

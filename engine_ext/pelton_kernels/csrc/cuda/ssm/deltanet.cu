@@ -15,12 +15,7 @@ namespace {
 
 using namespace delta;
 
-constexpr int kTaps = 4;
-constexpr int kThreads = 128, kWarps = kThreads / 32;
-static_assert(kWarps * kWarpColumns == kBlockColumns);
 constexpr int kHeadBlocks = kSize / kBlockColumns;
-constexpr float kLeastLog = -128;  // as good as no memory; a lower one would blur the others' sum
-constexpr int kSpansAtOnce = 32;   // a block takes every so many, so that few blocks find no work
 
 struct Widths {
   int keys, values, channels, update;
@@ -31,18 +26,6 @@ struct Widths {
         channels(2 * keys + values),
         update(keys + values + 4 * op.value_heads) {}
 };
-
-__device__ inline float times_sigmoid(float x, float gate) {
-  return __fdividef(x, __fadd_rn(1.0f, exp2_fast(__fmul_rn(gate, -kLog2E))));
-}
-
-__device__ inline uint2 load_four(const bf16* source) {
-  return __ldcg(reinterpret_cast<const uint2*>(source));
-}
-
-__device__ inline Four unpack_four(uint2 bits) {
-  return {{unpack(bits.x).x, unpack(bits.x).y, unpack(bits.y).x, unpack(bits.y).y}};
-}
 
 __device__ inline Four load_floats(const float* source) {
   const float4 values = __ldcg(reinterpret_cast<const float4*>(source));
@@ -63,63 +46,6 @@ __device__ inline Four scaled_to(float length, Four x) {
   for (float& value : x.at) value = to_tf32(__fmul_rn(value, scale));
   return x;
 }
-
-__device__ inline int64_t recent_row(const StateSpan& span, int position) {
-  return int64_t(span.slot) * kRecentRows + position % kRecentRows;
-}
-
-// The convolution's input at a position that is not negative.
-__device__ inline const bf16* input_at(const DeltaNet& op, const StateSpan& span, int position) {
-  const Widths widths(op);
-  if (position >= span.start) {
-    return op.x +
-           int64_t(span.first_row + position - span.start) * (widths.channels + widths.values);
-  }
-  if (position >= span.base) return op.recent_inputs + recent_row(span, position) * widths.channels;
-  return op.history +
-         (int64_t(span.source + 1) * (kTaps - 1) + position - span.base) * widths.channels;
-}
-
-// Of four channels. What earlier steps have left is read before the kernel waits for its inputs.
-class Convolution {
- public:
-  __device__ void begin(const DeltaNet& op, const StateSpan& span, int position, int channel) {
-#pragma unroll
-    for (int t = 0; t < kTaps; ++t) {
-      const int earlier = position + t + 1 - kTaps;
-      if (earlier >= 0 && earlier < span.start) {
-        inputs_[t] = load_four(input_at(op, span, earlier) + channel);
-      }
-      taps_[t] = __ldg(reinterpret_cast<const float4*>(op.filters) + channel + t);
-    }
-  }
-
-  // `own` is the position's input, and the span has `before` rows before it.
-  __device__ void take(const bf16* own, int row_width, int before) {
-#pragma unroll
-    for (int back = 0; back < kTaps; ++back) {
-      if (back <= before) inputs_[kTaps - 1 - back] = load_four(own - back * row_width);
-    }
-  }
-
-  __device__ Four silu() const {
-    Four result;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto input = [&](int t) { return unpack_four(inputs_[t]).at[i]; };
-      float sum = __fmul_rn(input(0), taps_[i].x);
-      sum = __fmaf_rn(input(1), taps_[i].y, sum);
-      sum = __fmaf_rn(input(2), taps_[i].z, sum);
-      sum = __fmaf_rn(input(3), taps_[i].w, sum);
-      result.at[i] = times_sigmoid(sum, sum);
-    }
-    return result;
-  }
-
- private:
-  uint2 inputs_[kTaps] = {};
-  float4 taps_[4];  // by channel
-};
 
 __device__ inline float rate(const DeltaNet& op, int row, int column) {
   const float2 pair = unpack(load_pair(op.rates + int64_t(row) * op.rates_width + (column & ~1)));
@@ -151,10 +77,9 @@ __global__ void __launch_bounds__(kThreads) prepare_kernel(DeltaNet op) {
   const float step = __fadd_rn(rate(op, row, op.value_heads + head), step_bias);
   const float strength = times_sigmoid(1.0f, rate(op, row, head));
   *target = convolution.silu();
-  const float softplus = step > 20 ? step : log1pf(expf(step));
   if (threadIdx.x % 32 == 0) {
     reinterpret_cast<Four*>(update + widths.keys + widths.values)[head] = {
-        {fmaxf(__fmul_rn(steepness, softplus), kLeastLog), strength}};
+        {log_decay(steepness, softplus(step)), strength}};
   }
 }
 
@@ -163,12 +88,6 @@ __device__ inline float* update_at(const DeltaNet& op, const StateSpan& span, in
   if (position < span.start) return op.recent_updates + recent_row(span, position) * widths.update;
   return op.updates +
          int64_t(span.first_row + position - span.start) * (widths.update + widths.keys);
-}
-
-// A thread's part of one of its block's states.
-__device__ inline float4* in_state(const DeltaNet& op, int state) {
-  const int64_t block = int64_t(state) * gridDim.x + blockIdx.x;
-  return reinterpret_cast<float4*>(op.matrices + block * (kSize * kBlockColumns)) + threadIdx.x;
 }
 
 // Starts the copies for those positions of the page at `first` that are from `from` and before
@@ -195,18 +114,6 @@ __device__ inline void stage(const DeltaNet& op, const StateSpan& span, int firs
   }
 }
 
-// The blocks of a span share out the channels.
-__device__ inline void save_history(const DeltaNet& op, const StateSpan& span, StateSave save) {
-  const int channels = Widths(op).channels;
-  for (int channel = (blockIdx.x * kThreads + threadIdx.x) * 8; channel < channels;
-       channel += gridDim.x * kThreads * 8) {
-    for (int back = 1; back < kTaps && back <= save.position; ++back) {
-      store(op.history + (int64_t(save.state + 1) * (kTaps - 1) - back) * channels + channel,
-            load_pack(input_at(op, span, save.position - back) + channel));
-    }
-  }
-}
-
 __device__ inline void write_out(const DeltaNet& op, const StateSpan& span, int first,
                                  const ByPosition& out) {
 #pragma unroll
@@ -227,28 +134,14 @@ __global__ void __launch_bounds__(kThreads, 3) scan_kernel(DeltaNet op) {
     const StateSpan span = op.spans[index];
     const int end = span.start + span.length;
     State state;
-#pragma unroll
-    for (int i = 0; i < kSize / 8; ++i) {  // an earlier step wrote it, and the recent positions
-      const auto [a, b, c, d] =
-          span.source < 0 ? float4{} : __ldcs(in_state(op, span.source) + i * kThreads);
-      state[i][0] = a, state[i][1] = b, state[i][2] = c, state[i][3] = d;
-    }
+    load_state(op, span, state);
     stage(op, span, span.base, 0, span.start, pages[0]);
-    int save = span.first_save;
-    const auto due = [&] { return save < span.end_save ? op.saves[save].position : -1; };
-    int next_save = due();
+    Saves saves(op, span);
     wait_for_inputs();
     stage(op, span, span.base, span.start, INT32_MAX, pages[0]);
     for (int first = span.base, half = 0;; first += kPageTokens, half ^= 1) {
       commit_copies();
-      for (; next_save == first; ++save, next_save = due()) {
-        float4* const target = in_state(op, op.saves[save].state);
-#pragma unroll
-        for (int i = 0; i < kSize / 8; ++i) {
-          target[i * kThreads] = {state[i][0], state[i][1], state[i][2], state[i][3]};
-        }
-        save_history(op, span, op.saves[save]);
-      }
+      saves.write_at(first, state);
       wait_for_copies<0>();
       __syncthreads();
       if (first >= end) break;
@@ -323,10 +216,8 @@ __global__ void sigmoid_gate_kernel(const bf16* x, const bf16* gates, int gates_
 
 void gated_delta_rule(const DeltaNet& op, int rows) {
   const dim3 units(rows, ceil_div(2 * op.key_heads + op.value_heads, kWarps));
-  const dim3 halves(op.value_heads * kHeadBlocks,
-                    op.most_spans < kSpansAtOnce ? op.most_spans : kSpansAtOnce);
   launch<prepare_kernel>({units, kThreads}, op);
-  launch<scan_kernel>({halves, kThreads}, op);
+  launch<scan_kernel>({scan_blocks(op, op.value_heads * kHeadBlocks), kThreads}, op);
   launch<finish_kernel>({dim3(rows, ceil_div(op.value_heads, kWarps)), kThreads}, op);
 }
 

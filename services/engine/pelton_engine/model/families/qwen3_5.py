@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
+from pelton_engine.model.config import recurrent
+from pelton_engine.model.config.recurrent import ATTENDING, RECURRENT
 from pelton_engine.model.config.rope import rope_section, without_rope_keys
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import llama, multimodal
 from pelton_engine.model.spec import GatedDeltaNet, ModelSpec
-
-_RECURRENT, _ATTENDING = "linear_attention", "full_attention"
-_TAPS = range(2, 17)  # a state's history lies within the page before it
 
 
 def describe_multimodal(config: Settings) -> ModelSpec:
@@ -34,34 +33,22 @@ def describe(config: Settings) -> ModelSpec:
 
 
 def _read_deltanet(config: Settings) -> GatedDeltaNet:
-    keys, values = (
-        config.count("linear_num_key_heads", 16),
-        config.count("linear_num_value_heads", 32),
-    )
-    if values % keys:
-        raise config.error(
-            f"linear_num_value_heads {values} is no multiple of linear_num_key_heads {keys}"
-        )
-    if config.count("linear_conv_kernel_dim", 4) not in _TAPS:
-        raise config.error(f"linear_conv_kernel_dim must be from {_TAPS[0]} to {_TAPS[-1]}")
+    config = config.with_defaults(linear_num_key_heads=16, linear_num_value_heads=32)
+    values, keys = recurrent.read_heads(config, "linear_num_value_heads", "linear_num_key_heads")
     return GatedDeltaNet(
         key_heads=keys,
         value_heads=values,
         key_size=config.count("linear_key_head_dim", 128),
         value_size=config.count("linear_value_head_dim", 128),
-        taps=config.count("linear_conv_kernel_dim", 4),
+        taps=recurrent.read_taps(config, "linear_conv_kernel_dim"),
     )
 
 
 def _recurrent_layers(config: Settings, count: int) -> list[bool]:
     if config.get("layer_types") is None:
         period = config.count("full_attention_interval", 4)
-        recurs = [bool((index + 1) % period) for index in range(count)]
+        types = [RECURRENT if (index + 1) % period else ATTENDING for index in range(count)]
     else:
-        layers = config.each("layer_types", count)
-        for layer in layers:
-            layer.require("layer_types", _RECURRENT, _ATTENDING)
-        recurs = [layer.get("layer_types") == _RECURRENT for layer in layers]
-    if all(recurs):
-        raise config.error(f"no layer is {_ATTENDING}; use a model with at least one")
-    return recurs
+        types = recurrent.read_layer_types(config, "layer_types", count)
+    recurrent.require_attention(config, types)
+    return [each == RECURRENT for each in types]

@@ -12,7 +12,7 @@ from pelton_engine.model.layers.stream import PostNorm, Stream
 from pelton_engine.model.ranks import Ranks
 from pelton_kernels.lora import LoraWeights, RowAdapters
 from pelton_kernels.ops import Ops
-from pelton_kernels.types import Activation, Batch, Heads, Norm
+from pelton_kernels.types import Activation, Batch, Heads, Norm, Pointwise
 from pelton_kernels.weights import Weight
 
 
@@ -42,10 +42,23 @@ class Linear:
             return self.ops.rope_and_cache(self(stream.normed(norm), batch), heads, kv, batch)
         return self.ops.qkv_gemm(*stream.operand(norm), self.weight, heads, kv, batch)
 
-    def gated(self, stream: Stream, norm: Norm | None, activation: Activation) -> Tensor:
+    def of_norm(self, stream: Stream, norm: Norm | None) -> Tensor:
         if self.lora:
-            return self.ops.activate(self(stream.normed(norm), stream.batch), activation)
-        return self.ops.gated_gemm(*stream.operand(norm), self.weight, activation)
+            return self(stream.normed(norm), stream.batch)
+        return self.ops.norm_gemm(*stream.operand(norm), self.weight)
+
+    def activated(
+        self, stream: Stream, norm: Norm | None, activation: Activation | Pointwise
+    ) -> Tensor:
+        ops = self.ops
+        if isinstance(activation, Pointwise):
+            if self.lora:
+                return ops.pointwise(self.of_norm(stream, norm), activation)
+            x, norm = stream.operand(norm)
+            return ops.pointwise_gemm(x, self.weight, activation, norm)
+        if self.lora:
+            return ops.activate(self.of_norm(stream, norm), activation)
+        return ops.gated_gemm(*stream.operand(norm), self.weight, activation)
 
     def add_to(self, stream: Stream, x: Tensor, post_norm: PostNorm | None = None) -> None:
         """Row-parallel: each rank has a share of x's columns, and their results are summed."""

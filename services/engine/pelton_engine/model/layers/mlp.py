@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""The MLP."""
 
 import math
 
@@ -6,32 +6,36 @@ from torch import Tensor
 
 from pelton_engine.model.layers.post_norm import load_post_norm
 from pelton_engine.model.layers.stream import Part, Stream
-from pelton_engine.model.spec import Gelu, Mlp, Swish
+from pelton_engine.model.spec import Gating, Gelu, Mlp, SquaredRelu, Swish
 from pelton_engine.model.step import StepInputs
 from pelton_engine.model.weights import ModelWeights
-from pelton_kernels.types import Activation, Norm
+from pelton_kernels.types import Activation, Norm, Pointwise
 
 
 class MlpPart(Part):
     def __init__(self, weights: ModelWeights, index: int, mlp: Mlp) -> None:
         self.norm = weights.norm(f"{index}.feed_forward_norm", weights.spec.stream_eps)
         self._gate_up = weights.linear(f"{index}.gate_up")
-        self._activation = activation_of(mlp.gating)
+        self._activation = mlp_activation(mlp.gating)
         self._down = weights.linear(f"{index}.down")
         self.post_norm = load_post_norm(weights, index, "feed_forward")
 
     def __call__(self, stream: Stream, step: StepInputs) -> None:
-        self._down.add_to(stream, self._gated(stream, self.norm), self.post_norm)
+        self._down.add_to(stream, self._activated(stream, self.norm), self.post_norm)
 
     def result(self, stream: Stream) -> Tensor:
         """This rank's share of what it would add."""
         return self.result_of(stream, self.norm)
 
     def result_of(self, stream: Stream, norm: Norm | None) -> Tensor:
-        return self._down(self._gated(stream, norm), stream.batch)
+        return self._down(self._activated(stream, norm), stream.batch)
 
-    def _gated(self, stream: Stream, norm: Norm | None) -> Tensor:
-        return self._gate_up.gated(stream, norm, self._activation)
+    def _activated(self, stream: Stream, norm: Norm | None) -> Tensor:
+        return self._gate_up.activated(stream, norm, self._activation)
+
+
+def mlp_activation(gating: Gating) -> Activation | Pointwise:
+    return Pointwise.SQUARED_RELU if isinstance(gating, SquaredRelu) else activation_of(gating)
 
 
 def activation_of(gating: Swish | Gelu) -> Activation:

@@ -1,6 +1,8 @@
 """Mixtures of experts. Each rank has the whole router, and a share of every expert's width."""
 
-from pelton_engine.model.layers.mlp import MlpPart, activation_of
+import torch
+
+from pelton_engine.model.layers.mlp import MlpPart, mlp_activation
 from pelton_engine.model.layers.stream import Part, Stream
 from pelton_engine.model.spec import Mlp, Moe
 from pelton_engine.model.step import StepInputs
@@ -54,13 +56,35 @@ class NormedMoePart(Part):
         stream.add(both, self._shared.post_norm)
 
 
+class LatentMoePart(Part):
+    """The experts work on a narrower projection. The router and the shared MLP read the stream."""
+
+    def __init__(self, weights: ModelWeights, index: int, moe: Moe, shared: Mlp) -> None:
+        self._ops, self._ranks = weights.ops, weights.ranks
+        self._shared = MlpPart(weights, index, shared)
+        self._in = weights.linear(f"{index}.latent_in")
+        self._experts = _load_experts(weights, index, moe)
+        self._out = weights.linear(f"{index}.latent_out")
+
+    def __call__(self, stream: Stream, step: StepInputs) -> None:
+        ops, batch, shared = self._ops, stream.batch, self._shared.result(stream)
+        x = stream.normed(self._shared.norm)
+        mixed = ops.moe(self._in(x, batch), self._experts, batch, routed=x)
+        stream.add(self._ranks.all_reduce(ops.add_rms_norm(shared, self._out(mixed, batch), None)))
+
+
 def moe_part(weights: ModelWeights, index: int, moe: Moe) -> Part:
+    if moe.latent_size and moe.shared:
+        return LatentMoePart(weights, index, moe, moe.shared)
     if moe.own_norms and moe.shared:
         return NormedMoePart(weights, index, moe, moe.shared)
     return MoePart(weights, index, moe)
 
 
 def _load_experts(weights: ModelWeights, index: int, moe: Moe) -> Experts:
+    gains = weights.floats(f"{index}.experts.gains") if moe.gains else None
+    if moe.scale != 1:
+        gains = torch.full((moe.count,), moe.scale, device=weights.loader.device)
     return Experts(
         weights.small_linear(f"{index}.router").weight,
         weights.matrix(f"{index}.experts.gate_up"),
@@ -68,6 +92,7 @@ def _load_experts(weights: ModelWeights, index: int, moe: Moe) -> Experts:
         moe.count,
         moe.chosen,
         moe.renormalizes,
-        activation_of(moe.gating),
-        weights.floats(f"{index}.experts.gains") if moe.gains else None,
+        mlp_activation(moe.gating),
+        gains,
+        weights.floats(f"{index}.score_bias") if moe.sigmoid else None,
     )

@@ -66,6 +66,7 @@ class RandomWeights:
         outputs = (
             f"{self.spec.names.output}.weight",
             f"{self.spec.names.deltanet.output}.weight",
+            f"{self.spec.names.mamba}.out_proj.weight",
         )
         if self._has_experts and piece.name.endswith(outputs):
             return _ATTENTION_BESIDE_EXPERTS

@@ -22,6 +22,11 @@ using namespace dense_sm90;
 
 #if PELTON_HOPPER
 
+// Those that an expert's first GEMM may have.
+template <class Epilogue>
+constexpr bool kGathers =
+    std::is_base_of_v<GateEpilogue, Epilogue> || std::is_same_v<PointwiseEpilogue, Epilogue>;
+
 // A lane's part of one token's row of a tile: runs of kPairs neighbouring pairs of columns.
 template <class Epilogue, int kOutputs>
 class RowWriter {
@@ -156,7 +161,7 @@ __device__ void consume(const Job& job, const Epilogue& epilogue, const Pipeline
       if (x_streams) x = first_x.stepped(place.stage * stage_step);
       pipeline.weights_full[place.stage].wait_with(x_full[place.stage], place.lap);
       // Gathered rows come by cp.async. Here the fence has no stores of this thread to wait for.
-      if (std::is_base_of_v<GateEpilogue, Epilogue> && gathers) fence_async_proxy();
+      if (kGathers<Epilogue> && gathers) fence_async_proxy();
       multiply_panel(weights);
       wait_for_mmas<1>();
       if (k_tile > 0) release(previous);
@@ -224,7 +229,7 @@ __global__ void __maxnreg__(is_wide(kOutputs) ? 168 : 96)
     // An arrival from the other block faults if this one has ended.
     if (elected && clustered) wait_until_empty(pipeline.empty, job.plan.stages, place);
   } else if (job.gemm.groups.sources) {
-    if constexpr (std::is_base_of_v<GateEpilogue, Epilogue>) gather_x<kOutputs>(job, pipeline);
+    if constexpr (kGathers<Epilogue>) gather_x<kOutputs>(job, pipeline);
   } else if (!job.norm.weight) {
     if (job.shares_x) {
       wait_for_inputs();
@@ -254,8 +259,9 @@ bool has_sm90_kernels() { return device().hopper; }
 void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output,
                      const DensePlan& plan) {
   const Job job = make_job(gemm, norm, plan, output);
-  if (gemm.groups.sources && output.kind != Output::kGate && output.kind != Output::kActivate) {
-    throw std::runtime_error("dense_gemm_sm90: only a gated GEMM gathers its rows");
+  if (gemm.groups.sources && output.kind != Output::kGate && output.kind != Output::kActivate &&
+      output.kind != Output::kPointwise) {
+    throw std::runtime_error("dense_gemm_sm90: only a GEMM with an activation gathers its rows");
   }
   if (output.kind == Output::kHeads && output.heads.query_norm.weight) {
     const NormedHeadsEpilogue epilogue = {{output.heads}};

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from pelton_kernels.deltanet import DeltaSizes
+from pelton_kernels.mamba import MambaSizes
+from tests.kernels.cuda.inputs import cuda_ops
+from tests.kernels.recurrences import DeltaNet, Mamba, check_recurrence, check_sigmoid_gate
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("heads", [(1, 1), (2, 6), (16, 32)], ids=str)
+def test_deltanet_matches_transformers_with_the_same_bits_by_any_path(heads):
+    check_recurrence(DeltaNet(cuda_ops(), DeltaSizes(*heads, 128, 128, 4), torch.bfloat16, "cuda"))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_bare"),
+    [
+        ((64, 64, 8, 128), False),  # Nemotron 3 Nano
+        ((32, 80, 2, 128), False),  # a rank of Nemotron Nano 2
+        ((128, 64, 1, 128), False),  # Granite 4 H Small
+        ((6, 32, 1, 256), False),
+        ((12, 16, 3, 128), True),
+    ],
+    ids=str,
+)
+def test_mamba_matches_transformers_with_the_same_bits_by_any_path(sizes, is_bare):
+    run = Mamba(cuda_ops(), MambaSizes(*sizes, 4), torch.bfloat16, "cuda", is_bare=is_bare)
+    check_recurrence(run)
+
+
+def test_a_sigmoid_gates_each_value_or_each_row():
+    check_sigmoid_gate(cuda_ops(), torch.bfloat16, "cuda")
