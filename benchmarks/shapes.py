@@ -177,6 +177,11 @@ def _hybrid(value_heads: int, *sizes: int, tied: bool) -> Shape:
     return _shape(_QWEN3_5 | {"linear_num_value_heads": value_heads}, *sizes, tied=tied)
 
 
+def _with_tower(text: Shape, **changes: int) -> Shape:
+    tower = _QWEN3_5_4B_TOWER | changes
+    return Shape({"model_type": "qwen3_5", "text_config": text.config, "vision_config": tower})
+
+
 SHAPES = {
     "0.6B": _shape(_QWEN3, 28, 1024, 3072, 16, 8, 128, tied=True),
     "1B": _shape(_LLAMA, 16, 2048, 8192, 32, 8, 64, tied=True),
@@ -194,12 +199,11 @@ SHAPES = {
     "qwen3.5-27B": _hybrid(48, 64, 5120, 17408, 24, 4, 256, tied=False),
     "tiny": _shape(_LLAMA, 2, 128, 256, 2, 1, 64, tied=True),  # tests the benchmark on a CPU
 }
-SHAPES["qwen3.5-4B-vision"] = Shape(
-    {
-        "model_type": "qwen3_5",
-        "text_config": SHAPES["qwen3.5-4B"].config,
-        "vision_config": _QWEN3_5_4B_TOWER,
-    }
+SHAPES["qwen3.5-4B-vision"] = _with_tower(SHAPES["qwen3.5-4B"])
+SHAPES["tiny-vision"] = _with_tower(
+    _hybrid(16, 4, 128, 256, 2, 1, 256, tied=True).with_values(vocab_size=1024),
+    depth=1,
+    out_hidden_size=128,
 )
 SHAPES |= {name: replace(SHAPES[name], drafter=config) for name, config in DRAFTERS.items()}
 SHAPES |= {

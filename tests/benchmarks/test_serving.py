@@ -74,6 +74,16 @@ def test_every_part_gives_figures_and_they_can_be_drawn(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_shape_with_a_tower_gives_figures_for_images(tmp_path):
+    options = ["--shape=tiny-vision", "--parts=images", "--scale=0.05", "--clients=1"]
+    status, results = benchmark(tmp_path, *options)
+    assert (status, results["failures"]) == (0, [])
+    assert all(
+        results["figures"]["pelton"][name] > 0 for name in ("image1", "image64", "image_gap")
+    )
+
+
+@pytest.mark.slow
 def test_a_failed_part_is_reported_and_the_others_still_run(tmp_path):
     status, results = benchmark(tmp_path, "--parts", "served", "limit", "--", "--no-such-flag")
     assert status == 1
