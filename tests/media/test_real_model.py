@@ -18,9 +18,10 @@ from transformers import AutoProcessor
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_tokenizer.text.prompts import PromptBuilder
+from tests.calls import joined
 from tests.docs.pages import ROOT
 from tests.media.pictures import build_prompt, data_url, image_part, saved, tiles_of
-from tests.server import TIMEOUT, Server
+from tests.server import TIMEOUT, Server, metric
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +38,18 @@ BRIEF = {"model": "vlm", "extra_body": {"temperature": 0}}
 @pytest.fixture(scope="module")
 def server():
     """Without tiles, a picture takes a seventeenth of the time."""
-    flags = ["--model", SMOLVLM, "--served-name", "vlm", "--default-temperature", 0, "--workers", 2]
+    flags = [
+        "--model",
+        SMOLVLM,
+        "--served-name",
+        "vlm",
+        "--default-temperature",
+        0,
+        "--workers",
+        2,
+        "--resume-timeout",
+        TIMEOUT,
+    ]
     with Server(*flags, "--mm-processor-kwargs", '{"do_image_splitting": false}').ready() as server:
         yield server
         assert "Traceback" not in server.output
@@ -125,3 +137,15 @@ def test_the_manuals_examples(server, tmp_path, page):
             timeout=TIMEOUT,
         )
         assert PORTRAYED.search(output)
+
+
+def test_a_reply_goes_on_with_the_same_bits_on_a_new_engine(server):
+    options = {"images": [PORTRAIT], "max_tokens": 40, "ignore_eos": True, "logprobs": 0}
+    with server.client() as client:
+        whole = joined(client.chat("Describe it.", **options))
+        pieces = client.chat("Describe it.", **options)
+        first = next(pieces)
+        [engine] = server.listeners(server.ports[2])
+        engine.kill()
+        assert joined([first, *pieces]).logprobs == whole.logprobs
+    assert metric(server.url, "pelton_resumed_total") == 1
