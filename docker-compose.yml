@@ -17,7 +17,7 @@ x-environment: &environment
   PELTON_HEALTH_PORT: 50053 # plain text, even with TLS
 
 services:
-  engine:
+  engine: &engine
     <<: *service
     pull_policy: build
     build: { context: ., dockerfile: deploy/Dockerfile, target: engine-cpu }
@@ -28,7 +28,7 @@ services:
       interval: 5s
       start_period: 1h # a first download; the first success ends it
 
-  tokenizer:
+  tokenizer: &tokenizer
     <<: *service
     pull_policy: build
     build: { context: ., dockerfile: deploy/Dockerfile, target: tokenizer }
@@ -46,6 +46,25 @@ services:
       test: [CMD, python, /opt/healthcheck.py, 127.0.0.1:50053]
       interval: 5s
       start_period: 5m
+
+  engine-embedder:
+    <<: *engine
+    profiles: [embedder]
+    environment: &embedder
+      <<: *environment
+      PELTON_MODEL: ${PELTON_EMBEDDER:-sentence-transformers/all-MiniLM-L6-v2}
+
+  embedder:
+    <<: *tokenizer
+    profiles: [embedder]
+    environment:
+      <<: *embedder
+      PELTON_ENGINE: engine-embedder:50052
+    ports:
+      - ${PELTON_PUBLISH_HOST:-127.0.0.1}:${PELTON_EMBEDDER_PORT:-50061}:50051
+      - ${PELTON_PUBLISH_HOST:-127.0.0.1}:${PELTON_EMBEDDER_HTTP_PORT:-8001}:8000
+    depends_on:
+      engine-embedder: { condition: service_healthy }
 
   locust:
     <<: *service

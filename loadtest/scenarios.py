@@ -21,6 +21,8 @@ class Scenario:
     system_words: int = 0  # of a system prompt that every user shares
     turns: int = 1
     hangs_up: bool = False  # partway through the answer
+    task: str = "generate"  # or embed or rerank, whose prompts' tokens count as the output
+    texts: int = 1  # in one such call
 
     def system_prompt(self) -> str:
         return " ".join(random.Random(0).choices(WORDS, k=self.system_words))
@@ -41,4 +43,6 @@ SCENARIOS = {
     "turns": Scenario(prompt_words=32, output_tokens=64, system_words=512, turns=4),
     "long": Scenario(prompt_words=4096, output_tokens=32),
     "hang-up": Scenario(prompt_words=256, output_tokens=512, hangs_up=True),
+    "embed": Scenario(prompt_words=128, output_tokens=0, task="embed", texts=32),
+    "rerank": Scenario(prompt_words=128, output_tokens=0, task="rerank", texts=32),
 }

@@ -89,7 +89,7 @@ class PeltonUser(User):
                     received.append((time.monotonic(), tokens))
                     if patience and tokens >= patience:
                         break
-            if not patience and tokens != length:
+            if self.scenario.task == "generate" and not patience and tokens != length:
                 raise Refused("wrong number of tokens")
         except Refused as refusal:
             error, self.turn = str(refusal), 0

@@ -11,7 +11,16 @@ from pelton_common.errors import StartupError
 from pelton_common.json_text import parse_json
 
 CHAT, COMPLETIONS, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
-ROUTES = (CHAT, COMPLETIONS, "/v1/responses", MESSAGES)
+EMBEDDINGS, RERANK, SCORE = "/v1/embeddings", "/v1/rerank", "/v1/score"
+ROUTES = (CHAT, COMPLETIONS, "/v1/responses", MESSAGES, EMBEDDINGS, RERANK, "/v2/rerank", SCORE)
+# A row with no url goes by the first of these fields that it has.
+_ROUTE_BY_FIELD = {
+    "messages": CHAT,
+    "prompt": COMPLETIONS,
+    "text_1": SCORE,
+    "query": RERANK,
+    "input": EMBEDDINGS,
+}
 _MAX_DEPTH = 500  # the server has the real limits; this one keeps the row writable as JSON
 
 # What a result answers: a custom_id, or for a line that is no row, the line's number.
@@ -94,7 +103,7 @@ def _row(number: int, fields: Any, first_lines: dict[str | int, int]) -> Row:
     if not isinstance(body, dict):
         mistake = "it needs a body that is a JSON object, or messages or a prompt of its own"
         return Row(number, custom_id, mistake=mistake)
-    url = url or (CHAT if "messages" in body else COMPLETIONS)
+    url = url or next((to for name, to in _ROUTE_BY_FIELD.items() if name in body), COMPLETIONS)
     route = next((each for each in ROUTES if url in (each, each.removeprefix("/v1"))), None)
     if route is None:
         mistake = f"its url is {url!r:.80}, but must be one of {', '.join(ROUTES)}"
@@ -104,7 +113,7 @@ def _row(number: int, fields: Any, first_lines: dict[str | int, int]) -> Row:
 
 def _request(fields: dict[str, Any]) -> tuple[Any, Any]:
     """The url, if the row has one, and the body."""
-    if "body" not in fields and fields.keys() & {"messages", "prompt"}:
+    if "body" not in fields and fields.keys() & _ROUTE_BY_FIELD.keys():
         envelope = ("custom_id", "method", "url")
         return fields.get("url"), {k: v for k, v in fields.items() if k not in envelope}
     if "body" not in fields and "params" in fields:  # as in Anthropic's batches

@@ -4,20 +4,30 @@ import argparse
 
 from pelton_cli.options.flags import options_from
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
-from pelton_engine.estimate import Estimate, estimate
+from pelton_common.retrieval import EMBED, Retrieval, read_retrieval
+from pelton_engine.estimate import Estimate, estimate, estimate_retrieval
 from pelton_engine.options import EngineOptions
 from pelton_tokenizer.chat.capabilities import Capabilities
 from pelton_tokenizer.chat.template import load_templates
+from pelton_tokenizer.text.prompts import PromptBuilder
 from pelton_tokenizer.text.vocabulary import Vocabulary
 
 
 def check(args: argparse.Namespace) -> None:
+    retrieval = read_retrieval(find_checkpoint(args.model))
+    lines = _of_retrieval(args, retrieval) if retrieval else _of_generation(args)
+    print(f"pelton can serve {args.model}, if its weights, which were not read, are sound")
+    for label, text in lines:
+        print(f"  {label:<11}{text}")
+
+
+def _of_generation(args: argparse.Namespace) -> list[tuple[str, str]]:
     found = estimate(options_from(args, EngineOptions))
     folder = find_checkpoint(args.model, TOKENIZER_FILES)
     templates = load_templates(folder, args.chat_template, Vocabulary(folder).named_tokens)
     plain, with_tools = (Capabilities(template) if template else None for template in templates)
     context = f"{_size(found.context * found.token_bytes)} for {found.context:,} tokens"
-    lines = [
+    return [
         ("device", f"{found.device}, {found.dtype}; {_size(found.free_bytes)} free"),
         ("weights", _size(found.weight_bytes)),
         *([("adapters", _size(found.adapter_bytes))] if found.adapter_bytes else []),
@@ -27,9 +37,23 @@ def check(args: argparse.Namespace) -> None:
         ("reasoning", _reasoning(plain)),
         *(("note", note) for note in found.notes),
     ]
-    print(f"pelton can serve {args.model}, if its weights, which were not read, are sound")
-    for label, text in lines:
-        print(f"  {label:<11}{text}")
+
+
+def _of_retrieval(args: argparse.Namespace, retrieval: Retrieval) -> list[tuple[str, str]]:
+    found = estimate_retrieval(options_from(args, EngineOptions), retrieval)
+    PromptBuilder(find_checkpoint(args.model, TOKENIZER_FILES), args.chat_template)
+    if retrieval.task == EMBED:
+        dimensions = min(found.width, retrieval.dimensions or found.width)
+        how = f"in {dimensions:,} dimensions, by {retrieval.pooling} pooling"
+        how += ", normalized" if retrieval.normalizes else ""
+    else:
+        how = "with scores from 0 to 1" if retrieval.sigmoid else "with logits as scores"
+    return [
+        ("device", f"{found.device}, {found.dtype}; {_size(found.free_bytes)} free"),
+        ("weights", _size(found.weight_bytes)),
+        (f"{retrieval.task}s", f"up to {found.context:,} tokens, {how}"),
+        ("prompts", ", ".join(name for name, text in retrieval.prompts.items() if text) or "none"),
+    ]
 
 
 def _size(count: int) -> str:

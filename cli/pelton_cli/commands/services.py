@@ -17,6 +17,7 @@ from pelton_common.access import Access
 from pelton_common.errors import EngineFailure, StartupError
 from pelton_common.logs import configure_logs
 from pelton_common.network import address, check_port
+from pelton_common.retrieval import EMBED, GENERATE, RERANK
 from pelton_engine.options import EngineOptions, ServiceOptions
 from pelton_tokenizer.options import TokenizerOptions
 
@@ -24,6 +25,10 @@ log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _FAILURE_GRACE_SECONDS = 5.0
+_EXAMPLES = {
+    EMBED: ("/v1/embeddings", '{"input": "A water wheel"}'),
+    RERANK: ("/v1/rerank", '{"query": "Capital of France?", "documents": ["Oslo", "Paris"]}'),
+}
 
 
 def serve(args: argparse.Namespace, on_ready: Callable[[], None] = lambda: None) -> None:
@@ -114,7 +119,9 @@ def _run_engine(
 def _run_worker(options: TokenizerOptions, report: Callable[[Any], None], _kept: None) -> None:
     from pelton_tokenizer import worker
 
-    worker.serve(options, lambda chats, info: report((chats, _describe(info) if info else None)))
+    worker.serve(
+        options, lambda task, chats, info: report((task, chats, _describe(info) if info else None))
+    )
 
 
 def _describe(info: Any) -> str:
@@ -122,9 +129,14 @@ def _describe(info: Any) -> str:
     doing = "needs an update before it can serve" if info.state == "lost" else "is serving"
     below = info.cache_tiers[1:]
     tiers = [f"\n  KV {tier.name:<7}up to {tier.capacity_bytes / 2**30:.3g} GiB" for tier in below]
+    opening = f"pelton {doing} {info.model}\n  device    {info.device}, {info.dtype}{same}\n"
+    if info.task == EMBED:
+        sizes = f"{info.max_context:,} tokens, in {info.dimensions:,} dimensions"
+        return f"{opening}  embeds    texts of up to {sizes}"
+    if info.task == RERANK:
+        return f"{opening}  reranks   pairs of up to {info.max_context:,} tokens"
     return (
-        f"pelton {doing} {info.model}\n"
-        f"  device    {info.device}, {info.dtype}{same}\n"
+        f"{opening}"
         f"  KV cache  {info.total_pages * info.page_tokens:,} tokens; "
         f"a request may use {info.max_context:,}{''.join(tiers)}"
     )
@@ -145,16 +157,16 @@ class _Announcer:
         reports = [worker.report for worker in self._workers]
         if self._serving or None in reports:
             return
-        chats, loaded = reports[0]
-        if not self._listening and not chats:
+        task, chats, loaded = reports[0]
+        if task == GENERATE and not self._listening and not chats:
             log.warning("the model has no chat template: chats need --chat-template FILE")
         self._listening = True
-        if all(loaded for _, loaded in reports):
+        if all(loaded for *_, loaded in reports):
             self._serving = True
-            print(loaded, self._addresses(chats), sep="\n", flush=True)
+            print(loaded, self._addresses(task, chats), sep="\n", flush=True)
             self._on_ready()
 
-    def _addresses(self, chats: bool) -> str:
+    def _addresses(self, task: str, chats: bool) -> str:
         options, access = self._options, self._options.access
         reachable = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(options.host, options.host)
         command = ["pelton", "generate"]
@@ -164,6 +176,11 @@ class _Announcer:
         command += ["--tls-ca", "FILE"] if access.tls_cert else []
         command += ["What is the capital of France?"] if chats else ["--raw", "Once upon a time"]
         scheme = "https" if access.tls_cert else "http"
+        if task in _EXAMPLES:
+            route, body = _EXAMPLES[task]
+            command = ["curl", f"{scheme}://{address(reachable, options.http_port)}{route}"]
+            command += ["-H", "authorization: Bearer KEY"] if access.api_key else []
+            command += ["-d", body]
         return (
             f"  gRPC      {address(options.host, options.port)}\n"
             f"  HTTP      {scheme}://{address(options.host, options.http_port)}/v1\n"

@@ -99,7 +99,11 @@ _ONE_BACK_END = "there is one back end"
 _LOG_LEVEL = "--log-level sets how much is logged"
 _OWN_SAMPLING = "use --override-generation-config, or send the sampling fields with each request"
 _ONE_COPY = "run a server for each replica, behind a proxy"
-_GENERATES = Needless("the only task is to generate", ("auto", "generate"), "pelton only generates")
+_TASK = Needless(
+    "the checkpoint's files say whether it generates, embeds or reranks",
+    ("auto", "generate", "pooling", "embed", "embedding", "score"),
+    "pelton generates, embeds and reranks, as the checkpoint's files say",
+)
 _EDIT_CONFIG = Unsupported("make the change in the config.json of a local copy of the model")
 
 FLAGS: dict[str, Alias | Needless | Unsupported] = {
@@ -168,8 +172,8 @@ FLAGS: dict[str, Alias | Needless | Unsupported] = {
     "--generation-config": Needless(
         "sampling defaults come from the checkpoint", ("auto",), _OWN_SAMPLING
     ),
-    "--task": _GENERATES,
-    "--runner": _GENERATES,
+    "--task": _TASK,
+    "--runner": _TASK,
     "--attention-backend": Needless(_ONE_BACK_END),
     "--moe-backend": Needless(_ONE_BACK_END),
     "--guided-decoding-backend": Needless(_ONE_BACK_END),

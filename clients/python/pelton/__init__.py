@@ -10,6 +10,7 @@ from pelton.errors import Error, LaunchError
 from pelton.launching import launch
 from pelton.many import Result
 from pelton.requests import ChatOptions, Options
+from pelton.v1.retrieval_pb2 import Ranked
 from pelton.v1.text_pb2 import GenerateResponse as Piece
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "LaunchError",
     "Options",
     "Piece",
+    "Ranked",
     "Result",
     "launch",
 ]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import (
     AsyncGenerator,
+    AsyncIterator,
     Callable,
     Coroutine,
     Generator,
@@ -11,14 +12,14 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
 from google.protobuf.message import Message
 
-from pelton import many
+from pelton import many, retrieval
 from pelton.addresses import is_local
 from pelton.controls import Controls, Info, info_in
 from pelton.errors import ADDRESS_CURE, translated
@@ -33,6 +34,8 @@ from pelton.requests import (
 )
 from pelton.retries import Retries
 from pelton.v1.control_pb2_grpc import ControlServiceStub
+from pelton.v1.retrieval_pb2 import EmbedRequest, EmbedResponse, Ranked
+from pelton.v1.retrieval_pb2_grpc import RetrievalServiceStub
 from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
 from pelton.v1.text_pb2_grpc import TextServiceStub
 from pelton.v1.tokenizer_pb2 import DetokenizeRequest
@@ -91,11 +94,24 @@ class _Connection:
             self._channel = self._api.secure_channel(address, credentials, options)
         self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         self._text: Any = TextServiceStub(self._channel)
+        self._retrieval: Any = RetrievalServiceStub(self._channel)
         self._tokenizer: Any = TokenizerServiceStub(self._channel)
         self._controls: Any = ControlServiceStub(self._channel)
 
     def _call_generate(self, request: GenerateRequest, timeout: float | None) -> Any:
         return self._text.Generate(request, metadata=self._metadata, timeout=timeout)
+
+    def _call_embed(self, request: EmbedRequest, timeout: float | None) -> Any:
+        return self._retrieval.Embed(request, metadata=self._metadata, timeout=timeout)
+
+    def _call_rerank(
+        self, query: str, documents: Iterable[str], options: retrieval.RerankOptions
+    ) -> Any:
+        request, timeout = (
+            retrieval.rerank_request(query, documents, options),
+            options.get("timeout"),
+        )
+        return self._retrieval.Rerank(request, metadata=self._metadata, timeout=timeout)
 
     def _call_tokenize(self, text: Messages) -> Any:
         return self._tokenizer.Tokenize(tokenize_request(text), metadata=self._metadata)
@@ -122,18 +138,34 @@ class _Connection:
         concurrency = options.pop("concurrency", many.CONCURRENCY)
         progress = options.pop("progress", True)
         rows = many.pair_with_options(inputs, options.pop("each", None), options)
-        async with AsyncExitStack() as stack:
-            count = max(1, min(len(rows), concurrency, _MAX_CONNECTIONS))
-            pool = [await stack.enter_async_context(self._another()) for _ in range(count)]
-            # A mistake in what the rows share raises, as does a wrong address or key.
-            await call(pool[0], "", **options).aclose()
-            await pool[0].tokenize("")
+        async with self._pool(min(len(rows), concurrency)) as pool:
+            await call(pool[0], "", **options).aclose()  # a mistake in what the rows share raises
             calls = [
-                partial(call, pool[index % count], input, **own)
+                partial(call, pool[index % len(pool)], input, **own)
                 for index, (input, own) in enumerate(rows)
             ]
             retries = Retries(pool[0].wait_until_ready)
             return await many.collect(calls, retries, concurrency, progress)
+
+    async def _embed_many(
+        self, requests: Sequence[EmbedRequest], options: retrieval.EmbedOptions
+    ) -> list[retrieval.Vector]:
+        if not requests:
+            return []
+        async with self._pool(min(len(requests), retrieval.CONCURRENCY)) as pool:
+            sends = [partial(each._embed, timeout=options.get("timeout")) for each in pool]
+            retries = Retries(pool[0].wait_until_ready)
+            return await retrieval.embed_many(
+                requests, sends, retries, options.get("progress", True)
+            )
+
+    @asynccontextmanager
+    async def _pool(self, size: int) -> AsyncIterator[list["AsyncClient"]]:
+        async with AsyncExitStack() as stack:
+            count = max(1, min(size, _MAX_CONNECTIONS))
+            pool = [await stack.enter_async_context(self._another()) for _ in range(count)]
+            await pool[0].tokenize("")  # a wrong address or key raises at once
+            yield pool
 
 
 class Client(_Connection, Controls[Info]):
@@ -165,6 +197,23 @@ class Client(_Connection, Controls[Info]):
     ) -> list[many.Result]:
         work = self._many(AsyncClient.chat, conversations, options)
         return many.run_to_end(work)
+
+    def embed(
+        self, texts: Iterable[retrieval.Text], **options: Unpack[retrieval.EmbedOptions]
+    ) -> list[retrieval.Vector]:
+        """A vector for each text, or list of token IDs, in order. There may be any number."""
+        requests = retrieval.embed_requests(texts, options)
+        if len(requests) != 1:
+            return many.run_to_end(self._embed_many(requests, options))
+        with _translated_errors():
+            return retrieval.vectors_in(self._call_embed(requests[0], options.get("timeout")))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], **options: Unpack[retrieval.RerankOptions]
+    ) -> list[Ranked]:
+        """Each document's `index` and `score`, best first."""
+        with _translated_errors():
+            return list(self._call_rerank(query, documents, options).results)
 
     def tokenize(self, text: Messages) -> list[int]:
         """The IDs of a prompt, or of a list of messages."""
@@ -234,6 +283,20 @@ class AsyncClient(_Connection, Controls[Coroutine[Any, Any, Info]]):
     ) -> list[many.Result]:
         return await self._many(AsyncClient.chat, conversations, options)
 
+    async def embed(
+        self, texts: Iterable[retrieval.Text], **options: Unpack[retrieval.EmbedOptions]
+    ) -> list[retrieval.Vector]:
+        requests = retrieval.embed_requests(texts, options)
+        if len(requests) != 1:
+            return await self._embed_many(requests, options)
+        return retrieval.vectors_in(await self._embed(requests[0], options.get("timeout")))
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], **options: Unpack[retrieval.RerankOptions]
+    ) -> list[Ranked]:
+        with _translated_errors():
+            return list((await self._call_rerank(query, documents, options)).results)
+
     async def tokenize(self, text: Messages) -> list[int]:
         with _translated_errors():
             return list((await self._call_tokenize(text)).token_ids)
@@ -261,6 +324,11 @@ class AsyncClient(_Connection, Controls[Coroutine[Any, Any, Info]]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _embed(self, request: EmbedRequest, timeout: float | None) -> EmbedResponse:
+        with _translated_errors():
+            response: EmbedResponse = await self._call_embed(request, timeout)
+            return response
 
     async def _control(self, method: str, request: Message) -> Info:
         with _translated_errors():

@@ -72,14 +72,14 @@ class ChatOptions(Options, total=False):
 
 
 def prompt_request(prompt: str | Sequence[int], options: Options) -> GenerateRequest:
-    fields = _given(options, Options)
+    fields = given_options(options, Options)
     if isinstance(prompt, str):
         return _request(fields, prompt=prompt)
     return _request(fields, token_ids=TokenIds(ids=prompt))
 
 
 def chat_request(messages: Messages, options: ChatOptions) -> GenerateRequest:
-    fields = _given(options, ChatOptions)
+    fields = given_options(options, ChatOptions)
     chat = _chat(messages)
     images = fields.pop("images", ())
     if not isinstance(images, list | tuple):
@@ -111,7 +111,7 @@ def tokenize_request(text: Messages) -> TokenizeRequest:
     return TokenizeRequest(chat=_chat(text))
 
 
-def _given(options: Mapping[str, Any], known: type) -> dict[str, Any]:
+def given_options(options: Mapping[str, Any], known: type) -> dict[str, Any]:
     if unknown := options.keys() - known.__annotations__.keys():
         meant = nearest(min(unknown), known.__annotations__)
         hint = did_you_mean(meant and repr(meant))

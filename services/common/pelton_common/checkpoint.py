@@ -21,6 +21,12 @@ TOKENIZER_FILES = (
     "processor_config.json",
 )
 TEKKEN = "tekken.json"  # stands in for tokenizer.json
+MODULES = "modules.json"  # of sentence-transformers, which a model that generates lacks
+_MODULE_FILES = (
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    *(f"{module}/config.json" for module in ("1_Pooling", "1_LogitScore", "2_Normalize")),
+)
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _WEIGHTS = "model.safetensors"
@@ -101,15 +107,18 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """Read a JSON object. An optional file that is absent reads as an empty one."""
     if optional and not path.exists():
         return {}
+    if not isinstance(content := read_any_json(path), dict):
+        raise CheckpointError(f"{path} does not hold a JSON object: fix it or download it again")
+    return content
+
+
+def read_any_json(path: Path) -> Any:
     try:
-        content = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise CheckpointError(
             f"{path} is truncated or not valid JSON ({error}): fix it or download it again"
         ) from None
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object: fix it or download it again")
-    return content
 
 
 def _find(model: str, files: Iterable[str], weights: bool) -> Path:
@@ -153,6 +162,8 @@ def _download(model: str, files: Iterable[str], weights: bool) -> Path:
     for name in files:
         if not repository.fetch(name, optional=True) and name == "tokenizer.json":
             repository.fetch(TEKKEN, optional=True)
+    for name in _MODULE_FILES if repository.fetch(MODULES, optional=True) else ():
+        repository.fetch(name, optional=True)
     if weights and config.name != ADAPTER_CONFIG:
         repository.fetch(ADAPTER_CONFIG, optional=True)  # so that an adapter is not overlooked
         # As in a folder, one file outranks an index, which a tool may have copied from its input.

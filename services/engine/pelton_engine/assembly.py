@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint, read_json
 from pelton_common.errors import CheckpointError
+from pelton_common.retrieval import Retrieval, read_retrieval
 from pelton_engine.core.checker import InvalidRequest, RequestChecker
 from pelton_engine.core.output import Load
 from pelton_engine.core.plan import Capacity, StepRunner
@@ -27,6 +28,7 @@ from pelton_engine.model.loading.quant import QUANTIZATION_FILES, read_quantizat
 from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.counts import check_ranks
 from pelton_engine.parallel.processes import Followers
+from pelton_engine.retrieval import load_parts
 
 if TYPE_CHECKING:
     from pelton_engine.control import Control
@@ -63,6 +65,8 @@ class Loaded:
 def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Loaded:
     """`on_failure` hears of a lost rank at once, in any thread. A step would raise the same."""
     small_files = find_checkpoint(options.model, QUANTIZATION_FILES)
+    if retrieval := read_retrieval(small_files):
+        return _load_retrieval(options, small_files, retrieval)
     spec, _ = read_spec(small_files), read_quantization(small_files)  # before torch is imported
     check_ranks(spec, options.tensor_parallel)
     drafter = choose_drafter(options, small_files, spec)
@@ -106,6 +110,19 @@ def _check_before_download(options: EngineOptions) -> None:
 
     estimate(options)
     choose_backend(options)
+
+
+def _load_retrieval(options: EngineOptions, folder: Path, retrieval: Retrieval) -> Loaded:
+    if not options.random_weights and not any(folder.glob("*.safetensors")):
+        from pelton_engine.estimate import estimate_retrieval
+
+        estimate_retrieval(options, retrieval)  # refuses what it can before the download
+    (runner, checker, facts), loop, control, notes = load_parts(options, retrieval)
+    names = (options.model, facts.device_name, facts.dtype_name)
+    description = Description(
+        *names, facts.repeatable, runner.capacity, checker, control.served, notes, loop.load
+    )
+    return Loaded(description, runner, loop, control)
 
 
 def _load_runner(

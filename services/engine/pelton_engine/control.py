@@ -127,6 +127,21 @@ class Control:
         self._loop.clear_cache()
 
 
+class PauseOnly(Control):
+    """For a model whose weights do not change while it is served."""
+
+    def __init__(self, loop: Loop, served: Served) -> None:
+        self.served, self._loop = served, loop
+        self.asleep = self.torn = False
+
+    def check(self, command: ControlCommand, on_progress: OnProgress = lambda: None) -> Checked:
+        if not isinstance(command, Freeze):
+            raise InvalidRequest(
+                "a model that embeds or reranks can only pause; for other weights, start it again"
+            )
+        return super().check(command)
+
+
 def _stamps(folder: str) -> dict[str, tuple[int, int, int]]:
     """What shows that a file of weights has been written to, replaced or removed."""
     stamps = {}

@@ -1,6 +1,7 @@
 """The engine inside the caller's own process: token IDs in, token IDs out, no server."""
 
 import logging
+from array import array
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from os import PathLike, fspath
 from typing import TYPE_CHECKING
 
 from pelton_common.errors import EngineFailure
+from pelton_common.retrieval import EMBED, RERANK
 from pelton_engine.assembly import load
 from pelton_engine.core.checker import InvalidRequest, SamplingParams
 from pelton_engine.core.output import End, FinishReason, Output, StepOutputs
 from pelton_engine.core.plan import TokenLogprobs, lone_entry
-from pelton_engine.core.request import Request
+from pelton_engine.core.pooling import pooling_checker
+from pelton_engine.core.request import Pooling, Request
 from pelton_engine.core.served import (
     ControlCommand,
     LoadAdapter,
@@ -65,6 +68,10 @@ class Engine:
         self._loop = loaded.loop
         assert loaded.control
         self._control = loaded.control
+
+    @property
+    def max_context(self) -> int:
+        return self._checker.max_context
 
     @property
     def preemptions(self) -> int:
@@ -134,6 +141,31 @@ class Engine:
     ) -> Generator[Iterable[Output], None, None]:
         """Yields each step's outputs, whose IDs index `prompts`. Closing it cancels the rest."""
         return self._run(prompts, params, adapter, images)
+
+    def embed(
+        self, texts: Prompts, dimensions: int = 0, skipped_tokens: int = 0
+    ) -> list[list[float]]:
+        """A vector for each text. Its first `skipped_tokens` are left out of a mean."""
+        return self._pool(EMBED, texts, [Pooling((), (), skipped_tokens, dimensions)] * len(texts))
+
+    def score(self, pairs: Prompts, second_starts: Sequence[int] = ()) -> list[float]:
+        """A reranker's score for each pair. BERT must be told where each second text starts."""
+        starts = second_starts or list(map(len, pairs))
+        return [score for [score] in self._pool(RERANK, pairs, [Pooling((), [s]) for s in starts])]
+
+    def _pool(self, task: str, texts: Prompts, poolings: Sequence[Pooling]) -> list[list[float]]:
+        checker = pooling_checker(self._checker, task)
+        requests = [
+            checker.check_texts(index, text, pooling, first_index=index)
+            for index, (text, pooling) in enumerate(zip(texts, poolings, strict=True))
+        ]
+        found: list[list[float]] = [[] for _ in texts]
+        with closing(self._steps(requests, [""] * len(texts))) as steps:
+            for output in (output for outputs in steps for output in outputs.others):
+                if output.end and output.end.error:
+                    raise RuntimeError(f"text {output.request_id}: {output.end.error}")
+                found[output.request_id] = array("f", output.vectors).tolist()
+        return found
 
     def _apply(self, command: ControlCommand) -> None:
         self._check_idle()

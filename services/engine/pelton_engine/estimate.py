@@ -1,11 +1,13 @@
 """What loading a model on this machine would give, from its small files alone."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
+from pelton_common.retrieval import Retrieval
 from pelton_engine.core.copies import TierSizes
 from pelton_engine.core.plan import PAGE_TOKENS
 from pelton_engine.lora.files import read_adapter
@@ -14,13 +16,15 @@ from pelton_engine.lora.slots import check_slots, slot_bytes
 from pelton_engine.model.config.generation import read_generation_config
 from pelton_engine.model.config.notes import model_notes
 from pelton_engine.model.drafters.choice import Choice, choose_drafter
+from pelton_engine.model.encoder.text_spec import TextEncoderSpec
 from pelton_engine.model.families import read_spec
-from pelton_engine.model.loading.parameters import list_parameters
+from pelton_engine.model.loading.parameters import list_parameters, stored_shapes
 from pelton_engine.model.loading.quant import QUANTIZATION_FILES, read_quantization
 from pelton_engine.model.loading.updates import TensorSource
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.counts import check_ranks
+from pelton_engine.retrieval import read_served_spec
 from pelton_engine.runtime import device as devices
 from pelton_engine.runtime import memory, preflight
 from pelton_engine.runtime.cache.kv_cache import open_groups, unit_bytes
@@ -117,3 +121,35 @@ def _too_few_gpus(ranks: int, device: torch.device) -> list[str]:
     if device.type == "cuda" and (found := torch.cuda.device_count()) < ranks:
         return [f"serving it needs {ranks} such GPUs, and this machine has {found}"]
     return []
+
+
+@dataclass(frozen=True, slots=True)
+class RetrievalEstimate:
+    device: str
+    dtype: str
+    weight_bytes: int
+    free_bytes: int
+    context: int
+    width: int  # of its hidden states
+
+
+def estimate_retrieval(options: EngineOptions, retrieval: Retrieval) -> RetrievalEstimate:
+    spec = read_served_spec(options, retrieval)
+    quantization = read_quantization(find_checkpoint(options.model, QUANTIZATION_FILES))
+    device, dtype = devices.choose_device(options)
+    if isinstance(spec, TextEncoderSpec):
+        devices.check_encoder_support(spec.encoder, device)
+        weight_bytes = sum(map(math.prod, stored_shapes(spec.table).values())) * dtype.itemsize
+        spec = spec.outline.within(retrieval.max_tokens)
+    else:
+        devices.check_support(spec, options, device)
+        preflight.check_room(spec, options, quantization)
+        weight_bytes = preflight.weight_bytes(spec, quantization, options)
+    return RetrievalEstimate(
+        device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        dtype=devices.describe_dtypes(options, device, dtype, quantization),
+        weight_bytes=weight_bytes,
+        free_bytes=memory.free_bytes(device),
+        context=spec.within(options.max_context).positions,
+        width=spec.hidden_size,
+    )

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from pelton_engine.core.output import FinishReason, Load, Output, StepOutputs
-from pelton_engine.core.plan import LaunchedStep, StepRunner
+from pelton_engine.core.plan import LaunchedStep, StepResult, StepRunner
+from pelton_engine.core.pooling import put_vectors
 from pelton_engine.core.request import Request
 from pelton_engine.core.rope_switch import RopeSwitch
 from pelton_engine.core.scheduler import Scheduler
@@ -80,7 +81,7 @@ class Loop:
         previous, self._in_flight = self._in_flight, launched
         if not self._runner.capacity.overlaps:  # it has run, so its tokens need not wait a step
             previous, self._in_flight = launched, None
-        outputs = self._scheduler.commit(previous.wait()) if previous else StepOutputs()
+        outputs = self._commit(previous.wait()) if previous else StepOutputs()
         if self._rope_switch:
             for request in self._rope_switch.second_parts(outputs):
                 self._schedule(request)
@@ -96,6 +97,12 @@ class Loop:
         self._is_stalled = not (previous or launched or self._scheduler.idle)
         outputs.others += self._ends
         self._ends.clear()
+        return outputs
+
+    def _commit(self, result: StepResult) -> StepOutputs:
+        outputs = self._scheduler.commit(result)
+        if result.vectors:
+            put_vectors(outputs, result.vectors)
         return outputs
 
     def _launch(self) -> LaunchedStep | None:

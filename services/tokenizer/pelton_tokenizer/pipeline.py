@@ -2,9 +2,9 @@
 
 import asyncio
 import gc
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from itertools import takewhile
 from typing import TypeVar
@@ -12,6 +12,7 @@ from typing import TypeVar
 from pelton.v1.common_pb2 import SamplingParams
 from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.errors import Code, RequestError
+from pelton_common.retrieval import EMBED, GENERATE, RERANK
 from pelton_tokenizer.chat.grammar.allowed_tokens import allowed_tokens_grammar
 from pelton_tokenizer.engine_client.link import EngineLink
 from pelton_tokenizer.generation import Generation
@@ -30,15 +31,22 @@ from pelton_tokenizer.media.picture import Picture
 from pelton_tokenizer.media.processor import ANY_TOKENS
 from pelton_tokenizer.media.sources import has_images
 from pelton_tokenizer.options import TokenizerOptions
+from pelton_tokenizer.retrieval.call import PoolingCall
 from pelton_tokenizer.telemetry.record import CallRecord
 from pelton_tokenizer.text.prompts import PromptBuilder
 
 T = TypeVar("T")
+C = TypeVar("C", Generation, PoolingCall)
 
 _INLINE_BYTES = 1024  # about a millisecond of work: less than a thread would add under load
 _HUGE_BYTES = 256 << 10
 _COLLECT_SECONDS = 0.5
 IMAGE_BYTES_PER_BYTE = 32  # a file is only copied, so this many of its bytes cost as one of text
+_WAYS_IN = {
+    GENERATE: "/v1/chat/completions, /v1/completions or Generate",
+    EMBED: "/v1/embeddings or Embed",
+    RERANK: "/v1/rerank, /score or Rerank",
+}
 
 
 class Pipeline:
@@ -51,7 +59,7 @@ class Pipeline:
         self.leaving = False  # set: not ready, though calls are taken until `drain`
         self._options = options
         self._draining = False
-        self._open: set[Generation] = set()
+        self._open: set[Generation | PoolingCall] = set()
         self._idle = asyncio.Event()
         # Huge inputs queue apart, so that ordinary ones never wait behind them.
         self._threads, self._huge_thread = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
@@ -76,16 +84,13 @@ class Pipeline:
         self, requests: Sequence[GenerateRequest], record: CallRecord
     ) -> AsyncIterator[Generation]:
         """Start the completions of requests that differ only in input. Leaving cancels them."""
-        if self._draining:
-            raise _shutting_down()
+        self.require(GENERATE)
         first = requests[0]
         check_request(first, len(requests))
         self._fill_in_defaults(first.params)
         first.stop.extend(() if first.params.ignore_eos else self._options.checkpoint_stops)
         generation = Generation(self.link, self.vocabulary, record)
-        self._open.add(generation)
-        held = ExitStack()
-        try:
+        with ExitStack() as held, self.opened(generation):
             engine = await self.link.wait_ready()
             if first.adapter and first.adapter not in await self.link.adapters(first.adapter):
                 message = f"adapter is {first.adapter[:200]!r}, but none of that name is loaded"
@@ -110,10 +115,23 @@ class Pipeline:
                 await self._tokenize_prediction(first, len(requests), engine.max_context)
             generation.start(first, prompts, engine)
             yield generation
+
+    def require(self, task: str) -> None:
+        if task != (own := self.prompts.task):
+            message = f"this model does not {task}, it {own}s: use {_WAYS_IN[own]}"
+            raise RequestError(message, Code.FAILED_PRECONDITION)
+
+    @contextmanager
+    def opened(self, call: C) -> Iterator[C]:
+        """A drain waits for it. Leaving cancels what it has in the engine."""
+        if self._draining:
+            raise _shutting_down()
+        self._open.add(call)
+        try:
+            yield call
         finally:
-            generation.close()
-            held.close()
-            self._open.remove(generation)
+            call.close()
+            self._open.remove(call)
             if self._draining and not self._open:
                 self._idle.set()
 
@@ -157,8 +175,8 @@ class Pipeline:
         if self._open:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._idle.wait(), seconds)
-        for generation in self._open:
-            generation.fail(_shutting_down())
+        for call in self._open:
+            call.fail(_shutting_down())
 
     async def _pictures(self, request: GenerateRequest, held: ExitStack) -> list[Picture]:
         """Takes them out of the request. Their bytes count as held until `held` closes."""

@@ -21,6 +21,7 @@ from pelton_common.serving import GrpcServer
 from pelton_common.tracing import Tracer
 from pelton_tokenizer.api.grpc_api import (
     CONTROL_SERVICE,
+    RETRIEVAL_SERVICE,
     TEXT_SERVICE,
     TOKENIZER_SERVICE,
     add_services,
@@ -39,8 +40,8 @@ _LAST_WRITE_SECONDS = 1.0  # for calls that have ended to deliver their status
 _TIDY_SECONDS = 1.0
 
 
-# Told whether there is a chat template: once listening, and as engines come and go.
-OnStatus = Callable[[bool, GetEngineInfoResponse | None], None]
+# Told the task, and whether there is a chat template: once listening, and as engines come and go.
+OnStatus = Callable[[str, bool, GetEngineInfoResponse | None], None]
 
 
 def serve(options: TokenizerOptions, on_status: OnStatus) -> None:
@@ -92,7 +93,7 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
     grpc = GrpcServer(
         options.host,
         options.port,
-        [TEXT_SERVICE, TOKENIZER_SERVICE, CONTROL_SERVICE],
+        [TEXT_SERVICE, RETRIEVAL_SERVICE, TOKENIZER_SERVICE, CONTROL_SERVICE],
         options.access,
         max_request_bytes=pipeline.max_chat_bytes,
         shared_port=True,
@@ -101,9 +102,9 @@ async def _serve(options: TokenizerOptions, prompts: PromptBuilder, on_status: O
     add_services(grpc.server, pipeline, tracer)
 
     async def report_health() -> None:
-        for service in ("", TEXT_SERVICE, CONTROL_SERVICE):
+        for service in ("", TEXT_SERVICE, RETRIEVAL_SERVICE, CONTROL_SERVICE):
             await grpc.set_serving(pipeline.ready, service)
-        on_status(prompts.template is not None, link.info)
+        on_status(prompts.task, prompts.template is not None, link.info)
 
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):

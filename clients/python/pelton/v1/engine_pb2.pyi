@@ -110,6 +110,7 @@ class Start(google.protobuf.message.Message):
     CALL_ID_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
     IMAGES_FIELD_NUMBER: builtins.int
+    POOLING_FIELD_NUMBER: builtins.int
     cache_salt: builtins.str
     """Requests share cached prefixes only with requests of the same salt."""
     traceparent: builtins.str
@@ -138,6 +139,12 @@ class Start(google.protobuf.message.Message):
         ends FAILED_PRECONDITION with `missing_images`: send those, and start again.
         """
 
+    @property
+    def pooling(self) -> global___Pooling:
+        """Set for a model that embeds or reranks, and only for one. Of `params`, only
+        the priority then counts.
+        """
+
     def __init__(
         self,
         *,
@@ -149,9 +156,10 @@ class Start(google.protobuf.message.Message):
         call_id: builtins.int = ...,
         adapter: builtins.str = ...,
         images: collections.abc.Iterable[global___PromptImage] | None = ...,
+        pooling: global___Pooling | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["params", b"params"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "call_id", b"call_id", "images", b"images", "output_ids", b"output_ids", "params", b"params", "prompt_ids", b"prompt_ids", "traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["params", b"params", "pooling", b"pooling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "call_id", b"call_id", "images", b"images", "output_ids", b"output_ids", "params", b"params", "pooling", b"pooling", "prompt_ids", b"prompt_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___Start = Start
 
@@ -228,6 +236,44 @@ class Pixels(google.protobuf.message.Message):
 global___Pixels = Pixels
 
 @typing.final
+class Pooling(google.protobuf.message.Message):
+    """`prompt_ids` holds whole texts, or pairs of them, back to back. Several may
+    have 16,384 tokens in all.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LENGTHS_FIELD_NUMBER: builtins.int
+    SECOND_STARTS_FIELD_NUMBER: builtins.int
+    SKIPPED_TOKENS_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    skipped_tokens: builtins.int
+    """That begin each text, and are not pooled."""
+    dimensions: builtins.int
+    """That each vector is cut to. 0 is all."""
+    @property
+    def lengths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Of each text. Empty: there is one."""
+
+    @property
+    def second_starts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In each text, the position from which tokens are of BERT's second type.
+        Empty: none is.
+        """
+
+    def __init__(
+        self,
+        *,
+        lengths: collections.abc.Iterable[builtins.int] | None = ...,
+        second_starts: collections.abc.Iterable[builtins.int] | None = ...,
+        skipped_tokens: builtins.int = ...,
+        dimensions: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dimensions", b"dimensions", "lengths", b"lengths", "second_starts", b"second_starts", "skipped_tokens", b"skipped_tokens"]) -> None: ...
+
+global___Pooling = Pooling
+
+@typing.final
 class Cancel(google.protobuf.message.Message):
     """Cancelling a request that has ended does nothing."""
 
@@ -279,6 +325,7 @@ class Output(google.protobuf.message.Message):
     FINGERPRINT_FIELD_NUMBER: builtins.int
     TIMING_FIELD_NUMBER: builtins.int
     MISSING_IMAGES_FIELD_NUMBER: builtins.int
+    VECTORS_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     queue_seconds: builtins.float
     """In the first Output of a request that has run: how long it waited to be
@@ -290,6 +337,10 @@ class Output(google.protobuf.message.Message):
     it. The fingerprint is the engine's, or another if an adapter applies.
     """
     fingerprint: builtins.str
+    vectors: builtins.bytes
+    """With the `end` of a request with `pooling`: each text's vector or score, in
+    little-endian float32.
+    """
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """An end token that stops the request is included."""
@@ -322,9 +373,10 @@ class Output(google.protobuf.message.Message):
         fingerprint: builtins.str = ...,
         timing: global___Timing | None = ...,
         missing_images: collections.abc.Iterable[builtins.bytes] | None = ...,
+        vectors: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "end", b"end", "queue_seconds", b"queue_seconds", "timing", b"timing", "weights_version", b"weights_version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "cached_tokens", b"cached_tokens", "end", b"end", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "missing_images", b"missing_images", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "timing", b"timing", "token_ids", b"token_ids", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_queue_seconds", b"_queue_seconds", "_weights_version", b"_weights_version", "cached_tokens", b"cached_tokens", "end", b"end", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "missing_images", b"missing_images", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "request_id", b"request_id", "timing", b"timing", "token_ids", b"token_ids", "vectors", b"vectors", "weights_version", b"weights_version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_queue_seconds", b"_queue_seconds"]) -> typing.Literal["queue_seconds"] | None: ...
     @typing.overload
@@ -447,6 +499,9 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     MAX_IMAGE_TOKENS_FIELD_NUMBER: builtins.int
     CACHE_TIERS_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    MAX_TEXTS_FIELD_NUMBER: builtins.int
     model: builtins.str
     device: builtins.str
     dtype: builtins.str
@@ -487,6 +542,13 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
     cached_tokens: builtins.int
     max_image_tokens: builtins.int
     """The most tokens that one PromptImage may fill. 0: it takes no images."""
+    task: builtins.str
+    """"generate", "embed" or "rerank"."""
+    dimensions: builtins.int
+    """Unless it generates: the values in a whole vector, and the most texts that
+    one request may have.
+    """
+    max_texts: builtins.int
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]: ...
     @property
@@ -532,8 +594,11 @@ class GetEngineInfoResponse(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         max_image_tokens: builtins.int = ...,
         cache_tiers: collections.abc.Iterable[global___CacheTier] | None = ...,
+        task: builtins.str = ...,
+        dimensions: builtins.int = ...,
+        max_texts: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "cache_tiers", b"cache_tiers", "cached_tokens", b"cached_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "lost_adapters", b"lost_adapters", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "max_image_tokens", b"max_image_tokens", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "repeatable", b"repeatable", "running", b"running", "state", b"state", "takes_updates", b"takes_updates", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "adapters", b"adapters", "cache_tiers", b"cache_tiers", "cached_tokens", b"cached_tokens", "device", b"device", "dimensions", b"dimensions", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "fingerprint", b"fingerprint", "lost_adapters", b"lost_adapters", "max_adapter_rank", b"max_adapter_rank", "max_adapters", b"max_adapters", "max_context", b"max_context", "max_image_tokens", b"max_image_tokens", "max_texts", b"max_texts", "model", b"model", "not_restored", b"not_restored", "page_tokens", b"page_tokens", "paused", b"paused", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "repeatable", b"repeatable", "running", b"running", "state", b"state", "takes_updates", b"takes_updates", "task", b"task", "total_pages", b"total_pages", "used_pages", b"used_pages", "vocab_size", b"vocab_size", "waiting", b"waiting", "weights_version", b"weights_version"]) -> None: ...
 
 global___GetEngineInfoResponse = GetEngineInfoResponse
 

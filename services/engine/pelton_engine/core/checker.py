@@ -74,10 +74,10 @@ class RequestChecker:
     ) -> Request:
         """Returns a request that the scheduler can finish, or raises InvalidRequest."""
         max_tokens = self._max_tokens(len(prompt_ids), params.max_tokens)
-        _check_size("output_ids", output_ids, max_tokens)
-        _check_size("cache_salt", cache_salt, MAX_SALT_LENGTH)
-        _check_size("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS)
-        _check_size("predicted_token_ids", params.predicted_token_ids, self.max_context)
+        check_size("output_ids", output_ids, max_tokens)
+        check_size("cache_salt", cache_salt, MAX_SALT_LENGTH)
+        check_size("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS)
+        check_size("predicted_token_ids", params.predicted_token_ids, self.max_context)
         end_ids = frozenset(self._token_ids("stop_token_ids", params.stop_token_ids))
         if not params.ignore_eos:
             end_ids |= self.end_ids
@@ -93,7 +93,7 @@ class RequestChecker:
             cache_salt=cache_salt,
             output_ids=self._token_ids("output_ids", output_ids),
             constraint=_constraint(params, self.end_ids),
-            priority=_whole("priority", params.priority, 2**63 - 1, low=-(2**63)),
+            priority=check_whole("priority", params.priority, 2**63 - 1, low=-(2**63)),
             predicted_ids=self._token_ids("predicted_token_ids", params.predicted_token_ids),
             images=self._images(images, prompt_ids),
         )
@@ -119,7 +119,7 @@ class RequestChecker:
                     f"output in the context of {self.max_context}"
                 )
             return room
-        if _whole("max_tokens", wanted, 2**32 - 1) > room:
+        if check_whole("max_tokens", wanted, 2**32 - 1) > room:
             raise InvalidRequest(
                 f"the request is too long: {prompt_tokens} prompt tokens plus max_tokens "
                 f"{wanted} exceed the context of {self.max_context}"
@@ -134,13 +134,13 @@ class RequestChecker:
 
         def whole(name: str, high: int) -> int | None:
             value = getattr(params, name)
-            return None if value is None else _whole(name, value, high)
+            return None if value is None else check_whole(name, value, high)
 
         temperature = number("temperature", 0, _MAX_TEMPERATURE)
         temperature = temperature if temperature >= _GREEDY_BELOW else 0.0
         top_k, seed = whole("top_k", 2**32 - 1), whole("seed", 2**64 - 1)
         top_k = self.defaults.top_k if top_k is None else top_k
-        min_tokens = _whole("min_tokens", params.min_tokens, max_tokens)
+        min_tokens = check_whole("min_tokens", params.min_tokens, max_tokens)
         return Sampling(
             temperature=temperature,
             top_k=top_k if top_k < self.vocab_size else 0,
@@ -160,14 +160,14 @@ class RequestChecker:
         )
 
     def _logprob_token_ids(self, params: SamplingParams) -> tuple[int, ...]:
-        _check_size("logprob_token_ids", params.logprob_token_ids, MAX_LOGPROB_TOKENS)
+        check_size("logprob_token_ids", params.logprob_token_ids, MAX_LOGPROB_TOKENS)
         ids = tuple(self._token_ids("logprob_token_ids", params.logprob_token_ids))
         if ids and params.logprobs is None:
             raise InvalidRequest("logprob_token_ids needs logprobs to be set")
         return ids
 
     def _logit_bias(self, bias: Mapping[int, float]) -> dict[int, float]:
-        _check_size("logit_bias", bias, MAX_BIAS_ENTRIES)
+        check_size("logit_bias", bias, MAX_BIAS_ENTRIES)
         tokens = self._token_ids("logit_bias", list(bias))
         total = dict(self.defaults.logit_bias)  # a token that the checkpoint suppresses stays so
         for token in tokens:
@@ -200,7 +200,7 @@ def _constraint(params: SamplingParams, end_ids: frozenset[int]) -> Constraint |
             raise InvalidRequest(f"{found.kind} and {kind} are both set, but only one may be")
         if not isinstance(text, str):
             raise InvalidRequest(f"{kind} is a {type(text).__name__}, but must be a string")
-        _check_size(kind, text, MAX_CONSTRAINT_LENGTH)
+        check_size(kind, text, MAX_CONSTRAINT_LENGTH)
         found = Constraint(kind, text, end_ids)
     return found
 
@@ -209,7 +209,7 @@ def _is_whole(value: object) -> bool:
     return isinstance(value, (int, Integral))
 
 
-def _whole(name: str, value: int, high: int, low: int = 0) -> int:
+def check_whole(name: str, value: int, high: int, low: int = 0) -> int:
     if not _is_whole(value) or not low <= value <= high:
         raise InvalidRequest(
             f"{name} is {value!r}, but must be a whole number from {low} to {high}"
@@ -225,6 +225,6 @@ def _number(name: str, value: float, low: float, high: float) -> float:
     return float(value)
 
 
-def _check_size(name: str, values: Collection[object], limit: int) -> None:
+def check_size(name: str, values: Collection[object], limit: int) -> None:
     if len(values) > limit:
         raise InvalidRequest(f"{name} has length {len(values)}, but the limit is {limit}")

@@ -56,6 +56,7 @@ class Output(NamedTuple):
     logprobs: Sequence[TokenLogprobs] = ()
     prompt_logprobs: Sequence[TokenLogprobs] = ()
     end: End | None = None
+    vectors: bytes = b""  # with the end of a request that pools: float32, text after text
 
 
 class Started(NamedTuple):

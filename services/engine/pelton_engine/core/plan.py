@@ -83,6 +83,7 @@ class StepResult:
     lone_logprobs: Mapping[int, float] = field(default_factory=dict)
     # By slot, not by span: what the step's PENDING drafts were.
     proposed: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    vectors: Mapping[int, bytes] = field(default_factory=dict)  # by request ID; see pooling.py
 
 
 class GroupSize(Protocol):

@@ -38,6 +38,15 @@ class Constraint(NamedTuple):
     end_ids: frozenset[int]  # the checkpoint's own, which may follow a complete match
 
 
+class Pooling(NamedTuple):
+    """Of a request that gets vectors or scores. Its prompt is whole texts, back to back."""
+
+    lengths: Sequence[int] = ()
+    second_starts: Sequence[int] = ()  # in each text, the first token of the second type
+    skipped_tokens: int = 0  # that begin each text, and are not pooled
+    dimensions: int = 0  # that each vector is cut to; 0 is all
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     id: int
@@ -55,3 +64,4 @@ class Request:
     arrival: int = 0  # if set, the place in line that it keeps from an earlier part
     short_rope: bool = False  # it takes RoPE's table for short texts
     images: Sequence[Image] = ()  # in the prompt's order
+    pooling: Pooling | None = None

@@ -12,7 +12,7 @@ from pelton_engine.model.layers.per_layer_embeddings import (
 from pelton_engine.model.layers.recurrent import recurrent_parts
 from pelton_engine.model.layers.rope import CosSinCache
 from pelton_engine.model.layers.stream import HiddenStates, Part, Stream
-from pelton_engine.model.layers.vocabulary import Embedding, Head
+from pelton_engine.model.layers.vocabulary import Embedding, Head, NoHead
 from pelton_engine.model.loading.progress import loading_layers
 from pelton_engine.model.spec import EMBEDDING, Attention, GatedDeltaNet, Mamba2, Mlp, Moe
 from pelton_engine.model.step import StepInputs
@@ -61,7 +61,7 @@ class Decoder:
             parts += images.get(index, [])
             parts += copies.get(index, [])
         self.layers = Layers(parts)
-        self.head = Head(weights, self.embedding)
+        self.head = (Head if spec.has_head else NoHead)(weights, self.embedding)
 
     def embed(self, step: StepInputs) -> Stream:
         return Stream(self.ops, self.embedding(step), step.groups)

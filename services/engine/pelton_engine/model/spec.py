@@ -317,6 +317,7 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     names: Names = Names()
+    has_head: bool = True  # without one, its final norm's result stands for its logits
     may_have_mtp: bool = False  # its checkpoints may hold a multi-token prediction head
     keeps_windows: bool = False  # its windowed layers differ in more than what they no longer see
 

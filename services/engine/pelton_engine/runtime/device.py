@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from pelton_common.errors import StartupError
+from pelton_engine.model.encoder.spec import EncoderSpec
 from pelton_engine.model.layers.attention import attention_kind
 from pelton_engine.model.layers.recurrent import recurrent_sizes
 from pelton_engine.model.loading.quant.scheme import Quantization
@@ -122,6 +123,12 @@ def check_tower_support(tower: TowerSpec, device: torch.device) -> None:
     if device.type == "cuda" and (encoder := tower.encoder):
         with _as_startup_error():
             check_encoder(encoder.hidden_size, encoder.heads, encoder.head_size)
+
+
+def check_encoder_support(spec: EncoderSpec, device: torch.device) -> None:
+    if device.type == "cuda":
+        with _as_startup_error():
+            check_encoder(spec.hidden_size, spec.heads, spec.head_size)
 
 
 def load_backend(

@@ -16,8 +16,8 @@ class Forward:
         self, weights: ModelWeights, decoder: Decoder, sampler: Sampler, most_logit_rows: int
     ) -> None:
         self.decoder, self.sampler, self.most_logit_rows = decoder, sampler, most_logit_rows
-        self._vocab_size, loader = weights.spec.vocab_size, weights.loader
-        shape = (most_logit_rows, VOCABULARY.share(self._vocab_size))
+        self._width, loader = decoder.head.width, weights.loader
+        shape = (most_logit_rows, VOCABULARY.share(self._width))
         self._logits = torch.empty(shape, dtype=loader.dtype, device=loader.device)
         self.tokens = sampler.pending.sampled
 
@@ -34,4 +34,4 @@ class Forward:
         return self.logits(rows)
 
     def logits(self, rows: int) -> Tensor:
-        return self._logits[:rows, : self._vocab_size]
+        return self._logits[:rows, : self._width]

@@ -69,6 +69,10 @@ class Runner:
         """Each layer's pool of pages, if it has one."""
         return [kept for kept in self._cache.layers if isinstance(kept, Tensor)]
 
+    def logits(self, rows: int) -> Tensor:
+        """Of the step that was launched last."""
+        return self._forward.logits(rows)
+
     def hold_cache(self, held: bool) -> None:
         """Takes the cache's memory, or frees it. Graphs have its addresses, and go with it."""
         self._graphs = Graphs(self._capturer, [], self._forward, self._cache)

@@ -3,15 +3,18 @@
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from pelton.v1 import common_pb2, engine_pb2
 from pelton_common.errors import Code, RequestError
+from pelton_common.retrieval import GENERATE
 from pelton_engine.core.checker import InvalidRequest, RequestChecker, SamplingParams
 from pelton_engine.core.output import End, FinishReason
 from pelton_engine.core.plan import TokenLogprobs
-from pelton_engine.core.request import Request
+from pelton_engine.core.pooling import PoolingChecker, pooling_checker
+from pelton_engine.core.request import Pooling, Request
 from pelton_engine.core.served import NoLoraSlot, UnknownAdapter
 from pelton_engine.core.vision.image import DIGEST_BYTES, Image
 
@@ -33,6 +36,8 @@ def as_request_errors() -> Iterator[None]:
 
 
 def check_start(checker: RequestChecker, request_id: int, start: engine_pb2.Start) -> Request:
+    if start.HasField("pooling"):
+        return _check_pooling(checker, request_id, start)
     params = SamplingParams(**{field.name: value for field, value in start.params.ListFields()})
     with as_request_errors():
         return checker.check(
@@ -43,6 +48,20 @@ def check_start(checker: RequestChecker, request_id: int, start: engine_pb2.Star
             start.output_ids,
             list(map(_image, start.images)),
         )
+
+
+def _check_pooling(checker: RequestChecker, request_id: int, start: engine_pb2.Start) -> Request:
+    pooling = Pooling(**{field.name: value for field, value in start.pooling.ListFields()})
+    with as_request_errors():
+        return pooling_checker(checker).check_texts(
+            request_id, _packed(start.prompt_ids), pooling, start.params.priority, start.cache_salt
+        )
+
+
+def task_info(checker: RequestChecker) -> dict[str, Any]:
+    if not isinstance(checker, PoolingChecker):
+        return {"task": GENERATE}
+    return {"task": checker.task, "dimensions": checker.dimensions, "max_texts": checker.max_texts}
 
 
 def logprobs_message(entry: TokenLogprobs) -> common_pb2.TokenLogprobs:

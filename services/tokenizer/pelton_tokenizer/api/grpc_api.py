@@ -1,4 +1,4 @@
-"""TextService and TokenizerService, as adapters over the pipeline."""
+"""The gRPC services, as adapters over the pipeline."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from pelton.v1 import control_pb2, engine_pb2
+from pelton.v1.retrieval_pb2 import EmbedRequest, EmbedResponse, RerankRequest
 from pelton.v1.text_pb2 import GenerateRequest, GenerateResponse
 from pelton.v1.tokenizer_pb2 import (
     DetokenizeRequest,
@@ -27,6 +29,7 @@ from pelton_tokenizer.limits import (
     check_limit,
 )
 from pelton_tokenizer.pipeline import IMAGE_BYTES_PER_BYTE, Pipeline
+from pelton_tokenizer.retrieval import service as retrieval
 from pelton_tokenizer.telemetry.record import CallRecord, request_id
 from pelton_tokenizer.telemetry.refusals import note_refusal
 
@@ -35,7 +38,7 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 Handler = Callable[[bytes, Context], Awaitable[bytes | None]]
 
 TEXT_SERVICE, TOKENIZER_SERVICE = "pelton.v1.TextService", "pelton.v1.TokenizerService"
-CONTROL_SERVICE = "pelton.v1.ControlService"
+CONTROL_SERVICE, RETRIEVAL_SERVICE = "pelton.v1.ControlService", "pelton.v1.RetrievalService"
 
 
 def add_services(server: grpc.aio.Server, pipeline: Pipeline, tracer: Tracer) -> None:
@@ -51,6 +54,9 @@ def add_services(server: grpc.aio.Server, pipeline: Pipeline, tracer: Tracer) ->
         path: grpc.unary_unary_rpc_method_handler(partial(_with_status, handler, path))
         for path, handler in unary.items()
     }
+    for name, handler in (("Embed", api.embed), ("Rerank", api.rerank)):
+        recorded = partial(_with_status, handler, None)
+        methods[f"/{RETRIEVAL_SERVICE}/{name}"] = grpc.unary_unary_rpc_method_handler(recorded)
     generate = partial(_with_status, api.generate, None)
     methods[f"/{TEXT_SERVICE}/Generate"] = grpc.unary_stream_rpc_method_handler(generate)
     server.add_generic_rpc_handlers([_Methods(methods)])
@@ -75,14 +81,27 @@ class _Api:
         self._tracer = tracer
 
     async def generate(self, raw: bytes, context: Context) -> None:
-        headers: dict[str, Any] = dict(context.invocation_metadata() or ())
-        id = request_id(headers.get("x-request-id", ""))
-        context.set_trailing_metadata((("x-request-id", id),))
-        with CallRecord("grpc", id, headers.get("traceparent", ""), self._tracer) as record:
+        with self._record(context) as record:
             request = await self._read(GenerateRequest, raw)
             async with self._pipeline.generate([request], record) as generation:
                 async for pieces in generation:
                     await _write(context, pieces)
+
+    async def embed(self, raw: bytes, context: Context) -> bytes:
+        with self._record(context) as record:
+            request = await self._read(EmbedRequest, raw)
+            vectors, pooled = await retrieval.embed(self._pipeline, request, record)
+            response = EmbedResponse(usage=pooled.usage, fingerprint=pooled.fingerprint)
+            for vector in vectors:  # on the wire, packed floats are such bytes
+                response.embeddings.add().MergeFromString(
+                    BytesValue(value=vector).SerializeToString()
+                )
+            return response.SerializeToString()
+
+    async def rerank(self, raw: bytes, context: Context) -> bytes:
+        with self._record(context) as record:
+            request = await self._read(RerankRequest, raw)
+            return (await retrieval.rerank(self._pipeline, request, record)).SerializeToString()
 
     async def tokenize(self, raw: bytes, context: Context) -> bytes:
         request = await self._read(TokenizeRequest, raw)
@@ -104,6 +123,12 @@ class _Api:
         request = _parse(getattr(engine_pb2, f"{method}Request"), raw)
         response: Message = await self._pipeline.link.relay(request)
         return response.SerializeToString()
+
+    def _record(self, context: Context) -> CallRecord:
+        headers: dict[str, Any] = dict(context.invocation_metadata() or ())
+        id = request_id(headers.get("x-request-id", ""))
+        context.set_trailing_metadata((("x-request-id", id),))
+        return CallRecord("grpc", id, headers.get("traceparent", ""), self._tracer)
 
     async def _read(self, message_type: type[M], raw: bytes) -> M:
         if len(raw) <= MAX_MESSAGE_FIELDS:

@@ -19,7 +19,7 @@ if _FOLDER is not None:
 
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 2.5, 5)]
 
-REQUESTS = Counter("pelton_requests", "Generation calls that ended", ["protocol", "outcome"])
+REQUESTS = Counter("pelton_requests", "Calls of the model that ended", ["protocol", "outcome"])
 REFUSALS = Counter("pelton_refusals", "Other calls that were refused", ["protocol", "outcome"])
 RESUMED = Counter("pelton_resumed", "Completions carried over from a lost engine")
 PROMPT_TOKENS = Counter("pelton_prompt_tokens", "Prompt tokens, once for each completion")

@@ -1,4 +1,4 @@
-"""What operators see of one generation call: its log line, its metrics and its span."""
+"""What operators see of one call of the model: its log line, its metrics and its span."""
 
 import asyncio
 import logging

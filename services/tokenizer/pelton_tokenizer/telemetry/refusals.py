@@ -17,7 +17,7 @@ _ROUTE_WORDS = """
     tokenize tokenizer_info unload_lora_adapter update_weights v1 v2 version wake_up
     pelton.v1.ControlService pelton.v1.EngineService pelton.v1.TextService
     pelton.v1.TokenizerService Detokenize Generate GenerateTokens GetEngineInfo LoadAdapter Pause
-    Resume Tokenize UnloadAdapter UpdateWeights
+    Resume Tokenize UnloadAdapter UpdateWeights pelton.v1.RetrievalService Embed Rerank
 """
 _SHOWN = frozenset(["", *_ROUTE_WORDS.split()])
 _MAX_SEGMENTS = 8

@@ -13,6 +13,7 @@ from typing import Any
 
 from pelton.v1.text_pb2 import GenerateRequest
 from pelton_common.errors import CheckpointError, RequestError
+from pelton_common.retrieval import GENERATE, read_retrieval
 from pelton_tokenizer.chat.format import ChatFormat, ReplyPlan
 from pelton_tokenizer.chat.parsers.base import THINK_TAGS
 from pelton_tokenizer.chat.parsers.hermes import Hermes
@@ -27,6 +28,7 @@ from pelton_tokenizer.limits import (
 )
 from pelton_tokenizer.media.picture import Picture
 from pelton_tokenizer.media.placement import ImagePlacer, PlacedImage, load_placer
+from pelton_tokenizer.retrieval.inputs import InputBuilder
 from pelton_tokenizer.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -78,6 +80,9 @@ class PromptBuilder:
             self._formats[template] = ChatFormat(
                 template, self.vocabulary, default_variables or {}, processor
             )
+        retrieval = read_retrieval(folder)
+        self.task = retrieval.task if retrieval else GENERATE
+        self.inputs = retrieval and InputBuilder(retrieval, self.vocabulary, self.template)
 
     def build(
         self, request: GenerateRequest, context: int | None = None, pictures: Sequence[Picture] = ()

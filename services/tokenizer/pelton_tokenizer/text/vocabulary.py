@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenizers import AddedToken, normalizers
 
@@ -17,6 +18,15 @@ from pelton_tokenizer.text.tokenizer_files import load_tokenizer
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SPOKEN_TAGS = ("<tool_call>", "</tool_call>")  # text, even where they are control tokens
 _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
+
+
+class Wrapping(NamedTuple):
+    """The tokens that a tokenizer puts around a text, or a pair of them."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    has_types: bool  # whether a second text, and what follows it, is of a second type
 
 
 class Vocabulary:
@@ -52,6 +62,18 @@ class Vocabulary:
         [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_start)
         ids: list[int] = encoding.ids
         return ids
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """With nothing around them."""
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def wrapping(self, pair: bool) -> Wrapping:
+        whole = self._tokenizer.encode("a", "a" if pair else None)
+        own = [index for index, is_added in enumerate(whole.special_tokens_mask) if not is_added]
+        ids, half = whole.ids, len(own) // 2
+        between = ids[own[half - 1] + 1 : own[half]] if pair else []
+        return Wrapping(ids[: own[0]], between, ids[own[-1] + 1 :], any(whole.type_ids))
 
     def offsets(self, text: str, *, add_start: bool) -> list[int]:
         """The character of `text` at which each of its tokens starts."""

@@ -119,5 +119,5 @@ class _Layer:
 
 def _activation(spec: EncoderSpec) -> Activation | Pointwise:
     if spec.is_gated:
-        return activation_of({"silu": Swish(), "gelu_tanh": Gelu()}[spec.activation])
+        return activation_of(Swish() if spec.activation == "silu" else Gelu())
     return {"gelu": Pointwise.GELU, "gelu_tanh": Pointwise.GELU_TANH}[spec.activation]

@@ -4,8 +4,12 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from pelton_common.retrieval import RERANK, Retrieval, read_retrieval
+from pelton_engine.model.config.headless import without_head
 from pelton_engine.model.config.settings import Settings
+from pelton_engine.model.encoder.text_spec import TextEncoderSpec
 from pelton_engine.model.families import (
+    bert,
     gemma3,
     gemma4,
     gpt_oss,
@@ -26,6 +30,7 @@ from pelton_engine.model.families import (
     qwen3_moe,
     qwen3_next,
     qwen3_vl,
+    roberta,
     smollm3,
     smolvlm,
 )
@@ -65,11 +70,35 @@ FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
     "smollm3": smollm3.describe,
     "smolvlm": smolvlm.describe,
 }
+# These only embed, or with a head that scores, rerank.
+ENCODERS: dict[str, Callable[[Settings, bool], TextEncoderSpec]] = {
+    "bert": bert.describe,
+    "roberta": roberta.describe,
+    "xlm-roberta": roberta.describe,
+}
 _GENERATING = re.compile(r"(\w+?)(ForCausalLM|ForConditionalGeneration)")
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    return describe(Settings.read(folder / "config.json"))
+    config, retrieval = Settings.read(folder / "config.json"), read_retrieval(folder)
+    return _describe_pooling(config, retrieval) if retrieval else describe(config)
+
+
+def read_pooling_spec(folder: Path, retrieval: Retrieval) -> ModelSpec | TextEncoderSpec:
+    config = Settings.read(folder / "config.json")
+    describe_encoder = ENCODERS.get(str(config.get("model_type")))
+    if describe_encoder and not retrieval.score_tokens:
+        return describe_encoder(config, retrieval.task == RERANK)
+    return _describe_pooling(config, retrieval)
+
+
+def _describe_pooling(config: Settings, retrieval: Retrieval) -> ModelSpec:
+    if (model_type := str(config.get("model_type"))) not in FAMILIES:
+        raise config.error(
+            f"model_type {model_type!r} cannot {retrieval.task} here; use a model with "
+            f"{', '.join(ENCODERS)}, or a decoder such as qwen3"
+        )
+    return without_head(FAMILIES[model_type](config), retrieval, config)
 
 
 def describe(config: Settings) -> ModelSpec:

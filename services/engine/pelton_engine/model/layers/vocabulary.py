@@ -33,6 +33,7 @@ class Head:
     def __init__(self, weights: ModelWeights, embedding: Embedding) -> None:
         spec = weights.spec
         self._ops, self._ranks, self._cap = weights.ops, weights.ranks, spec.logit_cap
+        self.width = spec.vocab_size
         self.norm = weights.norm("final_norm", spec.stream_eps, spec.logit_scale)
         self.weight = embedding.weight if spec.tied_embeddings else weights.matrix("head")
 
@@ -46,3 +47,15 @@ class Head:
                 columns.copy_(logits[:, : columns.shape[1]])
         if self._cap:
             self._ops.cap_logits(out, self._cap)
+
+
+class NoHead(Head):
+    """For a model that pools its hidden states."""
+
+    def __init__(self, weights: ModelWeights, embedding: Embedding) -> None:
+        spec, self._ops = weights.spec, weights.ops
+        self.width, self.weight = spec.hidden_size, embedding.weight
+        self.norm = weights.norm("final_norm", spec.stream_eps, spec.logit_scale)
+
+    def __call__(self, stream: Stream, out: Tensor) -> None:
+        self._ops.copy_rows(stream.normed(self.norm), out[:, : self.width], 1.0)

@@ -104,6 +104,7 @@ class Dispatcher:
             takes_updates=self._takes_updates,
             not_restored=filter(None, [status.lost, *admission.lost_adapters.values()]),
             lost_adapters=admission.lost_adapters,
+            **wire.task_info(description.checker),
         )
 
     def apply(self, stream: Stream, commands: Iterable[engine_pb2.Command]) -> None:
@@ -248,11 +249,12 @@ class Dispatcher:
         if not (output.token_ids or output.end):
             return
         weight = len(output.token_ids) + sum(map(_weight, output.logprobs))
-        weight += _END_TOKENS if output.end else 0
+        weight += _END_TOKENS + len(output.vectors) // 4 if output.end else 0
         message = self._output(route, weight, bool(output.token_ids))
         message.token_ids.extend(output.token_ids)
         message.logprobs.extend(map(wire.logprobs_message, output.logprobs))
         if output.end:
+            message.vectors = output.vectors
             route.timeline.report(output.end.costs, message.timing)
             self._end(route, message, wire.end_message(output.end))
             self._forget(output.request_id)

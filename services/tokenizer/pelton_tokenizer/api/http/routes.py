@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from pelton_common.access import Access
 from pelton_common.errors import Code, RequestError
 from pelton_common.tracing import Tracer
+from pelton_tokenizer.api.http import retrieval
 from pelton_tokenizer.api.http.body import Body, JsonObject
 from pelton_tokenizer.api.http.control import ControlRoutes
 from pelton_tokenizer.api.http.dialect import CallBody, Reply
@@ -49,12 +51,13 @@ _OPENAI = Style()
 
 def create_app(pipeline: Pipeline, tracer: Tracer, options: TokenizerOptions) -> ASGIApp:
     api, control = _Api(pipeline, tracer, options), ControlRoutes(pipeline.link, options)
-    guarded = [
+    guarded: list[tuple[str, str, Handler]] = [
         ("POST", "/v1/chat/completions", api.chat),
         ("POST", "/v1/completions", api.complete),
         ("POST", "/v1/responses", api.respond),
         ("POST", "/v1/messages", api.message),
         ("POST", "/v1/messages/count_tokens", api.count_tokens),
+        *(("POST", path, partial(api.retrieve, body)) for path, body in retrieval.ROUTES.items()),
         ("GET", "/v1/models", api.list_models),
         ("GET", "/v1/models/{name:path}", api.show_model),
         ("POST", "/tokenize", api.tokenize),
@@ -178,6 +181,14 @@ class _Api:
     async def message(self, exchange: Exchange) -> None:
         await self._generate(exchange, MessagesBody, MessagesReply)
 
+    async def retrieve(self, body_type: type[retrieval.RetrievalBody], exchange: Exchange) -> None:
+        with self._record(exchange) as record:
+            self._pipeline.require(body_type.task)
+            body, size = await self._read(exchange, body_type)
+            await self._adapter_of(body.model)
+            reply = await body.answer(self._pipeline, size, record)
+            await exchange.send_json({"id": exchange.id, "model": self._model, **reply})
+
     async def count_tokens(self, exchange: Exchange) -> None:
         body, size = await self._read(exchange, CountBody)
         await self._adapter_of(body.model)
@@ -228,9 +239,7 @@ class _Api:
         self, exchange: Exchange, body_type: type[CallBody], reply_type: type[Reply]
     ) -> None:
         pipeline = self._pipeline
-        traceparent = exchange.headers.get("traceparent", "")
-        exchange.logs_refusal = False  # its record does
-        with CallRecord("http", exchange.id, traceparent, self._tracer) as record:
+        with self._record(exchange) as record:
             body, size = await self._read(exchange, body_type)
             adapter = await self._adapter_of(body.model)
             requests = await pipeline.parse(size, body.requests)
@@ -252,6 +261,11 @@ class _Api:
                     completions = await generation.whole()
                     _name_version(exchange, generation)
                     await exchange.send_json(reply.whole(completions))
+
+    def _record(self, exchange: Exchange) -> CallRecord:
+        exchange.logs_refusal = False  # its record does
+        traceparent = exchange.headers.get("traceparent", "")
+        return CallRecord("http", exchange.id, traceparent, self._tracer)
 
     async def _read(self, exchange: Exchange, body_type: type[B]) -> tuple[B, int]:
         """Return the body, and its size as a measure of work."""

@@ -1,0 +1,1 @@
+"""Runners for models that embed or rerank."""

@@ -1,0 +1,1 @@
+"""Embeddings and reranking: their inputs, and their calls of the engine."""
