@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from pelton_engine.engine import SamplingParams
+from pelton_engine.model.vision.tower import Tower
 from pelton_engine.parallel import leader
 from pelton_engine.runtime import device as devices
 from tests.engine.pictures import (
@@ -19,6 +20,7 @@ from tests.engine.reference import (
     make_engine,
     random_prompt,
 )
+from tests.engine.tiers.trips import hits, push_out, settle, tier_options
 from tests.towers import TOWERS, save_tower
 
 SAMPLED = SamplingParams(max_tokens=24, seed=3, temperature=1, logprobs=3, ignore_eos=True)
@@ -67,6 +69,23 @@ def test_it_has_the_same_bits_under_any_strain(row, device):
     strained = [(t[:24], entries[:24]) for t, entries in answers(tight, prompts, longer)]
     assert strained == alone, "chunked and preempted"
     assert tight.preemptions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", ["host", "disk"])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+def test_a_prompt_comes_back_from_a_tier_and_is_not_encoded_again(tmp_path, name, tier, device):
+    folder = save_tower(tmp_path / "model", name)
+    options = tier_options(tier, tmp_path / "kv")
+    engine = make_engine(folder, device, kv_cache_tokens=512, max_running=2, **options)
+    prompts = [illustrated(folder, TOWERS[name].sizes, seed, (3, 9, 40)) for seed in range(2)]
+    expected = answers(engine, prompts[:1], SAMPLED)
+    settle(engine)
+    push_out(engine)
+    with patch.object(Tower, "begin", side_effect=AssertionError("encoded again")):
+        assert answers(engine, prompts[:1], SAMPLED) == expected
+    assert hits(engine)[tier] >= prompts[0].images[-1].end
+    assert answers(engine, prompts[1:], SAMPLED) != expected
 
 
 @pytest.mark.slow

@@ -34,7 +34,9 @@ from pelton_engine.model.families import (
     smollm3,
     smolvlm,
 )
+from pelton_engine.model.families.towers import TOWERS
 from pelton_engine.model.spec import ModelSpec
+from pelton_engine.model.vision.spec import TowerSpec
 
 # By `model_type`.
 FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
@@ -101,12 +103,19 @@ def _describe_pooling(config: Settings, retrieval: Retrieval) -> ModelSpec:
     return without_head(FAMILIES[model_type](config), retrieval, config)
 
 
+def read_tower(folder: Path, model: ModelSpec) -> TowerSpec | None:
+    """None if the model has none."""
+    config = Settings.read(folder / "config.json")
+    describe_tower = TOWERS.get(_model_type(config))
+    return describe_tower(config, model) if describe_tower and config.get("vision_config") else None
+
+
 def describe(config: Settings) -> ModelSpec:
     """Refuses any setting that would change the maths unnoticed."""
-    return FAMILIES[read_model_type(config)](config)
+    return FAMILIES[_model_type(config)](config)
 
 
-def read_model_type(config: Settings) -> str:
+def _model_type(config: Settings) -> str:
     """A config with no known `model_type` goes by the name of its architecture."""
     model_type, declared = str(config.get("model_type")), config.get("architectures")
     architecture = declared[0] if declared and isinstance(declared, list) else declared

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pelton_common.errors import StartupError
 from pelton_engine.core.vision.tower import TowerCapacity
-from pelton_engine.model.families.towers import read_tower
+from pelton_engine.model.families import read_tower
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.model.vision.parameters import tower_parameters
 from pelton_engine.model.vision.spec import TowerSpec

@@ -1,10 +1,8 @@
 """One file a kind of vision tower: `describe` turns a config.json into a `TowerSpec`."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from pelton_engine.model.config.settings import Settings
-from pelton_engine.model.families import read_model_type
 from pelton_engine.model.families.towers import gemma4, pixtral, qwen, siglip
 from pelton_engine.model.spec import ModelSpec
 from pelton_engine.model.vision.spec import TowerSpec
@@ -23,10 +21,3 @@ TOWERS: dict[str, Callable[[Settings, ModelSpec], TowerSpec]] = {
     "qwen3_vl_moe": qwen.describe_3,
     "smolvlm": siglip.describe_smolvlm,
 }
-
-
-def read_tower(folder: Path, model: ModelSpec) -> TowerSpec | None:
-    """None if the model has none."""
-    config = Settings.read(folder / "config.json")
-    describe = TOWERS.get(read_model_type(config))
-    return describe(config, model) if describe and config.get("vision_config") else None
