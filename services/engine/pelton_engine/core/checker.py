@@ -2,7 +2,7 @@
 
 import random
 from array import array
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 
@@ -70,7 +70,7 @@ class RequestChecker:
         params: SamplingParams,
         cache_salt: str = "",
         output_ids: Sequence[int] = (),
-        images: Sequence[Image] = (),
+        images: Iterable[Image] = (),
     ) -> Request:
         """Returns a request that the scheduler can finish, or raises InvalidRequest."""
         max_tokens = self._max_tokens(len(prompt_ids), params.max_tokens)
@@ -98,15 +98,15 @@ class RequestChecker:
             images=self._images(images, prompt_ids),
         )
 
-    def _images(self, images: Sequence[Image], prompt_ids: Sequence[int]) -> tuple[Image, ...]:
-        earliest = 0
+    def _images(self, images: Iterable[Image], prompt_ids: Sequence[int]) -> tuple[Image, ...]:
+        checked: list[Image] = []
         for index, image in enumerate(images):
             if not self.image_rules:
                 raise InvalidRequest("the request has images, but no vision tower is loaded")
-            if fault := self.image_rules.fault(image, prompt_ids, earliest):
+            if fault := self.image_rules.fault(image, prompt_ids, checked[-1].end if index else 0):
                 raise InvalidRequest(f"images[{index}] {fault}")
-            earliest = image.end
-        return tuple(image.with_digest() for image in images)
+            checked.append(image.with_digest())
+        return tuple(checked)
 
     def _max_tokens(self, prompt_tokens: int, wanted: int | None) -> int:
         if not prompt_tokens:

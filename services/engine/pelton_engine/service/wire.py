@@ -46,7 +46,7 @@ def check_start(checker: RequestChecker, request_id: int, start: engine_pb2.Star
             params,
             start.cache_salt,
             start.output_ids,
-            list(map(_image, start.images)),
+            map(_image, start.images),
         )
 
 
