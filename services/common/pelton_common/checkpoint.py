@@ -159,11 +159,11 @@ def _download(model: str, files: Iterable[str], weights: bool) -> Path:
     config = repository.fetch("config.json") or repository.fetch(ADAPTER_CONFIG)
     if config is None:
         raise CheckpointError(f"{model} has no config.json: choose a model in safetensors format")
+    for name in _MODULE_FILES if repository.fetch(MODULES, optional=True) else ():
+        repository.fetch(name, optional=True)
     for name in files:
         if not repository.fetch(name, optional=True) and name == "tokenizer.json":
             repository.fetch(TEKKEN, optional=True)
-    for name in _MODULE_FILES if repository.fetch(MODULES, optional=True) else ():
-        repository.fetch(name, optional=True)
     if weights and config.name != ADAPTER_CONFIG:
         repository.fetch(ADAPTER_CONFIG, optional=True)  # so that an adapter is not overlooked
         # As in a folder, one file outranks an index, which a tool may have copied from its input.
