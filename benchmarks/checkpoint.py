@@ -70,15 +70,17 @@ def save_weights(folder: Path) -> None:
         source.table["head"] = source.table["embedding"]
     pieces = {piece for parameter in source.table.values() for piece in parameter.pieces}
     runs: dict[str, dict[int, torch.Tensor]] = {}  # of each stored tensor's rows, by the first
+    tensors: dict[str, torch.Tensor] = {}
     for piece in pieces:  # a quantized matrix is written as the values that it stands for
         values = source.read(piece, device)
         plain = values if isinstance(values, torch.Tensor) else values.dequantized(torch.bfloat16)
-        runs.setdefault(piece.name, {})[piece.rows.start] = plain.cpu()
-    axes = {piece.name: piece.row_axis for piece in pieces}
-    tensors = {
-        name: torch.cat([run for _, run in sorted(runs.pop(name).items())], axis)
-        for name, axis in axes.items()
-    }
+        if piece.apart:  # as experts are published
+            tensors |= dict(zip(piece.names_apart(), map(torch.clone, plain.cpu()), strict=True))
+        else:
+            runs.setdefault(piece.name, {})[piece.rows.start] = plain.cpu()
+    axes = {piece.name: piece.row_axis for piece in pieces if not piece.apart}
+    for name, axis in axes.items():
+        tensors[name] = torch.cat([run for _, run in sorted(runs.pop(name).items())], axis)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 

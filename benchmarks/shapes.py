@@ -160,6 +160,44 @@ _QWEN3_5 = {
     "linear_num_key_heads": 16,
     "mtp_num_hidden_layers": 1,
 }
+_NEMOTRON_3_NANO = {
+    "model_type": "nemotron_h",
+    "architectures": ["NemotronHForCausalLM"],
+    "vocab_size": 131_072,
+    "max_position_embeddings": 262_144,
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "n_groups": 8,
+    "ssm_state_size": 128,
+    "conv_kernel": 4,
+    "layer_norm_epsilon": 1e-5,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
+_GRANITE_H_350M = {
+    "model_type": "granitemoehybrid",
+    "architectures": ["GraniteMoeHybridForCausalLM"],
+    "vocab_size": 100_352,
+    "max_position_embeddings": 32_768,
+    "rms_norm_eps": 1e-5,
+    "position_embedding_type": "nope",
+    "layer_types": ["attention" if index in (10, 13, 17, 27) else "mamba" for index in range(32)],
+    "mamba_n_heads": 48,
+    "mamba_d_head": 32,
+    "mamba_n_groups": 1,
+    "mamba_d_state": 128,
+    "mamba_d_conv": 4,
+    "mamba_expand": 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 2048,
+}
 
 
 _QWEN3_5_4B_TOWER = {
@@ -197,6 +235,8 @@ SHAPES = {
     "qwen3.5-4B": _hybrid(32, 32, 2560, 9216, 16, 4, 256, tied=True),
     "qwen3.5-9B": _hybrid(32, 32, 4096, 12288, 16, 4, 256, tied=False),
     "qwen3.5-27B": _hybrid(48, 64, 5120, 17408, 24, 4, 256, tied=False),
+    "nemotron3-30B-A3B": _shape(_NEMOTRON_3_NANO, 52, 2688, 1856, 32, 2, 128, tied=False),
+    "granite4-h-350M": _shape(_GRANITE_H_350M, 32, 768, 2048, 12, 4, 64, tied=True),
     "tiny": _shape(_LLAMA, 2, 128, 256, 2, 1, 64, tied=True),  # tests the benchmark on a CPU
 }
 SHAPES["qwen3.5-4B-vision"] = _with_tower(SHAPES["qwen3.5-4B"])
@@ -204,6 +244,9 @@ SHAPES["tiny-vision"] = _with_tower(
     _hybrid(16, 4, 128, 256, 2, 1, 256, tied=True).with_values(vocab_size=1024),
     depth=1,
     out_hidden_size=128,
+)
+SHAPES["nemotron3-cut"] = SHAPES["nemotron3-30B-A3B"].with_values(  # small enough for a CPU
+    num_hidden_layers=6, hybrid_override_pattern="MEMEM*", n_routed_experts=16, vocab_size=49_152
 )
 SHAPES |= {name: replace(SHAPES[name], drafter=config) for name, config in DRAFTERS.items()}
 SHAPES |= {

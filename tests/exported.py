@@ -135,6 +135,10 @@ EXPORTED = {
         "qwen3_5_moe",
         ModelOpt("NVFP4_DEFAULT_CFG", in_fp8="*attn.*[qkvozt]_proj"),
     ),
+    "modelopt nvfp4 in nemotron_h, beside fp8": (
+        "nemotron_h with experts",
+        ModelOpt("NVFP4_DEFAULT_CFG", in_fp8="*mixer.out_proj"),
+    ),
     "auto-round": ("qwen3", AutoRound({"group_size": 64, "layer_config": _MIXED_BITS})),
 }
 

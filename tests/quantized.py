@@ -309,6 +309,7 @@ QUANTIZED = {
     "gptq in 8 bits, with desc_act in experts": Row("mixtral", Gptq(8, 128, desc_act=True)),
     "compressed fp8": Row("mistral", floats("block", block_structure=[128, 128])),
     "compressed 4 bits, reordered": Row("qwen3", integers(symmetric=False, reordered=True)),
+    "compressed fp8 in mamba": Row("granite4 with mamba", floats("channel"), r".*_proj\.weight"),
     "compressed nvfp4": Row("qwen3", nvfp4(), f"{PROJECTIONS}|lm_head"),
     "compressed nvfp4 in experts, beside fp8": Row(
         "qwen3_5_moe", Mixed({r".*\.mlp\.": nvfp4(), ".*": floats("channel")})

@@ -54,6 +54,7 @@ def assistant(heads, **settings):
 DRAFTERS = {
     "mtp": Row("qwen3_5", None, {}),
     "mtp-moe": Row("qwen3_5_moe", None, {}),
+    "mtp-nemotron": Row("nemotron_h with latent experts", None, {"num_nextn_predict_layers": 1}),
     "eagle3": Row(
         "llama",
         speculators(
@@ -131,9 +132,11 @@ def save_pair(root, name):
     row, folder = DRAFTERS[name], root / "drafter"
     target = save_family(root / "target", row.family, **row.changes)
     if row.config is None:
-        tensors = random_tensors(mtp.describe(read_spec(target)))
+        spec = read_spec(target)
+        tensors = random_tensors(mtp.describe(spec, spec.mtp))
         edit_weights(target, lambda stored: stored.update(tensors))
-        edit_json(target / "config.json", mtp_num_hidden_layers=1)
+        if row.family.startswith("qwen"):
+            edit_json(target / "config.json", mtp_num_hidden_layers=1)
         return target, None
     return target, str(save_drafter(folder, target, row.config))
 

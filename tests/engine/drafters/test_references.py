@@ -1,6 +1,7 @@
 """A wrong drafter changes no output, so its logits are compared with its own library's."""
 
 import json
+from copy import deepcopy
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -56,6 +57,37 @@ def mtp(target, folder):
             positions = torch.arange(hidden.shape[1]).expand(3, 1, -1)
             turns = text.rotary_emb(hidden, positions)
             result = layer(hidden, embeddings, position_embeddings=turns)
+            hidden = torch.cat([hidden, result[:, -1:]], dim=1)
+        return target.lm_head(hidden[0, -DRAFTS:])
+
+    return logits
+
+
+def nemotron_mtp(target, folder):
+    """No library runs this head on a CPU, so it is put together from transformers' layers."""
+    stored, types = (
+        load_file(Path(target.name_or_path, "model.safetensors")),
+        target.config.layer_types,
+    )
+    own = {name.removeprefix("mtp.layers."): each.float() for name, each in stored.items()}
+    layers = torch.nn.ModuleList(
+        deepcopy(target.model.layers[types.index(kind)]) for kind in ("full_attention", "moe")
+    )
+    layers.load_state_dict({name: own[name] for name in layers.state_dict()})
+
+    def normed(x, name):
+        return torch.rms_norm(
+            x, x.shape[-1:], own[f"{name}.weight"], target.config.layer_norm_epsilon
+        )
+
+    def logits(known, drafts):
+        hidden = target.model(torch.tensor([known[:-1]])).last_hidden_state
+        for depth in range(DRAFTS):
+            embeddings = target.model.embeddings(torch.tensor([known[1:] + drafts[:depth]]))
+            both = torch.cat([normed(embeddings, "0.enorm"), normed(hidden, "0.hnorm")], dim=2)
+            result = normed(
+                layers[1](layers[0](both @ own["0.eh_proj.weight"].T)), "1.final_layernorm"
+            )
             hidden = torch.cat([hidden, result[:, -1:]], dim=1)
         return target.lm_head(hidden[0, -DRAFTS:])
 
@@ -195,6 +227,7 @@ REFERENCES = {
     "assistant-clusters": assistant,
     "mtp": mtp,
     "mtp-moe": mtp,
+    "mtp-nemotron": nemotron_mtp,
     "eagle3": eagle3,
     "eagle3-deep": eagle3,
     "eagle3-midlayer": partial(eagle3, midlayer=True),

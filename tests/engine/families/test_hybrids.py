@@ -32,9 +32,9 @@ from tests.families import FAMILIES, LINEAR, QWEN3_5, save_family
 SAMPLED = SamplingParams(max_tokens=40, seed=1, temperature=1, logprobs=2, ignore_eos=True)
 
 
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    return save_family(tmp_path_factory.mktemp("hybrid"), "qwen3_5")
+@pytest.fixture(scope="module", params=["qwen3_5", "nemotron_h"])
+def hybrid(request, tmp_path_factory):
+    return save_family(tmp_path_factory.mktemp("hybrid"), request.param)
 
 
 @pytest.fixture(scope="module")

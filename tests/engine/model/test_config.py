@@ -97,7 +97,7 @@ def test_a_byte_order_mark_and_crlf_are_ignored(tmp_path):
             {"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]},
             "not supported",
         ),
-        (GRANITE4 | {"layer_types": ["mamba", "attention"]}, "layer_types 'mamba'"),
+        (GRANITE4 | {"layer_types": ["conv", "attention"]}, "layer_types 'conv'"),
         (QWEN3_MOE | {"num_experts_per_tok": 5}, "is 5, but num_experts is only 4"),
         (QWEN3_MOE | {"mlp_only_layers": "0,1"}, "list of whole numbers"),
         (QWEN3_MOE | {"moe_intermediate_size": None}, "moe_intermediate_size is missing"),

@@ -19,7 +19,7 @@ def without_head(spec: ModelSpec, retrieval: Retrieval, config: Settings) -> Mod
     if retrieval.score_tokens and spec.logit_cap:
         raise config.error("a reranker whose logits are capped is not supported; use another")
     names = spec.names
-    spec = replace(spec, has_head=False, may_have_mtp=False).with_names(
+    spec = replace(spec, has_head=False, mtp=None).with_names(
         embedding=names.embedding.removeprefix(_PREFIX),
         layer=names.layer.removeprefix(_PREFIX),
         final_norm=names.final_norm.removeprefix(_PREFIX),

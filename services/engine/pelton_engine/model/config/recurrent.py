@@ -1,6 +1,5 @@
 """Reads what recurrent layers have in common from config.json."""
 
-import math
 from collections.abc import Sequence
 
 from pelton_engine.model.config.settings import Settings
@@ -8,7 +7,8 @@ from pelton_engine.model.config.settings import Settings
 RECURRENT, ATTENDING = "linear_attention", "full_attention"
 _OLDER_NAMES = {"mamba": RECURRENT, "attention": ATTENDING}
 _TAPS = range(2, 17)  # a state's history lies within the page before it
-_UNBOUNDED = ([0, math.inf], [0, {"__float__": "Infinity"}])  # as transformers 4 and 5 write it
+_INFINITY = {"__float__": "Infinity"}  # as transformers writes it
+_AS_GOOD_AS_INFINITY = 1e30
 
 
 def read_taps(config: Settings, key: str) -> int:
@@ -42,5 +42,8 @@ def require_attention(config: Settings, layer_types: Sequence[str]) -> None:
 def require_unbounded_steps(config: Settings) -> None:
     """transformers clamps Mamba's dt in a prompt but not in a decode, so no result is right."""
     for key in ("time_step_limit", "mamba_dt_limit"):
-        if config.get(key) not in _UNBOUNDED:
-            config.require(key, _UNBOUNDED[0])
+        match config.get(key, [0, _INFINITY]):
+            case [0, int() | float() as most] if most >= _AS_GOOD_AS_INFINITY:
+                pass
+            case limits if limits != [0, _INFINITY]:
+                raise config.error(f"{key} {limits!r} is not supported; use a model with no limit")

@@ -62,7 +62,7 @@ class MtpChain:
         self._embedding_norm = weights.norm("embedding_norm", weights.spec.norm_eps)
         self._hidden_norm = weights.norm("hidden_norm", weights.spec.norm_eps)
         self._fc = weights.matrix("fc")
-        self._layers = Layers(list(layer_parts(weights, 0, cos_sin)))
+        self._layers = Layers(_all_parts(weights, cos_sin))
 
     def features(self, hidden: Tensor) -> Tensor:
         return self._ops.add_rms_norm(hidden, None, self._target_norm)
@@ -94,8 +94,7 @@ class Eagle3Chain:
         keys = [key for key in weights.loader.source.table if key.startswith("fc_norm.")]
         self._input_norms = [weights.norm(key, weights.spec.norm_eps) for key in keys]
         self._fc = weights.matrix("fc")
-        layers = range(len(weights.spec.layers))
-        qkv, *parts = (part for index in layers for part in layer_parts(weights, index, cos_sin))
+        qkv, *parts = _all_parts(weights, cos_sin)
         assert isinstance(qkv, QkvPart)
         self._layers = Layers([_WideQkvPart(weights, qkv, method.norms_residual), *parts])
 
@@ -146,8 +145,7 @@ class AssistantChain:
     ) -> None:
         self._ops, self._vocabulary, self._target_norm = weights.ops, vocabulary, target.final_norm
         self._into, self._back = weights.matrix("pre_projection"), weights.matrix("post_projection")
-        layers = range(len(weights.spec.layers))
-        self._parts = [part for index in layers for part in layer_parts(weights, index, cos_sin)]
+        self._parts = _all_parts(weights, cos_sin)
         self._clusters = clusters
 
     def features(self, hidden: Tensor) -> Tensor:
@@ -179,3 +177,8 @@ class Clusters:
         scores = self._ops.linear(normed, self._centroids)[:, : self._method.clusters]
         is_out = scores < scores.topk(self._method.chosen_clusters).values[:, -1:]
         logits[:, : len(self._of_tokens)].masked_fill_(is_out[:, self._of_tokens], -torch.inf)
+
+
+def _all_parts(weights: ModelWeights, cos_sin: CosSinCache) -> list[Part]:
+    layers = range(len(weights.spec.layers))
+    return [part for index in layers for part in layer_parts(weights, index, cos_sin)]

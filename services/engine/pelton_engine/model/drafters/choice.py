@@ -55,9 +55,9 @@ def choose_drafter(options: EngineOptions, folder: Path, target: ModelSpec) -> C
     if options.speculate is None:
         return _own_head(folder, target)
     if options.speculate == "mtp":
-        if not target.may_have_mtp:
+        if not target.mtp:
             raise StartupError(f"--speculate mtp: {options.model} has no MTP head; use ngram")
-        return Choice(mtp.describe(target))
+        return Choice(mtp.describe(target, target.mtp))
     drafter = read_drafter(find_checkpoint(options.speculate), target)
     if drafter.model.recurrent_mixers:
         note = f"{options.speculate} is not used, since a model with recurrent layers cannot draft"
@@ -72,10 +72,11 @@ def choose_drafter(options: EngineOptions, folder: Path, target: ModelSpec) -> C
 def _own_head(folder: Path, target: ModelSpec) -> Choice:
     config = Settings.read(folder / "config.json")
     config = config.with_values(**config.section("text_config").values)
-    # Qwen3-Next's config does not mention its head.
-    is_declared = config.get("mtp_num_hidden_layers", config.get("model_type") == "qwen3_next")
-    if target.may_have_mtp and is_declared:
-        return Choice(mtp.describe(target), is_default=True)
+    # Qwen3-Next's config does not mention its head, and Nemotron has one only if its config does.
+    is_usual = config.get("model_type") in ("qwen3_next", "nemotron_h")
+    is_declared = config.get("mtp_num_hidden_layers", is_usual)
+    if target.mtp and is_declared:
+        return Choice(mtp.describe(target, target.mtp), is_default=True)
     return Choice()
 
 

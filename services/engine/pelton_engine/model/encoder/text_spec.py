@@ -9,7 +9,8 @@ from pelton_engine.model.encoder.parameters import (
 )
 from pelton_engine.model.encoder.spec import EncoderSpec
 from pelton_engine.model.loading.parameters import Table, whole
-from pelton_engine.model.spec import Layer, ModelSpec, Names
+from pelton_engine.model.names import Names
+from pelton_engine.model.spec import Layer, ModelSpec
 
 
 @dataclass(frozen=True, slots=True)

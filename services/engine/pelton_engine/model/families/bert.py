@@ -5,7 +5,7 @@ import re
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.encoder.spec import EncoderNames, EncoderSpec, Norms, read_activation
 from pelton_engine.model.encoder.text_spec import TextEncoderSpec
-from pelton_engine.model.spec import Names
+from pelton_engine.model.names import Names
 
 _NAMES = EncoderNames(
     layer="encoder.layer.{}",

@@ -10,7 +10,8 @@ from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.config.window import FULL, SLIDING, layer_types
 from pelton_engine.model.families import gemma3, multimodal
-from pelton_engine.model.spec import Gelu, Mlp, ModelSpec, MoeNames
+from pelton_engine.model.names import MoeNames
+from pelton_engine.model.spec import Gelu, Mlp, ModelSpec
 
 _ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},

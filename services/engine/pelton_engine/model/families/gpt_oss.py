@@ -6,7 +6,8 @@ from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.config.window import with_windows
 from pelton_engine.model.families import llama
-from pelton_engine.model.spec import ModelSpec, MoeNames, Swish
+from pelton_engine.model.names import MoeNames
+from pelton_engine.model.spec import ModelSpec, Swish
 
 _YARN = {
     "rope_type": "yarn",

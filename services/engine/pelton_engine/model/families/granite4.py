@@ -5,7 +5,8 @@ from dataclasses import replace
 from pelton_engine.model.config import recurrent
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import granite, granite_moe
-from pelton_engine.model.spec import Mamba2, Mlp, MlpNames, ModelSpec
+from pelton_engine.model.names import MlpNames
+from pelton_engine.model.spec import Mamba2, Mlp, ModelSpec
 
 _SHARED = MlpNames(("shared_mlp.input_linear",), "shared_mlp.output_linear")
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import granite
-from pelton_engine.model.spec import Mlp, ModelSpec, MoeNames
+from pelton_engine.model.names import MoeNames
+from pelton_engine.model.spec import Mlp, ModelSpec
 
 _NAMES = MoeNames(
     router="block_sparse_moe.router.layer",

@@ -3,7 +3,8 @@
 from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import mistral
-from pelton_engine.model.spec import ModelSpec, MoeNames
+from pelton_engine.model.names import MoeNames
+from pelton_engine.model.spec import ModelSpec
 
 _NAMES = MoeNames(
     router="block_sparse_moe.gate",

@@ -6,16 +6,15 @@ from pelton_engine.model.config import recurrent
 from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.recurrent import ATTENDING, RECURRENT
 from pelton_engine.model.config.settings import Settings
+from pelton_engine.model.names import MlpNames, MoeNames, Names
 from pelton_engine.model.spec import (
     Attention,
     Layer,
     Mamba2,
     Mlp,
-    MlpNames,
     ModelSpec,
     Moe,
-    MoeNames,
-    Names,
+    MtpHead,
     SquaredRelu,
 )
 
@@ -63,6 +62,20 @@ def describe(config: Settings) -> ModelSpec:
         norm_eps=config.positive("layer_norm_epsilon", 1e-5),
         tied_embeddings=config.flag("tie_word_embeddings"),
         names=_NAMES,
+        mtp=_read_mtp(config, types),
+    )
+
+
+def _read_mtp(config: Settings, types: list[str]) -> MtpHead | None:
+    """Every published head is a layer of attention and one of experts."""
+    if not config.get("num_nextn_predict_layers") or "moe" not in types:
+        return None
+    return MtpHead(
+        (types.index(ATTENDING), types.index("moe")),
+        embedding_norm="mtp.layers.0.enorm",
+        hidden_norm="mtp.layers.0.hnorm",
+        fc="mtp.layers.0.eh_proj",
+        final_norm="mtp.layers.1.final_layernorm",
     )
 
 

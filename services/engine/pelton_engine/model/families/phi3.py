@@ -4,7 +4,8 @@ from pelton_engine.model.config.rope import rope_section
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.config.window import with_windows
 from pelton_engine.model.families import llama
-from pelton_engine.model.spec import MlpNames, ModelSpec
+from pelton_engine.model.names import MlpNames
+from pelton_engine.model.spec import ModelSpec
 
 
 def describe(config: Settings) -> ModelSpec:

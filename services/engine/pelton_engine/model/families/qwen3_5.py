@@ -7,7 +7,7 @@ from pelton_engine.model.config.recurrent import ATTENDING, RECURRENT
 from pelton_engine.model.config.rope import rope_section, without_rope_keys
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import llama, multimodal
-from pelton_engine.model.spec import GatedDeltaNet, ModelSpec
+from pelton_engine.model.spec import GatedDeltaNet, ModelSpec, MtpHead
 
 
 def describe_multimodal(config: Settings) -> ModelSpec:
@@ -29,7 +29,7 @@ def describe(config: Settings) -> ModelSpec:
     )
     # transformers saves the text model under its published names or under plain ones.
     spec = spec.with_names(respelt=(("model.language_model.", "model."),), unused=("mtp.",))
-    return replace(spec, norm_offset=1.0, may_have_mtp=True)
+    return replace(spec, norm_offset=1.0, mtp=MtpHead((max(spec.attentions),)))
 
 
 def _read_deltanet(config: Settings) -> GatedDeltaNet:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pelton_engine.model.config.moe import read_moe
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import multimodal, qwen3_5
-from pelton_engine.model.spec import Mlp, MlpNames, ModelSpec
+from pelton_engine.model.names import MlpNames
+from pelton_engine.model.spec import Mlp, ModelSpec
 
 _SHARED = MlpNames(
     ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"), "mlp.shared_expert.down_proj"

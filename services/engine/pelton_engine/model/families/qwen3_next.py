@@ -2,7 +2,8 @@
 
 from pelton_engine.model.config.settings import Settings
 from pelton_engine.model.families import qwen3_5_moe
-from pelton_engine.model.spec import DeltaNetNames, ModelSpec
+from pelton_engine.model.names import DeltaNetNames
+from pelton_engine.model.spec import ModelSpec
 
 _BY_KEY_HEAD = DeltaNetNames(("linear_attn.in_proj_qkvz",), ("linear_attn.in_proj_ba",))
 

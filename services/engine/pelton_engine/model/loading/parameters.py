@@ -4,18 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
+from pelton_engine.model.names import DeltaNetNames, MlpNames, MoeNames, Names
 from pelton_engine.model.spec import (
     Attention,
-    DeltaNetNames,
     GatedDeltaNet,
     Layer,
     Mamba2,
     Mlp,
-    MlpNames,
     ModelSpec,
     Moe,
-    MoeNames,
-    Names,
     SquaredRelu,
 )
 

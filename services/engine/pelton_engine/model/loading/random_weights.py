@@ -15,8 +15,8 @@ from pelton_engine.model.spec import ModelSpec, Moe
 from pelton_kernels.weights import NVFP4_GROUP, Format, to_fp8
 
 # At full strength, random attention makes a sequence's rows alike within a few layers, and they
-# then all choose the same experts.
-_ATTENTION_BESIDE_EXPERTS = 1 / 16
+# then all choose the same experts. So does the mean of a shared expert's squared ReLU.
+_BESIDE_EXPERTS = 1 / 16
 _CODE_SPREADS = {  # of evenly drawn codes
     Format.INT4_GROUPS: 4.6,
     Format.INT8_GROUPS: 74.0,
@@ -63,13 +63,12 @@ class RandomWeights:
             piece in self.table[key].pieces for key in ("embedding", "head") if key in self.table
         ):
             return 2.0
-        outputs = (
-            f"{self.spec.names.output}.weight",
-            f"{self.spec.names.deltanet.output}.weight",
-            f"{self.spec.names.mamba}.out_proj.weight",
-        )
-        if self._has_experts and piece.name.endswith(outputs):
-            return _ATTENTION_BESIDE_EXPERTS
+        names = self.spec.names
+        outputs = [names.output, names.deltanet.output, f"{names.mamba}.out_proj"]
+        if names.moe.shared:
+            outputs.append(names.moe.shared.down)
+        if self._has_experts and piece.name.removesuffix(".weight").endswith(tuple(outputs)):
+            return _BESIDE_EXPERTS
         return 1.5 if piece.pairing else 1.0
 
 

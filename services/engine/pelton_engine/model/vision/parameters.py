@@ -8,7 +8,8 @@ from pelton_engine.model.encoder.parameters import (
     norm_parameters,
 )
 from pelton_engine.model.loading.parameters import Parameter, Piece, Table, whole
-from pelton_engine.model.spec import ModelSpec, Names
+from pelton_engine.model.names import Names
+from pelton_engine.model.spec import ModelSpec
 from pelton_engine.model.vision.spec import (
     AxisPositions,
     Convolve,

@@ -116,7 +116,7 @@ class DrafterLoader:
         weights, method = ModelWeights(loader, Ranks()), drafter.method
         first_layer = None if isinstance(method, Assistant) else len(self._target.spec.layers)
         passes = Passes(drafter.model, first_layer, cache, decoder.ops)
-        parts, layers = DrafterParts(self._hidden, passes, sampler), len(drafter.model.layers)
+        parts, layers = DrafterParts(self._hidden, passes, sampler), len(drafter.model.attentions)
         if isinstance(method, SmallModel):
             return ChainDrafter(parts, SmallModelChain(weights, cos_sin), layers)
         target = self._borrow(drafter, decoder, replace(loader, source=self._target))
