@@ -6,10 +6,13 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoTokenizer
 
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_common.errors import StartupError
 from pelton_engine.engine import InvalidRequest, SamplingParams
+from pelton_tokenizer.text.vocabulary import Vocabulary
 from tests.retrieval.models import (
     CROSS_ENCODER,
     E5,
@@ -83,6 +86,30 @@ def test_real_weights_match_the_reference(name, device):
     if device == "cpu":
         wanted = expected(load_reference(folder, model.reranks), TEXTS)
         np.testing.assert_allclose(Local(folder, **EXACT)(TEXTS), wanted, rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "XLMRobertaTokenizer"},
+        {"tokenizer_class": "BertTokenizer"},
+        {"tokenizer_class": "BertTokenizer", "do_lower_case": False},
+        {"tokenizer_class": "BertTokenizerFast", "strip_accents": False},
+    ],
+)
+def test_the_class_of_a_tokenizer_outranks_its_file_as_in_transformers(tmp_path, settings):
+    if "Bert" in settings["tokenizer_class"]:
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "é", "É", "e"]
+        tokenizer = Tokenizer(models.WordPiece({w: i for i, w in enumerate(words)}))
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    else:
+        words = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "▁", "▁é", "▁É"]
+        tokenizer = Tokenizer(models.Unigram([(word, -1.0) for word in words], 3))
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, "tokenizer_config.json", settings)
+    wanted = AutoTokenizer.from_pretrained(tmp_path).encode("É  é ", add_special_tokens=False)
+    assert len(wanted) == 2 and Vocabulary(tmp_path).encode_each(["É  é "]) == [wanted]
 
 
 def test_a_decoder_reuses_the_query_that_its_documents_share(saved):

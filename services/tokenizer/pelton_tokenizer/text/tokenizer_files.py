@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from pelton_common.checkpoint import TEKKEN, read_json, read_text
 from pelton_common.errors import CheckpointError
@@ -46,6 +46,7 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, str]]:
     tokenizer.add_special_tokens([token for token in special if token.content not in known])
     if _is_llama_2_style(folder, settings, tokenizer):
         _place_word_marks(tokenizer, settings)
+    _follow_encoder_class(tokenizer, settings)
     if settings.get("split_special_tokens"):
         log.warning("%s: split_special_tokens is ignored, as it would split the template's", path)
     return tokenizer, {name: token.content for name, token in named.items()}
@@ -139,3 +140,18 @@ def _place_word_marks(tokenizer: Tokenizer, settings: Settings) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
         prepend_scheme=scheme if settings.get("add_prefix_space", True) else "never", split=False
     )
+
+
+def _follow_encoder_class(tokenizer: Tokenizer, settings: Settings) -> None:
+    """These classes outrank tokenizer.json: one on white space, the other on case and accents."""
+    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    if name == "XLMRobertaTokenizer" and isinstance(tokenizer.model, models.Unigram):
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    elif name == "BertTokenizer" and isinstance(tokenizer.model, models.WordPiece):
+        accents = settings.get("strip_accents")
+        tokenizer.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=bool(settings.get("tokenize_chinese_chars", True)),
+            strip_accents=None if accents is None else bool(accents),
+            lowercase=bool(settings.get("do_lower_case", True)),
+        )
