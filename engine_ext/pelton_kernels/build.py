@@ -1,6 +1,7 @@
 """Compiles the kernels through `torch.utils.cpp_extension`, and keeps the result on disk."""
 
 import fcntl
+import functools
 import hashlib
 import importlib.metadata
 import os
@@ -54,8 +55,9 @@ def build(device: str = "auto", archs: Sequence[str] = ()) -> Path:
         return _cached(name, targets, exact) or _compile(device, targets, library)
 
 
+@functools.cache
 def load(device: str) -> None:
-    """Make `torch.ops.pelton_<device>` available."""
+    """Make `torch.ops.pelton_<device>` available. Only once: a second library would crash torch."""
     library = build(device)
     try:
         torch.ops.load_library(str(library))  # type: ignore[no-untyped-call]

@@ -63,7 +63,7 @@ def test_a_wheels_library_is_used_and_one_that_cannot_load_is_named(cache, tmp_p
     library = tmp_path / f"cpu-{build._fingerprint('cpu')}.so"
     library.touch()
     with pytest.raises(build.KernelError, match=f"file too short.*remove {library}"):
-        build.load("cpu")
+        build.load.__wrapped__("cpu")
     assert not cache.exists()
 
 

@@ -7,6 +7,7 @@ from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_common.retrieval import EMBED, Retrieval, read_retrieval
 from pelton_engine.estimate import Estimate, estimate, estimate_retrieval
 from pelton_engine.options import EngineOptions
+from pelton_engine.self_test import run_self_test
 from pelton_tokenizer.chat.capabilities import Capabilities
 from pelton_tokenizer.chat.template import load_templates
 from pelton_tokenizer.text.prompts import PromptBuilder
@@ -18,7 +19,11 @@ def check(args: argparse.Namespace) -> None:
     lines = _of_retrieval(args, retrieval) if retrieval else _of_generation(args)
     print(f"pelton can serve {args.model}, if its weights, which were not read, are sound")
     for label, text in lines:
-        print(f"  {label:<11}{text}")
+        print(f"  {label:<11}{text}", flush=True)
+    if args.kernels:
+        print("Testing its kernels on random weights ...", flush=True)
+        print(run_self_test(options_from(args, EngineOptions)))
+        print("The kernels passed their self-test.")
 
 
 def _of_generation(args: argparse.Namespace) -> list[tuple[str, str]]:

@@ -73,7 +73,9 @@ _CHECKED = [
     *flags.named(
         flags.ENGINE, "fp8_activations", "speculate", "lora", "max_loras", "max_lora_rank"
     ),
+    *flags.named(flags.ENGINE, "language_model_only"),
     *flags.named(flags.TOKENIZER, "chat_template"),
+    flags.Flag("kernels", flags.SWITCH, "also run the self-test of its kernels", False),
 ]
 
 COMMANDS = {

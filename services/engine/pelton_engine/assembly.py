@@ -29,6 +29,7 @@ from pelton_engine.options import EngineOptions
 from pelton_engine.parallel.counts import check_ranks
 from pelton_engine.parallel.processes import Followers
 from pelton_engine.retrieval import load_parts
+from pelton_engine.self_test import check_new_card
 
 if TYPE_CHECKING:
     from pelton_engine.control import Control
@@ -73,6 +74,7 @@ def load(options: EngineOptions, on_failure: OnFailure = lambda _: None) -> Load
     folders = [small_files, find_checkpoint(drafter.model or options.model)]
     if not options.random_weights and not all(any(each.glob("*.safetensors")) for each in folders):
         _check_before_download(options)
+    check_new_card(options)
     adapters, options = find_first_adapters(options)
     folder = find_checkpoint(options.model, TOKENIZER_FILES, weights=not options.random_weights)
     if drafter.model and not options.random_weights:  # once, and not by every rank
@@ -117,6 +119,7 @@ def _load_retrieval(options: EngineOptions, folder: Path, retrieval: Retrieval) 
         from pelton_engine.estimate import estimate_retrieval
 
         estimate_retrieval(options, retrieval)  # refuses what it can before the download
+    check_new_card(options)
     (runner, checker, facts), loop, control, notes = load_parts(options, retrieval)
     names = (options.model, facts.device_name, facts.dtype_name)
     description = Description(

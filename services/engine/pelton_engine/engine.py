@@ -64,6 +64,7 @@ class Engine:
             logging.getLogger(__name__).warning("%s", note)
         self.runner = loaded.runner
         self.capacity = loaded.runner.capacity
+        self.repeatable = loaded.description.repeatable  # whether no bit depends on the batch
         self._checker = loaded.description.checker
         self._loop = loaded.loop
         assert loaded.control

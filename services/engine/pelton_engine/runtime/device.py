@@ -106,7 +106,7 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
             raise StartupError("--quantize fp8 needs a GPU; on the CPU use --quantize int8")
         _refuse_hopper_options(options, "the CPU")
         return
-    with _as_startup_error():
+    with as_startup_error():
         for attention in spec.attentions.values():
             check_sizes(spec.hidden_size, attention_kind(attention), attention.head_norms)
         for mixer in spec.recurrent_mixers.values():
@@ -121,13 +121,13 @@ def check_support(spec: ModelSpec, options: EngineOptions, device: torch.device)
 
 def check_tower_support(tower: TowerSpec, device: torch.device) -> None:
     if device.type == "cuda" and (encoder := tower.encoder):
-        with _as_startup_error():
+        with as_startup_error():
             check_encoder(encoder.hidden_size, encoder.heads, encoder.head_size)
 
 
 def check_encoder_support(spec: EncoderSpec, device: torch.device) -> None:
     if device.type == "cuda":
-        with _as_startup_error():
+        with as_startup_error():
             check_encoder(spec.hidden_size, spec.heads, spec.head_size)
 
 
@@ -135,13 +135,13 @@ def load_backend(
     spec: ModelSpec, options: EngineOptions, device: torch.device, dtype: torch.dtype
 ) -> tuple[Ops, GraphCapturer]:
     check_support(spec, options, device)
-    with _as_startup_error():
+    with as_startup_error():
         ops = CpuOps(dtype, threads=_cpu_threads(options)) if device.type == "cpu" else CudaOps()
-    return ops, ops.graphs
+    return options.wrap_ops(ops) if options.wrap_ops else ops, ops.graphs
 
 
 @contextmanager
-def _as_startup_error() -> Iterator[None]:
+def as_startup_error() -> Iterator[None]:
     try:
         yield
     except KernelError as error:

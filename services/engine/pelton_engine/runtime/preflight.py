@@ -20,6 +20,8 @@ _Needs = Callable[[EngineOptions, torch.device], float]
 def check_room(
     spec: ModelSpec, options: EngineOptions, quantization: Quantization | None = None
 ) -> None:
+    if options.wrap_ops:  # the self-test keeps only one matrix of each shape
+        return
     device = choose_device(options)[0]
     torch.cuda.empty_cache()  # an earlier engine of this process may have left its pool there
     needs = partial(_needed_bytes, spec, quantization)

@@ -1,4 +1,4 @@
-"""The self-test of the kernels that a model uses. `trial.py` runs it, in a process of its own.
+"""The self-test of the kernels that a model uses. `trial` runs it, in a process of its own.
 
 That way a kernel that crashes or hangs still gives a report, and the GPU's memory all comes back.
 """
@@ -9,7 +9,7 @@ import platform
 import subprocess
 import sys
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 from pelton_common.checkpoint import find_checkpoint
@@ -23,7 +23,7 @@ _DRIVER = Path("/proc/driver/nvidia/version")
 _LAST_LINES = 25  # of a crash
 
 
-def test_new_card(options: EngineOptions) -> None:
+def check_new_card(options: EngineOptions) -> None:
     """Runs the self-test if the card is of an untested kind, and has not passed with this model."""
     if not options.self_test or options.device == "cpu" or not _has_untested_card():
         return
@@ -36,11 +36,11 @@ def test_new_card(options: EngineOptions) -> None:
 def run_self_test(options: EngineOptions) -> str:
     """Returns the report, or raises a StartupError that holds it."""
     setting = _describe_setting(options)
-    command = [sys.executable, "-P", "-m", f"{__name__}.trial"]
+    command = [sys.executable, "-P", "-m", "pelton_engine.trial"]
     trial = subprocess.run(command, input=pickle.dumps(options), capture_output=True)
     lines = trial.stdout.decode().splitlines()
     if trial.returncode == REFUSED:
-        raise StartupError(lines[-1])
+        raise StartupError("\n".join(lines))
     if trial.returncode:
         crash = trial.stderr.decode(errors="replace").splitlines()[-_LAST_LINES:]
         lines += [*crash, f"exit status {trial.returncode}"]
@@ -76,21 +76,21 @@ def _describe_setting(options: EngineOptions) -> list[str]:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties()
         driver = _DRIVER.read_text().splitlines()[0] if _DRIVER.exists() else "driver unknown"
-        where = (
-            f"{card.name}, {card.major}.{card.minor}, {card.multi_processor_count} SMs; {driver}"
-        )
+        size = f"{card.major}.{card.minor}, {card.multi_processor_count} SMs"
+        where = f"{card.name}, {size}, {driver}"
         kernels = "Hopper's" if build.builds_for_hopper() else "portable"
     else:
         where, kernels = f"cpu, {platform.machine()}", torch.backends.cpu.get_cpu_capability()
     formats = f"quantize={options.quantize}, kv_dtype={options.kv_dtype}"
-    has_adapters = bool(options.lora or options.max_loras)
+    parts = f"adapters={bool(options.lora or options.max_loras)}"
+    parts += f", language_model_only={options.language_model_only}"
+    release = next((each.version for each in distributions(name="pelton")), "from source")
     return [
         f"model    {options.model}",
-        f"options  {dtype}, {formats}, fp8_activations={options.fp8_activations}, "
-        f"adapters={has_adapters}",
+        f"options  {dtype}, {formats}, fp8_activations={options.fp8_activations}, {parts}",
         f"device   {where}",
         f"kernels  {library.stem}, {kernels}",
-        f"release  pelton {version('pelton')}, torch {torch.__version__}",
+        f"release  pelton {release}, torch {torch.__version__}",
     ]
 
 

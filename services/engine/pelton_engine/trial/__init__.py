@@ -1,25 +1,14 @@
-"""Serves a few requests on random weights of a model's shapes and formats, under an `Audit`.
+"""Serves a few requests on random weights of a model's shapes and formats, under an `Audit`."""
 
-As a program it reads pickled options, prints its findings, and exits with 1 if any is a failure.
-"""
-
-import faulthandler
-import logging
-import pickle
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pelton_common.errors import StartupError
 from pelton_engine.engine import Engine
 from pelton_engine.options import EngineOptions
-from pelton_engine.runtime.device import choose_device
-from pelton_engine.self_test import REFUSED
-from pelton_engine.self_test.requests import Requests
+from pelton_engine.trial.requests import choose_requests
 from pelton_kernels.audit import Audit
 
 _CONTEXT = 4096
-_GPU_SECONDS = 600  # after which a kernel is taken to hang
 
 
 class Line(NamedTuple):
@@ -33,10 +22,10 @@ class Line(NamedTuple):
 
 def examine(options: EngineOptions, audit: Audit) -> Iterator[Line]:
     engine = Engine(_trial_options(options, audit))
-    requests = Requests(engine, choose_device(options)[0].type, list(options.lora))
+    requests, answer = choose_requests(engine, options)
     audit.is_on = True
-    together = requests.answer(range(len(requests)))
-    alone = [requests.answer([index])[0] for index in range(len(requests))]
+    together = answer(requests)
+    alone = [answer([request])[0] for request in requests]
     for op, found in audit.findings.items():
         text = f"{found.rows:,} rows, at most {found.error:.2%} from the reference"
         if not found.passes:
@@ -46,9 +35,9 @@ def examine(options: EngineOptions, audit: Audit) -> Iterator[Line]:
         yield Line(found.passes, op, text)
     changed = sum(first != second for first, second in zip(alone, together, strict=True))
     text = f"{changed} of {len(requests)} requests have other bits in a batch than alone"
-    if not engine.runner.repeatable:
+    if not engine.repeatable:
         text += "; the server says at start that its answers are not repeatable here"
-    yield Line(not changed or not engine.runner.repeatable, "batches", text)
+    yield Line(not changed or not engine.repeatable, "batches", text)
 
 
 def _trial_options(options: EngineOptions, audit: Audit) -> EngineOptions:
@@ -60,6 +49,7 @@ def _trial_options(options: EngineOptions, audit: Audit) -> EngineOptions:
         quantize=options.quantize,
         kv_dtype=options.kv_dtype,
         fp8_activations=options.fp8_activations,
+        language_model_only=options.language_model_only,
         lora=options.lora,
         max_loras=options.max_loras,
         max_lora_rank=options.max_lora_rank,
@@ -73,25 +63,3 @@ def _trial_options(options: EngineOptions, audit: Audit) -> EngineOptions:
         self_test=False,
         wrap_ops=audit.wrap,
     )
-
-
-def main() -> int:
-    options, audit = pickle.load(sys.stdin.buffer), Audit()
-    logging.disable(logging.WARNING)  # the real start gives the same notes
-    faulthandler.enable()
-    if choose_device(options)[0].type == "cuda":
-        faulthandler.dump_traceback_later(_GPU_SECONDS, exit=True)
-    try:
-        lines = list(examine(options, audit))
-    except StartupError as error:
-        print(error)
-        return REFUSED
-    except Exception:
-        print(Line(False, "a crash", f"in or after {audit.running or 'loading'}"))
-        raise
-    print(*lines, sep="\n")
-    return 0 if all(line.passes for line in lines) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
