@@ -75,7 +75,7 @@ def builds_for_hopper() -> bool:
 
 def nvcc_flags(targets: Sequence[str]) -> list[str]:
     """The portable kernels are one PTX, written for Ampere, which each card's code is made from."""
-    flags = list(_NVCC_FLAGS)
+    flags = [*_NVCC_FLAGS, f"--threads={len(targets)}"]
     if portable := [f"sm_{target}" for target in targets if target != _HOPPER]:
         flags.append(f"-gencode=arch=compute_80,code=[{','.join(portable)},compute_80]")
     if _HOPPER in targets:
@@ -100,9 +100,12 @@ def cache_folders() -> list[Path]:
 
 
 def _cached(name: str, targets: list[str], exact: bool) -> Path | None:
+    is_forced = not exact and bool(os.environ.get("PELTON_CUDA_ARCH"))
     folders = [PREBUILT, *cache_folders()]
     for library in (path for folder in folders for path in sorted(folder.glob(f"{name}*.so"))):
         built = library.stem.split("-")[2:]
+        if is_forced and _HOPPER in built and _HOPPER not in targets:
+            continue  # on Hopper, such a library always runs Hopper's kernels
         if all(_serves(built, target, exact) for target in targets):
             return library
     return None

@@ -74,6 +74,21 @@ def test_an_op_with_a_few_wrong_values_is_named(tmp_path, device, monkeypatch, o
     assert found.keys() <= {"batches"}
 
 
+def test_an_op_may_add_to_the_residual_that_it_reads(tmp_path, monkeypatch):
+    """As a GPU's experts do, where the CPU's return their result."""
+    returning = CpuOps.residual_moe
+
+    def adding(self, x, norm, experts, batch, extra, residual):
+        residual += returning(self, x, norm, experts, batch, extra, residual)
+
+    def added(self, x, weight, residual):
+        residual += self.linear(x, weight)
+
+    monkeypatch.setattr(CpuOps, "residual_moe", adding)
+    monkeypatch.setattr(CpuOps, "residual_gemm", added)
+    assert failures(save_row(tmp_path, "mixtral"), "cpu") == {}
+
+
 def test_a_last_bit_that_follows_the_batch_is_found(tiny_model, device, monkeypatch):
     sound = BACK_ENDS[device].attention
 

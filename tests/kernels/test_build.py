@@ -102,6 +102,15 @@ def card(monkeypatch):
     )
 
 
+def test_a_forced_architecture_takes_no_build_with_hoppers_kernels(cache, card, monkeypatch):
+    cache.mkdir()
+    (cache / f"cuda-{build._fingerprint('cuda')}-80-90.so").touch()
+    monkeypatch.setattr(build, "_compile", lambda _, targets, __: targets)
+    monkeypatch.setenv("PELTON_CUDA_ARCH", "80")
+    card(9, 0)
+    assert build.build() == ["80"]
+
+
 def test_a_card_older_than_ampere_is_refused(cache, card):
     with pytest.raises(build.KernelError, match=r"8\.0 or later, not 75"):
         build.build("cuda", ["7.5"])

@@ -36,7 +36,7 @@ class Audit:
     def _call(self, own: Any, reference: Any, *args: Any, **keywords: Any) -> Any:
         name = reference.__name__
         if name == "pack":
-            return self._translator.pack(*args, own)
+            return self._translator.pack(own, *args)
         if name == "planner":
             return _Pair(self._call, own(*args), reference(*args))
         if name.startswith("plan_"):
@@ -70,7 +70,7 @@ class Audit:
 
 def _add_to_residual(pending: Tensor | None, arguments: Arguments) -> None:
     if pending is not None:
-        arguments["residual"] += pending
+        arguments["residual"].add_(pending)
 
 
 class _Pair:

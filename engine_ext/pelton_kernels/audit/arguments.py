@@ -55,6 +55,9 @@ def describe(value: Any) -> str:
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
     if isinstance(value, Batch):
         return "batch"
+    if isinstance(value, Weight):
+        given = {field.name: getattr(value, field.name) for field in fields(value)}
+        return f"Weight({describe({name: v for name, v in given.items() if v is not None})})"
     if isinstance(value, Mapping):
         return ", ".join(f"{name}={describe(part)}" for name, part in value.items())
     if parts := _parts(value):
@@ -70,7 +73,7 @@ class Translator:
         self._twins: dict[int, Tensor] = {}  # by address
         self._plans: list[tuple[AttentionPlan, AttentionPlan]] = []  # and the reference's
 
-    def pack(self, weight: Weight, pack: Callable[[Weight], Weight]) -> Weight:
+    def pack(self, pack: Callable[[Weight], Weight], weight: Weight) -> Weight:
         """Keeps one matrix of each kind, so that a model of any size fits twice."""
         if (kind := describe(weight)) not in self._packed:
             self._packed[kind] = pack(weight)
@@ -91,7 +94,10 @@ class Translator:
         return self._followed[kind] == address
 
     def translate(self, arguments: Arguments) -> Arguments:
-        copies = {name: self._copy(value) for name, value in arguments.items()}
+        made: dict[int, Any] = {}  # by identity, since x may be the residual that an op adds to
+        copies = {
+            name: made.setdefault(id(value), self._copy(value)) for name, value in arguments.items()
+        }
         if _PLAN in arguments:
             copies[_PLAN] = self._plan_for(arguments[_PLAN], 0)[0]
         return copies

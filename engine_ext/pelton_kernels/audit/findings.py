@@ -56,7 +56,7 @@ def row_errors(found: Tensor, expected: Tensor) -> Tensor:
     is_same = (found == expected) | (found.isnan() & expected.isnan())  # as unused memory is
     distances = torch.where(is_same, 0, found - expected).norm(dim=1)
     lengths = expected.nan_to_num(0, 0, 0).norm(dim=1)
-    errors = distances / lengths.clamp(min=_SHORT_ROW * float(lengths.median()) + 1e-20)
+    errors: Tensor = distances / lengths.clamp(min=_SHORT_ROW * float(lengths.median()) + 1e-20)
     return errors.nan_to_num(torch.inf, torch.inf)
 
 
