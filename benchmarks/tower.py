@@ -7,6 +7,7 @@ import argparse
 import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
@@ -20,6 +21,7 @@ from pelton_engine.options import EngineOptions
 from pelton_engine.runtime.runner import Runner
 
 _QUESTION_TOKENS = 24
+_IN_A_ROW = 16
 
 
 class Requests:
@@ -39,9 +41,11 @@ class Requests:
         """Of its encoder."""
         return 2 * self._tower.layers * self._tower.layer_work(self._image())
 
-    def encode(self) -> None:
+    def encode(self, count: int = 1) -> None:
+        """One after another, each in a pass of its own."""
         encode = Encode(("", b""), self._image(), range(self._tower.layers))
-        self._vision.encode(TowerWork([encode], frozenset()))
+        for _ in range(count):
+            self._vision.encode(TowerWork([encode], frozenset()))
 
     def answer(self, count: int) -> None:
         prompt = [self._tower.rules.token] * (1 + self._length) + [0] * _QUESTION_TOKENS
@@ -65,13 +69,21 @@ def seconds(work: Callable[[], None], runs: int) -> float:
     return statistics.median(times[1:])
 
 
-def kernel_times(work: Callable[[], None]) -> list[tuple[float, int, str]]:
-    """Milliseconds on the GPU, launches and name, longest first."""
+def profile_kernels(work: Callable[[], None]) -> tuple[float, list[tuple[float, int, str]]]:
+    """Milliseconds in which the GPU was busy; and each kernel's share, launches and name.
+
+    A kernel may start before the one before it ends. It counts from that end.
+    """
     with profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
         work()
         torch.cuda.synchronize()
-    events = recorded.key_averages()
-    return sorted(((e.self_device_time_total / 1e3, e.count, e.key) for e in events), reverse=True)
+    events = (e for e in recorded.events() if e.device_type == torch.autograd.DeviceType.CUDA)
+    times, last_end = defaultdict[str, list[float]](list), 0.0
+    for start, end, name in sorted((e.time_range.start, e.time_range.end, e.name) for e in events):
+        times[name].append(max(0, end - max(start, last_end)) / 1e3)
+        last_end = max(last_end, end)
+    kernels = sorted(((sum(own), len(own), name) for name, own in times.items()), reverse=True)
+    return sum(each[0] for each in kernels), kernels
 
 
 def main() -> None:
@@ -86,17 +98,17 @@ def main() -> None:
     print(f"one request: {1e3 * seconds(partial(requests.answer, 1), 9):.1f} ms")
     print(f"{args.requests} at once: {1e3 * seconds(burst, 1):,.0f} ms")
     if torch.cuda.is_available():
-        print(f"  of which on the device: {sum(each[0] for each in kernel_times(burst)):,.0f} ms")
-    tower = seconds(requests.encode, 9)  # last, since it empties the cache behind the scheduler
+        print(f"  of which on the device: {profile_kernels(burst)[0]:,.0f} ms")
+    # This comes last, since it empties the cache of features behind the scheduler's back.
+    tower = seconds(partial(requests.encode, _IN_A_ROW), 3) / _IN_A_ROW
     rate = requests.tower_flops / tower
     print(
         f"the tower: {1e3 * tower:.2f} ms, {rate / 1e12:.1f} TFLOP/s, "
         f"{rate / flop_rate:.0%} of the matmul rate of {flop_rate / 1e12:.1f}"
     )
-    for milliseconds, count, name in (
-        kernel_times(requests.encode)[:14] if torch.cuda.is_available() else ()
-    ):
-        print(f"  {milliseconds:6.2f} ms {count:4} x {name:.110}")
+    if torch.cuda.is_available():
+        for milliseconds, count, name in profile_kernels(requests.encode)[1][:8]:
+            print(f"  {milliseconds:6.2f} ms {count:4} x {name:.110}")
 
 
 if __name__ == "__main__":

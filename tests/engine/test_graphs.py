@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import torch
 
 from pelton_engine.engine import SamplingParams
 from pelton_engine.runtime import device
@@ -10,7 +11,9 @@ from pelton_kernels.cpu import CpuOps
 from pelton_kernels.cuda.attention_plans import AttentionPlanner
 from pelton_kernels.cuda.attention_routes import KernelLimits
 from pelton_kernels.cuda.graphs import STEP_SHAPES
-from tests.engine.reference import make_engine, random_prompt
+from tests.engine.pictures import Illustrated, answers, illustrated
+from tests.engine.reference import greedy, make_engine, random_prompt
+from tests.towers import TOWERS, save_tower
 
 
 class GraphsAsOnGpu(CpuOps):
@@ -58,3 +61,17 @@ def test_every_step_is_a_replay_with_the_bits_of_an_eager_one(tiny_model, monkey
         (c.token_ids, c.logprobs) for c in expected
     ]
     assert made[0].replayed == Counter(sum(len(s.tokens) for s in plan.spans) for plan in plans)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4 with clipped matrices"])
+def test_images_and_later_text_share_graphs(tmp_path, monkeypatch, name):
+    folder, params = save_tower(tmp_path, name), greedy(5, logprobs=2)
+    prompts = [illustrated(folder, TOWERS[name].sizes), Illustrated(random_prompt(90), [])]
+    eager = make_engine(folder, graphs=False)
+
+    ops = GraphsAsOnGpu(torch.float32, threads=1)
+    monkeypatch.setattr(device, "CpuOps", lambda *_, **__: ops)
+    engine = make_engine(folder, overlaps=True, step_tokens=50)
+    monkeypatch.setattr(engine.runner, "_run_eagerly", None)
+    for prompt in prompts:
+        assert answers(engine, [prompt], params) == answers(eager, [prompt], params)

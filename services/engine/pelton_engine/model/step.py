@@ -21,10 +21,10 @@ class Selection(NamedTuple):
 
 
 class ImageFeatures(NamedTuple):
-    """For the rows of a step that belong to images."""
+    """For each row of a step, and maybe more. They stay in place, so a graph can read them."""
 
-    indices: Tensor
-    values: Tensor  # their embeddings, and beside them what is added after the first layers
+    is_image: Tensor  # [rows, 1]
+    values: Tensor  # an image's embeddings, and beside them what is added after the first layers
 
 
 class StepInputs(NamedTuple):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from pelton_engine.model.step import ImageFeatures
 from pelton_engine.runtime.batch import DeviceBatch, StepBatch, idle_batch
 from pelton_engine.runtime.cache.kv_cache import KvCache
 from pelton_engine.runtime.forward import Forward
@@ -25,13 +26,19 @@ class _Graph(NamedTuple):
 
 class Graphs:
     def __init__(
-        self, capturer: GraphCapturer, shapes: Sequence[StepShape], forward: Forward, cache: KvCache
+        self,
+        capturer: GraphCapturer,
+        shapes: Sequence[StepShape],
+        forward: Forward,
+        cache: KvCache,
+        images: ImageFeatures | None = None,
     ) -> None:
+        """Only graphs for prompts read `images`."""
         self._graphs: list[_Graph] = []
         self._fitting: dict[StepShape, _Graph | None] = {}
         memory = None
         for shape in sorted(shapes, reverse=True):  # so that the others reuse the largest's memory
-            inputs = _idle_inputs(forward, cache, shape, memory)
+            inputs = _idle_inputs(forward, cache, shape, memory, images if shape.selects else None)
             memory = inputs.memory
             replay = capturer.capture(partial(forward.run, inputs))
             self._graphs.append(_Graph(shape, inputs, replay))
@@ -39,7 +46,9 @@ class Graphs:
         self._graphs.sort(key=attrgetter("shape.selects", "shape.kernels", "shape.rows"))
 
     def replay(self, batch: StepBatch, settings: Ints) -> bool:
-        """Runs the step if a graph fits it."""
+        """Runs the step if a graph fits it. None does if rows see past their own positions."""
+        if batch.all.rows.last_keys:
+            return False
         needs = batch.shape
         if needs not in self._fitting:
             self._fitting[needs] = next((g for g in self._graphs if _fits(g.shape, needs)), None)
@@ -60,10 +69,14 @@ def covering(shapes: Sequence[StepShape], sampled_rows: int, step_tokens: int) -
 
 
 def _idle_inputs(
-    forward: Forward, cache: KvCache, shape: StepShape, memory: Tensor | None
+    forward: Forward,
+    cache: KvCache,
+    shape: StepShape,
+    memory: Tensor | None,
+    images: ImageFeatures | None,
 ) -> DeviceBatch:
     logit_rows, sampler = min(shape.rows, forward.most_logit_rows), forward.sampler
-    batch = idle_batch(shape, logit_rows, cache)
+    batch = idle_batch(shape, logit_rows, cache)._replace(images=images)
     return DeviceBatch(cache, sampler, shape.rows, logit_rows, batch, NO_SETTINGS, memory)
 
 

@@ -78,7 +78,9 @@ class Runner:
         self._graphs = Graphs(self._capturer, [], self._forward, self._cache)
         self._cache.allocate(self._sizes if held else self._cache.no_sizes)
         if held:
-            self._graphs = Graphs(self._capturer, self._shapes, self._forward, self._cache)
+            self._graphs = Graphs(
+                self._capturer, self._shapes, self._forward, self._cache, self.vision.features
+            )
 
     def launch(self, plan: StepPlan) -> Launched:
         forward, pending = self._forward, self._forward.sampler.pending
@@ -96,7 +98,7 @@ class Runner:
         if plan.drafted:
             forward.sampler.follow_drafts(settings, plan.drafted, batch.all.rows)
         scores: list[LogprobReport] = []
-        if scored.any() or batch.images or not self._graphs.replay(batch, settings):
+        if scored.any() or not self._graphs.replay(batch, settings):
             scores = self._run_eagerly(batch, scored, settings)
         tokens = forward.tokens[: len(slots)]
         reports = self._logprobs.of_sampled(forward.logits(len(slots)), tokens, slots, spans)

@@ -91,7 +91,7 @@ def start_runner(
     decoder = Decoder(
         weights, cos_sin, drafter_loader.hidden_states(most_rows), tower_loader.decoder_parts()
     )
-    vision = tower_loader.load(decoder.ops, cos_sin)
+    vision = tower_loader.load(decoder.ops, cos_sin, most_rows)
     facts = Facts(
         device_name=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         dtype_name=devices.describe_dtypes(options, device, dtype, source.quantization),

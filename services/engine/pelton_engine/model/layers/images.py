@@ -1,21 +1,26 @@
 """The parts that let a vision tower's features into the stream. Text passes them untouched."""
 
+import torch
+
 from pelton_engine.model.layers.stream import Part, Stream
 from pelton_engine.model.step import StepInputs
 
 
 class ImageEmbeddings(Part):
-    """Before the first layer. Per-layer embeddings are then looked up for `blank_token`."""
+    """Before the first layer. Any per-layer embeddings are then looked up for `blank_token`."""
 
     needs_every_row = True
 
-    def __init__(self, size: int, blank_token: int) -> None:
+    def __init__(self, size: int, blank_token: int | None) -> None:
         self._size, self._blank_token = size, blank_token
 
     def __call__(self, stream: Stream, step: StepInputs) -> None:
-        if step.images:
-            stream.values.index_copy_(0, step.images.indices, step.images.values[:, : self._size])
-            step.tokens.index_fill_(0, step.images.indices, self._blank_token)
+        if not step.images:
+            return
+        is_image, features = (each[: len(stream.values)] for each in step.images)
+        torch.where(is_image, features[:, : self._size], stream.values, out=stream.values)
+        if self._blank_token is not None:
+            step.tokens.masked_fill_(is_image[:, 0], self._blank_token)
 
 
 class DeepStack(Part):
@@ -27,5 +32,8 @@ class DeepStack(Part):
         self._columns = columns
 
     def __call__(self, stream: Stream, step: StepInputs) -> None:
-        if step.images:
-            stream.settled()[step.images.indices] += step.images.values[:, self._columns]
+        if not step.images:
+            return
+        values = stream.settled()
+        is_image, features = (each[: len(values)] for each in step.images)
+        torch.where(is_image, values + features[:, self._columns], values, out=values)

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate, pad
+from torch.nn.functional import pad
 
 from pelton_engine.model.encoder.layers import load_norm, normed
 from pelton_engine.model.loading.parameters import WIDTH_MULTIPLE
@@ -24,6 +25,7 @@ from pelton_engine.model.vision.spec import (
 )
 from pelton_engine.model.weights import ModelWeights
 from pelton_kernels.encoder import LayerNorm
+from pelton_kernels.transfer import upload
 from pelton_kernels.types import Norm, Pointwise
 
 _Run = Callable[[Tensor, Patches], Tensor]
@@ -93,10 +95,22 @@ def _padded(rows: Tensor) -> Tensor:
 
 def _add_grid(table: Tensor, x: Tensor, patches: Patches) -> Tensor:
     if table.shape[:2] != patches.grid:
-        planes = table.float().permute(2, 0, 1)[None]
-        stretched = interpolate(planes, patches.grid, mode="bilinear", align_corners=True)
-        table = stretched[0].permute(1, 2, 0).to(x.dtype)
+        rows, columns = patches.grid
+        table = _stretched(_stretched(table, 0, rows), 1, columns).to(x.dtype)
     return x + table[patches.places[DOWN], patches.places[ACROSS]]
+
+
+def _stretched(table: Tensor, axis: int, length: int) -> Tensor:
+    """Linearly, in float32. torch's own interpolation takes a GPU as long as four layers."""
+    last = table.shape[axis] - 1
+    places = np.linspace(0, last, length, dtype=np.float32)
+    before = places.astype(np.int32)
+    after, share = np.minimum(before + 1, last), (places % 1).reshape(-1, *[1] * (2 - axis))
+    words = [before, after, (1 - share).view(np.int32), share.view(np.int32)]
+    firsts, seconds, *weights = upload(words, table.device)
+    first_weights, second_weights = (each.view(torch.float32) for each in weights)
+    result = table.index_select(axis, firsts) * first_weights
+    return result.add_(table.index_select(axis, seconds) * second_weights)
 
 
 def _add_axes(tables: Tensor, x: Tensor, patches: Patches) -> Tensor:

@@ -16,6 +16,7 @@ from pelton_engine.model.loading.source import WeightSource
 from pelton_engine.model.loading.updates import outline
 from pelton_engine.model.ranks import Ranks
 from pelton_engine.model.spec import EMBEDDING
+from pelton_engine.model.step import ImageFeatures
 from pelton_engine.model.vision.parameters import tower_parameters, with_tower_names
 from pelton_engine.model.vision.spec import TowerSpec
 from pelton_engine.model.vision.tower import Tower
@@ -52,12 +53,13 @@ class TowerLoader:
         if not self._choice:
             return {}
         size, tower = self._whole.spec.hidden_size, self._choice.spec
-        parts: dict[int, Part] = {EMBEDDING: ImageEmbeddings(size, tower.blank_token)}
+        blank_token = tower.blank_token if self._whole.spec.ple_width else None
+        parts: dict[int, Part] = {EMBEDDING: ImageEmbeddings(size, blank_token)}
         for index in range(len(tower.deepstack)):
             parts[index] = DeepStack(slice((index + 1) * size, (index + 2) * size))
         return parts
 
-    def load(self, ops: Ops, cos_sin: CosSinCache) -> Vision:
+    def load(self, ops: Ops, cos_sin: CosSinCache, most_rows: int) -> Vision:
         if not (choice := self._choice):
             return Vision()
         limits, attentions, turn = self.limits, list(self._whole.spec.attentions.values()), None
@@ -67,8 +69,11 @@ class TowerLoader:
         if not self._ranks.rank:
             cache = FeatureCache(self._load_tower(ops, choice.spec), choice.pass_tokens)
         prompts = PromptImages(choice.spec, limits.slots, cos_sin.first_spare_line(attentions[0]))
-        blank = torch.empty(0, choice.feature_size, dtype=limits.dtype, device=limits.device)
-        return TowerVision(cache, prompts, DecoderSide(blank, turn, self._ranks))
+        features = ImageFeatures(
+            torch.zeros(most_rows, 1, dtype=torch.bool, device=limits.device),
+            torch.empty(most_rows, choice.feature_size, dtype=limits.dtype, device=limits.device),
+        )
+        return TowerVision(cache, prompts, DecoderSide(features, turn, self._ranks))
 
     def _open(self, spec: TowerSpec) -> None:
         kind = RandomWeights if self._is_random else Checkpoint

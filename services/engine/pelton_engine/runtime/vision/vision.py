@@ -22,6 +22,7 @@ class Vision:
     """As it stands, there is no tower."""
 
     cache: FeatureCache | None = None
+    features: ImageFeatures | None = None  # of the latest step
 
     @property
     def weights(self) -> ModelWeights | None:
@@ -40,32 +41,43 @@ class Vision:
 
 
 class DecoderSide(NamedTuple):
-    blank: Tensor  # the features of no rows
+    features: ImageFeatures
     turn: Callable[[Tensor], None] | None  # writes the spare lines of the cos/sin cache
     ranks: Ranks
 
 
 class TowerVision(Vision):
+    features: ImageFeatures
+
     def __init__(
         self, cache: FeatureCache | None, prompts: PromptImages, side: DecoderSide
     ) -> None:
         self.cache, self._prompts = cache, prompts
-        self._blank, self._turn, self._ranks = side
+        self.features, self._turn, self._ranks = side
+        self._has_images = False
 
     def admit(self, admission: Admission) -> None:
         self._prompts.admit(admission)
 
     def place(self, rows: Rows) -> tuple[Rows, ImageFeatures | None]:
         rows, runs = self._prompts.place(rows)
-        return rows, self._features(runs) if runs else None
+        if self._has_images:
+            self.features.is_image.zero_()
+        self._has_images = bool(runs)
+        if not runs:
+            return rows, None
+        self._write(runs)
+        return rows, self.features
 
-    def _features(self, runs: Sequence[ImageRun]) -> ImageFeatures:
+    def _write(self, runs: Sequence[ImageRun]) -> None:
+        is_image, values = self.features
         words = [np.concatenate([getattr(run, n) for run in runs]) for n in ("indices", "axes")]
-        indices, axes = upload(words, self._blank.device)
+        indices, axes = upload(words, values.device)
         if self._turn:
             self._turn(axes)
         if self.cache:
-            values = torch.cat([self.cache.features[run.key][run.tokens] for run in runs])
+            joined = torch.cat([self.cache.features[run.key][run.tokens] for run in runs])
         else:
-            values = self._blank.new_empty(len(indices), self._blank.shape[1])
-        return ImageFeatures(indices.long(), self._ranks.broadcast(values))
+            joined = values.new_empty(len(indices), values.shape[1])
+        values[indices] = self._ranks.broadcast(joined)
+        is_image.index_fill_(0, indices.long(), True)
