@@ -77,7 +77,7 @@ def profile_kernels(work: Callable[[], None]) -> tuple[float, list[tuple[float, 
     with profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
         work()
         torch.cuda.synchronize()
-    events = (e for e in recorded.events() if e.device_type == torch.autograd.DeviceType.CUDA)
+    events = (e for e in recorded.events() if e.device_type.name == "CUDA")
     times, last_end = defaultdict[str, list[float]](list), 0.0
     for start, end, name in sorted((e.time_range.start, e.time_range.end, e.name) for e in events):
         times[name].append(max(0, end - max(start, last_end)) / 1e3)
