@@ -36,7 +36,8 @@ class Unpacker:
             end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
             if len(buffer) < end:
                 break
-            messages.append(pickle.loads(buffer[_LENGTH.size : end]))
+            with memoryview(buffer) as view:
+                messages.append(pickle.loads(view[_LENGTH.size : end]))
             del buffer[:end]
         return messages
 

@@ -11,6 +11,7 @@ from typing import cast
 import uvloop
 
 from pelton.v1 import engine_pb2, engine_pb2_grpc
+from pelton_common import heap
 from pelton_common.channel import Unpacker, pack
 from pelton_common.children import BEAT_SECONDS, LEAVING_SIGNAL, ChildProcess
 from pelton_common.errors import EngineFailure, StartupError
@@ -162,6 +163,8 @@ class _Frontend(asyncio.Protocol):
             elif isinstance(message, Description):
                 for note in message.notes:
                     log.warning("%s", note)
+                if message.checker.image_rules:  # fresh pages would double the cost of pixels
+                    heap.keep_little(8 << 20)
                 self._dispatcher = Dispatcher(
                     message, self._send, self._options, self._tracer, self._machine
                 )
