@@ -83,6 +83,8 @@ def test_nvfp4_takes_any_scale_for_a_row():
     ("tokens", "change"),
     [
         (1, {"tile_outputs": 32}),
+        (7, {"tile_outputs": 112}),
+        (2, {"tile_outputs": 48, "splits": 2, "cluster": 2}),
         (11, {"tile_outputs": 32}),
         (32, {"tile_outputs": 32}),
         (3, {"tile_outputs": 64, "residents": 3, "shared_bytes": 56 * 1024}),
@@ -100,8 +102,9 @@ def test_nvfp4_takes_any_scale_for_a_row():
 def test_no_plan_changes_a_bit(kind, tokens, change, monkeypatch):
     in_fp8 = kind == "in fp8"
     stored = matrix("fp8 in blocks" if in_fp8 else kind, 352, 1216)
-    if change.get("tile_outputs") == 32 and (in_fp8 or kind in FOUR_BITS or stored.group % 128):
-        pytest.skip("its strips are never halved")
+    halves = 32 if not in_fp8 and kind not in FOUR_BITS and stored.group % 128 == 0 else 64
+    if change.get("tile_outputs", 64) % (16 if kind in FOUR_BITS and tokens <= 8 else halves):
+        pytest.skip("no kernel has such tiles for it")
     if (splits := change.get("splits", 1)) > 1 and kind not in FOUR_BITS:
         pytest.skip("its sums are never split")
     ops, x = cuda_ops(), randn(tokens, 1216)

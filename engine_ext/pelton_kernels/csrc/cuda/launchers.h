@@ -226,7 +226,7 @@ struct QuantGemm {
 
 struct QuantPlan {
   int tile_tokens;   // up to 256; a multiple of 8 if there are several tiles of x
-  int tile_outputs;  // 64 or 128; or 32, for up to 32 tokens of bf16 and 8-bit groups of 128
+  int tile_outputs;  // 64 or 128; make_job says when it may be another multiple of 16
   int residents;     // blocks on each multiprocessor
   int stage_bytes;   // about
   int shared_bytes;

@@ -102,7 +102,7 @@ _DEQUANTIZED_PIPELINES = {
 }
 _FOUR_BIT_ROW_PIPELINES = _DEQUANTIZED_PIPELINES | {  # for one token
     "qkv": Pipeline(shared_kib=72, flight_kib=16),
-    "output": Pipeline(shared_kib=180, flight_kib=32),
+    "output": Pipeline(shared_kib=180, flight_kib=32, ahead_mib=16),
     "gate_up": Pipeline(shared_kib=110),
     "down": Pipeline(stage_kib=50, shared_kib=112, flight_kib=32),
 }

@@ -30,6 +30,9 @@ __host__ __device__ constexpr int producer_threads(int tokens) {
   return tokens == kMostTokens ? kGroupThreads : 64;
 }
 
+// The epilogue takes 16 tokens at a time.
+__host__ __device__ constexpr int width_of(int tokens) { return tokens < 16 ? 16 : tokens; }
+
 #if PELTON_HOPPER
 
 // Lanes exchange their sums, so that each has the same 8 neighbouring outputs of several
@@ -136,20 +139,27 @@ __device__ void scale_tokens(float (&sums)[kBlocks][4], uint32_t scales) {
   __syncwarp();
 }
 
-template <Coding kCoding, int kRows, int kBlocks>
+template <Coding kCoding, int kTokens, int kRows, int kBlocks>
 __device__ void multiply_split(const Job& job, Split split, Reader<kRows>& reader,
                                float (&sums)[kBlocks][4]) {
+  const auto multiply = [&](auto records) {
+    if constexpr (kTokens == kWarpTokens) {
+      multiply_by_warps<kCoding, decltype(records)::value>(split, reader, sums[0]);
+    } else {
+      multiply_dequantized<kCoding, decltype(records)::value>(split, reader, sums);
+    }
+  };
   if constexpr (kCoding == Coding::kNvfp4) {
-    multiply_dequantized<kCoding, 2>(split, reader, sums);
+    multiply(std::integral_constant<int, 2>());
   } else if (kRows == 2 && (kCoding == Coding::kMxfp4 || job.gemm.weight.group % kTileK)) {
-    multiply_dequantized<kCoding, 4>(split, reader, sums);
+    multiply(std::integral_constant<int, 4>());
   } else {
-    multiply_dequantized<kCoding, 1>(split, reader, sums);
+    multiply(std::integral_constant<int, 1>());
   }
 }
 
 // Returns whether this block has the tile's whole sums.
-template <Coding kCoding, int kBlocks>
+template <Coding kCoding, int kTokens, int kBlocks>
 __device__ bool multiply_splits(const Job& job, Reader<2>& reader, const SumExchange& exchange,
                                 float (&sums)[kBlocks][4]) {
   const bool takes_both = job.split_k_tiles < job.k_tiles && job.walk.cluster == 1;
@@ -157,11 +167,11 @@ __device__ bool multiply_splits(const Job& job, Reader<2>& reader, const SumExch
   for_each_split(job, [&](Split split) {
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks; ++i) sums[i / 4][i % 4] = 0;
-    multiply_split<kCoding>(job, split, reader, sums);
+    multiply_split<kCoding, kTokens>(job, split, reader, sums);
     if (takes_both && !split.first) kept.keep(sums);
   });
   if (takes_both) kept.add(sums);
-  if (8 * kBlocks == kMostTokens || job.walk.cluster == 1) return true;
+  if (kTokens == kMostTokens || job.walk.cluster == 1) return true;
   if (cluster_rank(job.walk)) {
     exchange.send(sums);
     return false;
@@ -189,7 +199,7 @@ __device__ void consume(const Job& job, const Pipeline& pipeline, Barrier sums_a
   Reader<kRows> reader(job, pipeline);
   bool is_staged = kTokens > 16 || !job.staged_bytes;
   for_each_tile<true>(job, [&](const Tile& tile) {
-    const TileWriter<kTokens / 8, kRows> writer(job, output, tile);
+    const TileWriter<width_of(kTokens) / 8, kRows> writer(job, output, tile);
     writer.prefetch();
     [[maybe_unused]] float2 row_scales;
     if constexpr (kCoding == Coding::kNvfp4) {
@@ -199,7 +209,7 @@ __device__ void consume(const Job& job, const Pipeline& pipeline, Barrier sums_a
     if (!is_staged) stage_row<kRounds>(job, pipeline, threads, own_scales());
     is_staged = true;
     wait_for_inputs();
-    float sums[kTokens / 8][4] = {};
+    float sums[width_of(kTokens) / 8][4] = {};
     if constexpr (kRounds) {
       for (int token = 4 * lane; !job.staged_bytes && token < tile.tokens; token += 4 * 32) {
         copy_async(own_scales() + token * sizeof(float),
@@ -208,10 +218,10 @@ __device__ void consume(const Job& job, const Pipeline& pipeline, Barrier sums_a
       multiply_in_fp8(job, reader, sums);
       scale_tokens(sums, own_scales());
     } else if constexpr (piece_chunks(kCoding) == 1) {
-      multiply_split<kCoding>(job, {0, job.k_tiles}, reader, sums);
+      multiply_split<kCoding, kTokens>(job, {0, job.k_tiles}, reader, sums);
     } else {
       const SumExchange exchange = {sums_arrived, past_stages(), threads};
-      if (!multiply_splits<kCoding>(job, reader, exchange, sums)) return;
+      if (!multiply_splits<kCoding, kTokens>(job, reader, exchange, sums)) return;
     }
     if constexpr (kCoding == Coding::kNvfp4) scale_rows(sums, row_scales);
     writer.write(sums);
@@ -241,7 +251,7 @@ __global__ void __launch_bounds__(32 * kMostWarps + producer_threads(kTokens), k
     pipeline.empty[threadIdx.x].init(warps);
     if (threadIdx.x == 0 && job.walk.cluster > 1) {
       sums_arrived.init(1);
-      sums_arrived.arrive_expecting(job.tile_outputs * kTokens * sizeof(float));
+      sums_arrived.arrive_expecting(job.tile_outputs * width_of(kTokens) * sizeof(float));
     }
     fence_async_proxy();
   }
@@ -282,7 +292,7 @@ void launch_tiles(const QuantGemm& gemm, const Output& output, const QuantPlan& 
   const int blocks = device().multiprocessors * plan.residents / plan.cluster * plan.cluster;
   const Grid grid = {dim3(blocks), threads, kSwizzleSpan + plan.shared_bytes, plan.cluster};
   launch<quant_gemm_sm90_kernel<kCoding, kRounds, kTokens, kRows>>(
-      grid, make_job(gemm, plan, kTokens), output);
+      grid, make_job(gemm, plan, width_of(kTokens)), output);
 }
 
 template <Coding kCoding, bool kRounds, class... Args>
@@ -292,6 +302,10 @@ void launch_sized(const QuantPlan& plan, const Args&... args) {
       return plan.tile_tokens <= 16 ? launch_tiles<kCoding, kRounds, 16, 1>(args...)
                                     : launch_tiles<kCoding, kRounds, 32, 1>(args...);
     }
+  }
+  if constexpr (piece_chunks(kCoding) == 2) {
+    if (plan.tile_tokens <= kWarpTokens)
+      return launch_tiles<kCoding, kRounds, kWarpTokens>(args...);
   }
   if (plan.tile_tokens <= 16) return launch_tiles<kCoding, kRounds, 16>(args...);
   if (plan.tile_tokens <= 32) return launch_tiles<kCoding, kRounds, 32>(args...);

@@ -14,6 +14,7 @@ using namespace quant;
 constexpr int kTileK = kFp8PanelInputs;
 constexpr int kHalvedOutputs = 32;  // of a tile whose warps take half a strip each
 constexpr int kMostWarps = 8;       // that multiply
+constexpr int kWarpTokens = 8;      // up to which warps multiply 4-bit weights by themselves
 constexpr int kAheadBytes = 4096;   // of the next weights, in one request
 
 // Runs of the next GEMM's weights, evenly spread, so that all of its blocks find some in L2.
@@ -59,13 +60,16 @@ inline Job make_job(const QuantGemm& gemm, const QuantPlan& plan, int width) {
   const bool has_nibbles = piece_chunks(weight.coding) == 2, is_paired = plan.cluster > 1;
   const bool may_halve =
       !rounds && !has_nibbles && weight.group % kTileK == 0 && plan.tile_tokens <= 32;
+  const bool by_warps = has_nibbles && plan.tile_tokens <= kWarpTokens;
+  const int least_outputs = by_warps ? kStripRows : may_halve ? kHalvedOutputs : 4 * kStripRows;
   const int most_splits = has_nibbles && weight.columns > kTileK ? 2 : 1;
   const int room = device().multiprocessors * plan.residents / plan.cluster;
   if (weight.columns % kPanelWidth || outputs % kStripRows || groups.sources || norm.float_weight ||
       plan.tile_tokens > width || (width > 128 && plan.tile_outputs < 128) ||
-      (plan.tile_outputs == kHalvedOutputs && !may_halve) || (stages_row && x.rows > 1) ||
-      (norm.weight && weight.columns > kWidestNormedRow) || plan.splits > most_splits ||
-      plan.cluster > plan.splits || (is_paired && (width > 128 || groups.tiles)) ||
+      plan.tile_outputs % least_outputs || plan.tile_outputs > kMostWarps * kStripRows ||
+      (stages_row && x.rows > 1) || (norm.weight && weight.columns > kWidestNormedRow) ||
+      plan.splits > most_splits || plan.cluster > plan.splits ||
+      (is_paired && (width > 128 || groups.tiles)) ||
       (rounds && (weight.coding != Coding::kFp8 || groups.tiles ||
                   (weight.groups > 1 && weight.group % kTileK)))) {
     throw std::runtime_error("quant_gemm_sm90: the plan does not fit the shapes");

@@ -1,4 +1,4 @@
-// The two ways in which a warpgroup of quant_gemm_sm90 multiplies one tile. The sums of tokens and
+// The three ways in which the warps of quant_gemm_sm90 multiply one tile. The sums of tokens and
 // strips that the tile lacks come from whatever the stage holds, and are dropped.
 #pragma once
 
@@ -27,7 +27,11 @@ class Reader {
   __device__ int enter(int k_tile, int end) {
     const uint32_t stage = pipeline_.buffers + place_.stage * job_.stage_bytes;
     const uint32_t row = pipeline_.buffers - job_.staged_bytes, strip = threadIdx.x * kRows / 64;
-    x_ = Operand(job_.staged_bytes ? row + k_tile * job_.k_tile_panels * kPanelRowBytes : stage);
+    const uint32_t x =
+        job_.staged_bytes ? row + k_tile * job_.k_tile_panels * kPanelRowBytes : stage;
+    x_ = Operand(x);
+    x_lane_ = x + min(int(threadIdx.x % 8), job_.tile_tokens - 1) * kPanelRowBytes +
+              threadIdx.x % 32 / 8 * 16;
     pieces_ = stage + job_.x_bytes + strip * job_.strip_piece_bytes +
               (row_pair() * 4 + threadIdx.x % 4) * 16;
     records_ = stage + job_.records_at + strip * job_.strip_record_bytes -
@@ -54,6 +58,13 @@ class Reader {
     return panel;
   }
 
+  // For mma.sync: up to 8 tokens, as two steps in each fragment.
+  __device__ void next_panel(Fragment (&x)[2]) {
+    load_matrices(x[0], swizzle(x_lane_));
+    load_matrices(x[1], swizzle(x_lane_) ^ 64);
+    x_lane_ += panel_step_ * 16;
+  }
+
   template <int kCount>
   __device__ void next_pieces(Pack (&pieces)[kCount]) {
 #pragma unroll
@@ -66,6 +77,15 @@ class Reader {
   __device__ Record record(int input) const {
     const char* record = shared_pointer<char>(records_ + group<kClamps>(input) * record_bytes_);
     return read_record<kCoding>(record, record_bytes_, row_pair());
+  }
+
+  // Those of a K tile's records that this panel is the last to use.
+  template <Coding kCoding, int kRecords>
+  __device__ void next_records(Record (&records)[kRecords], int k_tile, int panel) const {
+#pragma unroll
+    for (int i = panel * kRecords / 2; i < (panel + 1) * kRecords / 2; ++i) {
+      records[i] = record<kCoding, (kRecords > 1)>(k_tile * kTileK + i * kTileK / kRecords);
+    }
   }
 
  private:
@@ -83,7 +103,7 @@ class Reader {
   uint32_t panel_step_, record_bytes_, per_group_, last_group_;
   PipelineState place_;
   Operand x_{0};
-  uint32_t pieces_, records_;
+  uint32_t x_lane_, pieces_, records_;
 };
 
 // The K loop of a split. A panel's weights are dequantized while those of the panel before are
@@ -105,11 +125,7 @@ __device__ void multiply_dequantized(Split split, Reader<kRows>& reader,
   };
   const auto read = [&](int k_tile, int panel) {
     reader.next_pieces(pieces[panel]);
-#pragma unroll
-    for (int i = panel * kRecords / 2; i < (panel + 1) * kRecords / 2; ++i) {
-      records[i] =
-          reader.template record<kCoding, (kRecords > 1)>(k_tile * kTileK + i * kTileK / kRecords);
-    }
+    reader.template next_records<kCoding>(records, k_tile, panel);
   };
   const auto multiply = [&](int k_tile, int panel) {
     auto& weights = panels[panel];
@@ -146,6 +162,42 @@ __device__ void multiply_dequantized(Split split, Reader<kRows>& reader,
   wait_for_mmas<0>();
   pin(sums);
   reader.release(unreleased);
+}
+
+// The same sums for 4-bit weights and up to 8 tokens, each warp by itself. A wgmma that waits for
+// the one before holds up its warp, and every other that shares its tensor core. mma.sync does not.
+template <Coding kCoding, int kRecords>
+__device__ void multiply_by_warps(Split split, Reader<2>& reader, float (&sums)[4]) {
+  Pack pieces[2][1];
+  Record records[kRecords];
+  Fragment x[2][2], weights;
+  const auto read = [&](int k_tile, int panel) {
+    reader.next_pieces(pieces[panel]);
+    reader.template next_records<kCoding>(records, k_tile, panel);
+    reader.next_panel(x[panel]);
+  };
+  const auto dequantize = [&](int step) {
+    Dequantizer<kCoding>(records[step * kRecords / 8])
+        .dequantize(weights, pieces[step / 4][0], step % 4);
+  };
+#pragma unroll 1
+  for (int k_tile = split.first; k_tile < split.end; reader.release(reader.leave())) {
+    const int end = reader.enter(k_tile, split.end);
+    read(k_tile, 0);
+    read(k_tile, 1);
+    dequantize(0);
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int step = 0; step < 8; ++step) {
+        const uint32_t* inputs = x[step / 4][step / 2 % 2] + step % 2 * 2;
+        mma(sums, weights, inputs[0], inputs[1]);
+        if (step % 4 == 3) read(k_tile + 1, step / 4);
+        dequantize((step + 1) % 8);  // a step ahead, which keeps ptxas from putting the loads off
+      }
+    } while (++k_tile < end);
+    __syncwarp();
+  }
 }
 
 // The tensor cores keep few bits of a running FP8 sum, so they sum one K tile at a time. Those sums

@@ -111,7 +111,7 @@ class StagedRow {
   }
 
   uint32_t row_;
-  int width_, threads_;  // 128 or 256
+  int width_, threads_;  // whole warps; to round, 128 or 256
   Norm norm_;
 };
 

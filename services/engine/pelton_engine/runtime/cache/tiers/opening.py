@@ -34,7 +34,16 @@ def open_copier(
 
     def identity() -> bytes:
         code = [describe_code(device.type), devices.is_hopper(device)]
-        settings = [config, options.max_context, options.speculate, own_bytes, numerics, code]
+        scales = [each.kv_scales for each in decoder.spec.attentions.values()]
+        settings = [
+            config,
+            scales,
+            options.max_context,
+            options.speculate,
+            own_bytes,
+            numerics,
+            code,
+        ]
         tensors = (tensor for each in weights for tensor in each.tensors())
         return identify(json.dumps(settings, sort_keys=True), tensors, decoder.ranks, device)
 
