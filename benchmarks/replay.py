@@ -59,13 +59,14 @@ class Replayed(NamedTuple):
 
 
 def replay(agents: Sequence[Sequence[Turn] | Iterator[Turn]], capacity: Capacity) -> Replayed:
-    """Each agent sends its turns one after another. The clock is a model of a GPU's."""
+    """Each agent sends its turns that fit, one after another. The clock models a GPU."""
     scheduler, turns = Scheduler(capacity), [iter(agent) for agent in agents]
     due: list[tuple[float, int, Turn]] = []
-    cached, prompt_tokens, now = [], 0, 0.0
+    cached, prompt_tokens, now, longest = [], 0, 0.0, capacity.max_context
 
     def send_next(agent: int) -> None:
-        if turn := next(turns[agent], None):
+        fitting = (t for t in turns[agent] if len(t.prompt_ids) + t.output_tokens <= longest)
+        if turn := next(fitting, None):
             heapq.heappush(due, (now + turn.pause, agent, turn))
 
     for agent in range(len(agents)):

@@ -48,7 +48,7 @@ MAX_GROWTH_MIB = 16
 
 
 def make_cases(rng, count, with_adapter):
-    prefixes = [[rng.randrange(3, 250) for _ in range(rng.randrange(80))] for _ in range(6)]
+    prefixes = [[rng.randrange(3, 250) for _ in range(rng.randrange(200))] for _ in range(6)]
     return [
         {
             "prompt": rng.choice(prefixes) + [rng.randrange(3, 250) for _ in range(1 + index % 40)],
@@ -358,7 +358,7 @@ def engine_info(server):
 
 def run(args, server_flags, root):
     flags = ["--model", args.model, "--workers", 2, "--resume-timeout", 120]
-    flags += ["--kv-cache-tokens", max(256, 16 * args.concurrency)]
+    flags += ["--kv-cache-tokens", max(384, 16 * args.concurrency)]
     flags += ["--max-waiting", max(2, 7 * args.concurrency // 8)]
     if args.changes:
         save_changes(args.model, root)
@@ -382,6 +382,9 @@ def run(args, server_flags, root):
             "health_request_health": dict(storm.probes),
             "resumed": metric(server.url, "pelton_resumed_total"),
             "preemptions_in_last_engine": engine_info(server).preemptions,
+            "hit_tokens_in_last_engine": {
+                tier.name: tier.hit_tokens for tier in engine_info(server).cache_tiers
+            },
             "requests_mib_descriptors": storm.samples,
             "idle_descriptors_before_after": (descriptors_before, descriptors(server)),
         }

@@ -1,10 +1,12 @@
 """The `check` subcommand: says what serving a model here would take, and reads no weights."""
 
 import argparse
+from operator import mul
 
 from pelton_cli.options.flags import options_from
 from pelton_common.checkpoint import TOKENIZER_FILES, find_checkpoint
 from pelton_common.retrieval import EMBED, Retrieval, read_retrieval
+from pelton_engine.core.copies import TierSizes
 from pelton_engine.estimate import Estimate, estimate, estimate_retrieval
 from pelton_engine.options import EngineOptions
 from pelton_engine.self_test import run_self_test
@@ -38,6 +40,7 @@ def _of_generation(args: argparse.Namespace) -> list[tuple[str, str]]:
         *([("adapters", _size(found.adapter_bytes))] if found.adapter_bytes else []),
         ("context", context),
         ("KV cache", _cache(found)),
+        *_tiers(found.tiers),
         ("tools", _tools(with_tools)),
         ("reasoning", _reasoning(plain)),
         *(("note", note) for note in found.notes),
@@ -72,6 +75,12 @@ def _cache(found: Estimate) -> str:
     if found.cache_tokens >= found.context:
         return size
     return f"{size}, which then caps the context; --kv-cache-tokens sets it"
+
+
+def _tiers(sizes: TierSizes) -> list[tuple[str, str]]:
+    host = sum(map(mul, sizes.host_units, sizes.unit_bytes))
+    tiers = [("KV host", host), ("KV disk", sizes.disk_bytes)]
+    return [(label, f"up to {size / 2**30:.3g} GiB") for label, size in tiers if size]
 
 
 def _tools(capabilities: Capabilities | None) -> str:

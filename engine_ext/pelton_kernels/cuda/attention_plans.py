@@ -37,7 +37,6 @@ PREFILL_ITEM_WORDS = 6
 CASCADE_ITEM_WORDS = 7
 SHARER_WORDS = 3
 _POSITION_WORD = 2  # of a decode item
-_RUN_POSITION_WORDS = np.array([2, 4], np.int32)  # of a prefill item: its start and its common key
 
 _SPLIT_KEYS = SPLIT_TILES * TILE_KEYS
 _UNIT_START_TILES = 3  # what starting on a unit costs
@@ -130,8 +129,6 @@ class AttentionPlanner:
 
     def plan_drafts(self, rows: DraftRows, prefixes: Prefixes | None = None) -> MovablePlan:
         """A sequence's rows read its settled keys together, or its prefix with other sequences."""
-        if blocks := self._plan_blocks(rows, prefixes):
-            return blocks
         slots, last_keys, settled = rows
         groups, tiles = slots, settled // TILE_KEYS * (self._window is None)
         if prefixes and not self._window:
@@ -167,24 +164,6 @@ class AttentionPlanner:
             cascade_items = partials + SUBSPLITS * self._limits.cascade_items_at_once
         room = HEADER_WORDS + decode_items * DECODE_ITEM_WORDS + cascade_items * CASCADE_ITEM_WORDS
         return room + rows * (PREFILL_ITEM_WORDS + SHARER_WORDS)
-
-    def _plan_blocks(self, rows: DraftRows, prefixes: Prefixes | None) -> MovablePlan | None:
-        """If each sequence has several rows, and the prefill kernel is the quickest for all."""
-        slots, last_keys, _ = rows
-        firsts = np.flatnonzero(np.diff(slots, prepend=-1)).astype(np.int32)
-        lengths = np.diff(firsts, append=np.int32(len(slots)))
-        if self._window or lengths.min() < 2:
-            return None
-        ends = last_keys[firsts + lengths - 1]
-        spans = Spans(slots[firsts], ends + 1 - lengths, lengths)
-        tiles = self._shared_tiles(spans, prefixes)[1]
-        if not choose_routes(spans, tiles, self._group, self._limits, None).prefills.all():
-            return None
-        items = self._prefill_items(_Runs(firsts, *spans, ends * (last_keys[firsts] == ends)))
-        at = HEADER_WORDS + PREFILL_ITEM_WORDS * np.arange(len(items), dtype=np.int32)
-        moving = (at[:, None] + _RUN_POSITION_WORDS).ravel()
-        plan = _pack(_NOTHING, items, _NOTHING, _NOTHING)
-        return MovablePlan(plan, moving, items[:, 0].repeat(2), np.zeros_like(moving))
 
     def _shared_tiles(self, spans: Spans, prefixes: Prefixes | None) -> tuple[Ints, Ints]:
         """Each span's group, and the tiles that it shares with the others in that."""

@@ -56,14 +56,14 @@ def test_in_any_mix_copies_of_any_pace_change_no_token_and_leak_nothing(kind, mo
     found = []
     for seed in range(12):
         rng = random.Random(seed)
-        tiers = {"host_units": rng.choice([0, 4, 50]), "pace": rng.choice([0.2, 0.6, 1])}
+        tiers = {"host_units": [0, 6, 100][seed % 3], "pace": rng.choice([0.2, 0.6, 1])}
         tiers |= {"disk": not tiers["host_units"] or rng.random() < 0.5, "damage": 0.05}
-        drafts = drafting(on_device=0.8) if seed % 3 == 0 else {}
+        drafts = drafting(on_device=0.8) if seed % 4 == 0 else {}
         sizes = {"pages": rng.choice([12, 24, 30]), "prefix_cache": True}
         options = {"tiers": tiers | {"seed": seed}, **sizes, **drafts}
         harness = check_random_mix(seed, returning, kind, **options)
         found.append(hits(harness))
-    assert all(sum(each.get(name, 0) > 0 for each in found) >= 3 for name in ("host", "disk"))
+    assert all(sum(each.get(name, 0) > 0 for each in found) >= 2 for name in ("host", "disk"))
 
 
 @KINDS

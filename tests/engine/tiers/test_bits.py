@@ -11,7 +11,7 @@ from tests.families import FAMILIES, save_family
 
 QUICK = ("llama", "mistral", "qwen3_5")
 TIERS = pytest.mark.parametrize("tier", ["host", "disk"])
-SMALL = {"kv_cache_tokens": 512, "max_running": 2}
+SMALL = {"kv_cache_tokens": 512, "max_running": 2, "step_tokens": 128}
 
 
 @pytest.fixture(
@@ -30,12 +30,11 @@ def check_trip(engine, tier, expected, **params):
     assert cached == hits(engine)[tier] >= 192
 
 
-@TIERS
-def test_a_prefix_that_comes_back_gives_the_bits_of_one_that_is_computed(
-    folder, device, tier, tmp_path
-):
-    engine = make_engine(folder, device, **SMALL, **tier_options(tier, tmp_path))
-    check_trip(engine, tier, answer(make_engine(folder, device, **SMALL))[0])
+def test_a_prefix_that_comes_back_gives_the_bits_of_one_that_is_computed(folder, device, tmp_path):
+    expected, _ = answer(make_engine(folder, device, **SMALL))
+    for tier in ("host", "disk"):
+        engine = make_engine(folder, device, **SMALL, **tier_options(tier, tmp_path))
+        check_trip(engine, tier, expected)
 
 
 @TIERS

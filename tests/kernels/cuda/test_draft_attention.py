@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pelton_kernels.cuda.attention_plans import PREFILL
 from pelton_kernels.types import AttentionKind, DraftRows, Prefixes
 from tests.kernels.cuda.inputs import Pool, cuda_ops, ints, randn, same_bits
 
@@ -33,22 +32,3 @@ def test_a_lowered_plan_has_the_bits_of_one_made_for_its_positions(window, rows,
         lowered = replace(batch, attention_work=ints(words), attention_kernels=plan.kernels)
         expected = ops.attention(q, pool.kv, batch, window)
         assert same_bits(ops.attention(q, pool.kv, lowered, window), expected)
-
-
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_blocks_over_short_contexts_take_the_prefill_kernel_with_the_same_bits(is_causal):
-    ends = np.arange(300, 620, 10, dtype=np.int32)
-    ops, pool = cuda_ops(), Pool((ends + 1).tolist(), 8, 128).fill()
-    planner = ops.planner(AttentionKind(32, 8, 128, None))
-    slots, q = np.arange(32, dtype=np.int32).repeat(8), randn(256, 32, 128)
-    last_keys = ends[slots] - is_causal * np.tile(np.arange(7, -1, -1, dtype=np.int32), 32)
-    plan, indices, of_rows, floors = planner.plan_drafts(
-        DraftRows(slots, last_keys, ends[slots] - 15)
-    )
-    assert plan.kernels == PREFILL
-    words, rejected = plan.words.copy(), slots % 8
-    words[indices] = np.maximum(words[indices] - rejected[of_rows], floors)
-    rows = zip(slots, last_keys - rejected, strict=True)
-    batch = pool.batch(planner, [(slot, last_key, 1) for slot, last_key in rows])
-    lowered = replace(batch, attention_work=ints(words), attention_kernels=plan.kernels)
-    assert same_bits(ops.attention(q, pool.kv, lowered), ops.attention(q, pool.kv, batch))

@@ -1,10 +1,10 @@
 """The one ledger of KV pages. No operation looks at more pages than it is given or returns."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 
 from pelton_engine.core.plan import PAGE_TOKENS
 
@@ -62,10 +62,6 @@ class PagePool:
         beyond = len(self._spare) - self._kept_spare
         return min(self.available, len(self._free) + max(beyond, self._kept_spare > 0))
 
-    @property
-    def oldest_stamp(self) -> int:
-        return next(iter(self._wanted.values()), self.now)
-
     def take(self, count: int) -> list[int]:
         """Hands out `count` of the available pages, evicting only once none is free."""
         pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
@@ -101,9 +97,10 @@ class PagePool:
                 self._spare[page] = self._wanted.pop(page, self.now)
                 self._spare.move_to_end(page, last=False)
 
-    def next_victims(self, count: int) -> Iterator[int]:
-        """The wanted pages that taking so many could evict."""
-        return islice(self._wanted, max(0, count - len(self._free)))
+    def released_before(self, stamp: int, most: int) -> list[bytes]:
+        """The keys of the oldest wanted pages."""
+        old = takewhile(lambda page: self._wanted[page] < stamp, islice(self._wanted, most))
+        return list(filter(None, map(self.key_of, old)))
 
     def count_idle(self, pages: Sequence[int]) -> int:
         return list(map(self._holders.__getitem__, pages)).count(0)

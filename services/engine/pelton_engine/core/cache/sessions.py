@@ -19,7 +19,9 @@ T = TypeVar("T")
 
 _REMEMBERED = 1024  # turns, and points at which sessions part
 _SHORTEST = 4  # pages of a prompt that is worth remembering
-_EVEN = 3  # how much likelier a return must become as a pause goes on, for turns to count as even
+_ALIKE = 2  # pauses are alike within this factor
+_UNEVEN_SHARE = 0.1  # of pauses: the most that may be unlike, if turns are to count as even
+_OVERDUE = 1.25  # times the usual pause
 
 
 @dataclass(slots=True)
@@ -64,7 +66,7 @@ class Sessions:
             if not previous.has_twins:
                 self._supersede(previous, keys, pages)
             if start.restored < previous.prompt_pages and self._are_even(previous.pause):
-                self._let_go(keys)
+                self._let_go(keys, previous.pause)
         elif 0 < start.found < pages:
             _remember(self._forks, keys[start.found - 1], None)
         turn = _Turn(self._now + 1, pages, keys[pages:], has_twins=own_key in self._turns)
@@ -82,29 +84,26 @@ class Sessions:
             for pools in self._tiers:
                 pools[index].evict_first(sorted(stale))
 
-    def _let_go(self, keys: list[bytes]) -> None:
-        """Of all that it does not share with other sessions."""
-        shared = max((at for at, key in enumerate(keys, 1) if key in self._forks), default=0)
-        for pools in self._tiers:
-            for pool in pools:
-                pool.evict_first(keys[shared:])
-
     def _are_even(self, pause: int) -> bool:
-        """Whether the session that has waited longest in the cache is due sooner than a new one."""
-        stamps = [pool.oldest_stamp for pool in self._tiers[-1] if pool.evictions]
-        if not stamps or (age := self._now - max(stamps)) > pause:
-            return False
-        early, late = self._return_rate(0, age), self._return_rate(age, pause + 1)
-        return late > _EVEN * early
+        """Whether nearly all pauses are much like this one."""
+        pauses = [turn.pause for turn in self._turns.values() if turn.pause is not None]
+        unlike = sum(not pause < _ALIKE * each < _ALIKE**2 * pause for each in pauses)
+        return unlike <= _UNEVEN_SHARE * len(pauses)
 
-    def _return_rate(self, first: int, end: int) -> float:
-        """Of sessions while they have paused for at least `first` turns, and less than `end`."""
-        returns = waited = 0
-        for turn in self._turns.values():
-            pause = self._now - turn.ended if turn.pause is None else turn.pause
-            returns += turn.pause is not None and first <= pause < end
-            waited += max(0, min(pause + 1, end) - first)
-        return returns / max(waited, 1)
+    def _let_go(self, keys: list[bytes], pause: int) -> None:
+        """Of all that it shares with no other session, unless the overdue leave it room to stay."""
+        shared = max((at for at, key in enumerate(keys, 1) if key in self._forks), default=0)
+        overdue = self._now - int(_OVERDUE * pause)
+        own = [len(kind.parts(len(keys) - shared)) for kind in self._kinds]
+        if all(
+            len(pool.released_before(overdue, units)) == units
+            for pool, units in zip(self._tiers[-1], own, strict=True)
+            if pool.evictions
+        ):
+            return
+        for pools in self._tiers:
+            for pool, units in zip(pools, own, strict=True):
+                pool.evict_first([*keys[shared:], *pool.released_before(overdue, units)])
 
 
 def _remember(recent: dict[bytes, T], key: bytes, value: T) -> None:

@@ -32,7 +32,7 @@ class PagedStore:
     def allocate(self, units: int, ops: Ops) -> Mapping[int, Tensor]:
         limits = self._limits
         self._planner = ops.planner(self._kind)
-        self._scratch_row = units * PAGE_TOKENS
+        self.scratch_row = units * PAGE_TOKENS
         self._pages = np.zeros((limits.slots + 1, pages_for(limits.context)), np.int32)
         self._tables = torch.zeros(self._pages.shape, dtype=torch.int32, device=limits.device)
         pools = allocate_pages(self._layers, units + 1, limits.kv_dtype, limits.device)
@@ -50,7 +50,7 @@ class PagedStore:
 
     def words(self, rows: Rows, plan: AttentionPlan, size: int, selected: bool) -> Ints:
         """Each row's place in the pool, and then the plan."""
-        cache_rows = np.full(size, self._scratch_row, np.int32)
+        cache_rows = np.full(size, self.scratch_row, np.int32)
         cache_rows[: len(rows.slots)] = self.cache_rows(rows.slots, rows.positions)
         return np.concatenate([cache_rows, plan.words])
 

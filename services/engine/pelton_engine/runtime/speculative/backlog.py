@@ -4,6 +4,8 @@ Writing one row costs as much as writing many: it reads a fifth of the drafter's
 nothing is drafted, a few decoding sequences' rows wait until one of them fills a page.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 from torch import Tensor
 
@@ -34,10 +36,15 @@ class Backlog:
         self._count += count
         return True
 
-    def give(self) -> tuple[Tensor, Ints] | None:
-        """All that it has: hidden states, and a line each of positions, slots and cache rows."""
+    def give(self, live_slots: Iterable[int]) -> tuple[Tensor, Ints] | None:
+        """All that it has: hidden states, and a line each of positions, slots and cache rows.
+
+        The pages of any other slot's rows may have a new owner.
+        """
         if not self._count:
             return None
-        given = self._kept[: self._count], np.concatenate(self._places, axis=1, dtype=np.int32)
+        places = np.concatenate(self._places, axis=1, dtype=np.int32)
+        places[2, ~np.isin(places[1], list(live_slots))] = self._store.scratch_row
+        hidden = self._kept[: self._count]
         self._places, self._count = [], 0
-        return given
+        return hidden, places

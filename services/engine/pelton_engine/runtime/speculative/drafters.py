@@ -151,9 +151,12 @@ class BlockDrafter(_DeviceDrafter):
     def __init__(self, parts: DrafterParts, block: Block) -> None:
         super().__init__(parts)
         self._block, self._backlog = block, Backlog(self._hidden, self._passes.store)
+        self._admitted: list[int] = []  # slots, by the step that it follows
 
     def follow(self, plan: StepPlan, rows: Rows, sampled: Ints) -> None:
-        if plan.proposals.drafts or not self._backlog.takes(rows):
+        self._admitted = [admission.slot for admission in plan.admissions]
+        only_decodes = len(sampled) == len(rows.tokens) and not self._admitted
+        if plan.proposals.drafts or not (only_decodes and self._backlog.takes(rows)):
             super().follow(plan, rows, sampled)
 
     def _run(self, layout: StepLayout, sampled: Ints, count: int) -> None:
@@ -161,7 +164,8 @@ class BlockDrafter(_DeviceDrafter):
         unwritten = [
             (self._hidden[: len(rows.tokens)], layout.every_row(rows.tokens, attends=False))
         ]
-        if earlier := self._backlog.give():  # first, since this step's rows may replace some
+        live_slots = (slot for slot in rows.spans.slots if slot not in self._admitted)
+        if earlier := self._backlog.give(live_slots):  # first: this step's rows may replace some
             unwritten.insert(0, (earlier[0], layout.earlier_rows(earlier[1])))
         if not count:
             self._write_cache(layout, unwritten)

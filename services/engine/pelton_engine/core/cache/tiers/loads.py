@@ -51,6 +51,8 @@ class Loads:
         least, most = pages + _WORTH_LOADING, sequence.reusable // PAGE_TOKENS
         if most < least or sequence.awaits_all_scores:  # a tier keeps no scores
             return False
+        if found == pages and not (self._disk or self._is_on_host(0, sequence.keys[found])):
+            return False
         self._searches[sequence] = search
         if self._asks_disk(search, 0, page_keys(sequence, found, most)):
             return True

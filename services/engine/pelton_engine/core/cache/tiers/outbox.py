@@ -1,10 +1,12 @@
 """Chooses when units of the device are copied to a lower tier."""
 
+from collections import OrderedDict
+
 from pelton_engine.core.cache.pool import Changes, PagePool
 from pelton_engine.core.cache.tiers.ledgers import Ledger
 
 _COPY_BYTES = 1 << 28  # at most, so that a long backlog becomes usable piece by piece
-_WALKS = 8  # of the next victims, while the pool turns over by that many
+_GATHERED = 16  # one part in so many of the lead falls due before any is sent
 
 
 class Outbox:
@@ -17,28 +19,28 @@ class Outbox:
         self.kind, self._pool, self._ledger = kind, pool, ledger
         self._lead = ledger.lead(kind)
         self._most = max(1, _COPY_BYTES // max(1, unit_bytes))
-        self._unoffered: dict[int, None] = {}  # since their last use
-        self._turnover = 0
+        # Neither has been offered to the tier since. Some may have been taken again.
+        self._keyed: dict[int, None] = {}
+        self._released: OrderedDict[int, None] = OrderedDict()  # in the order of eviction
 
     def send(self, changes: Changes) -> None:
-        # A group's unit may turn out to be spare, which is known only once it is released.
-        used = changes.released if self.kind else [*reversed(changes.keyed), *changes.released]
-        self._unoffered |= dict.fromkeys(used)
-        self._turnover += len(used) + len(changes.evicted)
+        if not self.kind:  # a group's unit may turn out to be spare
+            self._keyed |= dict.fromkeys(reversed(changes.keyed))
+        for unit in changes.released:
+            self._keyed.pop(unit, None)
+            self._released[unit] = None
+            self._released.move_to_end(unit)
         due = [(unit, key) for unit in self._take_due() if (key := self._pool.key_of(unit))]
         for first in range(0, len(due), self._most):
             units, keys = zip(*due[first : first + self._most], strict=True)
             self._ledger.store(self.kind, list(units), list(keys))
 
     def _take_due(self) -> list[int]:
-        unoffered = self._unoffered
-        if self._pool.available < self._lead:
-            self._unoffered = {}
-            return list(unoffered)
-        if self._turnover * _WALKS < self._lead:
+        keyed, released, available = self._keyed, self._released, self._pool.available
+        if available < self._lead:
+            self._keyed, self._released = {}, OrderedDict()
+            return [*keyed, *released]
+        count = int(self._lead) - (available - len(released))
+        if count * _GATHERED < self._lead:
             return []
-        self._turnover = 0
-        due = list(filter(unoffered.__contains__, self._pool.next_victims(int(self._lead))))
-        for unit in due:
-            del unoffered[unit]
-        return due
+        return [released.popitem(last=False)[0] for _ in range(count)]

@@ -39,7 +39,7 @@ class Copier:
         new_lane = partial(Lane, units_of, unit_bytes, device)
         self._tiers: dict[str, HostTier | DiskTier] = {}
         if sizes.host_units:
-            self._tiers[HOST] = HostTier(new_lane, unit_bytes, device)
+            self._tiers[HOST] = HostTier(new_lane, unit_bytes, device, sizes.host_units)
         if folder:
             files = Folder(Path(folder), sizes.disk_bytes)
             self._tiers[DISK] = DiskTier(new_lane, unit_bytes, device, files)

@@ -3,6 +3,7 @@
 import mmap
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 from typing import Any
 
@@ -15,18 +16,27 @@ from pelton_engine.runtime.cache.tiers.lane import Batch, Job, Lane
 from pelton_engine.runtime.memory import allocate
 
 _CHUNK_BYTES = 1 << 25  # pinning holds up the steps' launches, for a time that follows the size
+_MAKERS = 4  # threads; one faults memory in more slowly than a GPU prefills
 _LEFT_FREE = 1 / 20  # of the machine's memory, which other engines may have counted on too
 
 
 class HostTier:
     def __init__(
-        self, new_lane: Callable[[], Lane], unit_bytes: Sequence[int], device: torch.device
+        self,
+        new_lane: Callable[[], Lane],
+        unit_bytes: Sequence[int],
+        device: torch.device,
+        units: Sequence[int],
     ) -> None:
         self._lanes = {Action.STORE: new_lane(), Action.LOAD: new_lane()}
         self.workers = {action: lane.worker for action, lane in self._lanes.items()}
         self._unit_bytes, self._pins = unit_bytes, device.type == "cuda"
         self._chunk_units = [max(1, _CHUNK_BYTES // max(1, size)) for size in unit_bytes]
-        self._chunks: dict[tuple[int, int], Tensor] = {}  # by kind and number
+        self._chunks: dict[tuple[int, int], Future[Tensor]] = {}  # by kind and number
+        self._in_use: set[tuple[int, int]] = set()
+        self._units = units
+        index = torch.cuda.current_device() if self._pins else -1  # which names no GPU
+        self._makers = ThreadPoolExecutor(_MAKERS, "kv-memory", torch.cuda.set_device, (index,))
 
     def run(self, job: Job) -> Copied:
         copy, lane = job.copy, self._lanes[job.copy.action]
@@ -49,15 +59,20 @@ class HostTier:
         runs = groupby(enumerate(places), lambda each: (each[1] // size, each[1] - each[0]))
         for (chunk, _), run in runs:
             rows = [place % size for _, place in run]
-            yield self._chunks[kind, chunk][rows[0] : rows[-1] + 1]
+            yield self._chunks[kind, chunk].result()[rows[0] : rows[-1] + 1]
 
     def _has_memory(self, kind: int, place: int) -> bool:
-        chunk = kind, place // self._chunk_units[kind]
-        if chunk not in self._chunks:
+        """Places are first used in order, so the next few chunks are made meanwhile."""
+        size = self._chunk_units[kind]
+        if (kind, place // size) not in self._in_use:
             machine = psutil.virtual_memory()
             if machine.available < _LEFT_FREE * machine.total:
                 return False
-            self._chunks[chunk] = self._new_chunk(self._chunk_units[kind], self._unit_bytes[kind])
+            self._in_use.add((kind, place // size))
+            for first in range(place - place % size, self._units[kind], size)[: 2 * _MAKERS]:
+                if (kind, first // size) not in self._chunks:
+                    shape = min(size, self._units[kind] - first), self._unit_bytes[kind]
+                    self._chunks[kind, first // size] = self._makers.submit(self._new_chunk, *shape)
         return True
 
     def _new_chunk(self, units: int, size: int) -> Tensor:
