@@ -51,7 +51,8 @@ class Checkpoint:
         if self.spec.tied_embeddings:
             self._tie()
         self._check_shapes(shapes)
-        if unused := [each.name for name, each in self._stored.items() if name not in shapes]:
+        used = shapes.keys() | self._kv_scales.keys()
+        if unused := [each.name for name, each in self._stored.items() if name not in used]:
             others = f" and {len(unused) - 1:,} more" if unused[1:] else ""
             self.notes.append(f"skipped {unused[0]}{others}, for which config.json has no use")
         if (adapter := folder / "adapter_model.safetensors").exists():
