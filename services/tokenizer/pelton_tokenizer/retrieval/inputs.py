@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import starmap, takewhile
 from typing import NamedTuple
 
 from tokenizers.normalizers import Lowercase
@@ -70,7 +70,8 @@ class InputBuilder:
         prompt, queries = self._prompt(request.options), list(request.queries)
         documents: Iterable[str] = request.documents
         if request.max_document_tokens:
-            documents = map(partial(self._cut, request.max_document_tokens), documents)
+            most = Limit(min(request.max_document_tokens, context), True, limit.name)
+            documents = starmap(partial(self._cut, most), enumerate(documents))
         if self._template:
             pairs = zip(queries * (len(request.documents) // len(queries)), documents, strict=True)
             return self._of_chats(prompt, ({"query": q, "document": d} for q, d in pairs), limit)
@@ -127,7 +128,7 @@ class InputBuilder:
         ending = [id for id, _ in alike][::-1]
         room = limit.room_beside(len(ending))
         for index, chat in enumerate(chats):
-            clipped = {role: self._clipped(text, limit) for role, text in chat.items()}
+            clipped = {role: self._clipped(index, text, limit) for role, text in chat.items()}
             [ids] = self._encode([self._render(prompt, clipped)])
             limit.check(index, len(ids), clipped == chat)
             yield Input(ids if len(ids) <= limit.tokens else ids[:room] + ending, len(ids))
@@ -162,28 +163,30 @@ class InputBuilder:
     def _encoded(self, texts: Iterable[str], limit: Limit) -> Iterator[tuple[list[int], bool]]:
         """With whether they are all of the text's."""
         batch, whole, chars = [], [], 0
-        for text in texts:
-            batch.append(self._clipped(text, limit))
+        for index, text in enumerate(texts):
+            batch.append(self._clipped(index, text, limit))
             whole.append(len(batch[-1]) == len(text))
             if (chars := chars + len(batch[-1])) > _BATCH_CHARS:
                 yield from zip(self._encode(batch), whole, strict=True)
                 batch, whole, chars = [], [], 0
         yield from zip(self._encode(batch), whole, strict=True)
 
-    def _clipped(self, text: str, limit: Limit) -> str:
+    def _clipped(self, index: int, text: str, limit: Limit) -> str:
         """Encoding takes some 250 bytes a token, so most of a text that is far too long is not."""
         wanted = limit.tokens + _TOKENS_PER_CUT
         chars = _CHARS_PER_TOKEN * wanted if limit.truncates else MAX_TOKENIZED
         while len(text) > chars and len(self._encode([text[:chars]])[0]) < wanted:
             if chars >= MAX_TOKENIZED:
-                raise RequestError(f"a text has over {chars} characters, with hardly a token")
+                raise RequestError(
+                    f"{limit.name(index)} has over {chars} characters, with hardly a token"
+                )
             chars *= 4
         return text[:chars]
 
-    def _cut(self, tokens: int, text: str) -> str:
-        text = self._clipped(text, Limit(min(tokens, MAX_TOKENIZED // _CHARS_PER_TOKEN), True, str))
+    def _cut(self, limit: Limit, index: int, text: str) -> str:
+        text = self._clipped(index, text, limit)
         starts = self._vocabulary.offsets(text, add_start=False)
-        return text[: starts[tokens]] if len(starts) > tokens else text
+        return text[: starts[limit.tokens]] if len(starts) > limit.tokens else text
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if self.retrieval.lowercases:
