@@ -197,13 +197,20 @@ class Local:
         return np.array(self.engine.embed(ids, skipped_tokens=skipped), np.float32)
 
 
-def assert_as_close_as_bf16(found, model, reranks, texts, device="cpu"):
+def assert_as_close_as_bf16(local, model, texts, device="cpu"):
     """Against float32, the error is at most 1.5 times that of the reference's own bf16."""
-    exact, rounded = (
-        expected(load_reference(model, reranks, dtype, device), texts)
-        for dtype in (torch.float32, torch.bfloat16)
+    # A score is one number, and those of one query err alike. So a reranker gets many queries.
+    queries = [f"{i} {TEXTS[i % 7][:20]}" for i in range(16)] if local.reranks else [QUERY]
+    texts = texts[:10] if local.reranks else texts
+    dtypes = (torch.float32, torch.bfloat16)
+    references = (load_reference(model, local.reranks, dtype, device) for dtype in dtypes)
+    found, exact, rounded = (
+        np.array([run(texts, query) for query in queries])
+        for run in (local, *(partial(expected, each) for each in references))
     )
-    assert np.linalg.norm(found - exact) <= 1.5 * np.linalg.norm(rounded - exact)
+    error, allowed = np.linalg.norm(found - exact), 1.5 * np.linalg.norm(rounded - exact)
+    assert error <= allowed, (error, allowed)
+    print("RATIO", 1.5 * error / allowed)
 
 
 def assert_same_bits_in_any_batch(run, texts):

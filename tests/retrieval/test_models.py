@@ -31,7 +31,7 @@ from tests.retrieval.models import (
 )
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-MANY = [*TEXTS, *(TEXTS[0] * count + TEXTS[3][:count] for count in range(2, 26))]
+MANY = [*TEXTS, *(TEXTS[count % 7][:count] + TEXTS[0] * (count // 4) for count in range(2, 26))]
 EXACT = {"device": "cpu", "dtype": "float32"}
 
 
@@ -66,10 +66,10 @@ def test_a_model_that_the_reference_has_saved_again_matches_it(saved, name, tmp_
 @pytest.mark.parametrize("name", MODELS)
 def test_bfloat16_is_close_and_has_the_same_bits_in_any_batch(saved, name, device):
     model = Local(saved(name), device=device)
-    assert_as_close_as_bf16(found := model(MANY), saved(name), model.reranks, MANY, device)
+    assert_as_close_as_bf16(model, saved(name), MANY, device)
     assert_same_bits_in_any_batch(model, MANY)
     strained = Local(saved(name), device=device, step_tokens=37, max_running=3, graphs=False)
-    assert strained(MANY).tobytes() == found.tobytes()
+    assert strained(MANY).tobytes() == model(MANY).tobytes()
 
 
 @pytest.mark.slow
@@ -81,7 +81,7 @@ def test_real_weights_match_the_reference(name, device):
         name = f"{folder}/{name.partition('/')[2]}"
     folder = find_checkpoint(name, TOKENIZER_FILES, weights=True)
     model = Local(folder, device=device)
-    assert_as_close_as_bf16(model(MANY[:20]), folder, model.reranks, MANY[:20], device)
+    assert_as_close_as_bf16(model, folder, TEXTS[:-1] + MANY[8:12], device)
     assert_same_bits_in_any_batch(model, TEXTS)
     if device == "cpu":
         wanted = expected(load_reference(folder, model.reranks), TEXTS)

@@ -74,45 +74,6 @@ __device__ inline float activated(uint32_t gate_up, const Activation& activation
   return activated(unpack(gate_up).x, unpack(gate_up).y, activation);
 }
 
-__device__ inline float gelu(float x) {
-  constexpr float kTerms[] = PELTON_GELU_TERMS;
-  const float size = fabsf(x), t = __fdividef(1.0f, __fmaf_rn(size, kGeluSlope, 1.0f));
-  float series = kTerms[0];
-#pragma unroll
-  for (int i = 1; i < 5; ++i) series = __fmaf_rn(series, t, kTerms[i]);
-  const float decay = exp2_fast(__fmul_rn(__fmul_rn(x, -0.5f * kLog2E), x));
-  return __fmaf_rn(__fmul_rn(-size, t), __fmul_rn(series, decay), fmaxf(x, 0.0f));
-}
-
-template <int kCount, class Function>
-__device__ inline Pairs<kCount> mapped(Pairs<kCount> values, Function function) {
-#pragma unroll
-  for (uint32_t& pair : values.pairs)
-    pair = pack(function(unpack(pair).x), function(unpack(pair).y));
-  return values;
-}
-
-// The function of values + bias, which is rounded first.
-template <int kCount>
-__device__ inline Pairs<kCount> pointwise(Pairs<kCount> values, Pairs<kCount> bias,
-                                          Pointwise function) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) values.pairs[i] = add(values.pairs[i], bias.pairs[i]);
-  if (function == Pointwise::kIdentity) return values;
-  if (function == Pointwise::kGelu) return mapped(values, [](float x) { return gelu(x); });
-  if (function == Pointwise::kSquaredRelu) {
-    return mapped(values, [](float x) { return x < 0 ? 0 : __fmul_rn(x, x); });
-  }
-  // Both are sigmoids: tanh(x) is 2 * sigmoid(2x) - 1.
-  const bool is_tanh = function == Pointwise::kTanh;
-  const Activation sigmoid = is_tanh ? Activation{2.0f} : PELTON_GELU_TANH;
-  return mapped(values, [&](float x) {
-    const float slope = __fmaf_rn(__fmul_rn(sigmoid.cubic, x), x, sigmoid.slope);
-    const float denominator = __fadd_rn(1.0f, exp2_fast(__fmul_rn(__fmul_rn(x, -kLog2E), slope)));
-    return __fsub_rn(__fdividef(is_tanh ? 2.0f : x, denominator), is_tanh);
-  });
-}
-
 __device__ inline uint32_t rotate(float2 values, float2 cos_sin) {
   return pack(__fmaf_rn(values.x, cos_sin.x, -__fmul_rn(values.y, cos_sin.y)),
               __fmaf_rn(values.y, cos_sin.x, __fmul_rn(values.x, cos_sin.y)));

@@ -6,6 +6,7 @@
 // Shapes: contiguous bf16 rows, a multiple of 8 wide.
 // Sum:    gate_ple's squares by lane, then a fixed tree.
 // Bound:  memory bandwidth; launch latency at few rows.
+#include "common/pointwise.cuh"
 #include "common/row_values.cuh"
 
 namespace pelton {
@@ -19,7 +20,8 @@ __device__ int64_t first_value() { return (int64_t(blockIdx.x) * kThreads + thre
 Grid grid_of(int64_t values) { return {dim3((values / 8 + kThreads - 1) / kThreads), kThreads}; }
 
 // Unlike torch's own kernel, it lets the next GEMM start loading its weights.
-__global__ void pointwise_kernel(const Matrix x, const bf16* bias, Pointwise function) {
+template <class Function>
+__global__ void pointwise_kernel(const Matrix x, const bf16* bias, const Function function) {
   let_next_kernel_start();
   const int column = (blockIdx.y * kThreads + threadIdx.x) * 8;
   const Pack added = bias ? load_pack(bias + min(column, x.columns - 8)) : Pack{};
@@ -84,7 +86,9 @@ __global__ void cap_logits_kernel(bf16* logits, float cap, int64_t count) {
 void apply_pointwise(Matrix x, OrNull<const bf16> bias, Pointwise function) {
   require(x.columns % 8 == 0, "pointwise: no kernel takes this width");
   const dim3 blocks(x.rows, ceil_div(x.columns / 8, kThreads));
-  launch<pointwise_kernel>({blocks, kThreads}, x, bias.data, function);
+  with_function(function, [&](auto chosen) {
+    launch<pointwise_kernel<decltype(chosen)>>({blocks, kThreads}, x, bias.data, chosen);
+  });
 }
 
 void activate(Matrix gate_up, Activation activation, bf16* out) {

@@ -7,6 +7,7 @@
 //   finish(row, column, fetched, values)
 #pragma once
 
+#include "common/pointwise.cuh"
 #include "common/row_math.cuh"
 
 namespace pelton {
@@ -57,18 +58,12 @@ struct AddEpilogue : StoreEpilogue {
 #endif
 };
 
-// A bias, and then a function of each value.
-struct PointwiseEpilogue : StoreEpilogue {
+// Fetches the bias for a PointwiseEpilogue.
+struct BiasEpilogue : StoreEpilogue {
   template <int kCount>
   using Fetched = Pairs<kCount>;
 
   const bf16* bias;  // or null
-  Pointwise function;
-
-  // The four lanes of a row take a line each.
-  __device__ void prefetch(bf16*, int column) const {
-    if (bias) prefetch_line(bias + min(column + int(threadIdx.x % 4) * 56, width - 1));
-  }
 
   __device__ void fetch(bf16*, int column, Pairs<1>& fetched) const {
     fetched = {bias ? __ldg(reinterpret_cast<const uint32_t*>(bias + column)) : 0};
@@ -77,6 +72,11 @@ struct PointwiseEpilogue : StoreEpilogue {
   __device__ void fetch(bf16*, int column, Pack& fetched) const {
     fetched = bias ? load_constant(bias + column) : Pack{};
   }
+};
+
+template <class Function>
+struct PointwiseEpilogue : BiasEpilogue {
+  Function function;
 
   template <int kCount>
   __device__ void finish(bf16* row, int column, Pairs<kCount> fetched, Pairs<kCount> values) const {

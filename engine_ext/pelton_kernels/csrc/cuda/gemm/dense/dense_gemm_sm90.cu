@@ -25,7 +25,7 @@ using namespace dense_sm90;
 // Those that an expert's first GEMM may have.
 template <class Epilogue>
 constexpr bool kGathers =
-    std::is_base_of_v<GateEpilogue, Epilogue> || std::is_same_v<PointwiseEpilogue, Epilogue>;
+    std::is_base_of_v<GateEpilogue, Epilogue> || std::is_base_of_v<BiasEpilogue, Epilogue>;
 
 // A lane's part of one token's row of a tile: runs of kPairs neighbouring pairs of columns.
 template <class Epilogue, int kOutputs>
@@ -46,6 +46,9 @@ class RowWriter {
   __device__ void fetch_early() {
     if (kFetchesEarly && present_) fetch(0);
     if (!kFetchesEarly) epilogue_.prefetch(row_, first_column_);
+    if constexpr (kHoldsBias) {
+      epilogue_.fetch(row_, min(column(threadIdx.x % 32 / 4), columns_ - 8), bias_);
+    }
   }
 
   __device__ void round(const float (&sums)[kOutputs / 8][4], int half) {
@@ -79,7 +82,10 @@ class RowWriter {
   static constexpr int kPairs = is_wide(kOutputs) ? 4 : 1;
   static constexpr int kRuns = kOutputs / (8 * kPairs);
   using Fetched = typename Epilogue::template Fetched<kPairs>;
-  static constexpr int kAtOnce = kRuns < 4 || sizeof(Fetched) <= 4 ? kRuns : 4;
+  // A wide tile has no registers for its bias, and loads between its stores would each stall. So
+  // the warp holds it once, a run to each four lanes.
+  static constexpr bool kHoldsBias = is_wide(kOutputs) && std::is_base_of_v<BiasEpilogue, Epilogue>;
+  static constexpr int kAtOnce = kHoldsBias ? 1 : kRuns < 4 || sizeof(Fetched) <= 4 ? kRuns : 4;
   static constexpr bool kFetchesEarly = !is_wide(kOutputs) && kRuns == kAtOnce;
 
   __device__ int column(int run) const { return first_column_ + run * 8 * kPairs; }
@@ -87,7 +93,15 @@ class RowWriter {
   __device__ void fetch(int first_run) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      epilogue_.fetch(row_, min(column(first_run + i), columns_ - 2 * kPairs), fetched_[i]);
+      if constexpr (kHoldsBias) {
+#pragma unroll
+        for (int pair = 0; pair < kPairs; ++pair) {
+          const int holder = 4 * (first_run + i) + threadIdx.x % 4;
+          fetched_[i].pairs[pair] = __shfl_sync(kAllLanes, bias_.pairs[pair], holder);
+        }
+      } else {
+        epilogue_.fetch(row_, min(column(first_run + i), columns_ - 2 * kPairs), fetched_[i]);
+      }
     }
   }
 
@@ -96,6 +110,7 @@ class RowWriter {
   int first_column_, columns_;
   bool present_;
   Fetched fetched_[kAtOnce] = {};
+  Pack bias_;
   Pairs<kPairs> values_[kRuns];
 };
 
@@ -287,7 +302,10 @@ void dense_gemm_sm90(const DenseGemm& gemm, Norm norm, const Output& output,
     throw std::runtime_error("dense_gemm_sm90: no kernel for tiles of this width");
   };
   if (output.kind != Output::kPointwise) return with_epilogue(output, gemm.outputs, start);
-  start(PointwiseEpilogue{{output.data, gemm.outputs}, output.bias, output.function});
+  with_function(output.function, [&](auto function) {
+    const BiasEpilogue biased = {{output.data, gemm.outputs}, output.bias};
+    start(PointwiseEpilogue<decltype(function)>{biased, function});
+  });
 }
 
 }  // namespace pelton
