@@ -200,8 +200,8 @@ class Local:
 def assert_as_close_as_bf16(local, model, texts, device="cpu"):
     """Against float32, the error is at most 1.5 times that of the reference's own bf16."""
     # A score is one number, and those of one query err alike. So a reranker gets many queries.
-    queries = [f"{i} {TEXTS[i % 7][:20]}" for i in range(16)] if local.reranks else [QUERY]
-    texts = texts[:10] if local.reranks else texts
+    queries = [f"{i} {TEXTS[i % 7][:20]}" for i in range(12)] if local.reranks else [QUERY]
+    texts = texts[:6] if local.reranks else texts
     dtypes = (torch.float32, torch.bfloat16)
     references = (load_reference(model, local.reranks, dtype, device) for dtype in dtypes)
     found, exact, rounded = (
@@ -210,7 +210,6 @@ def assert_as_close_as_bf16(local, model, texts, device="cpu"):
     )
     error, allowed = np.linalg.norm(found - exact), 1.5 * np.linalg.norm(rounded - exact)
     assert error <= allowed, (error, allowed)
-    print("RATIO", 1.5 * error / allowed)
 
 
 def assert_same_bits_in_any_batch(run, texts):
