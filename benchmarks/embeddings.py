@@ -2,7 +2,7 @@
 
 `gpu` serves BERT-base's shape with random weights, on texts of 256 tokens, and compares that with
 the card's rate for one large GEMM. `cpu` serves all-MiniLM-L6-v2 on texts of mixed lengths, in
-turns with sentence-transformers and ONNX Runtime.
+turns with sentence-transformers and ONNX Runtime, which needs `pip install onnxruntime`.
 """
 
 import argparse
@@ -46,6 +46,7 @@ BERT_BASE = {
 }
 TEXT_FLOPS = 2 * LAYERS * TOKENS * HIDDEN * (12 * HIDDEN + 2 * TOKENS)
 CALLERS, CALL_TEXTS = 16, 64
+BATCHES = (4, 32)  # of the peers, which pad a batch to its longest text
 SHORT_TEXT = "How does a water turbine turn a generator?"
 CLS, SEP = 101, 102
 
@@ -67,32 +68,32 @@ def main() -> None:
 
 
 def measure_gpu(tokenizer: Path, count: int, runs: int) -> None:
-    from benchmarks.parts.card import measure_card
-
-    texts, ids = passages(tokenizer, [TOKENS] * CALL_TEXTS)
-    calls = -(-count // CALL_TEXTS)
     with TemporaryDirectory() as folder:
         shutil.copy(tokenizer, Path(folder, "tokenizer.json"))
         Path(folder, "config.json").write_text(json.dumps(BERT_BASE))
         with pelton.launch(folder, random_weights=True) as server:
-            from_ids = EmbedRequest(token_ids=[TokenIds(ids=each) for each in ids])
-            callers = {
-                "gRPC, from IDs": partial(grpc_caller, server, from_ids),
-                "gRPC, from text": partial(grpc_caller, server, EmbedRequest(texts=texts)),
-                "HTTP, from text": partial(http_caller, server, texts),
-            }
-            loads = {name: load(connect, calls) for name, connect in callers.items()}
-            latencies = {
-                "gRPC": latency(grpc_caller(server, EmbedRequest(texts=[SHORT_TEXT]))),
-                "HTTP": latency(http_caller(server, [SHORT_TEXT])),
-            }
-            matmul_rate = measure_card()[1]
-            rates = in_turns(loads, calls * CALL_TEXTS, runs)
-    print(f"matmul rate: {matmul_rate / 1e12:,.1f} TFLOPS")
-    for name, rate in rates.items():
-        print(f"{name}: {rate:,.0f} texts/s, {rate * TEXT_FLOPS / matmul_rate:.1%} of that")
-    for name, seconds in latencies.items():
-        print(f"one short text, {name}: {1000 * seconds:.2f} ms")
+            measure_served(server, tokenizer, -(-count // CALL_TEXTS), runs)
+
+
+def measure_served(server: LaunchedClient, tokenizer: Path, calls: int, runs: int) -> None:
+    from benchmarks.parts.card import measure_card
+
+    matmul_rate = measure_card()[1]
+    print(f"{server.info().device}; matmul rate: {matmul_rate / 1e12:,.1f} TFLOP/s")
+    for name, call in {
+        "gRPC": grpc_caller(server, EmbedRequest(texts=[SHORT_TEXT])),
+        "HTTP": http_caller(server, [SHORT_TEXT]),
+    }.items():
+        print(f"one short text, {name}: {1000 * median_seconds(call, 101):.2f} ms")
+    texts, ids = passages(tokenizer, [TOKENS] * CALL_TEXTS)
+    from_ids = EmbedRequest(token_ids=[TokenIds(ids=each) for each in ids])
+    for name, connect in {
+        "gRPC, from IDs": partial(grpc_caller, server, from_ids),
+        "gRPC, from text": partial(grpc_caller, server, EmbedRequest(texts=texts)),
+        "HTTP, from text": partial(http_caller, server, texts),
+    }.items():
+        rate = calls * CALL_TEXTS / median_seconds(load(connect, calls), runs)
+        print(f"{name}: {rate:,.0f} texts/s, {rate * TEXT_FLOPS / matmul_rate:.1%} of that rate")
 
 
 def measure_cpu(tokenizer: Path, count: int, runs: int, threads: int) -> None:
@@ -107,10 +108,12 @@ def measure_cpu(tokenizer: Path, count: int, runs: int, threads: int) -> None:
         for dtype in ("float32", "bfloat16"):
             settings = {"dtype": getattr(torch, dtype)}
             model = SentenceTransformer(MINILM, device="cpu", model_kwargs=settings)
-            embedders[f"sentence-transformers, {dtype}"] = model.encode
+            for batch in BATCHES:
+                name = f"sentence-transformers, {dtype}, batches of {batch}"
+                embedders[name] = partial(model.encode, batch_size=batch)
             server = stack.enter_context(pelton.launch(MINILM, device="cpu", dtype=dtype))
             embedders[f"pelton, {dtype}"] = partial(server.embed, progress=False)
-        for batch in (4, 32):
+        for batch in BATCHES:
             embedders[f"ONNX Runtime, float32, batches of {batch}"] = onnx(
                 tokenizer, threads, batch
             )
@@ -210,8 +213,8 @@ def in_turns(jobs: Mapping[str, Callable[[], Any]], texts: int, runs: int) -> di
     return {name: texts / statistics.median(each[name] for each in rounds) for name in jobs}
 
 
-def latency(call: Callable[[], None]) -> float:
-    return statistics.median(seconds_of(call) for _ in range(101))
+def median_seconds(job: Callable[[], None], runs: int) -> float:
+    return statistics.median(seconds_of(job) for _ in range(runs))
 
 
 def seconds_of(job: Callable[[], Any]) -> float:
