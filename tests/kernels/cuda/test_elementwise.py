@@ -43,6 +43,15 @@ def test_add_rms_norm_matches_the_reference(width, pending):
     assert same_bits(actual, expected)
 
 
+@pytest.mark.parametrize("width", [4352, 5120, 5376, 8192])
+def test_a_wide_norm_with_float_weights_has_the_same_bits_for_many_rows_as_for_few(width):
+    values, added, norm = randn(300, width, scale=30), randn(300, width), random_norm(width)
+    norm = norm._replace(weight=norm.weight.float())
+    many = cuda_ops().add_rms_norm(values.clone(), added, norm)
+    assert_close(many, REFERENCE.add_rms_norm(values.clone(), added, norm))
+    assert same_bits(many[:9], cuda_ops().add_rms_norm(values[:9], added[:9], norm))
+
+
 @pytest.mark.parametrize("scale", [1, 100])
 def test_silu_matches_the_reference(scale):
     gate_up = randn(19, 2 * 1536, scale=scale)

@@ -12,6 +12,9 @@
 namespace pelton {
 namespace {
 
+// Past it, a block that would have a multiprocessor to itself takes half as many threads.
+constexpr int kFewRows = 256;
+
 // The plain kernel is compiled for the usual case: no post-norm, and a norm with bf16 weights.
 __host__ __device__ constexpr int most_threads(bool is_plain) { return is_plain ? 512 : 1024; }
 
@@ -90,6 +93,10 @@ void add_rms_norm(Matrix residual, OrNull<const bf16> pending, Norm post_norm,
   require(threads <= (is_plain ? 4 * most : most), "add_rms_norm: the rows are too wide");
   const auto start = [&](const auto&... arguments) {
     const Grid grid = {dim3(residual.rows), std::min(threads, most)};
+    if (!is_plain && threads > most / 2 && residual.rows > kFewRows) {
+      const Grid halved = {grid.blocks, ceil_div(threads, 64) * 32};
+      return launch<add_rms_norm_kernel<2, false>>(halved, arguments...);
+    }
     if (!is_plain) return launch<add_rms_norm_kernel<1, false>>(grid, arguments...);
     if (threads <= most) return launch<add_rms_norm_kernel<1, true>>(grid, arguments...);
     launch<add_rms_norm_kernel<4, true>>(grid, arguments...);
