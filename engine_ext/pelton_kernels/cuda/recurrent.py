@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pelton_kernels.build import KernelError
 from pelton_kernels.cuda.native import empty, kernels
-from pelton_kernels.deltanet import DeltaRule, DeltaSizes
+from pelton_kernels.deltanet import HEAD_SCALARS, DeltaRule, DeltaSizes
 from pelton_kernels.mamba import MambaRule, MambaSizes
 from pelton_kernels.recurrence import States, StateWork
 
@@ -21,7 +21,8 @@ class CudaRecurrent:
         self, x: Tensor, rates: Tensor, rule: DeltaRule, states: States, work: StateWork
     ) -> Tensor:
         sizes, rows = rule.sizes, len(x)
-        updates = x.new_empty(rows, sizes.update_floats + sizes.keys, dtype=torch.float32)
+        floats = sizes.channels // 2 + HEAD_SCALARS * sizes.value_heads  # q, k and v are float16
+        updates = x.new_empty(rows, floats, dtype=torch.float32)
         out = empty(rows, sizes.values)
         kernels.gated_delta_rule((x, rates, rule[1:], states, work, updates, out), rows)
         return out

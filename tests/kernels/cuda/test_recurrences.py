@@ -14,6 +14,22 @@ def test_deltanet_matches_transformers_with_the_same_bits_by_any_path(heads):
     check_recurrence(DeltaNet(cuda_ops(), DeltaSizes(*heads, 128, 128, 4), torch.bfloat16, "cuda"))
 
 
+@pytest.mark.parametrize(("likeness", "scale"), [(0, 1), (3, 1), (0, 0.003), (0, 100)])
+def test_deltanet_has_those_bits_in_steps_of_many_rows_too(likeness, scale):
+    """Keys that are alike cancel each other's corrections, and float16 has a narrow range."""
+    run = DeltaNet(cuda_ops(), DeltaSizes(2, 6, 128, 128, 4), torch.bfloat16, "cuda")
+    run.x, run.rates = (run.noise(1100, x.shape[1]).bfloat16() for x in (run.x, run.rates))
+    mixed = run.x[:, : run.sizes.channels]
+    mixed.copy_((mixed + likeness * mixed[0]) * scale)
+    [whole] = run.step((0, 0, 1100))
+    run.assert_right(whole)
+    assert run.step((1, 0, 301))[0].equal(whole[:301])
+    begun, continued = run.step((2, 0, 3), (1, 301, 1000))
+    assert begun.equal(whole[:3]) and continued.equal(whole[301:1000])
+    decoded, chunk = run.step((1, 1000, 1001), (2, 3, 700))
+    assert decoded.equal(whole[1000:1001]) and chunk.equal(whole[3:700])
+
+
 @pytest.mark.parametrize(
     ("sizes", "is_bare"),
     [

@@ -2,13 +2,20 @@
 //
 // With S the state before the page, and d(i, j) the product of the decays after position j up to i:
 //
-//   c[i]   = strength[i] * (v[i] - d(i) * k[i] S - sum[j < i] d(i, j) * (k[i] · k[j]) * c[j])
+//   r[i]   = v[i] - d(i) * k[i] S
+//   c[i]   = strength[i] * (r[i] - sum[j < i] d(i, j) * (k[i] · k[j]) * c[j])
 //   out[i] = d(i) * q[i] S + sum[j <= i] d(i, j) * (q[i] · k[j]) * c[j]
 //   S      = d(last) * S + sum[j] d(last, j) * k[j].T c[j]
 //
+// The second line makes c a triangular matrix times r. That matrix needs no state, so one warp
+// works it out for its block, while others do so for other pages.
+//
 // Pages start at fixed positions, and later positions enter only as zeros. So a position has the
-// same bits however much of its page is there. GEMMs take TF32, and the state stays float32.
+// same bits however much of its page is there. GEMMs take float16, which has three more bits than
+// bf16, and the state stays float32.
 #pragma once
+
+#include <cuda_fp16.h>
 
 #include "ssm/recurrence.cuh"
 
@@ -18,153 +25,170 @@ using namespace recurrence;
 
 constexpr int kSize = 128;  // of a key, and of a value
 
-// What a block reads of one position. Its length spreads both ways of reading over all banks.
-struct Staged {
-  Four k[kSize / 4], q[kSize / 4];
-  float2 v[kBlockColumns / 2];
+// What a block reads of one position. Its length spreads a column over all banks.
+struct alignas(16) Staged {
+  __half k[kSize], q[kSize];
+  __half2 v[kBlockColumns / 2];
   float log_decay, strength, unused[2];  // the logarithm is to base 2
 };
 static_assert(sizeof(Staged) % 128 == 16);
 
 using Page = Staged[kPageTokens];
 
-__device__ inline float to_tf32(float value) {
+// Saturates, so that a value past float16's range leaves no NaN in the state.
+__device__ inline uint32_t pack_halves(float low, float high) {
   uint32_t bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return __uint_as_float(bits);
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
 }
 
-// sums[16 x 8] += a[16 x 8] * b[8 x 8]. `a` is laid out as sums are, and b's rows are its columns.
-__device__ inline void mma_tf32(float (&sums)[4], const float (&a)[4], float b0, float b1) {
-  const auto bits = [](float value) { return __float_as_uint(value); };
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(bits(a[0])), "r"(bits(a[2])), "r"(bits(a[1])), "r"(bits(a[3])), "r"(bits(b0)),
-        "r"(bits(b1)));
+// sums[16 x 16] += a[16 x 16] * b[16 x 16]. The first two words of b are its left half.
+__device__ inline void mma_halves(float (*sums)[4], const Fragment& a, const Fragment& b) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * i]), "r"(b[2 * i + 1]));
+  }
 }
 
-// A warp's 16 columns of a state, as the rows of sums: a lane's two are neighbours. Column n of
-// block b is key 32 * (b / 4) + 4 * n + b % 4.
+// Makes 16 columns of sums the left operand of another GEMM.
+__device__ inline void round_sums(Fragment& out, const float (*sums)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    out[i] = pack_halves(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+}
+
+// A warp's 16 columns of a state, as the rows of sums: a lane's two are neighbours.
 using State = float[kSize / 8][4];
 
-// One warp's way through a page.
-class PageRule {
+// Sixteen values of each position's k and q, as right operands with a column for each position.
+__device__ inline void load_keys(Fragment& k, Fragment& q, const Page& page, int step) {
+  const int lane = threadIdx.x % 32, column = step * 16 + lane / 8 % 2 * 8;
+  const Staged& own = page[lane % 8 + lane / 16 * 8];
+  load_matrices(k, shared_address(own.k + column));
+  load_matrices(q, shared_address(own.q + column));
+}
+
+// All that a page needs of its k, q, decays and strengths alone. It lies in shared memory.
+class PageFactors {
  public:
-  __device__ PageRule(const Page& page, const State& state) : page_(page) {
-    logs_ = sum_up_to_lane(page[threadIdx.x % kPageTokens].log_decay);
-    ByPosition overlaps = {}, scores = {};
-    multiply(state, overlaps, scores);
-    decay(overlaps, scores);
-    solve(overlaps);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int earlier = 0; earlier <= half; ++earlier) {
-        mma_tf32(out[half], corrections_[earlier], scores[earlier][2 * half],
-                 scores[earlier][2 * half + 1]);
-      }
-    }
+  // By one warp.
+  __device__ void work_out(const Page& page) {
+    const int lane = threadIdx.x % 32;
+    const float log = sum_up_to_lane(page[lane % kPageTokens].log_decay);
+    const float to_last = between(log, __shfl_sync(kAllLanes, log, kPageTokens - 1));
+    if (lane < kPageTokens) decays_[lane] = {exp2_fast(log), to_last};
+    compare(page, log);
+    __syncwarp();
+    if (lane < kPageTokens) invert(page);
   }
 
-  // Only for a page that is whole.
-  __device__ void advance(State& state) const {
-    const float last = log_at(kPageTokens - 1), kept = exp2_fast(last);
+  // By each warp, for its columns. The state moves on only if the page is whole.
+  __device__ void apply(const Page& page, bool is_whole, State& state, ByPosition& out) const {
+    const int lane = threadIdx.x % 32;
+    ByPosition known = {}, corrections = {};
+    Fragment left, right;
+#pragma unroll
+    for (int step = 0; step < kSize / 16; ++step) {
+      Fragment q;
+      round_sums(left, state + 2 * step);
+      load_keys(right, q, page, step);
+      mma_halves(known, left, right);
+      mma_halves(out, left, q);
+    }
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const int half = n / 4, i = n % 4, position = position_of(half, i);
+      const float2 v = __half22float2(page[position].v[threadIdx.x / 4]);
+      const float kept = decays_[position].from_start;
+      known[half][i] = __fmaf_rn(-kept, known[half][i], i < 2 ? v.x : v.y);
+      out[half][i] = __fmul_rn(out[half][i], kept);
+    }
+    round_sums(left, known);
+    load_transposed_matrices(right, shared_address(solver_[lane % 16] + lane / 16));
+    mma_halves(corrections, left, right);
+    round_sums(left, corrections);
+    const Pack scores = scores_[lane];
+    mma_halves(out, left, scores.pairs);
+    if (is_whole) advance(page, corrections, state);
+  }
+
+ private:
+  struct alignas(8) Decays {
+    float from_start, to_last;
+  };
+
+  // k · k and q · k with their decays, less what a position cannot see.
+  __device__ void compare(const Page& page, float log) {
+    ByPosition overlaps = {}, scores = {};
+#pragma unroll
+    for (int step = 0; step < kSize / 16; ++step) {
+      Fragment k, q;
+      load_keys(k, q, page, step);
+      mma_halves(overlaps, {k[0], k[2], k[1], k[3]}, k);
+      mma_halves(scores, {q[0], q[2], q[1], q[3]}, k);
+    }
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const int half = n / 4, i = n % 4, earlier = position_of(half, i),
+                own = i / 2 * 8 + lane_row();
+      const float apart =
+          between(__shfl_sync(kAllLanes, log, own), __shfl_sync(kAllLanes, log, earlier));
+      overlaps_[own][earlier / 4].at[earlier % 4] = __fmul_rn(overlaps[half][i], apart);
+      scores[half][i] = earlier <= own ? __fmul_rn(scores[half][i], apart) : 0;
+    }
+    Fragment rounded;
+    round_sums(rounded, scores);
+    scores_[threadIdx.x % 32] = {{rounded[0], rounded[2], rounded[1], rounded[3]}};
+  }
+
+  // A lane finds the corrections that follow from a 1 in r at its own position.
+  __device__ void invert(const Page& page) {
+    const int lane = threadIdx.x % 32;
+    float corrections[kPageTokens];
+#pragma unroll
+    for (int i = 0; i < kPageTokens; ++i) {
+      float sum = i == lane;
+#pragma unroll
+      for (int j = 0; j < i; ++j)
+        sum = __fmaf_rn(-overlaps_[i][j / 4].at[j % 4], corrections[j], sum);
+      corrections[i] = __fmul_rn(sum, page[i].strength);
+    }
+    Pack rounded[2];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      rounded[i / 4].pairs[i % 4] = pack_halves(corrections[2 * i], corrections[2 * i + 1]);
+    }
+    solver_[lane][0] = rounded[0];
+    solver_[lane][1] = rounded[1];
+  }
+
+  __device__ void advance(const Page& page, ByPosition& corrections, State& state) const {
+    const int lane = threadIdx.x % 32;
+    const float kept = decays_[kPageTokens - 1].from_start;
 #pragma unroll
     for (int i = 0; i < kSize / 2; ++i) state[i / 4][i % 4] = __fmul_rn(state[i / 4][i % 4], kept);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float left[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float factor = between(last, log_at(position_of(half, i)));
-        left[i] = to_tf32(__fmul_rn(corrections_[half][i], factor));
-      }
-#pragma unroll
-      for (int block = 0; block < kSize / 8; ++block) {
-        const auto key = [&](int i) {
-          const Four four = page_[position_of(half, i)].k[block / 4 * 8 + lane_row()];
-          return four.at[block % 4];
-        };
-        mma_tf32(state[block], left, key(0), key(1));
-      }
-    }
-  }
-
-  ByPosition out = {};
-
- private:
-  __device__ float log_at(int position) const { return __shfl_sync(kAllLanes, logs_, position); }
-
-  // k S, q S, and with a row for each position too, k · k and q · k.
-  __device__ void multiply(const State& state, ByPosition& overlaps, ByPosition& scores) {
-#pragma unroll
-    for (int first = 0; first < kSize / 8; first += 4) {
-      Four keys[4], queries[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Staged& own = page_[i / 2 * 8 + lane_row()];
-        keys[i] = own.k[2 * first + position_of(0, i)];
-        queries[i] = own.q[2 * first + position_of(0, i)];
-      }
-#pragma unroll
-      for (int b = 0; b < 4; ++b) {
-        const float k[] = {keys[0].at[b], keys[1].at[b], keys[2].at[b], keys[3].at[b]};
-        const float q[] = {queries[0].at[b], queries[1].at[b], queries[2].at[b], queries[3].at[b]};
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          mma_tf32(corrections_[half], state[first + b], k[2 * half], k[2 * half + 1]);
-          mma_tf32(out[half], state[first + b], q[2 * half], q[2 * half + 1]);
-          mma_tf32(overlaps[half], k, k[2 * half], k[2 * half + 1]);
-          mma_tf32(scores[half], q, k[2 * half], k[2 * half + 1]);
-        }
-      }
-    }
-  }
-
-  // Also takes in v and the strengths, and drops what a position cannot see.
-  __device__ void decay(ByPosition& overlaps, ByPosition& scores) {
-#pragma unroll
     for (int n = 0; n < 8; ++n) {
-      const int half = n / 4, i = n % 4, column = position_of(half, i),
-                line = i / 2 * 8 + lane_row();
-      const float log = log_at(column), kept = exp2_fast(log), apart = between(log, log_at(line));
-      const float strength = page_[column].strength;
-      const float2 v = page_[column].v[threadIdx.x / 4];
-      float &correction = corrections_[half][i], &overlap = overlaps[half][i];
-      correction = __fmul_rn(__fmaf_rn(-kept, correction, i < 2 ? v.x : v.y), strength);
-      out[half][i] = __fmul_rn(out[half][i], kept);
-      overlap = line < column ? __fmul_rn(__fmul_rn(overlap, apart), strength) : 0;
-      scores[half][i] = column <= line ? to_tf32(__fmul_rn(scores[half][i], apart)) : 0;
+      float& correction = corrections[n / 4][n % 4];
+      correction = __fmul_rn(correction, decays_[position_of(n / 4, n % 4)].to_last);
+    }
+    Fragment left, keys;
+    round_sums(left, corrections);
+#pragma unroll
+    for (int step = 0; step < kSize / 16; ++step) {
+      load_transposed_matrices(keys, shared_address(page[lane % 16].k + step * 16 + lane / 16 * 8));
+      mma_halves(state + 2 * step, left, keys);
     }
   }
 
-  // Each correction is final in turn, and is taken off those that follow.
-  __device__ void solve(const ByPosition& overlaps) {
-#pragma unroll
-    for (int j = 0; j < kPageTokens - 1; ++j) {
-      const auto known = [&](int column) {
-        return __shfl_sync(kAllLanes, corrections_[j / 8][2 * column + j % 2], j % 8 / 2, 4);
-      };
-      const float both[] = {known(0), known(1)};
-#pragma unroll
-      for (int n = j / 8 * 2; n < 4; ++n) {
-        const float overlap =
-            __shfl_sync(kAllLanes, overlaps[n / 2][j / 8 * 2 + n % 2], j % 8 * 4 + threadIdx.x % 4);
-#pragma unroll
-        for (int column = 0; column < 2; ++column) {
-          float& correction = corrections_[n / 2][2 * column + n % 2];
-          correction = __fmaf_rn(-overlap, both[column], correction);
-        }
-      }
-    }
-#pragma unroll
-    for (int n = 0; n < 8; ++n) corrections_[n / 4][n % 4] = to_tf32(corrections_[n / 4][n % 4]);
-  }
-
-  const Page& page_;
-  float logs_;  // of the decays up to the lane's position
-  ByPosition corrections_ = {};
+  // Rows end in padding, which spreads them over the banks.
+  Four overlaps_[kPageTokens][kPageTokens / 4 + 1];
+  Pack solver_[kPageTokens][3];  // a row for each position of r, and a column for each of c
+  Pack scores_[32];              // each lane's part of a right operand
+  Decays decays_[kPageTokens];
 };
 
 }  // namespace pelton::delta

@@ -84,9 +84,8 @@ class Convolution {
 #pragma unroll
     for (int t = 0; t < kTaps; ++t) {
       const int earlier = position + t + 1 - kTaps;
-      if (earlier >= 0 && earlier < span.start) {
-        inputs_[t] = load_four(input_at(op, span, earlier) + channel);
-      }
+      const bool is_old = earlier >= 0 && earlier < span.start;
+      inputs_[t] = is_old ? load_four(input_at(op, span, earlier) + channel) : uint2{};
       taps_[t] = __ldg(reinterpret_cast<const float4*>(op.filters) + channel + t);
     }
   }
@@ -97,6 +96,12 @@ class Convolution {
     for (int back = 0; back < kTaps; ++back) {
       if (back <= before) inputs_[kTaps - 1 - back] = load_four(own - back * row_width);
     }
+  }
+
+  // Moves on to the next position.
+  __device__ void slide(uint2 input) {
+#pragma unroll
+    for (int t = 0; t < kTaps; ++t) inputs_[t] = t + 1 < kTaps ? inputs_[t + 1] : input;
   }
 
   __device__ Four silu(Four bias = {}) const {
