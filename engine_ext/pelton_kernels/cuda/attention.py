@@ -38,16 +38,15 @@ class CudaAttention:
         partials = min(max(_WORKSPACE_FLOATS // floats, _FEWEST_PARTIALS), _MOST_PARTIALS)
         if partials * floats > len(self._partials):
             self._partials = self._partials.new_empty(partials * floats)
-        units = kind.kv_heads * slices  # of an item
+        units = kind.kv_heads * slices  # of a decode item
         if partials * units > len(self._arrivals):
             self._arrivals = self._arrivals.new_zeros(partials * units)
-        prefill_pairs, cascade_pairs, units_at_once = kernels.item_limits(kind.head_size)
-        at_once = max(1, units_at_once // units)
+        prefill_pairs, cascade_pairs, resident, head_units = kernels.item_limits(kind.head_size)
+        at_once = max(1, resident // (kind.kv_heads * head_units))
+        per_head, unit_slices = self._multiprocessors / units, slices // head_units
         return AttentionPlanner(
             kind.query_heads // kind.kv_heads,
-            KernelLimits(
-                prefill_pairs, cascade_pairs, at_once, self._multiprocessors / units, partials
-            ),
+            KernelLimits(prefill_pairs, cascade_pairs, at_once, per_head, partials, unit_slices),
             least_saving=_WORTH_A_LAUNCH // (2 * TILE_KEYS * kind.kv_heads * kind.head_size),
             window=kind.window,
         )

@@ -37,6 +37,7 @@ class KernelLimits(NamedTuple):
     cascade_items_at_once: int
     multiprocessors_per_head: float  # for each slice of a KV head
     partials: int  # splits of rows, that the workspace holds
+    unit_slices: int = 1  # of a head, that a block of the prefill or cascade kernel takes together
 
 
 class Routes(NamedTuple):
@@ -51,7 +52,7 @@ def overflowing_rows(spans: Spans, prefills: Flags, group: int, limits: KernelLi
 
     Over a deep context that wave takes as long as a full one, and the other kernels are quicker.
     """
-    rows, at_once = spans.lengths, limits.multiprocessors_per_head
+    rows, at_once = spans.lengths, limits.multiprocessors_per_head * limits.unit_slices
     items = ceil_div(rows * group, limits.prefill_pairs)
     in_full_waves = (items // at_once * at_once).astype(np.int32) * limits.prefill_pairs // group
     left, wave = np.maximum(rows - in_full_waves, 0), at_once * limits.prefill_pairs / group
@@ -88,7 +89,8 @@ def choose_routes(
     several = np.flatnonzero(rows > 1)
     several = several[(-tiles[several]).argsort(kind="stable")]
     splitting = np.append(0, split[several].cumsum() + (0 if (rows == 1).any() else _LAUNCH))
-    prefilling = np.maximum(prefill[several][::-1].cumsum()[::-1], latency[several]) + _LAUNCH
+    longest = latency[several] * limits.unit_slices
+    prefilling = np.maximum(prefill[several][::-1].cumsum()[::-1], longest) + _LAUNCH
     prefills = np.zeros(len(rows), np.bool_)
     prefills[several[(splitting + np.append(prefilling, 0)).argmin() :]] = True
     return Routes(prefills, cascades & ~prefills)

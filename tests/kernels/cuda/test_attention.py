@@ -108,6 +108,19 @@ def test_a_row_has_the_same_bits_through_any_kernel_in_any_batch(heads, route):
             assert same_bits(crowded[51:], expected)
 
 
+@pytest.mark.parametrize("heads", [(4, 1, 64), (11, 1, 128), (6, 1, 256), (8, 1, 512)])
+def test_scores_far_above_an_early_peak_are_right_and_keep_those_bits(heads, route):
+    """Some rows' weights stay just finite under the old peak, and others' would not."""
+    ops, pool, queries = make(heads, [6000])
+    for key, factor in [(2500, 8), (3000, 20), (3900, 60), (4700, 200), (5900, 400)]:
+        pool.kv[pool.tables[0, key // 16], :, 0, key % 16] *= factor
+    apart = attend(ops, pool, queries, [(0, position, 1) for position in range(2400, 6000)])
+    assert_close(apart, attend(REFERENCE, pool, queries, [(0, 2400, 3600)]), 2)
+    for start, count in [(2400, 700), (3890, 20), (4600, 300), (5992, 8)]:
+        found = attend(ops, pool, queries, [(0, start, count)])
+        assert same_bits(found, apart[start - 2400 :][:count]), start
+
+
 @pytest.mark.parametrize("length", [513, 515, 600, 1060])
 def test_the_rows_that_overflow_a_wave_of_prefill_blocks_keep_their_bits(length):
     ops, pool, queries = make((4, 8, 128), [6000 + length])

@@ -274,7 +274,7 @@ void unpin_tensor(const Tensor& host) { unpin(host.data_ptr()); }
 std::vector<int64_t> item_limits(int head_size) {
   const KvCache kv = {nullptr, 0, head_size, false};  // FP8 has the same pairs
   const ItemLimits prefill = prefill_limits(kv), cascade = cascade_limits(kv);
-  return {prefill.pairs, cascade.pairs, cascade.units_at_once};
+  return {prefill.pairs, cascade.pairs, cascade.units_at_once, cascade.head_units};
 }
 
 void sample_with_workspaces(Logits logits, SamplingRow* settings, int* last_tokens, int* out,

@@ -354,7 +354,8 @@ void cascade_attention(const Attention& attention, const AttentionWork* work, fl
 
 struct ItemLimits {
   int pairs;
-  int units_at_once;  // a unit is an item for one slice of a KV head
+  int units_at_once;  // a unit is an item for one KV head, or for one slice of it
+  int head_units;
 };
 
 ItemLimits prefill_limits(const KvCache& kv);

@@ -7,7 +7,11 @@
 // whose keys are all masked changes no bit, so a window skips those that it has left behind. A sink
 // is what the fold starts from.
 //
-// The sums for a head wider than 128 would not fit in registers. Its values are cut into slices,
+// In the first split a row's peak follows its highest score. Later subsplits keep the peak of their
+// first tile for as long as the weights stay far from overflow, since floats are as exact there.
+// That spares a third of a tile's instructions: the search for the peak, and rescaling the output.
+//
+// The sums for a head wider than 128 may not fit in registers. Its values are then cut into slices,
 // and each slice is attended on its own, from the same scores.
 #pragma once
 
@@ -20,7 +24,8 @@ constexpr int kSplitTiles = kSplitKeys / kTileKeys;
 constexpr int kTilePages = kTileKeys / kPageTokens;
 constexpr int kKvPanelBytes = kTileKeys * kPanelRowBytes;
 constexpr int kWidestSlice = 128;
-constexpr float kNoPeak = -1e30f;  // finite, so that differences of it are never NaN
+constexpr float kNoPeak = -1e30f;       // finite, so that differences of it are never NaN
+constexpr float kMostWeight = 0x1p30f;  // of a lane's part of a row, in one tile
 
 // Past the head size, a panel holds zeros.
 __host__ __device__ constexpr int head_panels(int head_size) {
@@ -227,36 +232,74 @@ __host__ __device__ constexpr float score_scale(int head_size) {
   return kLog2E * inverse_root(head_size);
 }
 
-// Turns one row's scores into weights, and returns the factor for its earlier output. Until
-// end_subsplit, `softmax.total` covers only this lane's columns.
-__device__ inline float weigh(Sums& scores, int half, float scale, Softmax& softmax) {
+__device__ inline float highest_score(const Sums& scores, int half) {
   float peaks[2] = {scores[0][2 * half], scores[0][2 * half + 1]};
 #pragma unroll
   for (int i = 2; i < 16; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], scores[i / 2][2 * half + i % 2]);
-  const float peak = fmaxf(softmax.peak, __fmul_rn(max_lanes(fmaxf(peaks[0], peaks[1]), 4), scale));
+  return max_lanes(fmaxf(peaks[0], peaks[1]), 4);
+}
+
+// Returns the sum of this lane's weights, before they are rounded.
+__device__ inline float weigh_row(Fragment (&weights)[4], const Sums& scores, int half, float scale,
+                                  float peak) {
   float totals[2];
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    float& score = scores[i / 2][2 * half + i % 2];
-    score = exp2_fast(__fmaf_rn(score, scale, -peak));
-    totals[i % 2] = i < 2 ? score : __fadd_rn(totals[i % 2], score);
-  }
-  const float factor = exp2_fast(__fsub_rn(softmax.peak, peak));
-  softmax = {peak, __fmaf_rn(softmax.total, factor, __fadd_rn(totals[0], totals[1]))};
-  return factor;
-}
-
-__device__ inline void round_weights(Fragment (&weights)[4], const Sums& scores, int half) {
-#pragma unroll
   for (int i = 0; i < 8; ++i) {
-    weights[i / 2][i % 2 * 2 + half] = pack(scores[i][2 * half], scores[i][2 * half + 1]);
+    float pair[2];
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      pair[j] = exp2_fast(__fmaf_rn(scores[i][2 * half + j], scale, -peak));
+      totals[j] = i == 0 ? pair[j] : __fadd_rn(totals[j], pair[j]);
+    }
+    weights[i / 2][i % 2 * 2 + half] = pack(pair[0], pair[1]);
+  }
+  return __fadd_rn(totals[0], totals[1]);
+}
+
+__device__ inline bool in_first_split(int tile) { return tile < kSplitTiles; }
+
+// Turns a warp's scores into weights. A row's peak rises to its highest score if `raises_peaks`, or
+// if its weights would be too large. Then rescale(half, factor) is called for its earlier output.
+// Until end_subsplit, `softmax.total` covers only this lane's columns. kRepeats gives the same bits
+// in fewer registers: it tries the old peaks, and then works the weights out again in any case.
+template <int kHalves = 2, bool kRepeats = false, class Rescale>
+__device__ inline void weigh(Fragment (&weights)[4], const Sums& scores, float scale,
+                             Softmax (&softmax)[2], bool raises_peaks, Rescale rescale) {
+  float totals[2] = {INFINITY, INFINITY};
+  if (!raises_peaks) {
+    bool fits = true;
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      totals[half] = weigh_row(weights, scores, half, scale, softmax[half].peak);
+      fits &= !(totals[half] > kMostWeight);
+    }
+    if (!kRepeats && __builtin_expect(__all_sync(kAllLanes, fits), true)) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        softmax[half].total = __fadd_rn(softmax[half].total, totals[half]);
+      }
+      return;
+    }
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) totals[half] = max_lanes(totals[half], 4);
+  }
+#pragma unroll
+  for (int half = 0; half < kHalves; ++half) {
+    const Softmax before = softmax[half];
+    const float highest = fmaxf(before.peak, __fmul_rn(highest_score(scores, half), scale));
+    const float peak = totals[half] > kMostWeight ? highest : before.peak;
+    const float factor = exp2_fast(__fsub_rn(before.peak, peak));
+    const float total = weigh_row(weights, scores, half, scale, peak);
+    softmax[half] = {peak, __fmaf_rn(before.total, factor, total)};
+    rescale(half, factor);
   }
 }
 
-__device__ inline void rescale(Sums& out, int half, float factor) {
+template <int kPanels>
+__device__ inline void rescale(Sums (&out)[kPanels], int half, float factor) {
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    float& value = out[i / 2][2 * half + i % 2];
+  for (int i = 0; i < 16 * kPanels; ++i) {
+    float& value = out[i / 16][i % 16 / 2][2 * half + i % 2];
     value = __fmul_rn(value, factor);
   }
 }
@@ -265,9 +308,9 @@ __device__ inline Softmax end_subsplit(Softmax softmax) {
   return {softmax.peak, sum_lanes(softmax.total, 4)};
 }
 
-template <int kSize, int kPanels>
-__device__ inline void save_subsplit(Partial<kSize>* partial, Softmax softmax,
-                                     const Sums (&out)[kPanels], int half) {
+template <int kSize>
+__device__ inline void save_subsplit(Partial<kSize>* partial, Softmax softmax, const Sums* out,
+                                     int half) {
   const Softmax ended = end_subsplit(softmax);
   const int lane = threadIdx.x % 4;
   if (lane == 0) partial->softmax = ended;

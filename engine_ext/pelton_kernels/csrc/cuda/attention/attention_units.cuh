@@ -13,11 +13,22 @@ __host__ __device__ constexpr bool is_pipelined(int head_size, bool hopper) {
   return hopper && head_size <= 2 * kWidestSlice;
 }
 
+// The values of a head that one unit takes.
+__host__ __device__ constexpr int unit_size(int head_size, bool hopper) {
+  return is_pipelined(head_size, hopper) ? head_size : slice_size(head_size);
+}
+
+__host__ __device__ constexpr int head_units(int head_size, bool hopper) {
+  return head_size / unit_size(head_size, hopper);
+}
+
 struct BlockShape {
   int groups;  // that compute
   int stages;
   int blocks;                                  // on a multiprocessor
   int copying_registers, computing_registers;  // 0 if no group only copies
+  bool stores_queries;                         // in shared memory, as panels
+  int stored_blocks;  // of 8 columns: a thread's sums that its Rows may keep in shared memory
 
   __host__ __device__ constexpr int threads() const {
     return (groups + (copying_registers > 0)) * kGroupThreads;
@@ -28,7 +39,7 @@ __host__ __device__ constexpr int query_bytes(int head_size, int groups) {
   return groups * head_panels(head_size) * kGroupRows * kPanelRowBytes;
 }
 
-// An item for one slice of a KV head.
+// An item for one KV head, or for one slice of it.
 struct Unit {
   int head, slice, slot;
   int first_token;  // what its pairs count from
@@ -44,14 +55,26 @@ struct Unit {
 
   __device__ int tiles() const { return last_key / kTileKeys + 1; }
 
-  // Tiles are visited subsplit by subsplit. After the last comes -1.
-  __device__ int after(int tile) const {
-    if (!is_split) return tile + 1 < tiles() ? tile + 1 : -1;
+  __device__ bool follows_peak(int tile) const { return is_split && in_first_split(tile); }
+
+  // From one tile of a subsplit to its next.
+  __device__ int stride() const { return is_split ? kSubsplits : 1; }
+
+  __device__ int subsplit_end(int tile) const {
+    return is_split ? min(tiles(), (tile & -kSplitTiles) + kSplitTiles) : tiles();
+  }
+
+  // The first tile of the subsplit that follows this tile's, or -1.
+  __device__ int next_subsplit(int tile) const {
     const int split = tile & -kSplitTiles, subsplit = tile & (kSubsplits - 1);
-    if (tile + kSubsplits < min(tiles(), split + kSplitTiles)) return tile + kSubsplits;
     const int start = first_key ? max(split, first_round(first_key)) : split;
     const int next = subsplit + 1 < kSubsplits ? start + subsplit + 1 : split + kSplitTiles;
-    return next < tiles() && next != stop_tile ? next : -1;
+    return is_split && next < tiles() && next != stop_tile ? next : -1;
+  }
+
+  // Tiles are visited subsplit by subsplit. After the last comes -1.
+  __device__ int after(int tile) const {
+    return tile + stride() < subsplit_end(tile) ? tile + stride() : next_subsplit(tile);
   }
 
   __device__ bool starts_subsplit(int tile) const {
@@ -87,12 +110,12 @@ __device__ inline int dealt(int round) {
 
 template <class Work>
 __device__ bool has_unit(const Work& work, int round) {
-  return dealt(round) < work.items() * work.heads() * head_slices(Work::kHeadSize);
+  return dealt(round) < work.items() * work.heads() * head_units(Work::kHeadSize, PELTON_HOPPER);
 }
 
 template <class Work>
 __device__ Unit unit_of(const Work& work, int round) {
-  constexpr unsigned kSlices = head_slices(Work::kHeadSize);
+  constexpr unsigned kSlices = head_units(Work::kHeadSize, PELTON_HOPPER);
   const unsigned index = dealt(round), heads = work.heads();
   return work.unit(index / kSlices / heads, index / kSlices % heads, index % kSlices);
 }
@@ -202,15 +225,23 @@ class Fp8Panels {
   uint32_t offsets_[kTilePages];
 };
 
+// Where the tensor cores read a tile's keys or values.
+#if PELTON_HOPPER
+using Panels = Operand;
+__device__ inline Panels panels_at(uint32_t address) { return Operand(address, kKvPanelBytes); }
+#else
+using Panels = uint32_t;
+__device__ inline Panels panels_at(uint32_t address) { return address; }
+#endif
+
 template <int kColumns, int kSteps>
-__device__ void start_scores(Sums& scores, const Fragment (&q)[kSteps], uint32_t keys,
+__device__ void start_scores(Sums& scores, const Fragment (&q)[kSteps], Panels keys,
                              bool adds = false) {
 #if PELTON_HOPPER
-  const Operand panel(keys);
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step) {
-    wgmma<false>(scores, q[step], panel + (step / 4 * kKvPanelBytes + step % 4 * 32),
-                 adds || step > 0);
+    wgmma_bf16(scores, q[step], keys + (step / 4 * kKvPanelBytes + step % 4 * 32),
+               adds || step > 0);
   }
 #else
   if (!adds) clear(scores);
@@ -221,19 +252,21 @@ __device__ void start_scores(Sums& scores, const Fragment (&q)[kSteps], uint32_t
 }
 
 template <int kPanels>
-__device__ void start_output(Sums (&out)[kPanels], const Fragment (&weights)[4], uint32_t values) {
+__device__ void start_output(Sums (&out)[kPanels], const Fragment (&weights)[4], Panels values,
+                             int adds = true) {
+#if PELTON_HOPPER
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    wgmma_transposed(reinterpret_cast<float (&)[8 * kPanels][4]>(out), weights[step],
+                     values + step * 2 * kSwizzleSpan, step > 0 ? 1 : adds);
+  }
+#else
 #pragma unroll
   for (int p = 0; p < kPanels; ++p) {
-#if PELTON_HOPPER
-    const Operand panel(values + p * kKvPanelBytes);
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      wgmma<true>(out[p], weights[step], panel + step * 2 * kSwizzleSpan, true);
-    }
-#else
+    if (!adds) clear(out[p]);
     multiply_values(out[p], weights, values + p * kKvPanelBytes);
-#endif
   }
+#endif
   commit_mmas();
 }
 

@@ -16,20 +16,19 @@ using namespace tiled;
 
 template <int kHeadSize, class Element>
 struct CascadeWork : PagedWork<kHeadSize, Element> {
-  [[maybe_unused]] static constexpr bool kReadsOldKeys = true;
-
   // Most groups fill one warpgroup at most, and their units are short: small blocks overlap them.
   __host__ __device__ static constexpr BlockShape shape(bool hopper) {
     if (!is_pipelined(kHeadSize, hopper)) return lockstep::shape(kHeadSize, hopper);
-    if (kHeadSize > kWidestSlice) return {2, 3, 1, 56, 224};
-    if (kHeadSize > 64) return {1, 3, 2, 56, 200};
-    return sizeof(Element) < sizeof(bf16) ? BlockShape{1, 4, 2, 56, 200}
-                                          : BlockShape{1, 4, 3, 32, 128};
+    if (kHeadSize > kWidestSlice) return {2, 5, 1, 56, 224, true};
+    if (kHeadSize > 64) return {1, 6, 2, 56, 200};
+    return sizeof(Element) < sizeof(bf16) ? BlockShape{1, 8, 2, 56, 200}
+                                          : BlockShape{1, 8, 3, 32, 128};
   }
 
   const AttentionWork* work;
   float* workspace;
 
+  __device__ bool reads_old_keys() const { return true; }
   __device__ int items() const { return work->cascade_items; }
 
   __device__ Unit unit(int index, int head, int slice) const {
@@ -56,8 +55,11 @@ struct CascadeWork : PagedWork<kHeadSize, Element> {
   }
 
   class Rows {
+    static constexpr int kSize = unit_size(kHeadSize, PELTON_HOPPER);
+
    public:
-    __device__ Rows(const CascadeWork& work, const Unit& unit) : group_(work.attention.group) {
+    __device__ Rows(const CascadeWork& work, const Unit& unit, uint32_t)
+        : group_(work.attention.group) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         // Pairs past the end repeat the last, and store the same bits in the same place.
@@ -66,24 +68,27 @@ struct CascadeWork : PagedWork<kHeadSize, Element> {
         partials_[half] = pair % group_ + slice_partials<kHeadSize>(
                                               work.attention, work.workspace, sharer.first_partial,
                                               sharer.splits, unit.head, unit.slice);
+        slice_subsplits_[half] = sharer.splits * kSubsplits;
       }
     }
 
     __device__ void mask(Sums&, int) const {}
 
     __device__ void end_subsplit(int first_tile, const Softmax (&softmax)[2],
-                                 const Sums (&out)[slice_panels(kHeadSize)]) const {
+                                 const Sums (&out)[head_panels(kSize)]) const {
       const int subsplit = first_tile / kSplitTiles * kSubsplits + first_tile % kSubsplits;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        save_subsplit(partials_[half] + subsplit * group_, softmax[half], out, half);
+      for (int i = 0; i < 2 * head_slices(kSize); ++i) {
+        const int slice = i / 2, half = i % 2;
+        save_subsplit(partials_[half] + (slice * slice_subsplits_[half] + subsplit) * group_,
+                      softmax[half], out + slice * slice_panels(kSize), half);
       }
     }
 
     __device__ void finish(const CascadeWork&, const Unit&) const {}
 
    private:
-    int group_;
+    int group_, slice_subsplits_[2];
     Partial<slice_size(kHeadSize)>* partials_[2];
   };
 };

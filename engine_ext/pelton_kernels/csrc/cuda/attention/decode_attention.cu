@@ -90,11 +90,12 @@ __device__ void attend_subsplit(const Attention& attention, const DecodeItem& it
   }
   Softmax softmax[2];
   Sums out[slice_panels(kHeadSize)] = {};
+  const bool resumes = item.shared_tiles > subsplit_start;
   wait_for_inputs();
   for_each_half([&](int half) {
     const int query = min(half * kHalfRows + lane / 4, attention.group - 1);
     load_query<kHeadSize>(q, half, queries + query * kHeadSize);
-    if (item.shared_tiles > subsplit_start) {
+    if (resumes) {
       resume_subsplit(saved + subsplit * attention.group + query, softmax[half], out, half);
     }
   });
@@ -131,11 +132,12 @@ __device__ void attend_subsplit(const Attention& attention, const DecodeItem& it
     for_each_half([&](int half) {
       if (i == tiles - 1) mask_future(scores, half, first_tile + i * kSubsplits, item.position);
       if (i == 0 && first_key) mask_past(scores, half, first_tile, first_key);
-      const float factor = weigh(scores, half, score_scale(kHeadSize), softmax[half]);
-      round_weights(weights, scores, half);
-#pragma unroll
-      for (Sums& panel : out) rescale(panel, half, factor);
     });
+    // A softmax that starts here would overflow anyway.
+    const bool raises_peaks = in_first_split(first_tile) || (i == 0 && !resumes);
+    weigh<kHalves, /*kRepeats=*/true>(weights, scores, score_scale(kHeadSize), softmax,
+                                      raises_peaks,
+                                      [&](int half, float factor) { rescale(out, half, factor); });
 #pragma unroll
     for (Sums& panel : out) {
       with_next_panel([&](uint32_t values) { multiply_values(panel, weights, values); });

@@ -15,11 +15,11 @@ template <int kPadded>
 struct EncoderWork {
   using Element = bf16;
   static constexpr int kHeadSize = kPadded;
-  [[maybe_unused]] static constexpr bool kReadsOldKeys = false;
 
   __host__ __device__ static constexpr BlockShape shape(bool hopper) {
     if (!is_pipelined(kHeadSize, hopper)) return lockstep::shape(kHeadSize, hopper);
-    return kHeadSize == 64 ? BlockShape{3, 6, 1, 32, 160} : BlockShape{2, 5, 1, 40, 232};
+    return kHeadSize == 64 ? BlockShape{4, 16, 1, 32, 112, true}
+                           : BlockShape{3, 8, 1, 32, 160, true};
   }
 
   EncoderAttention op;
@@ -30,6 +30,7 @@ struct EncoderWork {
   __device__ int width() const { return op.heads * op.head_size; }
   __device__ KeyLayout layout() const { return {op.head_size, op.qkv.columns, 0, width()}; }
   __device__ const bf16* lines() const { return op.qkv.data; }
+  __device__ bool reads_old_keys() const { return false; }
   __device__ int items() const { return *op.plan; }
 
   __device__ Unit unit(int index, int head, int) const {
@@ -58,7 +59,8 @@ struct EncoderWork {
 
   class Rows {
    public:
-    __device__ Rows(const EncoderWork& work, const Unit& unit) : work_(work), unit_(unit) {}
+    __device__ Rows(const EncoderWork& work, const Unit& unit, uint32_t)
+        : work_(work), unit_(unit) {}
 
     __device__ void mask(Sums& scores, int tile) const {
       if (tile < (unit_.last_key + 1) / kTileKeys) return;

@@ -127,7 +127,7 @@ __device__ void attend(const Work& work, const Unit& unit, uint32_t memory) {
     return;
   }
   const StoredQueries<kHeadSize> queries(work, unit, memory);
-  typename Work::Rows rows(work, unit);
+  typename Work::Rows rows(work, unit, 0);
   for (int tile = unit.first_tile; tile >= 0;) {
     const int subsplit = tile;
     Sums out[kPanels] = {};
@@ -141,22 +141,17 @@ __device__ void attend(const Work& work, const Unit& unit, uint32_t memory) {
         stage = stream.next_stage();
         queries.load(q, part);
         begin_mmas();
-        start_scores<slice_size(kHeadSize)>(scores, q, stage, /*adds=*/true);
+        start_scores<slice_size(kHeadSize)>(scores, q, panels_at(stage), /*adds=*/true);
         wait_for_mmas<0>();
         pin(scores);
       }
       rows.mask(scores, tile);
       Fragment weights[4];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float factor = weigh(scores, half, work.scale(), softmax[half]);
-        round_weights(weights, scores, half);
-#pragma unroll
-        for (Sums& panel : out) rescale(panel, half, factor);
-      }
+      weigh(weights, scores, work.scale(), softmax, tile == subsplit || unit.follows_peak(tile),
+            [&](int half, float factor) { rescale(out, half, factor); });
       const uint32_t values = kPanels < kStagePanels ? stage + kKvPanelBytes : stream.next_stage();
       begin_mmas();
-      start_output(out, weights, values);
+      start_output(out, weights, panels_at(values));
       wait_for_mmas<0>();
 #pragma unroll
       for (Sums& panel : out) pin(panel);

@@ -16,19 +16,19 @@ using namespace tiled;
 template <int kHeadSize, class Element, bool kPlain>
 struct PrefillWork : PagedWork<kHeadSize, Element> {
   using PagedWork<kHeadSize, Element>::attention;
-  [[maybe_unused]] static constexpr bool kReadsOldKeys = false;
-  static constexpr int kSize = slice_size(kHeadSize), kPanels = slice_panels(kHeadSize);
 
   __host__ __device__ static constexpr BlockShape shape(bool hopper) {
     constexpr bool kDequantizes = sizeof(Element) < sizeof(bf16);
     if (!is_pipelined(kHeadSize, hopper)) return lockstep::shape(kHeadSize, hopper);
-    if (kHeadSize == 64) return {3, 6, 1, kDequantizes ? 56 : 32, kDequantizes ? 152 : 160};
-    return {2, kHeadSize > kWidestSlice ? 3 : 5, 1, kDequantizes ? 56 : 40,
-            kDequantizes ? 224 : 232};
+    if (kHeadSize == 64) return {3, 16, 1, kDequantizes ? 56 : 32, kDequantizes ? 152 : 160};
+    if (kHeadSize < 256) return {2, 10, 1, kDequantizes ? 56 : 40, kDequantizes ? 224 : 232};
+    // Half of the folded sums fit in shared memory, and ptxas spills a few of the rest.
+    return {2, 3, 1, kDequantizes ? 56 : 24, kDequantizes ? 224 : 240, true, 16};
   }
 
   const AttentionWork* work;
 
+  __device__ bool reads_old_keys() const { return false; }
   __device__ int items() const { return work->prefill_items; }
 
   __device__ Unit unit(int index, int head, int slice) const {
@@ -65,8 +65,13 @@ struct PrefillWork : PagedWork<kHeadSize, Element> {
   }
 
   class Rows {
+    static constexpr int kSize = unit_size(kHeadSize, PELTON_HOPPER), kPanels = head_panels(kSize);
+    static constexpr BlockShape kShape = shape(PELTON_HOPPER);
+
    public:
-    __device__ Rows(const PrefillWork& work, const Unit& unit) {
+    __device__ Rows(const PrefillWork& work, const Unit& unit, uint32_t memory) : memory_(memory) {
+#pragma unroll
+      for (int block = 0; block < kSize / 8; ++block) put(block, {});
       const int group = work.attention.group;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -91,25 +96,56 @@ struct PrefillWork : PagedWork<kHeadSize, Element> {
 
     __device__ void end_subsplit(int, const Softmax (&subsplit)[2],
                                  const Sums (&subsplit_out)[kPanels]) {
+      const Fold upper(softmax_[0], pelton::end_subsplit(subsplit[0]));
+      const Fold lower(softmax_[1], pelton::end_subsplit(subsplit[1]));
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Fold fold(softmax_[half], pelton::end_subsplit(subsplit[half]));
-#pragma unroll
-        for (int i = 0; i < kSize / 4; ++i) {
-          const int p = i / 16, block = i % 16 / 2, j = 2 * half + i % 2;
-          out_[p][block][j] = fold(out_[p][block][j], subsplit_out[p][block][j]);
-        }
+      for (int block = 0; block < kSize / 8; ++block) {
+        const auto [a, b, c, d] = get(block);
+        const float* next = subsplit_out[block / 8][block % 8];
+        put(block, {upper(a, next[0]), upper(b, next[1]), lower(c, next[2]), lower(d, next[3])});
       }
     }
 
     __device__ void finish(const PrefillWork& work, const Unit& unit) const {
-      write_rows<kSize>(work, unit, softmax_, out_);
+      Sums out[kPanels];
+#pragma unroll
+      for (int block = 0; block < kSize / 8; ++block) {
+        const auto [a, b, c, d] = get(block);
+        float* sums = out[block / 8][block % 8];
+        sums[0] = a, sums[1] = b, sums[2] = c, sums[3] = d;
+      }
+      write_rows<kSize>(work, unit, softmax_, out);
     }
 
    private:
+    // The folded sums are needed only once in a subsplit, so they give way to those of the loop.
+    __device__ uint32_t place(int block) const {
+      const int thread = threadIdx.x - kGroupThreads;
+      return memory_ + (block * kShape.groups * kGroupThreads + thread) * sizeof(float4);
+    }
+
+    __device__ float4 get(int block) const {
+      if (block >= kShape.stored_blocks) return held_[block];
+      float4 sums;
+      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(sums.x), "=f"(sums.y), "=f"(sums.z), "=f"(sums.w)
+                   : "r"(place(block)));
+      return sums;
+    }
+
+    __device__ void put(int block, float4 sums) {
+      if (block >= kShape.stored_blocks) {
+        held_[block] = sums;
+        return;
+      }
+      asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(place(block)), "f"(sums.x),
+                   "f"(sums.y), "f"(sums.z), "f"(sums.w));
+    }
+
+    uint32_t memory_;
     int first_keys_[2], last_keys_[2], first_masked_tile_;
     Softmax softmax_[2];
-    Sums out_[kPanels] = {};
+    float4 held_[kSize / 8];
   };
 };
 
@@ -126,7 +162,7 @@ ItemLimits prefill_limits(const KvCache& kv) {
 void prefill_attention(const Attention& attention, const AttentionWork* work, int most_items) {
   with_kv_types(attention.kv, [&](auto head_size, auto element) {
     using Element = decltype(element);
-    if constexpr (head_size() <= kWidestSlice) {
+    if constexpr (is_pipelined(head_size(), true)) {
       if (attention.window == kNoWindow && !attention.sinks) {
         return launch_units(PrefillWork<head_size(), Element, true>{{attention}, work}, most_items);
       }

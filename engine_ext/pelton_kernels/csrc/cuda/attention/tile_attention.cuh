@@ -5,13 +5,14 @@
 // kernel describes its work as:
 //
 //   Work::kHeadSize, Work::Element
-//   Work::kReadsOldKeys      whether no kernel of this step writes the keys
 //   Work::shape(hopper)
+//   work.reads_old_keys()    whether no kernel of this step writes the keys
 //   work.items(), work.heads(), work.unit(item, head, slice)
 //   work.scale()             of the scores, to base 2
 //   work.lines()             the matrix of keys and values, with its layout() and TMA's map()
 //   work.find_page(unit, index), work.query(unit, pair)
-//   Work::Rows(work, unit)   a thread's two rows, with mask(scores, tile),
+//   Work::Rows(work, unit, shared memory)
+//                            a thread's two rows, with mask(scores, tile),
 //                            end_subsplit(tile, softmax, out) and finish(work, unit)
 #pragma once
 
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(Work::shape(PELTON_HOPPER).threads(),
                           const __grid_constant__ CUtensorMap lines) {
   using Element = typename Work::Element;
   if constexpr (is_pipelined(Work::kHeadSize, PELTON_HOPPER)) {
-    pipelined::run_block<Work::kHeadSize, Element>(work, lines);
+    pipelined::run_block(work, lines);
   } else if constexpr (PELTON_HOPPER || !std::is_same_v<Element, fp8>) {  // only Hopper stores FP8
     lockstep::run_block<Work::kHeadSize>(work);
   }
@@ -39,7 +40,8 @@ template <class Work>
 void launch_units(const Work& work, int most_items) {
   constexpr int kHeadSize = Work::kHeadSize;
   const BlockShape shape = Work::shape(device().hopper);
-  const int64_t most_units = int64_t(most_items) * work.heads() * head_slices(kHeadSize);
+  const int64_t most_units =
+      int64_t(most_items) * work.heads() * head_units(kHeadSize, device().hopper);
   const int blocks = int(std::min<int64_t>(most_units, shape.blocks * device().multiprocessors));
   const int bytes =
       is_pipelined(kHeadSize, device().hopper)
@@ -52,7 +54,8 @@ void launch_units(const Work& work, int most_items) {
 template <class Work>
 ItemLimits item_limits() {
   const BlockShape shape = Work::shape(device().hopper);
-  return {shape.groups * kGroupRows, shape.blocks * device().multiprocessors};
+  return {shape.groups * kGroupRows, shape.blocks * device().multiprocessors,
+          head_units(Work::kHeadSize, device().hopper)};
 }
 
 }  // namespace pelton::tiled

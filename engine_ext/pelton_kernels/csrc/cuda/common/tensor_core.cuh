@@ -79,10 +79,7 @@ __device__ inline void wait_for_mmas() {
 template <int kBlocks>
 __device__ inline void pin(float (&sums)[kBlocks][4]) {
 #pragma unroll
-  for (auto& block : sums) {
-#pragma unroll
-    for (float& sum : block) asm volatile("" : "+f"(sum)::"memory");
-  }
+  for (int i = 0; i < 4 * kBlocks; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
 __device__ inline void pin(Fragment& fragment) {

@@ -10,8 +10,9 @@ namespace pelton {
 // A place in a panel. The swizzle depends on addresses alone, so it may start at any row.
 class Operand {
  public:
-  __device__ explicit Operand(uint32_t address)
-      : low_((address >> 4 & 0x3fff) | kGroupStride << 16) {}
+  // Only wgmma_transposed reads across panels, which then lie `panel_bytes` apart.
+  __device__ explicit Operand(uint32_t address, uint32_t panel_bytes = kSwizzleSpan)
+      : low_((address >> 4 & 0x3fff) | panel_bytes >> 4 << 16) {}
 
   __device__ Operand operator+(uint32_t bytes) const {
     Operand moved = *this;
@@ -87,7 +88,8 @@ PELTON_DEFINE_WGMMA(64)
 PELTON_DEFINE_WGMMA(128)
 PELTON_DEFINE_WGMMA(256)
 
-// sums[64 x width] (+)= a * y.T, with a in registers, over 32 bytes of inputs.
+// sums[64 x width] (+)= a * y.T, with a in registers, over 32 bytes of inputs. For
+// wgmma_transposed the rows of the panels are inputs, and it adds a * y.
 #define PELTON_DEFINE_FROM_REGISTERS(name, kind, options, width, a_names)                     \
   __device__ inline void name(float (&sums)[width / 8][4], const Fragment& a, Operand y,      \
                               int accumulate) {                                               \
@@ -100,6 +102,7 @@ PELTON_DEFINE_WGMMA(256)
   }
 #define PELTON_DEFINE_BOTH(width, a_names)                                              \
   PELTON_DEFINE_FROM_REGISTERS(wgmma_bf16, "k16.f32.bf16.bf16", ", 0", width, a_names)  \
+  PELTON_DEFINE_FROM_REGISTERS(wgmma_transposed, "k16.f32.bf16.bf16", ", 1", width, a_names) \
   PELTON_DEFINE_FROM_REGISTERS(wgmma_fp8, "k32.f32.e4m3.e4m3", "", width, a_names)
 PELTON_DEFINE_BOTH(16, "%10, %11, %12, %13")
 PELTON_DEFINE_BOTH(32, "%18, %19, %20, %21")
@@ -107,20 +110,6 @@ PELTON_DEFINE_BOTH(64, "%34, %35, %36, %37")
 PELTON_DEFINE_BOTH(128, "%66, %67, %68, %69")
 PELTON_DEFINE_BOTH(256, "%130, %131, %132, %133")
 // clang-format on
-
-// sums[64 x 64] (+)= a[64 x 16] * b[16 x 64], with a in registers. The panel's rows are b's
-// columns, or with kRowsAreInputs its rows.
-template <bool kRowsAreInputs>
-__device__ inline void wgmma(float (&sums)[8][4], const Fragment& a, Operand panel,
-                             int accumulate) {
-  uint64_t b = panel.descriptor();
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %1, 0;"
-      " wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
-      " {" PELTON_NAMES_64 "}, {%34, %35, %36, %37}, %0, p, 1, 1, %38; }"
-      : "+l"(b), "+r"(accumulate), PELTON_SUMS_64(0)
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"(int(kRowsAreInputs)));
-}
 
 }  // namespace pelton
 
