@@ -74,7 +74,9 @@ GRANITE4_H = (
     | {"mamba_n_heads": 16, "mamba_d_state": 128, "mamba_chunk_size": 32}
 )
 NEMOTRON = {"mamba_num_heads": 8, "n_groups": 2, "chunk_size": 32, "layer_norm_epsilon": 0.05}
-NEMOTRON_EXPERTS = NEMOTRON | {"n_routed_experts": 10, "num_experts_per_tok": 4}
+# Under sigmoids the last expert chosen weighs as much as the first. With a few heavy ones, the error
+# in bfloat16 would be that of the odd near tie, for transformers as for pelton.
+NEMOTRON_EXPERTS = NEMOTRON | {"n_routed_experts": 12, "num_experts_per_tok": 8}
 NEMOTRON_EXPERTS |= {"moe_intermediate_size": 96, "moe_shared_expert_intermediate_size": 160}
 QWEN_VISION = VISION | {"depth": 1, "num_heads": 2}
 QWEN3_VL = TINY | rope("default", mrope_section=[12, 10, 10], mrope_interleaved=True)
@@ -208,13 +210,13 @@ FAMILIES = {
         "nemotron_h",
         NEMOTRON_EXPERTS
         | {"hybrid_override_pattern": "ME*-", "num_hidden_layers": 4}
-        | {"n_groups": 4, "routed_scaling_factor": 2.5},
+        | {"n_groups": 4, "routed_scaling_factor": 0.8},
     ),
     "nemotron_h with latent experts": Family(
         "nemotron_h",
         NEMOTRON_EXPERTS
         | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3}
-        | {"moe_latent_size": 64, "norm_topk_prob": False},
+        | {"moe_latent_size": 64, "norm_topk_prob": False, "routed_scaling_factor": 0.2},
     ),
     "smollm3": Family("smollm3", {"num_hidden_layers": 3, "no_rope_layer_interval": 2}),
     "phi3": Family(
