@@ -10,11 +10,13 @@ from pelton_kernels.mamba import MambaRule
 from pelton_kernels.recurrence import States, StateWork, work_words
 from pelton_kernels.types import PAGE_TOKENS, Norm, Spans
 
-SLOTS, SNAPSHOT, PADDING, LENGTH = 3, 3, 2, 70
+SLOTS, SNAPSHOT, LENGTH = 3, 3, 70
 
 
 class Recurrence:
     """A sequence of inputs, and the memory in which any slot can run it."""
+
+    padding = 2  # rows, in each step
 
     def __init__(self, ops, sizes, dtype, device="cpu"):
         self.ops, self.sizes, self.dtype, self.device = ops, sizes, dtype, device
@@ -38,11 +40,11 @@ class Recurrence:
         positions = torch.cat([torch.arange(start, end) for _, start, end in spans])
         positions[right or len(positions) :] = 0
         slots, starts, ends = torch.tensor(spans, dtype=torch.int32).T.numpy()
-        rows = len(positions) + PADDING
+        rows = len(positions) + self.padding
         words = work_words(Spans(slots, starts, ends - starts), bases, sources, saves, rows, SLOTS)
         work = StateWork.of(torch.from_numpy(words).to(self.device), rows, SLOTS)
-        out = self.run(pad(positions, (0, PADDING)), work)
-        return out[:-PADDING].split((ends - starts).tolist())
+        out = self.run(pad(positions, (0, self.padding)), work)
+        return out[: -self.padding].split((ends - starts).tolist())
 
 
 class DeltaNet(Recurrence):

@@ -46,5 +46,16 @@ def test_mamba_matches_transformers_with_the_same_bits_by_any_path(sizes, is_bar
     check_recurrence(run)
 
 
+def test_mamba_has_the_same_bits_in_a_large_step():
+    """There a thread takes several rows through the convolution."""
+    small, large = (
+        Mamba(cuda_ops(), MambaSizes(8, 80, 2, 128, 4), torch.bfloat16, "cuda") for _ in range(2)
+    )
+    large.padding = 601
+    check_recurrence(large)
+    large.standing = dict(small.standing)
+    assert large.step((0, 0, 70))[0].equal(small.step((0, 0, 70))[0])
+
+
 def test_a_sigmoid_gates_each_value_or_each_row():
     check_sigmoid_gate(cuda_ops(), torch.bfloat16, "cuda")

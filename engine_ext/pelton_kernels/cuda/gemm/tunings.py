@@ -62,7 +62,7 @@ _TUNINGS = {
         Tuning(32, _FEW, widest=32),
         Tuning(64, _PACED),
     ),
-    "wide_qkv": (Tuning(8, _FEW), Tuning(64, Pipeline())),
+    "wide_qkv": (Tuning(8, _FEW, balances=True), Tuning(64, Pipeline())),
     "output": (
         Tuning(16, _SHARING._replace(flight_kib=48), narrowest=32, up_to_kib=_SMALL_KIB),
         Tuning(32, _SHARING, narrowest=32, up_to_kib=_SMALL_KIB),
@@ -148,7 +148,8 @@ def find_tuning(multiprocessors: int, tokens: int, outputs: int, inputs: int) ->
         if tokens > tuning.up_to_tokens or busiest_kib > tuning.up_to_kib:
             continue
         if tuning.balances:
-            return tuning._replace(widest=_balanced_width(multiprocessors, outputs))
+            balanced = _balanced_width(multiprocessors, outputs)
+            return tuning._replace(widest=min(tuning.widest, balanced))
         return tuning
     return None
 

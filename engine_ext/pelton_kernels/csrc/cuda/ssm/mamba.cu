@@ -17,78 +17,101 @@ namespace {
 
 using namespace mamba;
 
-constexpr int kStages = 3;  // a page takes less time than its loads
+constexpr int kStages = 3;                       // a page takes less time than its loads
+constexpr int kRowsAtOnce = 8, kManyRows = 512;  // of the convolution, in a step of so many
 constexpr int kMostNormThreads = 1024;
 
-// All that needs no state. A thread takes four columns of a row of `updates`.
-__global__ void __launch_bounds__(kThreads) mamba_prepare_kernel(Mamba2 op) {
+// All that needs no state. A thread takes four columns of `updates`, in kRows rows.
+template <int kRows>
+__global__ void __launch_bounds__(kThreads) mamba_prepare_kernel(Mamba2 op, int rows) {
   let_next_kernel_start();
-  const int row = blockIdx.x, column = (blockIdx.y * kThreads + threadIdx.x) * 4;
-  const int index = op.row_spans[row];
-  if (index < 0 || column >= op.update_width) return wait_for_inputs();
-  const bf16* const x = op.x + int64_t(row) * op.x_width + column;
-  bf16* const target = op.updates + int64_t(row) * op.update_width + column;
+  const int first = blockIdx.x * kRows, end = min(first + kRows, rows);
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * 4;
+  const auto x = [&](int row) { return op.x + int64_t(row) * op.x_width + column; };
+  const auto target = [&](int row) { return op.updates + int64_t(row) * op.update_width + column; };
   if (column >= op.channels) {
     wait_for_inputs();
-    *reinterpret_cast<uint2*>(target) = load_four(x + op.values);
+    for (int row = first; row < end && column < op.update_width; ++row) {
+      *reinterpret_cast<uint2*>(target(row)) = load_four(x(row) + op.values);
+    }
     return;
   }
-  const StateSpan span = op.spans[index];
-  Convolution convolution;
-  convolution.begin(op, span, span.start + row - span.first_row, column);
   const Four bias =
       op.filter_bias ? reinterpret_cast<const Four*>(op.filter_bias)[column / 4] : Four{};
-  wait_for_inputs();
-  convolution.take(x, op.x_width, row - span.first_row);
-  const Four mixed = convolution.silu(bias);
-  store(target, Pairs<2>{{pack(mixed.at[0], mixed.at[1]), pack(mixed.at[2], mixed.at[3])}});
+#pragma unroll 1
+  for (int row = first; row < end && op.row_spans[row] >= 0; ++row) {
+    const StateSpan span = op.spans[op.row_spans[row]];
+    Convolution convolution;
+    const auto write = [&](int own) {
+      const auto [a, b, c, d] = convolution.silu(bias).at;
+      store(target(own), Pairs<2>{{pack(a, b), pack(c, d)}});
+    };
+    convolution.begin(op, span, span.start + row - span.first_row, column);
+    wait_for_inputs();
+    convolution.take(x(row), op.x_width, row - span.first_row);
+    if (row > first || first + kRows > span.first_row + span.length) {
+      write(row);
+      continue;
+    }
+    uint2 inputs[kRows];  // the rows are all of one span
+#pragma unroll
+    for (int i = 1; i < kRows; ++i) inputs[i] = load_four(x(first + i));
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (i) convolution.slide(inputs[i]);
+      write(first + i);
+    }
+    break;
+  }
+  wait_for_inputs();  // also with no work
 }
 
 __device__ inline int head_of_warp(const Mamba2& op, int warp) {
   return (blockIdx.x * kBlockColumns + warp * kWarpColumns) / op.head_size;
 }
 
-// Copies a block's columns of `updates` to shared memory, a warp to a position.
+// Copies a block's columns of `updates` to shared memory. A position has eight threads, which take
+// its packs in turn.
 template <int kKeys>
 class Stager {
  public:
-  __device__ explicit Stager(const Mamba2& op) : op_(op) {
-    const int lane = threadIdx.x % 32, group = blockIdx.x / (gridDim.x / op.groups);
-#pragma unroll
-    for (int i = 0; i < kTurns; ++i) {
-      const int key = (32 * i + lane) * 8;  // of B, and then of C
-      keys_[i] = op.values + (key / kKeys * op.groups + group) * kKeys + key % kKeys;
-    }
-    other_ = lane < kPacks ? blockIdx.x * kBlockColumns + 8 * lane
-                           : op.channels + head_of_warp(op, lane - kPacks) / 8 * 8;
-  }
+  __device__ explicit Stager(const Mamba2& op)
+      : op_(op),
+        b_(op.values + blockIdx.x / (gridDim.x / op.groups) * kKeys + 8 * piece()),
+        steps_(op.channels + head_of_warp(op, piece() % kWarps) / 8 * 8) {}
 
   // Starts the copies for those positions of the page at `first` that are from `from` and before
   // `until`. Past the span's end there are zeros.
   __device__ void start(const StateSpan& span, int first, Staged<kKeys>* page, int from = 0,
                         int until = INT32_MAX) const {
-    const int lane = threadIdx.x % 32;
+    const int position = first + threadIdx.x / kPieces;
+    if (position < from || position >= until) return;
+    const bool is_recent = position < span.start, is_there = position < span.start + span.length;
+    const int64_t row = is_recent ? recent_row(span, position)
+                                  : span.first_row + (is_there ? position - span.start : 0);
+    const bf16* update = (is_recent ? op_.recent_updates : op_.updates) + row * op_.update_width;
+    const bf16 *b = update + b_, *c = b + op_.groups * kKeys;
+    const uint32_t target = shared_address(page + threadIdx.x / kPieces) + 16 * piece();
+    const auto copy = [&](int offset, const bf16* source) {
+      copy_async(target + offset, source, is_there);
+    };
 #pragma unroll
-    for (int turn = 0; turn < kPageTokens / kWarps; ++turn) {
-      const int i = turn * kWarps + threadIdx.x / 32, position = first + i;
-      if (position < from || position >= until) continue;
-      const bool is_there = position < span.start + span.length;
-      const int64_t row = span.first_row + (is_there ? position - span.start : 0);
-      const bf16* update = position < span.start
-                               ? op_.recent_updates + recent_row(span, position) * op_.update_width
-                               : op_.updates + row * op_.update_width;
-      const uint32_t target = shared_address(page + i) + 16 * lane;
-#pragma unroll
-      for (int j = 0; j < kTurns; ++j) copy_async(target + 512 * j, update + keys_[j], is_there);
-      if (lane < kPacks + kWarps) copy_async(target + 512 * kTurns, update + other_, is_there);
+    for (int key = 0; key < kKeys; key += 8 * kPieces) {
+      copy(offsetof(Staged<kKeys>, b) + sizeof(bf16) * key, b + key);
+      copy(offsetof(Staged<kKeys>, c) + sizeof(bf16) * key, c + key);
     }
+    copy(offsetof(Staged<kKeys>, x), update + blockIdx.x * kBlockColumns + 8 * piece());
+    if (piece() < kWarps) copy(offsetof(Staged<kKeys>, steps), update + steps_);
   }
 
  private:
-  static constexpr int kTurns = 2 * kKeys / 8 / 32, kPacks = kBlockColumns / 8;
+  static constexpr int kPieces = kThreads / kPageTokens;
+  static_assert(8 * kPieces == kBlockColumns);
+
+  __device__ static int piece() { return threadIdx.x % kPieces; }
 
   const Mamba2& op_;
-  int keys_[kTurns], other_;  // the lane's columns
+  int b_, steps_;  // the thread's columns
 };
 
 // Of an 8 x 8 matrix that is laid out as sums are.
@@ -112,7 +135,7 @@ __device__ inline void write_out(const Mamba2& op, const StateSpan& span, int fi
 }
 
 template <int kKeys>
-__global__ void __launch_bounds__(kThreads, kKeys == 128 ? 3 : 2) mamba_scan_kernel(Mamba2 op) {
+__global__ void __launch_bounds__(kThreads, kKeys == 128 ? 4 : 2) mamba_scan_kernel(Mamba2 op) {
   extern __shared__ Pack stages[];
   const auto page = [&](int stage) {
     return reinterpret_cast<Staged<kKeys>*>(stages) + stage % kStages * kPageTokens;
@@ -213,6 +236,12 @@ __global__ void __launch_bounds__(kMostNormThreads) mamba_finish_kernel(Mamba2 o
   if (is_there) store(out, values.rounded());
 }
 
+template <int kRows>
+void launch_prepare(const Mamba2& op, int rows) {
+  const dim3 blocks(ceil_div(rows, kRows), ceil_div(op.update_width, 4 * kThreads));
+  launch<mamba_prepare_kernel<kRows>>({blocks, kThreads}, op, rows);
+}
+
 template <int kKeys>
 void launch_scan(const Mamba2& op) {
   const int shared_bytes = kStages * kPageTokens * sizeof(Staged<kKeys>);
@@ -228,7 +257,7 @@ void mamba2(const Mamba2& op, int rows) {
               width % kBlockColumns == 0 && norm_threads <= kMostNormThreads &&
               op.x_width % 8 == 0 && op.x_width >= op.values + op.update_width,
           "mamba2: no kernel takes these sizes");
-  launch<mamba_prepare_kernel>({dim3(rows, ceil_div(op.update_width, 4 * kThreads)), kThreads}, op);
+  rows < kManyRows ? launch_prepare<1>(op, rows) : launch_prepare<kRowsAtOnce>(op, rows);
   op.state_size == 128 ? launch_scan<128>(op) : launch_scan<256>(op);
   launch<mamba_finish_kernel>({dim3(rows, op.groups), norm_threads}, op);
 }

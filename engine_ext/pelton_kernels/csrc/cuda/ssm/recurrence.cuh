@@ -33,8 +33,6 @@ __device__ inline Four unpack_four(uint2 bits) {
   return {{unpack(bits.x).x, unpack(bits.x).y, unpack(bits.y).x, unpack(bits.y).y}};
 }
 
-__device__ inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
-
 // To base 2. The least is as good as no memory, and a lower one would blur the others' sum.
 __device__ inline float log_decay(float steepness, float step) {
   return fmaxf(__fmul_rn(steepness, step), -128.0f);
