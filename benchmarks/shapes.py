@@ -172,6 +172,7 @@ _NEMOTRON_3_NANO = {
     "ssm_state_size": 128,
     "conv_kernel": 4,
     "layer_norm_epsilon": 1e-5,
+    "norm_eps": 1e-5,
     "n_routed_experts": 128,
     "num_experts_per_tok": 6,
     "moe_intermediate_size": 1856,

@@ -74,8 +74,8 @@ GRANITE4_H = (
     | {"mamba_n_heads": 16, "mamba_d_state": 128, "mamba_chunk_size": 32}
 )
 NEMOTRON = {"mamba_num_heads": 8, "n_groups": 2, "chunk_size": 32, "layer_norm_epsilon": 0.05}
-# Under sigmoids the last expert chosen weighs as much as the first. With a few heavy ones, the error
-# in bfloat16 would be that of the odd near tie, for transformers as for pelton.
+# Under sigmoids the last expert chosen weighs as much as the first. With a few heavy ones, the
+# error in bfloat16 would be that of the odd near tie, for transformers as for pelton.
 NEMOTRON_EXPERTS = NEMOTRON | {"n_routed_experts": 12, "num_experts_per_tok": 8}
 NEMOTRON_EXPERTS |= {"moe_intermediate_size": 96, "moe_shared_expert_intermediate_size": 160}
 QWEN_VISION = VISION | {"depth": 1, "num_heads": 2}
