@@ -54,8 +54,6 @@ __device__ inline Four scaled_to(float length, Four x) {
   return x;
 }
 
-__device__ inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
-
 __device__ inline float rate(const DeltaNet& op, int row, int column) {
   const float2 pair = unpack(load_pair(op.rates + int64_t(row) * op.rates_width + (column & ~1)));
   return column & 1 ? pair.y : pair.x;

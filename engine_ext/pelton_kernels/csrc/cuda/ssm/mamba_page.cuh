@@ -29,17 +29,6 @@ struct Head {
   float steepness, step_bias, skip;
 };
 
-// With no branch. log(1 + e) is 2 atanh(e / (2 + e)), whose series is short for e up to 1.
-__device__ inline float softplus(float x) {
-  const float e = exp2_fast(__fmul_rn(fabsf(x), -kLog2E)), z = __fdividef(e, __fadd_rn(2.0f, e));
-  float series = 2.0f / 11;
-#pragma unroll
-  for (int power = 9; power > 0; power -= 2) {
-    series = __fmaf_rn(series, __fmul_rn(z, z), 2.0f / power);
-  }
-  return __fmaf_rn(series, z, fmaxf(x, 0.0f));
-}
-
 // One warp's way through a page.
 template <int kKeys>
 class PageRule {

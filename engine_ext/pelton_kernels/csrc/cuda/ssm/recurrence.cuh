@@ -33,6 +33,17 @@ __device__ inline Four unpack_four(uint2 bits) {
   return {{unpack(bits.x).x, unpack(bits.x).y, unpack(bits.y).x, unpack(bits.y).y}};
 }
 
+// With no branch. log(1 + e) is 2 atanh(e / (2 + e)), whose series is short for e up to 1.
+__device__ inline float softplus(float x) {
+  const float e = exp2_fast(__fmul_rn(fabsf(x), -kLog2E)), z = __fdividef(e, __fadd_rn(2.0f, e));
+  float series = 2.0f / 11;
+#pragma unroll
+  for (int power = 9; power > 0; power -= 2) {
+    series = __fmaf_rn(series, __fmul_rn(z, z), 2.0f / power);
+  }
+  return __fmaf_rn(series, z, fmaxf(x, 0.0f));
+}
+
 // To base 2. The least is as good as no memory, and a lower one would blur the others' sum.
 __device__ inline float log_decay(float steepness, float step) {
   return fmaxf(__fmul_rn(steepness, step), -128.0f);
