@@ -23,6 +23,13 @@ def check(capsys, *words):
     return dict(re.findall(r"^  (.+?)  +(.*)", capsys.readouterr().out, re.MULTILINE))
 
 
+def test_it_gives_each_tiers_size_and_makes_no_folder(small_files, tmp_path, capsys):
+    assert not {"KV host", "KV disk"} & check(capsys, small_files).keys()
+    said = check(capsys, small_files, "--kv-host-gb=0.5", "--kv-disk", tmp_path / "kv")
+    assert (said["KV host"], said["KV disk"]) == ("up to 0.5 GiB", "up to 32 GiB")
+    assert not (tmp_path / "kv").exists()
+
+
 def test_it_foretells_what_loading_gives(small_files, tiny_folder, capsys):
     said = check(capsys, small_files, "--dtype=float32", "--kv-cache-tokens=1000")
     reference = load_reference(tiny_folder)

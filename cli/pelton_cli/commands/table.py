@@ -70,6 +70,7 @@ _ENGINE = [*flags.MODEL, *flags.REVISION, *flags.ENGINE, *flags.ENGINE_SERVICE]
 _CHECKED = [
     *flags.named(flags.ENGINE, "device", "dtype", "quantize", "kv_dtype", "tensor_parallel"),
     *flags.named(flags.ENGINE, "max_context", "kv_cache_tokens", "memory_fraction"),
+    *flags.named(flags.ENGINE, "kv_host_gb", "kv_disk", "kv_disk_gb"),
     *flags.named(
         flags.ENGINE, "fp8_activations", "speculate", "lora", "max_loras", "max_lora_rank"
     ),
