@@ -30,8 +30,9 @@ def serving(folder, *flags):
 
 @pytest.fixture(scope="module")
 def embedder(saved):
-    """Its steps cut most texts in two."""
-    yield from serving(saved("bert"), "--step-tokens", 50, "--weights-root", saved("bert"))
+    """Its steps cut most texts in two, and an urgent call preempts another."""
+    strain = ("--step-tokens", 50, "--max-running", 2)
+    yield from serving(saved("bert"), *strain, "--weights-root", saved("bert"))
 
 
 @pytest.fixture(scope="module")
