@@ -10,18 +10,13 @@
 
 #include "gemm/codes.h"
 #include "gemm/panels.h"
+#include "gemm/staged_chunks.h"
 
 namespace pelton {
 namespace {
 
-constexpr int kChunk = 128;  // so many products of a byte and a 16-bit integer fit in 32 bits
 constexpr int kStagedBytes = 600'000;  // of a block's x, which should stay in the second cache
 constexpr int kFewestBlockRows = 48, kMostBlockRows = 144;
-
-// Of one row and chunk: x is its staged values times `step`, and they add up to `sum`.
-struct ChunkOfX {
-  float step, sum;
-};
 
 // Of one panel and chunk.
 template <int kGroups>
@@ -33,67 +28,6 @@ constexpr int kNvfp4Group = kPanel / 2;
 
 template <Format kFormat>
 constexpr int kChunkGroups = kFormat == Format::nvfp4 ? kChunk / kNvfp4Group : 1;
-
-// One thread's copy of a block's rows. Each chunk is [tiles][pieces][the tile's rows][kPanel].
-template <class X>
-struct Staged {
-  Staged(Pool& pool, int thread, int rows, int inputs, int chunk)
-      : rows(rows), inputs(inputs), chunk(chunk) {
-    const size_t bytes = sizeof(X) * rows * inputs, chunks = divide_up(inputs, chunk);
-    char* memory = static_cast<char*>(pool.scratch(thread, bytes + sizeof *facts * chunks * rows));
-    values = reinterpret_cast<X*>(memory);
-    facts = reinterpret_cast<ChunkOfX*>(memory + bytes);
-  }
-
-  int size(int first) const { return std::min(chunk, inputs - first); }
-  X* tile(int first, int row) const { return values + int64_t(first) * rows + row * size(first); }
-
-  int rows, inputs, chunk;
-  X* values;
-  ChunkOfX* facts;  // [chunks][rows]
-};
-
-// Rounds a chunk to integers below 2^15, in place. Those within 2^-7 of the largest lose nothing.
-float round_to_integers(float* values, int count) {
-  Ints peaks{};
-  for (int i = 0; i < count; i += kLanes) {
-    const Ints sizes = Ints(load(values + i)) & 0x7fffffff;
-    peaks = sizes > peaks ? sizes : peaks;
-  }
-  const int exponent = std::max(int(largest_of(__builtin_convertvector(peaks >> 23, Floats))), 15);
-  if (exponent == 255) return std::fill_n(values, count, 0.f), NAN;
-  const auto power = [](int biased) { return Floats((Words{} + uint32_t(biased)) << 23); };
-  const Floats rounder = splat(0x1.8p23f);
-  for (int i = 0; i < count; i += kLanes) {
-    store(values + i, multiply_add(load(values + i), power(268 - exponent), rounder) - rounder);
-  }
-  return power(exponent - 14)[0];
-}
-
-template <Format kFormat, class X>
-void stage_row(Row x, const int32_t* order, const Staged<X>& staged, int tile_row, int tile_rows,
-               int r) {
-  ChunkOfX* facts = staged.facts + tile_row + r;
-  for (int first = 0; first < staged.inputs; first += staged.chunk, facts += staged.rows) {
-    const int size = staged.size(first);
-    alignas(64) float values[kChunk];
-    if (order) {
-      for (int i = 0; i < size; ++i) values[i] = x.value(order[first + i]);
-    } else {
-      x.copy(first, size, values);
-    }
-    const float step = std::is_same_v<X, float> ? 1 : round_to_integers(values, size);
-    Floats sum{};
-    for (int i = 0; i < size; i += kLanes) sum += load(values + i);
-    *facts = {step, sum_of(sum)};
-    for (int piece = 0; piece < size; piece += kPanel) {
-      X* to = staged.tile(first, tile_row) + piece * tile_rows + r * kPanel;
-      _Pragma("GCC unroll 32") for (int i = 0; i < kPanel; ++i) {
-        to[i] = X(values[piece + input_at<kFormat>(i)]);
-      }
-    }
-  }
-}
 
 // One panel of the weights, as a task reads it.
 template <Format kFormat, class Steps>
@@ -149,7 +83,7 @@ class QuantizedPanel {
 
   template <class T>
   static PELTON_INLINE const T* fetching(const void* all, int64_t at) {
-    __builtin_prefetch(static_cast<const T*>(all) + at + 16 * kPanel);
+    __builtin_prefetch(static_cast<const T*>(all) + at + 16 * kChunkGroups<kFormat> * kPanel);
     return static_cast<const T*>(all) + at;
   }
 
@@ -193,7 +127,7 @@ PELTON_INLINE void multiply_chunk(const typename Steps::X* x, int size, const Ch
   constexpr int kVectors = std::min(kPanel / kLanes, kRows * 4 <= kSums ? 4 : 2);
   // Exact sums may be split, which keeps enough of them in flight.
   constexpr bool kExact = !std::is_same_v<Steps, FloatSteps>;
-  constexpr int kChains = kExact && kGroups == 1 && kRows * kVectors <= kSums / 6 ? 2 : 1;
+  constexpr int kChains = kExact && kRows * kVectors <= kSums / 6 ? 2 : 1;
   constexpr int kRunSteps = kGroups > 1 ? Steps::kSteps / 2 : Steps::kSteps;  // under one scale
   _Pragma("GCC unroll 1") for (int output = 0; output < kPanel; output += kVectors * kLanes) {
     typename Steps::Sums sums[kChains][kRows][kVectors] = {};
@@ -207,7 +141,7 @@ PELTON_INLINE void multiply_chunk(const typename Steps::X* x, int size, const Ch
           if (kGroups == 1) sum = multiply_add(-zeros, splat(facts[r].sum), sum);
           float* total = totals[r] + output + v * kLanes;
           store(total, multiply_add(sum, kExact ? scales * facts[r].step : scales, load(total)));
-          sums[0][r][v] = typename Steps::Sums{};
+          sums[0][r][v] = sums[kChains - 1][r][v] = typename Steps::Sums{};
         }
       }
     };
@@ -238,13 +172,45 @@ PELTON_INLINE void multiply_chunk(const typename Steps::X* x, int size, const Ch
   }
 }
 
+// One row's float32 sums each wait for the step before, so two chunks are summed side by side.
+template <class Panel>
+PELTON_INLINE void multiply_two_chunks(const Panel& panel, const Staged<float>& staged, int start,
+                                       float* totals) {
+  constexpr int kVectors = kPanel / kLanes;
+  Floats sums[2][kVectors] = {};
+  _Pragma("GCC unroll 1") for (int input = start; input < start + staged.chunk; input += kPanel) {
+    const decltype(panel.open(0)) pieces[] = {panel.open(input), panel.open(input + staged.chunk)};
+    _Pragma("GCC unroll 8") for (int step = 0; step < kPanel; ++step) {
+      PELTON_UNROLL for (int i = 0; i < 2; ++i) {
+        const Floats x = splat(staged.values[input + i * staged.chunk + step]);
+        PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[i][v] = multiply_add(Floats(pieces[i](step, 0, 0, v)), x, sums[i][v]);
+        }
+      }
+    }
+  }
+  PELTON_UNROLL for (int i = 0; i < 2; ++i) {
+    const auto chunk = panel.chunk_at(start + i * staged.chunk);
+    PELTON_UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* total = totals + v * kLanes;
+      store(total, multiply_add(sums[i][v], chunk.scales[0][v], load(total)));
+    }
+  }
+}
+
 // A few rows dequantize the codes in registers.
 template <int kRows, Format kFormat, class Steps>
 __attribute__((noinline)) void multiply_few(const QuantizedPanel<kFormat, Steps> panel,
                                             const Staged<typename Steps::X> staged,
                                             float (*totals)[kPanel]) {
-  const ChunkOfX* facts = staged.facts;
-  for (int start = 0; start < staged.inputs; start += staged.chunk, facts += kRows) {
+  int start = 0;
+  if constexpr (kFormat == Format::fp8 && kRows == 1 && kLanes == 16) {
+    for (; start + 2 * staged.chunk <= staged.inputs; start += 2 * staged.chunk) {
+      multiply_two_chunks(panel, staged, start, totals[0]);
+    }
+  }
+  const ChunkOfX* facts = staged.facts + start / staged.chunk * kRows;
+  for (; start < staged.inputs; start += staged.chunk, facts += kRows) {
     const auto open = [&](int input) PELTON_INLINED { return panel.open(start + input); };
     multiply_chunk<kRows, QuantizedPanel<kFormat, Steps>::kCycle, Steps>(
         staged.tile(start, 0), staged.size(start), facts, open, panel.chunk_at(start), totals);
@@ -303,13 +269,13 @@ void multiply_many(const QuantizedPanel<kFormat, Steps> panel,
   }
 }
 
-// Each count of few rows is compiled apart, so only the format that most have gets many.
+// Each count of few rows is compiled apart, so only the formats that most have get many.
 template <Format kFormat, class Steps>
 void multiply_panel(const Weights& weights, int panel, const char* ahead,
                     const Staged<typename Steps::X>& staged, float (*totals)[kPanel]) {
   constexpr int kFewRows = std::is_same_v<Steps, FloatSteps> ? 2 * (kFormat == Format::fp8)
-                           : kFormat == Format::int4         ? kTileRows * 2 / 3
-                                                             : 2;
+                           : kFormat == Format::int4 || kFormat == Format::nvfp4 ? kTileRows * 2 / 3
+                                                                                 : 2;
   const QuantizedPanel<kFormat, Steps> coded(weights, panel, ahead);
   if (staged.rows > kFewRows) return multiply_many(coded, staged, totals);
   if constexpr (kFewRows > 0) {
