@@ -14,6 +14,16 @@ namespace {
 constexpr int kPrefetchBytes = 8192;
 constexpr int kLongRun = 8;  // of tasks, after which a thread can afford to fetch a panel in vain
 
+// A Xeon's core reads memory faster from kStreams places than from one. On an EPYC it is the
+// reverse.
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // A tile's rows are staged as [inputs / kPanel][rows][kPanel], which puts them at constant offsets
 // and keeps long rows from sharing a cache set.
 template <class X>
@@ -78,6 +88,7 @@ void multiply_as(const Linear& op, const std::vector<Block>& blocks, const int* 
                  Pool& pool) {
   const int inputs = round_up(op.weights.inputs, kPanel);
   const PanelTasks tasks(op, blocks);
+  const bool spreads = tasks.count >= kLongRun * pool.threads() && !prefers_one_stream();
   std::vector<int> staged_block(pool.threads(), -1);
   pool.run(tasks.count, [&](int task, int thread) {
     const int block = task / tasks.panels, panel = task % tasks.panels;
@@ -88,12 +99,12 @@ void multiply_as(const Linear& op, const std::vector<Block>& blocks, const int* 
     const bool is_staged = staged_block[thread] == block;
     if (!is_staged) staged_block[thread] = block;
 
-    // The tiles fetch a share each of the thread's next panel. In a short run of tasks, a lone tile
-    // streams its own.
+    // The tiles fetch a share each of the thread's next panel. A lone tile streams its own, unless
+    // it spreads its fetching over several places.
     const char* data = tasks.data(task);
     constexpr int kPairBytes = 2 * kPanel * sizeof(W);
     Prefetch prefetch{tasks.data(task + 1), divide_up(kPairBytes, tiles.parts)};
-    if (tiles.parts == 1 && tasks.count >= kLongRun * pool.threads()) {
+    if (tiles.parts == 1 && spreads) {
       prefetch = {prefetch.next, kPairBytes / kStreams, op.weights.panel_bytes / kStreams};
     } else if (tiles.parts == 1) {
       prefetch.next = data + kPrefetchBytes;

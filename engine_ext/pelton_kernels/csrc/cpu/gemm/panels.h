@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kTileRows = kSums / 2;  // by two vectors of outputs
 constexpr int kBlockRows = 264;
-constexpr int kStreams = 8;  // a core reads memory faster from several places than from one
+constexpr int kStreams = 8;  // the places from which a core may fetch a panel at once
 
 // Rows that meet the same panels: as many as `out` is wide, from `first_panel` on.
 struct Block {
