@@ -17,7 +17,7 @@ from pelton_engine.runtime.memory import allocate
 
 _CHUNK_BYTES = 1 << 25  # pinning holds up the steps' launches, for a time that follows the size
 _MAKERS = 4  # threads; one faults memory in more slowly than a GPU prefills
-_LEFT_FREE = 1 / 20  # of the machine's memory, which other engines may have counted on too
+_LEFT_FREE = 1 / 10  # of the machine's memory, which other engines may have counted on too
 
 
 class HostTier:
