@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from pelton_engine.core.cache.tiers import ledgers, loads
-from pelton_engine.core.copies import DISK
+from pelton_engine.core.copies import DISK, HOST
 from pelton_engine.core.request import Request
 from tests.engine.core.harness import (
     Harness,
@@ -73,6 +73,19 @@ def test_an_evicted_prompt_comes_back_from_a_lower_tier(kind, tiers):
     others = [prompt(360, seed) for seed in range(1, 4)]
     assert run_apart(harness, prompt(300), *others, prompt(330)) == 304 - 16
     assert sum(hits(harness).values()) == 288 and not hits(harness)["device"]
+
+
+@pytest.mark.parametrize("reply", range(1, 9))
+def test_a_snapshot_is_stored_whichever_step_its_request_ends_in(reply):
+    """Its last state takes the key of an earlier one, whose copy may be under way."""
+    harness = RecurrentHarness(pages=24, slots=1, tiers={"host_units": 400})
+    harness.runner.copier.stuck.add(HOST)
+    harness.run(Request(0, prompt(200), reply))
+    harness.runner.copier.stuck.clear()
+    harness.run()
+    for pool in harness.loop._scheduler.tiers.in_memory[0]:
+        pool.clear()
+    assert run_apart(harness, prompt(230)) == 192
 
 
 @KINDS

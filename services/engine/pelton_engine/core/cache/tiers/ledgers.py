@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import compress, count
+from itertools import compress, count, filterfalse
 from typing import Any, NamedTuple
 
 from pelton_engine.core.cache.pool import PagePool
@@ -91,7 +91,8 @@ class HostLedger(Ledger):
     def __init__(self, sizes: TierSizes) -> None:
         super().__init__(sizes)
         self.pools = [PagePool(units) for units in sizes.host_units]
-        self._arriving: list[set[bytes]] = [set() for _ in self.pools]
+        # With its unit, since a twin may replace that unit, which withdraws the copy.
+        self._arriving: list[set[tuple[bytes, int]]] = [set() for _ in self.pools]
 
     @property
     def load(self) -> TierLoad:
@@ -105,21 +106,21 @@ class HostLedger(Ledger):
         pool, arriving = self.pools[kind], self._arriving[kind]
         places = {key: place for key in keys if (place := pool.find(key)) is not None}
         pool.share(list(places.values()))
-        pairs = zip(keys, units, strict=True)
-        lacking = {key: unit for key, unit in pairs if key not in places and key not in arriving}
+        pairs = filterfalse(arriving.__contains__, zip(keys, units, strict=True))
+        lacking = {key: unit for key, unit in pairs if key not in places}
         new_keys = list(lacking)[max(0, len(lacking) - pool.available) :]
-        new_places = pool.take(len(new_keys))
+        new_units, new_places = [lacking[key] for key in new_keys], pool.take(len(new_keys))
         places.update(zip(new_keys, new_places, strict=True))
-        arriving.update(new_keys)
+        arriving.update(zip(new_keys, new_units, strict=True))
 
         def keep(done: Sequence[bool]) -> None:
-            arriving.difference_update(new_keys)
+            arriving.difference_update(zip(new_keys, new_units, strict=True))
             for key in compress(new_keys, done):
                 pool.set_key(places[key], key)
             pool.release([places[key] for key in reversed(keys) if key in places])
 
         if new_keys:
-            self._start(Action.STORE, kind, [lacking[key] for key in new_keys], new_places, keep)
+            self._start(Action.STORE, kind, new_units, new_places, keep)
         else:
             keep(())
 
