@@ -86,6 +86,9 @@ class AutoRound(NamedTuple):
         from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 
         config = json.loads((target / "config.json").read_text())["quantization_config"]
+        if config.get("data_type") == "nv_fp":
+            yield from self._nvfp4_matrices(tensors)
+            return
         group, roles = config["group_size"], ("qweight", "qzeros", "scales")
         for module in (name.removesuffix(".qweight") for name in tensors if "qweight" in name):
             words, zeros, scales = parts = [tensors[f"{module}.{role}"] for role in roles]
@@ -96,6 +99,18 @@ class AutoRound(NamedTuple):
             linear = QuantLinear(32 * len(words) // inputs, group, inputs, outputs, bias=False)
             linear.load_state_dict(dict(zip(roles, parts, strict=True)), strict=False)
             yield f"{module}.weight", linear.float()(torch.eye(inputs)).T
+
+    def _nvfp4_matrices(self, tensors):
+        from auto_round.experimental.qmodules.nvfp4 import NVFP4QuantLinear
+        from auto_round.schemes import NVFP4
+
+        for module in (n.removesuffix(".weight_packed") for n in tensors if "weight_packed" in n):
+            outputs, pairs = tensors[f"{module}.weight_packed"].shape
+            linear = NVFP4QuantLinear(2 * pairs, outputs, NVFP4)
+            roles = ("weight_packed", "weight_scale", "weight_global_scale")
+            parts = {role: tensors[f"{module}.{role}"] for role in roles}
+            linear.load_state_dict(parts, strict=False)
+            yield f"{module}.weight", linear.dequant_weight_online()
 
 
 def load_tokenizer(folder):
@@ -125,7 +140,7 @@ def _export(source, target, tool):
     return target
 
 
-_OF_A_FORMAT = r"[._]((weight|input|[kv])_scale(_2)?|qweight|qzeros|scales|g_idx)$"
+_OF_A_FORMAT = r"[._]((weight|input|[kv])(_global)?_scale(_2)?|packed|qweight|qzeros|scales|g_idx)$"
 _MIXED_BITS = {"down_proj": {"bits": 8}, "model.layers.0.self_attn.o_proj": {"bits": 16}}
 
 # The shared tests run over these as they do over the families.

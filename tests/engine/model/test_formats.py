@@ -23,11 +23,12 @@ from tests.engine.model.test_checkpoint import PROMPT, refusal, scores
 from tests.engine.reference import assert_scores_as_reference, edit_json, edit_weights, make_engine
 from tests.exported import AutoRound, ModelOpt, export
 from tests.families import save_family
-from tests.quantized import PROJECTIONS, BlockFp8, Mixed, floats, integers, nvfp4, quantize
+from tests.quantized import PROJECTIONS, Awq, BlockFp8, Mixed, floats, integers, nvfp4, quantize
 
 DOWN = "model.layers.1.mlp.down_proj"
 AWQ, GPTQ, FP8 = ({"quant_method": method, "bits": 4} for method in ("awq", "gptq", "fp8"))
 MODELOPT, AUTO_ROUND = FORMATS["nvfp4"], {"quant_method": "auto-round", "bits": 4}
+AUTO_ROUND_FLOATS = AUTO_ROUND | {"packing_format": "auto_round:llm_compressor", "group_size": 16}
 
 
 @pytest.fixture
@@ -90,6 +91,12 @@ def load_matrices(folder, keys, format=Format.PLAIN):
         (compressed(strategy="tensor_group"), "'tensor_group'", "'channel'"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse", "'dense'"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform", "no rotations"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config", "no rotations"),
+        (AUTO_ROUND | {"spinquant_config": {"r4": True}}, "spinquant_config", "no rotations"),
+        (GPTQ | {"spinquant_config": {"r4": True}}, "spinquant_config", "no rotations"),
+        (AUTO_ROUND_FLOATS | {"data_type": "mx_fp"}, "'mx_fp'", "'nv_fp'"),
+        (AUTO_ROUND_FLOATS | {"data_type": "nv_fp", "group_size": 32}, "group_size 32", "with 16"),
+        ({"quant_method": "modelopt_mxfp8", "quant_algo": "MXFP8"}, "'MXFP8'", "'NVFP4'"),
     ],
 )
 def test_another_method_width_or_group_is_refused_with_what_loads(plain, config, found, loads):
@@ -190,6 +197,69 @@ def test_auto_rounds_awq_tensors_load_with_zero_points_or_without(tiny_model, tm
     assert_scores_as_reference(make_engine(folder), folder, PROMPT)
 
 
+@pytest.mark.slow
+def test_auto_rounds_nvfp4_loads(tiny_model, tmp_path):
+    texts = ["A wheel is driven by jets of water. " * 8]
+    calibration = {"dataset": texts, "nsamples": 1, "seqlen": 16, "batch_size": 1}
+    folder = export(tiny_model, tmp_path / "model", AutoRound({"scheme": "NVFP4", **calibration}))
+    assert load_matrices(folder, ["1.down"])[0].format is Format.NVFP4
+    assert_scores_as_reference(make_engine(folder), folder, PROMPT)
+
+
+@pytest.mark.slow
+def test_awq_experts_load_beside_a_layer_that_is_stacked_in_16_bits(tmp_path):
+    def stack(tensors):
+        def pop(role):
+            ending = f".{role}_proj.weight"
+            count = sum(name.startswith(experts) and name.endswith(ending) for name in tensors)
+            return torch.stack([tensors.pop(f"{experts}.{i}{ending}") for i in range(count)])
+
+        tensors[f"{experts}.gate_up_proj"] = torch.cat([pop("gate"), pop("up")], 1)
+        tensors[f"{experts}.down_proj"] = pop("down")
+
+    experts = "model.layers.0.mlp.experts"
+    quantize(save_family(tmp_path, "qwen3_moe"), Awq(32), r"model\.layers\.1\.mlp\.experts")
+    edit_weights(tmp_path, stack)
+    assert_scores_as_reference(make_engine(tmp_path), tmp_path, PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("config", "format"),
+    [
+        ({"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}, Format.NVFP4),
+        ({"quant_method": "modelopt_fp8", "quant_algo": "FP8"}, Format.FP8_GROUPS),
+        ({"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"}, Format.FP8_GROUPS),
+        (
+            {
+                "quant_method": "modelopt_mixed",
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {DOWN: {"quant_algo": "fp8_pb_wo"}},
+            },
+            Format.FP8_GROUPS,
+        ),
+        (AUTO_ROUND | {"quant_method": "intel/auto-round"}, Format.INT4_GROUPS),
+        (AUTO_ROUND_FLOATS | {"data_type": "nv_fp"}, Format.NVFP4),
+    ],
+)
+def test_a_format_is_known_by_each_of_its_spellings(config, format):
+    quantization = describe(Settings("config.json", {"quantization_config": config}))
+    assert quantization.scheme(DOWN).format is format
+
+
+@pytest.mark.parametrize("prefix", [r"model\.language_model", r"language_model\.model"])
+def test_a_target_may_have_the_prefix_of_a_multimodal_checkpoint(plain, prefix):
+    """Otherwise the model is taken for one in 16 bits, and may be refused as too large."""
+
+    def weight_bytes(target):
+        config = compressed()
+        config["config_groups"]["group_0"]["targets"] = [target]
+        edit_json(plain / "config.json", quantization_config=config)
+        return estimate(EngineOptions(str(plain), "cpu")).weight_bytes
+
+    found = weight_bytes(rf"re:{prefix}\.layers\.")
+    assert found == weight_bytes(r"re:model\.layers\.") < weight_bytes(r"re:model\.visual\.")
+
+
 def test_awq_has_its_own_order_of_nibbles_and_leaves_what_it_reads_alone():
     scheme = describe(Settings("config.json", {"quantization_config": AWQ})).scheme(DOWN)
     words = torch.tensor([[0x7531_6420]] + [[0x1111_1111 * i] for i in range(1, 8)]).int()
@@ -218,6 +288,9 @@ def test_gptq_zero_points_are_stored_less_one_in_the_first_version_only(layout, 
         (FP8 | {"ignored_layers": ["model.layers.*.mlp", "layers.0.mlp.down"]}, [0, 1, 11]),
         (GPTQ | {"dynamic": {r"-:.*\.1\d?\.": {}}}, [1, 11]),
         (compressed() | {"ignore": [DOWN, r"re:.*\.0\."]}, [0, 1]),
+        (compressed() | {"ignore": [r"re:model\.language_model\.layers\.0\."]}, [0]),
+        (GPTQ | {"dynamic": {r"-:language_model\.model\.layers\.1\.": {}}}, [1]),
+        (AUTO_ROUND | {"extra_config": {r".*language_model\.layers\.11": {"bits": 16}}}, [11]),
     ],
 )
 def test_the_config_alone_says_which_layers_stay_in_16_bits(plain, config, left):

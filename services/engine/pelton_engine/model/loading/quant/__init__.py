@@ -18,7 +18,7 @@ QUANTIZATION_FILES = {  # and the method whose tool writes each
     "quant_config.json": "awq",
 }
 _KEYS = ("quantization_config", "compression_config", "quantization")
-_SPELLINGS = {"intel/auto-round": "auto-round", "modelopt-fp4": "modelopt"}
+_ROTATIONS = ("transform_config", "rotation_config", "spinquant_config")
 _OLD_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
@@ -48,7 +48,9 @@ def _section(config: Settings) -> tuple[str, Settings | None]:
 def _method(section: Settings) -> str:
     made_by = "modelopt" if section.get("quant_algo") or section.get("producer") else None
     method = str(section.get("quant_method", made_by)).lower().replace("_", "-")
-    return _SPELLINGS.get(method, method)
+    if method.startswith("modelopt-"):  # such as modelopt_mixed, which only repeats quant_algo
+        return "modelopt"
+    return method.removeprefix("intel/")
 
 
 def _describe(key: str, section: Settings) -> "Quantization":
@@ -60,6 +62,9 @@ def _describe(key: str, section: Settings) -> "Quantization":
             f"{key} has {named}, which is not supported; {WHAT_LOADS}; or, if no tensor is "
             "quantized, delete it"
         )
+    for rotation in _ROTATIONS:  # AutoRound adds its own to any method that it exports
+        if section.get(rotation):
+            raise section.error(f"{rotation} is not supported; use a model with no rotations")
     file = import_module(f"{__name__}.{method.replace('-', '_')}")
     quantization: Quantization = file.describe(section)
     return quantization

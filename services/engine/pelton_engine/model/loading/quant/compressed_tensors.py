@@ -15,6 +15,7 @@ from pelton_engine.model.loading.quant.scheme import (
     FLOATS,
     INTEGER_FORMATS,
     Part,
+    Pattern,
     Quantization,
     Rule,
     Scheme,
@@ -80,8 +81,6 @@ class Integers(Scheme):
 def describe(config: Settings) -> Quantization:
     """As in the library, a name outranks a pattern, which outranks a class."""
     config.section("sparsity_config").require("format", "dense")
-    if config.get("transform_config"):
-        raise config.error("transform_config is not supported; use a model with no rotations")
     groups = config.section("config_groups")
     weighted = [group for group in map(groups.section, groups.values) if group.get("weights")]
     layout = None if config.get("format") == "mixed-precision" else config.get("format")
@@ -102,7 +101,7 @@ def _is_fp8(group: Settings, key: str) -> bool:
     return (values.get("type"), values.get("num_bits", 8)) == ("float", 8)
 
 
-def _pattern(config: Settings, target: str) -> re.Pattern[str]:
+def _pattern(config: Settings, target: str) -> Pattern:
     if target.startswith("re:"):
         return read_pattern(config, target.removeprefix("re:"))
     tail = re.escape(target.rpartition("language_model.")[2])

@@ -60,7 +60,7 @@ def _inputs_first(scheme: Scheme) -> Scheme:
 
 def describe(config: Settings) -> Quantization:
     """With no `quant_algo`, only its KV cache was calibrated."""
-    config = config.with_values(**config.section("quantization").values)
+    config = _in_upper_case(config.with_values(**config.section("quantization").values))
     config.require("quant_algo", *_SCHEMES, _MIXED)
     rules = []
     if config.get("quant_algo") == _MIXED:
@@ -76,7 +76,14 @@ def describe(config: Settings) -> Quantization:
     return Quantization("modelopt", (EMBEDDING, *skipped, *rules), fp8_inputs, _inputs_first)
 
 
+def _in_upper_case(config: Settings) -> Settings:
+    """Some releases write `fp8_pb_wo`."""
+    algorithm = config.get("quant_algo")
+    return config.with_values(quant_algo=str(algorithm).upper()) if algorithm else config
+
+
 def _scheme(config: Settings) -> Scheme | None:
+    config = _in_upper_case(config)
     config.require("quant_algo", *_SCHEMES)
     scheme = _SCHEMES.get(config.get("quant_algo"))
     if scheme is MODELOPT_NVFP4:

@@ -90,8 +90,24 @@ class Modules(NamedTuple):
         return any(".".join(run) in self.names for run in runs)
 
 
+class InLanguageModel(NamedTuple):
+    """A pattern with the prefix of a multimodal checkpoint, which the loader's names have lost."""
+
+    pattern: re.Pattern[str]
+
+    def match(self, module: str) -> bool:
+        spellings = [module]
+        if module.startswith(("model.", "lm_head")):
+            nested = module.replace("model.", "model.language_model.", 1)
+            spellings = [nested, f"language_model.{module}"]
+        return any(map(self.pattern.match, spellings))
+
+
+Pattern = re.Pattern[str] | Modules | InLanguageModel
+
+
 class Rule(NamedTuple):
-    pattern: re.Pattern[str] | Modules  # matched at the start of a module's name
+    pattern: Pattern  # matched at the start of a module's name
     scheme: Scheme | None  # None leaves the module in 16 bits
 
 
@@ -184,11 +200,12 @@ def read_names(config: Settings, key: str) -> list[str]:
     return names
 
 
-def read_pattern(config: Settings, pattern: str) -> re.Pattern[str]:
+def read_pattern(config: Settings, pattern: str) -> Pattern:
     try:
-        return re.compile(pattern)
+        compiled = re.compile(pattern)
     except re.error as error:
         raise config.error(f"{pattern!r} is not a regular expression: {error}") from None
+    return InLanguageModel(compiled) if "language_model" in pattern else compiled
 
 
 def skipping(config: Settings, *keys: str) -> list[Rule]:
