@@ -130,6 +130,15 @@ def test_what_the_small_files_tell_is_refused_before_any_weights(
     assert not any(path.endswith((".st", ".safetensors")) for path in hub.paths)
 
 
+def test_a_shape_that_the_gpu_refuses_is_refused_before_any_weights(hub, monkeypatch):
+    config = TINY | {"model_type": "llama", "head_dim": 80}
+    monkeypatch.setitem(FILES, "config.json", json.dumps(config))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    with pytest.raises(StartupError, match="not 80; this model runs with --device cpu"):
+        Engine(EngineOptions("owner/model", "cuda"))
+    assert not any(path.endswith((".st", ".safetensors")) for path in hub.paths)
+
+
 def test_a_name_may_end_in_a_revision(hub):
     find_checkpoint("owner/model@refs/pr/1", ["tokenizer.json"])
     assert hub.paths[0] == "/owner/model/resolve/refs%2Fpr%2F1/config.json"
