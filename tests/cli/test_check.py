@@ -7,9 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from pelton_cli.main import main
+from pelton_engine.runtime import memory
 from tests.adapters import save_adapter
 from tests.checkpoints import load_reference
 from tests.engine.reference import make_engine
+from tests.families import save_family
 
 
 @pytest.fixture
@@ -42,6 +44,15 @@ def test_it_foretells_what_loading_gives(small_files, tiny_folder, capsys):
     context = make_engine(tiny_folder, kv_cache_tokens=1000).runner.capacity.max_context
     assert f"about {context:,} tokens, which then caps the context" in said["KV cache"]
     assert said["tools"] == "in the form of Hermes"
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_groups_that_outgrow_the_default_budget_leave_full_pages(
+    family, small_files, tmp_path, capsys, monkeypatch
+):
+    shutil.copy(save_family(tmp_path / "family", family) / "config.json", small_files)
+    monkeypatch.setattr(memory, "_CPU_POOL_BYTES", 200_000)
+    assert re.search(r"about [1-9]\d* tokens", check(capsys, small_files)["KV cache"])
 
 
 def test_it_counts_the_adapters_memory(small_files, tiny_folder, tmp_path, capsys):

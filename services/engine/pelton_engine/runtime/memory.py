@@ -20,6 +20,7 @@ from pelton_engine.runtime.cache.store import Limits, full_layers
 from pelton_kernels.cpu.packing import on_huge_pages
 
 _CPU_POOL_BYTES = 2 * 10**9
+_CPU_LEAST_SHARE = 1 / 4  # of that, for full pages: the other groups' minimum may exceed it all
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -66,7 +67,9 @@ def pool_pages(
     if options.kv_cache_tokens is not None:
         pages = pages_for(options.kv_cache_tokens)
     elif each:
-        pages = (pool_budget(options, device, pending) - taken) // (each * PAGE_TOKENS)
+        budget = pool_budget(options, device, pending)
+        least = int(_CPU_LEAST_SHARE * budget) if device.type == "cpu" else 0
+        pages = max(budget - taken, least) // (each * PAGE_TOKENS)
     else:  # every layer has a window: these pages take no memory, and only name prefixes
         in_windows = taken // token_bytes(spec.attentions, dtype)
         pages = pages_for(in_windows * spec.positions // (spec.attention.window or 1))
