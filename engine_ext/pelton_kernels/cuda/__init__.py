@@ -39,15 +39,17 @@ class CudaOps(
 def check_sizes(hidden_size: int, kind: AttentionKind, head_norms: bool) -> None:
     query_heads, kv_heads, head_size, window = kind
     sizes = _NORMED_HEAD_SIZES if head_norms else _HEAD_SIZES
+    cure = "--device cpu"
     if head_size not in sizes:
         heads = "heads with norms" if head_norms else "heads"
         problem = f"{heads} of size {' or '.join(map(str, sizes))}, not {head_size}"
     elif query_heads > _MAX_GROUP * kv_heads:
         problem = f"at most {_MAX_GROUP} query heads per KV head, not {query_heads // kv_heads}"
+        cure = "a --tensor-parallel that repeats its KV heads, or with --device cpu"
     elif odd := [n for n in (hidden_size, query_heads * head_size) if n % _WIDTH_MULTIPLE]:
         problem = f"hidden and attention sizes that are multiples of 64, not {odd[0]}"
     elif window and window < PAGE_TOKENS:
         problem = f"a sliding window of at least {PAGE_TOKENS} tokens, not {window}"
     else:
         return
-    raise build.KernelError(f"the GPU kernels take {problem}; this model runs with --device cpu")
+    raise build.KernelError(f"the GPU kernels take {problem}; this model runs with {cure}")
