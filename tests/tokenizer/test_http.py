@@ -261,7 +261,7 @@ def test_models_and_routes_are_found_or_not(server):
 
 def test_only_a_path_outside_v1_is_blamed_on_the_base_url(server):
     for path, blamed in [
-        ("/v1/embeddings", False),
+        ("/v1/moderations", False),
         ("/chat/completions", True),
         ("/v1/v1/x", True),
     ]:
