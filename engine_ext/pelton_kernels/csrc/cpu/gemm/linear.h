@@ -14,16 +14,6 @@ namespace {
 constexpr int kPrefetchBytes = 8192;
 constexpr int kLongRun = 8;  // of tasks, after which a thread can afford to fetch a panel in vain
 
-// A Xeon's core reads memory faster from kStreams places than from one. On an EPYC it is the
-// reverse.
-bool prefers_one_stream() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
 // A tile's rows are staged as [inputs / kPanel][rows][kPanel], which puts them at constant offsets
 // and keeps long rows from sharing a cache set.
 template <class X>

@@ -11,6 +11,16 @@ constexpr int kTileRows = kSums / 2;  // by two vectors of outputs
 constexpr int kBlockRows = 264;
 constexpr int kStreams = 8;  // the places from which a core may fetch a panel at once
 
+// A Xeon's core reads memory faster from kStreams places than from one. On an EPYC it is the
+// reverse.
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // Rows that meet the same panels: as many as `out` is wide, from `first_panel` on.
 struct Block {
   int first, rows, first_panel = 0, expert = 0;

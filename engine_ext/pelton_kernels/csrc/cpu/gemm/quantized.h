@@ -37,14 +37,15 @@ class QuantizedPanel {
   static constexpr int kCycle =
       kFormat == Format::fp8 ? 2 : Steps::kSteps * 32 / kCodeBits<kFormat> / kPanel;
 
-  // While it is read, `ahead` is fetched, from kStreams places.
+  // While it is read, `ahead` is fetched: in order, or from kStreams places.
   QuantizedPanel(const Weights& weights, int64_t index, const char* ahead)
       : groups_(weights.groups),
         codes_(reinterpret_cast<const uint8_t*>(weights.data) + index * weights.panel_bytes),
         row_groups_(divide_up(weights.inputs, groups_.size)),
         first_scale_(index * row_groups_ * kPanel),
         ahead_(ahead),
-        gap_(weights.panel_bytes / kStreams) {}
+        gap_(prefers_one_stream() ? kShare : weights.panel_bytes / kStreams),
+        step_(prefers_one_stream() ? kPieceBytes<kFormat> : kShare) {}
 
   // Gives the weights of the piece at `input`, by step (those of whole cycles, and the rest) and by
   // vector, counted from an output.
@@ -72,11 +73,12 @@ class QuantizedPanel {
   }
 
  private:
+  static constexpr int kShare = kPieceBytes<kFormat> / kStreams;
+
   PELTON_INLINE void fetch_ahead(int input) const {
-    constexpr int kShare = kPieceBytes<kFormat> / kStreams;
     PELTON_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
       PELTON_UNROLL for (int line = 0; line < kShare; line += 64) {
-        __builtin_prefetch(ahead_ + stream * gap_ + input / kPanel * kShare + line, 0, 2);
+        __builtin_prefetch(ahead_ + stream * gap_ + input / kPanel * step_ + line, 0, 2);
       }
     }
   }
@@ -116,7 +118,7 @@ class QuantizedPanel {
   int row_groups_;
   int64_t first_scale_;
   const char* ahead_;
-  int64_t gap_;
+  int64_t gap_, step_;
 };
 
 // Adds one chunk to a tile's totals. `open` is as a panel's, and counts inputs from the chunk's.
@@ -141,7 +143,7 @@ PELTON_INLINE void multiply_chunk(const typename Steps::X* x, int size, const Ch
           if (kGroups == 1) sum = multiply_add(-zeros, splat(facts[r].sum), sum);
           float* total = totals[r] + output + v * kLanes;
           store(total, multiply_add(sum, kExact ? scales * facts[r].step : scales, load(total)));
-          sums[0][r][v] = sums[kChains - 1][r][v] = typename Steps::Sums{};
+          PELTON_UNROLL for (auto& chain : sums) chain[r][v] = typename Steps::Sums{};
         }
       }
     };
