@@ -34,7 +34,7 @@ def make_checkpoint(folder: Path, shape: Shape, tokenizer_file: Path) -> None:
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     config = {**shape.config, "eos_token_id": end_ids or [0]}
-    if tower := shape.config.get("vision_config"):
+    if isinstance(tower := shape.config.get("vision_config"), dict):
         config |= _add_image_files(folder, tokenizer, tower)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     if shape.drafter:

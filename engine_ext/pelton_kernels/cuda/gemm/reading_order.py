@@ -13,7 +13,7 @@ class ReadingOrder:
 
     def __init__(self) -> None:
         # A graph holds the next matrix's address, so that lives as long as the one before it.
-        self._next = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+        self._next = WeakTensorKeyDictionary()
         self._last: weakref.ref[Tensor] | None = None
 
     def append(self, weight: Weight) -> None:

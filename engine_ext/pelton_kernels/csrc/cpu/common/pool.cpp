@@ -50,7 +50,7 @@ Pool::Pool(int threads) : shares_(threads) {
 }
 
 Pool::~Pool() {
-  post_norm_ = true;
+  stopping_ = true;
   started_.notify();
   for (std::thread& worker : workers_) worker.join();
 }
@@ -77,8 +77,8 @@ void Pool::dispatch(int tasks, const void* body, Call call) {
 }
 
 void Pool::serve(int thread) {
-  for (uint64_t seen = 0; !post_norm_;) {
-    started_.wait([&] { return jobs_ != seen || post_norm_; });
+  for (uint64_t seen = 0; !stopping_;) {
+    started_.wait([&] { return jobs_ != seen || stopping_; });
     seen = jobs_;
     work(thread);
   }

@@ -68,7 +68,7 @@ class Pool {
   const void* body_ = nullptr;
   Call call_ = nullptr;
   std::atomic<uint64_t> jobs_{0};
-  std::atomic<bool> post_norm_{false};
+  std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<int> unfinished_{0};
   Signal started_, finished_;
 };
