@@ -59,7 +59,12 @@ class AcceptanceRates:
                 self._right[depth] *= share
 
     def chances(self) -> list[float]:
-        """That a draft is right up to each of its tokens."""
-        hoped = _FIRST_RATE * _FIRST_WEIGHT
-        counts = zip(self._right, self._checked, strict=True)
-        return list(accumulate(((r + hoped) / (c + _FIRST_WEIGHT) for r, c in counts), mul))
+        """That a draft is right up to each of its tokens.
+
+        A depth that is seldom reached is taken to be like the one before it. Hoping for more would
+        have a useless drafter tried too often.
+        """
+        rates = [_FIRST_RATE]
+        for right, checked in zip(self._right, self._checked, strict=True):
+            rates.append((right + rates[-1] * _FIRST_WEIGHT) / (checked + _FIRST_WEIGHT))
+        return list(accumulate(rates[1:], mul))
