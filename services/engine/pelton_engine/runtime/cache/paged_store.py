@@ -25,6 +25,7 @@ class PagedStore:
     def __init__(self, layers: Mapping[int, Attention], heads: Attention, limits: Limits) -> None:
         self._layers, self._limits = layers, limits
         self._kind = attention_kind(heads)
+        self.scratch_slot = limits.slots
         self.prefixes: Prefixes | None = None
         self.unit_bytes = token_bytes(layers, limits.kv_dtype) * PAGE_TOKENS
         self.units = Units([])
@@ -70,5 +71,5 @@ class PagedStore:
         work: Tensor,
         plan: AttentionPlan,
     ) -> Batch:
-        rows, scratch_slot = (positions, slots, cache_rows), self._limits.slots
-        return Batch(*rows, self._tables, work, plan.kernels, scratch_slot, plan.waves)
+        rows = positions, slots, cache_rows
+        return Batch(*rows, self._tables, work, plan.kernels, self.scratch_slot, plan.waves)

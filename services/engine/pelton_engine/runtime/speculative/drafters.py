@@ -41,8 +41,11 @@ class _DeviceDrafter(Drafter):
     def __init__(self, parts: DrafterParts) -> None:
         self._hidden, self._passes, self._sampler = parts
         self._pending = parts.sampler.pending
+        self._backlog: Backlog | None = None
 
     def follow(self, plan: StepPlan, rows: Rows, sampled: Ints) -> None:
+        if self._backlog and self._backlog.takes(plan, rows, sampled):
+            return
         proposing = Proposing.of(plan, rows, sampled)
         layout = StepLayout(self._passes, rows, proposing, self._pending)
         self._run(layout, sampled, plan.proposals.drafts)
@@ -51,6 +54,11 @@ class _DeviceDrafter(Drafter):
 
     @abstractmethod
     def _run(self, layout: StepLayout, sampled: Ints, count: int) -> None: ...
+
+    def _lay_out_backlog(self, layout: StepLayout) -> list[tuple[list[Tensor], Pass]]:
+        """Write these first, since the step's own rows may replace some."""
+        earlier = self._backlog and self._backlog.give(layout.rows)
+        return [(earlier[0], layout.earlier_rows(earlier[1]))] if earlier else []
 
     def _lay_out_settings(self, layout: StepLayout, count: int) -> slice:
         """A draft has the noise that the target will have at its position."""
@@ -72,6 +80,8 @@ class ChainDrafter(_DeviceDrafter):
         self._chain = chain
         self._attends_for_every_row = layers > 1
         self._admissions: dict[int, Admission] = {}
+        if not self._attends_for_every_row:
+            self._backlog = Backlog([self._hidden, self._pending.sampled], self._passes.store)
 
     def admit(self, admission: Admission) -> None:
         self._admissions[admission.slot] = admission
@@ -81,7 +91,7 @@ class ChainDrafter(_DeviceDrafter):
         every_row = layout.every_row(self._next_tokens(rows, sampled), self._attends_for_every_row)
         hidden = self._hidden[: len(rows.tokens)]
         if not count:
-            layout.upload()
+            self._upload_and_catch_up(layout)
             chain.write_cache(chain.features(hidden), layout.bind(every_row))
             return
         sequences = proposing.indices
@@ -91,7 +101,7 @@ class ChainDrafter(_DeviceDrafter):
         passes = layout.drafts(tokens, sequences, proposing.ends + count - 1, {})
         last_rows = layout.inputs.add_moving(proposing.last_rows, sequences)
         settings = self._lay_out_settings(layout, count)
-        layout.upload()
+        self._upload_and_catch_up(layout)
 
         features = chain.features(hidden)
         stream = chain.write_cache(features, layout.bind(every_row))
@@ -103,6 +113,13 @@ class ChainDrafter(_DeviceDrafter):
                 stream = stream.select(Selection(layout.words[last_rows], step.groups))
             features, logits = chain.finish(stream, step)
             self._sample(logits, layout.bind_settings(settings), depth * len(sequences))
+
+    def _upload_and_catch_up(self, layout: StepLayout) -> None:
+        earlier = self._lay_out_backlog(layout)
+        layout.upload()
+        for (hidden, tokens), laid_out in earlier:
+            step = layout.bind(laid_out)._replace(tokens=tokens.clamp(min=0))
+            self._chain.write_cache(self._chain.features(hidden), step)
 
     def _next_tokens(self, rows: Rows, sampled: Ints) -> Ints:
         """The token after each row: its sample, or the one that the request came with."""
@@ -150,23 +167,15 @@ class AssistantDrafter(_DeviceDrafter):
 class BlockDrafter(_DeviceDrafter):
     def __init__(self, parts: DrafterParts, block: Block) -> None:
         super().__init__(parts)
-        self._block, self._backlog = block, Backlog(self._hidden, self._passes.store)
-        self._admitted: list[int] = []  # slots, by the step that it follows
-
-    def follow(self, plan: StepPlan, rows: Rows, sampled: Ints) -> None:
-        self._admitted = [admission.slot for admission in plan.admissions]
-        only_decodes = len(sampled) == len(rows.tokens) and not self._admitted
-        if plan.proposals.drafts or not (only_decodes and self._backlog.takes(rows)):
-            super().follow(plan, rows, sampled)
+        self._block, self._backlog = block, Backlog([self._hidden], self._passes.store)
 
     def _run(self, layout: StepLayout, sampled: Ints, count: int) -> None:
         rows, proposing, block = layout.rows, layout.proposing, self._block
+        every_row = layout.every_row(rows.tokens, attends=False)
         unwritten = [
-            (self._hidden[: len(rows.tokens)], layout.every_row(rows.tokens, attends=False))
+            *self._lay_out_backlog(layout),
+            ([self._hidden[: len(rows.tokens)]], every_row),
         ]
-        live_slots = (slot for slot in rows.spans.slots if slot not in self._admitted)
-        if earlier := self._backlog.give(live_slots):  # first: this step's rows may replace some
-            unwritten.insert(0, (earlier[0], layout.earlier_rows(earlier[1])))
         if not count:
             self._write_cache(layout, unwritten)
             return
@@ -194,9 +203,9 @@ class BlockDrafter(_DeviceDrafter):
             rescored = block.selector.rescored(own, previous)
             previous = self._sample(rescored, layout.bind_settings(settings), first)
 
-    def _write_cache(self, layout: StepLayout, unwritten: list[tuple[Tensor, Pass]]) -> None:
+    def _write_cache(self, layout: StepLayout, unwritten: list[tuple[list[Tensor], Pass]]) -> None:
         layout.upload()
-        for hidden, laid_out in unwritten:
+        for [hidden], laid_out in unwritten:
             self._block.write_cache(hidden, layout.bind(laid_out))
 
     def _last_keys(self, block_ends: Ints) -> Mapping[str, Ints]:
