@@ -9,12 +9,11 @@ from tests.engine.pinned_bits import PINS, take_digests
 
 
 def assert_as_pinned(device):
-    """A new case must be pinned at once, except for instruction sets that not every machine has."""
     pins = json.loads(PINS.read_text())
     changed = [
         f"{name}: {case}"
         for name, digests in take_digests(device).items()
-        for case in sorted(pins[name].keys() | (() if "avx512" in name else digests.keys()))
+        for case in sorted(digests.keys() | pins[name].keys())
         if digests.get(case) != pins[name].get(case)
     ]
     assert not changed, "if these were meant to change, run `make pin-bits`"
