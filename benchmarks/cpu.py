@@ -1,7 +1,8 @@
 """Measure pelton on the CPU: embedded, quantized, through gRPC, and beside an installed llama.cpp.
 
-Each request has a 128-token prompt and 64 decode steps. The engines take turns, run by run, so
-that a change in the machine's speed falls on all of them. Figures are medians, in tokens a second.
+Each request has a 128-token prompt and 64 decode steps, with no drafts. The engines take turns, run
+by run, so that a change in the machine's speed falls on all of them. Figures are medians, in tokens
+a second.
 
 A `--format` is measured on the model's shape with random weights: as a checkpoint would store it,
 and again with the rest in int8, since a GGUF file's embedding is quantized too.
@@ -71,7 +72,7 @@ def main() -> None:
 def embedded_engines(
     settings: Settings, formats: list[str], stack: ExitStack
 ) -> dict[str, EngineOptions]:
-    plain = EngineOptions(str(settings.checkpoint), "cpu")
+    plain = settings.engine_options()
     engines = {"embedded": plain, "int8": replace(plain, quantize="int8")}
     for format in formats:
         folder = Path(stack.enter_context(TemporaryDirectory()))

@@ -93,7 +93,8 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=64, help="that come at once")
     args = parser.parse_args()
     flop_rate = measure_card()[1]
-    requests = Requests(Engine(EngineOptions(args.folder, random_weights=True)), args.side)
+    options = EngineOptions(args.folder, random_weights=True, speculate="off")
+    requests = Requests(Engine(options), args.side)
     burst = partial(requests.answer, args.requests)
     print(f"one request: {1e3 * seconds(partial(requests.answer, 1), 9):.1f} ms")
     print(f"{args.requests} at once: {1e3 * seconds(burst, 1):,.0f} ms")

@@ -1,8 +1,12 @@
 import json
 import subprocess
 import sys
+from argparse import Namespace
+from contextlib import ExitStack
 
 import pytest
+
+from benchmarks.cpu import embedded_engines, make_settings
 
 PEER = """#!/bin/sh
 echo "loading" >&2
@@ -25,3 +29,11 @@ def test_the_cpu_benchmark_sets_pelton_beside_a_peer(tmp_path, tiny_model):
     assert figures.pop("f16") == {"prefill_2": 1500.5, "decode_2": 100.5}
     assert figures.keys() == {"pelton", "embedded", "int8", "gptq32", "gptq32+int8"}
     assert all(min(each["prefill_2"], each["decode_2"]) > 0 for each in figures.values())
+
+
+def test_no_engine_drafts_beside_a_peer_that_does_not(tmp_path, tiny_model):
+    settings = make_settings(Namespace(model=str(tiny_model), runs=1, output=tmp_path / "o.json"))
+    with ExitStack() as stack:
+        engines = embedded_engines(settings, ["nvfp4"], stack)
+    everyone = [settings.engine_options(), *engines.values()]
+    assert [options.speculate for options in everyone] == ["off"] * 5
