@@ -49,7 +49,8 @@ test-gpu: $(DEV) ## Run the GPU tests: as built, on the portable kernels, and un
 pin-bits: $(DEV) install-compat ## Renew the digests of this machine's answers, after a change to them
 	$(BIN)/python -m tests.engine.pinned_bits
 
-lint: $(DEV) ## Check style, types, imports and the protos
+# mypy reads speculators, which an example imports.
+lint: $(DEV) install-compat ## Check style, types, imports and the protos
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
