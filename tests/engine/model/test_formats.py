@@ -207,6 +207,31 @@ def test_auto_rounds_nvfp4_loads(tiny_model, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["mixtral"])
+def test_auto_rounds_experts_load_under_its_own_names(tmp_path, family):
+    """transformers cannot read them without AutoRound, so the reference gets them stacked."""
+
+    def stack(tensors):
+        def pop(role, suffix):
+            ending = f".{role}_proj.{suffix}"
+            count = sum(name.startswith(experts) and name.endswith(ending) for name in tensors)
+            return torch.stack([tensors.pop(f"{experts}.{i}{ending}") for i in range(count)])
+
+        for experts in {name.partition(".experts.")[0] + ".experts" for name in tensors}:
+            if f"{experts}.0.gate_proj.weight" not in tensors:
+                continue
+            gate, up, down = (pop(role, "weight") for role in ("gate", "up", "down"))
+            tensors[f"{experts}.gate_up_proj"] = torch.cat([gate, up], 1)
+            tensors[f"{experts}.down_proj"] = down
+
+    source = save_family(tmp_path / "source", family)
+    folder = export(source, tmp_path / "model", AutoRound({"group_size": 32}))
+    edit_weights(folder / "dequantized", stack)
+    assert load_matrices(folder, ["1.experts.gate_up"])[0].format is Format.INT4_GROUPS
+    assert_scores_as_reference(make_engine(folder), folder, PROMPT)
+
+
+@pytest.mark.slow
 def test_awq_experts_load_beside_a_layer_that_is_stacked_in_16_bits(tmp_path):
     def stack(tensors):
         def pop(role):

@@ -13,10 +13,16 @@ _NAMES = MoeNames(
     expert="block_sparse_moe.experts.{}",
     apart=("w1", "w3", "w2"),
 )
+_RESPELT = (  # as transformers 5 names the module, and as AutoRound names each expert's matrices
+    (".mlp.", ".block_sparse_moe."),
+    (".gate_proj.", ".w1."),
+    (".up_proj.", ".w3."),
+    (".down_proj.", ".w2."),
+)
 
 
 def describe(config: Settings) -> ModelSpec:
     config = config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, sliding_window=None)
     moe = read_moe(config, "intermediate_size", renormalizes=True)
     spec = mistral.describe(config).with_feed_forward(moe)
-    return spec.with_names(moe=_NAMES, respelt=((".mlp.", ".block_sparse_moe."),))
+    return spec.with_names(moe=_NAMES, respelt=_RESPELT)
