@@ -207,9 +207,12 @@ def test_auto_rounds_nvfp4_loads(tiny_model, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["mixtral"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_auto_rounds_experts_load_under_its_own_names(tmp_path, family):
     """transformers cannot read them without AutoRound, so the reference gets them stacked."""
+
+    def in_turn(gate, up):
+        return torch.stack([gate, up], 2).flatten(1, 2)
 
     def stack(tensors):
         def pop(role, suffix):
@@ -221,14 +224,21 @@ def test_auto_rounds_experts_load_under_its_own_names(tmp_path, family):
             if f"{experts}.0.gate_proj.weight" not in tensors:
                 continue
             gate, up, down = (pop(role, "weight") for role in ("gate", "up", "down"))
-            tensors[f"{experts}.gate_up_proj"] = torch.cat([gate, up], 1)
+            gate_up = torch.cat([gate, up], 1)
+            if family == "gpt_oss":
+                gate_up, down = in_turn(gate, up).mT.contiguous(), down.mT.contiguous()
+                biases = in_turn(pop("gate", "bias"), pop("up", "bias"))
+                tensors[f"{experts}.gate_up_proj_bias"] = biases
+                tensors[f"{experts}.down_proj_bias"] = pop("down", "bias")
+            tensors[f"{experts}.gate_up_proj"] = gate_up
             tensors[f"{experts}.down_proj"] = down
 
     source = save_family(tmp_path / "source", family)
     folder = export(source, tmp_path / "model", AutoRound({"group_size": 32}))
     edit_weights(folder / "dequantized", stack)
     assert load_matrices(folder, ["1.experts.gate_up"])[0].format is Format.INT4_GROUPS
-    assert_scores_as_reference(make_engine(folder), folder, PROMPT)
+    for ranks in (1, 2):
+        assert_scores_as_reference(make_engine(folder, tensor_parallel=ranks), folder, PROMPT)
 
 
 @pytest.mark.slow

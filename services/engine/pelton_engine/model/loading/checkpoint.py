@@ -38,6 +38,7 @@ class Checkpoint:
         self.notes: list[str] = []
         self._read = Reader(self.spec.stored_parameters // len(self.spec.layers))
         self._stored = self._find_tensors()
+        self._find_experts_apart()
         self.table = table or list_parameters(self.spec)
         self._kv_scales = {name: each for name, each in self._stored.items() if is_kv_scale(name)}
         shapes = stored_shapes(self.table, self._stored)
@@ -108,6 +109,13 @@ class Checkpoint:
                     shape = tuple(header.get_shape())
                     found[name] = Stored(path, stored_name, header.get_dtype(), shape)
         return found
+
+    def _find_experts_apart(self) -> None:
+        """A tool that splits gpt-oss's stacks makes plain linear modules, with outputs first."""
+        names = self.spec.names.moe
+        first_expert = f".{names.expert.format(0)}."
+        if names.inputs_first and any(first_expert in name for name in self._stored):
+            self.spec = self.spec.with_names(moe=replace(names, inputs_first=False))
 
     def _turn_experts(self, shapes: dict[str, Shape]) -> None:
         """Their scales are turned with them."""

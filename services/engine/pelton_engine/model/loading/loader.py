@@ -131,9 +131,10 @@ def _paired_order(pairing: Pairing, rows: int, device: torch.device) -> Tensor:
 
 
 def _join(parameter: Parameter, parts: list[Tensor]) -> Tensor:
-    axis = parameter.pieces[0].row_axis
+    first = parameter.pieces[0]
     if len(parts) == 1:
         return parts[0]
     if parameter.alternate:
+        axis = first.sharding.axis if first.sharding else first.row_axis
         return torch.stack(parts, axis + 1).flatten(axis, axis + 1)
-    return torch.cat(parts, axis)
+    return torch.cat(parts, first.row_axis)

@@ -94,7 +94,7 @@ class Piece(NamedTuple):
 
 class Parameter(NamedTuple):
     pieces: tuple[Piece, ...]
-    alternate: bool = False  # their rows take turns; otherwise one piece follows another
+    alternate: bool = False  # their outputs take turns; otherwise one piece follows another
 
 
 Table = dict[str, Parameter]
@@ -256,10 +256,7 @@ def _moe_vectors(moe: Moe, hidden_size: int, names: MoeNames) -> _Rows:
     count = moe.count
     if moe.bias:
         yield "router_bias", whole(f"{names.router}.bias", (count,))
-        shape = (count, 2 * moe.width)
-        yield "experts.gate_up_bias", whole(f"{names.gate_up}_bias", shape, _in_pairs(COLUMNS))
-        piece = Piece(f"{names.down}_bias", (count, hidden_size), range(count), added_once=True)
-        yield "experts.down_bias", Parameter((piece,))
+        yield from _expert_biases(moe, hidden_size, names)
     if moe.sigmoid:
         yield "score_bias", whole(f"{names.router}.e_score_correction_bias", (count,))
     if moe.shared_gate:
@@ -271,6 +268,22 @@ def _moe_vectors(moe: Moe, hidden_size: int, names: MoeNames) -> _Rows:
         keys = ("experts_norm", "experts_post_norm", "shared_post_norm")
         for key, name in zip(keys, names.own_norms, strict=True):
             yield key, whole(f"{name}.weight", (hidden_size,))
+
+
+def _expert_biases(moe: Moe, hidden_size: int, names: MoeNames) -> _Rows:
+    """They are stacked if the matrices have their inputs first, and otherwise stored apart."""
+    count, width = moe.count, moe.width
+    downs = Piece(f"{names.down}_bias", (count, hidden_size), range(count), added_once=True)
+    if names.inputs_first:
+        gate_up = whole(f"{names.gate_up}_bias", (count, 2 * width), _in_pairs(COLUMNS))
+    else:
+        gate, up, down = (f"{names.expert}.{module}.bias" for module in names.apart)
+        sharding = Sharding(COLUMNS, WIDTH_MULTIPLE)
+        gates = Piece(f"{names.gate_up}_bias", (count, width), range(count), sharding, apart=gate)
+        gate_up = Parameter((gates, gates._replace(apart=up)), alternate=True)
+        downs = downs._replace(apart=down)
+    yield "experts.gate_up_bias", gate_up
+    yield "experts.down_bias", Parameter((downs,))
 
 
 def _in_pairs(axis: int) -> Sharding:
