@@ -295,6 +295,24 @@ def test_a_target_may_have_the_prefix_of_a_multimodal_checkpoint(plain, prefix):
     assert found == weight_bytes(r"re:model\.layers\.") < weight_bytes(r"re:model\.visual\.")
 
 
+@pytest.mark.parametrize("root", ["backbone", "model"])
+def test_nemotrons_modules_may_be_listed_as_stored_or_as_transformers_loads_them(plain, root):
+    """Otherwise its size is misjudged, and it may be refused as too large."""
+    first, second = (f"{root}.layers.{i}.mixer.in_proj" for i in range(2))
+    layers = {first: {"quant_algo": "NVFP4"}}
+    for config in (
+        MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers},
+        MODELOPT | {"exclude_modules": [f"{root}.layers.1*"]},
+        AUTO_ROUND | {"extra_config": {second: {"bits": 16}}},
+        compressed() | {"ignore": [second]},
+        GPTQ | {"dynamic": {rf"-:{root}\.layers\.1\.": {}}},
+    ):
+        edit_json(plain / "config.json", quantization_config=config)
+        scheme = read_quantization(plain).scheme
+        assert scheme("backbone.layers.0.mixer.in_proj.weight"), config
+        assert not scheme("backbone.layers.1.mixer.in_proj.weight"), config
+
+
 def test_awq_has_its_own_order_of_nibbles_and_leaves_what_it_reads_alone():
     scheme = describe(Settings("config.json", {"quantization_config": AWQ})).scheme(DOWN)
     words = torch.tensor([[0x7531_6420]] + [[0x1111_1111 * i] for i in range(1, 8)]).int()

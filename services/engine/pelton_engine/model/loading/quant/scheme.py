@@ -121,8 +121,9 @@ class Quantization(NamedTuple):
     for_transposed: Callable[[Scheme], Scheme] | None = None
 
     def scheme(self, name: str) -> Scheme | None:
-        module = module_of(name)
-        return next((scheme for pattern, scheme in self.rules if pattern.match(module)), None)
+        spellings = _spellings(module_of(name))
+        matching = (rule for rule in self.rules if any(map(rule.pattern.match, spellings)))
+        return next((rule.scheme for rule in matching), None)
 
     def scheme_of(self, piece: Piece) -> Scheme | None:
         """For when there are no tensors to ask. Only a matrix that ranks share out is quantized."""
@@ -160,6 +161,12 @@ EVERY_MODULE = re.compile("")
 
 def module_of(name: str) -> str:
     return name.removesuffix(".weight")
+
+
+def _spellings(module: str) -> list[str]:
+    """transformers renames Nemotron's root as it loads, and tools list the modules as loaded."""
+    root, _, rest = module.partition(".")
+    return [module, f"model.{rest}"] if root == "backbone" else [module]
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
