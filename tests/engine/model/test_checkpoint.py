@@ -1,14 +1,18 @@
 """Checkpoints as people have them: each loads, or gets one line that names the file."""
 
+import json
 import logging
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from pelton_common.errors import CheckpointError
 from pelton_engine.model.loading.checkpoint import Checkpoint
+from pelton_engine.model.loading.files import weight_files
 from tests.checkpoints import save_checkpoint, save_tokenizer
+from tests.engine.drafters.rows import save_pair
 from tests.engine.reference import (
     assert_scores_as_reference,
     edit_json,
@@ -52,6 +56,28 @@ def test_shards_equal_one_file_and_a_missing_one_is_named(tiny_model, tmp_path):
     assert f"{shards[1]} is missing" in refusal(folder)
     (folder / "model.safetensors.index.json").unlink()
     assert "model.safetensors.index.json is missing" in refusal(folder)
+
+
+def test_an_index_may_add_files_to_a_single_one(tmp_path):
+    """As AutoRound saves an MTP head, which transformers drops."""
+    folder, _ = save_pair(tmp_path, "mtp")
+    single, extra = folder / "model.safetensors", folder / "model_extra_tensors.safetensors"
+    tensors = load_file(single)
+    head = {name: tensors.pop(name).clone() for name in list(tensors) if name.startswith("mtp.")}
+    save_file(head, extra)
+    edit_weights(folder, lambda stored: [stored.pop(name) for name in head])
+    files = dict.fromkeys(tensors, single.name) | dict.fromkeys(head, extra.name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert make_engine(folder, speculate="mtp").generate([PROMPT], greedy(4))
+    extra.unlink()
+    assert weight_files(folder) == [single]
+
+
+@pytest.mark.parametrize("index", ['{"weight_map": {"a": "old.safetensors"}}', "cut off"])
+def test_a_single_file_outranks_an_index_that_does_not_name_it(folder, index):
+    (folder / "model.safetensors.index.json").write_text(index)
+    (folder / "old.safetensors").touch()
+    assert weight_files(folder) == [folder / "model.safetensors"]
 
 
 def test_a_folder_of_symlinks_loads(tiny_model, tmp_path):

@@ -43,10 +43,9 @@ class Reader:
 def weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
-        return [single]
+        return [*_extra_files(single, index), single]  # last, so that its tensors win
     if index.exists():
-        shards = Settings.read(index).section("weight_map").values.values()
-        return [folder / name for name in sorted(set(map(str, shards)))]
+        return _shards(index)
     for pattern in ("pytorch_model*.bin", "*.pt", "*.pth"):
         for pickle in folder.glob(pattern):
             raise CheckpointError(
@@ -54,6 +53,22 @@ def weight_files(folder: Path) -> list[Path]:
             )
     missing = index if any(folder.glob("model-*.safetensors")) else single
     raise CheckpointError(f"{missing} is missing; download the checkpoint again")
+
+
+def _shards(index: Path) -> list[Path]:
+    names = Settings.read(index).section("weight_map").values.values()
+    return [index.parent / name for name in sorted(set(map(str, names)))]
+
+
+def _extra_files(single: Path, index: Path) -> list[Path]:
+    """AutoRound adds a file for the MTP head. An index that omits `single` is a stale copy."""
+    try:
+        shards = _shards(index)
+    except CheckpointError:
+        return []
+    if single not in shards:
+        return []
+    return [path for path in shards if path != single and path.exists()]
 
 
 def open_weights(path: Path) -> Any:
