@@ -274,3 +274,9 @@ class GraphCapturer(Protocol):
 
         It is told how many of the rows are live, and may skip the others.
         """
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Like `capture`, while serving: it neither runs `work` nor waits for the device.
+
+        Work of this shape has run before. It may call torch too.
+        """

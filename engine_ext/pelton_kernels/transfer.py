@@ -13,10 +13,14 @@ from pelton_kernels.types import Ints
 
 def upload(arrays: Sequence[Ints], device: torch.device) -> list[Tensor]:
     """Put the arrays on the device with one copy. The tensors lie back to back."""
-    sizes = [array.size for array in arrays]
-    words = torch.empty(sum(sizes), dtype=torch.int32, device=device)
+    words = torch.empty(sum(array.size for array in arrays), dtype=torch.int32, device=device)
     overwrite(words, arrays)
-    ends = accumulate(sizes)
+    return views_like(words, arrays)
+
+
+def views_like(words: Tensor, arrays: Sequence[Ints]) -> list[Tensor]:
+    """Where `overwrite` puts each of them."""
+    ends = accumulate(array.size for array in arrays)
     return [words[end - a.size : end].view(a.shape) for a, end in zip(arrays, ends, strict=True)]
 
 

@@ -27,3 +27,7 @@ class CpuGraphs:
             self._native("replay", graph, live_rows)
 
         return replay
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A graph here could not hold its calls to torch."""
+        return work

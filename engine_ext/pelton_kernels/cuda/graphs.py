@@ -35,20 +35,25 @@ class CudaGraphs:
         self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def capture(self, step: Callable[[], None]) -> Callable[[int], None]:
-        graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
+        if self._rehearses or not self._first_graph:
+            with torch.cuda.stream(self._capture_stream):
+                step()
+        replay = self.record(step)
+        torch.cuda.synchronize()
+        replay()  # the first replay uploads the graph
+        return lambda _live_rows: replay()
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capture_stream), _no_collection():
-            if self._rehearses or not self._first_graph:
-                step()
-            graph.capture_begin(self._graph_pool)
+            graph.capture_begin(self._graph_pool, "thread_local")  # the tiers' threads copy on
             try:
-                step()
+                work()
             finally:  # else a step that ran out of memory leaves the process unable to use the GPU
                 graph.capture_end()
-        torch.cuda.synchronize()
         self._first_graph = self._first_graph or graph
-        graph.replay()  # the first replay uploads the graph
-        return lambda _live_rows: graph.replay()
+        return graph.replay
 
 
 @contextmanager

@@ -168,7 +168,7 @@ def random_tensors(drafter):
 
 @contextmanager
 def drafted_rows(engine):
-    """Collects each draft's position, logits and token."""
+    """Collects each draft's position, logits and token. A GPU's graph could not do that."""
     sampler, rows = engine.runner._forward.sampler, []
 
     def sample_drafts(logits, settings, out, sample=sampler.sample_drafts):

@@ -7,6 +7,8 @@ import torch
 
 from pelton_common.errors import StartupError
 from pelton_engine.parallel import leader
+from pelton_engine.runtime.speculative import recordings
+from pelton_kernels.transfer import overwrite
 from tests.engine.drafters.rows import DRAFTERS, FAVOURITES, drafted_rows, save_pair
 from tests.engine.reference import greedy, make_engine, random_prompt
 
@@ -70,7 +72,8 @@ def test_rounded_drafters_stay_near_float32(pair, device, length):
     prompts = [[*random_prompt(length), index] for index in range(3, 6)]
     params, firsts = greedy(24, temperature=1, logit_bias={20: 30.0, 22: 30.0}), []
     for place, dtype in (("cpu", "float32"), (device, "bfloat16")):
-        engine = make_engine(target, place, speculate=drafter, draft_tokens=3, dtype=dtype)
+        options = {"draft_tokens": 3, "dtype": dtype, "graphs": False}
+        engine = make_engine(target, place, speculate=drafter, **options)
         found = {}
         for prompt in prompts:
             with drafted_rows(engine) as rows:
@@ -90,7 +93,7 @@ def test_a_drafter_that_has_rested_drafts_as_one_that_has_not(pair, device):
     target, drafter = pair
     found = []
     for rests_until in (0, 21):
-        engine = make_engine(target, device, speculate=drafter, draft_tokens=1)
+        engine = make_engine(target, device, speculate=drafter, draft_tokens=1, graphs=False)
         speculator = engine._loop._scheduler._speculator
         speculator._lengthen_spans = lambda *_: None  # so that both come to every position
         speculator._policy.to_propose = lambda step, *_, n=rests_until: int(
@@ -102,6 +105,32 @@ def test_a_drafter_that_has_rested_drafts_as_one_that_has_not(pair, device):
     assert len(found[1]) > 3
     for position, logits in found[1].items():
         assert torch.equal(logits, found[0][position])
+
+
+def test_a_replayed_drafter_drafts_as_an_eager_one(pair, device, monkeypatch):
+    """Also once the cache has moved, and when shapes are forgotten. It rests now and then."""
+    monkeypatch.setattr(recordings, "_MOST_SHAPES", 12)
+    target, drafter = pair
+    prompts, params = [*PROMPTS[:4], random_prompt(700)], [*PARAMS[:4], PARAMS[0]]
+    found, replays = [], []
+    for graphs in (False, True):
+        engine = make_engine(target, device, speculate=drafter, draft_tokens=3, graphs=graphs)
+        policy, pending = (
+            engine._loop._scheduler._speculator._policy,
+            engine.runner._forward.sampler.pending,
+        )
+        policy.to_propose = lambda step, *_: (3, 0, 2)[step.spans[0].start // 12 % 3]
+        drafts = []
+        with monkeypatch.context() as patch:
+            patch.setattr(recordings, "overwrite", lambda *a: replays.append(overwrite(*a)))
+            for count in (1, len(prompts)):
+                for _ in engine.stream(prompts[:count], params[:count]):
+                    drafts.append(pending.proposed and pending.proposed.by_slot)
+                engine.sleep()
+                engine.wake()
+        found.append(drafts)
+        assert bool(replays) == graphs
+    assert found[0] == found[1]
 
 
 @pytest.mark.slow

@@ -76,6 +76,7 @@ class Runner:
     def hold_cache(self, held: bool) -> None:
         """Takes the cache's memory, or frees it. Graphs have its addresses, and go with it."""
         self._graphs = Graphs(self._capturer, [], self._forward, self._cache)
+        self._drafter.drop_graphs()
         self._cache.allocate(self._sizes if held else self._cache.no_sizes)
         if held:
             self._graphs = Graphs(

@@ -107,7 +107,7 @@ def start_runner(
     tokenizer_size = read_tokenizer_size(source.folder, spec.vocab_size)
     sampler = Sampler(ops, grammars, limits, tokenizer_size, logit_rows)
     logprobs, cache = Logprobs(ops, limits.slots), KvCache(spec, limits, ops)
-    drafter = drafter_loader.load(decoder, cos_sin, cache, sampler)
+    drafter = drafter_loader.load(decoder, cos_sin, cache, sampler, capturer if captures else None)
     release_freed_host_memory()
     on_admission = [sampler.admit, logprobs.admit, drafter.admit, vision.admit]
     if lora := LoraSlots(weights, options, free_bytes(device)) if options.max_loras else None:

@@ -58,7 +58,9 @@ class StepCosts:
     def of(self, load: Load, sequences: int, proposed: int, drafts: int) -> float:
         """The device `proposed` so many for each sequence, and the step checks `drafts` in all."""
         samples = self._costs[load, proposed, _half_octave(1 + drafts / sequences)]
-        if (measured := samples.typical(self._steps[load], _COST_LASTS)) is not None:
+        # A GPU's drafter is slow in its first two steps of a shape, until it has its graph.
+        fewest = _SAMPLES if proposed and self._capacity.overlaps else 1
+        if (measured := samples.typical(self._steps[load], _COST_LASTS, fewest)) is not None:
             return max(measured, 1.0)
         row_cost, drafter = self._capacity.row_cost, self._capacity.drafter
         cost = 1 + drafts * row_cost / (1 + sequences * row_cost)

@@ -1,10 +1,11 @@
 """After each step a drafter writes its KV for the step's rows, and drafts for the next step.
 
-It runs eagerly, while the host reads the step's tokens back and plans the next one.
+It runs while the host reads the step's tokens back and plans the next one. The host lays its
+passes out first. What then runs on the device reads only those words, and so can be replayed.
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,16 @@ from torch import Tensor
 from pelton_engine.core.plan import Admission, StepPlan
 from pelton_engine.model.drafters.blocks import Block
 from pelton_engine.model.drafters.chains import AssistantChain, Chain
+from pelton_engine.model.layers.stream import Stream
 from pelton_engine.model.step import FULL, WINDOWS, Selection
 from pelton_engine.runtime.cache.store import Rows
 from pelton_engine.runtime.sampling.sampler import Sampler
 from pelton_engine.runtime.speculative.backlog import Backlog
 from pelton_engine.runtime.speculative.passes import Pass, Passes, Proposing, StepLayout
+from pelton_engine.runtime.speculative.recordings import Recordings
 from pelton_kernels.types import Ints
+
+Run = Callable[[], object]
 
 
 class Drafter:
@@ -30,30 +35,47 @@ class Drafter:
     def follow(self, plan: StepPlan, rows: Rows, sampled: Ints) -> None:
         """The step has been launched. `sampled` are those of its rows."""
 
+    def drop_graphs(self) -> None:
+        """The cache is about to move."""
+
 
 class DrafterParts(NamedTuple):
     hidden: Tensor  # the target's hidden states of the step's rows, side by side
     passes: Passes
     sampler: Sampler
+    recordings: Recordings
 
 
 class _DeviceDrafter(Drafter):
     def __init__(self, parts: DrafterParts) -> None:
-        self._hidden, self._passes, self._sampler = parts
+        self._hidden, self._passes, self._sampler, self._recordings = parts
         self._pending = parts.sampler.pending
         self._backlog: Backlog | None = None
 
     def follow(self, plan: StepPlan, rows: Rows, sampled: Ints) -> None:
         if self._backlog and self._backlog.takes(plan, rows, sampled):
             return
-        proposing = Proposing.of(plan, rows, sampled)
+        proposing, count = Proposing.of(plan, rows, sampled), plan.proposals.drafts
         layout = StepLayout(self._passes, rows, proposing, self._pending)
-        self._run(layout, sampled, plan.proposals.drafts)
-        if plan.proposals.drafts:
-            self._pending.hold_drafts(proposing.slots, plan.proposals.drafts)
+        if not (run := self._lay_out(layout, sampled, count)):
+            return
+
+        def work(arrays: list[Tensor]) -> None:
+            layout.settle(arrays)
+            run()
+
+        # A longer step hides the launches, and its graph would need more memory than the step's.
+        is_short = len(rows.tokens) <= len(self._pending.sampled)
+        shape = (count, layout.shape) if is_short else None
+        self._recordings.run(work, layout.inputs.arrays(), shape)
+        if count:
+            self._pending.hold_drafts(proposing.slots, count)
+
+    def drop_graphs(self) -> None:
+        self._recordings.clear()
 
     @abstractmethod
-    def _run(self, layout: StepLayout, sampled: Ints, count: int) -> None: ...
+    def _lay_out(self, layout: StepLayout, sampled: Ints, count: int) -> Run | None: ...
 
     def _lay_out_backlog(self, layout: StepLayout) -> list[tuple[list[Tensor], Pass]]:
         """Write these first, since the step's own rows may replace some."""
@@ -86,14 +108,20 @@ class ChainDrafter(_DeviceDrafter):
     def admit(self, admission: Admission) -> None:
         self._admissions[admission.slot] = admission
 
-    def _run(self, layout: StepLayout, sampled: Ints, count: int) -> None:
+    def _lay_out(self, layout: StepLayout, sampled: Ints, count: int) -> Run:
         rows, proposing, chain = layout.rows, layout.proposing, self._chain
         every_row = layout.every_row(self._next_tokens(rows, sampled), self._attends_for_every_row)
-        hidden = self._hidden[: len(rows.tokens)]
+        earlier = self._lay_out_backlog(layout)
+
+        def write_cache() -> Stream:
+            for (hidden, tokens), laid_out in earlier:
+                step = layout.bind(laid_out)._replace(tokens=tokens.clamp(min=0))
+                chain.write_cache(chain.features(hidden), step)
+            features = chain.features(self._hidden[: len(rows.tokens)])
+            return chain.write_cache(features, layout.bind(every_row))
+
         if not count:
-            self._upload_and_catch_up(layout)
-            chain.write_cache(chain.features(hidden), layout.bind(every_row))
-            return
+            return write_cache
         sequences = proposing.indices
         # Each pass takes the drafts of the one before. The first goes on from `every_row`.
         before = np.arange(-1, count - 1, dtype=np.int32)[:, None] * len(sequences) + sequences
@@ -101,25 +129,17 @@ class ChainDrafter(_DeviceDrafter):
         passes = layout.drafts(tokens, sequences, proposing.ends + count - 1, {})
         last_rows = layout.inputs.add_moving(proposing.last_rows, sequences)
         settings = self._lay_out_settings(layout, count)
-        self._upload_and_catch_up(layout)
 
-        features = chain.features(hidden)
-        stream = chain.write_cache(features, layout.bind(every_row))
-        for depth, laid_out in enumerate(passes):
-            step = layout.bind(laid_out)
-            if depth:
-                stream = chain.write_cache(features, step)
-            else:
-                stream = stream.select(Selection(layout.words[last_rows], step.groups))
-            features, logits = chain.finish(stream, step)
-            self._sample(logits, layout.bind_settings(settings), depth * len(sequences))
+        def draft() -> None:
+            steps = [layout.bind(laid_out) for laid_out in passes]
+            stream = write_cache().select(Selection(layout.words[last_rows], steps[0].groups))
+            for depth, step in enumerate(steps):
+                features, logits = chain.finish(stream, step)
+                self._sample(logits, layout.bind_settings(settings), depth * len(sequences))
+                if depth + 1 < count:
+                    stream = chain.write_cache(features, steps[depth + 1])
 
-    def _upload_and_catch_up(self, layout: StepLayout) -> None:
-        earlier = self._lay_out_backlog(layout)
-        layout.upload()
-        for (hidden, tokens), laid_out in earlier:
-            step = layout.bind(laid_out)._replace(tokens=tokens.clamp(min=0))
-            self._chain.write_cache(self._chain.features(hidden), step)
+        return draft
 
     def _next_tokens(self, rows: Rows, sampled: Ints) -> Ints:
         """The token after each row: its sample, or the one that the request came with."""
@@ -143,25 +163,26 @@ class AssistantDrafter(_DeviceDrafter):
         super().__init__(parts)
         self._chain = chain
 
-    def _run(self, layout: StepLayout, sampled: Ints, count: int) -> None:
+    def _lay_out(self, layout: StepLayout, sampled: Ints, count: int) -> Run | None:
         if not count:
-            return
-        proposing, each = layout.proposing, layout.proposing.indices
+            return None
+        proposing, each, chain = layout.proposing, layout.proposing.indices, self._chain
         # It stands at the sampled token, whose KV the target has not written yet.
         last_keys = dict.fromkeys((FULL, WINDOWS), proposing.ends)
         [laid_out] = layout.drafts(each[None], each, proposing.ends + 1, last_keys)
         last_logits = layout.inputs.add_moving(proposing.last_logits, each)
         anchors = layout.inputs.add_moving(proposing.last_samples, each)
         settings = self._lay_out_settings(layout, count)
-        layout.upload()
 
-        step, tokens = layout.bind(laid_out), self._pending.sampled[layout.words[anchors]]
-        features = self._chain.features(self._hidden[layout.words[last_logits]])
-        for depth in range(count):
-            features, logits = self._chain.forward(
-                features, step._replace(tokens=tokens.clamp(min=0))
-            )
-            tokens = self._sample(logits, layout.bind_settings(settings), depth * len(each))
+        def draft() -> None:
+            step, tokens = layout.bind(laid_out), self._pending.sampled[layout.words[anchors]]
+            features = chain.features(self._hidden[layout.words[last_logits]])
+            for depth in range(count):
+                step = step._replace(tokens=tokens.clamp(min=0))
+                features, logits = chain.forward(features, step)
+                tokens = self._sample(logits, layout.bind_settings(settings), depth * len(each))
+
+        return draft
 
 
 class BlockDrafter(_DeviceDrafter):
@@ -169,16 +190,20 @@ class BlockDrafter(_DeviceDrafter):
         super().__init__(parts)
         self._block, self._backlog = block, Backlog([self._hidden], self._passes.store)
 
-    def _run(self, layout: StepLayout, sampled: Ints, count: int) -> None:
+    def _lay_out(self, layout: StepLayout, sampled: Ints, count: int) -> Run:
         rows, proposing, block = layout.rows, layout.proposing, self._block
         every_row = layout.every_row(rows.tokens, attends=False)
         unwritten = [
             *self._lay_out_backlog(layout),
             ([self._hidden[: len(rows.tokens)]], every_row),
         ]
+
+        def write_cache() -> None:
+            for [hidden], laid_out in unwritten:
+                block.write_cache(hidden, layout.bind(laid_out))
+
         if not count:
-            self._write_cache(layout, unwritten)
-            return
+            return write_cache
         size, each = count + block.method.first_row, proposing.indices
         sequences = each.repeat(size)
         positions = proposing.ends[sequences] + np.tile(
@@ -190,23 +215,24 @@ class BlockDrafter(_DeviceDrafter):
         anchors = layout.inputs.add_moving(proposing.last_samples, each)
         settings = self._lay_out_settings(layout, count)
 
-        self._write_cache(layout, unwritten)
-        step, previous = layout.bind(laid_out), self._pending.sampled[layout.words[anchors]]
-        step.tokens[::size] = previous.clamp_(min=0)
-        features, logits = block.forward(step, size)
-        if not block.selector:
-            self._sample(logits, layout.bind_settings(settings), 0)
-            return
-        prepared = block.selector.prepare(features, logits)
-        for first in range(0, len(logits), len(each)):
-            own = [tensor[first : first + len(each)] for tensor in prepared]
-            rescored = block.selector.rescored(own, previous)
-            previous = self._sample(rescored, layout.bind_settings(settings), first)
+        def draft() -> None:
+            write_cache()
+            step, previous = layout.bind(laid_out), self._pending.sampled[layout.words[anchors]]
+            step.tokens[::size] = previous.clamp_(min=0)
+            self._sample_block(*block.forward(step, size), layout.bind_settings(settings), previous)
 
-    def _write_cache(self, layout: StepLayout, unwritten: list[tuple[list[Tensor], Pass]]) -> None:
-        layout.upload()
-        for [hidden], laid_out in unwritten:
-            self._block.write_cache(hidden, layout.bind(laid_out))
+        return draft
+
+    def _sample_block(
+        self, features: Tensor, logits: Tensor, settings: Tensor, previous: Tensor
+    ) -> None:
+        if not (selector := self._block.selector):
+            self._sample(logits, settings, 0)
+            return
+        prepared, sequences = selector.prepare(features, logits), len(previous)
+        for first in range(0, len(logits), sequences):
+            own = [tensor[first : first + sequences] for tensor in prepared]
+            previous = self._sample(selector.rescored(own, previous), settings, first)
 
     def _last_keys(self, block_ends: Ints) -> Mapping[str, Ints]:
         method = self._block.method

@@ -51,6 +51,8 @@ from pelton_engine.runtime.speculative.drafters import (
     DrafterParts,
 )
 from pelton_engine.runtime.speculative.passes import Passes
+from pelton_engine.runtime.speculative.recordings import Recordings
+from pelton_kernels.ops import GraphCapturer
 from pelton_kernels.weights import Format
 
 DEFAULT_SHARE = 0.25  # of the memory that the target leaves: the most for an unasked drafter
@@ -104,7 +106,12 @@ class DrafterLoader:
         }
 
     def load(
-        self, decoder: Decoder, cos_sin: CosSinCache, cache: KvCache, sampler: Sampler
+        self,
+        decoder: Decoder,
+        cos_sin: CosSinCache,
+        cache: KvCache,
+        sampler: Sampler,
+        capturer: GraphCapturer | None,
     ) -> Drafter:
         drafter, source = self.choice.drafter, self._source
         if not drafter or not source or self._ranks.rank:
@@ -116,7 +123,8 @@ class DrafterLoader:
         weights, method = ModelWeights(loader, Ranks()), drafter.method
         first_layer = None if isinstance(method, Assistant) else len(self._target.spec.layers)
         passes = Passes(drafter.model, first_layer, cache, decoder.ops)
-        parts, layers = DrafterParts(self._hidden, passes, sampler), len(drafter.model.attentions)
+        parts = DrafterParts(self._hidden, passes, sampler, Recordings(capturer, self._device))
+        layers = len(drafter.model.attentions)
         if isinstance(method, SmallModel):
             return ChainDrafter(parts, SmallModelChain(weights, cos_sin), layers)
         target = self._borrow(drafter, decoder, replace(loader, source=self._target))

@@ -1,6 +1,6 @@
 """Lays out the inputs of a drafter's passes. Its KV is more layers of the target's full pages."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from pelton_engine.runtime.cache.paged_store import PagedStore
 from pelton_engine.runtime.cache.store import Rows
 from pelton_engine.runtime.cache.window_store import WindowStore
 from pelton_engine.runtime.pending import PendingTokens
-from pelton_engine.runtime.speculative.inputs import MovingInputs
+from pelton_engine.runtime.speculative.inputs import MovingInputs, settle
 from pelton_kernels.ops import Ops
 from pelton_kernels.types import (
     SAMPLING_ROW,
@@ -100,6 +100,12 @@ class StepLayout:
         last_samples = pending.sampled_at + proposing.last_samples
         self.inputs = MovingInputs(rows, proposing.last_rows, last_samples, proposing.drafts)
         self._passes, self._pending = passes, pending
+        self._launches: list[Hashable] = []
+
+    @property
+    def shape(self) -> Hashable:
+        """Layouts of one shape differ only in their words."""
+        return self.inputs.sizes, *self._launches
 
     def every_row(self, tokens: Ints, attends: bool) -> Pass:
         """The step's own rows, with other tokens."""
@@ -107,7 +113,8 @@ class StepLayout:
         plans = {}
         for group, planner in self._passes.planners.items() if attends else ():
             plan = planner.plan_attention(rows.spans, store.prefixes)
-            plans[group] = add(plan.words), plan
+            [section] = self._add_plans(plan, plan.words[None])
+            plans[group] = section, plan
         cache_rows = add(store.cache_rows(rows.slots, rows.positions))
         return Pass(add(tokens), add(rows.positions), add(rows.slots), cache_rows, False, plans)
 
@@ -133,13 +140,14 @@ class StepLayout:
             plan, indices, of_rows, floors = planner.plan_drafts(rows, self._passes.store.prefixes)
             words = np.tile(plan.words, (count, 1))
             words[:, indices] = np.maximum(words[:, indices] - earlier, floors)
-            for own, section in zip(plans, _lines(inputs.add(words), count), strict=True):
+            for own, section in zip(plans, self._add_plans(plan, words), strict=True):
                 own[group] = section, plan
                 inputs.move(section.start + indices, sequences[of_rows], floors)
         # The places in the pool that a row could have, up to that of the last pass.
         outcomes = self.proposing.drafts[sequences] + count
         possible = count_up(positions + 1 - outcomes, outcomes)
-        table = inputs.add(self._passes.store.cache_rows(slots.repeat(outcomes), possible))
+        possible = self._passes.store.cache_rows(slots.repeat(outcomes), possible)
+        [table] = inputs.add_lines(possible[None])
         owners = np.tile(sequences, count)
         cache_rows = inputs.add_moving(table.start + outcomes.cumsum() - 1 - earlier, owners)
         sections = (inputs.add(tokens), inputs.add_moving(positions - earlier, owners), cache_rows)
@@ -154,8 +162,8 @@ class StepLayout:
         self.inputs.move(section.start + rows * SAMPLING_WORDS + _POSITION_WORD, sequences)
         return section
 
-    def upload(self) -> None:
-        self.words = self.inputs.upload(self._pending.all)
+    def settle(self, arrays: list[Tensor]) -> None:
+        self.words = settle(arrays, self._pending.all)
 
     def bind(self, laid_out: Pass) -> StepInputs:
         words, stores = self.words, self._passes.stores
@@ -171,6 +179,10 @@ class StepLayout:
 
     def bind_settings(self, section: slice) -> Tensor:
         return self.words[section].view(-1, SAMPLING_WORDS)
+
+    def _add_plans(self, plan: AttentionPlan, lines: Ints) -> list[slice]:
+        self._launches.append((plan.kernels, plan.waves))
+        return self.inputs.add_lines(lines)
 
 
 def _lines(section: slice, count: int) -> list[slice]:
