@@ -8,9 +8,8 @@
 //         or half of one where that gives more multiprocessors work. Two threads feed a pipeline
 //         by TMA, one with weights and one with x. The first goes on to prefetch the next GEMM's.
 // Sum:    see quant_mma.cuh. Dequantized weights give the bits of the dense GEMMs, unless the K
-// loop
-//         is split. Each half of its tiles of 128 inputs is then summed apart, by one block or by a
-//         pair, and the two are added. NVFP4's row scale comes last.
+//         loop is split. Each half of its tiles of 128 inputs is then summed apart, by one block or
+//         by a pair, and the two are added. NVFP4's row scale comes last.
 // Bound:  reading the weights; with few outputs, the latency of the K loop; with many tokens, the
 //         tensor cores and L2.
 #include "attention/kv_prefetch.cuh"

@@ -201,55 +201,55 @@ __device__ void multiply_by_warps(Split split, Reader<2>& reader, float (&sums)[
 }
 
 // The tensor cores keep few bits of a running FP8 sum, so they sum one K tile at a time. Those sums
-// are scaled and added in float32, in order. One run of tokens is added while the next is
-// multiplied.
+// are scaled and added in float32, in order, while the other warpgroup multiplies.
 template <int kBlocks>
 __device__ void multiply_in_fp8(const Job& job, Reader<2>& reader, float (&totals)[kBlocks][4]) {
-  constexpr int kRunBlocks = kBlocks < 8 ? kBlocks : 8, kRuns = kBlocks / kRunBlocks;
+  constexpr int kRunBlocks = kBlocks < 16 ? kBlocks : 16, kRuns = kBlocks / kRunBlocks;
+  // Long tiles wait for the next stage while they multiply. Short ones would hold up its loads.
+  constexpr bool kEntersEarly = kRunBlocks == 16;
   Pack pieces[kTileK / kChunkInputs];
-  float sums[2][kRunBlocks][4] = {};
+  float sums[kRunBlocks][4] = {};
   const auto multiply = [&](int run, Operand x) {
-    pin(sums[run % 2]);
+    pin(sums);
     begin_mmas();
 #pragma unroll
     for (int i = 0; i < kTileK / kChunkInputs; ++i) {
-      wgmma_fp8(sums[run % 2], pieces[i].pairs,
-                x + (run * kRunBlocks * kSwizzleSpan + i * kChunkInputs), i > 0);
+      wgmma_fp8(sums, pieces[i].pairs, x + (run * kRunBlocks * kSwizzleSpan + i * kChunkInputs),
+                i > 0);
     }
     commit_mmas();
   };
   const auto add = [&](int run, Record scales) {
-    pin(sums[run % 2]);
+    pin(sums);
 #pragma unroll
     for (int i = 0; i < 4 * kRunBlocks; ++i) {
       float& total = totals[run * kRunBlocks + i / 4][i % 4];
-      total =
-          __fmaf_rn(sums[run % 2][i / 4][i % 4], __uint_as_float(scales.words[i % 4 / 2]), total);
+      total = __fmaf_rn(sums[i / 4][i % 4], __uint_as_float(scales.words[i % 4 / 2]), total);
     }
   };
+  int end = reader.enter(0, job.k_tiles);
+  reader.next_pieces(pieces);
 #pragma unroll 1
   for (int k_tile = 0; k_tile < job.k_tiles;) {
-    const int end = reader.enter(k_tile, job.k_tiles);
-    reader.next_pieces(pieces);
-#pragma unroll 1
-    do {
-      const Operand x = reader.next_panel();
-      const Record scales = reader.record<Coding::kFp8>(k_tile * kTileK);
-      multiply(0, x);
-#pragma unroll
-      for (int run = 1; run < kRuns; ++run) {
-        multiply(run, x);
-        wait_for_mmas<1>();
-        add(run - 1, scales);
-      }
+    const Operand x = reader.next_panel();
+    const Record scales = reader.record<Coding::kFp8>(k_tile * kTileK);
+    multiply(0, x);
+    if constexpr (kRuns == 2) {
       wait_for_mmas<0>();
-      if (k_tile + 1 < end) {
-        reader.next_pieces(pieces);
-      } else {
-        reader.release(reader.leave());
-      }
-      add(kRuns - 1, scales);
-    } while (++k_tile < end);
+      add(0, scales);
+      multiply(1, x);
+    }
+    const bool leaves = ++k_tile == end, enters = leaves && k_tile < job.k_tiles;
+    const int left = leaves ? reader.leave() : 0;
+    if (kEntersEarly && enters) end = reader.enter(k_tile, job.k_tiles);
+    wait_for_mmas<0>();
+    if (kEntersEarly || !leaves) reader.next_pieces(pieces);
+    if (leaves) reader.release(left);
+    add(kRuns - 1, scales);
+    if (!kEntersEarly && enters) {
+      end = reader.enter(k_tile, job.k_tiles);
+      reader.next_pieces(pieces);
+    }
   }
 }
 
