@@ -144,10 +144,13 @@ def test_a_product_in_fp8_is_right_and_has_the_same_bits_for_any_number_of_token
     ("kind", "in_fp8"), [("int4", False), ("nvfp4", False), ("fp8 in blocks", True)]
 )
 @pytest.mark.parametrize("inputs", [64, 576, 2880, 4096, 8192])
+@pytest.mark.parametrize("in_float32", [False, True])
 def test_a_norm_that_goes_with_a_product_has_the_bits_of_one_before_it(
-    kind, in_fp8, inputs, request
+    kind, in_fp8, inputs, in_float32, request
 ):
     ops, norm, stored = cuda_ops(), random_norm(inputs), matrix(kind, 192, inputs)
+    if in_float32:
+        norm = norm._replace(weight=norm.weight + torch.rand(inputs, device="cuda") / 100)
     if in_fp8:
         request.getfixturevalue("hopper")
     weight, x = ops.pack(stored.multiplied_in_fp8() if in_fp8 else stored), randn(20, inputs)

@@ -161,9 +161,9 @@ class CudaGemm(CudaElementwise, Unfused):
         return Operands(x, weight, norm, plan, self._order.after(weight))
 
     def _fuses_norm(self, x: Tensor, norm: Norm | None, weight: Weight) -> bool:
-        if not _is_bf16(norm) or weight.order is not None:
+        if not norm or weight.order is not None:
             return False
-        return weight.quantizes_inputs or fuses_norm(self.card, *x.shape)
+        return weight.quantizes_inputs or (_is_bf16(norm) and fuses_norm(self.card, *x.shape))
 
     def _plan(
         self, x: Tensor, weight: Weight, normed: bool, shares_x: bool = False

@@ -119,7 +119,8 @@ class DrafterLoader:
         loader = Loader(source, decoder.ops, self._device, self._dtype, self._format())
         # A small model is narrow, so rounding its activations too would cost it more.
         if devices.is_hopper(self._device) and not isinstance(drafter.method, SmallModel):
-            loader = replace(loader, multiplied_in_fp8=(Format.PLAIN,), multiplies_all=True)
+            in_fp8 = Format.PLAIN, Format.FP8_GROUPS
+            loader = replace(loader, multiplied_in_fp8=in_fp8, multiplies_all=True)
         weights, method = ModelWeights(loader, Ranks()), drafter.method
         first_layer = None if isinstance(method, Assistant) else len(self._target.spec.layers)
         passes = Passes(drafter.model, first_layer, cache, decoder.ops)

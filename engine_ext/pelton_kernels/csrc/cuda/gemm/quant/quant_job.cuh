@@ -56,7 +56,7 @@ inline Ahead plan_ahead(const Region& next, const QuantPlan& plan, int blocks) {
 // `width` is the tokens that the kernel's wgmma takes.
 inline Job make_job(const QuantGemm& gemm, const QuantPlan& plan, int width) {
   const auto& [x, x_scales, norm, rounds, weight, outputs, groups, next_weights] = gemm;
-  const bool stages_row = norm.weight || (rounds && !x_scales);
+  const bool stages_row = norm.exists() || (rounds && !x_scales);
   const bool has_nibbles = piece_chunks(weight.coding) == 2, is_paired = plan.cluster > 1;
   const bool may_halve =
       !rounds && !has_nibbles && weight.group % kTileK == 0 && plan.tile_tokens <= 32;
@@ -64,10 +64,10 @@ inline Job make_job(const QuantGemm& gemm, const QuantPlan& plan, int width) {
   const int least_outputs = by_warps ? kStripRows : may_halve ? kHalvedOutputs : 4 * kStripRows;
   const int most_splits = has_nibbles && weight.columns > kTileK ? 2 : 1;
   const int room = device().multiprocessors * plan.residents / plan.cluster;
-  if (weight.columns % kPanelWidth || outputs % kStripRows || groups.sources || norm.float_weight ||
+  if (weight.columns % kPanelWidth || outputs % kStripRows || groups.sources ||
       plan.tile_tokens > width || (width > 128 && plan.tile_outputs < 128) ||
       plan.tile_outputs % least_outputs || plan.tile_outputs > kMostWarps * kStripRows ||
-      (stages_row && x.rows > 1) || (norm.weight && weight.columns > kWidestNormedRow) ||
+      (stages_row && x.rows > 1) || (norm.exists() && weight.columns > kWidestNormedRow) ||
       plan.splits > most_splits || plan.cluster > plan.splits ||
       (is_paired && (width > 128 || groups.tiles)) ||
       (rounds && (weight.coding != Coding::kFp8 || groups.tiles ||

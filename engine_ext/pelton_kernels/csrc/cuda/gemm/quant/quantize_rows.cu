@@ -25,8 +25,8 @@ __global__ void quantize_rows_kernel(const Matrix x, const Norm norm, const Quan
 }  // namespace
 
 void quantize_rows(const Matrix& x, Norm norm, const QuantizedRows& out) {
-  require(!norm.float_weight && (!norm.weight || x.columns <= kWidestNormedRow),
-          "quantize_rows: a norm has at most 16,384 weights, in bf16");
+  require(!norm.exists() || x.columns <= kWidestNormedRow,
+          "quantize_rows: a norm has at most 16,384 weights");
   const Grid grid = {dim3(x.rows), kThreads, kSwizzleSpan + StagedRow::bytes(x.columns, norm)};
   launch<quantize_rows_kernel>(grid, x, norm, out);
 }

@@ -1,7 +1,7 @@
 // One row of activations in shared memory, where it is normed and rounded to FP8 for a GEMM.
 #pragma once
 
-#include "common/row_math.cuh"
+#include "common/row_values.cuh"
 
 namespace pelton {
 
@@ -14,13 +14,18 @@ constexpr int kFp8PanelInputs = kPanelRowBytes;
 class StagedRow {
  public:
   __host__ __device__ static int bytes(int width, const Norm& norm) {
-    return (norm.weight ? 2 : 1) * ceil_div(width * sizeof(bf16), kSwizzleSpan) * kSwizzleSpan;
+    const int rows = norm.float_weight ? 3 : norm.weight ? 2 : 1;
+    return rows * ceil_div(width * sizeof(bf16), kSwizzleSpan) * kSwizzleSpan;
   }
 
   // Safe before the kernel waits for its inputs.
   __device__ StagedRow(uint32_t memory, int width, const Norm& norm, int threads)
       : row_(memory), width_(width), threads_(threads), norm_(norm) {
-    if (norm.weight) copy(norm.weight, weights());
+    if (norm.weight) copy(norm.weight, weights(0));
+    if (norm.float_weight) {
+      copy(norm.float_weight, weights(0));
+      copy(norm.float_weight + 4, weights(1));
+    }
   }
 
   // Each thread may then read what it has itself loaded.
@@ -29,7 +34,7 @@ class StagedRow {
     copy(x, row_);
     commit_copies();
     wait_for_copies<0>();
-    if (!norm_.weight) return;
+    if (!norm_.exists()) return;
     for_each_pack([&](int column) {
       chunk_sums[column / kChunkColumns] = sum_chunk_squares(at(row_, column));
     });
@@ -39,7 +44,7 @@ class StagedRow {
     for (int i = 0; i < chunks(); ++i) squares = __fadd_rn(squares, chunk_sums[i]);
     const float scale = inverse_rms(squares, width_, norm_);
     for_each_pack([&](int column) {
-      at(row_, column) = normalize(at(row_, column), scale, at(weights(), column));
+      at(row_, column) = (Values::of(at(row_, column)) * scale * weights_at(column)).rounded();
     });
   }
 
@@ -74,7 +79,17 @@ class StagedRow {
 
   __device__ int chunks() const { return ceil_div(width_, kChunkColumns); }
 
-  __device__ uint32_t weights() const { return row_ + bytes(width_, {}); }
+  // Of 8 weights in float32, each half has a row of its own.
+  __device__ uint32_t weights(int half) const { return row_ + (1 + half) * bytes(width_, {}); }
+
+  __device__ Values weights_at(int column) const {
+    if (norm_.weight) return Values::of(at(weights(0), column));
+    const Pack halves[] = {at(weights(0), column), at(weights(1), column)};
+    Values out;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) out.at[i] = __uint_as_float(halves[i / 4].pairs[i % 4]);
+    return out;
+  }
 
   template <class Visit>
   __device__ void for_each_pack(Visit visit) const {
@@ -84,7 +99,8 @@ class StagedRow {
     }
   }
 
-  __device__ void copy(const bf16* source, uint32_t target) const {
+  template <class Element>
+  __device__ void copy(const Element* source, uint32_t target) const {
     for_each_pack([&](int column) {
       copy_async(swizzle(target + column * sizeof(bf16)), source + min(column, width_ - 8),
                  column < width_);
