@@ -75,7 +75,10 @@ class AttentionPlan(NamedTuple):
 
 
 class DraftRows(NamedTuple):
-    """Rows that attend up to `last_keys`, less the number of their drafts that were rejected."""
+    """Rows that attend up to `last_keys`, less the number of their drafts that were rejected.
+
+    Each sequence has as many, back to back. Their last keys are all one, or else consecutive.
+    """
 
     slots: Ints
     last_keys: Ints

@@ -37,6 +37,7 @@ PREFILL_ITEM_WORDS = 6
 CASCADE_ITEM_WORDS = 7
 SHARER_WORDS = 3
 _POSITION_WORD = 2  # of a decode item
+_KEY_WORDS = (2, 4)  # of a prefill item: its start and its common key
 
 _SPLIT_KEYS = SPLIT_TILES * TILE_KEYS
 _UNIT_START_TILES = 3  # what starting on a unit costs
@@ -129,6 +130,8 @@ class AttentionPlanner:
 
     def plan_drafts(self, rows: DraftRows, prefixes: Prefixes | None = None) -> MovablePlan:
         """A sequence's rows read its settled keys together, or its prefix with other sequences."""
+        if blocks := self._plan_blocks(rows, prefixes):
+            return blocks
         slots, last_keys, settled = rows
         groups, tiles = slots, settled // TILE_KEYS * (self._window is None)
         if prefixes and not self._window:
@@ -164,6 +167,22 @@ class AttentionPlanner:
             cascade_items = partials + SUBSPLITS * self._limits.cascade_items_at_once
         room = HEADER_WORDS + decode_items * DECODE_ITEM_WORDS + cascade_items * CASCADE_ITEM_WORDS
         return room + rows * (PREFILL_ITEM_WORDS + SHARER_WORDS)
+
+    def _plan_blocks(self, rows: DraftRows, prefixes: Prefixes | None) -> MovablePlan | None:
+        """If every sequence has several rows, and the prefill kernel is the quickest for all."""
+        size = np.count_nonzero(rows.slots == rows.slots[0])
+        if size == 1 or self._window:
+            return None
+        firsts = np.arange(0, len(rows.slots), size, dtype=np.int32)
+        starts = rows.last_keys[firsts + size - 1] + 1 - size
+        spans = Spans(rows.slots[firsts], starts.astype(np.int32), np.full_like(firsts, size))
+        if self._route(spans, self._shared_tiles(spans, prefixes)[1])[0].any():
+            return None
+        items = self._prefill_items(_Runs(firsts, *spans, rows.last_keys[firsts]))
+        words = HEADER_WORDS + np.arange(items.size, dtype=np.int32).reshape(items.shape)
+        indices, item_rows = words[:, _KEY_WORDS].ravel(), items[:, 0].repeat(len(_KEY_WORDS))
+        plan = _pack(_NOTHING, items, _NOTHING, _NOTHING)
+        return MovablePlan(plan, indices, item_rows, np.zeros_like(indices))
 
     def _shared_tiles(self, spans: Spans, prefixes: Prefixes | None) -> tuple[Ints, Ints]:
         """Each span's group, and the tiles that it shares with the others in that."""
