@@ -10,6 +10,9 @@ from torch import Tensor
 
 from pelton_kernels.types import Ints
 
+# From plain memory, so few travel with the stream's commands. They then wait for no copy engine.
+_INLINE_WORDS = 16_000
+
 
 def upload(arrays: Sequence[Ints], device: torch.device) -> list[Tensor]:
     """Put the arrays on the device with one copy. The tensors lie back to back."""
@@ -28,7 +31,7 @@ def overwrite(words: Tensor, arrays: Sequence[Ints]) -> None:
     """Write the arrays back to back at the start of `words`."""
     size = sum(array.size for array in arrays)
     # torch does not hand out pinned memory again until the copy from it has run.
-    staged = torch.empty(size, dtype=torch.int32, pin_memory=words.is_cuda)
+    staged = torch.empty(size, dtype=torch.int32, pin_memory=words.is_cuda and size > _INLINE_WORDS)
     np.concatenate(arrays, axis=None, out=staged.numpy())
     words[:size].copy_(staged, non_blocking=True)
 

@@ -68,8 +68,10 @@ class Tiers:
             if is_storing:
                 units += changes.evicted
         self._steps += 1
-        if is_idle or self._steps >= _STORE_STEPS or self._count_changes() >= _STORE_UNITS:
+        if is_idle or self._steps >= _STORE_STEPS:
             self._store()
+        elif self._count_changes() >= _STORE_UNITS:  # the device may be waiting for this plan
+            self._steps = _STORE_STEPS
         for changes in self._changes:
             changes.evicted.clear()
         started = [copy for ledger in self._ledgers for copy in ledger.unsent]

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from pelton_engine.runtime.cache.tiers.units import Units
 
 # A step's own small copies may have to wait for one of this size.
 _STAGED_BYTES = 1 << 25
+_STREAMS = 2  # one batch crosses while the other's kernel waits for a multiprocessor
 
 
 class Job:
@@ -38,11 +41,13 @@ class Lane:
     ) -> None:
         self._units_of, self._unit_bytes = units_of, unit_bytes
         self.staged_bytes = max(_STAGED_BYTES, *unit_bytes)
-        self._staged = torch.empty(self.staged_bytes, dtype=torch.uint8, device=device)
-        self.worker, self._stream = ThreadPoolExecutor(1, "kv-copies"), None
+        self.worker = ThreadPoolExecutor(1, "kv-copies")
+        self._streams: list[torch.cuda.Stream] = []
         if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
-            self.worker.submit(torch.cuda.set_stream, self._stream)
+            new_stream = partial(torch.cuda.Stream, device, priority=-1)
+            self._streams = [new_stream() for _ in range(_STREAMS)]
+        shape = len(self._streams) or 1, self.staged_bytes
+        self._staged = torch.empty(shape, dtype=torch.uint8, device=device)
 
     def split(self, kind: int, indices: list[int]) -> list[list[int]]:
         """Into batches."""
@@ -60,19 +65,21 @@ class Lane:
     def _cross(
         self, job: Job, batches: Iterable[Batch], move: Callable[[Units, Batch, Tensor], None]
     ) -> None:
-        kind, stream = job.copy.kind, self._stream
+        kind, streams = job.copy.kind, self._streams
         with job.on_device:
             if not job.intact:
                 return
-            if stream and job.after:
+            for stream in streams:
                 stream.wait_event(job.after)
             try:
-                for batch in batches:
+                for turn, batch in zip(cycle(range(len(self._staged))), batches):
+                    if streams:
+                        torch.cuda.set_stream(streams[turn])
                     count, size = len(batch.units), self._unit_bytes[kind]
-                    staged = self._staged[: count * size].view(count, size)
+                    staged = self._staged[turn, : count * size].view(count, size)
                     move(self._units_of(kind), batch, staged)
             finally:
-                if stream:
+                for stream in streams:
                     sleeping = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
                     stream.record_event(sleeping).synchronize()
 
