@@ -19,6 +19,9 @@ from pelton_engine.core.step import PlannedStep
 Tokens = abc.Sequence[int]
 
 _MOST_COPYING = 64  # sequences; past that, a few copies gain less than looking for them costs
+_SEQUENCES_PER_REST = (
+    8  # for each so many, a fruitless look for copies is followed by a step with none
+)
 
 
 class Speculation(NamedTuple):
@@ -35,12 +38,16 @@ class Speculator:
         self._most_rows = min(capacity.sampled_rows or capacity.slots, capacity.shared_step_tokens)
         self._most_sequences = self._most_rows // 2 if capacity.drafter else _MOST_COPYING
         self._previous = PlannedStep()  # whose proposals the device holds
+        self._rested = 0  # steps since the last look for copies
 
     def needs_result(self, step: PlannedStep) -> bool:
         """A draft must be checked before planning on, and can only follow a token that is known."""
         if step.drafted or step.proposals.drafts:
             return True
         if len(step.spans) > _MOST_COPYING or step.prefilled_tokens:
+            return False
+        self._rested = (self._rested + 1) % (1 + len(step.spans) // _SEQUENCES_PER_REST)
+        if self._rested:
             return False
         copies, room = self._copies(step, step.sequences), self._room(step)
         return bool(copies and room > 0 and self._policy.to_copy(step, copies, room))
