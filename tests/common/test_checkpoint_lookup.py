@@ -99,7 +99,14 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub):
 def test_one_file_of_weights_outranks_a_stale_index(hub, monkeypatch):
     monkeypatch.setitem(FILES, "model.safetensors", "all of them")
     folder = find_checkpoint("owner/model", weights=True)
-    assert files_in(folder) == {"config.json", "model.safetensors"}
+    assert files_in(folder) == {"config.json", "model.safetensors", "model.safetensors.index.json"}
+
+
+def test_an_index_that_names_that_file_may_add_others(hub, monkeypatch):
+    index = {"weight_map": {"w": "model.safetensors", "mtp": "a.st", "lost": "c.st"}}
+    monkeypatch.setitem(FILES, "model.safetensors", "most of them")
+    monkeypatch.setitem(FILES, "model.safetensors.index.json", json.dumps(index))
+    assert files_in(find_checkpoint("owner/model", weights=True)) & {"a.st", "b.st"} == {"a.st"}
 
 
 def test_tekken_is_fetched_only_in_place_of_the_usual_tokenizer(hub, monkeypatch):

@@ -166,10 +166,11 @@ def _download(model: str, files: Iterable[str], weights: bool) -> Path:
             repository.fetch(TEKKEN, optional=True)
     if weights and config.name != ADAPTER_CONFIG:
         repository.fetch(ADAPTER_CONFIG, optional=True)  # so that an adapter is not overlooked
-        # As in a folder, one file outranks an index, which a tool may have copied from its input.
-        is_whole = repository.fetch(_WEIGHTS, optional=True)
-        index = None if is_whole else repository.fetch(f"{_WEIGHTS}.index.json", optional=True)
-        shards = read_json(index).get("weight_map", {}).values() if index else [_WEIGHTS]
-        for shard in sorted(set(shards)):
-            repository.fetch(shard)
+        has_one_file = bool(repository.fetch(_WEIGHTS, optional=True))
+        index = repository.fetch(f"{_WEIGHTS}.index.json", optional=True)
+        shards = {*read_json(index).get("weight_map", {}).values()} if index else {_WEIGHTS}
+        # As in a folder, an index that omits that file is a tool's stale copy of its input's.
+        if not has_one_file or _WEIGHTS in shards:
+            for shard in sorted(shards):
+                repository.fetch(shard, optional=has_one_file)
     return config.parent
