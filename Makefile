@@ -44,7 +44,7 @@ test-gpu: $(DEV) ## Run the GPU tests: as built, on the portable kernels, and un
 	$(BIN)/pytest -m gpu $(ARGS)
 	PELTON_CUDA_ARCH=80 $(BIN)/pytest -m gpu tests/kernels tests/engine/test_gpu.py $(ARGS)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=pelton \
-		$(BIN)/pytest -m gpu tests/kernels -k "not billion and not recorded" $(ARGS)
+		$(BIN)/pytest -m gpu tests/kernels -k "not billion and not recorded and not posted" $(ARGS)
 
 pin-bits: $(DEV) install-compat ## Renew the digests of this machine's answers, after a change to them
 	$(BIN)/python -m tests.engine.pinned_bits
