@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pelton_kernels.types import Ints
 
-# From plain memory, so few travel with the stream's commands. They then wait for no copy engine.
+# CUDA takes up to 64 KB of unpinned memory at once, so it need not queue behind a tier's copies.
 _INLINE_WORDS = 16_000
 
 

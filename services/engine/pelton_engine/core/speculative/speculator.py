@@ -19,9 +19,7 @@ from pelton_engine.core.step import PlannedStep
 Tokens = abc.Sequence[int]
 
 _MOST_COPYING = 64  # sequences; past that, a few copies gain less than looking for them costs
-_SEQUENCES_PER_REST = (
-    8  # for each so many, a fruitless look for copies is followed by a step with none
-)
+_SEQUENCES_PER_REST = 8  # for each so many, a fruitless look for copies skips a step
 
 
 class Speculation(NamedTuple):

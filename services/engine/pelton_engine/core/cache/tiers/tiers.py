@@ -70,7 +70,7 @@ class Tiers:
         self._steps += 1
         if is_idle or self._steps >= _STORE_STEPS:
             self._store()
-        elif self._count_changes() >= _STORE_UNITS:  # the device may be waiting for this plan
+        elif self._count_changes() >= _STORE_UNITS:  # next time: the device may await this plan
             self._steps = _STORE_STEPS
         for changes in self._changes:
             changes.evicted.clear()

@@ -1,4 +1,4 @@
-"""A thread, and on a GPU a stream, on which copies run beside the steps."""
+"""A thread, and on a GPU its streams, on which copies run beside the steps."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 from pelton_engine.core.copies import Copy
 from pelton_engine.runtime.cache.tiers.units import Units
 
-# A step's own small copies may have to wait for one of this size.
+# A step's own copies may have to wait for one of this size.
 _STAGED_BYTES = 1 << 25
 _STREAMS = 2  # one batch crosses while the other's kernel waits for a multiprocessor
 
@@ -46,6 +46,7 @@ class Lane:
         if device.type == "cuda":
             new_stream = partial(torch.cuda.Stream, device, priority=-1)
             self._streams = [new_stream() for _ in range(_STREAMS)]
+            self.worker.submit(torch.cuda.set_stream, self._streams[0])  # and so its device
         shape = len(self._streams) or 1, self.staged_bytes
         self._staged = torch.empty(shape, dtype=torch.uint8, device=device)
 
@@ -69,8 +70,9 @@ class Lane:
         with job.on_device:
             if not job.intact:
                 return
-            for stream in streams:
-                stream.wait_event(job.after)
+            if job.after:
+                for stream in streams:
+                    stream.wait_event(job.after)
             try:
                 for turn, batch in zip(cycle(range(len(self._staged))), batches):
                     if streams:
