@@ -96,7 +96,9 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub):
     assert hub.paths == []
 
 
-def test_one_file_of_weights_outranks_a_stale_index(hub, monkeypatch):
+@pytest.mark.parametrize("index", [FILES["model.safetensors.index.json"], "cut off", "[]"])
+def test_one_file_of_weights_outranks_a_stale_index(hub, monkeypatch, index):
+    monkeypatch.setitem(FILES, "model.safetensors.index.json", index)
     monkeypatch.setitem(FILES, "model.safetensors", "all of them")
     folder = find_checkpoint("owner/model", weights=True)
     assert files_in(folder) == {"config.json", "model.safetensors", "model.safetensors.index.json"}

@@ -121,6 +121,26 @@ def read_any_json(path: Path) -> Any:
         ) from None
 
 
+def list_shards(index: Path) -> list[str]:
+    """The files that an index of weights names."""
+    files = read_json(index).get("weight_map") or {}
+    if not isinstance(files, dict):
+        raise CheckpointError(f"{index}: weight_map is {files!r}, but must be an object")
+    return sorted(set(map(str, files.values())))
+
+
+def list_extra_files(index: Path) -> list[str]:
+    """Those that an index adds to model.safetensors, as AutoRound does for an MTP head.
+
+    An index that is damaged, or that omits that file, is a tool's stale copy of its input's.
+    """
+    try:
+        shards = list_shards(index)
+    except CheckpointError:
+        return []
+    return [name for name in shards if name != _WEIGHTS] if _WEIGHTS in shards else []
+
+
 def _find(model: str, files: Iterable[str], weights: bool) -> Path:
     _refuse_gguf(model)
     return _local_folder(model, "config.json") or _download(model, files, weights)
@@ -166,11 +186,11 @@ def _download(model: str, files: Iterable[str], weights: bool) -> Path:
             repository.fetch(TEKKEN, optional=True)
     if weights and config.name != ADAPTER_CONFIG:
         repository.fetch(ADAPTER_CONFIG, optional=True)  # so that an adapter is not overlooked
-        has_one_file = bool(repository.fetch(_WEIGHTS, optional=True))
         index = repository.fetch(f"{_WEIGHTS}.index.json", optional=True)
-        shards = {*read_json(index).get("weight_map", {}).values()} if index else {_WEIGHTS}
-        # As in a folder, an index that omits that file is a tool's stale copy of its input's.
-        if not has_one_file or _WEIGHTS in shards:
-            for shard in sorted(shards):
-                repository.fetch(shard, optional=has_one_file)
+        if repository.fetch(_WEIGHTS, optional=True):
+            for name in list_extra_files(index) if index else ():
+                repository.fetch(name, optional=True)
+        else:
+            for name in list_shards(index) if index else [_WEIGHTS]:
+                repository.fetch(name)
     return config.parent

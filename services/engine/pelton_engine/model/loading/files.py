@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from pelton_common.checkpoint import check_file
+from pelton_common.checkpoint import check_file, list_extra_files, list_shards
 from pelton_common.errors import CheckpointError
-from pelton_engine.model.config.settings import Settings
 
 
 class Stored(NamedTuple):
@@ -43,9 +42,10 @@ class Reader:
 def weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
-        return [*_extra_files(single, index), single]  # last, so that its tensors win
+        extras = (folder / name for name in list_extra_files(index))
+        return [*filter(Path.exists, extras), single]  # last, so that its tensors win
     if index.exists():
-        return _shards(index)
+        return [folder / name for name in list_shards(index)]
     for pattern in ("pytorch_model*.bin", "*.pt", "*.pth"):
         for pickle in folder.glob(pattern):
             raise CheckpointError(
@@ -53,22 +53,6 @@ def weight_files(folder: Path) -> list[Path]:
             )
     missing = index if any(folder.glob("model-*.safetensors")) else single
     raise CheckpointError(f"{missing} is missing; download the checkpoint again")
-
-
-def _shards(index: Path) -> list[Path]:
-    names = Settings.read(index).section("weight_map").values.values()
-    return [index.parent / name for name in sorted(set(map(str, names)))]
-
-
-def _extra_files(single: Path, index: Path) -> list[Path]:
-    """AutoRound adds a file for the MTP head. An index that omits `single` is a stale copy."""
-    try:
-        shards = _shards(index)
-    except CheckpointError:
-        return []
-    if single not in shards:
-        return []
-    return [path for path in shards if path != single and path.exists()]
 
 
 def open_weights(path: Path) -> Any:
