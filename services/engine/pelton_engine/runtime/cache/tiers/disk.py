@@ -18,14 +18,14 @@ class DiskTier:
 
     def __init__(
         self,
-        new_lane: Callable[[], Lane],
+        new_lane: Callable[[int], Lane],
         unit_bytes: Sequence[int],
         device: torch.device,
         folder: Folder,
     ) -> None:
         self.identity = b""  # of all that decides a unit's bits, beside its key
         self._unit_bytes, self._folder = unit_bytes, folder
-        self._lanes = {Action.STORE: new_lane(), Action.LOAD: new_lane()}
+        self._lanes = {Action.STORE: new_lane(1), Action.LOAD: new_lane(1)}
         self._buffers = {
             action: torch.empty(
                 lane.staged_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda"

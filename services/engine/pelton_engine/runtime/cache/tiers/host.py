@@ -16,6 +16,7 @@ from pelton_engine.runtime.cache.tiers.lane import Batch, Job, Lane
 from pelton_engine.runtime.memory import allocate
 
 _CHUNK_BYTES = 1 << 25  # pinning holds up the steps' launches, for a time that follows the size
+_STREAMS = 2  # one batch crosses while the other's kernel waits for a multiprocessor
 _MAKERS = 4  # threads; one faults memory in more slowly than a GPU prefills
 _LEFT_FREE = 1 / 10  # of the machine's memory, which other engines may have counted on too
 
@@ -23,12 +24,12 @@ _LEFT_FREE = 1 / 10  # of the machine's memory, which other engines may have cou
 class HostTier:
     def __init__(
         self,
-        new_lane: Callable[[], Lane],
+        new_lane: Callable[[int], Lane],
         unit_bytes: Sequence[int],
         device: torch.device,
         units: Sequence[int],
     ) -> None:
-        self._lanes = {Action.STORE: new_lane(), Action.LOAD: new_lane()}
+        self._lanes = {Action.STORE: new_lane(_STREAMS), Action.LOAD: new_lane(_STREAMS)}
         self.workers = {action: lane.worker for action, lane in self._lanes.items()}
         self._unit_bytes, self._pins = unit_bytes, device.type == "cuda"
         self._chunk_units = [max(1, _CHUNK_BYTES // max(1, size)) for size in unit_bytes]

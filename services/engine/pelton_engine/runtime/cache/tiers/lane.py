@@ -15,7 +15,6 @@ from pelton_engine.runtime.cache.tiers.units import Units
 
 # A step's own copies may have to wait for one of this size.
 _STAGED_BYTES = 1 << 25
-_STREAMS = 2  # one batch crosses while the other's kernel waits for a multiprocessor
 
 
 class Job:
@@ -37,15 +36,20 @@ class Lane:
     """Units cross in batches, so that a copy engine moves long runs whatever the pool's layout."""
 
     def __init__(
-        self, units_of: Callable[[int], Units], unit_bytes: Sequence[int], device: torch.device
+        self,
+        units_of: Callable[[int], Units],
+        unit_bytes: Sequence[int],
+        device: torch.device,
+        streams: int,
     ) -> None:
+        """On a GPU, each of `streams` has one batch under way."""
         self._units_of, self._unit_bytes = units_of, unit_bytes
         self.staged_bytes = max(_STAGED_BYTES, *unit_bytes)
         self.worker = ThreadPoolExecutor(1, "kv-copies")
         self._streams: list[torch.cuda.Stream] = []
         if device.type == "cuda":
             new_stream = partial(torch.cuda.Stream, device, priority=-1)
-            self._streams = [new_stream() for _ in range(_STREAMS)]
+            self._streams = [new_stream() for _ in range(streams)]
             self.worker.submit(torch.cuda.set_stream, self._streams[0])  # and so its device
         shape = len(self._streams) or 1, self.staged_bytes
         self._staged = torch.empty(shape, dtype=torch.uint8, device=device)
