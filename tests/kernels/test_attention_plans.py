@@ -9,11 +9,13 @@ from pelton_kernels.cuda.attention_encoder import plan_blocks
 from pelton_kernels.cuda.attention_plans import (
     CASCADE,
     DECODE,
+    DEEP,
     PREFILL,
     WAVES,
     AttentionPlanner,
 )
 from pelton_kernels.cuda.attention_routes import KernelLimits
+from pelton_kernels.cuda.graphs import STEP_SHAPES
 from pelton_kernels.types import Prefixes, Spans
 
 LIMITS = KernelLimits(128, 64, 33, 16.5, 2048)
@@ -85,7 +87,7 @@ def test_each_row_and_head_meets_each_of_its_tiles_once(seed):
         visits += own_visits
         assert max(owners, default=0) < partials
         counts = zip((DECODE, PREFILL, CASCADE), words[[0, 1, 3]], strict=True)
-        assert kernels == sum(kernel for kernel, count in counts if count)
+        assert kernels & ~DEEP == sum(kernel for kernel, count in counts if count)
     assert visits == expected
     assert bool(plan.waves) == bool(plan.kernels & WAVES)
     assert plan.waves or len(plan.words) <= planner.attention_room(len(positions))
@@ -138,6 +140,23 @@ def test_a_prefix_is_read_together_only_where_that_saves_enough(count, kernels):
     assert planner.plan_attention(decoding(count, 4000), prefixes).kernels == kernels
 
 
+@pytest.mark.parametrize(
+    ("count", "position", "kernels"),
+    [
+        (1, 18_000, DECODE),
+        (1, 65_536, DECODE | DEEP),
+        (7, 18_000, DECODE | DEEP),
+        (32, 2_000, DECODE),
+        (32, 4_000, DECODE | DEEP),
+        (33, 18_000, DECODE),
+    ],
+)
+def test_few_rows_with_many_splits_have_graphs_of_their_own(count, position, kernels):
+    plan = AttentionPlanner(4, LIMITS, 120).plan_attention(decoding(count, position))
+    assert plan.kernels == kernels
+    assert any(shape.rows >= count and shape.kernels == kernels for shape in STEP_SHAPES)
+
+
 def test_rows_are_decoded_longest_first_and_then_group_by_group():
     groups, positions = np.arange(12, dtype=np.int32) % 3, [1100 + i for i in range(11)] + [1500]
     spans = Spans(*np.array([range(12), positions, [1] * 12], np.int32))
@@ -167,6 +186,7 @@ def test_decoding_rows_share_their_prefix_in_a_step_of_any_size(rows, position):
         (1, 65_536, 2048, PREFILL),
         (1, 65_536, 513, PREFILL | DECODE),
         (1, 65_536, 560, PREFILL | DECODE | CASCADE),
+        (1, 65_536, 640, PREFILL),
         (1, 0, 513, PREFILL),
         (4, 0, 2048, PREFILL),
     ],

@@ -6,7 +6,9 @@ from torch import Tensor
 from pelton_kernels.cuda.attention_plans import (
     CASCADE,
     DECODE,
+    DEEP,
     PREFILL,
+    SPARE_DECODE_ITEMS,
     SUBSPLITS,
     WIDEST_SLICE,
     AttentionPlanner,
@@ -16,8 +18,7 @@ from pelton_kernels.cuda.native import kernels
 from pelton_kernels.cuda.rounding import ceil_div
 from pelton_kernels.types import AttentionKind, Batch
 
-_SPARE_DECODE_ITEMS = 16  # a launch has blocks for this many splits beyond one a row
-_MIXED_DECODE_ITEMS = 256  # and for no more than this beside prompts, which have most of the rows
+_MANY_DECODE_ITEMS = 256  # for launches whose rows say little about their splits
 _PARTIAL_SOFTMAX_FLOATS = 8
 _WORTH_A_LAUNCH = 24 << 20  # values of keys and values, which take longer to read than a launch
 # A step that needs more runs in waves, and eagerly. Its attention then takes longer than launching.
@@ -67,14 +68,14 @@ class CudaAttention:
             job = ((*tensors, window, sinks), items)
             if launched & CASCADE and not window:
                 kernels.cascade_attention((*tensors, None, None), items, self._partials)
+            if launched & PREFILL:  # see decodes_beside_prefill
+                kernels.prefill_attention(*job, rows)
             if launched & DECODE:
-                most = _MIXED_DECODE_ITEMS if launched & PREFILL else _FEWEST_PARTIALS
-                expected = min(rows + _SPARE_DECODE_ITEMS, most)
+                by_rows = min(rows + SPARE_DECODE_ITEMS, _FEWEST_PARTIALS)
+                expected = _MANY_DECODE_ITEMS if launched & (PREFILL | DEEP) else by_rows
                 workspace = (self._partials, self._arrivals)
                 # A third block to a multiprocessor suits short units, or lets all run at once.
                 blocks = ceil_div(rows * kv.shape[1], self._multiprocessors)
                 is_crowded = bool(launched & CASCADE) or blocks == 3
                 kernels.decode_attention(*job, expected, is_crowded, *workspace)
-            if launched & PREFILL:
-                kernels.prefill_attention(*job, rows)
         return out

@@ -26,6 +26,9 @@ from pelton_kernels.types import (
 
 DECODE, PREFILL, CASCADE = 1, 2, 4  # the kernels
 WAVES = 8  # they are launched more than once, which no graph does
+DEEP = 16  # a few decoding rows have many splits, and want a block for each
+MOST_DEEP_ROWS = 32  # more have blocks enough
+SPARE_DECODE_ITEMS = 16  # other launches have blocks for this many splits beyond one a row
 
 # These mirror the kernels' constants.
 SUBSPLITS = 4
@@ -241,7 +244,12 @@ class AttentionPlanner:
             rows = rows._replace(shared_tiles=rows.shared_tiles * (is_worth_it & (sizes > 1)))
             if is_worth_it:
                 cascade, sharers = self._cascade_items(rows)
-        return _pack(_decode_items(rows), prefill, cascade, sharers)
+        items, count = _decode_items(rows), len(rows.rows)
+        plan = _pack(items, prefill, cascade, sharers)
+        is_deep = count <= MOST_DEEP_ROWS and len(items) > count + SPARE_DECODE_ITEMS
+        if is_deep and plan.kernels == DECODE and not self._window:
+            return plan._replace(kernels=DECODE | DEEP)
+        return plan
 
     def _prefill_items(self, runs: _Runs) -> Ints:
         """A `PrefillItem` per block of each run, heaviest first."""

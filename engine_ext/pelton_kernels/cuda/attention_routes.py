@@ -25,7 +25,7 @@ _PREFILL_START_TILES = 2
 _ROW_START = 1.5
 _PARTIAL = 1.3  # writing a row's split to the workspace, and folding it
 _LAUNCH = 3.0
-_FEW_OF_A_WAVE = 0.25  # more rows would take the other kernels as long as the wave
+_FEW_OF_A_WAVE = 0.15  # more rows would take the other kernels as long as the wave
 _DEEP = 4  # cached tokens for each of a span's rows
 
 

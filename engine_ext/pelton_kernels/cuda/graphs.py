@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from pelton_kernels.cuda.attention_plans import CASCADE, DECODE, PREFILL
+from pelton_kernels.cuda.attention_plans import CASCADE, DECODE, DEEP, MOST_DEEP_ROWS, PREFILL
 from pelton_kernels.types import StepShape
 
 _DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16), 320, 384, 448, 512)
@@ -18,8 +18,9 @@ _PREFILL_ROWS = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 2049, 128))
 _DRAFTED_ROWS = (32, 48, 64, 96, 128, 160, 192, 224, 256)
 STEP_SHAPES = (
     *(StepShape(rows, DECODE) for rows in _DECODE_ROWS),
+    *(StepShape(rows, DECODE | DEEP) for rows in _DECODE_ROWS if rows <= MOST_DEEP_ROWS),
     *(StepShape(rows, DECODE | CASCADE) for rows in _CASCADE_ROWS),
-    *(StepShape(rows, DECODE | CASCADE | PREFILL, selects=True) for rows in _PREFILL_ROWS),
+    *(StepShape(rows, DECODE | DEEP | CASCADE | PREFILL, selects=True) for rows in _PREFILL_ROWS),
 )
 
 

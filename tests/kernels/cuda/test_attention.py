@@ -17,6 +17,8 @@ from tests.kernels.cuda.inputs import (
     ints,
     randn,
     random_heads,
+    random_norm,
+    random_weight,
     same_bits,
 )
 
@@ -121,11 +123,36 @@ def test_scores_far_above_an_early_peak_are_right_and_keep_those_bits(heads, rou
         assert same_bits(found, apart[start - 2400 :][:count]), start
 
 
-@pytest.mark.parametrize("length", [513, 515, 600, 1060])
+@pytest.mark.parametrize("length", [513, 515, 580, 1060])
 def test_the_rows_that_overflow_a_wave_of_prefill_blocks_keep_their_bits(length):
     ops, pool, queries = make((4, 8, 128), [6000 + length])
     apart = attend(ops, pool, queries, [(0, 6000 + row, 1) for row in range(length)])
     assert same_bits(attend(ops, pool, queries, [(0, 6000, length)]), apart)
+
+
+@pytest.mark.parametrize("heads", [(4, 1, 64), (4, 1, 128), (2, 1, 256), (1, 1, 512)])
+@pytest.mark.parametrize(
+    "spans", [[(0, 30_000, 8), (1, 99, 1)], [(0, 0, 8), (1, 30_000, 1)], [(1, 99, 1)]], ids=str
+)
+def test_attention_keeps_its_place_between_kernels_that_start_early(heads, spans, route):
+    """Few rows and heads, so that every kernel finds room while a slow one still runs."""
+    group, kv_heads, head_size = heads
+    ops, pool = cuda_ops(), Pool([30_008, 30_001], kv_heads, head_size).fill()
+    batch = pool.batch(ops.planner(AttentionKind(group * kv_heads, kv_heads, head_size)), spans)
+    width, inputs = group * kv_heads * head_size, 65_536
+    to_q, norm = random_weight(width, inputs), random_norm(width)
+
+    def layer(x, between):
+        q = ops.linear(x, to_q).view(len(x), -1, head_size)
+        between()
+        attended = ops.attention(q, pool.kv, batch)
+        between()
+        return ops.add_rms_norm(attended, None, norm)
+
+    for _ in range(3):
+        x = randn(sum(length for *_, length in spans), inputs)
+        torch.cuda._sleep(20_000_000)  # so that all are launched before the first runs
+        assert same_bits(layer(x, lambda: None), layer(x, torch.cuda.synchronize))
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,12 @@ __device__ inline DecodeItem decode_item(const AttentionWork* work, int index) {
   return items_at<DecodeItem>(work, sizeof(AttentionWork) / sizeof(int))[index];
 }
 
+// Prefill and decode attention share no rows, so where both have work, the second does not wait for
+// the first. It fills the multiprocessors that the last wave of prefill blocks leaves idle.
+__device__ inline bool decodes_beside_prefill(const AttentionWork* work) {
+  return work->decode_items && work->prefill_items;
+}
+
 // A warp's 16 rows by 64 keys or values, as in tensor_core.cuh. A lane holds two rows, its
 // "halves".
 using Sums = float[8][4];

@@ -1,5 +1,5 @@
 // cascade_attention: takes decoding rows through the tiles of keys that they share, read once.
-// Shapes: as decode_attention, which must run next; no window.
+// Shapes: as decode_attention, which must follow; no window.
 // Layout: see tile_attention.cuh. Each subsplit is left in the workspace as it stands, and
 //         decode_attention goes on from there.
 // Sum:    see attention.cuh. Where a subsplit is put down changes no bit.
@@ -29,6 +29,7 @@ struct CascadeWork : PagedWork<kHeadSize, Element> {
   float* workspace;
 
   __device__ bool reads_old_keys() const { return true; }
+  __device__ bool has_kernel_beside() const { return false; }
   __device__ int items() const { return work->cascade_items; }
 
   __device__ Unit unit(int index, int head, int slice) const {

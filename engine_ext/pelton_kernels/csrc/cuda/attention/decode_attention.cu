@@ -40,7 +40,7 @@ __device__ void load_query(Fragment (&fragments)[kSteps], int half, const bf16* 
 // `saved` is the split's place in the workspace. Calls meanwhile() once its loads are under way.
 template <int kHeadSize, int kHalves, class Pipeline, class Meanwhile>
 __device__ void attend_subsplit(const Attention& attention, const DecodeItem& item, int head,
-                                int slice, uint32_t pipeline,
+                                int slice, uint32_t pipeline, bool has_inputs,
                                 const Partial<slice_size(kHeadSize)>* saved, Meanwhile meanwhile) {
   constexpr int kPanels = head_panels(kHeadSize), kTilePanels = tile_panels(kHeadSize);
   using Element = typename Pipeline::Element;
@@ -91,7 +91,7 @@ __device__ void attend_subsplit(const Attention& attention, const DecodeItem& it
   Softmax softmax[2];
   Sums out[slice_panels(kHeadSize)] = {};
   const bool resumes = item.shared_tiles > subsplit_start;
-  wait_for_inputs();
+  if (!has_inputs) wait_for_inputs();
   for_each_half([&](int half) {
     const int query = min(half * kHalfRows + lane / 4, attention.group - 1);
     load_query<kHeadSize>(q, half, queries + query * kHeadSize);
@@ -255,7 +255,7 @@ __global__ void __launch_bounds__(kThreads, kHeadSize == 64 && kHalves == 1 ? 3 
   const uint32_t memory = dynamic_shared_memory(),
                  pipeline = memory + threadIdx.x / 32 * Pipeline::kBytes;
   const int subsplit_bytes = attention.group * sizeof(Partial<kSize>);
-  if (units == 0) wait_for_inputs();  // kernels must still finish in order
+  const bool has_inputs = decodes_beside_prefill(work);
 
   for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
     const DecodeItem item = decode_item(work, unit / slices);
@@ -272,7 +272,7 @@ __global__ void __launch_bounds__(kThreads, kHeadSize == 64 && kHalves == 1 ? 3 
     auto* own_place = split(item.split - first_split);
     RowFold<kHeadSize, kHalves> fold(attention, head);
     attend_subsplit<kHeadSize, kHalves, Pipeline>(
-        attention, item, head, slice, pipeline, own_place,
+        attention, item, head, slice, pipeline, has_inputs, own_place,
         [&] { fold.add_from_workspace(meeting, shared_splits * kSubsplits); });
     __syncthreads();
 
@@ -297,6 +297,7 @@ __global__ void __launch_bounds__(kThreads, kHeadSize == 64 && kHalves == 1 ? 3 
     }
     __syncthreads();
   }
+  if (blockIdx.x == 0) wait_for_inputs();  // kernels must finish in order, whatever they needed
 }
 
 }  // namespace

@@ -31,6 +31,7 @@ struct EncoderWork {
   __device__ KeyLayout layout() const { return {op.head_size, op.qkv.columns, 0, width()}; }
   __device__ const bf16* lines() const { return op.qkv.data; }
   __device__ bool reads_old_keys() const { return false; }
+  __device__ bool has_kernel_beside() const { return false; }
   __device__ int items() const { return *op.plan; }
 
   __device__ Unit unit(int index, int head, int) const {

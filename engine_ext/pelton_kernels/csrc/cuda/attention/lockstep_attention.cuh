@@ -164,7 +164,6 @@ __device__ void attend(const Work& work, const Unit& unit, uint32_t memory) {
 
 template <int kHeadSize, class Work>
 __device__ void run_block(const Work& work) {
-  let_next_kernel_start();
   wait_for_inputs();
   for (int round = 0; has_unit(work, round); ++round) {
     attend<kHeadSize>(work, unit_of(work, round), dynamic_shared_memory());

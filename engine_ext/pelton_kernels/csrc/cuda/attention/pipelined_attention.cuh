@@ -236,7 +236,6 @@ __device__ void run_block(const Work& work, const CUtensorMap& lines) {
   __shared__ uint64_t storage[2 * kShape.stages];
   const Barriers barriers(storage);
   const uint32_t memory = dynamic_shared_memory();
-  let_next_kernel_start();
   if (threadIdx.x < kShape.stages) {
     barriers[threadIdx.x].init(kGroupThreads / 32);
     barriers[kShape.stages + threadIdx.x].init(kShape.groups * kGroupThreads / 32);

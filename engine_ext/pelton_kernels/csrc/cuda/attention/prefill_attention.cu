@@ -29,6 +29,7 @@ struct PrefillWork : PagedWork<kHeadSize, Element> {
   const AttentionWork* work;
 
   __device__ bool reads_old_keys() const { return false; }
+  __device__ bool has_kernel_beside() const { return decodes_beside_prefill(work); }
   __device__ int items() const { return work->prefill_items; }
 
   __device__ Unit unit(int index, int head, int slice) const {

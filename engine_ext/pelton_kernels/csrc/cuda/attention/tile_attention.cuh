@@ -7,6 +7,7 @@
 //   Work::kHeadSize, Work::Element
 //   Work::shape(hopper)
 //   work.reads_old_keys()    whether no kernel of this step writes the keys
+//   work.has_kernel_beside() whether the next kernel reads the same inputs without waiting for them
 //   work.items(), work.heads(), work.unit(item, head, slice)
 //   work.scale()             of the scores, to base 2
 //   work.lines()             the matrix of keys and values, with its layout() and TMA's map()
@@ -29,6 +30,8 @@ __global__ void __launch_bounds__(Work::shape(PELTON_HOPPER).threads(),
     tile_attention_kernel(const __grid_constant__ Work work,
                           const __grid_constant__ CUtensorMap lines) {
   using Element = typename Work::Element;
+  if (work.has_kernel_beside()) wait_for_inputs();
+  let_next_kernel_start();
   if constexpr (is_pipelined(Work::kHeadSize, PELTON_HOPPER)) {
     pipelined::run_block(work, lines);
   } else if constexpr (PELTON_HOPPER || !std::is_same_v<Element, fp8>) {  // only Hopper stores FP8

@@ -32,7 +32,8 @@ struct Device {
 const Device& device();
 
 // On Hopper a kernel may start while the ones before it still run. Until it has called
-// wait_for_inputs() it writes nothing and reads only what no kernel of this step writes.
+// wait_for_inputs() it writes nothing and reads only what no kernel of this step writes, unless
+// the kernel before it has waited on its behalf.
 __device__ inline void let_next_kernel_start() {
 #if PELTON_HOPPER
   asm volatile("griddepcontrol.launch_dependents;");
